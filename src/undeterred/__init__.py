@@ -1,0 +1,1 @@
+"""Train, tune and track deep-learning models on your own hardware."""
