@@ -1,0 +1,84 @@
+"""From a file or a mapping to a checked config."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from undeterred.config._experiment import ExperimentConfig
+from undeterred.config._overrides import overridden
+from undeterred.config._problems import Problem, problems_in
+from undeterred.config._section import UNKNOWN_KEY
+from undeterred.config._tree import Node, Reading, from_python
+from undeterred.config._warnings import warnings_about
+from undeterred.config._wording import KeyPath, dotted
+from undeterred.config._yaml import from_file
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: ExperimentConfig
+    written: dict[str, Any] = field(repr=False)
+    """What the user wrote, with the overrides applied and no defaults."""
+    warnings: tuple[str, ...]
+    _tree: Node = field(repr=False, compare=False)
+
+    def locate(self, dotted_key: str) -> str:
+        """Say where a key was set, such as `const.yaml:12`, or else its enclosing section."""
+        return self._tree.locate(tuple(dotted_key.split(".")))
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+) -> LoadedConfig:
+    """Read a config from a YAML file or a mapping, and apply `a.b=value` overrides in order.
+
+    Raises `InvalidConfigurationException`, whose message lists every mistake found.
+    """
+    reading = Reading()
+    if isinstance(source, Mapping):
+        tree = from_python(source, "config", (), reading)
+    else:
+        tree = from_file(source, reading)
+    for override in overrides:
+        tree = overridden(tree, override, reading)
+    try:
+        config = ExperimentConfig.model_validate(tree.plain())
+    except ValidationError as error:
+        for problem in _in_written_order(problems_in(error), tree):
+            text = _misplacement(problem) or problem.text
+            reading.report(tree.locate(problem.path), problem.path, text)
+    if reading.mistakes:
+        raise reading.refusal()
+    return LoadedConfig(config, tree.plain(), tuple(warnings_about(config, tree)), tree)
+
+
+def _in_written_order(problems: list[Problem], tree: Node) -> list[Problem]:
+    positions = {path: position for position, (path, _) in enumerate(tree.walk())}
+    return sorted(problems, key=lambda p: positions.get(p.path, positions.get(p.path[:-1], 0)))
+
+
+def _misplacement(problem: Problem) -> str | None:
+    """Explain an unknown key that is spelt correctly but belongs somewhere else."""
+    if not problem.text.startswith(UNKNOWN_KEY) or len(problem.path) > 2:
+        return None
+    *section, key = problem.path
+    homes = _sections_with(key)
+    if tuple(section) in homes:
+        tag = "name" if section == ["searcher"] else "type"
+        return f"does not go with this {dotted((*section, tag))}"
+    if len(homes) == 1:
+        place = f"under {dotted(homes[0])}" if homes[0] else "at the top level"
+        return f"{UNKNOWN_KEY}; it belongs {place}"
+    return None
+
+
+def _sections_with(key: str | int) -> list[KeyPath]:
+    homes: list[KeyPath] = [()] if key in ExperimentConfig.model_fields else []
+    for name, section in ExperimentConfig.model_fields.items():
+        variants = get_args(section.annotation) or (section.annotation,)
+        if any(key in getattr(variant, "model_fields", ()) for variant in variants):
+            homes.append((name,))
+    return homes

@@ -1,0 +1,52 @@
+"""`--config a.b=value` arguments, applied to a tree."""
+
+from dataclasses import replace
+
+from undeterred.config._secrets import MASK, may_hold_secret
+from undeterred.config._tree import Node, Reading
+from undeterred.config._wording import KeyPath, quoted
+from undeterred.config._yaml import from_text
+
+# A list of one has no comma to show that it is a list, so these keys wrap a lone item.
+_ITEM_TYPES: dict[str, type] = {
+    "labels": str,
+    "bind_mounts": dict,
+    "environment.environment_variables": str,
+}
+
+
+def overridden(tree: Node, override: str, reading: Reading) -> Node:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    path = tuple(key.split("."))
+    origin = f"--config {key}={MASK}" if may_hold_secret(path) else f"--config {override}"
+    if not equals or not all(path):
+        reading.mistakes.append(f"{origin}: write key=value, such as searcher.max_trials=8")
+        return tree
+    node = _value(text.strip(), origin, path, reading)
+    if type(node.value) is _ITEM_TYPES.get(key):
+        node = Node([node], origin)
+    return _with_node(tree, path, 0, node, reading)
+
+
+def _value(text: str, origin: str, path: KeyPath, reading: Reading) -> Node:
+    if "," not in text or text.startswith(("[", "{")):
+        return from_text(text, lambda _: origin, path, reading)
+    items = from_text(f"[{text}]", lambda _: origin, path, reading)
+    all_commas_quoted = len(items.children()) == 1 and not text.endswith(",")
+    return items.children()[0] if all_commas_quoted else items
+
+
+def _with_node(tree: Node, path: tuple[str, ...], depth: int, node: Node, reading: Reading) -> Node:
+    """Copy the nodes along `path` and no others, since an alias may share them."""
+    if depth == len(path):
+        return node
+    children = {} if tree.value is None else tree.value
+    if not isinstance(children, dict):
+        text = f"is {quoted(tree.value)}, so it has no key {path[depth]}; replace it as a whole"
+        reading.report(node.origin, path[:depth], text)
+        return tree
+    key = path[depth]
+    child = _with_node(children.get(key, Node(None, node.origin)), path, depth + 1, node, reading)
+    edits = () if tree.origin == node.origin else (*tree.edits, node.origin)
+    return replace(tree, value={**children, key: child}, edits=edits)

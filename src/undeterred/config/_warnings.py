@@ -1,0 +1,39 @@
+"""What a valid config asks for in vain, or may not mean."""
+
+from collections.abc import Iterator
+
+from undeterred.config._experiment import ExperimentConfig
+from undeterred.config._hyperparameters import is_group, written_entries
+from undeterred.config._section import Ignored, Section
+from undeterred.config._tree import Node
+from undeterred.config._wording import KeyPath, dotted
+
+# Elsewhere a key's type settles what a word such as `no` means.
+_UNTYPED_SECTIONS = ("hyperparameters", "data")
+
+
+def warnings_about(config: ExperimentConfig, tree: Node) -> Iterator[str]:
+    ignored = list(_ignored_keys(config, ()))
+    for reason in Ignored:
+        if keys := [dotted(path) for path, its_reason in ignored if its_reason is reason]:
+            yield f"{tree.origin}: these keys are ignored, as {reason.value}: {', '.join(keys)}"
+    for path, node in tree.walk():
+        if node.doubt and path[0] in _UNTYPED_SECTIONS:
+            yield f"{node.origin}: {dotted(path)} {node.doubt}"
+    for path, entry in written_entries(tree.plain().get("hyperparameters"), ("hyperparameters",)):
+        if is_group(entry) and ("vals" in entry or {"minval", "maxval"} <= entry.keys()):
+            yield (
+                f"{tree.locate(path)}: {dotted(path)} has no type, so it is a group of constants "
+                "and is not searched"
+            )
+
+
+def _ignored_keys(section: Section, path: KeyPath) -> Iterator[tuple[KeyPath, Ignored]]:
+    for key, field in type(section).model_fields.items():
+        value = getattr(section, key)
+        reason = next((mark for mark in field.metadata if isinstance(mark, Ignored)), None)
+        # A default asks for nothing, and a resolved config spells out every one of them.
+        if reason and value != field.get_default(call_default_factory=True):
+            yield (*path, key), reason
+        elif isinstance(value, Section):
+            yield from _ignored_keys(value, (*path, key))
