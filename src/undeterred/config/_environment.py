@@ -41,6 +41,18 @@ def _read_variables(written: Any) -> Any:
     return written
 
 
+class RegistryAuth(Section):
+    """The login for a container registry."""
+
+    username: str | None = None
+    password: str | None = None
+    auth: str | None = None
+    email: str | None = None
+    serveraddress: str | None = None
+    identitytoken: str | None = None
+    registrytoken: str | None = None
+
+
 class Environment(Section):
     """What a trial's processes start with."""
 
@@ -59,9 +71,7 @@ class Environment(Section):
         Ignored.CONTAINER,
     ] = None
     force_pull_image: Annotated[Flag, Ignored.CONTAINER] = False
-    registry_auth: Annotated[dict[str, str | None] | None, Ignored.CONTAINER] = Field(
-        None, repr=False
-    )
+    registry_auth: Annotated[RegistryAuth | None, Ignored.CONTAINER] = Field(None, repr=False)
     pod_spec: Annotated[dict[str, JsonValue] | None, Ignored.CONTAINER] = None
     ports: Annotated[dict[str, Count], Ignored.CONTAINER] = Field({})
     proxy_ports: Annotated[list[dict[str, JsonValue]], Ignored.CONTAINER] = Field([])

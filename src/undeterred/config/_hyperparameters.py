@@ -101,7 +101,8 @@ def _read_entry(written: Any) -> Section | SearchSpace:
         return read_search_space(written)
     if not isinstance(written, dict | Section):
         return Const(val=written)
-    return read_variant(written, "type", get_args(Hyperparameter), _OTHER_TOOLS_TYPES)
+    hint = "; a constant with a type key of its own goes in {type: const, val: ...}"
+    return read_variant(written, "type", get_args(Hyperparameter), _OTHER_TOOLS_TYPES, hint)
 
 
 _GROUP: TypeAdapter[SearchSpace] = TypeAdapter(

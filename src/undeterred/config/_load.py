@@ -44,15 +44,16 @@ def load_config(
         tree = from_file(source, reading)
     for override in overrides:
         tree = overridden(tree, override, reading)
+    written = tree.plain()
     try:
-        config = ExperimentConfig.model_validate(tree.plain())
+        config = ExperimentConfig.model_validate(written)
     except ValidationError as error:
         for problem in _in_written_order(problems_in(error), tree):
-            text = _misplacement(problem) or problem.text
+            text = _misplacement(problem, written) or problem.text
             reading.report(tree.locate(problem.path), problem.path, text)
     if reading.mistakes:
         raise reading.refusal()
-    return LoadedConfig(config, tree.plain(), tuple(warnings_about(config, tree)), tree)
+    return LoadedConfig(config, written, tuple(warnings_about(config, tree)), tree)
 
 
 def _in_written_order(problems: list[Problem], tree: Node) -> list[Problem]:
@@ -60,7 +61,7 @@ def _in_written_order(problems: list[Problem], tree: Node) -> list[Problem]:
     return sorted(problems, key=lambda p: positions.get(p.path, positions.get(p.path[:-1], 0)))
 
 
-def _misplacement(problem: Problem) -> str | None:
+def _misplacement(problem: Problem, written: Any) -> str | None:
     """Explain an unknown key that is spelt correctly but belongs somewhere else."""
     if not problem.text.startswith(UNKNOWN_KEY) or len(problem.path) > 2:
         return None
@@ -68,7 +69,8 @@ def _misplacement(problem: Problem) -> str | None:
     homes = _sections_with(key)
     if tuple(section) in homes:
         tag = "name" if section == ["searcher"] else "type"
-        return f"does not go with this {dotted((*section, tag))}"
+        variant = written[section[0]].get(tag) or "not set"
+        return f"does not apply when {dotted((*section, tag))} is {variant}"
     if len(homes) == 1:
         place = f"under {dotted(homes[0])}" if homes[0] else "at the top level"
         return f"{UNKNOWN_KEY}; it belongs {place}"

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from undeterred.config._secrets import MASK, may_hold_secret
 from undeterred.config._tree import Node, Reading
-from undeterred.config._wording import KeyPath, quoted
+from undeterred.config._wording import KeyPath, nearest, quoted
 from undeterred.config._yaml import from_text
 
+_FLAG = "--config"
 # A list of one has no comma to show that it is a list, so these keys wrap a lone item.
 _ITEM_TYPES: dict[str, type] = {
     "labels": str,
@@ -19,7 +20,7 @@ def overridden(tree: Node, override: str, reading: Reading) -> Node:
     key, equals, text = override.partition("=")
     key = key.strip()
     path = tuple(key.split("."))
-    origin = f"--config {key}={MASK}" if may_hold_secret(path) else f"--config {override}"
+    origin = f"{_FLAG} {key}={MASK}" if may_hold_secret(path) else f"{_FLAG} {override}"
     if not equals or not all(path):
         reading.mistakes.append(f"{origin}: write key=value, such as searcher.max_trials=8")
         return tree
@@ -48,5 +49,13 @@ def _with_node(tree: Node, path: tuple[str, ...], depth: int, node: Node, readin
         return tree
     key = path[depth]
     child = _with_node(children.get(key, Node(None, node.origin)), path, depth + 1, node, reading)
+    if depth and path[0] == "hyperparameters" and key not in children and "type" not in children:
+        child = replace(child, doubt=_misspelling(key, children) or child.doubt)
     edits = () if tree.origin == node.origin else (*tree.edits, node.origin)
     return replace(tree, value={**children, key: child}, edits=edits)
+
+
+def _misspelling(new_key: str, siblings: dict[str, Node]) -> str | None:
+    written = [key for key, node in siblings.items() if not node.origin.startswith(_FLAG)]
+    guess = nearest(new_key, written)
+    return f"adds a hyperparameter; did you mean to change {guess}?" if guess else None

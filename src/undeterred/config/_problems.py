@@ -14,7 +14,6 @@ _EXPECTATIONS = {
     "bool_type": "true or false",
     "int_type": "a whole number",
     "float_type": "a number",
-    "finite_number": "a finite number",
     "string_type": "text",
     "list_type": "a list",
     "dict_type": "a mapping of keys to values",

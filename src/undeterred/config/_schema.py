@@ -35,7 +35,8 @@ class _AsWritten(GenerateJsonSchema):
         return False
 
     def bool_schema(self, schema: core_schema.BoolSchema) -> JsonSchemaValue:
-        return {"enum": [True, False, *YAML_1_1_BOOLEANS]}
+        # A pattern, because editors would offer every member of an enum as a completion.
+        return {"type": ["boolean", "string"], "pattern": f"^({'|'.join(YAML_1_1_BOOLEANS)})$"}
 
     def encode_default(self, dft: Any) -> Any:
         return write_length(dft) if isinstance(dft, Length) else super().encode_default(dft)

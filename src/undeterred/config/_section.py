@@ -34,9 +34,7 @@ class Ignored(enum.Enum):
 class Section(BaseModel):
     """A mapping in a config. Unknown keys are mistakes, and null stands for a key's default."""
 
-    model_config = ConfigDict(
-        frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", defer_build=True)
 
     retired_keys: ClassVar[Mapping[str, str]] = {}
     """What to write in place of keys that are no longer accepted."""
@@ -92,11 +90,16 @@ class Section(BaseModel):
 
 
 def read_variant(
-    written: Any, tag: str, variants: Iterable[type[Section]], advice: Mapping[str, str]
+    written: Any,
+    tag: str,
+    variants: Iterable[type[Section]],
+    advice: Mapping[str, str],
+    hint: str = "",
 ) -> Section:
     """Read a mapping as the one variant that its `tag` key names, so that no other complains.
 
-    `advice` says what to write in place of names that are refused.
+    `advice` says what to write in place of names that are refused. `hint` ends the message about
+    a name that resembles no variant.
     """
     by_name = {variant.model_fields[tag].default: variant for variant in variants}
     if isinstance(written, Section) and type(written) in by_name.values():
@@ -114,12 +117,14 @@ def read_variant(
         raise as_error([Problem((tag,), f"is required; use {alternatives(names)}")])
     if isinstance(name, str) and name in advice:
         raise as_error([Problem((tag,), f"{quoted(name)} is not supported; {advice[name]}")])
+    guess = nearest(name, names)
+    if guess is None:
+        raise as_error([Problem((tag,), not_a_choice(name, names) + hint)])
     problems = [Problem((tag,), not_a_choice(name, names))]
-    if guess := nearest(name, names):
-        try:
-            by_name[guess].model_validate({**written, tag: guess})
-        except ValidationError as error:
-            problems += problems_in(error)
+    try:
+        by_name[guess].model_validate({**written, tag: guess})
+    except ValidationError as error:
+        problems += problems_in(error)
     raise as_error(problems)
 
 

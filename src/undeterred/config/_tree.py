@@ -23,7 +23,7 @@ class Node:
     origin: str
     """A file and line, or a `--config` argument."""
     doubt: str | None = None
-    """Set where YAML 1.1 reads the same text as another value; says what to write instead."""
+    """Why this may not be what its writer meant, to be said if no type settles the matter."""
     edits: tuple[str, ...] = ()
     """The origins of the overrides that changed something inside this node."""
 
@@ -50,7 +50,7 @@ class Node:
         for step in path:
             child = node.children().get(step)
             if child is None:
-                break
+                return node.origin
             node = child
         return " with ".join((node.origin, *node.edits))
 

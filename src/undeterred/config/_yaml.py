@@ -17,6 +17,7 @@ from undeterred.config._scalars import doubt_about, meaning_of
 from undeterred.config._tree import MAX_BYTES, Node, Reading
 from undeterred.config._wording import KeyPath
 
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {None, "!", "!!str", "!!timestamp"}
 _KNOWN_TAGS = _TEXT_TAGS | {"!!null", "!!bool", "!!int", "!!float", "!!seq", "!!map"}
@@ -44,15 +45,28 @@ def from_file(source: str | os.PathLike[str], reading: Reading) -> Node:
 
 def from_text(text: str, origin_of: Callable[[int], str], path: KeyPath, reading: Reading) -> Node:
     """Read the value that belongs at `path`. `origin_of` names a line of the text."""
-    parsed = YAML(typ="safe", pure=True).parse(text)
+    parsed = _parsed(text, origin_of, path, reading)
+    return _TreeBuilder(parsed, origin_of, reading).document(path)
+
+
+def _parsed(
+    text: str, origin_of: Callable[[int], str], path: KeyPath, reading: Reading
+) -> Iterator[Any]:
+    line = 1
     try:
-        return _TreeBuilder(parsed, origin_of, reading).document(path)
+        for event in YAML(typ="safe", pure=True).parse(text):
+            line = event.end_mark.line + 1
+            yield event
+        return
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1
         problem = _syntax_problem(error, text)
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         problem = f"it holds the control character U+{error.character:04X}"
+    except (AssertionError, OverflowError, ValueError):
+        # The parser has no error of its own for these two.
+        problem = "it holds an unknown %YAML version, or an escape that is not a character"
     reading.abort(origin_of(line), path, f"is not valid YAML: {problem}")
 
 
@@ -61,6 +75,9 @@ def _syntax_problem(error: MarkedYAMLError, text: str) -> str:
     start_of_line = text[mark.index - mark.column : mark.index + 1]
     if "\t" in start_of_line:
         return "this line has a tab; use spaces"
+    if f":{_NO_BREAK_SPACE}" in text:
+        line = text.count("\n", 0, text.index(f":{_NO_BREAK_SPACE}")) + 1
+        return f"line {line} has a no-break space after a colon; use a plain space"
     if problem.startswith("mapping values are not allowed"):
         return (
             "a colon is out of place; check this line's indentation and the colon on the line "
@@ -124,7 +141,8 @@ class _TreeBuilder:
 
     def _alias(self, anchor: str, origin: str, path: KeyPath) -> Node:
         if anchor not in self._anchors:
-            self._reading.abort(origin, path, f"uses *{anchor} before &{anchor} is defined")
+            advice = "text that starts with * needs quotes"
+            self._reading.abort(origin, path, f"uses *{anchor} with no &{anchor} above; {advice}")
         node = self._anchors[anchor]
         for inner_path, inner in node.walk(path):
             self._reading.admit(origin, inner_path, inner.value)
@@ -154,6 +172,8 @@ class _TreeBuilder:
             if key == "<<" and not event.style:
                 merged = self._merged(origin, path) | merged
                 continue
+            if key.startswith(_NO_BREAK_SPACE):
+                self._reading.abort(origin, (), "is indented with no-break spaces; use plain ones")
             if key in own:
                 self._reading.report(origin, (*path, key), f"is already set at {own[key].origin}")
             own[key] = replace(self._node(next(self._events), (*path, key)), origin=origin)
