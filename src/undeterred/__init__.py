@@ -1,1 +1,35 @@
 """Train, tune and track deep-learning models on your own hardware."""
+
+from typing import TYPE_CHECKING
+
+from undeterred._exports import lazily
+from undeterred._version import __version__ as __version__
+
+LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
+
+if TYPE_CHECKING:
+    from undeterred._importing import import_from_path as import_from_path
+    from undeterred.core import ClusterInfo as ClusterInfo
+    from undeterred.core import TrialInfo as TrialInfo
+    from undeterred.core import get_cluster_info as get_cluster_info
+    from undeterred.errors import InvalidHP as InvalidHP
+    from undeterred.harness import Callback as Callback
+    from undeterred.harness import CallbackTrialController as CallbackTrialController
+    from undeterred.harness import EnvContext as EnvContext
+    from undeterred.harness import Trial as Trial
+    from undeterred.harness import TrialContext as TrialContext
+    from undeterred.harness import TrialController as TrialController
+else:
+    _MODULES = "check client core errors experimental launch pytorch util workload"
+    _HARNESS = "Callback CallbackTrialController EnvContext Trial TrialContext TrialController"
+    _HOMES = {
+        **{name: f"undeterred.{name}" for name in _MODULES.split()},
+        **dict.fromkeys(_HARNESS.split(), "undeterred.harness:"),
+        **dict.fromkeys(("ClusterInfo", "TrialInfo", "get_cluster_info"), "undeterred.core:"),
+        "InvalidHP": "undeterred.errors:",
+        "import_from_path": "undeterred._importing:",
+    }
+    __getattr__ = lazily(__name__, _HOMES)
+
+    def __dir__() -> list[str]:
+        return [*_HOMES, "LOG_FORMAT", "__version__"]

@@ -45,3 +45,7 @@ class SkipWorkloadException(Exception):
 
 class WorkerFinishedGracefully(Exception):
     """Raised to unwind a framework's own training loop as a success."""
+
+
+class RankLost(RuntimeError):
+    """Another rank exited, or never came, while this one was waiting for it."""

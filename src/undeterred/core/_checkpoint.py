@@ -1,0 +1,178 @@
+"""Save and restore checkpoints, from one rank or from all."""
+
+import contextlib
+import enum
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from undeterred.core._distributed import DistributedContext
+from undeterred.core._train import TrainContext
+from undeterred.store import files
+from undeterred.store.disk import writing_to
+from undeterred.store.link import Link
+from undeterred.tracking.values import checked_step, plain
+
+Selector = Callable[[str], bool]
+
+
+class DownloadMode(enum.Enum):
+    """Whether a machine's ranks all call `download` and share one copy, or each goes alone."""
+
+    LocalWorkersShareDownload = "LOCAL_WORKERS_SHARE_DOWNLOAD"
+    NoSharedDownload = "NO_SHARED_DOWNLOAD"
+
+
+class CheckpointContext:
+    """A checkpoint is whole or absent: it is listed only once all its files are on disk."""
+
+    def __init__(self, link: Link, distributed: DistributedContext, train: TrainContext) -> None:
+        self._link = link
+        self._distributed = distributed
+        self._train = train
+
+    @contextlib.contextmanager
+    def store_path(
+        self, metadata: Mapping[str, Any] | None = None, *, shard: bool = False
+    ) -> Iterator[tuple[Path, str]]:
+        """Yield a folder to write a checkpoint into, and its UUID.
+
+        Only the chief calls this, unless `shard` is set. Then every rank does, all write into
+        the one folder, and their metadata is merged.
+        """
+        is_chief = self._distributed.rank == 0
+        if not shard and not is_chief:
+            raise RuntimeError(
+                f"Rank {self._distributed.rank} cannot save a checkpoint: only the chief can, "
+                "unless every rank passes shard=True."
+            )
+        ranks = self._distributed if shard else DistributedContext.alone()
+
+        def agreed_metadata() -> dict[str, Any]:
+            return _merged(ranks.allgather(plain(dict(metadata or {}))), "metadata")
+
+        self._step_of(agreed_metadata())
+        folder = ranks.broadcast(self._link.begin_checkpoint() if is_chief else None)
+        try:
+            yield folder, folder.name
+            # Read again, since callers add to their dict while they write. It is the barrier too.
+            final = agreed_metadata()
+            if is_chief:
+                self._link.commit_checkpoint(folder, self._step_of(final), time.time(), final)
+        except BaseException:
+            if is_chief:
+                self._link.abandon_checkpoint(folder)
+            raise
+        ranks.broadcast(None)
+
+    def upload(
+        self,
+        ckpt_dir: str | os.PathLike[str] | None,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        shard: bool = False,
+        selector: Selector | None = None,
+    ) -> str:
+        """Store a copy of a folder and return its UUID. A rank with no shard passes None."""
+        if ckpt_dir is None and not shard:
+            raise RuntimeError("ckpt_dir can be None only with shard=True.")
+        source = Path(ckpt_dir or "")
+        names = _selected(source, selector) if ckpt_dir is not None else []
+        if shard:
+            names = self._own_share(source, names)
+        with self.store_path(metadata, shard=shard) as (folder, storage_id):
+            _copy(source, names, folder)
+        return storage_id
+
+    @contextlib.contextmanager
+    def restore_path(
+        self,
+        storage_id: str,
+        download_mode: DownloadMode = DownloadMode.LocalWorkersShareDownload,
+        *,
+        selector: Selector | None = None,
+    ) -> Iterator[Path]:
+        """Yield a folder to read a checkpoint from. Without a selector nothing is copied."""
+        DownloadMode(download_mode)
+        folder = self._link.checkpoint_folder(storage_id)
+        if selector is None:
+            yield folder
+            return
+        with tempfile.TemporaryDirectory() as partial:
+            _copy(folder, _selected(folder, selector), Path(partial))
+            yield Path(partial)
+
+    def download(
+        self,
+        storage_id: str,
+        ckpt_dir: str | os.PathLike[str],
+        download_mode: DownloadMode = DownloadMode.LocalWorkersShareDownload,
+        *,
+        selector: Selector | None = None,
+    ) -> None:
+        shared = DownloadMode(download_mode) is DownloadMode.LocalWorkersShareDownload
+        ranks = self._distributed if shared else DistributedContext.alone()
+        folder = self._link.checkpoint_folder(storage_id)
+        wanted = ranks.gather_local(_selected(folder, selector))
+        if wanted is not None:
+            _copy(folder, sorted(set().union(*wanted)), Path(ckpt_dir))
+        ranks.broadcast_local()
+
+    def get_metadata(self, storage_id: str) -> dict[str, Any]:
+        path = self._link.checkpoint_folder(storage_id) / files.METADATA_FILE
+        return dict(json.loads(path.read_bytes()))
+
+    def delete(self, storage_id: str) -> None:
+        self._link.delete_checkpoint(storage_id)
+
+    def _step_of(self, metadata: Mapping[str, Any]) -> int:
+        if "steps_completed" in metadata:
+            return checked_step(metadata["steps_completed"])
+        if self._link.spec.managed:
+            raise ValueError("A checkpoint's metadata must hold steps_completed.")
+        return self._train._last_step
+
+    def _own_share(self, source: Path, names: list[str]) -> list[str]:
+        """Of a file that several ranks hold, the lowest stores it, and all copies must agree."""
+        listings = self._distributed.allgather(names)
+        rank = self._distributed.rank
+        elsewhere = set().union(*listings[:rank], *listings[rank + 1 :])
+        shared = [name for name in names if name in elsewhere and not name.endswith("/")]
+        digests = self._distributed.allgather({n: files.digest(source / n) for n in shared})
+        _merged(digests, "the file")
+        taken = set().union(*listings[:rank])
+        return [name for name in names if name not in taken]
+
+
+def _selected(folder: Path, selector: Selector | None) -> list[str]:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}.")
+    return [name for name in files.listing(folder) if selector is None or selector(name)]
+
+
+def _copy(source: Path, names: Sequence[str], target: Path) -> None:
+    with writing_to(target):
+        target.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            if name.endswith("/"):
+                (target / name).mkdir(parents=True, exist_ok=True)
+            else:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source / name, target / name)
+
+
+def _merged(parts: Sequence[Mapping[str, Any]], what: str) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            held = merged.setdefault(key, value)
+            if isinstance(held, dict) and isinstance(value, dict):
+                merged[key] = _merged([held, value], f"{what} {key!r}")
+            elif held != value and repr(held) != repr(value):
+                raise RuntimeError(f"Ranks disagree on {what} {key!r}: {held!r} and {value!r}.")
+    return merged

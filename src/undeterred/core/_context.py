@@ -1,0 +1,184 @@
+"""Open a process's connection to its trial, and close it with the right outcome."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import msgspec
+
+from undeterred.core._checkpoint import CheckpointContext
+from undeterred.core._distributed import DistributedContext
+from undeterred.core._endings import ending
+from undeterred.core._info import ClusterInfo, managed_spec
+from undeterred.core._preempt import PreemptContext, PreemptMode
+from undeterred.core._profiler import ProfilerContext
+from undeterred.core._searcher import SearcherContext
+from undeterred.core._tensorboard import Tensorboard, TensorboardMode
+from undeterred.core._train import TrainContext
+from undeterred.errors import InvalidExperimentException, StorageError
+from undeterred.store import locations, records, snapshot
+from undeterred.store.home import Home
+from undeterred.store.link import AttemptSpec, Link
+from undeterred.tracking import Run
+from undeterred.tracking.values import plain
+
+logger = logging.getLogger("undeterred.core")
+
+_ALERT_LEVELS = {"debug": 10, "info": 20, "warn": 30, "warning": 30, "error": 40}
+
+
+class ExperimentalCoreContext:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def report_task_using_checkpoint(self, checkpoint: Any) -> None:
+        """Make this trial's metrics show in `checkpoint.get_metrics()`."""
+        self._link.append(records.CheckpointUsed(checkpoint.uuid))
+
+    def report_task_using_model_version(self, model_version: Any) -> None:
+        self.report_task_using_checkpoint(model_version.checkpoint)
+
+
+class Context:
+    """One process's view of its trial. Use it in a `with` block, which records how it ended."""
+
+    def __init__(
+        self,
+        spec: AttemptSpec,
+        distributed: DistributedContext,
+        preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
+        tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
+    ) -> None:
+        self._link = link = Link(spec)
+        self._pid = os.getpid()
+        self._closed = False
+        self._tensorboard = Tensorboard(link, distributed.rank, TensorboardMode(tensorboard_mode))
+        self.info = ClusterInfo(spec) if spec.managed else None
+        self.distributed = distributed
+        self.run = Run(spec.trial_id, link if distributed.rank == 0 else None)
+        self.train = TrainContext(link, distributed, self._tensorboard)
+        self.checkpoint = CheckpointContext(link, distributed, self.train)
+        self.preempt = PreemptContext(link, distributed, preempt_mode)
+        self.searcher = SearcherContext(link, distributed, self.train)
+        self.profiler = ProfilerContext(link, distributed.rank)
+        self.experimental = ExperimentalCoreContext(link)
+
+    def alert(
+        self, title: str | None = None, description: str | None = None, level: str = "info"
+    ) -> None:
+        """Put a marked line in the trial's log."""
+        if level not in _ALERT_LEVELS:
+            raise ValueError(f"level must be one of {', '.join(_ALERT_LEVELS)}, not {level!r}.")
+        text = ": ".join(part for part in (title, description) if part)
+        self.run.log_text(f"{logging.getLevelName(_ALERT_LEVELS[level])}: Alert: {text}")
+
+    def __enter__(self) -> "Context":
+        if (self._link.spec.config.get("profiling") or {}).get("enabled"):
+            self.profiler.on()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if self._close(error) is records.Outcome.INVALID_HP:
+            sys.exit(0)
+
+    def close(self) -> None:
+        self._close(None)
+
+    def _close(self, error: BaseException | None) -> records.Outcome | None:
+        if self._closed or os.getpid() != self._pid:
+            return None
+        self._closed = True
+        ended = ending(error, self.distributed.rank if self.distributed.size > 1 else None)
+        try:
+            self.profiler.off()
+            self._tensorboard.close()
+            # Before the other ranks learn of the exit, so that theirs are the later errors.
+            if ended.error is not None:
+                self._link.append(ended)
+            self._link.close()
+            if not self._link.spec.managed and self.distributed.rank == 0:
+                _finish_script(self._link.spec, ended)
+        except StorageError:
+            if error is None:
+                raise
+        finally:
+            self.distributed.close()
+        return ended.outcome
+
+
+def init(
+    *,
+    distributed: DistributedContext | None = None,
+    checkpoint_storage: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
+    tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
+) -> Context:
+    """Connect to the trial that this process was started for, or else record a new one."""
+    return open_context(
+        begin_script, distributed, checkpoint_storage, preempt_mode, tensorboard_mode
+    )
+
+
+def open_context(
+    begin: Callable[[], AttemptSpec],
+    distributed: DistributedContext | None,
+    checkpoint_storage: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
+    tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
+) -> Context:
+    """`begin` makes the attempt of a plain script, and is called on its chief alone."""
+    storage = locations.for_checkpoints(checkpoint_storage) if checkpoint_storage else None
+    spec = managed_spec()
+    if spec and len(spec.slots) > 1 and distributed is None:
+        raise InvalidExperimentException(
+            f"This trial has {len(spec.slots)} slots, so core.init needs a DistributedContext, "
+            "such as distributed=DistributedContext.from_torch_distributed()."
+        )
+    ranks = distributed or DistributedContext.alone()
+    spec = spec or ranks.broadcast(begin() if ranks.rank == 0 else None)
+    if storage:
+        spec = msgspec.structs.replace(spec, storage=storage)
+    return Context(spec, ranks, preempt_mode, tensorboard_mode)
+
+
+def begin_script(
+    config: Mapping[str, Any] | None = None,
+    hparams: Mapping[str, Any] | None = None,
+    *,
+    code: Path | None = None,
+    **identity: Any,
+) -> AttemptSpec:
+    from undeterred.store import scripts
+    from undeterred.store.store import Store
+
+    store = Store()
+    settings = plain(dict(config or {}), fallback=repr)
+    settings["name"] = settings.get("name") or Path(sys.argv[0]).stem.lstrip("-") or "script"
+    saved = None
+    if code is not None:
+        try:
+            saved = snapshot.save(store.home, snapshot.list_code(code))
+        except InvalidExperimentException as error:
+            logger.warning("Checkpoints will not hold the code. %s", error)
+    hparams = plain(dict(hparams or {}), fallback=repr)
+    spec = scripts.begin(store, settings, hparams, snapshot=saved, **identity)
+    store.database.disconnect()
+    return spec
+
+
+def _finish_script(spec: AttemptSpec, ended: records.Ended) -> None:
+    from undeterred.store import scripts
+    from undeterred.store.store import Store
+
+    store = Store(Home(Path(spec.home)))
+    scripts.finish(store, spec, ended.outcome, ended.error)
+    store.database.disconnect()

@@ -1,0 +1,171 @@
+"""A rank's place among its trial's processes, and collectives that need no framework."""
+
+import importlib
+import json
+import os
+import secrets
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from undeterred.core._star import Address, Star
+from undeterred.errors import InvalidExperimentException
+from undeterred.store.home import Home
+
+_DEFAULT_PORT = 12360
+
+
+class DistributedContext:
+    """Ranks on one machine meet at a private Unix socket. Those on several, or with `force_tcp`,
+    meet at `chief_ip`, on `pub_port` plus `port_offset`; `pull_port` is never needed."""
+
+    def __init__(
+        self,
+        *,
+        rank: int,
+        size: int,
+        local_rank: int,
+        local_size: int,
+        cross_rank: int,
+        cross_size: int,
+        chief_ip: str | None = None,
+        pub_port: int = _DEFAULT_PORT,
+        pull_port: int | None = None,
+        port_offset: int = 0,
+        force_tcp: bool = False,
+    ) -> None:
+        places = ((rank, size), (local_rank, local_size), (cross_rank, cross_size))
+        if not all(0 <= place < count for place, count in places):
+            raise ValueError(f"Each rank must be at least 0 and below its size, unlike {places}.")
+        if cross_size > 1 and chief_ip is None:
+            raise ValueError("chief_ip is needed when a trial spans several machines.")
+        self.rank, self.size = rank, size
+        self.local_rank, self.local_size = local_rank, local_size
+        self.cross_rank, self.cross_size = cross_rank, cross_size
+
+        port = pub_port + port_offset
+        address: Address | None = None
+        if size > 1 and (cross_size > 1 or force_tcp):
+            address = (chief_ip or "127.0.0.1", port, _rank_secret())
+        elif size > 1:
+            address = _socket_path(f"{port}")
+        self._everyone = self._neighbours = Star(rank, size, address)
+        if cross_size > 1:
+            self._neighbours = Star(local_rank, local_size, _socket_path(f"{port}-{cross_rank}"))
+
+    @classmethod
+    def alone(cls) -> "DistributedContext":
+        return cls(rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1)
+
+    @classmethod
+    def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
+        """Read the variables that torchrun and Undeterred's launchers set."""
+        try:
+            size = int(os.environ["WORLD_SIZE"])
+            return cls(
+                rank=int(os.environ["RANK"]),
+                size=size,
+                local_rank=int(os.environ["LOCAL_RANK"]),
+                local_size=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
+                cross_rank=int(os.environ.get("GROUP_RANK", 0)),
+                cross_size=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
+                chief_ip=_chief_ip(chief_ip),
+            )
+        except KeyError as missing:
+            raise InvalidExperimentException(
+                f"The variable {missing} is not set. Start the script through torchrun or "
+                "`python3 -m determined.launch.torch_distributed`."
+            ) from None
+
+    @classmethod
+    def from_deepspeed(cls, chief_ip: str | None = None) -> "DistributedContext":
+        """The DeepSpeed launcher runs on `torch.distributed` here, and sets the same variables."""
+        return cls.from_torch_distributed(chief_ip)
+
+    @classmethod
+    def from_horovod(cls, hvd: Any, chief_ip: str | None = None) -> "DistributedContext":
+        names = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
+        return cls(**{name: getattr(hvd, name)() for name in names}, chief_ip=_chief_ip(chief_ip))
+
+    @classmethod
+    def from_tf_config(cls) -> tuple["DistributedContext", Any]:
+        """A context with one rank for each machine, and the TensorFlow strategy to match."""
+        strategies = importlib.import_module("tensorflow").distribute
+        if "TF_CONFIG" not in os.environ:
+            return cls.alone(), strategies.MirroredStrategy()
+        config = json.loads(os.environ["TF_CONFIG"])
+        workers, index = config["cluster"]["worker"], config["task"]["index"]
+        context = cls(
+            rank=index,
+            size=len(workers),
+            local_rank=0,
+            local_size=1,
+            cross_rank=index,
+            cross_size=len(workers),
+            chief_ip=workers[0].rpartition(":")[0],
+        )
+        return context, strategies.MultiWorkerMirroredStrategy()
+
+    def get_rank(self) -> int:
+        return self.rank
+
+    def get_local_rank(self) -> int:
+        return self.local_rank
+
+    def get_size(self) -> int:
+        return self.size
+
+    def get_num_agents(self) -> int:
+        return self.cross_size
+
+    def gather(self, stuff: Any) -> list[Any] | None:
+        """Every rank's object, in rank order, on the chief; None on the others."""
+        return self._everyone.gather(stuff)
+
+    def allgather(self, stuff: Any) -> list[Any]:
+        return list(self.broadcast(self.gather(stuff)))
+
+    def broadcast(self, stuff: Any) -> Any:
+        """The chief's object, on every rank."""
+        return self._everyone.broadcast(stuff)
+
+    def gather_local(self, stuff: Any) -> list[Any] | None:
+        return self._neighbours.gather(stuff)
+
+    def allgather_local(self, stuff: Any) -> list[Any]:
+        return list(self.broadcast_local(self.gather_local(stuff)))
+
+    def broadcast_local(self, stuff: Any = None) -> Any:
+        return self._neighbours.broadcast(stuff)
+
+    def close(self) -> None:
+        self._everyone.close()
+        self._neighbours.close()
+
+
+def _chief_ip(given: str | None) -> str | None:
+    return given or os.environ.get("DET_CHIEF_IP") or os.environ.get("MASTER_ADDR")
+
+
+def _socket_path(name: str) -> Path:
+    """Trials do not collide, as each has its own TMPDIR; torchrun jobs differ by their port."""
+    folder = Path(tempfile.gettempdir(), f"ranks-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise InvalidExperimentException(f"{folder} must be a folder that only you can open.")
+    return folder / f"{os.environ.get('MASTER_PORT', '')}-{name}"
+
+
+def _rank_secret() -> bytes:
+    if given := os.environ.get("UNDETERRED_RANK_SECRET"):
+        return given.encode()
+    path = Home.from_environment().root / "rank-secret"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{path}.lock"):
+        if not path.exists():
+            path.touch(mode=0o600)
+            path.write_text(secrets.token_hex())
+        return path.read_bytes()

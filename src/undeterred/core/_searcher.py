@@ -1,0 +1,77 @@
+"""The older way for a script to learn how long to train: one operation, of `max_length`."""
+
+import enum
+from collections.abc import Iterator
+from typing import Any
+
+from undeterred.core._distributed import DistributedContext
+from undeterred.core._train import TrainContext
+from undeterred.store.link import Link
+
+
+class Unit(enum.Enum):
+    BATCHES = "BATCHES"
+    RECORDS = "RECORDS"
+    EPOCHS = "EPOCHS"
+
+
+class SearcherMode(enum.Enum):
+    WorkersAskChief = "WORKERS_ASK_CHIEF"
+    ChiefOnly = "CHIEF_ONLY"
+
+
+class SearcherOperation:
+    def __init__(self, length: int, train: TrainContext, metric: str | None, rank: int) -> None:
+        self.length = length
+        self._train = train
+        self._metric = metric
+        self._rank = rank
+        self._completed = False
+
+    def report_progress(self, length: float) -> None:
+        self._require_chief("report_progress")
+        self._train.report_progress(min(length / self.length, 1.0))
+
+    def report_completed(self, searcher_metric: Any) -> None:
+        """The value stands as the last validation's search metric, if that was not reported."""
+        self._require_chief("report_completed")
+        if self._completed:
+            raise RuntimeError("report_completed may be called only once.")
+        self._completed = True
+        if self._metric and not self._train._has_validated(self._metric):
+            metrics = {self._metric: searcher_metric}
+            self._train.report_validation_metrics(self._train._last_step, metrics)
+
+    def _require_chief(self, method: str) -> None:
+        if self._rank != 0:
+            raise RuntimeError(f"Only the chief may call {method}.")
+
+
+class SearcherContext:
+    def __init__(self, link: Link, distributed: DistributedContext, train: TrainContext) -> None:
+        self._link = link
+        self._rank = distributed.rank
+        self._train = train
+        self._settings = link.spec.config.get("searcher") or {}
+
+    def operations(
+        self, searcher_mode: SearcherMode = SearcherMode.WorkersAskChief, auto_ack: bool = True
+    ) -> Iterator[SearcherOperation]:
+        if SearcherMode(searcher_mode) is SearcherMode.ChiefOnly and self._rank != 0:
+            raise RuntimeError("Only the chief may call operations in SearcherMode.ChiefOnly.")
+        length = self._settings.get("max_length") if self._link.spec.managed else 1
+        if length is None:
+            raise ValueError("searcher.operations needs searcher.max_length in the config.")
+        if isinstance(length, dict):
+            (length,) = length.values()
+        operation = SearcherOperation(length, self._train, self._settings.get("metric"), self._rank)
+        yield operation
+        if self._rank == 0 and not operation._completed and not self._link.preemption_requested():
+            raise RuntimeError("The chief must call report_completed on each operation.")
+
+    def get_configured_units(self) -> Unit | None:
+        length = self._settings.get("max_length")
+        return Unit(next(iter(length)).upper()) if isinstance(length, dict) else None
+
+    def acknowledge_out_of_ops(self) -> None:
+        """Does nothing, as in Determined: a trial that exits after its operation is complete."""

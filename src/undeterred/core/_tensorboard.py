@@ -1,0 +1,78 @@
+"""A trial's TensorBoard folder, and the copy of its reports that is written there."""
+
+import enum
+import importlib.util
+import os
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from undeterred.store import records
+from undeterred.store.disk import writing_to
+from undeterred.store.link import Link
+
+MODULES = ("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer")
+
+
+class TensorboardMode(enum.Enum):
+    """In AUTO, reports are copied to TensorBoard if it is installed, and its files are kept as
+    they are written. In MANUAL nothing is copied, and only uploaded files are kept."""
+
+    AUTO = "AUTO"
+    MANUAL = "MANUAL"
+
+
+class Tensorboard:
+    def __init__(self, link: Link, rank: int, mode: TensorboardMode) -> None:
+        self.mode = mode
+        self.copies_reports = mode is TensorboardMode.AUTO
+        self._kept = link.trial_folder() / "tensorboard"
+        scratch = link.spec.folder / f"tensorboard-{rank}"
+        self._folder = self._kept if mode is TensorboardMode.AUTO else scratch
+        self._events: Any = None
+
+    def path(self) -> Path:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder
+
+    def write(self, group: str, step: int, metrics: Mapping[str, Any]) -> None:
+        if not self.copies_reports:
+            return
+        if self._events is None and importlib.util.find_spec("tensorboard") is None:
+            self.copies_reports = False
+            return
+        # TensorBoard's own writers start a thread, and import TensorFlow where there is one.
+        protos, framing = map(importlib.import_module, MODULES)
+        event = protos.Event(wall_time=time.time(), step=step)
+        for name, value in metrics.items():
+            if isinstance(value, int | float):
+                event.summary.value.add(tag=_tag(group, name), simple_value=value)
+        with writing_to(self._folder):
+            if self._events is None:
+                name = f"events.out.tfevents.{int(time.time())}.reports.{os.getpid()}"
+                self._events = framing.RecordWriter((self.path() / name).open("wb", buffering=0))
+            self._events.write(event.SerializeToString())
+
+    def upload(
+        self, selector: Callable[[Path], bool], mangler: Callable[[Path, int], Path], rank: int
+    ) -> None:
+        for path in self.path().rglob("*"):
+            if path.is_file() and selector(path):
+                target = self._kept / mangler(path.relative_to(self._folder), rank)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, target)
+
+    def close(self) -> None:
+        if self._events is not None:
+            self._events.close()
+            self._events = None
+
+
+def _tag(group: str, name: str) -> str:
+    if group == records.VALIDATION and not name.startswith("val"):
+        return f"Determined/val_{name}"
+    if group in (records.TRAINING, records.VALIDATION):
+        return f"Determined/{name}"
+    return f"Determined/{group}/{name}"

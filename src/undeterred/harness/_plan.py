@@ -1,0 +1,148 @@
+"""How long to train, and at which steps to report, validate and checkpoint."""
+
+import bisect
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
+
+_POLICIES = ("best", "all", "none")
+
+
+class TrainUnit:
+    """A whole number is a length, or a period; a container lists exact points."""
+
+    def __init__(self, value: int | Container[int]) -> None:
+        if isinstance(value, str) or not (
+            hasattr(value, "__index__") or isinstance(value, Container)
+        ):
+            raise TypeError(
+                f"{type(self).__name__} takes a whole number or a container of them, not {value!r}."
+            )
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.value!r})"
+
+    def _batches_each(self, epoch_length: int | None) -> int:
+        raise NotImplementedError
+
+
+class Batch(TrainUnit):
+    def _batches_each(self, epoch_length: int | None) -> int:
+        return 1
+
+
+class Epoch(TrainUnit):
+    def _batches_each(self, epoch_length: int | None) -> int:
+        if epoch_length is None:
+            raise InvalidExperimentException(
+                "A length or a period is given in epochs, but the training data has no known "
+                "length. Count in batches, or set records_per_epoch."
+            )
+        return epoch_length
+
+
+class Cadence:
+    """The steps at which something is due. A step is a number of batches completed."""
+
+    def __init__(self, unit: TrainUnit | None, epoch_length: int | None, last_step: int) -> None:
+        self._size = unit._batches_each(epoch_length) if unit else 1
+        last = last_step // self._size
+        self._points: Sequence[int]
+        if unit is None:
+            self._points = ()
+        elif not isinstance(unit.value, Container):
+            period = max(int(unit.value), 1)
+            self._points = range(period, last + 1, period)
+        elif isinstance(unit.value, range) and unit.value.step > 0:
+            self._points = unit.value
+        elif isinstance(unit.value, Iterable):
+            self._points = sorted({int(point) for point in unit.value})
+        else:
+            self._points = [point for point in range(last + 1) if point in unit.value]
+
+    def __contains__(self, step: int) -> bool:
+        return self.next_after(step - 1, step + 1) == step
+
+    def next_after(self, step: int, limit: int) -> int:
+        """The first due step after this one, or `limit` if that comes sooner."""
+        index = bisect.bisect_right(self._points, step // self._size)
+        return min(self._points[index] * self._size, limit) if index < len(self._points) else limit
+
+    def between(self, start: int, end: int) -> Sequence[int]:
+        """The due steps after `start`, up to and including `end`."""
+        low, high = (bisect.bisect_right(self._points, step // self._size) for step in (start, end))
+        points = self._points[low:high]
+        if isinstance(points, range):
+            return range(*(n * self._size for n in (points.start, points.stop, points.step)))
+        return [point * self._size for point in points]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A period of None means only at the end."""
+
+    max_length: TrainUnit
+    validation_period: TrainUnit | None = None
+    checkpoint_period: TrainUnit | None = None
+    reporting_period: TrainUnit | None = field(default_factory=lambda: Batch(100))
+    checkpoint_policy: str = "best"
+    initial_validation: bool = False
+    validation_batches: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_length", "validation_period", "checkpoint_period", "reporting_period"):
+            if not isinstance(getattr(self, name), TrainUnit | None):
+                raise TypeError(f"{name} must be Batch(...) or Epoch(...).")
+        if isinstance(self.max_length.value, Container) or self.max_length.value < 1:
+            raise ValueError(f"max_length must be one number above 0, not {self.max_length}.")
+        if self.checkpoint_policy not in _POLICIES:
+            raise ValueError(f"checkpoint_policy must be one of {', '.join(_POLICIES)}.")
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], hparams: Mapping[str, Any]) -> "Plan":
+        """The plan of a class entrypoint, from its resolved config."""
+        return cls(
+            max_length=configured_length(config, hparams),
+            validation_period=_unit(config["min_validation_period"], hparams),
+            checkpoint_period=_unit(config["min_checkpoint_period"], hparams),
+            reporting_period=Batch(config["scheduling_unit"]),
+            checkpoint_policy=config["checkpoint_policy"],
+            initial_validation=config["perform_initial_validation"],
+        )
+
+    def last_step(self, epoch_length: int | None) -> int:
+        assert not isinstance(self.max_length.value, Container)
+        return int(self.max_length.value) * self.max_length._batches_each(epoch_length)
+
+
+def configured_length(config: Mapping[str, Any], hparams: Mapping[str, Any]) -> TrainUnit:
+    length = config["searcher"].get("max_length")
+    unit = _unit(length, hparams) if isinstance(length, Mapping) else None
+    if unit is None:
+        raise InvalidExperimentException(
+            "The trial's length is not known. Set searcher.max_length with a unit, such as "
+            "{batches: 1000} or {epochs: 3}."
+        )
+    return unit
+
+
+def _unit(length: Mapping[str, int], hparams: Mapping[str, Any]) -> TrainUnit | None:
+    ((unit, count),) = length.items()
+    if count == 0:
+        return None
+    if unit == "records":
+        return Batch(max(count // batch_size_in(hparams), 1))
+    return Epoch(count) if unit == "epochs" else Batch(count)
+
+
+def batch_size_in(hparams: Mapping[str, Any]) -> int:
+    size = hparams.get("global_batch_size")
+    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
+        raise InvalidConfigurationException(
+            "The hyperparameter global_batch_size must be a whole number above 0, "
+            + ("and it is not set." if size is None else f"not {size!r}.")
+        )
+    return size

@@ -1,0 +1,66 @@
+"""Finish checkpoints, in the background where the controller allows it."""
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from undeterred.store.disk import DiskFull, means_disk_full
+from undeterred.store.link import Link
+
+
+class Saver:
+    """At most one save is in flight. Its error surfaces at the next call."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._in_flight: Future[None] | None = None
+
+    def begin(self) -> Path:
+        self.wait()
+        return self._link.begin_checkpoint()
+
+    def finish(
+        self,
+        folder: Path,
+        metadata: Mapping[str, Any],
+        write: Callable[[], None],
+        *,
+        in_background: bool,
+    ) -> None:
+        """Call `write`, then commit the folder."""
+        captured = time.time()
+
+        def save() -> None:
+            try:
+                write()
+                replays_after = captured if in_background else time.time()
+                step = metadata["steps_completed"]
+                self._link.commit_checkpoint(folder, step, captured, metadata, replays_after)
+            except BaseException as error:
+                self.abandon(folder)
+                if means_disk_full(error):
+                    raise DiskFull(folder.parent) from error
+                raise
+
+        if in_background:
+            self._in_flight = self._thread.submit(save)
+        else:
+            save()
+
+    def abandon(self, folder: Path) -> None:
+        self._link.abandon_checkpoint(folder)
+
+    def poll(self) -> None:
+        if self._in_flight is not None and self._in_flight.done():
+            self.wait()
+
+    def wait(self) -> None:
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight is not None:
+            in_flight.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()

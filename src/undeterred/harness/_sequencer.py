@@ -1,0 +1,281 @@
+"""The one place that decides what a trial does next."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from undeterred._version import __version__
+from undeterred.errors import InternalException
+from undeterred.harness import _loops
+from undeterred.harness._plan import Cadence, Plan, batch_size_in
+from undeterred.harness._position import Position
+from undeterred.harness._reports import SearchMetric, report_training
+from undeterred.harness._saver import Saver
+from undeterred.workload import Args, Response, ResponseFunc, Skipped, Workload
+
+if TYPE_CHECKING:
+    from undeterred.harness._trainer import Trainer
+
+_Result = TypeVar("_Result")
+_Orders = Generator[tuple[Workload, Args, ResponseFunc], None, _Result]
+_Kind = Workload.Kind
+
+
+class Sequencer:
+    """Yields workloads and acts on their answers. Every rank runs one, and all decide alike.
+
+    Nothing happens until the first workload is asked for, by when the controller exists.
+    """
+
+    def __init__(
+        self, trainer: Trainer, plan: Plan, position: Position, load_path: Path | None
+    ) -> None:
+        self._trainer = trainer
+        self._plan = plan
+        self._position = position
+        self._load_path = load_path
+        self._core = trainer.context._core
+        self._ranks = self._core.distributed
+        self._is_chief = self._ranks.rank == 0
+        self._fire = trainer.hooks.fire
+        self._metric = SearchMetric(self._core.train, self._core._link.spec.config)
+        self._saver = Saver(self._core._link)
+        self._preempted = False
+        self.is_terminating = False
+        self.workloads = self._sequence()
+
+    def abort(self, error: BaseException) -> None:
+        """Unwind the open phases with an error that the controller raised."""
+        try:
+            self.workloads.throw(error)
+        except BaseException as raised:
+            if raised is not error:
+                raise
+
+    def _sequence(self) -> _Orders[None]:
+        self._measure()
+        controller = self._trainer.controller
+        loaders = (controller.train_dataloader, controller.val_dataloader)
+        loop = self._trainer.loop = self._loop_until(self._last_step)
+        with contextlib.closing(self._saver), self._phase("fit", *loaders, loop):
+            if self._load_path is not None:
+                self._fire("on_before_load_checkpoint", self._load_path)
+                controller._restore(self._trainer, self._load_path)
+            self._fire("on_fit_start", *loaders, loop)
+            yield from self._fit()
+            self._saver.wait()
+            self._fire("on_fit_end", loop)
+        if self._preempted and not self._position.stop_requested and self._is_chief:
+            self._core.preempt.acknowledge_preemption_signal()
+        # A controller need not come back from this one, so nothing may follow it.
+        self.is_terminating = True
+        yield self._workload(_Kind.TERMINATE), [], _Answer(_Kind.TERMINATE)
+
+    def _fit(self) -> _Orders[None]:
+        self._agree_on_stopping(Skipped())
+        if self._preempted:
+            return
+        # An attempt may have been paused between a report and the validation that was due.
+        yield from self._validate_if_due()
+        while self._step < self._last_step and not self._is_stopping:
+            yield from self._train_segment()
+            yield from self._validate_if_due()
+            if self._step in self._checkpoints:
+                yield from self._checkpoint()
+        yield from self._checkpoint()
+
+    def _train_segment(self) -> _Orders[None]:
+        controller, index = self._trainer.controller, self._position.segments
+        end = self._validations.next_after(self._step, self._last_step)
+        loop = self._trainer.loop = self._loop_until(end)
+        with self._phase("train", controller.train_dataloader, loop, index):
+            self._fire("on_train_start", controller.model, controller.train_dataloader, loop, index)
+            while self._step < end and not self._is_stopping:
+                boundary = self._checkpoints.next_after(self._step, end)
+                yield from self._train(self._reports.next_after(self._step, boundary) - self._step)
+                if self._step < end and self._step in self._checkpoints:
+                    yield from self._checkpoint()
+            self._position.segments += self._step == end
+            self._fire("on_train_end", controller.model, loop, index)
+
+    def _train(self, batches: int) -> _Orders[None]:
+        position, started = self._position, time.time()
+        position.step_id += 1
+        response = yield from self._ask(_Kind.RUN_STEP, batches=batches)
+        position.batches_trained += batches
+        position.epochs_trained = self._step // self._epoch_length if self._epoch_length else 0
+        self._trainer.global_step = self._step
+        metrics = self._metrics_in(response, "avg_metrics")
+        if metrics is not None:
+            metrics["avg_metrics"] = self._with_counts(metrics["avg_metrics"])
+            report_training(self._core.train, self._step, started, metrics)
+        if self._is_chief:
+            self._core.train.report_progress(min(self._step / self._last_step, 1.0))
+        if "on_train_metrics" in self._trainer.hooks.active and (
+            metrics := self._ranks.broadcast(metrics)
+        ):
+            self._fire("on_train_metrics", metrics["avg_metrics"], metrics.get("batch_metrics", []))
+        self._agree_on_stopping(response)
+
+    def _validate_if_due(self) -> _Orders[None]:
+        if self._step == 0:
+            is_due = self._plan.initial_validation
+        else:
+            is_due = self._step in self._validations or self._step >= self._last_step
+        if not is_due or self._position.last_val == self._step or self._is_stopping:
+            return
+        if (yield from self._validate()):
+            yield from self._checkpoint()
+
+    def _validate(self) -> _Orders[bool]:
+        """Return whether the checkpoint policy wants a checkpoint now."""
+        controller = self._trainer.controller
+        loop = self._trainer.validation_loop
+        wanted = self._plan.checkpoint_policy == "all"
+        with self._phase("validate", controller.val_dataloader, loop):
+            self._fire("on_validate_start", controller.model, controller.val_dataloader, loop)
+            response = yield from self._ask(_Kind.COMPUTE_VALIDATION_METRICS)
+            answer = self._ranks.broadcast(self._metrics_in(response, "validation_metrics"))
+            if answer is not None:
+                metrics = dict(answer["validation_metrics"])
+                self._fire("on_validate_metrics", metrics)
+                if self._is_chief:
+                    value = self._metric.read(metrics)
+                    if self._plan.checkpoint_policy == "best":
+                        wanted = self._metric.beats_best(value)
+                    self._core.train.report_validation_metrics(
+                        self._step, self._with_counts(metrics)
+                    )
+            self._position.last_val = self._step
+            self._fire("on_validate_end", controller.model, loop)
+        self._agree_on_stopping(response)
+        return bool(self._ranks.broadcast(wanted))
+
+    def _checkpoint(self) -> _Orders[None]:
+        if self._position.last_ckpt == self._step:
+            return
+        self._position.last_ckpt = self._step
+        folder = self._ranks.broadcast(self._saver.begin() if self._is_chief else None)
+        try:
+            response = yield from self._ask(_Kind.CHECKPOINT_MODEL, [folder])
+            self._ranks.gather(None)  # Other ranks may have written files too.
+        except BaseException:
+            self._saver.abandon(folder)
+            raise
+        stored = self._is_chief and self._store(folder, response)
+        if "on_checkpoint_stored" in self._trainer.hooks.active and self._ranks.broadcast(stored):
+            self._fire("on_checkpoint_stored", folder.name)
+        self._agree_on_stopping(response)
+
+    def _store(self, folder: Path, response: Response) -> bool:
+        """An answer's `write`, if it has one, finishes the files and may run beside training."""
+        if isinstance(response, Skipped):
+            self._saver.abandon(folder)
+            return False
+        self._trainer.controller._save_callbacks(self._trainer, folder)
+        position, deferred = dataclasses.replace(self._position), response.get("write")
+
+        def write() -> None:
+            if deferred is not None:
+                deferred()
+            position.write(folder)
+            self._fire("on_after_save_checkpoint", folder)
+
+        metadata = {"determined_version": __version__, "steps_completed": self._step}
+        metadata |= {key: response[key] for key in ("framework", "format") if key in response}
+        awaited = self._trainer.hooks.need_finished_checkpoints
+        self._saver.finish(folder, metadata, write, in_background=bool(deferred) and not awaited)
+        return True
+
+    def _agree_on_stopping(self, response: Response) -> None:
+        self._saver.poll()
+        answered = not isinstance(response, Skipped) and bool(response.get("stop_requested"))
+        if any(self._ranks.allgather(answered or self._trainer.context.get_stop_requested())):
+            self._position.stop_requested = True
+        # With training done, finishing is no slower than pausing.
+        if self._step < self._last_step and not self._preempted:
+            self._preempted = self._core.preempt.should_preempt(auto_ack=False)
+
+    def _ask(self, kind: _Kind, args: Args | None = None, batches: int = 0) -> _Orders[Response]:
+        answer = _Answer(kind)
+        yield self._workload(kind, batches), args or [], answer
+        return answer.get()
+
+    def _workload(self, kind: _Kind, batches: int = 0) -> Workload:
+        spec = self._core._link.spec
+        step_id = self._position.step_id
+        return Workload(kind, spec.experiment_id, spec.trial_id, step_id, batches, self._step)
+
+    def _metrics_in(self, response: Response, key: str) -> dict[str, Any] | None:
+        if not self._is_chief or isinstance(response, Skipped):
+            return None
+        metrics = response.get("metrics")
+        if not isinstance(metrics, Mapping) or key not in metrics:
+            raise InternalException(f'The answer must look like {{"metrics": {{"{key}": ...}}}}.')
+        return dict(metrics)
+
+    def _with_counts(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        counts = {"batches": self._step, "epochs": self._position.epochs_trained}
+        return {**metrics, **{name: n for name, n in counts.items() if name not in metrics}}
+
+    @contextlib.contextmanager
+    def _phase(self, name: str, *args: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            try:
+                self._fire(f"on_enter_{name}", stack, *args)
+                yield
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._fire(f"on_{name}_exception", error)
+                raise
+
+    def _measure(self) -> None:
+        spec = self._core._link.spec
+        length = self._trainer.controller.epoch_length
+        if length is None and (records := spec.config.get("records_per_epoch")):
+            length = max(records // batch_size_in(spec.hparams), 1)
+        self._epoch_length = self._trainer.controller.epoch_length = length
+        self._last_step = self._plan.last_step(length)
+        self._reports = Cadence(self._plan.reporting_period, length, self._last_step)
+        self._validations = Cadence(self._plan.validation_period, length, self._last_step)
+        self._checkpoints = Cadence(self._plan.checkpoint_period, length, self._last_step)
+
+    def _loop_until(self, end: int) -> _loops.TrainingLoop:
+        start = min(self._step, end)
+        return _loops.segment(start, end, self._checkpoints.between(start, end), self._last_step)
+
+    @property
+    def _step(self) -> int:
+        return self._position.batches_trained
+
+    @property
+    def _is_stopping(self) -> bool:
+        return self._position.stop_requested or self._preempted
+
+
+class _Answer:
+    """A workload's response function, which must be called exactly once."""
+
+    def __init__(self, kind: _Kind) -> None:
+        self._name = kind.name
+        self._response: Response | None = None
+
+    def __call__(self, response: Response) -> None:
+        if self._response is not None:
+            raise InternalException(f"The controller answered a {self._name} workload twice.")
+        if not isinstance(response, Mapping | Skipped):
+            raise InternalException(
+                f"The answer to {self._name} must be a dict or Skipped(), not {response!r}."
+            )
+        self._response = response
+
+    def get(self) -> Response:
+        if self._response is None:
+            raise InternalException(f"The controller did not answer a {self._name} workload.")
+        return self._response

@@ -1,0 +1,133 @@
+"""Put a trial, its callbacks, its controller and a sequencer together, and run them."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from undeterred import core
+from undeterred.errors import (
+    InternalException,
+    InvalidExperimentException,
+    WorkerFinishedGracefully,
+)
+from undeterred.harness._context import TrialContext
+from undeterred.harness._controller import EnvContext, TrialController, hvd_config
+from undeterred.harness._hooks import Hooks
+from undeterred.harness._loops import TrainingLoop, ValidationLoop
+from undeterred.harness._plan import Plan
+from undeterred.harness._position import Position
+from undeterred.harness._sequencer import Sequencer
+from undeterred.store.link import AttemptSpec
+
+logger = logging.getLogger("undeterred.harness")
+
+
+class Trainer:
+    """The object that every hook is handed.
+
+    `global_step` is the number of batches completed, `loop` the current segment, and
+    `checkpoint_uuid` the checkpoint that this attempt started from.
+    """
+
+    controller: TrialController
+    hooks: Hooks
+    loop: TrainingLoop
+    validation_loop: ValidationLoop
+
+    def __init__(self, trial: Any, context: TrialContext) -> None:
+        self.trial = trial
+        self.context = context
+        self.run = context.run
+        self.global_step = 0
+        self.checkpoint_uuid: str | None = None
+        self.callbacks: dict[str, Any] = {}
+        self._is_resuming = False
+
+    def _carry_out(self, plan: Plan, latest_checkpoint: str | None) -> None:
+        controller_class = self.trial.trial_controller_class
+        link = self.context._core._link
+        load_path = link.checkpoint_folder(latest_checkpoint) if latest_checkpoint else None
+        position = self._starting_position(controller_class, load_path)
+        self.checkpoint_uuid = load_path.name if load_path else None
+        self.global_step = self.context._initial_batch = position.batches_trained
+        self.validation_loop = ValidationLoop(plan.validation_batches)
+        self.run._clock = lambda: self.global_step
+
+        self.callbacks = dict(self.trial.build_callbacks())
+        adapted = {n: self.context._as_callback(n, c) for n, c in self.callbacks.items()}
+        self.hooks = Hooks(self, adapted)
+        with contextlib.ExitStack() as stack:
+            self.hooks.finalize_with(stack)
+            for name in ("pre_setup", "setup", "post_setup"):
+                self.hooks.fire(name)
+            sequencer = Sequencer(self, plan, position, load_path)
+            self.controller = controller_class.from_trial(
+                self.trial,
+                self.context,
+                _environment(link.spec, self),
+                sequencer.workloads,
+                load_path,
+                self.context.distributed,
+                hvd_config(),
+            )
+            _drive(self.controller, sequencer)
+
+    def _starting_position(
+        self, controller_class: type[TrialController], load_path: Path | None
+    ) -> Position:
+        spec = self.context._core._link.spec
+        fresh = Position(trial_id=spec.trial_id if spec.managed else 0)
+        if load_path is None:
+            return fresh
+        saved = controller_class._read_position(load_path)
+        self._is_resuming = saved is not None and saved.trial_id == fresh.trial_id
+        if saved is None or not self._is_resuming:
+            self._tell("Starting from the state in checkpoint %s, at step 0.", load_path.name)
+            return fresh
+        # A trial killed between its last checkpoint and its exit has still asked to stop.
+        saved.stop_requested &= spec.managed
+        self._tell(
+            "Resuming at step %d, from checkpoint %s.", saved.batches_trained, load_path.name
+        )
+        return saved
+
+    def _tell(self, message: str, *values: Any) -> None:
+        if self.context.distributed.rank == 0:
+            logger.info(message, *values)
+
+
+def run_trial_class(trial_class: Any, spec: AttemptSpec) -> None:
+    """Carry out one rank of an attempt whose entrypoint names a class."""
+    controller_class = getattr(trial_class, "trial_controller_class", None)
+    if controller_class is None:
+        raise InvalidExperimentException(
+            f"The entrypoint {spec.config['entrypoint']} is not a trial class, such as a "
+            "subclass of PyTorchTrial."
+        )
+    plan = Plan.from_config(spec.config, spec.hparams)
+    with controller_class._process_group() as ranks, core.Context(spec, ranks) as core_context:
+        controller_class.pre_execute_hook(_environment(spec, None), hvd_config())
+        info = core.ClusterInfo(spec).trial
+        context = trial_class.trial_context_class(core_context, info.hparams, info._config)
+        Trainer(trial_class(context), context)._carry_out(plan, spec.latest_checkpoint)
+
+
+def _environment(spec: AttemptSpec, trainer: Trainer | None) -> EnvContext:
+    return EnvContext(spec.hparams, spec.config, spec.seed, spec.managed, trainer)
+
+
+def _drive(controller: TrialController, sequencer: Sequencer) -> None:
+    try:
+        with contextlib.suppress(WorkerFinishedGracefully):
+            controller.run()
+        if not sequencer.is_terminating:
+            raise InternalException("The controller returned before its last workload.")
+    except NotImplementedError as error:
+        # Older controllers with nothing to release say so by not implementing TERMINATE.
+        if not sequencer.is_terminating:
+            sequencer.abort(error)
+            raise
+    except BaseException as error:
+        sequencer.abort(error)
+        raise

@@ -1,0 +1,48 @@
+"""Subclass `PyTorchTrial`, then name the class in a config or give it to a `Trainer`."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError("undeterred.pytorch needs PyTorch: pip install torch", name="torch")
+
+from undeterred.harness import Batch, Epoch, TrainUnit
+from undeterred.pytorch import samplers
+from undeterred.pytorch._batches import TorchData, data_length, to_device
+from undeterred.pytorch._callback import PyTorchCallback
+from undeterred.pytorch._context import PyTorchExperimentalContext, PyTorchTrialContext
+from undeterred.pytorch._data import DataLoader, adapt_batch_sampler
+from undeterred.pytorch._error_rates import binary_error_rate, error_rate
+from undeterred.pytorch._legacy import ClipGradsL2Norm, ClipGradsL2Value, reset_parameters
+from undeterred.pytorch._load import CheckpointLoadContext, load_trial_from_checkpoint_path
+from undeterred.pytorch._reducers import MetricReducer, Reducer
+from undeterred.pytorch._schedulers import LRScheduler
+from undeterred.pytorch._trainer import Trainer, init
+from undeterred.pytorch._trial import PyTorchTrial
+
+__all__ = [
+    "Batch",
+    "CheckpointLoadContext",
+    "ClipGradsL2Norm",
+    "ClipGradsL2Value",
+    "DataLoader",
+    "Epoch",
+    "LRScheduler",
+    "MetricReducer",
+    "PyTorchCallback",
+    "PyTorchExperimentalContext",
+    "PyTorchTrial",
+    "PyTorchTrialContext",
+    "Reducer",
+    "TorchData",
+    "TrainUnit",
+    "Trainer",
+    "adapt_batch_sampler",
+    "binary_error_rate",
+    "data_length",
+    "error_rate",
+    "init",
+    "load_trial_from_checkpoint_path",
+    "reset_parameters",
+    "samplers",
+    "to_device",
+]

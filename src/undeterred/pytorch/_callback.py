@@ -1,0 +1,140 @@
+"""Determined's callback for PyTorch trials, as an adapter on `undeterred.Callback`."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from undeterred.harness import Callback
+from undeterred.harness._hooks import misspelt_hooks, overrides
+from undeterred.pytorch._updates import parameters_of
+
+logger = logging.getLogger("undeterred.pytorch")
+
+
+class PyTorchCallback:
+    """Hooks run on every rank, except those marked for the chief."""
+
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None: ...
+
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+    def on_training_start(self) -> None: ...
+
+    def on_training_epoch_start(self, epoch_idx: int) -> None: ...
+
+    def on_before_optimizer_step(self, parameters: Iterable[torch.nn.Parameter]) -> None: ...
+
+    def on_training_epoch_end(self, epoch_idx: int) -> None: ...
+
+    def on_training_workload_end(
+        self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]
+    ) -> None: ...
+
+    def on_validation_start(self) -> None: ...
+
+    def on_validation_step_start(self) -> None:
+        """The older name of `on_validation_start`."""
+
+    def on_validation_epoch_start(self) -> None:
+        """Only with `evaluate_batch`."""
+
+    def on_validation_epoch_end(self, outputs: list[dict[str, Any]]) -> None:
+        """Only with `evaluate_batch`. `outputs` holds the metrics of this rank's batches."""
+
+    def on_validation_end(self, metrics: dict[str, Any]) -> None:
+        """The chief's changes to `metrics` are reported."""
+
+    def on_validation_step_end(self, metrics: dict[str, Any]) -> None:
+        """The older name of `on_validation_end`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Chief only."""
+        return {}
+
+    def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
+        """Chief only. Changes to `checkpoint` are saved."""
+
+    def on_checkpoint_end(self, checkpoint_dir: str) -> None:
+        """The older name of `on_checkpoint_write_end`."""
+
+    def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
+        """Chief only. Files added to the folder are stored with it."""
+
+    def on_checkpoint_upload_end(self, uuid: str) -> None: ...
+
+    def on_trial_shutdown(self) -> None:
+        """Runs even after an error, in the reverse order of the callbacks."""
+
+
+def _with_numpy_values(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Determined hands these hooks NumPy values, so code calls `.item()` on them."""
+    return [
+        {name: np.asarray(v)[()] if isinstance(v, int | float) else v for name, v in batch.items()}
+        for batch in batches
+    ]
+
+
+# For each of its hooks: the hook of `Callback` that calls it, and how the arguments translate.
+_TRANSLATIONS: dict[str, tuple[str, Callable[..., tuple[Any, ...]]]] = {
+    "on_trial_startup": ("setup", lambda t: (t.global_step, t.checkpoint_uuid)),
+    "on_checkpoint_load_start": ("preprocess_checkpoint", lambda _, state: (state,)),
+    "on_training_start": ("on_fit_start", lambda *_: ()),
+    "on_training_epoch_start": ("on_train_epoch_start", lambda _, model, epoch: (epoch,)),
+    "on_before_optimizer_step": ("on_before_optimizer_step", lambda _, m, o: (parameters_of(o),)),
+    "on_training_epoch_end": ("on_train_epoch_end", lambda _, model, epoch: (epoch,)),
+    "on_training_workload_end": ("on_train_metrics", lambda _, a, b: (a, _with_numpy_values(b))),
+    "on_validation_step_start": ("on_validate_start", lambda *_: ()),
+    "on_validation_start": ("on_validate_start", lambda *_: ()),
+    "on_validation_epoch_start": ("on_validate_epoch_start", lambda *_: ()),
+    "on_validation_epoch_end": ("on_validate_epoch_end", lambda _, m, o: (_with_numpy_values(o),)),
+    "on_validation_step_end": ("on_validate_metrics", lambda _, metrics: (metrics,)),
+    "on_validation_end": ("on_validate_metrics", lambda _, metrics: (metrics,)),
+    "on_checkpoint_save_start": ("on_save_checkpoint", lambda _, state: (state,)),
+    "on_checkpoint_end": ("on_after_save_checkpoint", lambda _, path: (str(path),)),
+    "on_checkpoint_write_end": ("on_after_save_checkpoint", lambda _, path: (str(path),)),
+    "on_checkpoint_upload_end": ("on_checkpoint_stored", lambda _, uuid: (uuid,)),
+    "on_trial_shutdown": ("finalize", lambda: ()),
+    "state_dict": ("state_dict", lambda: ()),
+    "load_state_dict": ("load_state_dict", lambda state: (state,)),
+}
+
+
+def adapt(callback: PyTorchCallback) -> Callback:
+    """A `Callback` that has just the hooks which this one overrides."""
+    # Only a warning: such a callback ran under Determined, where the method did nothing either.
+    for complaint in misspelt_hooks(callback, _TRANSLATIONS):
+        logger.warning(complaint)
+    calls: dict[str, list[Callable[..., Any]]] = {}
+    for name, (hook, translate) in _TRANSLATIONS.items():
+        if overrides(callback, PyTorchCallback, name):
+            calls.setdefault(hook, []).append(
+                _translating(name, getattr(callback, name), translate)
+            )
+    adapter = Callback()
+    for hook, methods in calls.items():
+        setattr(adapter, hook, _in_turn(methods))
+    return adapter
+
+
+def _translating(
+    name: str, method: Callable[..., Any], translate: Callable[..., tuple[Any, ...]]
+) -> Callable[..., Any]:
+    if name == "on_training_epoch_start" and not inspect.signature(method).parameters:
+        return lambda *_: method()
+    if name == "on_checkpoint_upload_end":
+        return lambda _, uuid: method(uuid=uuid)
+    return lambda *args: method(*translate(*args))
+
+
+def _in_turn(methods: list[Callable[..., Any]]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        *_, last = (method(*args) for method in methods)
+        return last
+
+    return call

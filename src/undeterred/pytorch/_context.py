@@ -1,0 +1,266 @@
+"""The context that a `PyTorchTrial` builds itself with, and trains through."""
+
+import importlib.util
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+
+from undeterred import check, core
+from undeterred.errors import InvalidExperimentException
+from undeterred.harness import Callback, TrialContext
+from undeterred.pytorch import _callback, _precision
+from undeterred.pytorch._batches import to_device
+from undeterred.pytorch._parallel import ParallelModel, Phase, device_of, unwrapped
+from undeterred.pytorch._reducers import WrappedReducers
+from undeterred.pytorch._schedulers import LRScheduler
+from undeterred.pytorch._updates import Updates
+
+logger = logging.getLogger("undeterred.pytorch")
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+_Any = TypeVar("_Any")
+
+
+class PyTorchExperimentalContext:
+    def __init__(self, parent: "PyTorchTrialContext") -> None:
+        self._parent = parent
+        self._user_arranges_data = False
+        self._auto_to_device = True
+
+    def use_amp(self) -> None:
+        """Before `wrap_model`: run forward passes in fp16, and scale the loss to suit."""
+        self._parent._require_no_model_yet("use_amp")
+        self._parent._use_precision("fp16")
+
+    def disable_dataset_reproducibility_checks(self) -> None:
+        """Shard plain torch loaders yourself, and if you call `get_initial_batch`, skip too."""
+        self._user_arranges_data = True
+
+    def disable_auto_to_device(self) -> None:
+        self._auto_to_device = False
+
+
+class PyTorchTrialContext(TrialContext):
+    def __init__(
+        self,
+        core_context: core.Context | None,
+        hparams: Mapping[str, Any] | None,
+        exp_conf: Mapping[str, Any] | None,
+        aggregation_frequency: int | None = None,
+    ) -> None:
+        super().__init__(core_context, hparams, exp_conf)
+        is_running = core_context is not None
+        settings = ((exp_conf or {}).get("optimizations") or {}) if is_running else {}
+        self.device = device_of(self.distributed) if is_running else torch.device("cpu")
+        self.models: list[torch.nn.Module] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.lr_schedulers: list[LRScheduler] = []
+        self.profiler: torch.profiler.profile | None = None
+        self.experimental = PyTorchExperimentalContext(self)
+
+        self._phase = Phase(aggregation_frequency or settings.get("aggregation_frequency", 1))
+        self._updates = Updates(self._phase, settings.get("average_aggregated_gradients", True))
+        self._reducers = WrappedReducers(self.distributed)
+        self._epoch_len = sys.maxsize
+        self._half_dtype: torch.dtype | None = None
+        self._compiles = bool(settings.get("compile"))
+        self._warned_types: set[type] = set()
+        self._asked_initial_batch = False
+        self._is_trainer = False
+        self._writer: Any = None
+        apex_level = settings.get("mixed_precision", "O0")
+        precision = settings.get("precision", "fp32") if apex_level == "O0" else "fp16"
+        if precision != "fp32":
+            self._use_precision(precision)
+
+    def wrap_model(self, model: _Model) -> _Model:
+        """Move a model to the device and checkpoint it. Use the model that is returned."""
+        if self._core_context is not None:
+            model = model.to(self.device)
+            if self._half_dtype is not None:
+                _precision.autocast_forward(model, self.device, self._half_dtype)
+            if self._compiles:
+                model.compile()
+            if self.distributed.size > 1 and any(p.requires_grad for p in model.parameters()):
+                model = cast(_Model, ParallelModel(model, self._phase))
+        self.models.append(model)
+        return model
+
+    def wrap_optimizer(
+        self,
+        optimizer: _Any,
+        backward_passes_per_step: int = 1,
+        fp16_compression: bool | None = None,
+        average_aggregated_gradients: bool | None = None,
+    ) -> _Any:
+        if backward_passes_per_step != 1 or fp16_compression:
+            logger.warning(
+                "backward_passes_per_step and fp16_compression are ignored: they tune Horovod."
+            )
+        if average_aggregated_gradients is not None:
+            self._updates.averaging[id(optimizer)] = average_aggregated_gradients
+        self.optimizers.append(cast(torch.optim.Optimizer, optimizer))
+        return optimizer
+
+    def wrap_lr_scheduler(
+        self, lr_scheduler: _Any, step_mode: LRScheduler.StepMode, frequency: int = 1
+    ) -> _Any:
+        optimizer = getattr(lr_scheduler, "optimizer", None)
+        if optimizer is not None and not any(optimizer is known for known in self.optimizers):
+            raise InvalidExperimentException("Wrap a scheduler's optimizer before the scheduler.")
+        is_plateau = isinstance(lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if is_plateau and step_mode is not LRScheduler.StepMode.MANUAL_STEP:
+            raise InvalidExperimentException(
+                "ReduceLROnPlateau needs a metric, so wrap it with MANUAL_STEP and step it from a "
+                "callback's on_validation_end."
+            )
+        self.lr_schedulers.append(LRScheduler(lr_scheduler, step_mode, frequency))
+        return lr_scheduler
+
+    def wrap_scaler(self, scaler: _Any) -> _Any:
+        """Checkpoint a `GradScaler`. Scaling, unscaling and updating stay with the trial."""
+        self._require_no_model_yet("wrap_scaler")
+        if self._updates.scaler is not None:
+            raise InvalidExperimentException(
+                "There is a scaler already: wrap_scaler, use_amp and fp16 precision exclude one "
+                "another."
+            )
+        self._updates.scaler = scaler
+        return scaler
+
+    def wrap_reducer(
+        self,
+        reducer: Any,
+        name: str | None = None,
+        for_training: bool = True,
+        for_validation: bool = True,
+    ) -> Any:
+        """Report a `MetricReducer`'s result, or a function of the values given to `update`."""
+        return self._reducers.add(reducer, name, for_training, for_validation)
+
+    def reset_reducers(self) -> None:
+        self._reducers.reset()
+
+    def reduce_metrics(self, for_training: bool) -> dict[str, Any]:
+        return self._reducers.reduce(for_training)
+
+    def backward(
+        self,
+        loss: torch.Tensor,
+        gradient: torch.Tensor | None = None,
+        retain_graph: bool = False,
+        create_graph: bool = False,
+    ) -> None:
+        self._updates.backward(loss, gradient, retain_graph, create_graph)
+
+    def step_optimizer(
+        self,
+        optimizer: torch.optim.Optimizer,
+        clip_grads: Callable[[list[torch.nn.Parameter]], Any] | None = None,
+        auto_zero_grads: bool = True,
+        scaler: Any = None,
+    ) -> None:
+        """Average, unscale, clip, step and zero, unless gradients are still accumulating."""
+        self._updates.step(optimizer, clip_grads, auto_zero_grads, scaler)
+
+    def to_device(self, data: Any) -> Any:
+        return to_device(data, self.device, self._warned_types)
+
+    def autocast_forward_pass(self, to_wrap: _Model) -> _Model:
+        """Run a module's forward pass in half precision."""
+        if self._core_context is not None:
+            dtype = self._half_dtype or torch.float16
+            _precision.autocast_forward(unwrapped(to_wrap), self.device, dtype)
+        return to_wrap
+
+    def configure_apex_amp(
+        self, models: Any, optimizers: Any, enabled: bool = True, opt_level: str = "O1", **rest: Any
+    ) -> tuple[Any, Any]:
+        """Apex's AMP is discontinued, so PyTorch's own takes its place."""
+        if enabled and opt_level != "O0":
+            ignored = ", ".join(["opt_level", *rest])
+            logger.warning("configure_apex_amp uses PyTorch's fp16 AMP, and ignores %s.", ignored)
+            self._use_precision("fp16")
+            for model in models if isinstance(models, list | tuple) else [models]:
+                self.autocast_forward_pass(model)
+        return models, optimizers
+
+    def get_model(self) -> torch.nn.Module:
+        check.len_eq(self.models, 1, "get_model needs exactly one wrapped model")
+        return self.models[0]
+
+    def get_optimizer(self) -> torch.optim.Optimizer:
+        check.len_eq(self.optimizers, 1, "get_optimizer needs exactly one wrapped optimizer")
+        return self.optimizers[0]
+
+    def get_lr_scheduler(self) -> LRScheduler | None:
+        check.lt_eq(len(self.lr_schedulers), 1, "get_lr_scheduler needs at most one scheduler")
+        return self.lr_schedulers[0] if self.lr_schedulers else None
+
+    def get_initial_batch(self) -> int:
+        self._asked_initial_batch = True
+        return super().get_initial_batch()
+
+    def current_train_batch(self) -> int:
+        if self._phase.batch_idx is None:
+            raise RuntimeError("Training has not started yet.")
+        return self._phase.batch_idx
+
+    def current_train_epoch(self) -> int:
+        return self.current_train_batch() // self._epoch_len
+
+    def is_epoch_start(self) -> bool:
+        return self.current_train_batch() % self._epoch_len == 0
+
+    def is_epoch_end(self) -> bool:
+        return (self.current_train_batch() + 1) % self._epoch_len == 0
+
+    def get_tensorboard_path(self) -> Path:
+        return self._core.train.get_tensorboard_path()
+
+    def get_tensorboard_writer(self) -> Any:
+        if self._writer is None:
+            _require_tensorboard()
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(self.get_tensorboard_path()))
+        return self._writer
+
+    def get_enable_tensorboard_logging(self) -> bool:
+        return self._core_context is not None and self._core._tensorboard.copies_reports
+
+    def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
+        """Whether reports are copied to TensorBoard, where that is installed."""
+        if self._core_context is not None:
+            self._core._tensorboard.copies_reports = enable_tensorboard_logging
+
+    def set_profiler(self, *args: Any, **kwargs: Any) -> None:
+        """Profile training with these arguments of `torch.profiler.profile`, a batch a step."""
+        handler = torch.profiler.tensorboard_trace_handler(str(self.get_tensorboard_path()))
+        self.profiler = torch.profiler.profile(*args, **{"on_trace_ready": handler, **kwargs})
+
+    def _use_precision(self, precision: str) -> None:
+        self._half_dtype = _precision.DTYPES[precision]
+        if precision == "fp16" and not self._updates.scales_automatically:
+            if self._updates.scaler is not None:
+                raise InvalidExperimentException("Automatic fp16 cannot follow wrap_scaler.")
+            self._updates.scaler = torch.amp.GradScaler(self.device.type)
+            self._updates.scales_automatically = True
+
+    def _require_no_model_yet(self, method: str) -> None:
+        if self.models:
+            raise InvalidExperimentException(f"Call {method} before wrap_model.")
+
+    def _as_callback(self, name: str, callback: object) -> Callback:
+        if isinstance(callback, _callback.PyTorchCallback):
+            return _callback.adapt(callback)
+        return super()._as_callback(name, callback)
+
+
+def _require_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise InvalidExperimentException("A TensorBoard writer needs: pip install tensorboard")

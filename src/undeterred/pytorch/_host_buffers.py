@@ -1,0 +1,56 @@
+"""Copy a checkpoint's state aside, so that training can go on while it is written."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def tensors_in(state: Any) -> Iterator[torch.Tensor]:
+    if type(state) in (torch.Tensor, torch.nn.Parameter):
+        if state.layout is torch.strided and not state.is_quantized and not state.is_nested:
+            yield state
+    elif isinstance(state, dict | list | tuple):
+        for item in state.values() if isinstance(state, dict) else state:
+            if not isinstance(item, int | float | str):
+                yield from tensors_in(item)
+
+
+class HostBuffers:
+    """Holds one copy of the state, and reuses its memory: fresh pages cost more than copying."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+
+    def copy(self, state: Any) -> Any:
+        """A deep copy of the state in host memory. The previous one must be done with."""
+        # Tied weights are separate tensors over the same memory, and are stored once.
+        views: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+        for tensor in tensors_in(state):
+            place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            views.setdefault(place, []).append(tensor)
+
+        buffers = self._take([tensor for tensor, *_ in views.values()])
+        copies: dict[int, Any] = {}
+        with torch.no_grad():
+            for buffer, tensors in zip(buffers, views.values(), strict=True):
+                buffer.copy_(tensors[0], non_blocking=tensors[0].is_cuda)
+                copies.update(dict.fromkeys(map(id, tensors), buffer))
+        for device in {tensor.device for tensor, *_ in views.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+        return copy.deepcopy(state, copies)
+
+    def _take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        kinds = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]
+        reused = [spare.pop() if (spare := self._buffers.get(kind)) else None for kind in kinds]
+        # What no longer fits is freed before anything is allocated.
+        self._buffers = {}
+        buffers = []
+        for kind, buffer in zip(kinds, reused, strict=True):
+            shape, dtype, pinned = kind
+            if buffer is None:
+                buffer = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+            self._buffers.setdefault(kind, []).append(buffer)
+            buffers.append(buffer)
+        return buffers

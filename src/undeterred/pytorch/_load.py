@@ -1,0 +1,65 @@
+"""Build a trial again from a downloaded checkpoint."""
+
+import contextlib
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from undeterred._importing import import_from_path, load_qualified
+from undeterred.errors import CheckpointNotFound
+from undeterred.pytorch import _legacy, _state
+from undeterred.pytorch._context import PyTorchTrialContext
+
+
+class CheckpointLoadContext(PyTorchTrialContext):
+    """For a trial that will not train: models stay as they are, and nothing is recorded."""
+
+    def __init__(
+        self, hparams: Mapping[str, Any] | None = None, exp_conf: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(None, hparams, exp_conf)
+
+    def get_tensorboard_path(self) -> Path:
+        return self._scratch
+
+    @functools.cached_property
+    def _scratch(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="tensorboard-"))
+
+
+def load_trial_from_checkpoint_path(
+    path: str | os.PathLike[str],
+    trial_class: type | None = None,
+    trial_kwargs: Mapping[str, Any] | None = None,
+    torch_load_kwargs: Mapping[str, Any] | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Return the trial with its models' weights loaded, on the CPU.
+
+    This runs the checkpoint's code and unpickles its state, so load only checkpoints you trust.
+    Other keyword arguments go to `torch.load`, as `torch_load_kwargs` do.
+    """
+    folder = Path(path)
+    if not folder.is_dir():
+        raise CheckpointNotFound(f"There is no checkpoint folder {folder}.")
+    described = folder / _state.LOAD_DATA_FILE
+    data = json.loads(described.read_bytes()) if described.exists() else _legacy.load_data(folder)
+    context = CheckpointLoadContext(data.get("hparams"), data.get("experiment_config"))
+    context.run.id = data.get("trial_id", 0)
+    context._experiment_id = data.get("experiment_id", 0)
+    context._trial_seed = data.get("trial_seed", 0)
+
+    code = folder / _state.CODE_FOLDER
+    if trial_class is None and not code.is_dir():
+        raise CheckpointNotFound(f"{folder} holds no code. Pass the trial's class as trial_class.")
+    with contextlib.nullcontext() if trial_class else import_from_path(code):
+        build = trial_class or load_qualified(data["trial_cls_spec"])
+        trial = build(context, **(trial_kwargs or {}))
+        runnable = _legacy.modernised(trial, context)
+        state = _legacy.read_state(folder, **{**kwargs, **(torch_load_kwargs or {})})
+    _state.load_models(context, _legacy.upgraded(state, context.models))
+    return trial if runnable is trial else context.get_model()

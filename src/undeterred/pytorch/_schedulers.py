@@ -1,0 +1,54 @@
+"""Learning-rate schedulers, and when the loop steps them."""
+
+import enum
+from typing import Any
+
+
+class LRScheduler:
+    """A PyTorch scheduler, and the rule for stepping it.
+
+    It is stepped only after batches on which the optimizer may step. `frequency` counts the
+    mode's own unit: epochs, batches or optimizer steps.
+    """
+
+    class StepMode(enum.Enum):
+        STEP_EVERY_EPOCH = 1
+        STEP_EVERY_BATCH = 2
+        MANUAL_STEP = 3
+        STEP_EVERY_OPTIMIZER_STEP = 4
+
+    def __init__(self, scheduler: Any, step_mode: StepMode, frequency: int = 1) -> None:
+        if not isinstance(step_mode, LRScheduler.StepMode):
+            raise TypeError(f"step_mode must be an LRScheduler.StepMode, not {step_mode!r}.")
+        if frequency < 1:
+            raise ValueError(f"frequency must be at least 1, not {frequency}.")
+        self._scheduler = scheduler
+        self._step_mode = step_mode
+        self._frequency = frequency
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        self._scheduler.step(*args, **kwargs)
+
+    def get_last_lr(self) -> list[float]:
+        return list(self._scheduler.get_last_lr())
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._scheduler.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict(state_dict)
+
+    def _steps_due(self, completed: int, window: int, epoch_length: int) -> int:
+        """How often to step once `completed` batches are done, `window` of them for this update."""
+        mode = LRScheduler.StepMode
+        if self._step_mode is mode.STEP_EVERY_BATCH:
+            before, after = completed - window, completed
+        elif self._step_mode is mode.STEP_EVERY_OPTIMIZER_STEP:
+            before, after = completed // window - 1, completed // window
+        elif self._step_mode is mode.STEP_EVERY_EPOCH:
+            # The next update should already use the rate of the epoch that it falls in.
+            before = 0 if completed == window else (completed - 1) // epoch_length
+            after = (completed - 1 + window) // epoch_length
+        else:
+            return 0
+        return after // self._frequency - before // self._frequency

@@ -1,0 +1,127 @@
+"""Find the index lists through which a loader picks its samples, and where they lead."""
+
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.data as torch_data
+from numpy.typing import NDArray
+
+from undeterred.pytorch._data import sampler_chain
+from undeterred.pytorch._order import FIXED_SAMPLERS
+
+_Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An attribute that holds indices, such as a `Subset`'s."""
+
+    holder: Any
+    attribute: str
+
+    def read(self) -> _Indices:
+        return np.asarray(_listed(getattr(self.holder, self.attribute)), np.int64)
+
+    def holds_indices(self) -> bool:
+        value = getattr(self.holder, self.attribute, None)
+        if not isinstance(value, (*FIXED_SAMPLERS, torch.Tensor)) or getattr(value, "ndim", 1) != 1:
+            return False
+        return not len(value) or hasattr(value[0], "__index__")
+
+    def overwrite(self, indices: list[int]) -> None:
+        """In place where possible, so that the user's own reference to the list follows."""
+        held = getattr(self.holder, self.attribute)
+        if isinstance(held, list):
+            held[:] = indices
+        elif isinstance(held, torch.Tensor) and len(held) == len(indices):
+            held.copy_(torch.tensor(indices))
+        elif isinstance(held, np.ndarray) and len(held) == len(indices) and held.flags.writeable:
+            held[:] = indices
+        else:
+            setattr(self.holder, self.attribute, list(indices))
+
+
+class LoaderView:
+    """`roots` are the datasets that a loader's samples come from, once `ids` has been called."""
+
+    def __init__(self, loader: Any) -> None:
+        self._dataset = getattr(loader, "dataset", None)
+        self._sampled = next(filter(Selection.holds_indices, _sampler_candidates(loader)), None)
+        self.selections = [*filter(None, [self._sampled]), *_selections_in(self._dataset, set())]
+        self.roots: list[Any] = []
+
+    @property
+    def dataset(self) -> Any:
+        """The loader's dataset, if it is one that can be indexed."""
+        dataset = self._dataset
+        is_iterable = isinstance(dataset, torch_data.IterableDataset)
+        return dataset if isinstance(dataset, Sized) and not is_iterable else None
+
+    def ids(self) -> list[int]:
+        """The samples' indices in the root dataset. Several roots count as if joined in order."""
+        wanted = self._sampled.read() if self._sampled else np.arange(len(self.dataset))
+        ids: list[int] = self._resolve(self.dataset, wanted).tolist()
+        return ids
+
+    def _resolve(self, dataset: Any, wanted: _Indices) -> _Indices:
+        if _is_subset(dataset):
+            return self._resolve(dataset.dataset, Selection(dataset, "indices").read()[wanted])
+        inner = [part for part in _parts(dataset) if any(_selections_in(part, {id(dataset)}))]
+        if inner and isinstance(dataset, torch_data.ConcatDataset):
+            ids, start = wanted.copy(), 0
+            for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+                inside = (start <= wanted) & (wanted < end)
+                ids[inside] = self._resolve(part, wanted[inside] - start)
+                start = end
+            return ids
+        # A wrapper of the user's own, such as one that adds a transform to a subset.
+        if len(alike := [part for part in inner if len(part) == len(dataset)]) == 1:
+            return self._resolve(alike[0], wanted)
+        return self._offset_of(dataset) + np.where(wanted < 0, wanted + len(dataset), wanted)
+
+    def _offset_of(self, root: Any) -> int:
+        offset = 0
+        for known in self.roots:
+            if known is root:
+                return offset
+            offset += len(known)
+        self.roots.append(root)
+        return offset
+
+
+def _listed(indices: Any) -> Any:
+    return indices.tolist() if hasattr(indices, "tolist") else [int(index) for index in indices]
+
+
+def _sampler_candidates(loader: Any) -> Iterator[Selection]:
+    for sampler in sampler_chain(loader):
+        yield Selection(sampler, "indices")
+        yield Selection(sampler, "sampler")
+
+
+def _is_subset(dataset: Any) -> bool:
+    return isinstance(dataset, torch_data.Subset) and Selection(dataset, "indices").holds_indices()
+
+
+def _parts(dataset: Any) -> list[Any]:
+    if isinstance(dataset, torch_data.ConcatDataset):
+        return list(dataset.datasets)
+    if isinstance(dataset, torch_data.Subset):
+        return [dataset.dataset]
+    held = getattr(dataset, "__dict__", {}).values()
+    return [
+        part for part in held if isinstance(part, torch_data.Dataset) and isinstance(part, Sized)
+    ]
+
+
+def _selections_in(dataset: Any, seen: set[int]) -> Iterator[Selection]:
+    if id(dataset) in seen:
+        return
+    seen.add(id(dataset))
+    if _is_subset(dataset):
+        yield Selection(dataset, "indices")
+    for part in _parts(dataset):
+        yield from _selections_in(part, seen)

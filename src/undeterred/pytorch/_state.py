@@ -1,0 +1,113 @@
+"""What a checkpoint holds of a trial, in Determined's layout."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from undeterred.errors import InvalidExperimentException
+from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._parallel import unwrapped
+from undeterred.pytorch._updates import parameters_of
+from undeterred.tracking.values import plain
+
+logger = logging.getLogger("undeterred.pytorch")
+
+STATE_FILE = "state_dict.pth"
+LOAD_DATA_FILE = "load_data.json"
+CODE_FOLDER = "code"
+# The one key that Determined's layout lacks: what each rank needs in order to resume exactly.
+EXACT_KEY = "undeterred"
+
+
+def shared_state(context: PyTorchTrialContext) -> dict[str, Any]:
+    """The state that is the same on every rank."""
+    state: dict[str, Any] = {
+        "models_state_dict": [unwrapped(model).state_dict() for model in context.models],
+        "optimizers_state_dict": [optimizer.state_dict() for optimizer in context.optimizers],
+        "lr_schedulers_state_dict": [wrapped.state_dict() for wrapped in context.lr_schedulers],
+    }
+    if context._updates.scaler is not None:
+        state["scaler_state_dict"] = context._updates.scaler.state_dict()
+    return state
+
+
+def load_models(context: PyTorchTrialContext, state: Mapping[str, Any]) -> None:
+    for model, saved in _paired(context.models, state["models_state_dict"], "models"):
+        unwrapped(model).load_state_dict(saved)
+
+
+def load_shared_state(context: PyTorchTrialContext, state: Mapping[str, Any]) -> None:
+    load_models(context, state)
+    for holders, key in (
+        (context.optimizers, "optimizers"),
+        (context.lr_schedulers, "lr_schedulers"),
+    ):
+        if saved_states := state.get(f"{key}_state_dict"):
+            for holder, saved in _paired(holders, saved_states, key):
+                holder.load_state_dict(saved)
+        elif holders:
+            logger.warning("The checkpoint holds no state for the trial's %s.", key)
+    if context._updates.scaler is not None and state.get("scaler_state_dict"):
+        context._updates.scaler.load_state_dict(state["scaler_state_dict"])
+
+
+def gradients(context: PyTorchTrialContext) -> dict[int, torch.Tensor]:
+    """Gradients that no optimizer step has used up yet, by the position of their parameter."""
+    grads = enumerate(parameter.grad for parameter in _parameters(context))
+    return {index: grad.detach() for index, grad in grads if grad is not None}
+
+
+def load_gradients(context: PyTorchTrialContext, saved: Mapping[int, torch.Tensor]) -> None:
+    for index, parameter in enumerate(_parameters(context)):
+        grad = saved.get(index)
+        if grad is not None and not grad.is_sparse:
+            grad = torch.empty_like(parameter).copy_(grad)  # In the parameter's memory layout.
+        parameter.grad = None if grad is None else grad.to(parameter.device)
+
+
+def mean_gradients(ranks: Sequence[Mapping[str, Any]]) -> dict[int, torch.Tensor]:
+    """What the ranks' partial gradients would have come to, for another number of ranks."""
+    totals: dict[int, torch.Tensor] = {}
+    for rank in ranks:
+        for index, grad in rank["gradients"].items():
+            totals[index] = totals[index] + grad if index in totals else grad
+    return {index: total / len(ranks) for index, total in totals.items()}
+
+
+def write_load_data(folder: Path, context: PyTorchTrialContext, trial_class: type) -> None:
+    """What it takes to build the trial again from the checkpoint alone."""
+    module = trial_class.__module__
+    if module in ("__main__", "__mp_main__"):
+        main = sys.modules[module]
+        module = main.__spec__.name if main.__spec__ else Path(vars(main).get("__file__", "")).stem
+    load_data = {
+        "trial_type": "PyTorchTrial",
+        "experiment_config": context._exp_conf,
+        "hparams": context._hparams,
+        "trial_cls_spec": f"{module}:{trial_class.__qualname__}",
+        "trial_id": context.get_trial_id(),
+        "experiment_id": context.get_experiment_id(),
+        "trial_seed": context.get_trial_seed(),
+    }
+    if context._is_trainer:
+        load_data["is_trainer"] = True
+    (folder / LOAD_DATA_FILE).write_text(json.dumps(plain(load_data, fallback=repr), indent=2))
+
+
+def _parameters(context: PyTorchTrialContext) -> list[torch.nn.Parameter]:
+    of_models = [parameter for model in context.models for parameter in model.parameters()]
+    of_optimizers = [p for optimizer in context.optimizers for p in parameters_of(optimizer)]
+    return list(dict.fromkeys([*of_models, *of_optimizers]))
+
+
+def _paired(holders: Sequence[Any], saved: Sequence[Any], what: str) -> list[tuple[Any, Any]]:
+    if len(holders) != len(saved):
+        raise InvalidExperimentException(
+            f"The checkpoint holds {len(saved)} {what}, but the trial wraps {len(holders)}."
+        )
+    return list(zip(holders, saved, strict=True))

@@ -1,0 +1,109 @@
+"""Train a `PyTorchTrial` from a script, on its own or as an experiment's entrypoint."""
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from undeterred import core, harness
+from undeterred.core._context import begin_script, open_context
+from undeterred.harness import Batch, Plan, TrainUnit
+from undeterred.harness._plan import configured_length
+from undeterred.pytorch import _rng
+from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._parallel import launched_ranks
+
+logger = logging.getLogger("undeterred.pytorch")
+
+_EVERY_HUNDRED_BATCHES = Batch(100)
+
+
+@contextlib.contextmanager
+def init(
+    *,
+    hparams: Mapping[str, Any] | None = None,
+    exp_conf: Mapping[str, Any] | None = None,
+    distributed: core.DistributedContext | None = None,
+    aggregation_frequency: int = 1,
+    enable_tensorboard_logging: bool = True,
+) -> Iterator[PyTorchTrialContext]:
+    """Yield the context to build a trial with.
+
+    As an experiment's entrypoint, this seeds the generators, joins the launcher's ranks, and takes
+    the config from the experiment. A plain script is recorded as a new trial, and is not seeded.
+    """
+    if aggregation_frequency < 1:
+        raise ValueError(f"aggregation_frequency must be at least 1, not {aggregation_frequency}.")
+    info = core.get_cluster_info()
+    with contextlib.ExitStack() as stack:
+        if info is not None:
+            distributed = distributed or stack.enter_context(launched_ranks())
+            exp_conf = info.trial._config
+            hparams = info.trial.hparams if hparams is None else hparams
+            _rng.seed_host(info.trial.trial_seed)
+            torch.manual_seed(info.trial.trial_seed)
+        begin = functools.partial(begin_script, exp_conf, hparams, code=Path.cwd())
+        core_context = stack.enter_context(open_context(begin, distributed))
+        frequency = aggregation_frequency if aggregation_frequency > 1 else None
+        context = PyTorchTrialContext(core_context, hparams, exp_conf, frequency)
+        context._is_trainer = True
+        context.set_enable_tensorboard_logging(enable_tensorboard_logging)
+        yield context
+
+
+class Trainer(harness.Trainer):
+    def configure_profiler(self, *args: Any, **kwargs: Any) -> None:
+        logger.error("configure_profiler does nothing. Pass profiling_enabled=True to fit.")
+
+    def fit(
+        self,
+        checkpoint_period: TrainUnit | None = None,
+        validation_period: TrainUnit | None = None,
+        max_length: TrainUnit | None = None,
+        reporting_period: TrainUnit | None = _EVERY_HUNDRED_BATCHES,
+        checkpoint_policy: str = "best",
+        latest_checkpoint: str | os.PathLike[str] | None = None,
+        step_zero_validation: bool = False,
+        test_mode: bool = False,
+        profiling_enabled: bool = False,
+    ) -> None:
+        """Train to `max_length`. A period of None means only at the end.
+
+        `latest_checkpoint` is a checkpoint's UUID or its folder. Under an experiment, pass
+        `get_cluster_info().latest_checkpoint` so that restarts and pauses carry on.
+        """
+        core_context = self.context._core
+        spec = core_context._link.spec
+        if test_mode and spec.managed:
+            raise ValueError("test_mode is only for plain scripts.")
+        if test_mode:
+            max_length = Batch(1)
+        elif max_length is None and spec.managed:
+            max_length = configured_length(spec.config, spec.hparams)
+        elif max_length is None:
+            raise ValueError("fit needs max_length, such as Batch(1000) or Epoch(3).")
+        if spec.managed and spec.latest_checkpoint and latest_checkpoint is None:
+            logger.warning(
+                "Training starts again from step 0, because fit was not given "
+                "latest_checkpoint=get_cluster_info().latest_checkpoint."
+            )
+        is_local_best = checkpoint_policy == "best" and not spec.managed
+        plan = Plan(
+            max_length=max_length,
+            validation_period=validation_period,
+            checkpoint_period=checkpoint_period,
+            reporting_period=reporting_period,
+            checkpoint_policy="all" if is_local_best else checkpoint_policy,
+            initial_validation=step_zero_validation,
+            validation_batches=1 if test_mode else None,
+        )
+        if profiling_enabled:
+            core_context.profiler.on()
+        if isinstance(latest_checkpoint, os.PathLike):
+            latest_checkpoint = str(Path(latest_checkpoint).absolute())
+        self._carry_out(plan, latest_checkpoint)

@@ -1,0 +1,59 @@
+"""The class that users subclass."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+from undeterred.harness import Callback, Trial
+from undeterred.pytorch._batches import data_length
+from undeterred.pytorch._callback import PyTorchCallback
+from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._controller import PyTorchTrialController
+from undeterred.pytorch._reducers import Reducer
+from undeterred.pytorch._validation import optional
+
+
+class PyTorchTrial(Trial, abc.ABC):
+    """A model, its data, and one step of training and of validation.
+
+    `__init__(context)` must wrap at least one model and one optimizer. Define exactly one of
+    `evaluate_batch` and `evaluate_full_dataset`. Methods are called by keyword.
+    """
+
+    trial_controller_class = PyTorchTrialController
+    trial_context_class = PyTorchTrialContext
+
+    @abc.abstractmethod
+    def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Any:
+        """Call `context.backward` and `step_optimizer`, and return the metrics or the loss.
+
+        `batch_idx` counts from 0 through all epochs.
+        """
+
+    @abc.abstractmethod
+    def build_training_data_loader(self) -> Any:
+        """Called once on every rank. Repeating, sharding and resuming are done for you."""
+
+    @abc.abstractmethod
+    def build_validation_data_loader(self) -> Any: ...
+
+    @optional
+    def evaluate_batch(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
+        """Return one batch's metrics. `batch_idx` may be left out of the signature."""
+        raise NotImplementedError
+
+    @optional
+    def evaluate_full_dataset(self, data_loader: Any) -> Mapping[str, Any]:
+        """Return the whole validation's metrics. Runs on the chief, and moves no data for you."""
+        raise NotImplementedError
+
+    def evaluation_reducer(self) -> Reducer | Mapping[str, Reducer]:
+        return Reducer.AVG
+
+    def build_callbacks(self) -> Mapping[str, PyTorchCallback | Callback]:
+        return {}
+
+    @optional
+    def get_batch_length(self, batch: Any) -> int:
+        """A validation batch's weight. Unless this is overridden, its sampler's count is used."""
+        return data_length(batch)

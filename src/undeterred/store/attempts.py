@@ -1,0 +1,167 @@
+"""The life of an attempt: starting it, ending it, and clearing up after one that vanished."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from undeterred.store import catalog, checkpoints, rollback
+from undeterred.store import schema as t
+from undeterred.store.database import Database
+from undeterred.store.home import Home
+from undeterred.store.inbox import Inbox
+from undeterred.store.liveness import Process
+from undeterred.store.records import Outcome
+from undeterred.store.rows import AttemptRow, CheckpointState, State, fetch
+
+
+class Attempts:
+    def __init__(self, home: Home, database: Database, inbox: Inbox) -> None:
+        self._home = home
+        self._database = database
+        self._inbox = inbox
+
+    def of_trial(self, trial_id: int) -> list[AttemptRow]:
+        with self._database.reading() as connection:
+            return _attempts(connection, t.attempts.c.trial_id == trial_id)
+
+    def start(
+        self, trial_id: int, *, threads: int | None = None, script: Process | None = None
+    ) -> AttemptRow:
+        """Begin a trial's next attempt from its latest checkpoint, and revoke those before it.
+
+        What the trial recorded past that checkpoint is hidden, unless the attempt is a `script`
+        that no supervisor runs. `threads` is kept only from the trial's first attempt.
+        """
+        earlier = self.of_trial(trial_id)
+        row: dict[str, Any] = {
+            "uuid": str(uuid.uuid4()),
+            "trial_id": trial_id,
+            "number": len(earlier) + 1,
+            "processes": [script] if script else [],
+            "started": time.time(),
+        }
+        transaction = (
+            self._inbox.after_ingesting(earlier[-1].uuid) if earlier else self._database.writing()
+        )
+        with transaction as connection:
+            if earlier:
+                row |= self._supersede(connection, trial_id, roll_back=script is None)
+            connection.execute(t.attempts.insert(), row)
+            threads_kept = sa.func.coalesce(t.trials.c.threads, threads)
+            _move_trial(connection, trial_id, State.RUNNING, threads=threads_kept)
+            return _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
+
+    def record_processes(self, attempt: AttemptRow, processes: Sequence[Process]) -> None:
+        with self._database.writing() as connection:
+            own = t.attempts.update().where(t.attempts.c.id == attempt.id)
+            connection.execute(own.values(processes=list(processes)))
+
+    def account(self, attempt: AttemptRow) -> AttemptRow:
+        """The attempt with the outcome that its own processes recorded, if they did."""
+        with self._inbox.after_ingesting(attempt.uuid) as connection:
+            return _attempts(connection, t.attempts.c.id == attempt.id)[0]
+
+    def end(
+        self,
+        attempt: AttemptRow,
+        outcome: Outcome,
+        trial_state: State,
+        *,
+        error: str | None = None,
+        counts_as_restart: bool = False,
+    ) -> None:
+        changes: dict[str, Any] = {}
+        if counts_as_restart:
+            changes["restarts"] = t.trials.c.restarts + 1
+        if trial_state is State.COMPLETED:
+            changes["progress"] = 1.0
+        with self._inbox.after_ingesting(attempt.uuid) as connection:
+            if self._close(connection, attempt, outcome, error):
+                _move_trial(connection, attempt.trial_id, trial_state, **changes)
+
+    def release_abandoned(self) -> None:
+        """Settle what a dead supervisor or script left, so that neither shows as running."""
+        supervised = sa.select(t.experiments.c.id, t.experiments.c.supervisor).where(
+            t.experiments.c.state == State.RUNNING, t.experiments.c.managed
+        )
+        scripts = (
+            sa.select(t.attempts)
+            .select_from(t.attempts.join(t.trials).join(t.experiments))
+            .where(t.attempts.c.ended.is_(None), ~t.experiments.c.managed)
+        )
+        with self._database.reading() as connection:
+            supervisors = connection.execute(supervised).all()
+            open_attempts = fetch(connection, scripts, AttemptRow)
+        for attempt in open_attempts:
+            if not any(process.may_be_alive() for process in attempt.processes):
+                self.end(attempt, Outcome.LOST, State.ERROR)
+        for experiment_id, supervisor in supervisors:
+            if not msgspec.convert(supervisor, Process).may_be_alive():
+                self._inbox.ingest()
+                self._pause(experiment_id, supervisor)
+
+    def _supersede(
+        self, connection: sa.Connection, trial_id: int, *, roll_back: bool
+    ) -> dict[str, Any]:
+        for attempt in _open_attempts(connection, [trial_id]):
+            self._close(connection, attempt, Outcome.LOST, None)
+        self._discard_half_written(connection, trial_id)
+        connection.execute(t.attempts.update().filter_by(trial_id=trial_id).values(revoked=True))
+        latest = checkpoints.latest(connection, trial_id)
+        if roll_back:
+            rollback.hide_after_checkpoint(connection, trial_id, latest)
+        return {"checkpoint_uuid": latest.uuid, "resumed_step": latest.step} if latest else {}
+
+    def _pause(self, experiment_id: int, dead_supervisor: Any) -> None:
+        with self._database.writing() as connection:
+            current = sa.select(t.experiments.c.supervisor).filter_by(id=experiment_id)
+            if connection.scalar(current) != dead_supervisor:
+                return
+            trial_ids = sa.select(t.trials.c.id).filter_by(experiment_id=experiment_id)
+            for attempt in _open_attempts(connection, trial_ids):
+                self._close(connection, attempt, Outcome.LOST, attempt.error)
+            catalog.release(connection, experiment_id, State.PAUSED)
+
+    def _close(
+        self, connection: sa.Connection, attempt: AttemptRow, outcome: Outcome, error: str | None
+    ) -> bool:
+        """Return False if the attempt had been closed already."""
+        own = t.attempts.update().where(t.attempts.c.id == attempt.id, t.attempts.c.ended.is_(None))
+        closing = own.values(outcome=outcome, error=error, ended=time.time())
+        if not connection.execute(closing).rowcount:
+            return False
+        self._discard_half_written(connection, attempt.trial_id)
+        return True
+
+    def _discard_half_written(self, connection: sa.Connection, trial_id: int) -> None:
+        begun = t.checkpoints.delete().filter_by(trial_id=trial_id, state=CheckpointState.ACTIVE)
+        for location in connection.scalars(begun.returning(t.checkpoints.c.location)).all():
+            shutil.rmtree(self._home.locate(location), ignore_errors=True)
+
+
+def _move_trial(connection: sa.Connection, trial_id: int, state: State, **changes: Any) -> None:
+    """Change a trial's state. An experiment with no supervisor follows its trials."""
+    trial = t.trials.update().where(t.trials.c.id == trial_id)
+    connection.execute(trial.values(**catalog.state_change(state), **changes))
+    owner = sa.select(t.experiments.c.id).join(t.trials).where(t.trials.c.id == trial_id)
+    experiment_id = connection.scalar(owner.where(~t.experiments.c.managed))
+    if experiment_id is not None:
+        of_trials = sa.select(t.trials.c.state).filter_by(experiment_id=experiment_id).distinct()
+        states = set(connection.scalars(of_trials))
+        overall = next((s for s in (State.RUNNING, State.COMPLETED) if s.value in states), state)
+        experiment = t.experiments.update().filter_by(id=experiment_id)
+        connection.execute(experiment.values(catalog.state_change(overall)))
+
+
+def _open_attempts(connection: sa.Connection, trial_ids: Any) -> list[AttemptRow]:
+    return _attempts(connection, t.attempts.c.trial_id.in_(trial_ids), t.attempts.c.ended.is_(None))
+
+
+def _attempts(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[AttemptRow]:
+    query = t.attempts.select().where(*conditions).order_by(t.attempts.c.id)
+    return fetch(connection, query, AttemptRow)

@@ -1,0 +1,186 @@
+"""Experiments and trials: creating them, finding them, and changing their states."""
+
+import getpass
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from undeterred.errors import NotFoundException, UndeterredError
+from undeterred.store import schema as t
+from undeterred.store.database import Database
+from undeterred.store.liveness import Process
+from undeterred.store.records import VALIDATION
+from undeterred.store.rows import ExperimentRow, State, TrialRow, fetch
+
+# Ids past this would overflow the database's integers instead of simply matching nothing.
+_MAX_ID = 2**31 - 1
+UNFINISHED = (State.QUEUED, State.RUNNING, State.PAUSED)
+
+
+class Catalog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create_experiment(
+        self,
+        config: Mapping[str, Any],
+        *,
+        written_config: Mapping[str, Any],
+        snapshot: str,
+        slots: int | None = None,
+    ) -> int:
+        """Add a paused experiment, which runs once a supervisor claims it."""
+        with self._database.writing() as connection:
+            columns = {"written_config": written_config, "snapshot": snapshot, "slots": slots}
+            return add_experiment(connection, config, managed=True, **columns)
+
+    def claim(self, experiment_id: int, supervisor: Process) -> None:
+        """Make a process the one that runs an experiment. There is never more than one."""
+        with self._database.writing() as connection:
+            experiment = _experiment(connection, experiment_id)
+            if not experiment.managed:
+                raise UndeterredError(
+                    f"Experiment {experiment_id} was recorded by a script, which alone can run it."
+                )
+            if experiment.state.is_final:
+                raise UndeterredError(
+                    f"Experiment {experiment_id} has already ended, as {experiment.state.value}."
+                )
+            if experiment.supervisor not in (None, supervisor):
+                raise UndeterredError(
+                    f"Experiment {experiment_id} is already running, in {experiment.supervisor}."
+                )
+            claimed = t.experiments.update().where(t.experiments.c.id == experiment_id)
+            connection.execute(claimed.values(state=State.RUNNING, supervisor=supervisor))
+            paused = (t.trials.c.experiment_id == experiment_id, t.trials.c.state == State.PAUSED)
+            connection.execute(t.trials.update().where(*paused).values(state=State.QUEUED))
+
+    def release(self, experiment_id: int, state: State) -> None:
+        """End a claim, leaving the experiment and its unfinished trials in the given state."""
+        with self._database.writing() as connection:
+            release(connection, experiment_id, state)
+
+    def add_trial(self, experiment_id: int, number: int, hparams: Any, seed: int) -> int:
+        with self._database.writing() as connection:
+            return add_trial(connection, experiment_id, number, hparams, seed)
+
+    def experiment(self, experiment_id: int) -> ExperimentRow:
+        with self._database.reading() as connection:
+            return _experiment(connection, experiment_id)
+
+    def experiments(self) -> list[ExperimentRow]:
+        with self._database.reading() as connection:
+            return fetch(connection, _EXPERIMENTS.order_by(t.experiments.c.id), ExperimentRow)
+
+    def trial(self, trial_id: int) -> TrialRow:
+        found = self._trials(t.trials.c.id == trial_id) if abs(trial_id) <= _MAX_ID else []
+        if not found:
+            raise NotFoundException(f"There is no trial {trial_id}.")
+        return found[0]
+
+    def trials(self, experiment_id: int, states: Sequence[State] = tuple(State)) -> list[TrialRow]:
+        return self._trials(t.trials.c.experiment_id == experiment_id, t.trials.c.state.in_(states))
+
+    def _trials(self, *conditions: sa.ColumnElement[bool]) -> list[TrialRow]:
+        with self._database.reading() as connection:
+            return fetch(connection, _TRIALS.where(*conditions).order_by(t.trials.c.id), TrialRow)
+
+
+def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **columns: Any) -> int:
+    searcher = config.get("searcher") or {}
+    row = {
+        "uuid": str(uuid.uuid4()),
+        "name": config["name"],
+        "description": config.get("description") or "",
+        "labels": config.get("labels") or [],
+        "username": getpass.getuser(),
+        "state": State.PAUSED,
+        "config": config,
+        "written_config": config,
+        "metric": searcher.get("metric"),
+        "smaller_is_better": searcher.get("smaller_is_better", True),
+        "created": time.time(),
+        **columns,
+    }
+    added = connection.execute(t.experiments.insert().returning(t.experiments.c.id), row)
+    return int(added.scalar_one())
+
+
+def add_trial(
+    connection: sa.Connection,
+    experiment_id: int,
+    number: int,
+    hparams: Any,
+    seed: int,
+    **columns: Any,
+) -> int:
+    row = {
+        "uuid": str(uuid.uuid4()),
+        "experiment_id": experiment_id,
+        "number": number,
+        "state": State.QUEUED,
+        "hparams": hparams,
+        "seed": seed,
+        "created": time.time(),
+        **columns,
+    }
+    return int(connection.execute(t.trials.insert().returning(t.trials.c.id), row).scalar_one())
+
+
+def state_change(state: State) -> dict[str, Any]:
+    return {"state": state, "ended": time.time() if state.is_final else None}
+
+
+def release(connection: sa.Connection, experiment_id: int, state: State) -> None:
+    experiment = t.experiments.update().where(t.experiments.c.id == experiment_id)
+    connection.execute(experiment.values(**state_change(state), supervisor=None))
+    unfinished = (t.trials.c.experiment_id == experiment_id, t.trials.c.state.in_(UNFINISHED))
+    connection.execute(t.trials.update().where(*unfinished).values(state_change(state)))
+
+
+def _experiment(connection: sa.Connection, experiment_id: int) -> ExperimentRow:
+    query = _EXPERIMENTS.where(t.experiments.c.id == experiment_id)
+    found = fetch(connection, query, ExperimentRow) if abs(experiment_id) <= _MAX_ID else []
+    if not found:
+        raise NotFoundException(f"There is no experiment {experiment_id}.")
+    return found[0]
+
+
+def _from_reports(column: Any, *conditions: sa.ColumnElement[bool]) -> "sa.Select[Any]":
+    return sa.select(column).where(~t.reports.c.hidden, *conditions)
+
+
+def best_validation(*conditions: sa.ColumnElement[bool]) -> sa.ColumnElement[Any]:
+    """The best value of the search metric among some reports, for a query on `experiments`."""
+    scored = _from_reports(t.reports.c.score, t.reports.c.score.is_not(None), *conditions)
+    best = scored.order_by(t.reports.c.score).limit(1).scalar_subquery()
+    return sa.case((t.experiments.c.smaller_is_better, 1), else_=-1) * best
+
+
+def _over_trials(aggregate: Any) -> sa.ColumnElement[Any]:
+    own = t.trials.c.experiment_id == t.experiments.c.id
+    return sa.func.coalesce(sa.select(aggregate).where(own).scalar_subquery(), 0)
+
+
+_EXPERIMENTS = sa.select(
+    t.experiments,
+    _over_trials(sa.func.count()).label("trial_count"),
+    _over_trials(sa.func.avg(t.trials.c.progress)).label("progress"),
+    best_validation(t.reports.c.experiment_id == t.experiments.c.id).label("best_validation"),
+)
+
+_OF_TRIAL = t.reports.c.trial_id == t.trials.c.id
+_VALIDATIONS = (_OF_TRIAL, t.reports.c.group == VALIDATION)
+_LAST_STEP = _from_reports(sa.func.max(t.reports.c.step), _OF_TRIAL).scalar_subquery()
+_TRIALS = sa.select(
+    t.trials,
+    sa.func.coalesce(_LAST_STEP, 0).label("steps_completed"),
+    best_validation(*_VALIDATIONS).label("best_validation"),
+    _from_reports(t.reports.c.metrics, *_VALIDATIONS)
+    .order_by(t.reports.c.step.desc())
+    .limit(1)
+    .label("latest_validation"),
+).join_from(t.trials, t.experiments)

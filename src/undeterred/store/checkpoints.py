@@ -1,0 +1,78 @@
+"""The catalog's record of checkpoints. Only committed ones are ever returned."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from undeterred.errors import CheckpointNotFound
+from undeterred.store import schema as t
+from undeterred.store.database import Database
+from undeterred.store.records import VALIDATION
+from undeterred.store.rows import CheckpointRow, CheckpointState, fetch
+
+_VALIDATION_AT_SAME_STEP = (
+    sa.select(t.reports.c.metrics)
+    .where(
+        t.reports.c.trial_id == t.checkpoints.c.trial_id,
+        t.reports.c.group == VALIDATION,
+        t.reports.c.step == t.checkpoints.c.step,
+        ~t.reports.c.hidden,
+    )
+    .order_by(t.reports.c.id.desc())
+    .limit(1)
+)
+_COMMITTED = (
+    sa.select(
+        t.checkpoints,
+        t.trials.c.experiment_id,
+        t.attempts.c.number.label("attempt"),
+        _VALIDATION_AT_SAME_STEP.label("validation"),
+    )
+    .join_from(t.checkpoints, t.trials)
+    .join(t.attempts, t.attempts.c.id == t.checkpoints.c.attempt_id)
+    .where(t.checkpoints.c.step.is_not(None))
+)
+_USABLE = _COMMITTED.where(
+    t.checkpoints.c.state == CheckpointState.COMPLETED, ~t.checkpoints.c.hidden
+)
+
+
+class Checkpoints:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, uuid: str) -> CheckpointRow:
+        """Find a checkpoint by name, even a deleted one."""
+        found = self._fetch(_COMMITTED.where(t.checkpoints.c.uuid == uuid))
+        if not found:
+            raise CheckpointNotFound(f"There is no checkpoint {uuid}.")
+        return found[0]
+
+    def of_trial(self, trial_id: int) -> list[CheckpointRow]:
+        """A trial's usable checkpoints, oldest first."""
+        return self._fetch(_USABLE.where(t.checkpoints.c.trial_id == trial_id))
+
+    def of_experiment(self, experiment_id: int) -> list[CheckpointRow]:
+        return self._fetch(_USABLE.where(t.trials.c.experiment_id == experiment_id))
+
+    def users(self, uuid: str) -> list[int]:
+        """The trials that reported using a checkpoint."""
+        query = sa.select(t.checkpoint_uses.c.trial_id).filter_by(checkpoint_uuid=uuid)
+        with self._database.reading() as connection:
+            return sorted(connection.scalars(query))
+
+    def set_metadata(self, uuid: str, metadata: Mapping[str, Any]) -> None:
+        with self._database.writing() as connection:
+            own = t.checkpoints.update().where(t.checkpoints.c.uuid == uuid)
+            connection.execute(own.values(metadata=metadata))
+
+    def _fetch(self, query: "sa.Select[Any]") -> list[CheckpointRow]:
+        with self._database.reading() as connection:
+            return fetch(connection, query.order_by(t.checkpoints.c.id), CheckpointRow)
+
+
+def latest(connection: sa.Connection, trial_id: int) -> CheckpointRow | None:
+    own = _USABLE.where(t.checkpoints.c.trial_id == trial_id)
+    found = fetch(connection, own.order_by(t.checkpoints.c.id.desc()).limit(1), CheckpointRow)
+    return found[0] if found else None

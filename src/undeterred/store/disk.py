@@ -1,0 +1,48 @@
+"""Durable writes, and a clear error when the disk refuses one."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from undeterred.errors import StorageError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+
+class DiskFull(StorageError):
+    def __init__(self, place: Path) -> None:
+        super().__init__(
+            f"The disk that holds {place} is full. Everything stored so far is intact; "
+            "free some space and carry on."
+        )
+
+
+def means_disk_full(error: BaseException | None) -> bool:
+    """Follow the chain too: `torch.save` reports a failed write as an error of its own."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, DiskFull) or (isinstance(error, OSError) and error.errno in _NO_ROOM):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+@contextlib.contextmanager
+def writing_to(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise DiskFull(place) from error
+        raise StorageError(f"Cannot write to {place}: {error.strerror or error}.") from error
+
+
+def sync_path(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

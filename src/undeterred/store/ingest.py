@@ -1,0 +1,279 @@
+"""Apply journal records to the catalog: the only way that a trial's output enters it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from undeterred.store import records, rollback
+from undeterred.store import schema as t
+from undeterred.store.rows import CheckpointState
+from undeterred.store.series import (
+    CHUNK_POINTS,
+    Series,
+    decode_chunk,
+    encode_chunk,
+    from_column,
+    join,
+    make_series,
+)
+
+_Key = tuple[str, str]  # A series' group and name.
+
+
+def find_attempt(connection: sa.Connection, uuid: str) -> "sa.Row[Any] | None":
+    columns = (t.trials.c.experiment_id, t.experiments.c.metric, t.experiments.c.smaller_is_better)
+    query = sa.select(t.attempts, *columns)
+    joined = t.attempts.join(t.trials).join(t.experiments)
+    return connection.execute(query.select_from(joined).where(t.attempts.c.uuid == uuid)).first()
+
+
+def apply(
+    connection: sa.Connection, attempt: "sa.Row[Any]", batch: Iterable[records.Record]
+) -> None:
+    ingestion = _Ingestion(connection, attempt)
+    for record in batch:
+        ingestion.take(record)
+    ingestion.finish()
+
+
+class _Points:
+    """One series' new points, which arrive singly or as columns."""
+
+    def __init__(self) -> None:
+        self.free_steps = False
+        self._parts: list[Series] = []
+        self._loose: list[tuple[int, float, float]] = []
+
+    def add(self, step: int, value: float, time: float) -> None:
+        self._loose.append((step, value, time))
+
+    def extend(self, series: Series) -> None:
+        self._pack_loose()
+        self._parts.append(series)
+
+    def parts(self) -> list[Series]:
+        self._pack_loose()
+        return self._parts
+
+    def _pack_loose(self) -> None:
+        if self._loose:
+            self._parts.append(make_series(*zip(*self._loose, strict=True)))
+            self._loose = []
+
+
+class _Ingestion:
+    """Gathers one attempt's records, so that each table is written to as few times as possible.
+
+    A revoked attempt's results are kept but hidden, and it changes nothing about its trial.
+    """
+
+    def __init__(self, connection: sa.Connection, attempt: "sa.Row[Any]") -> None:
+        self._db = connection
+        self._attempt = attempt
+        self._owner = {"attempt_id": attempt.id, "hidden": attempt.revoked}
+        self._points: defaultdict[_Key, _Points] = defaultdict(_Points)
+        self._reports: dict[tuple[str, int], dict[str, Any]] = {}
+        self._logs: list[dict[str, Any]] = []
+        self._trial_changes: dict[str, Any] = {}
+
+    def take(self, record: records.Record) -> None:
+        match record:
+            case records.Scalars():
+                for name, value in record.values.items():
+                    points = self._points[record.group, name]
+                    points.free_steps = True
+                    points.add(record.step, value, record.time)
+            case records.Report():
+                self._take_report(record)
+            case records.LogLines():
+                line = {
+                    "trial_id": self._attempt.trial_id,
+                    "attempt": self._attempt.number,
+                    "time": record.time,
+                    "rank": record.rank,
+                    "stream": record.stream,
+                }
+                self._logs.extend({**line, "text": text} for text in record.lines)
+            case records.Metadata():
+                self._take_metadata(record)
+            case records.Status():
+                self._trial_changes["status"] = record.text
+            case records.Progress():
+                self._trial_changes["progress"] = record.fraction
+            case records.Splits() if not self._attempt.revoked:
+                self._write_splits(record)
+            case records.CheckpointBegun():
+                self._begin_checkpoint(record)
+            case records.CheckpointSaved():
+                self._commit_checkpoint(record)
+            case records.CheckpointDeleted():
+                deleted = t.checkpoints.update().where(t.checkpoints.c.uuid == record.uuid)
+                self._db.execute(deleted.values(state=CheckpointState.DELETED))
+            case records.CheckpointUsed():
+                use = {"checkpoint_uuid": record.uuid, "trial_id": self._attempt.trial_id}
+                self._db.execute(t.checkpoint_uses.delete().filter_by(**use))
+                self._db.execute(t.checkpoint_uses.insert(), use)
+            case records.Ended():
+                self._write_outcome(record)
+
+    def finish(self) -> None:
+        if self._reports:
+            self._write_reports()
+        if self._points:
+            self._write_points()
+        if self._logs:
+            self._db.execute(t.logs.insert(), self._logs)
+        if self._trial_changes and not self._attempt.revoked:
+            trial = t.trials.update().where(t.trials.c.id == self._attempt.trial_id)
+            self._db.execute(trial.values(self._trial_changes))
+
+    def _take_metadata(self, record: records.Metadata) -> None:
+        kept = {} if record.replace else self._trial_changes.get("metadata")
+        if kept is None:
+            stored = sa.select(t.trials.c.metadata).where(t.trials.c.id == self._attempt.trial_id)
+            kept = self._db.execute(stored).scalar_one()
+        self._trial_changes["metadata"] = {**kept, **record.values}
+
+    def _take_report(self, report: records.Report) -> None:
+        for name, column in report.columns.items():
+            self._points[report.group, name].extend(from_column(column))
+        for name, value in report.metrics.items():
+            if isinstance(value, int | float) and name not in report.columns:
+                self._points[report.group, name].add(report.step, value, report.time)
+        row = {
+            "group": report.group,
+            "step": report.step,
+            "time": report.time,
+            "metrics": report.metrics,
+            "batch_metrics": report.batch_metrics,
+            "batch_series": list(report.columns),
+        }
+        earlier = self._reports.get((report.group, report.step))
+        self._reports[report.group, report.step] = _merged(earlier, row) if earlier else row
+
+    def _write_reports(self) -> None:
+        steps_by_group: defaultdict[str, list[int]] = defaultdict(list)
+        for group, step in self._reports:
+            steps_by_group[group].append(step)
+        for group, steps in steps_by_group.items():
+            if self._attempt.number > 1 and not self._attempt.revoked:
+                rollback.hide_rereported(self._db, self._attempt, group, min(steps))
+            self._merge_into_stored_reports(group, steps)
+        ids = {"experiment_id": self._attempt.experiment_id, "trial_id": self._attempt.trial_id}
+        rows = [
+            {**row, **ids, **self._owner, "score": self._score(row)}
+            for row in self._reports.values()
+        ]
+        if rows:
+            self._db.execute(t.reports.insert(), rows)
+
+    def _merge_into_stored_reports(self, group: str, steps: Sequence[int]) -> None:
+        query = t.reports.select().where(
+            t.reports.c.trial_id == self._attempt.trial_id,
+            t.reports.c.group == group,
+            t.reports.c.step.between(min(steps), max(steps)),
+            t.reports.c.attempt_id == self._attempt.id,
+            t.reports.c.hidden == self._attempt.revoked,
+        )
+        for stored in self._db.execute(query).mappings().all():
+            if new := self._reports.pop((group, stored["step"]), None):
+                row = _merged(dict(stored), new)
+                update = t.reports.update().where(t.reports.c.id == stored["id"])
+                self._db.execute(update.values(**row, score=self._score(row)))
+
+    def _score(self, report: dict[str, Any]) -> float | None:
+        value = report["metrics"].get(self._attempt.metric)
+        if report["group"] != records.VALIDATION or not isinstance(value, int | float):
+            return None
+        if not math.isfinite(value):
+            return None
+        return value if self._attempt.smaller_is_better else -value
+
+    def _write_points(self) -> None:
+        ids = self._series_ids()
+        unfilled = sa.select(t.chunks.c.series_id, t.chunks.c.id).where(
+            t.chunks.c.attempt_id == self._attempt.id,
+            t.chunks.c.hidden == self._attempt.revoked,
+            t.chunks.c.points < CHUNK_POINTS,
+        )
+        tails = {row.series_id: row.id for row in self._db.execute(unfilled)}
+        read_tail = sa.select(t.chunks.c.data).where(t.chunks.c.id == sa.bindparam("tail"))
+        grown, new = [], []
+        for key, points in self._points.items():
+            tail, parts = tails.get(ids[key]), points.parts()
+            if tail is not None:
+                data = self._db.execute(read_tail, {"tail": tail}).scalar_one()
+                parts = [decode_chunk(data), *parts]
+            series = join(parts)
+            starts = range(0, len(series), CHUNK_POINTS)
+            chunks = [encode_chunk(series[start : start + CHUNK_POINTS]) for start in starts]
+            if tail is not None:
+                grown.append({**chunks.pop(0), "tail": tail})
+            new += [{**chunk, **self._owner, "series_id": ids[key]} for chunk in chunks]
+        if grown:
+            self._db.execute(t.chunks.update().where(t.chunks.c.id == sa.bindparam("tail")), grown)
+        if new:
+            self._db.execute(t.chunks.insert(), new)
+
+    def _series_ids(self) -> dict[_Key, int]:
+        trial_id = self._attempt.trial_id
+        query = t.series.select().where(t.series.c.trial_id == trial_id)
+        ids = {(row.group, row.name): row.id for row in self._db.execute(query)}
+        missing = [
+            {"trial_id": trial_id, "group": group, "name": name, "free_steps": points.free_steps}
+            for (group, name), points in self._points.items()
+            if (group, name) not in ids
+        ]
+        if missing:
+            added = self._db.execute(t.series.insert().returning(t.series), missing)
+            ids |= {(row.group, row.name): row.id for row in added}
+        return ids
+
+    def _write_splits(self, record: records.Splits) -> None:
+        for name, split in record.splits.items():
+            key = {"trial_id": self._attempt.trial_id, "name": name, "automatic": record.automatic}
+            self._db.execute(t.splits.delete().filter_by(**key))
+            self._db.execute(t.splits.insert(), {**key, "split": split})
+
+    def _begin_checkpoint(self, record: records.CheckpointBegun) -> None:
+        row = {"uuid": record.uuid, "location": record.location, "state": CheckpointState.ACTIVE}
+        self._db.execute(
+            t.checkpoints.insert(), {**row, **self._owner, "trial_id": self._attempt.trial_id}
+        )
+
+    def _commit_checkpoint(self, record: records.CheckpointSaved) -> None:
+        begun = t.checkpoints.update().where(t.checkpoints.c.uuid == record.uuid)
+        self._db.execute(
+            begun.values(
+                state=CheckpointState.COMPLETED,
+                hidden=self._attempt.revoked,
+                step=record.step,
+                time=record.time,
+                replays_after=record.replays_after,
+                metadata=record.metadata,
+                files=record.files,
+            )
+        )
+
+    def _write_outcome(self, record: records.Ended) -> None:
+        """Of several ranks' accounts an error counts over none, and the earliest is the cause."""
+        c = t.attempts.c
+        replaces: sa.ColumnElement[bool] = c.outcome.is_(None)
+        if record.error is not None:
+            replaces = c.error.is_(None) | (c.outcome_time > record.time)
+        attempt = t.attempts.update().where(c.id == self._attempt.id, c.ended.is_(None), replaces)
+        self._db.execute(
+            attempt.values(outcome=record.outcome, outcome_time=record.time, error=record.error)
+        )
+
+
+def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **later,
+        "metrics": {**earlier["metrics"], **later["metrics"]},
+        "batch_metrics": later["batch_metrics"] or earlier["batch_metrics"],
+        "batch_series": earlier["batch_series"] + later["batch_series"],
+    }

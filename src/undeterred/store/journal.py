@@ -1,0 +1,179 @@
+"""The append-only files through which every result enters the store.
+
+A writer's records form one stream, cut into files named `<attempt>.<writer>.<position>.journal`.
+A record is numbered by its byte position in that stream, and framed as a little-endian uint32
+length, a uint32 CRC-32 seeded with the position, and a MessagePack payload.
+"""
+
+import os
+import struct
+import threading
+import uuid
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from undeterred.store.disk import sync_path, writing_to
+from undeterred.store.liveness import Process
+from undeterred.store.records import Closed, Opened, Record
+
+# A file is deleted once it is closed and ingested, so this bounds the disk that a long run's
+# journal takes, and the memory that ingesting one file does.
+ROTATE_BYTES = 8 * 2**20
+
+_FRAME = struct.Struct("<II")
+_encode = msgspec.msgpack.encode
+_decode = msgspec.msgpack.Decoder(Record).decode
+
+
+def _checksum(payload: bytes, position: int) -> int:
+    return zlib.crc32(payload, position & 0xFFFFFFFF)
+
+
+class Journal:
+    """One process's journal. A record has reached the kernel when `append` returns.
+
+    Threads may share it. A forked child that appends starts a stream of its own.
+    """
+
+    def __init__(self, folder: Path, attempt: str) -> None:
+        self._folder = folder
+        self._attempt = attempt
+        self._start_stream()
+
+    def append(self, record: Record) -> None:
+        payload = _encode(record)
+        if os.getpid() != self._pid:
+            self._start_stream()
+        with self._lock:
+            if self._position - self._file_start > ROTATE_BYTES:
+                self._close_file()
+            if self._fd is None:
+                self._open_file()
+            self._write(payload)
+
+    def sync(self) -> None:
+        """Make everything appended so far survive a power cut."""
+        with self._lock, writing_to(self._folder):
+            if self._fd is not None:
+                os.fsync(self._fd)
+                sync_path(self._folder)
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._close_file()
+
+    def _start_stream(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._writer = uuid.uuid4().hex
+        self._fd: int | None = None
+        self._position = self._file_start = 0
+
+    def _open_file(self) -> None:
+        path = self._folder / f"{self._attempt}.{self._writer}.{self._position:016d}.journal"
+        with writing_to(self._folder):
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            self._write(_encode(Opened(self._attempt, Process.current())))
+        except BaseException:
+            os.close(self._fd)
+            self._fd = None
+            path.unlink()
+            raise
+
+    def _close_file(self) -> None:
+        if self._fd is None:
+            return
+        self._write(_encode(Closed()))
+        with writing_to(self._folder):
+            os.fsync(self._fd)
+        os.close(self._fd)
+        self._fd = None
+        self._file_start = self._position
+
+    def _write(self, payload: bytes) -> None:
+        assert self._fd is not None
+        start = self._position
+        frame = _FRAME.pack(len(payload), _checksum(payload, start)) + payload
+        end = start + len(frame)
+        try:
+            written = os.write(self._fd, frame)
+            while written < len(frame):
+                written += os.write(self._fd, frame[written:])
+            self._position = end
+        except BaseException:
+            # A whole record stays, since a reader may already have it. Part of one must go, or
+            # it would hide every record after it.
+            if os.fstat(self._fd).st_size == end - self._file_start:
+                self._position = end
+            else:
+                os.ftruncate(self._fd, start - self._file_start)
+            with writing_to(self._folder):
+                raise
+
+
+@dataclass(frozen=True, order=True)
+class JournalFile:
+    attempt: str
+    writer: str
+    start: int
+    path: Path
+
+    @classmethod
+    def all_in(cls, folder: Path, attempt: str = "*") -> list["JournalFile"]:
+        """The journal files in a folder, each writer's in the order it wrote them."""
+        files = []
+        for path in folder.glob(f"{attempt}.*.*.journal"):
+            owner, writer, start, _ = path.name.split(".")
+            files.append(cls(owner, writer, int(start), path))
+        return sorted(files)
+
+    def writer_process(self) -> Process | None:
+        with self.path.open("rb") as file:
+            first = next(_frames(file.read(1024), self.start), None)
+        return first[0].process if first and isinstance(first[0], Opened) else None
+
+    def read(self, position: int) -> "Stretch":
+        """Read the sound records from a position of the writer's stream to this file's end."""
+        position = max(position, self.start)
+        with self.path.open("rb") as file:
+            file.seek(position - self.start)
+            data = file.read()
+        records, end = [], position
+        for record, after in _frames(data, position):
+            records.append(record)
+            end = after
+        rest = data[end - position :]
+        return Stretch(records, end, damaged=_holds_a_whole_frame(rest))
+
+
+@dataclass(frozen=True)
+class Stretch:
+    records: list[Record]
+    end: int
+    # A record that is all there but fails its checksum, as opposed to a torn tail.
+    damaged: bool
+
+
+def _frames(data: bytes, position: int) -> Iterator[tuple[Record, int]]:
+    offset = 0
+    while offset + _FRAME.size <= len(data):
+        length, checksum = _FRAME.unpack_from(data, offset)
+        end = offset + _FRAME.size + length
+        payload = data[offset + _FRAME.size : end]
+        if not length or end > len(data) or _checksum(payload, position + offset) != checksum:
+            return
+        yield _decode(payload), position + end
+        offset = end
+
+
+def _holds_a_whole_frame(data: bytes) -> bool:
+    if len(data) < _FRAME.size:
+        return False
+    length: int = _FRAME.unpack_from(data)[0]
+    return 0 < length <= len(data) - _FRAME.size

@@ -1,0 +1,182 @@
+"""The one narrow interface through which a running trial reaches the store."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from undeterred.errors import CheckpointNotFound
+from undeterred.store import files, locations, records, snapshot
+from undeterred.store.disk import writing_to
+from undeterred.store.home import Home
+from undeterred.store.journal import Journal
+
+if TYPE_CHECKING:
+    from undeterred.store.rows import CheckpointRow
+    from undeterred.store.store import Store
+
+SPEC_VARIABLE = "UNDETERRED_ATTEMPT"
+
+
+class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything that a process needs to know to carry out an attempt."""
+
+    home: str
+    experiment_id: int
+    trial_id: int
+    uuid: str
+    number: int
+    managed: bool
+    seed: int
+    hparams: dict[str, Any]
+    config: dict[str, Any]
+    snapshot: str | None
+    # Where new checkpoints go: a folder, relative to the store unless absolute.
+    storage: str = locations.IN_THE_STORE
+    latest_checkpoint: str | None = None
+    steps_completed: int = 0
+    slots: list[int] = []
+    gpu_uuids: list[str] = []
+    threads: int | None = None
+
+    @property
+    def folder(self) -> Path:
+        return Home(Path(self.home)).attempt(self.trial_id, self.number)
+
+    @property
+    def preemption_flag(self) -> Path:
+        return self.folder / "preempt"
+
+    def save(self) -> Path:
+        path = self.folder / "attempt.msgpack"
+        with writing_to(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(msgspec.msgpack.encode(self))
+        return path
+
+    @classmethod
+    def load(cls, path: str) -> "AttemptSpec":
+        return msgspec.msgpack.decode(Path(path).read_bytes(), type=cls)
+
+
+class Link:
+    """Append records, put and get files, ask a few named questions, and poll for commands."""
+
+    def __init__(self, spec: AttemptSpec) -> None:
+        self.spec = spec
+        self._home = Home(Path(spec.home))
+        self._journal = Journal(self._home.journals, spec.uuid)
+        self._preemption_flag = spec.preemption_flag
+        self._store: Store | None = None
+        self._uncommitted: set[Path] = set()
+        self.append = self._journal.append
+
+    def close(self) -> None:
+        self._journal.close()
+
+    def preemption_requested(self) -> bool:
+        return self._preemption_flag.exists()
+
+    def trial_folder(self) -> Path:
+        return self._home.trial(self.spec.trial_id)
+
+    def extract_code(self, target: Path) -> None:
+        if self.spec.snapshot:
+            snapshot.extract(self._home, self.spec.snapshot, target)
+
+    def begin_checkpoint(self) -> Path:
+        """Make the folder for a new checkpoint. Its name is the checkpoint's UUID."""
+        name = str(uuid.uuid4())
+        location = f"{self.spec.storage}/{name}"
+        self.append(records.CheckpointBegun(name, location))
+        folder = self._home.locate(location)
+        with writing_to(folder.parent):
+            folder.mkdir(parents=True)
+        self._uncommitted.add(folder)
+        return folder
+
+    def abandon_checkpoint(self, folder: Path) -> None:
+        """Remove a checkpoint's files, unless its commit may already be in the journal."""
+        if folder in self._uncommitted:
+            self._uncommitted.remove(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def commit_checkpoint(
+        self,
+        folder: Path,
+        step: int,
+        time: float,
+        metadata: Mapping[str, Any],
+        replays_after: float | None = None,
+    ) -> None:
+        with writing_to(folder):
+            files.write_metadata(folder / files.METADATA_FILE, metadata)
+        sealed = files.seal(folder)
+        self._uncommitted.discard(folder)
+        self.append(
+            records.CheckpointSaved(folder.name, step, time, dict(metadata), sealed, replays_after)
+        )
+        self._journal.sync()
+
+    def delete_checkpoint(self, storage_id: str) -> None:
+        folder = self._home.locate(self.checkpoint(storage_id).location)
+        self.append(records.CheckpointDeleted(storage_id))
+        self._journal.sync()
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def checkpoint(self, storage_id: str) -> "CheckpointRow":
+        with self._catching_up() as store:
+            row = store.checkpoints.get(storage_id)
+        if row.state != "COMPLETED":
+            raise CheckpointNotFound(f"Checkpoint {storage_id} has been deleted.")
+        return row
+
+    def checkpoint_folder(self, storage_id: str) -> Path:
+        """A checkpoint's own folder, to be read and never changed.
+
+        One that this store did not write is named by its path, or by its folder's name in the
+        trial's checkpoint storage.
+        """
+        if "/" in storage_id:
+            if not Path(storage_id).is_dir():
+                raise CheckpointNotFound(f"There is no checkpoint folder {storage_id}.")
+            return Path(storage_id)
+        try:
+            row = self.checkpoint(storage_id)
+        except CheckpointNotFound:
+            foreign = self._home.locate(self.spec.storage) / storage_id
+            if (foreign / files.METADATA_FILE).exists():
+                return foreign
+            raise
+        folder = self._home.locate(row.location)
+        files.require_present(folder, row.files)
+        return folder
+
+    def experiment_best(self) -> float | None:
+        with self._catching_up() as store:
+            return store.results.best_validation(self.spec.experiment_id)
+
+    def automatic_splits(self, trial_id: int) -> dict[str, records.Split]:
+        with self._catching_up() as store:
+            return store.results.splits(trial_id, only_automatic=True)
+
+    def metadata(self) -> dict[str, Any]:
+        with self._catching_up() as store:
+            return store.catalog.trial(self.spec.trial_id).metadata
+
+    @contextlib.contextmanager
+    def _catching_up(self) -> Iterator["Store"]:
+        if self._store is None:
+            from undeterred.store.store import Store
+
+            self._store = Store(self._home)
+        try:
+            self._store.inbox.ingest()
+            yield self._store
+        finally:
+            # Loader workers are forked, and an SQLite connection must not cross a fork.
+            self._store.database.disconnect()

@@ -1,0 +1,34 @@
+"""Turn a `checkpoint_storage` setting into the folder that checkpoints go to."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from undeterred.errors import InvalidExperimentException
+
+IN_THE_STORE = "checkpoints"
+
+
+def for_checkpoints(setting: str | os.PathLike[str] | Mapping[str, Any]) -> str:
+    """An absolute path, or one relative to the store."""
+    if isinstance(setting, Mapping):
+        kind = setting.get("type")
+        if kind is None:
+            return IN_THE_STORE
+        if kind == "shared_fs":
+            return _absolute(Path(setting["host_path"], setting.get("storage_path") or ""))
+        if kind == "directory":
+            return _absolute(Path(setting["container_path"]))
+    else:
+        kind, separator, path = os.fspath(setting).rpartition("://")
+        if not separator or kind == "file":
+            return _absolute(Path(path))
+    raise InvalidExperimentException(
+        f"checkpoint_storage of type {kind} is not supported: checkpoints go to folders only. "
+        "Use type shared_fs or directory, or leave it out to keep them in the store."
+    )
+
+
+def _absolute(path: Path) -> str:
+    return str(path.expanduser().absolute())

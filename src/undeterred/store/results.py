@@ -1,0 +1,137 @@
+"""Read what trials recorded: series, reports, logs and splits. Hidden results never show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from undeterred.errors import NotFoundException
+from undeterred.store import catalog
+from undeterred.store import schema as t
+from undeterred.store.database import Database
+from undeterred.store.records import Split
+from undeterred.store.rows import LogRow, ReportRow, as_dicts, fetch
+from undeterred.store.series import Series, decode_chunk, join
+
+
+@dataclass(frozen=True)
+class LogFilter:
+    ranks: Sequence[int] | None = None
+    streams: Sequence[str] | None = None
+    after: float | None = None
+    before: float | None = None
+    text: str | None = None
+
+    def conditions(self) -> list[sa.ColumnElement[bool]]:
+        c = t.logs.c
+        chosen: list[sa.ColumnElement[bool]] = []
+        if self.ranks is not None:
+            chosen.append(c.rank.in_(self.ranks))
+        if self.streams is not None:
+            chosen.append(c.stream.in_(self.streams))
+        if self.after is not None:
+            chosen.append(c.time > self.after)
+        if self.before is not None:
+            chosen.append(c.time < self.before)
+        if self.text is not None:
+            chosen.append(c.text.icontains(self.text, autoescape=True))
+        return chosen
+
+
+class Results:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def series_names(self, trial_id: int) -> list[tuple[str, str]]:
+        """The group and name of each series that has a point to show."""
+        shows = sa.exists().where(t.chunks.c.series_id == t.series.c.id, ~t.chunks.c.hidden)
+        query = t.series.select().where(t.series.c.trial_id == trial_id, shows)
+        with self._database.reading() as connection:
+            return [(row.group, row.name) for row in connection.execute(query.order_by("id"))]
+
+    def series(self, trial_id: int, group: str, name: str) -> Series:
+        with self._database.reading() as connection:
+            return _series(connection, trial_id, group, name)
+
+    def reports(self, trial_id: int, group: str | None = None) -> list[ReportRow]:
+        """A trial's reports in step order, without their per-batch values."""
+        with self._database.reading() as connection:
+            query = _reports(trial_id, group).add_columns(sa.null().label("batch_metrics"))
+            return fetch(connection, query, ReportRow)
+
+    def reports_with_batches(self, trial_id: int, group: str) -> list[ReportRow]:
+        query = _reports(trial_id, group).add_columns(
+            t.reports.c.batch_metrics, t.reports.c.batch_series
+        )
+        with self._database.reading() as connection:
+            rows = as_dicts(connection.execute(query))
+            for name in dict.fromkeys(name for row in rows for name in row["batch_series"]):
+                _fill_batches(rows, name, _series(connection, trial_id, group, name))
+        return msgspec.convert(rows, list[ReportRow])
+
+    def best_validation(self, experiment_id: int) -> float | None:
+        """The best finite value of the search metric among all an experiment's trials."""
+        best = catalog.best_validation(t.reports.c.experiment_id == experiment_id)
+        with self._database.reading() as connection:
+            value = connection.scalar(sa.select(best).where(t.experiments.c.id == experiment_id))
+        return None if value is None else float(value)
+
+    def logs(
+        self,
+        trial_id: int,
+        where: LogFilter | None = None,
+        *,
+        after_id: int = 0,
+        limit: int = 10_000,
+        newest_first: bool = False,
+    ) -> list[LogRow]:
+        """One page of a trial's log, in the order that its lines were stored."""
+        query = t.logs.select().where(t.logs.c.trial_id == trial_id, t.logs.c.id > after_id)
+        query = query.where(*(where or LogFilter()).conditions())
+        query = query.order_by(t.logs.c.id.desc() if newest_first else t.logs.c.id)
+        with self._database.reading() as connection:
+            return fetch(connection, query.limit(limit), LogRow)
+
+    def splits(self, trial_id: int, *, only_automatic: bool = False) -> dict[str, Split]:
+        query = t.splits.select().where(t.splits.c.trial_id == trial_id)
+        query = query.order_by(t.splits.c.name, t.splits.c.automatic.desc())
+        if only_automatic:
+            query = query.where(t.splits.c.automatic)
+        with self._database.reading() as connection:
+            return {
+                row.name: msgspec.convert(row.split, Split) for row in connection.execute(query)
+            }
+
+
+def _series(connection: sa.Connection, trial_id: int, group: str, name: str) -> Series:
+    query = (
+        sa.select(t.chunks.c.data)
+        .join(t.series)
+        .where(t.series.c.trial_id == trial_id, t.series.c.group == group, t.series.c.name == name)
+        .where(~t.chunks.c.hidden)
+        .order_by(t.chunks.c.id)
+    )
+    parts = [decode_chunk(data) for data in connection.scalars(query)]
+    if not parts:
+        raise NotFoundException(f"Trial {trial_id} has no {group} series {name!r}.")
+    return join(parts)
+
+
+def _reports(trial_id: int, group: str | None) -> "sa.Select[Any]":
+    c = t.reports.c
+    columns = (c.trial_id, t.attempts.c.number.label("attempt"), c.group, c.step, c.time, c.metrics)
+    query = sa.select(*columns).join_from(t.reports, t.attempts)
+    query = query.where(c.trial_id == trial_id, ~c.hidden).order_by(c.step, c.id)
+    return query if group is None else query.where(c.group == group)
+
+
+def _fill_batches(reports: list[dict[str, Any]], name: str, series: Series) -> None:
+    """Per-batch numbers are stored once, in their series; put them back into the reports."""
+    values = dict(zip(series.step.tolist(), series.value.tolist(), strict=True))
+    for report in reports:
+        if name in report["batch_series"]:
+            batches = report["batch_metrics"]
+            for step, batch in enumerate(batches, start=report["step"] - len(batches) + 1):
+                batch[name] = values.get(step)

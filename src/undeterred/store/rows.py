@@ -1,0 +1,137 @@
+"""What the catalog's queries return."""
+
+import enum
+from typing import Any, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+
+from undeterred.store.liveness import Process
+from undeterred.store.records import FileDigest, Outcome
+
+
+class State(str, enum.Enum):
+    """The state of an experiment or a trial."""
+
+    QUEUED = "QUEUED"
+    RUNNING = "RUNNING"
+    PAUSED = "PAUSED"
+    COMPLETED = "COMPLETED"
+    CANCELED = "CANCELED"
+    ERROR = "ERROR"
+
+    @property
+    def is_final(self) -> bool:
+        return self in (State.COMPLETED, State.CANCELED, State.ERROR)
+
+
+class CheckpointState(str, enum.Enum):
+    ACTIVE = "ACTIVE"  # Begun but not committed, and so never listed.
+    COMPLETED = "COMPLETED"
+    DELETED = "DELETED"
+
+
+class ExperimentRow(msgspec.Struct, frozen=True):
+    id: int
+    uuid: str
+    name: str
+    description: str
+    labels: list[str]
+    username: str
+    state: State
+    managed: bool
+    config: dict[str, Any]
+    written_config: dict[str, Any]
+    snapshot: str | None
+    metric: str | None
+    smaller_is_better: bool
+    slots: int | None
+    supervisor: Process | None
+    created: float
+    ended: float | None
+    trial_count: int
+    progress: float
+    best_validation: float | None
+
+
+class TrialRow(msgspec.Struct, frozen=True):
+    id: int
+    uuid: str
+    experiment_id: int
+    number: int
+    state: State
+    hparams: dict[str, Any]
+    seed: int
+    threads: int | None
+    restarts: int
+    progress: float
+    status: str | None
+    metadata: dict[str, Any]
+    created: float
+    ended: float | None
+    steps_completed: int
+    best_validation: float | None
+    latest_validation: dict[str, Any] | None
+
+
+class AttemptRow(msgspec.Struct, frozen=True):
+    id: int
+    uuid: str
+    trial_id: int
+    number: int
+    processes: list[Process]
+    checkpoint_uuid: str | None
+    resumed_step: int | None
+    outcome: Outcome | None
+    outcome_time: float | None
+    error: str | None
+    started: float
+    ended: float | None
+
+
+class ReportRow(msgspec.Struct, frozen=True):
+    trial_id: int
+    attempt: int
+    group: str
+    step: int
+    time: float
+    metrics: dict[str, Any]
+    batch_metrics: list[dict[str, Any]] | None
+
+
+class LogRow(msgspec.Struct, frozen=True):
+    id: int
+    trial_id: int
+    attempt: int
+    time: float
+    rank: int | None
+    stream: str
+    text: str
+
+
+class CheckpointRow(msgspec.Struct, frozen=True):
+    uuid: str
+    experiment_id: int
+    trial_id: int
+    attempt: int
+    state: CheckpointState
+    location: str
+    step: int
+    time: float
+    replays_after: float | None
+    metadata: dict[str, Any]
+    files: dict[str, FileDigest]
+    # The metrics of the validation at the same step, if there was one.
+    validation: dict[str, Any] | None
+
+
+_Row = TypeVar("_Row")
+
+
+def fetch(connection: sa.Connection, query: sa.Executable, kind: type[_Row]) -> list[_Row]:
+    return [msgspec.convert(row, kind) for row in as_dicts(connection.execute(query))]
+
+
+def as_dicts(result: "sa.CursorResult[Any]") -> list[dict[str, Any]]:
+    names = [*map(str.__str__, result.keys())]  # SQLAlchemy's are a subclass of str.
+    return [dict(zip(names, row, strict=True)) for row in result]

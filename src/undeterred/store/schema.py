@@ -1,0 +1,228 @@
+"""The catalog's tables as they are today. Every change here needs a migration."""
+
+import json
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+import zstandard
+
+REVISION = "0001"
+
+
+class Json(sa.TypeDecorator[Any]):
+    """JSON as text, because native JSON columns reject NaN and the infinities."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else json.dumps(value, default=msgspec.to_builtins)
+
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
+class Packed(sa.TypeDecorator[Any]):
+    """Compressed MessagePack, for values that may hold millions of entries."""
+
+    impl = sa.LargeBinary
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> bytes:
+        return zstandard.compress(msgspec.msgpack.encode(value))
+
+    def process_result_value(self, value: bytes | None, dialect: sa.Dialect) -> Any:
+        return None if value is None else msgspec.msgpack.decode(zstandard.decompress(value))
+
+
+tables = sa.MetaData()
+
+# SQLite numbers rows by itself only for a primary key declared as plain INTEGER.
+_RowId = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
+
+def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, **options)
+
+
+def _owner(name: str, target: str, *, index: bool = True) -> sa.Column[int]:
+    reference = sa.ForeignKey(target, ondelete="CASCADE")
+    return sa.Column(name, sa.Integer, reference, nullable=False, index=index)
+
+
+experiments = sa.Table(
+    "experiments",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("uuid", sa.Text, unique=True),
+    _required("name", sa.Text),
+    _required("description", sa.Text),
+    _required("labels", Json),
+    _required("username", sa.Text),
+    _required("state", sa.Text, index=True),
+    _required("managed", sa.Boolean),
+    _required("config", Json),
+    _required("written_config", Json),
+    sa.Column("snapshot", sa.Text),
+    sa.Column("metric", sa.Text),
+    _required("smaller_is_better", sa.Boolean),
+    sa.Column("slots", sa.Integer),
+    sa.Column("supervisor", Json),
+    sa.Column("external_id", sa.Text, unique=True),
+    _required("created", sa.Double),
+    sa.Column("ended", sa.Double),
+    sqlite_autoincrement=True,
+)
+
+trials = sa.Table(
+    "trials",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("uuid", sa.Text, unique=True),
+    _owner("experiment_id", "experiments.id", index=False),
+    _required("number", sa.Integer),
+    _required("state", sa.Text),
+    _required("hparams", Json),
+    _required("seed", sa.BigInteger),
+    sa.Column("threads", sa.Integer),
+    _required("restarts", sa.Integer, default=0),
+    _required("progress", sa.Double, default=0.0),
+    sa.Column("status", sa.Text),
+    _required("metadata", Json, default={}),
+    sa.Column("external_id", sa.Text),
+    _required("created", sa.Double),
+    sa.Column("ended", sa.Double),
+    sa.UniqueConstraint("experiment_id", "number"),
+    sqlite_autoincrement=True,
+)
+
+attempts = sa.Table(
+    "attempts",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("uuid", sa.Text, unique=True),
+    _owner("trial_id", "trials.id", index=False),
+    _required("number", sa.Integer),
+    _required("processes", Json, default=[]),
+    _required("revoked", sa.Boolean, default=False),
+    sa.Column("checkpoint_uuid", sa.Text),
+    sa.Column("resumed_step", sa.BigInteger),
+    sa.Column("outcome", sa.Text),
+    sa.Column("outcome_time", sa.Double),
+    sa.Column("error", sa.Text),
+    _required("started", sa.Double),
+    sa.Column("ended", sa.Double, index=True),
+    sa.UniqueConstraint("trial_id", "number"),
+    sqlite_autoincrement=True,
+)
+
+# How far each writer's stream has been ingested.
+writers = sa.Table(
+    "writers",
+    tables,
+    sa.Column("uuid", sa.Text, primary_key=True),
+    _owner("attempt_id", "attempts.id"),
+    _required("position", sa.BigInteger),
+)
+
+series = sa.Table(
+    "series",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _owner("trial_id", "trials.id", index=False),
+    _required("group", sa.Text),
+    _required("name", sa.Text),
+    # Written by `run.log`, so its steps need not count batches.
+    _required("free_steps", sa.Boolean),
+    sa.UniqueConstraint("trial_id", "group", "name"),
+)
+
+chunks = sa.Table(
+    "chunks",
+    tables,
+    sa.Column("id", _RowId, primary_key=True),
+    _owner("series_id", "series.id"),
+    _owner("attempt_id", "attempts.id"),
+    _required("hidden", sa.Boolean),
+    _required("points", sa.Integer),
+    _required("min_step", sa.BigInteger),
+    _required("max_step", sa.BigInteger),
+    _required("max_time", sa.Double),
+    _required("finite_points", sa.Integer),
+    sa.Column("min_value", sa.Double),
+    sa.Column("max_value", sa.Double),
+    sa.Column("sum_value", sa.Double),
+    _required("data", sa.LargeBinary),
+)
+
+reports = sa.Table(
+    "reports",
+    tables,
+    sa.Column("id", _RowId, primary_key=True),
+    _owner("experiment_id", "experiments.id", index=False),
+    _owner("trial_id", "trials.id", index=False),
+    _owner("attempt_id", "attempts.id"),
+    _required("hidden", sa.Boolean),
+    _required("group", sa.Text),
+    _required("step", sa.BigInteger),
+    _required("time", sa.Double),
+    _required("metrics", Json),
+    sa.Column("batch_metrics", Json),
+    _required("batch_series", Json),
+    # A validation's search metric, negated where larger is better; null unless it is finite.
+    sa.Column("score", sa.Double),
+    sa.Index("ix_reports_by_step", "trial_id", "group", "step"),
+    sa.Index("ix_reports_by_score", "experiment_id", "score"),
+    sqlite_autoincrement=True,
+)
+
+logs = sa.Table(
+    "logs",
+    tables,
+    sa.Column("id", _RowId, primary_key=True),
+    _owner("trial_id", "trials.id"),
+    _required("attempt", sa.Integer),
+    _required("time", sa.Double),
+    sa.Column("rank", sa.Integer),
+    _required("stream", sa.Text),
+    _required("text", sa.Text),
+    sqlite_autoincrement=True,
+)
+
+splits = sa.Table(
+    "splits",
+    tables,
+    _owner("trial_id", "trials.id", index=False),
+    _required("name", sa.Text),
+    _required("automatic", sa.Boolean),
+    _required("split", Packed),
+    sa.PrimaryKeyConstraint("trial_id", "name", "automatic"),
+)
+
+checkpoints = sa.Table(
+    "checkpoints",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("uuid", sa.Text, unique=True),
+    _owner("trial_id", "trials.id"),
+    _owner("attempt_id", "attempts.id"),
+    _required("hidden", sa.Boolean),
+    _required("state", sa.Text),
+    _required("location", sa.Text),
+    sa.Column("step", sa.BigInteger),
+    sa.Column("time", sa.Double),
+    sa.Column("replays_after", sa.Double),
+    sa.Column("metadata", Json),
+    sa.Column("files", Json),
+    sqlite_autoincrement=True,
+)
+
+# Trials that evaluated or otherwise used a checkpoint which they did not write.
+checkpoint_uses = sa.Table(
+    "checkpoint_uses",
+    tables,
+    _required("checkpoint_uuid", sa.Text),
+    _owner("trial_id", "trials.id"),
+    sa.PrimaryKeyConstraint("checkpoint_uuid", "trial_id"),
+)

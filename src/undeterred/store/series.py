@@ -1,0 +1,95 @@
+"""Series of points, and the compressed chunks that hold them.
+
+A chunk is one byte giving the width of its values (4 or 8), then a zstd frame of three columns:
+step deltas (int64), time deltas (int64 microseconds) and values. Each column is stored byte plane
+by byte plane, which turns the bytes that rarely change into long runs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zstandard
+from numpy.typing import ArrayLike, NDArray
+
+from undeterred.store.records import Column
+
+CHUNK_POINTS = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """Points in the order they were logged. `time` is in seconds since the epoch."""
+
+    step: NDArray[np.int64]
+    value: NDArray[np.float64]
+    time: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Series":
+        return Series(self.step[which], self.value[which], self.time[which])
+
+
+def make_series(step: ArrayLike, value: ArrayLike, time: ArrayLike) -> Series:
+    return Series(np.asarray(step, "<i8"), np.asarray(value, "<f8"), np.asarray(time, "<f8"))
+
+
+def join(parts: Sequence[Series]) -> Series:
+    return Series(
+        np.concatenate([part.step for part in parts]),
+        np.concatenate([part.value for part in parts]),
+        np.concatenate([part.time for part in parts]),
+    )
+
+
+def to_column(series: Series) -> Column:
+    return Column(series.step.tobytes(), series.time.tobytes(), series.value.tobytes())
+
+
+def from_column(column: Column) -> Series:
+    return Series(
+        np.frombuffer(column.steps, "<i8"),
+        np.frombuffer(column.values, "<f8"),
+        np.frombuffer(column.times, "<f8"),
+    )
+
+
+def encode_chunk(series: Series) -> dict[str, Any]:
+    """The columns of a chunk's row in the catalog: its data and its summary."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = series.value.astype("<f4")
+        lossless = narrow.astype("<f8").tobytes() == series.value.tobytes()
+        finite = series.value[np.isfinite(series.value)]
+        total = float(finite.sum())
+    values = narrow if lossless else series.value
+    microseconds = np.rint(series.time * 1e6).astype("<i8")
+    columns = [np.diff(series.step, prepend=0), np.diff(microseconds, prepend=0), values]
+    planes = b"".join(c.view(np.uint8).reshape(-1, c.itemsize).T.tobytes() for c in columns)
+    return {
+        "points": len(series),
+        "min_step": int(series.step.min()),
+        "max_step": int(series.step.max()),
+        "max_time": float(series.time.max()),
+        "finite_points": len(finite),
+        "min_value": float(finite.min()) if len(finite) else None,
+        "max_value": float(finite.max()) if len(finite) else None,
+        "sum_value": total,
+        "data": bytes([values.itemsize]) + zstandard.compress(planes, 3),
+    }
+
+
+def decode_chunk(data: bytes) -> Series:
+    width = data[0]
+    planes = np.frombuffer(zstandard.decompress(data[1:]), np.uint8).reshape(16 + width, -1)
+
+    def column(start: int, stop: int, dtype: str) -> NDArray[Any]:
+        return np.ascontiguousarray(planes[start:stop].T).reshape(-1).view(dtype)
+
+    return Series(
+        step=column(0, 8, "<i8").cumsum(),
+        value=column(16, 16 + width, f"<f{width}").astype(np.float64),
+        time=column(8, 16, "<i8").cumsum() / 1e6,
+    )

@@ -1,0 +1,176 @@
+"""Snapshots of a code folder: what goes in, and the archives, stored once by content."""
+
+import gzip
+import hashlib
+import io
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pathspec
+
+from undeterred.errors import InvalidExperimentException
+from undeterred.store.disk import sync_path, writing_to
+from undeterred.store.files import METADATA_FILE
+from undeterred.store.home import CATALOG_NAME, Home
+
+MAX_BYTES = 95 * 2**20
+MAX_ENTRIES = 20_000
+IGNORE_FILE = ".detignore"
+
+_ALWAYS_IGNORED = (
+    *("__pycache__/", "*.py[co]", "*$py.class"),
+    *(".git/", ".vscode/", ".idea/", ".mypy_cache/", ".pytest_cache/", ".ruff_cache/"),
+    *(".terraform/", "*.tfstate", "*.tfstate.*", "terraform", "terraform_data", "terraform.tfvars"),
+    *("/shared_fs", f"/{IGNORE_FILE}"),
+)
+
+
+class SnapshotTooLarge(InvalidExperimentException):
+    pass
+
+
+@dataclass
+class Listing:
+    """What a snapshot of `root` would hold, as relative paths; folders end with a slash."""
+
+    root: Path
+    sizes: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # With the reason for each.
+
+
+def list_code(root: Path) -> Listing:
+    """Decide what enters a snapshot, without reading any of it."""
+    if not root.is_dir():
+        raise InvalidExperimentException(f"The code folder {root} does not exist.")
+    listing = Listing(root)
+    for name, size in _walk(listing, _ignore_rules(root), "", (root.resolve(),)):
+        listing.sizes[name] = size
+        if len(listing.sizes) > MAX_ENTRIES:
+            raise _too_large(listing, f"more than the {MAX_ENTRIES:,} files")
+    if (total := sum(listing.sizes.values())) > MAX_BYTES:
+        raise _too_large(listing, f"{_mebibytes(total)}, more than the {_mebibytes(MAX_BYTES)}")
+    return listing
+
+
+def save(home: Home, listing: Listing) -> str:
+    """Store a snapshot and return its name. The same code always gets the same name."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for name in listing.sizes:
+            _add(tar, listing.root / name, name)
+    snapshot = hashlib.sha256(buffer.getbuffer()).hexdigest()
+    if not archive(home, snapshot).exists():
+        with writing_to(home.snapshots):
+            home.snapshots.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=home.snapshots) as staging:
+                partial = Path(staging, "partial")
+                partial.write_bytes(gzip.compress(buffer.getbuffer(), compresslevel=1, mtime=0))
+                sync_path(partial)
+                partial.replace(archive(home, snapshot))
+            sync_path(home.snapshots)
+    return snapshot
+
+
+def archive(home: Home, snapshot: str) -> Path:
+    return home.snapshots / f"{snapshot}.tar.gz"
+
+
+def extract(home: Home, snapshot: str, target: Path) -> None:
+    with writing_to(target), tarfile.open(archive(home, snapshot)) as tar:
+        target.mkdir(parents=True, exist_ok=True)
+        tar.extractall(target, filter="data")
+
+
+def python_sources(home: Home, snapshot: str) -> Iterator[bytes]:
+    with tarfile.open(archive(home, snapshot)) as tar:
+        for member in tar:
+            if member.name.endswith(".py") and (file := tar.extractfile(member)):
+                yield file.read()
+
+
+def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
+    entry = tarfile.TarInfo(name)
+    if name.endswith("/"):
+        entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+        tar.addfile(entry)
+        return
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    entry.size, entry.mode = len(content), 0o755 if os.access(path, os.X_OK) else 0o644
+    tar.addfile(entry, io.BytesIO(content))
+
+
+def _ignore_rules(root: Path) -> pathspec.GitIgnoreSpec:
+    path = root / IGNORE_FILE
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+        return pathspec.GitIgnoreSpec.from_lines([*_ALWAYS_IGNORED, *lines])
+    except (OSError, ValueError) as error:
+        raise InvalidExperimentException(f"Cannot read {path}: {error}") from None
+
+
+def _walk(
+    listing: Listing, rules: pathspec.GitIgnoreSpec, prefix: str, ancestors: Sequence[Path]
+) -> Iterator[tuple[str, int]]:
+    """Links are followed, so that a snapshot never depends on anything outside it."""
+    try:
+        paths = sorted((listing.root / prefix).iterdir())
+    except OSError as error:
+        raise _unreadable(listing.root / prefix, error) from None
+    for path in paths:
+        name = prefix + path.name + ("/" if path.is_dir() else "")
+        ignored = rules.check_file(name).include
+        if ignored:
+            continue
+        if path.is_file():
+            yield name, path.stat().st_size
+        elif not path.is_dir():
+            listing.left_out[name] = "a broken link or a special file"
+        elif path.resolve() in ancestors:
+            listing.left_out[name] = "a link to a folder that holds it"
+        elif ignored is None and (reason := _not_code(path)):  # False means `!name` was written.
+            listing.left_out[name] = reason
+        else:
+            yield name, 0
+            yield from _walk(listing, rules, name, (*ancestors, path.resolve()))
+
+
+def _not_code(folder: Path) -> str | None:
+    try:
+        if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir():
+            return "a Python environment"
+        if (folder / CATALOG_NAME).exists() and Home(folder).journals.is_dir():
+            return "a store"
+        metadata = folder / METADATA_FILE
+        if metadata.is_file() and b'"steps_completed"' in metadata.read_bytes():
+            return "a checkpoint"
+    except OSError as error:
+        raise _unreadable(folder, error) from None
+    return None
+
+
+def _unreadable(path: Path, error: OSError) -> InvalidExperimentException:
+    return InvalidExperimentException(
+        f"Cannot read {path}: {error.strerror}. List it in {IGNORE_FILE} to leave it out."
+    )
+
+
+def _too_large(listing: Listing, excess: str) -> SnapshotTooLarge:
+    largest = sorted(listing.sizes.items(), key=lambda item: -item[1])[:5]
+    lines = [f"  {_mebibytes(size):>12}  {name}" for name, size in largest]
+    return SnapshotTooLarge(
+        f"The code folder {listing.root} holds {excess} that a snapshot may. The largest files:\n"
+        + "\n".join(lines)
+        + f"\nList data and outputs in {listing.root / IGNORE_FILE}, and refer to them by "
+        "absolute path."
+    )
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,42 @@
+"""A store: one folder that holds a catalog, journals and files."""
+
+import logging
+import os
+
+from undeterred.errors import StorageError, UndeterredError
+from undeterred.store.attempts import Attempts
+from undeterred.store.catalog import Catalog
+from undeterred.store.checkpoints import Checkpoints
+from undeterred.store.database import Database
+from undeterred.store.disk import writing_to
+from undeterred.store.home import Home
+from undeterred.store.inbox import Inbox
+from undeterred.store.results import Results
+
+logger = logging.getLogger(__name__)
+
+
+class Store:
+    """Any number of processes on one host may open the same store."""
+
+    def __init__(self, home: Home | None = None) -> None:
+        for setting in ("UNDETERRED_URL", "UNDETERRED_DATABASE"):
+            if os.environ.get(setting):
+                raise UndeterredError(f"{setting} is set, but only the local store is supported.")
+        self.home = home or Home.from_environment()
+        with writing_to(self.home.root):
+            self.home.journals.mkdir(parents=True, exist_ok=True)
+        self.database = Database(self.home.catalog)
+        self.inbox = Inbox(self.home, self.database)
+        self.catalog = Catalog(self.database)
+        self.attempts = Attempts(self.home, self.database, self.inbox)
+        self.checkpoints = Checkpoints(self.database)
+        self.results = Results(self.database)
+
+    def refresh(self) -> None:
+        """Catch up before reading. A store that cannot be written to can still be read."""
+        try:
+            self.inbox.ingest()
+            self.attempts.release_abandoned()
+        except StorageError as error:
+            logger.warning("The newest results may be missing. %s", error)

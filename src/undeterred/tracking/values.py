@@ -1,0 +1,45 @@
+"""Turn the values that users hand over into ones that can be stored."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
+    """The same value in JSON's types. Arrays and tensors become numbers or nested lists.
+
+    Anything else goes through `fallback`, or without one raises `TypeError`.
+    """
+    if value is None or type(value) in (float, int, str, bool):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, fallback) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item, fallback) for item in value]
+    if hasattr(type(value), "tolist") and type(listed := value.tolist()) is not type(value):
+        return plain(listed, fallback)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    for kind in (float, int, str):
+        if isinstance(value, kind):
+            return kind(value)
+    if fallback is not None:
+        return fallback(value)
+    raise TypeError(f"a value of type {type(value).__name__} cannot be stored")
+
+
+def checked_step(step: Any) -> int:
+    try:
+        whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
+    except TypeError:
+        raise TypeError(f"A step must be a whole number, not {step!r}.") from None
+    if not -(2**63) < whole < 2**63:
+        raise ValueError(f"The step {whole} does not fit in 64 bits.")
+    return whole
+
+
+def checked_group(group: str) -> str:
+    if not isinstance(group, str) or not group or "." in group:
+        raise ValueError(f"A group's name must be text without a dot, not {group!r}.")
+    return group
