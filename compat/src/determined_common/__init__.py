@@ -1,0 +1,3 @@
+from undeterred.compat import become_shim
+
+become_shim(globals())

@@ -1,0 +1,63 @@
+"""Assemble the commands, and turn their errors into messages and exit statuses."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from undeterred import __version__
+from undeterred.cli import _output, _running
+from undeterred.errors import UndeterredError
+
+app = typer.Typer(
+    help="Train, tune and track deep-learning models on your own hardware.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (_running.run, _running.resume, _running.check):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"undeterred {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", "-v", callback=_show_version, is_eager=True, help="Show the version."
+        ),
+    ] = False,
+    master: Annotated[str | None, typer.Option("--master", "-m", hidden=True)] = None,
+    user: Annotated[str | None, typer.Option("--user", "-u", hidden=True)] = None,
+) -> None:
+    settings = {"--master": master, "--user": user}
+    # Under its own name the command has no business with a variable that is set for `det`.
+    if context.info_name == "det":
+        settings["DET_MASTER"] = os.environ.get("DET_MASTER")
+    for name, value in settings.items():
+        if value:
+            _output.warn(f"{name} has no effect: there is no server, only the local store.")
+
+
+def main() -> None:
+    try:
+        try:
+            app()
+        finally:
+            sys.stdout.flush()
+    except UndeterredError as error:
+        _output.fail(str(error))
+    except BrokenPipeError:
+        # Python flushes once more as it exits, and would complain about the pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
