@@ -48,14 +48,23 @@ class Optimizations(Section):
     average_training_metrics: Flag = Field(
         True, description="Average training metrics over a trial's slots."
     )
+    precision: Literal["fp32", "bf16", "fp16"] = Field(
+        "fp32", description="The precision of wrapped models' forward passes."
+    )
+    compile: Flag = Field(False, description="Apply torch.compile to wrapped models.")
     mixed_precision: Literal["O0", "O1", "O2", "O3"] = Field(
-        "O0", description="Apex's optimization level. O0 is full precision."
+        "O0", description="Apex's optimization level. Any but O0 means precision: fp16."
     )
     gradient_compression: Annotated[Flag, Ignored.HOROVOD] = False
     auto_tune_tensor_fusion: Annotated[Flag, Ignored.HOROVOD] = False
     tensor_fusion_cycle_time: Annotated[Count, Ignored.HOROVOD] = 1
     tensor_fusion_threshold: Annotated[Count, Ignored.HOROVOD] = 64
     grad_updates_size_file: Annotated[str | None, Ignored.HOROVOD] = None
+
+    @classmethod
+    def _conflicts(cls, written: Mapping[str, Any]) -> Iterator[Problem]:
+        if written.get("precision") == "bf16" and written.get("mixed_precision", "O0") != "O0":
+            yield Problem(("mixed_precision",), "means fp16, so it cannot go with precision: bf16")
 
 
 class Reproducibility(Section):

@@ -84,6 +84,22 @@ class Attempts:
             if self._close(connection, attempt, outcome, error):
                 _move_trial(connection, attempt.trial_id, trial_state, **changes)
 
+    def release(self, experiment_id: int, state: State, dead_supervisor: Any = None) -> None:
+        """End a supervisor's claim, leaving the experiment and its unfinished trials in a state."""
+        self._inbox.ingest()
+        with self._database.writing() as connection:
+            current = sa.select(t.experiments.c.supervisor).filter_by(id=experiment_id)
+            if dead_supervisor is not None and connection.scalar(current) != dead_supervisor:
+                return  # Another process has seen to it, and may have claimed it since.
+            own = t.trials.c.experiment_id == experiment_id
+            for attempt in _open_attempts(connection, sa.select(t.trials.c.id).where(own)):
+                self._close(connection, attempt, Outcome.LOST, attempt.error)
+            change = catalog.state_change(state)
+            unfinished = t.trials.c.state.in_([s for s in State if not s.is_final])
+            connection.execute(t.trials.update().where(own, unfinished).values(change))
+            experiment = t.experiments.update().filter_by(id=experiment_id)
+            connection.execute(experiment.values(**change, supervisor=None))
+
     def release_abandoned(self) -> None:
         """Settle what a dead supervisor or script left, so that neither shows as running."""
         supervised = sa.select(t.experiments.c.id, t.experiments.c.supervisor).where(
@@ -102,8 +118,7 @@ class Attempts:
                 self.end(attempt, Outcome.LOST, State.ERROR)
         for experiment_id, supervisor in supervisors:
             if not msgspec.convert(supervisor, Process).may_be_alive():
-                self._inbox.ingest()
-                self._pause(experiment_id, supervisor)
+                self.release(experiment_id, State.PAUSED, supervisor)
 
     def _supersede(
         self, connection: sa.Connection, trial_id: int, *, roll_back: bool
@@ -116,16 +131,6 @@ class Attempts:
         if roll_back:
             rollback.hide_after_checkpoint(connection, trial_id, latest)
         return {"checkpoint_uuid": latest.uuid, "resumed_step": latest.step} if latest else {}
-
-    def _pause(self, experiment_id: int, dead_supervisor: Any) -> None:
-        with self._database.writing() as connection:
-            current = sa.select(t.experiments.c.supervisor).filter_by(id=experiment_id)
-            if connection.scalar(current) != dead_supervisor:
-                return
-            trial_ids = sa.select(t.trials.c.id).filter_by(experiment_id=experiment_id)
-            for attempt in _open_attempts(connection, trial_ids):
-                self._close(connection, attempt, Outcome.LOST, attempt.error)
-            catalog.release(connection, experiment_id, State.PAUSED)
 
     def _close(
         self, connection: sa.Connection, attempt: AttemptRow, outcome: Outcome, error: str | None

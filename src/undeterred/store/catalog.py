@@ -12,12 +12,11 @@ from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.liveness import Process
-from undeterred.store.records import VALIDATION
+from undeterred.store.records import TRAINING, VALIDATION
 from undeterred.store.rows import ExperimentRow, State, TrialRow, fetch
 
 # Ids past this would overflow the database's integers instead of simply matching nothing.
 _MAX_ID = 2**31 - 1
-UNFINISHED = (State.QUEUED, State.RUNNING, State.PAUSED)
 
 
 class Catalog:
@@ -30,12 +29,20 @@ class Catalog:
         *,
         written_config: Mapping[str, Any],
         snapshot: str,
+        storage: str,
         slots: int | None = None,
     ) -> int:
         """Add a paused experiment, which runs once a supervisor claims it."""
         with self._database.writing() as connection:
-            columns = {"written_config": written_config, "snapshot": snapshot, "slots": slots}
-            return add_experiment(connection, config, managed=True, **columns)
+            return add_experiment(
+                connection,
+                config,
+                managed=True,
+                written_config=written_config,
+                snapshot=snapshot,
+                storage=storage,
+                slots=slots,
+            )
 
     def claim(self, experiment_id: int, supervisor: Process) -> None:
         """Make a process the one that runs an experiment. There is never more than one."""
@@ -57,11 +64,6 @@ class Catalog:
             connection.execute(claimed.values(state=State.RUNNING, supervisor=supervisor))
             paused = (t.trials.c.experiment_id == experiment_id, t.trials.c.state == State.PAUSED)
             connection.execute(t.trials.update().where(*paused).values(state=State.QUEUED))
-
-    def release(self, experiment_id: int, state: State) -> None:
-        """End a claim, leaving the experiment and its unfinished trials in the given state."""
-        with self._database.writing() as connection:
-            release(connection, experiment_id, state)
 
     def add_trial(self, experiment_id: int, number: int, hparams: Any, seed: int) -> int:
         with self._database.writing() as connection:
@@ -134,13 +136,6 @@ def state_change(state: State) -> dict[str, Any]:
     return {"state": state, "ended": time.time() if state.is_final else None}
 
 
-def release(connection: sa.Connection, experiment_id: int, state: State) -> None:
-    experiment = t.experiments.update().where(t.experiments.c.id == experiment_id)
-    connection.execute(experiment.values(**state_change(state), supervisor=None))
-    unfinished = (t.trials.c.experiment_id == experiment_id, t.trials.c.state.in_(UNFINISHED))
-    connection.execute(t.trials.update().where(*unfinished).values(state_change(state)))
-
-
 def _experiment(connection: sa.Connection, experiment_id: int) -> ExperimentRow:
     query = _EXPERIMENTS.where(t.experiments.c.id == experiment_id)
     found = fetch(connection, query, ExperimentRow) if abs(experiment_id) <= _MAX_ID else []
@@ -173,14 +168,22 @@ _EXPERIMENTS = sa.select(
 )
 
 _OF_TRIAL = t.reports.c.trial_id == t.trials.c.id
-_VALIDATIONS = (_OF_TRIAL, t.reports.c.group == VALIDATION)
-_LAST_STEP = _from_reports(sa.func.max(t.reports.c.step), _OF_TRIAL).scalar_subquery()
+
+
+def _latest_report(group: str) -> sa.ColumnElement[Any]:
+    reports = _from_reports(t.reports.c.metrics, _OF_TRIAL, t.reports.c.group == group)
+    return reports.order_by(t.reports.c.step.desc()).limit(1).label(f"latest_{group}")
+
+
+def _last_step(group: str) -> sa.ColumnElement[Any]:
+    steps = _from_reports(t.reports.c.step, _OF_TRIAL, t.reports.c.group == group)
+    return steps.order_by(t.reports.c.step.desc()).limit(1).scalar_subquery()
+
+
 _TRIALS = sa.select(
     t.trials,
-    sa.func.coalesce(_LAST_STEP, 0).label("steps_completed"),
-    best_validation(*_VALIDATIONS).label("best_validation"),
-    _from_reports(t.reports.c.metrics, *_VALIDATIONS)
-    .order_by(t.reports.c.step.desc())
-    .limit(1)
-    .label("latest_validation"),
+    sa.func.coalesce(_last_step(TRAINING), _last_step(VALIDATION), 0).label("steps_completed"),
+    best_validation(_OF_TRIAL, t.reports.c.group == VALIDATION).label("best_validation"),
+    _latest_report(TRAINING),
+    _latest_report(VALIDATION),
 ).join_from(t.trials, t.experiments)

@@ -39,6 +39,9 @@ class Home:
     def attempt(self, trial_id: int, number: int) -> Path:
         return self.trial(trial_id) / "attempts" / str(number)
 
+    def attempt_spec(self, trial_id: int, number: int) -> Path:
+        return self.attempt(trial_id, number) / "attempt.msgpack"
+
     def locate(self, location: str) -> Path:
         """Resolve a location from the catalog: relative ones lie inside the store."""
         return self.root / location

@@ -52,7 +52,7 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.folder / "preempt"
 
     def save(self) -> Path:
-        path = self.folder / "attempt.msgpack"
+        path = Home(Path(self.home)).attempt_spec(self.trial_id, self.number)
         with writing_to(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             path.write_bytes(msgspec.msgpack.encode(self))

@@ -43,6 +43,7 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     config: dict[str, Any]
     written_config: dict[str, Any]
     snapshot: str | None
+    storage: str
     metric: str | None
     smaller_is_better: bool
     slots: int | None
@@ -71,6 +72,7 @@ class TrialRow(msgspec.Struct, frozen=True):
     ended: float | None
     steps_completed: int
     best_validation: float | None
+    latest_training: dict[str, Any] | None
     latest_validation: dict[str, Any] | None
 
 

@@ -7,6 +7,8 @@ import msgspec
 import sqlalchemy as sa
 import zstandard
 
+from undeterred.store.locations import IN_THE_STORE
+
 REVISION = "0001"
 
 
@@ -65,6 +67,7 @@ experiments = sa.Table(
     _required("config", Json),
     _required("written_config", Json),
     sa.Column("snapshot", sa.Text),
+    _required("storage", sa.Text, default=IN_THE_STORE),
     sa.Column("metric", sa.Text),
     _required("smaller_is_better", sa.Boolean),
     sa.Column("slots", sa.Integer),

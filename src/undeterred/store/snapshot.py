@@ -6,7 +6,7 @@ import io
 import os
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -85,11 +85,11 @@ def extract(home: Home, snapshot: str, target: Path) -> None:
         tar.extractall(target, filter="data")
 
 
-def python_sources(home: Home, snapshot: str) -> Iterator[bytes]:
+def read(home: Home, snapshot: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
     with tarfile.open(archive(home, snapshot)) as tar:
         for member in tar:
-            if member.name.endswith(".py") and (file := tar.extractfile(member)):
-                yield file.read()
+            if wanted(member.name) and (file := tar.extractfile(member)):
+                yield member.name, file.read()
 
 
 def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:

@@ -21,6 +21,7 @@ def upgrade() -> None:
         sa.Column("config", sa.Text(), nullable=False),
         sa.Column("written_config", sa.Text(), nullable=False),
         sa.Column("snapshot", sa.Text(), nullable=True),
+        sa.Column("storage", sa.Text(), nullable=False),
         sa.Column("metric", sa.Text(), nullable=True),
         sa.Column("smaller_is_better", sa.Boolean(), nullable=False),
         sa.Column("slots", sa.Integer(), nullable=True),

@@ -1,0 +1,121 @@
+"""The Core API as module attributes, for recording a plain script as an experiment.
+
+After `init` it has `train`, `checkpoint`, `distributed`, `preempt`, `searcher` and `info`.
+"""
+
+import atexit
+import dataclasses
+import logging
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from undeterred import core
+from undeterred.core import DistributedContext as DistributedContext
+from undeterred.core import PreemptMode as PreemptMode
+from undeterred.core import TensorboardMode as TensorboardMode
+from undeterred.core._context import begin_script, open_context
+from undeterred.store.link import AttemptSpec
+
+logger = logging.getLogger("undeterred.core")
+
+_Storage = str | os.PathLike[str] | Mapping[str, Any]
+_FORWARDED = ("train", "checkpoint", "distributed", "preempt", "searcher", "info")
+_context: core.Context | None = None
+
+
+@dataclasses.dataclass
+class Config:
+    """Runs that give the same external ids share an experiment, or continue a trial."""
+
+    name: str | None = None
+    hparams: Mapping[str, Any] | None = None
+    data: Mapping[str, Any] | None = None
+    description: str | None = None
+    labels: list[str] | None = None
+    workspace: str | None = None
+    project: str | None = None
+    checkpoint_storage: _Storage | None = None
+    searcher: Mapping[str, Any] | None = None
+    external_experiment_id: str | None = None
+    external_trial_id: str | None = None
+
+
+DefaultConfig = UnmanagedConfig = Config
+
+
+def init_context(
+    *,
+    config: Config | None = None,
+    defaults: Config | None = None,
+    unmanaged: Config | None = None,
+    client: Any = None,
+    distributed: DistributedContext | None = None,
+    checkpoint_storage: _Storage | None = None,
+    preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
+    tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
+) -> core.Context:
+    """A context for a `with` block. Every `client` reads the one local store, so any will do."""
+    given = [vars(part) for part in (defaults, unmanaged, config) if part is not None]
+    settings = {key: value for part in given for key, value in part.items() if value is not None}
+    if settings and core.get_cluster_info() is not None:
+        logger.info("The experiment's own config applies, and not the one given to core_v2.")
+        settings = {}
+    hparams = settings.pop("hparams", {})
+    ids = {key: settings.pop(key, None) for key in ("external_experiment_id", "external_trial_id")}
+    if ids["external_trial_id"] is not None and ids["external_experiment_id"] is None:
+        raise ValueError("external_trial_id needs an external_experiment_id.")
+
+    def begin() -> AttemptSpec:
+        names: dict[str, Any] = {
+            key: None if value is None else str(value) for key, value in ids.items()
+        }
+        return begin_script({**settings, "hyperparameters": hparams}, hparams, **names)
+
+    storage = checkpoint_storage or settings.get("checkpoint_storage")
+    context = open_context(begin, distributed, storage, preempt_mode, tensorboard_mode)
+    context.info = core.ClusterInfo(context._link.spec)
+    return context
+
+
+def init(**arguments: Any) -> None:
+    """Takes the arguments of `init_context`. The run ends at `close`, or when the script does."""
+    global _context
+    close()
+    _context = init_context(**arguments).__enter__()
+    atexit.register(_close_at_exit)
+
+
+def close() -> None:
+    _close(None)
+
+
+def url_reverse_webui_exp_view() -> str:
+    """There are no web pages, so this is the command that shows the experiment."""
+    return f"undeterred experiment describe {_open()._link.spec.experiment_id}"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _FORWARDED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_open(), name)
+
+
+def _open() -> core.Context:
+    if _context is None:
+        raise AttributeError("Call core_v2.init() first.")
+    return _context
+
+
+def _close_at_exit() -> None:
+    """The interpreter keeps an uncaught exception in `sys.last_value`; a prompt keeps any."""
+    _close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
+def _close(error: BaseException | None) -> None:
+    global _context
+    context, _context = _context, None
+    atexit.unregister(_close_at_exit)
+    if context is not None:
+        context._close(error)

@@ -1,0 +1,1 @@
+"""Start a trial's processes: the executor, and the launchers that an entrypoint can name."""

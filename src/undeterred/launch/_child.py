@@ -1,0 +1,97 @@
+"""Turn a fork of the server into what `python ...` would have been."""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import io
+import os
+import runpy
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from undeterred.launch._protocol import Start
+
+
+def become(request: Start) -> NoReturn:
+    os.chdir(request.cwd)
+    if not request.warm or _shadows_an_import(request):
+        _execute(request)
+    os.environ.clear()
+    os.environ.update(request.environment)
+    tempfile.tempdir = None
+    _refresh_libraries()
+    status = _run_python(request.argv[1:])
+    _shut_down()
+    os._exit(status)
+
+
+def _execute(request: Start) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would carry over.
+    try:
+        os.execvpe(request.argv[0], request.argv, request.environment)
+    except OSError as error:
+        print(f"Cannot run {request.argv[0]}: {error.strerror}.", file=sys.stderr, flush=True)
+        os._exit(127)
+
+
+def _search_folder(arguments: list[str]) -> Path:
+    return Path.cwd() if arguments[0] == "-m" else Path(arguments[0]).resolve().parent
+
+
+def _shadows_an_import(request: Start) -> bool:
+    """A user's `profile.py` must win over a module of that name that the server has loaded."""
+    folder = _search_folder(request.argv[1:])
+    own = [path.stem for path in folder.glob("*.py")]
+    own += [path.parent.name for path in folder.glob("*/__init__.py")]
+    return any(name in sys.modules for name in own if name != "__main__")
+
+
+def _refresh_libraries() -> None:
+    """Draw the seeds and read the thread count that a new process would."""
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+            torch.set_num_threads(int(threads))
+    importlib.invalidate_caches()
+
+
+def _run_python(arguments: list[str]) -> int:
+    sys.path.insert(0, str(_search_folder(arguments)))
+    try:
+        if arguments[0] == "-m":
+            sys.argv = arguments[1:]
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = arguments
+            runpy.run_path(arguments[0], run_name="__main__")
+    except SystemExit as exit_:
+        if exit_.code is None or isinstance(exit_.code, int):
+            return exit_.code or 0
+        print(exit_.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        traceback.print_exception(error)
+        return 1
+    return 0
+
+
+def _shut_down() -> None:
+    """What of the interpreter's exit a program can notice, without the slow freeing of modules."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    files = [thing for thing in gc.get_objects() if io.IOBase in type(thing).__mro__[1:]]
+    for file in files:  # Such as a GzipFile, which has a trailer to write.
+        with contextlib.suppress(Exception):
+            file.close()
+    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for file in [*(t for t in gc.get_objects() if type(t) in kinds), sys.stdout, sys.stderr]:
+        with contextlib.suppress(Exception):
+            file.flush()

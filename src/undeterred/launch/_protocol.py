@@ -1,0 +1,65 @@
+"""What an executor and its fork server say to each other."""
+
+import os
+import socket
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from undeterred.store.liveness import Process
+
+
+@dataclass(frozen=True)
+class Start:
+    """Sent with the two pipes that become the process's stdout and stderr."""
+
+    job: int
+    rank: int
+    argv: list[str]
+    cwd: str
+    environment: dict[str, str]
+    # Whether `argv`, a Python command, may be carried out by a copy of the server.
+    warm: bool
+
+
+@dataclass(frozen=True)
+class Signal:
+    job: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Started:
+    job: int
+    process: Process
+
+
+@dataclass(frozen=True)
+class Exited:
+    job: int
+    rank: int
+    status: int
+
+
+class Channel:
+    """One end of a socket pair, which carries objects and file descriptors."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        self._connection = Connection(os.dup(end.fileno()))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: Any, fds: tuple[int, ...] = ()) -> None:
+        socket.send_fds(self._socket, [b"."], fds)
+        self._connection.send(message)
+
+    def receive(self) -> tuple[Any, list[int]]:
+        """Raises `EOFError` or `ConnectionError` once the other end has gone."""
+        fds = socket.recv_fds(self._socket, 1, 2)[1]
+        return self._connection.recv(), fds
+
+    def close(self) -> None:
+        self._connection.close()
+        self._socket.close()

@@ -1,0 +1,44 @@
+"""The program of one rank of a trial class: `python -m undeterred.launch._trial module:Class`."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+from undeterred import LOG_FORMAT
+from undeterred._importing import load_qualified
+from undeterred.core._endings import ending
+from undeterred.core._info import managed_spec
+from undeterred.errors import StorageError
+from undeterred.harness._trainer import run_trial_class
+from undeterred.store.link import Link
+
+
+def main(argv: list[str]) -> int:
+    spec = managed_spec()
+    if spec is None:
+        sys.exit("A trial class can be launched only as an experiment's entrypoint.")
+    level = logging.DEBUG if spec.config["debug"] else logging.INFO
+    logging.basicConfig(level=level, format=LOG_FORMAT)
+    sys.path[0] = str(Path.cwd())
+    pid = os.getpid()
+    try:
+        run_trial_class(load_qualified(argv[0]), spec)
+    except BaseException as error:
+        if os.getpid() != pid:
+            raise
+        is_one_of_several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        ended = ending(error, int(os.environ["RANK"]) if is_one_of_several else None)
+        if ended.error is None:
+            raise
+        # The supervisor logs the error that came first, and not each rank's echo of it.
+        try:
+            Link(spec).append(ended)
+        except StorageError:
+            print(ended.error, file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,53 @@
+"""Tell which of a job's processes brought it down, and say so in words."""
+
+import collections
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# How long the other ranks have to exit by themselves, so that the cause is among those that did.
+GRACE_SECONDS = 0.5
+_LAST_LINES = 30
+
+
+@dataclass(frozen=True)
+class Exit:
+    rank: int | None  # None where the job has one process.
+    status: int  # Negative for a signal.
+
+    @property
+    def shell_status(self) -> int:
+        return self.status if self.status >= 0 else 128 - self.status
+
+    def __str__(self) -> str:
+        who = "The process" if self.rank is None else f"Rank {self.rank}"
+        if self.status >= 0:
+            return f"{who} exited with status {self.status}."
+        hint = " It may have run out of memory." if self.status == -signal.SIGKILL else ""
+        return f"{who} was killed by {_signal_name(-self.status)}.{hint}"
+
+
+class LastWords:
+    """Each rank's last lines on stderr: all that is known of one that recorded no error."""
+
+    def __init__(self) -> None:
+        self._lines: dict[int | None, collections.deque[str]] = {}
+
+    def keep(self, rank: int | None, stream: str, lines: Sequence[str]) -> None:
+        if stream == "stderr":
+            self._lines.setdefault(rank, collections.deque(maxlen=_LAST_LINES)).extend(lines)
+
+    def explain(self, failure: Exit) -> str:
+        """SIGKILL comes from outside, so what the process last said has no bearing on it."""
+        lines = self._lines.get(failure.rank, ()) if failure.status != -signal.SIGKILL else ()
+        return "\n".join([str(failure), *lines])
+
+
+def cause(exits: Sequence[Exit]) -> Exit | None:
+    """A rank that loses its peer exits with a status, so a signal is the likelier cause."""
+    failures = [exit_ for exit_ in exits if exit_.status]
+    return min(failures, key=lambda failure: failure.status >= 0, default=None)
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

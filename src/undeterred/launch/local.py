@@ -1,0 +1,154 @@
+"""The executor for this machine."""
+
+import contextlib
+import itertools
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from undeterred.errors import UndeterredError
+from undeterred.launch import exits, strays
+from undeterred.launch._protocol import Channel, Exited, Signal, Start, Started
+from undeterred.launch.exits import Exit
+from undeterred.launch.output import LineReader
+from undeterred.store.liveness import Process
+
+# Takes the rank (None for a job of one process), the stream's name, and lines.
+OutputHandler = Callable[[tuple[int | None, str], list[str]], None]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One process for each environment, all running the same command."""
+
+    argv: Sequence[str]
+    cwd: Path
+    environments: Sequence[Mapping[str, str]]
+    warm: bool
+    on_output: OutputHandler
+    on_started: Callable[[list[Process]], None]
+
+
+@dataclass(eq=False)
+class Job:
+    """`exits` holds the processes that ended by themselves, in the order they did."""
+
+    number: int
+    launch: Launch
+    scratch: Path
+    reader: LineReader[tuple[int | None, str]]
+    running: int
+    processes: list[Process] = field(default_factory=list)
+    exits: list[Exit] = field(default_factory=list)
+    kill_at: float | None = None
+    was_killed: bool = False
+
+
+class LocalExecutor:
+    """Runs jobs as children of one fork server. When a process fails, its job's others end too."""
+
+    def __init__(self, environment: Mapping[str, str], preload: Sequence[str]) -> None:
+        # Not in the store: sockets go there, and the path of one is limited to about 100 bytes.
+        self._scratch = Path(tempfile.mkdtemp(prefix="undeterred-"))
+        self._jobs: dict[int, Job] = {}
+        self._numbers = itertools.count(1)
+        ours, theirs = socket.socketpair()
+        arguments = [str(theirs.fileno()), str(self._scratch), *preload]
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-m", "undeterred.launch._server", *arguments],
+                cwd=self._scratch,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # So that Ctrl-C reaches the supervisor alone.
+            )
+        self._channel = Channel(ours)
+
+    def start(self, launch: Launch) -> Job:
+        number, size = next(self._numbers), len(launch.environments)
+        scratch = self._scratch / str(number)
+        scratch.mkdir(parents=True)
+        pipes: dict[int, tuple[int | None, str]] = {}
+        for rank, variables in enumerate(launch.environments):
+            (stdout, to_stdout), (stderr, to_stderr) = os.pipe(), os.pipe()
+            tag = rank if size > 1 else None
+            pipes |= {stdout: (tag, "stdout"), stderr: (tag, "stderr")}
+            environment = {"TMPDIR": str(scratch), **variables}
+            request = Start(number, rank, [*launch.argv], str(launch.cwd), environment, launch.warm)
+            self._send(request, (to_stdout, to_stderr))
+            os.close(to_stdout)
+            os.close(to_stderr)
+        self._jobs[number] = Job(number, launch, scratch, LineReader(pipes, launch.on_output), size)
+        return self._jobs[number]
+
+    def kill(self, job: Job) -> None:
+        if job.running and not job.was_killed:
+            job.was_killed = True
+            self._send(Signal(job.number, signal.SIGKILL))
+
+    def wait(self, timeout: float, also: Sequence[int] = ()) -> list[Job]:
+        """Return the jobs that have ended, once one has, `also` is readable, or time is up."""
+        ended = []
+        replies = self._channel.fileno()
+        while replies in select.select([replies, *also], [], [], timeout)[0]:
+            timeout = 0
+            if job := self._take(self._receive()):
+                ended.append(job)
+        for job in self._jobs.values():
+            if job.kill_at is not None and time.monotonic() > job.kill_at:
+                self.kill(job)
+        return ended
+
+    def close(self) -> None:
+        """Kill whatever still runs."""
+        self._channel.close()
+        if not self._jobs:
+            self._server.kill()  # It may still be importing.
+        self._server.wait()
+        for job in self._jobs.values():
+            for process in filter(Process.runs_here, job.processes):
+                strays.signal_group(process.pid)
+            job.reader.finish()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _take(self, message: Started | Exited) -> Job | None:
+        job = self._jobs[message.job]
+        size = len(job.launch.environments)
+        if isinstance(message, Started):
+            job.processes.append(message.process)
+            if len(job.processes) == size:
+                job.launch.on_started(job.processes)
+            return None
+        job.running -= 1
+        if not (job.was_killed and message.status == -signal.SIGKILL):
+            job.exits.append(Exit(message.rank if size > 1 else None, message.status))
+        if message.status and job.kill_at is None:
+            job.kill_at = time.monotonic() + exits.GRACE_SECONDS
+        if job.running:
+            return None
+        del self._jobs[job.number]
+        job.reader.finish()
+        shutil.rmtree(job.scratch, ignore_errors=True)
+        return job
+
+    def _send(self, message: Start | Signal, fds: tuple[int, ...] = ()) -> None:
+        with contextlib.suppress(ConnectionError):  # The next `wait` reports it.
+            self._channel.send(message, fds)
+
+    def _receive(self) -> Started | Exited:
+        try:
+            message: Started | Exited = self._channel.receive()[0]
+        except (EOFError, ConnectionError):
+            raise UndeterredError("The process that starts the trials has died.") from None
+        return message

@@ -1,0 +1,20 @@
+"""A detached supervisor: `python -m undeterred.orchestration EXPERIMENT_ID`."""
+
+import sys
+
+from undeterred.errors import UndeterredError
+from undeterred.orchestration.observer import Observer
+from undeterred.orchestration.supervisor import supervise
+from undeterred.store.store import Store
+
+
+class _ToLogFile(Observer):
+    def notice(self, text: str) -> None:
+        print(text, flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        supervise(Store(), int(sys.argv[1]), _ToLogFile())
+    except UndeterredError as error:
+        sys.exit(str(error))

@@ -1,0 +1,147 @@
+"""One attempt, as its supervisor sees it: start it, keep its output, and judge how it ended."""
+
+import itertools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from undeterred.errors import StorageError
+from undeterred.launch import exits, strays
+from undeterred.launch.local import Launch, LocalExecutor
+from undeterred.launch.output import untagged
+from undeterred.orchestration.observer import Observer
+from undeterred.orchestration.recipe import Recipe
+from undeterred.store.disk import writing_to
+from undeterred.store.journal import Journal
+from undeterred.store.link import AttemptSpec
+from undeterred.store.liveness import Process
+from undeterred.store.records import LogLines, Outcome
+from undeterred.store.rows import ExperimentRow, TrialRow
+from undeterred.store.store import Store
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Allotment:
+    slots: list[int]
+    gpu_uuids: list[str]
+
+
+class RunningAttempt:
+    def __init__(
+        self,
+        store: Store,
+        executor: LocalExecutor,
+        recipe: Recipe,
+        observer: Observer,
+        experiment: ExperimentRow,
+        trial: TrialRow,
+        allotment: Allotment,
+    ) -> None:
+        self._store = store
+        self._executor = executor
+        self._recipe = recipe
+        self._observer = observer
+        self.trial = trial
+        self.allotment = allotment
+        self._kill_at = math.inf
+        self._last_words = exits.LastWords()
+        self.storage_error: StorageError | None = None
+
+        _end_survivors(store, trial.id)
+        self.row = store.attempts.start(trial.id, threads=recipe.threads)
+        self._journal = Journal(store.home.journals, self.row.uuid)
+        self._spec = AttemptSpec(
+            home=str(store.home.root),
+            experiment_id=experiment.id,
+            trial_id=trial.id,
+            uuid=self.row.uuid,
+            number=self.row.number,
+            managed=True,
+            seed=trial.seed,
+            hparams=trial.hparams,
+            config=experiment.config,
+            snapshot=experiment.snapshot,
+            storage=experiment.storage,
+            latest_checkpoint=self.row.checkpoint_uuid,
+            steps_completed=self.row.resumed_step or 0,
+            slots=allotment.slots,
+            gpu_uuids=allotment.gpu_uuids,
+            threads=trial.threads or recipe.threads,
+        )
+        launch = Launch(
+            argv=recipe.argv,
+            cwd=recipe.working_folder(trial.id),
+            environments=recipe.environments(self._spec),
+            warm=recipe.is_warm,
+            on_output=self._take_output,
+            on_started=lambda processes: store.attempts.record_processes(self.row, processes),
+        )
+        self.job = executor.start(launch)
+
+    def preempt(self, timeout: float) -> None:
+        """Ask the trial to checkpoint and exit, and kill it if it has not within the timeout."""
+        if self._kill_at == math.inf:
+            self._kill_at = time.monotonic() + timeout
+            with writing_to(self._spec.folder):
+                self._spec.preemption_flag.touch()
+
+    def kill(self) -> None:
+        self._executor.kill(self.job)
+
+    def enforce_timeout(self) -> None:
+        if time.monotonic() > self._kill_at and not self.job.was_killed:
+            self._log("WARNING: The trial is killed, as it did not stop within preemption_timeout.")
+            self.kill()
+
+    def judge(self) -> Ending:
+        """Call this once its job has ended."""
+        account = self._store.attempts.account(self.row)
+        failure = exits.cause(self.job.exits)
+        ending = Ending(Outcome.KILLED if self.job.was_killed else Outcome.COMPLETED)
+        if account.outcome is Outcome.INVALID_HP:
+            ending = Ending(Outcome.INVALID_HP, account.error)
+            self._log(f"WARNING: {account.error}")
+        elif failure and account.outcome and account.error and account.outcome_time != math.inf:
+            ending = Ending(account.outcome, account.error)
+            # A script has printed its own traceback.
+            self._log(f"ERROR: {account.error if self._recipe.runs_a_class else failure}")
+        elif failure:
+            ending = Ending(Outcome.FAILED, self._last_words.explain(failure))
+            self._log(f"ERROR: {failure}")
+        elif account.outcome is Outcome.PREEMPTED and self._kill_at != math.inf:
+            ending = Ending(Outcome.PREEMPTED)
+        self._journal.close()
+        return ending
+
+    def _log(self, text: str) -> None:
+        self._journal.append(LogLines(time.time(), None, "stderr", text.splitlines()))
+
+    def _take_output(self, source: tuple[int | None, str], lines: Sequence[str]) -> None:
+        own_rank, stream = source
+        is_parallel = len(self.allotment.slots) > 1
+        for tag, group in itertools.groupby(map(untagged, lines), key=lambda line: line[0]):
+            rank = own_rank if tag is None else tag
+            texts = [text for _, text in group]
+            self._last_words.keep(own_rank, stream, texts)
+            self._observer.output(self.trial.id, rank if is_parallel else None, texts)
+            try:
+                stored_rank = 0 if rank is None and not is_parallel else rank
+                self._journal.append(LogLines(time.time(), stored_rank, stream, texts))
+            except StorageError as error:
+                self.storage_error = error
+
+
+def _end_survivors(store: Store, trial_id: int) -> None:
+    """An attempt outlives its supervisor only if the fork server was killed as well."""
+    for attempt in store.attempts.of_trial(trial_id)[-1:]:
+        if attempt.outcome is Outcome.LOST:
+            for process in filter(Process.runs_here, attempt.processes):
+                strays.signal_group(process.pid)
+            strays.kill_descendants(str(store.home.attempt_spec(trial_id, attempt.number)))

@@ -1,0 +1,16 @@
+"""How a supervisor tells whoever started it what is going on."""
+
+from collections.abc import Sequence
+
+
+class Observer:
+    """Ignores everything. The store has all of it, so an observer can never be needed."""
+
+    def notice(self, text: str) -> None:
+        """Something happened that the user would want to know of at once."""
+
+    def output(self, trial_id: int, rank: int | None, lines: Sequence[str]) -> None:
+        """A trial printed these lines. Called from other threads, and must not block."""
+
+    def refresh(self) -> None:
+        """The store has caught up with the trials."""
