@@ -1,6 +1,6 @@
 """The catalog's record of checkpoints. Only committed ones are ever returned."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -62,10 +62,13 @@ class Checkpoints:
         with self._database.reading() as connection:
             return sorted(connection.scalars(query))
 
-    def set_metadata(self, uuid: str, metadata: Mapping[str, Any]) -> None:
+    def edit_metadata(self, uuid: str, added: Mapping[str, Any], removed: Collection[str]) -> None:
+        """In one transaction, so that two editors cannot lose each other's keys."""
+        own = t.checkpoints.c.uuid == uuid
         with self._database.writing() as connection:
-            own = t.checkpoints.update().where(t.checkpoints.c.uuid == uuid)
-            connection.execute(own.values(metadata=metadata))
+            held = connection.execute(sa.select(t.checkpoints.c.metadata).where(own)).scalar_one()
+            kept = {key: value for key, value in held.items() if key not in removed}
+            connection.execute(t.checkpoints.update().where(own).values(metadata={**kept, **added}))
 
     def _fetch(self, query: "sa.Select[Any]") -> list[CheckpointRow]:
         with self._database.reading() as connection:

@@ -61,6 +61,11 @@ class Results:
             query = _reports(trial_id, group).add_columns(sa.null().label("batch_metrics"))
             return fetch(connection, query, ReportRow)
 
+    def report_groups(self, trial_id: int) -> list[str]:
+        query = sa.select(t.reports.c.group).filter_by(trial_id=trial_id, hidden=False).distinct()
+        with self._database.reading() as connection:
+            return sorted(connection.scalars(query))
+
     def reports_with_batches(self, trial_id: int, group: str) -> list[ReportRow]:
         query = _reports(trial_id, group).add_columns(
             t.reports.c.batch_metrics, t.reports.c.batch_series
@@ -84,11 +89,14 @@ class Results:
         where: LogFilter | None = None,
         *,
         after_id: int = 0,
+        before_id: int | None = None,
         limit: int = 10_000,
         newest_first: bool = False,
     ) -> list[LogRow]:
         """One page of a trial's log, in the order that its lines were stored."""
         query = t.logs.select().where(t.logs.c.trial_id == trial_id, t.logs.c.id > after_id)
+        if before_id is not None:
+            query = query.where(t.logs.c.id < before_id)
         query = query.where(*(where or LogFilter()).conditions())
         query = query.order_by(t.logs.c.id.desc() if newest_first else t.logs.c.id)
         with self._database.reading() as connection:

@@ -1,0 +1,101 @@
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from undeterred.client import _download, _metrics
+from undeterred.client._enums import CheckpointState, DownloadMode
+from undeterred.client._messages import warn_unused
+from undeterred.client._metrics import TrialMetrics
+from undeterred.client._stores import opened
+from undeterred.config import masked
+from undeterred.store import files
+from undeterred.store.disk import writing_to
+from undeterred.store.home import Home
+from undeterred.store.rows import CheckpointRow
+from undeterred.tracking.values import plain
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointTrainingMetadata:
+    """Where a checkpoint came from. `validation_metrics["avgMetrics"]` is empty if it has none."""
+
+    experiment_config: dict[str, Any]
+    experiment_id: int
+    trial_id: int
+    hparams: dict[str, Any]
+    validation_metrics: dict[str, Any]
+
+
+class Checkpoint:
+    """A saved checkpoint. Its attributes are as of when it was fetched, or last reloaded."""
+
+    def __init__(self, home: Home, row: CheckpointRow) -> None:
+        self._home = home
+        self._take(row)
+
+    def __repr__(self) -> str:
+        row = self._row
+        return f"Checkpoint(uuid={row.uuid!r}, trial_id={row.trial_id}, step={row.step})"
+
+    def reload(self) -> None:
+        with opened(self._home) as store:
+            self._take(store.checkpoints.get(self.uuid))
+
+    @property
+    def training(self) -> CheckpointTrainingMetadata:
+        row = self._row
+        with opened(self._home) as store:
+            config = masked(store.catalog.experiment(row.experiment_id).config)
+            hparams = store.catalog.trial(row.trial_id).hparams
+        validation = {"avgMetrics": row.validation or {}}
+        return CheckpointTrainingMetadata(
+            config, row.experiment_id, row.trial_id, hparams, validation
+        )
+
+    def download(
+        self, path: str | os.PathLike[str] | None = None, mode: DownloadMode = DownloadMode.AUTO
+    ) -> str:
+        """Copy the files to `path`, by default `checkpoints/<uuid>`, and return that folder.
+
+        Each file is checked against its recorded hash. A folder that holds a different
+        checkpoint is refused, and left as it was.
+        """
+        if DownloadMode(mode) is DownloadMode.MASTER:
+            warn_unused("there is no master, so the files are copied directly", mode=mode)
+        target = Path("checkpoints", self.uuid) if path is None else Path(path).expanduser()
+        self.reload()
+        _download.download(self._home, self._row, target)
+        return str(target)
+
+    def add_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Set these keys and keep the others. Later downloads carry them."""
+        self._edit_metadata(plain(dict(metadata)), ())
+
+    def remove_metadata(self, keys: Iterable[str]) -> None:
+        self._edit_metadata({}, [keys] if isinstance(keys, str) else list(keys))
+
+    def write_metadata_file(self, path: str | os.PathLike[str]) -> None:
+        with writing_to(Path(path)):
+            files.write_metadata(Path(path), self.metadata)
+
+    def get_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
+        """The metrics of the trials that reported using this checkpoint."""
+        with opened(self._home) as store:
+            return _metrics.iter_reports(self._home, store.checkpoints.users(self.uuid), group)
+
+    def _edit_metadata(self, added: Mapping[str, Any], removed: Sequence[str]) -> None:
+        with opened(self._home) as store:
+            store.checkpoints.edit_metadata(self.uuid, added, removed)
+            self._take(store.checkpoints.get(self.uuid))
+
+    def _take(self, row: CheckpointRow) -> None:
+        self._row = row
+        self.uuid = row.uuid
+        self.task_id = f"{row.experiment_id}.{row.trial_id}"
+        self.allocation_id = f"{self.task_id}.{row.attempt}"
+        self.report_time = _metrics.utc(row.time).isoformat()
+        self.resources = {name: file.size for name, file in row.files.items()}
+        self.metadata = row.metadata
+        self.state = CheckpointState[row.state.name]

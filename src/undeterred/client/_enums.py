@@ -1,0 +1,113 @@
+"""Determined's enums, whole, so that code may name members that never occur here."""
+
+import enum
+from typing import Any
+
+
+class _State(enum.Enum):
+    @staticmethod
+    def _generate_next_value_(name: str, *_: Any, **__: Any) -> str:
+        return f"STATE_{name}"
+
+
+class _SortBy(enum.Enum):
+    @staticmethod
+    def _generate_next_value_(name: str, *_: Any, **__: Any) -> str:
+        return f"SORT_BY_{name}"
+
+
+class OrderBy(enum.Enum):
+    ASCENDING = "ORDER_BY_ASC"
+    ASC = ASCENDING
+    DESCENDING = "ORDER_BY_DESC"
+    DESC = DESCENDING
+
+
+class DownloadMode(enum.Enum):
+    DIRECT = "direct"
+    MASTER = "master"
+    AUTO = "auto"
+
+
+class ExperimentState(_State):
+    ACTIVE = enum.auto()
+    QUEUED = enum.auto()
+    PULLING = enum.auto()
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    PAUSED = enum.auto()
+    COMPLETED = enum.auto()
+    CANCELED = enum.auto()
+    ERROR = enum.auto()
+    STOPPING_COMPLETED = enum.auto()
+    STOPPING_CANCELED = enum.auto()
+    STOPPING_KILLED = enum.auto()
+    STOPPING_ERROR = enum.auto()
+    DELETING = enum.auto()
+    DELETED = enum.auto()
+    DELETE_FAILED = enum.auto()
+
+
+class TrialState(_State):
+    ACTIVE = enum.auto()
+    QUEUED = enum.auto()
+    PULLING = enum.auto()
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    PAUSED = enum.auto()
+    COMPLETED = enum.auto()
+    CANCELED = enum.auto()
+    ERROR = enum.auto()
+    STOPPING_COMPLETED = enum.auto()
+    STOPPING_CANCELED = enum.auto()
+    STOPPING_KILLED = enum.auto()
+    STOPPING_ERROR = enum.auto()
+
+
+class CheckpointState(_State):
+    ACTIVE = enum.auto()
+    COMPLETED = enum.auto()
+    ERROR = enum.auto()
+    DELETED = enum.auto()
+    PARTIALLY_DELETED = enum.auto()
+
+
+class ExperimentSortBy(_SortBy):
+    ID = enum.auto()
+    NAME = enum.auto()
+    DESCRIPTION = enum.auto()
+    START_TIME = enum.auto()
+    END_TIME = enum.auto()
+    STATE = enum.auto()
+    NUM_TRIALS = enum.auto()
+    PROGRESS = enum.auto()
+    USER = enum.auto()
+    FORKED_FROM = enum.auto()
+    RESOURCE_POOL = enum.auto()
+    PROJECT_ID = enum.auto()
+    CHECKPOINT_SIZE = enum.auto()
+    CHECKPOINT_COUNT = enum.auto()
+    SEARCHER_METRIC_VAL = enum.auto()
+
+
+class TrialSortBy(_SortBy):
+    ID = enum.auto()
+    START_TIME = enum.auto()
+    END_TIME = enum.auto()
+    STATE = enum.auto()
+    BEST_VALIDATION_METRIC = enum.auto()
+    LATEST_VALIDATION_METRIC = enum.auto()
+    BATCHES_PROCESSED = enum.auto()
+    DURATION = enum.auto()
+    RESTARTS = enum.auto()
+    CHECKPOINT_SIZE = enum.auto()
+    LOG_RETENTION_DAYS = enum.auto()
+
+
+class CheckpointSortBy(_SortBy):
+    UUID = enum.auto()
+    TRIAL_ID = enum.auto()
+    BATCH_NUMBER = enum.auto()
+    END_TIME = enum.auto()
+    STATE = enum.auto()
+    SEARCHER_METRIC = enum.auto()

@@ -1,0 +1,89 @@
+"""Reports as Determined presents them: one by one, or summed up."""
+
+import dataclasses
+import datetime
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from undeterred.client._stores import opened
+from undeterred.store.home import Home
+from undeterred.store.records import SYSTEM, TRAINING, VALIDATION
+from undeterred.store.store import Store
+
+_SUMMARY_KEYS = {TRAINING: "avg_metrics", VALIDATION: "validation_metrics"}
+_JSON_TYPES = {
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialMetrics:
+    """One report. `trial_run_id` is the number of the attempt that made it."""
+
+    trial_id: int
+    trial_run_id: int
+    steps_completed: int
+    end_time: datetime.datetime
+    metrics: dict[str, Any]
+    group: str
+    batch_metrics: list[dict[str, Any]] | None = None
+
+    @property
+    def total_batches(self) -> int:
+        return self.steps_completed
+
+
+def utc(seconds: float) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+
+
+def iter_reports(home: Home, trial_ids: Iterable[int], group: str | None) -> Iterator[TrialMetrics]:
+    """Trial by trial, group by group, in step order. No `group` means all of them."""
+    for trial_id in trial_ids:
+        with opened(home) as store:
+            groups = store.results.report_groups(trial_id) if group is None else [group]
+            rows = [r for g in groups for r in store.results.reports_with_batches(trial_id, g)]
+        for r in rows:
+            yield TrialMetrics(
+                trial_id, r.attempt, r.step, utc(r.time), r.metrics, r.group, r.batch_metrics
+            )
+
+
+def summarize(store: Store, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
+    """Covers reported metrics, and the series that were only ever logged."""
+    values: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
+    for report in store.results.reports(trial_id):
+        for name, value in report.metrics.items():
+            values[report.group, name].append(value)
+    for group, name in store.results.series_names(trial_id):
+        if group != SYSTEM and (group, name) not in values:
+            values[group, name] = store.results.series(trial_id, group, name).value.tolist()
+    summaries: dict[str, dict[str, dict[str, Any]]] = {}
+    for (group, name), history in values.items():
+        summaries.setdefault(_SUMMARY_KEYS.get(group, group), {})[name] = _summary(history)
+    return summaries
+
+
+def _summary(history: list[Any]) -> dict[str, Any]:
+    present = [value for value in history if value is not None]
+    kinds = {_JSON_TYPES[type(value)] for value in present} or {"null"}
+    if kinds != {"number"}:
+        return {"type": kinds.pop() if len(kinds) == 1 else "string", "last": history[-1]}
+    # A NaN shows in the sum and the mean. It is neither the least nor the greatest.
+    comparable = [value for value in present if not math.isnan(value)]
+    return {
+        "type": "number",
+        "count": len(present),
+        "sum": sum(present),
+        "min": min(comparable, default=math.nan),
+        "max": max(comparable, default=math.nan),
+        "mean": sum(present) / len(present),
+        "last": history[-1],
+    }

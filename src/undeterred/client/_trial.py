@@ -1,0 +1,176 @@
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from undeterred.client import _logs, _metrics
+from undeterred.client._checkpoint import Checkpoint
+from undeterred.client._checkpoint_owner import CheckpointOwner
+from undeterred.client._enums import TrialState
+from undeterred.client._messages import InvalidRequest, suggestion, warn_unused
+from undeterred.client._metrics import TrialMetrics
+from undeterred.client._stores import opened
+from undeterred.errors import CheckpointNotFound, NotFoundException
+from undeterred.store.home import Home
+from undeterred.store.records import TRAINING, VALIDATION, Outcome, Split
+from undeterred.store.rows import CheckpointRow, ExperimentRow, TrialRow
+from undeterred.store.series import Series
+
+if TYPE_CHECKING:
+    from undeterred.client._experiment import Experiment
+
+
+class Trial(CheckpointOwner):
+    """One set of hyperparameters and its results.
+
+    Attributes keep their values until `reload`. Methods always read the newest.
+    """
+
+    def __init__(self, home: Home, row: TrialRow) -> None:
+        self._home = home
+        self._take(row)
+
+    def __repr__(self) -> str:
+        return f"Trial(id={self.id}, experiment_id={self.experiment_id}, state={self.state.name})"
+
+    def reload(self) -> None:
+        with opened(self._home) as store:
+            self._take(store.catalog.trial(self.id))
+
+    def get_experiment(self) -> "Experiment":
+        from undeterred.client._experiment import Experiment
+
+        with opened(self._home) as store:
+            return Experiment(self._home, store.catalog.experiment(self.experiment_id))
+
+    @functools.cached_property
+    def error(self) -> str | None:
+        """The traceback or message that the latest attempt ended with, if there was one."""
+        with opened(self._home) as store:
+            attempts = store.attempts.of_trial(self.id)
+        if not attempts:
+            return None
+        if attempts[-1].error is None and attempts[-1].outcome is Outcome.LOST:
+            return "The trial's process vanished without recording why."
+        return attempts[-1].error
+
+    @functools.cached_property
+    def summary_metrics(self) -> dict[str, dict[str, dict[str, Any]]]:
+        with opened(self._home) as store:
+            return _metrics.summarize(store, self.id)
+
+    def series_names(self) -> list[tuple[str, str]]:
+        """The group and the name of every series."""
+        with opened(self._home) as store:
+            return store.results.series_names(self.id)
+
+    def series(self, name: str, group: str | None = None) -> Series:
+        """Every point of a series. `group` is needed only if several groups have that name."""
+        known = self.series_names()
+        groups = [g for g, n in known if n == name]
+        if not groups:
+            hint = suggestion(name, {n for _, n in known})
+            raise NotFoundException(f"Trial {self.id} has no series {name!r}. {hint}")
+        choices = " or ".join(map(repr, groups))
+        if group is None and len(groups) > 1:
+            raise InvalidRequest(
+                f"Trial {self.id} has {len(groups)} series named {name!r}. "
+                f"Say which group: {choices}."
+            )
+        if group is not None and group not in groups:
+            raise NotFoundException(
+                f"Trial {self.id} has no series {name!r} in group {group!r}. Try {choices}."
+            )
+        with opened(self._home) as store:
+            return store.results.series(self.id, group or groups[0], name)
+
+    def splits(self) -> dict[str, list[int | str]]:
+        """The ids of the samples in each part of the data, such as `train` and `validation`."""
+        return {name: split.ids for name, split in self._splits().items()}
+
+    def iter_metrics(self, group: str) -> Iterator[TrialMetrics]:
+        """The reports of a group, such as `training` or `validation`, in step order."""
+        return _metrics.iter_reports(self._home, [self.id], group)
+
+    def iter_logs(
+        self,
+        follow: bool = False,
+        *,
+        head: int | None = None,
+        tail: int | None = None,
+        container_ids: Sequence[str] | None = None,
+        rank_ids: Sequence[int] | None = None,
+        stdtypes: Sequence[str] | None = None,
+        min_level: str | None = None,
+        timestamp_before: _logs.Moment | None = None,
+        timestamp_after: _logs.Moment | None = None,
+        sources: Sequence[str] | None = None,
+        search_text: str | None = None,
+    ) -> Iterator[str]:
+        """Lines with their time, rank and newline. `follow` goes on while the trial runs."""
+        reason = "lines come from a trial's processes, with no containers or agents between"
+        warn_unused(reason, container_ids=container_ids, sources=sources)
+        rows = _logs.read(
+            self._home,
+            self.id,
+            follow=follow,
+            head=head,
+            tail=tail,
+            rank_ids=rank_ids,
+            stdtypes=stdtypes,
+            min_level=min_level,
+            timestamp_before=timestamp_before,
+            timestamp_after=timestamp_after,
+            search_text=search_text,
+        )
+        return (_logs.formatted(row) + "\n" for row in rows)
+
+    def select_checkpoint(
+        self,
+        latest: bool = False,
+        best: bool = False,
+        uuid: str | None = None,
+        sort_by: str | None = None,
+        smaller_is_better: bool | None = None,
+    ) -> Checkpoint:
+        if [bool(latest), bool(best), uuid is not None].count(True) != 1:
+            raise InvalidRequest("Give exactly one of latest, best and uuid.")
+        if best:
+            return self.top_checkpoint(sort_by, smaller_is_better)
+        if sort_by is not None or smaller_is_better is not None:
+            raise InvalidRequest("sort_by and smaller_is_better go only with best.")
+        _, rows = self._checkpoints()
+        if uuid is not None:
+            rows = [row for row in rows if row.uuid == str(uuid)]
+            if not rows:
+                raise CheckpointNotFound(f"Trial {self.id} has no checkpoint {uuid}.")
+        return self._first([Checkpoint(self._home, row) for row in rows[-1:]])
+
+    # Determined's older names.
+    logs = iter_logs
+    stream_metrics = iter_metrics
+    get_checkpoints = CheckpointOwner.list_checkpoints
+
+    def stream_training_metrics(self) -> Iterator[TrialMetrics]:
+        return self.iter_metrics(TRAINING)
+
+    def stream_validation_metrics(self) -> Iterator[TrialMetrics]:
+        return self.iter_metrics(VALIDATION)
+
+    def _splits(self) -> dict[str, Split]:
+        with opened(self._home) as store:
+            return store.results.splits(self.id)
+
+    def _checkpoints(self) -> tuple[ExperimentRow, list[CheckpointRow]]:
+        with opened(self._home) as store:
+            return store.catalog.experiment(self.experiment_id), store.checkpoints.of_trial(self.id)
+
+    def _take(self, row: TrialRow) -> None:
+        self._row = row
+        self.id = row.id
+        self.experiment_id = row.experiment_id
+        self.state = TrialState[row.state.name]
+        self.hparams = row.hparams
+        self.metadata = row.metadata
+        self.restarts = row.restarts
+        for cached in ("error", "summary_metrics"):
+            vars(self).pop(cached, None)
