@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from undeterred import __version__
-from undeterred.cli import _output, _running
+from undeterred.cli import _checkpoints, _experiments, _output, _running, _trials
 from undeterred.errors import UndeterredError
 
 app = typer.Typer(
@@ -20,6 +20,13 @@ app = typer.Typer(
 )
 for _command in (_running.run, _running.resume, _running.check):
     app.command()(_command)
+for _noun, _verbs in (
+    ("experiment", _experiments),
+    ("trial", _trials),
+    ("checkpoint", _checkpoints),
+):
+    app.add_typer(_verbs.app, name=_noun)
+    app.add_typer(_verbs.app, name=_noun[0], hidden=True)
 
 
 def _show_version(asked: bool) -> None:

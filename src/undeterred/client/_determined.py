@@ -67,11 +67,11 @@ class Determined:
     def logout(self) -> None:
         """The local store has no sessions, so there is none to end."""
 
-    def get_experiment(self, experiment_id: int) -> Experiment:
+    def get_experiment(self, experiment_id: int | str) -> Experiment:
         with opened(Home.from_environment()) as store:
             return Experiment(store.home, store.catalog.experiment(_id(experiment_id)))
 
-    def get_trial(self, trial_id: int) -> Trial:
+    def get_trial(self, trial_id: int | str) -> Trial:
         with opened(Home.from_environment()) as store:
             return Trial(store.home, store.catalog.trial(_id(trial_id)))
 

@@ -40,9 +40,13 @@ def read(
     require_counts(head=head, tail=tail)
     if head is not None and tail is not None:
         raise InvalidRequest("Give head or tail, not both.")
+    streams = [stdtypes] if isinstance(stdtypes, str) else stdtypes
+    for stream in streams or ():
+        if stream not in ("stdout", "stderr"):
+            raise InvalidRequest(f"A stdtype is stdout or stderr, not {stream!r}.")
     where = LogFilter(
         ranks=rank_ids or None,
-        streams=[stdtypes] if isinstance(stdtypes, str) else stdtypes or None,
+        streams=streams or None,
         after=_seconds(timestamp_after),
         before=_seconds(timestamp_before),
         text=search_text,

@@ -87,8 +87,8 @@ class Trial(CheckpointOwner):
         """The ids of the samples in each part of the data, such as `train` and `validation`."""
         return {name: split.ids for name, split in self._splits().items()}
 
-    def iter_metrics(self, group: str) -> Iterator[TrialMetrics]:
-        """The reports of a group, such as `training` or `validation`, in step order."""
+    def iter_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
+        """The reports of a group, such as `validation`, in step order. By default, of each."""
         return _metrics.iter_reports(self._home, [self.id], group)
 
     def iter_logs(

@@ -1,0 +1,57 @@
+"""The `checkpoint` commands."""
+
+import enum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from undeterred.cli import _listings, _output
+from undeterred.cli._options import Json, OutputDir, Quiet
+
+if TYPE_CHECKING:
+    from undeterred.client import Checkpoint
+
+app = typer.Typer(help="Describe and download checkpoints. Short form: c.", no_args_is_help=True)
+
+Uuid = Annotated[str, typer.Argument(metavar="UUID")]
+
+
+class Mode(str, enum.Enum):
+    AUTO = "auto"
+    DIRECT = "direct"
+    MASTER = "master"
+
+
+@app.command()
+def describe(uuid: Uuid, as_json: Json = False) -> None:
+    """Show a checkpoint's origin, validation, metadata and files."""
+    from undeterred import client
+
+    (record,) = _listings.checkpoints([client.get_checkpoint(uuid)]).records
+    if as_json:
+        _output.print_json(record)
+        return
+    _listings.show_fields(record, leaving_out=["resources"])
+    print()
+    sizes = record["resources"].items()
+    _output.print_table(["File", "Size"], [pair for pair in sizes if not pair[0].endswith("/")])
+
+
+@app.command()
+def download(
+    uuid: Uuid,
+    output_dir: OutputDir = None,
+    quiet: Quiet = False,
+    mode: Annotated[Mode, typer.Option(help="Files are always copied directly.")] = Mode.AUTO,
+) -> None:
+    """Copy a checkpoint out, by default to checkpoints/UUID."""
+    from undeterred import client
+
+    checkpoint = client.get_checkpoint(uuid)
+    report_download(checkpoint, checkpoint.download(output_dir, client.DownloadMode(mode)), quiet)
+
+
+def report_download(checkpoint: "Checkpoint", folder: str, quiet: bool) -> None:
+    row = checkpoint._row
+    origin = f"Checkpoint {row.uuid} (trial {row.trial_id}, step {row.step}) is in "
+    print(_output.printable(folder if quiet else origin + folder))

@@ -1,0 +1,171 @@
+"""The `experiment` commands."""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from undeterred.cli import _listings, _logs, _output
+from undeterred.cli._checkpoints import report_download
+from undeterred.cli._listings import Format
+from undeterred.cli._options import (
+    Csv,
+    ExperimentId,
+    Json,
+    Metrics,
+    OutputDir,
+    Quiet,
+    SmallerIsBetter,
+    SortBy,
+    to_bool,
+)
+from undeterred.errors import CheckpointNotFound, UndeterredError
+
+if TYPE_CHECKING:
+    from undeterred.client import Experiment
+
+app = typer.Typer(help="List and read experiments. Short form: e.", no_args_is_help=True)
+
+
+def _get(experiment_id: int) -> "Experiment":
+    from undeterred import client
+
+    return client.get_experiment(experiment_id)
+
+
+@app.command("ls", hidden=True)
+@app.command("list")
+def list_experiments(
+    everyones: Annotated[
+        bool, typer.Option("--all", "-a", help="Every user's experiments, as is the default.")
+    ] = True,
+    show_project: Annotated[
+        bool, typer.Option("--show_project", help="Add the workspace and the project.")
+    ] = False,
+    limit: Annotated[int | None, typer.Option(min=0, help="List no more than this.")] = None,
+    offset: Annotated[int, typer.Option(min=0, help="Skip this many first.")] = 0,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List experiments, oldest first. Short form: ls."""
+    from undeterred import client
+
+    form = Format.chosen(as_json, as_csv)
+    found = client.list_experiments()[offset:][:limit]
+    _listings.experiments(found, with_project=show_project).show(form)
+
+
+@app.command()
+def describe(
+    ids: Annotated[list[str], typer.Argument(metavar="IDS", help="Such as 1,2,3 or 1 2 3.")],
+    metrics: Metrics = False,
+    outdir: Annotated[Path | None, typer.Option(help="Save the tables there as CSV.")] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Show experiments and their trials."""
+    from undeterred import client
+
+    form = Format.chosen(as_json, as_csv)
+    if outdir and as_json:
+        raise UndeterredError("--outdir saves CSV, so it cannot go with --json.")
+    experiments = [client.get_experiment(given) for given in ",".join(ids).split(",")]
+    if form is Format.JSON:
+        _output.print_json([_with_trials(experiment, metrics) for experiment in experiments])
+        return
+    trials = [trial for experiment in experiments for trial in experiment.list_trials()]
+    tables = {"experiments": _listings.experiments(experiments), "trials": _listings.trials(trials)}
+    if metrics:
+        tables["workloads"] = _listings.reports(r for t in trials for r in t.iter_metrics())
+    if outdir is None:
+        _listings.show_all(tables.values(), form)
+        return
+    for name, table in tables.items():
+        table.save(outdir / f"{name}.csv")
+        print(_output.printable(str(outdir / f"{name}.csv")))
+
+
+def _with_trials(experiment: "Experiment", metrics: bool) -> _listings.Record:
+    trials = experiment.list_trials()
+    records = _listings.trials(trials).records
+    if metrics:
+        for trial, record in zip(trials, records, strict=True):
+            record["metrics"] = _listings.reports(trial.iter_metrics()).records
+    (own,) = _listings.experiments([experiment]).records
+    return {**own, "config": experiment.config, "trials": records}
+
+
+@app.command("lt", hidden=True)
+@app.command()
+def list_trials(experiment_id: ExperimentId, as_json: Json = False, as_csv: Csv = False) -> None:
+    """List an experiment's trials. Short form: lt."""
+    _listings.trials(_get(experiment_id).list_trials()).show(Format.chosen(as_json, as_csv))
+
+
+@app.command("lc", hidden=True)
+@app.command()
+def list_checkpoints(
+    experiment_id: ExperimentId,
+    best: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the best N.")] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List an experiment's checkpoints, best first. Short form: lc."""
+    found = _get(experiment_id).list_checkpoints(max_results=best)
+    _listings.checkpoints(found).show(Format.chosen(as_json, as_csv))
+
+
+@app.command()
+def config(experiment_id: ExperimentId, as_json: Json = False) -> None:
+    """Print an experiment's config, with its credentials hidden."""
+    settings = _get(experiment_id).config
+    if as_json:
+        _output.print_json(settings)
+        return
+    from ruamel.yaml import YAML
+
+    text = io.StringIO()
+    YAML().dump(settings, text)
+    print(_output.printable(text.getvalue()), end="")
+
+
+@app.command()
+def wait(
+    experiment_id: ExperimentId,
+    polling_interval: Annotated[float, typer.Option(min=0, help="Seconds between looks.")] = 5,
+) -> None:
+    """Wait for an experiment to end. The exit status is 0 only if it completed."""
+    state = _get(experiment_id).wait(polling_interval)
+    print(f"Experiment {experiment_id} ended as {state.name}.")
+    if state.name != "COMPLETED":
+        raise typer.Exit(1)
+
+
+app.command(help="Print the log of an experiment's first trial.")(
+    _logs.command(lambda experiment_id: _get(experiment_id).await_first_trial())
+)
+
+
+@app.command()
+def download(
+    experiment_id: ExperimentId,
+    output_dir: OutputDir = None,
+    top_n: Annotated[int, typer.Option(min=1, help="How many trials to take one from.")] = 1,
+    sort_by: SortBy = None,
+    smaller_is_better: SmallerIsBetter = None,
+    quiet: Quiet = False,
+) -> None:
+    """Copy out the best checkpoint of each of the best trials, to folders named by UUID."""
+    top = _get(experiment_id).top_n_checkpoints(top_n, sort_by, to_bool(smaller_is_better))
+    if not top:
+        raise CheckpointNotFound(f"Experiment {experiment_id} has no checkpoints.")
+    for checkpoint in top:
+        folder = checkpoint.download(Path(output_dir or "checkpoints", checkpoint.uuid))
+        report_download(checkpoint, folder, quiet)
+
+
+@app.command()
+def download_model_def(experiment_id: ExperimentId, output_dir: OutputDir = None) -> None:
+    """Save an experiment's code as a .tar.gz file, and print its path."""
+    print(_output.printable(_get(experiment_id).download_code(output_dir)))

@@ -1,0 +1,137 @@
+"""The `trial` commands."""
+
+import itertools
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from undeterred.cli import _listings, _logs, _output
+from undeterred.cli._checkpoints import report_download
+from undeterred.cli._listings import Format, Listing
+from undeterred.cli._options import (
+    Csv,
+    Json,
+    Metrics,
+    OutputDir,
+    Quiet,
+    SmallerIsBetter,
+    SortBy,
+    TrialId,
+    to_bool,
+)
+from undeterred.errors import UndeterredError
+
+if TYPE_CHECKING:
+    from undeterred.client import Trial
+
+app = typer.Typer(help="Read a trial's results. Short form: t.", no_args_is_help=True)
+
+
+def _get(trial_id: int) -> "Trial":
+    from undeterred import client
+
+    return client.get_trial(trial_id)
+
+
+@app.command()
+def describe(
+    trial_id: TrialId,
+    metrics: Metrics = False,
+    metrics_summary: Annotated[
+        bool, typer.Option("--metrics-summary", help="Include each metric's range and mean.")
+    ] = False,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Show a trial's state, hyperparameters and checkpoints."""
+    form = Format.chosen(as_json, as_csv)
+    trial = _get(trial_id)
+    own = _listings.trials([trial])
+    parts = {"checkpoints": _listings.checkpoints(trial.list_checkpoints())}
+    if metrics:
+        parts["metrics"] = _listings.reports(trial.iter_metrics())
+    if metrics_summary:
+        parts["metrics_summary"] = _listings.summaries(trial.summary_metrics)
+
+    if form is Format.JSON:
+        nested = {name: part.records for name, part in parts.items()}
+        _output.print_json({**own.records[0], "error": trial.error, **nested})
+    elif form is Format.CSV:
+        _listings.show_all([own, *parts.values()], form)
+    else:
+        _listings.show_fields(own.records[0])
+        for part in (part for part in parts.values() if part.records):
+            print()
+            part.show(form)
+        if trial.error:
+            print(f"\n{_output.printable(trial.error)}")
+
+
+app.command(help="Print a trial's log.")(_logs.command(_get))
+
+
+@app.command()
+def series(
+    trial_id: TrialId,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
+    group: Annotated[str | None, typer.Option(help="Such as training or validation.")] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List a trial's series, or print every point of one."""
+    form = Format.chosen(as_json, as_csv)
+    trial = _get(trial_id)
+    if name is None:
+        names = [{"group": g, "name": n} for g, n in trial.series_names() if group in (None, g)]
+        Listing(["group", "name"], names).show(form)
+        return
+    found = trial.series(name, group)
+    points = zip(found.step.tolist(), found.value.tolist(), found.time.tolist(), strict=True)
+    records = [{"step": s, "value": v, "time": _listings.time(t)} for s, v, t in points]
+    Listing(["step", "value", "time"], records).show(form)
+
+
+@app.command()
+def splits(trial_id: TrialId, as_json: Json = False, as_csv: Csv = False) -> None:
+    """Show how a trial's data was split. JSON and CSV give the samples' ids."""
+    form = Format.chosen(as_json, as_csv)
+    trial = _get(trial_id)
+    if form is Format.JSON:
+        print(_output.to_json(trial.splits()))
+    elif form is Format.CSV:
+        samples = [{"split": name, "id": i} for name, ids in trial.splits().items() for i in ids]
+        Listing(["split", "id"], samples).show(form)
+    elif not (recorded := trial._splits()):
+        print(f"Trial {trial.id} has no recorded splits.")
+    else:
+        sizes = [(name, len(s.ids), s.dataset, s.dataset_length) for name, s in recorded.items()]
+        _output.print_table(["Split", "Samples", "Dataset", "Dataset Length"], sizes)
+        for one, other in itertools.combinations(recorded, 2):
+            shared = recorded[one].overlap(recorded[other])
+            amount = "unknown, as their datasets differ" if shared is None else shared
+            print(_output.cell(f"Overlap of {one} and {other}: {amount}"))
+
+
+@app.command()
+def download(
+    trial_id: TrialId,
+    best: Annotated[bool, typer.Option("--best", help="The best checkpoint.")] = False,
+    latest: Annotated[bool, typer.Option("--latest", help="The newest checkpoint.")] = False,
+    uuid: Annotated[str | None, typer.Option(help="This checkpoint.")] = None,
+    output_dir: OutputDir = None,
+    sort_by: SortBy = None,
+    smaller_is_better: SmallerIsBetter = None,
+    quiet: Quiet = False,
+) -> None:
+    """Copy one of a trial's checkpoints out, by default to checkpoints/UUID."""
+    from undeterred.client._messages import InvalidRequest
+
+    trial = _get(trial_id)
+    try:
+        chosen = trial.select_checkpoint(latest, best, uuid, sort_by, to_bool(smaller_is_better))
+    except InvalidRequest:
+        raise UndeterredError(
+            "Give exactly one of --best, --latest and --uuid. "
+            "--sort-by and --smaller-is-better go only with --best."
+        ) from None
+    report_download(chosen, chosen.download(output_dir), quiet)
