@@ -1,0 +1,36 @@
+"""Make results to read back, through the same parts that a script writes with."""
+
+from undeterred import core
+from undeterred.store import scripts
+from undeterred.store.store import Store
+
+
+def open_trial(*, experiment=None, smaller_is_better=True, hparams=None, snapshot=None, **config):
+    """A context whose search metric is `score`. Those that name one `experiment` share it."""
+    searcher = {"metric": "score", "smaller_is_better": smaller_is_better}
+    spec = scripts.begin(
+        Store(),
+        {"name": "test", "searcher": searcher, **config},
+        hparams or {},
+        snapshot=snapshot,
+        external_experiment_id=experiment,
+    )
+    return core.Context(spec, core.DistributedContext.alone())
+
+
+def save(context, step, files=None):
+    with context.checkpoint.store_path({"steps_completed": step}) as (folder, uuid):
+        for name, text in (files or {"weights": f"step {step}"}).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
+    return uuid
+
+
+def record_scores(scores, **options):
+    """A trial with a checkpoint at steps 1, 2, ..., validated unless its score is None."""
+    with open_trial(**options) as context:
+        for step, score in enumerate(scores, start=1):
+            if score is not None:
+                context.train.report_validation_metrics(step, {"score": score, "age": step})
+            save(context, step)
+    return context.run.id

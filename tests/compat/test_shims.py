@@ -1,0 +1,152 @@
+"""`import determined` in real processes, as a launch provides it and as a plain script does."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from client.recording import record_scores
+
+from undeterred.compat import SHIMS
+
+DISTRIBUTION = Path(__file__).parents[2] / "compat" / "src"
+both_ways = pytest.mark.parametrize("path", [SHIMS, DISTRIBUTION], ids=["launch", "script"])
+
+
+@pytest.fixture
+def python(tmp_path):
+    def python(*arguments, path=SHIMS):
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env={**os.environ, "PYTHONPATH": str(path)},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    return python
+
+
+@pytest.fixture
+def script(python, tmp_path):
+    def script(code, path=SHIMS):
+        (tmp_path / "script.py").write_text(textwrap.dedent(code))
+        return python("script.py", path=path)
+
+    return script
+
+
+@both_ways
+def test_a_bare_import_reaches_the_same_objects_without_torch(script, path):
+    code = """
+        import sys
+        import determined as det
+        from determined import *
+        from determined_common import check
+        import undeterred as ours
+
+        assert det.__version__ == "0.38.1"
+        assert det.InvalidHP is InvalidHP is det.errors.InvalidHP is ours.InvalidHP
+        assert det.core.init is ours.core.init
+        assert det.util.make_metrics is ours.util.make_metrics
+        assert det.workload.Workload is ours.workload.Workload
+        assert check.eq is det.common.check.eq is ours.check.eq
+        assert det.experimental.Determined is ours.client.Determined
+        assert det.common.experimental.Checkpoint is ours.client.Checkpoint
+        for name in ours.client.__all__:
+            assert getattr(det.experimental.client, name) is getattr(ours.client, name)
+        assert "pytorch" in dir(det) and "Context" in dir(det.core)
+        assert not hasattr(det, "nothing") and not hasattr(det.core, "__path__")
+        assert "torch" not in sys.modules
+    """
+    script(code, path)
+
+
+def test_pytorch(script):
+    script("""
+        import determined as det
+        from determined.pytorch import *
+        from determined.pytorch.samplers import RepeatSampler
+        import undeterred.pytorch as ours
+
+        assert PyTorchTrial is det.pytorch.PyTorchTrial is ours.PyTorchTrial
+        assert RepeatSampler is samplers.RepeatSampler is ours.samplers.RepeatSampler
+        try:
+            from determined.pytorch import deepspeed
+        except det.errors.InvalidExperimentException as error:
+            assert "DeepSpeedTrial is not supported" in str(error)
+        else:
+            raise AssertionError
+    """)
+
+
+def test_attributes_that_appear_later_are_seen(script):
+    script("""
+        from determined.experimental import client, core_v2
+
+        for trial_id in (1, 2):
+            core_v2.init()
+            core_v2.train.report_training_metrics(1, {"loss": trial_id})
+            core_v2.close()
+            assert client.get_trial(trial_id).series("loss").value.tolist() == [trial_id]
+    """)
+
+
+@both_ways
+def test_spawned_workers_unpickle_determineds_names(script, path):
+    code = """
+        import multiprocessing
+        import pickle
+
+        def load(name):
+            return pickle.loads(b"cdetermined.core\\n" + name + b"\\n.")
+
+        if __name__ == "__main__":
+            from undeterred import core
+
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.apply(load, [b"PreemptMode"]) is core.PreemptMode
+    """
+    script(code, path)
+
+
+@both_ways
+def test_a_launcher_runs_as_a_module(python, path):
+    arguments = ("-m", "determined.launch.wrap_rank", "3", "--", "echo", "hello")
+    assert python(*arguments, path=path) == "[rank=3] hello\n"
+
+
+def test_every_launcher_is_mirrored(script):
+    script("""
+        import importlib
+        import determined as det
+
+        for name in ("torch_distributed", "horovod", "deepspeed", "tensorflow", "wrap_rank"):
+            ours = importlib.import_module(f"undeterred.launch.{name}")
+            assert getattr(det.launch, name).main is ours.main
+    """)
+
+
+def test_a_retrieval_script(script):
+    record_scores([0.5, 0.1, 0.3])
+    printed = script("""
+        from determined.experimental import client
+
+        folder = client.get_trial(1).top_checkpoint().download()
+        print(open(folder + "/weights").read())
+    """)
+    assert printed == "step 2\n"
+
+
+def test_det_warns_about_the_server_that_it_does_not_use(monkeypatch):
+    monkeypatch.setenv("DET_MASTER", "unused")
+    det = Path(sys.executable).with_name("det")
+    command = [det, "-m", "unused", "-u", "me", "e", "ls", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == "[]\n"
+    warned = [line.split()[1] for line in done.stderr.splitlines()]
+    assert warned == ["--master", "--user", "DET_MASTER"]
