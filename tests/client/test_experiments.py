@@ -56,13 +56,13 @@ def test_wait_returns_the_final_state():
 
 
 def test_nothing_waits_for_what_will_never_come():
-    catalog = Store().catalog
-    catalog.create_experiment({"name": "idle"}, written_config={}, snapshot="", storage="")
+    store = Store()
+    store.catalog.create_experiment({"name": "idle"}, written_config={}, snapshot="", storage="")
     experiment = client.get_experiment(1)
     for waiting in (experiment.wait, experiment.await_first_trial):
         with pytest.raises(ValueError, match="paused"):
             waiting()
-    catalog.release(1, State.ERROR)
+    store.attempts.release(1, State.ERROR)
     with pytest.raises(NotFoundException, match="without starting a trial"):
         experiment.await_first_trial()
 
