@@ -15,14 +15,14 @@ NO_OP = "undeterred.harness.noop:NoOpTrial"
 
 def undeterred(*arguments, check=True, **options):
     result = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=170, **options
     )
     if check:
         assert result.returncode == 0, result.stdout + result.stderr
     return result
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=60):
     """Return the condition's first true value. The limit only ends a test that would hang."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import pickle
 import random
 import types
@@ -102,7 +103,9 @@ class TrialController(abc.ABC):
     @contextlib.contextmanager
     def _process_group(cls) -> Iterator[core.DistributedContext]:
         """Join the trial's other ranks, for as long as the trial runs."""
-        yield core.DistributedContext.from_torch_distributed()
+        is_launched = "WORLD_SIZE" in os.environ
+        ranks = core.DistributedContext
+        yield ranks.from_torch_distributed() if is_launched else ranks.alone()
 
     @classmethod
     def _read_position(cls, load_path: Path) -> Position | None:
