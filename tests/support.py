@@ -72,6 +72,7 @@ class Project:
             },
             "reproducibility": {"experiment_seed": 7},
             "max_restarts": 0,
+            "checkpoint_storage": {"save_trial_latest": 1000},
         }
         path = self.folder.parent / f"{self.folder.name}-{time.monotonic_ns()}.yaml"
         path.write_text(json.dumps(merged(defaults, settings), indent=2))

@@ -2,6 +2,7 @@
 
 import enum
 import importlib.util
+import logging
 import os
 import shutil
 import time
@@ -12,6 +13,8 @@ from typing import Any
 from undeterred.store import records
 from undeterred.store.disk import writing_to
 from undeterred.store.link import Link
+
+logger = logging.getLogger("undeterred.core")
 
 MODULES = ("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer")
 
@@ -40,11 +43,14 @@ class Tensorboard:
     def write(self, group: str, step: int, metrics: Mapping[str, Any]) -> None:
         if not self.copies_reports:
             return
-        if self._events is None and importlib.util.find_spec("tensorboard") is None:
+        try:
+            # TensorBoard's own writers start a thread, and import TensorFlow where there is one.
+            protos, framing = map(importlib.import_module, MODULES)
+        except Exception as error:  # Such as a clash with protobuf, which must not stop training.
             self.copies_reports = False
+            if importlib.util.find_spec("tensorboard") is not None:
+                logger.warning("Reports are not copied to TensorBoard, which is broken: %s", error)
             return
-        # TensorBoard's own writers start a thread, and import TensorFlow where there is one.
-        protos, framing = map(importlib.import_module, MODULES)
         event = protos.Event(wall_time=time.time(), step=step)
         for name, value in metrics.items():
             if isinstance(value, int | float):

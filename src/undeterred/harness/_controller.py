@@ -107,6 +107,10 @@ class TrialController(abc.ABC):
         ranks = core.DistributedContext
         yield ranks.from_torch_distributed() if is_launched else ranks.alone()
 
+    def _validating(self) -> contextlib.AbstractContextManager[None]:
+        """Held around a validation and its hooks."""
+        return contextlib.nullcontext()
+
     @classmethod
     def _read_position(cls, load_path: Path) -> Position | None:
         return Position.read(load_path)

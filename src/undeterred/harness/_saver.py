@@ -1,7 +1,8 @@
 """Finish checkpoints, in the background where the controller allows it."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -34,16 +35,11 @@ class Saver:
         captured = time.time()
 
         def save() -> None:
-            try:
+            with self.abandoning_on_error(folder):
                 write()
                 replays_after = captured if in_background else time.time()
                 step = metadata["steps_completed"]
                 self._link.commit_checkpoint(folder, step, captured, metadata, replays_after)
-            except BaseException as error:
-                self.abandon(folder)
-                if means_disk_full(error):
-                    raise DiskFull(folder.parent) from error
-                raise
 
         if in_background:
             self._in_flight = self._thread.submit(save)
@@ -52,6 +48,16 @@ class Saver:
 
     def abandon(self, folder: Path) -> None:
         self._link.abandon_checkpoint(folder)
+
+    @contextlib.contextmanager
+    def abandoning_on_error(self, folder: Path) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.abandon(folder)
+            if means_disk_full(error):
+                raise DiskFull(folder.parent) from error
+            raise
 
     def poll(self) -> None:
         if self._in_flight is not None and self._in_flight.done():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import time
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
@@ -51,6 +52,8 @@ class Sequencer:
 
     def abort(self, error: BaseException) -> None:
         """Unwind the open phases with an error that the controller raised."""
+        if inspect.getgeneratorstate(self.workloads) == inspect.GEN_CLOSED:
+            return
         try:
             self.workloads.throw(error)
         except BaseException as raised:
@@ -137,7 +140,7 @@ class Sequencer:
         controller = self._trainer.controller
         loop = self._trainer.validation_loop
         wanted = self._plan.checkpoint_policy == "all"
-        with self._phase("validate", controller.val_dataloader, loop):
+        with controller._validating(), self._phase("validate", controller.val_dataloader, loop):
             self._fire("on_validate_start", controller.model, controller.val_dataloader, loop)
             response = yield from self._ask(_Kind.COMPUTE_VALIDATION_METRICS)
             answer = self._ranks.broadcast(self._metrics_in(response, "validation_metrics"))
@@ -161,13 +164,10 @@ class Sequencer:
             return
         self._position.last_ckpt = self._step
         folder = self._ranks.broadcast(self._saver.begin() if self._is_chief else None)
-        try:
+        with self._saver.abandoning_on_error(folder):
             response = yield from self._ask(_Kind.CHECKPOINT_MODEL, [folder])
             self._ranks.gather(None)  # Other ranks may have written files too.
-        except BaseException:
-            self._saver.abandon(folder)
-            raise
-        stored = self._is_chief and self._store(folder, response)
+            stored = self._is_chief and self._store(folder, response)
         if "on_checkpoint_stored" in self._trainer.hooks.active and self._ranks.broadcast(stored):
             self._fire("on_checkpoint_stored", folder.name)
         self._agree_on_stopping(response)

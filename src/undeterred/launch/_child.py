@@ -18,6 +18,9 @@ from typing import NoReturn
 from undeterred.launch._protocol import Start
 
 
+_BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
 def become(request: Start) -> NoReturn:
     os.chdir(request.cwd)
     if not request.warm or _shadows_an_import(request):
@@ -87,11 +90,17 @@ def _shut_down() -> None:
     """What of the interpreter's exit a program can notice, without the slow freeing of modules."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    files = [thing for thing in gc.get_objects() if io.IOBase in type(thing).__mro__[1:]]
-    for file in files:  # Such as a GzipFile, which has a trailer to write.
+    things = [
+        thing for thing in gc.get_objects() if type(thing) in _BUFFERS or _wraps_a_file(thing)
+    ]
+    # Text is flushed into a wrapper such as a GzipFile, and that writes its trailer into a buffer.
+    buffers = [*(thing for thing in things if type(thing) in _BUFFERS), sys.stdout, sys.stderr]
+    closings = [thing.close for thing in things if _wraps_a_file(thing)]
+    flushes = [buffer.flush for buffer in buffers if hasattr(buffer, "flush")]
+    for step in (*flushes, *closings, *flushes):
         with contextlib.suppress(Exception):
-            file.close()
-    kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    for file in [*(t for t in gc.get_objects() if type(t) in kinds), sys.stdout, sys.stderr]:
-        with contextlib.suppress(Exception):
-            file.flush()
+            step()
+
+
+def _wraps_a_file(thing: object) -> bool:
+    return io.IOBase in type(thing).__mro__

@@ -23,26 +23,10 @@ class Catalog:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def create_experiment(
-        self,
-        config: Mapping[str, Any],
-        *,
-        written_config: Mapping[str, Any],
-        snapshot: str,
-        storage: str,
-        slots: int | None = None,
-    ) -> int:
+    def create_experiment(self, config: Mapping[str, Any], **columns: Any) -> int:
         """Add a paused experiment, which runs once a supervisor claims it."""
         with self._database.writing() as connection:
-            return add_experiment(
-                connection,
-                config,
-                managed=True,
-                written_config=written_config,
-                snapshot=snapshot,
-                storage=storage,
-                slots=slots,
-            )
+            return add_experiment(connection, config, managed=True, **columns)
 
     def claim(self, experiment_id: int, supervisor: Process) -> None:
         """Make a process the one that runs an experiment. There is never more than one."""
@@ -160,10 +144,16 @@ def _over_trials(aggregate: Any) -> sa.ColumnElement[Any]:
     return sa.func.coalesce(sa.select(aggregate).where(own).scalar_subquery(), 0)
 
 
+_STARTED, _PLANNED = _over_trials(sa.func.count()), t.experiments.c.planned_trials
+_PROGRESS = sa.case(
+    (t.experiments.c.state == State.COMPLETED, 1.0),
+    else_=_over_trials(sa.func.sum(t.trials.c.progress))
+    / sa.case((_STARTED > _PLANNED, _STARTED), else_=_PLANNED),
+)
 _EXPERIMENTS = sa.select(
     t.experiments,
-    _over_trials(sa.func.count()).label("trial_count"),
-    _over_trials(sa.func.avg(t.trials.c.progress)).label("progress"),
+    _STARTED.label("trial_count"),
+    _PROGRESS.label("progress"),
     best_validation(t.reports.c.experiment_id == t.experiments.c.id).label("best_validation"),
 )
 

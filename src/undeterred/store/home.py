@@ -3,14 +3,19 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import platformdirs
-
-CATALOG_NAME = "catalog.db"
 
 
 @dataclass(frozen=True)
 class Home:
+    # Everything that a store puts in its folder, as glob patterns.
+    CONTENTS: ClassVar = (
+        *("catalog.db*", "journals", "snapshots", "checkpoints", "experiments", "trials"),
+        "rank-secret*",
+    )
+
     root: Path
 
     @classmethod
@@ -20,7 +25,7 @@ class Home:
 
     @property
     def catalog(self) -> Path:
-        return self.root / CATALOG_NAME
+        return self.root / "catalog.db"
 
     @property
     def journals(self) -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import socket
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -42,6 +43,13 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     slots: list[int] = []
     gpu_uuids: list[str] = []
     threads: int | None = None
+    # Where the supervisor listens, in a search that may stop a trial after a validation.
+    verdict_socket: str | None = None
+    # Values of the searcher's time_metric at which a trial class validates in any case.
+    milestones: list[int] = []
+    # Whether the user has continued the trial from this checkpoint, even if it asked to stop.
+    is_continued: bool = False
+    test_mode: bool = False
 
     @property
     def folder(self) -> Path:
@@ -73,13 +81,20 @@ class Link:
         self._preemption_flag = spec.preemption_flag
         self._store: Store | None = None
         self._uncommitted: set[Path] = set()
+        self.awaits_verdict = False
         self.append = self._journal.append
 
     def close(self) -> None:
         self._journal.close()
 
     def preemption_requested(self) -> bool:
-        return self._preemption_flag.exists()
+        """After a validation this waits for the searcher, so a stop never depends on timing."""
+        if self.awaits_verdict and self.spec.verdict_socket:
+            self.awaits_verdict = False
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as supervisor:
+                supervisor.connect(self.spec.verdict_socket)
+                supervisor.recv(1)  # It hangs up once it has acted.
+        return self.spec.test_mode or self._preemption_flag.exists()
 
     def trial_folder(self) -> Path:
         return self._home.trial(self.spec.trial_id)

@@ -25,6 +25,14 @@ class State(str, enum.Enum):
         return self in (State.COMPLETED, State.CANCELED, State.ERROR)
 
 
+class Request(str, enum.Enum):
+    """What a running experiment has been asked to do, from the mildest to the most drastic."""
+
+    PAUSE = "pause"
+    CANCEL = "cancel"
+    KILL = "kill"
+
+
 class CheckpointState(str, enum.Enum):
     ACTIVE = "ACTIVE"  # Begun but not committed, and so never listed.
     COMPLETED = "COMPLETED"
@@ -47,7 +55,14 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     metric: str | None
     smaller_is_better: bool
     slots: int | None
+    test_mode: bool
+    planned_trials: int
+    source_checkpoint: str | None
     supervisor: Process | None
+    request: Request | None
+    revision: int
+    error: str | None
+    archived: bool
     created: float
     ended: float | None
     trial_count: int
@@ -66,6 +81,9 @@ class TrialRow(msgspec.Struct, frozen=True):
     threads: int | None
     restarts: int
     progress: float
+    stop_step: int | None
+    kill_requested: bool
+    continued_from: str | None
     status: str | None
     metadata: dict[str, Any]
     created: float

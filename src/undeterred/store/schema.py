@@ -71,7 +71,16 @@ experiments = sa.Table(
     sa.Column("metric", sa.Text),
     _required("smaller_is_better", sa.Boolean),
     sa.Column("slots", sa.Integer),
+    _required("test_mode", sa.Boolean, default=False),
+    _required("planned_trials", sa.Integer, default=1),
+    # The checkpoint that its trials start from.
+    sa.Column("source_checkpoint", sa.Text),
     sa.Column("supervisor", Json),
+    # What the user has asked of the supervisor, and a count that tells it to look again.
+    sa.Column("request", sa.Text),
+    _required("revision", sa.Integer, default=0),
+    sa.Column("error", sa.Text),
+    _required("archived", sa.Boolean, default=False),
     sa.Column("external_id", sa.Text, unique=True),
     _required("created", sa.Double),
     sa.Column("ended", sa.Double),
@@ -91,12 +100,17 @@ trials = sa.Table(
     sa.Column("threads", sa.Integer),
     _required("restarts", sa.Integer, default=0),
     _required("progress", sa.Double, default=0.0),
+    # The step at which the searcher stopped it.
+    sa.Column("stop_step", sa.BigInteger),
+    _required("kill_requested", sa.Boolean, default=False),
+    sa.Column("continued_from", sa.Text),
     sa.Column("status", sa.Text),
     _required("metadata", Json, default={}),
     sa.Column("external_id", sa.Text),
     _required("created", sa.Double),
     sa.Column("ended", sa.Double),
     sa.UniqueConstraint("experiment_id", "number"),
+    sa.Index("ix_trials_by_state", "experiment_id", "state"),
     sqlite_autoincrement=True,
 )
 
@@ -118,6 +132,20 @@ attempts = sa.Table(
     sa.Column("ended", sa.Double, index=True),
     sa.UniqueConstraint("trial_id", "number"),
     sqlite_autoincrement=True,
+)
+
+# What a searcher has been told, in order. Telling a new one the same gives back its state.
+search_events = sa.Table(
+    "search_events",
+    tables,
+    sa.Column("id", _RowId, primary_key=True),
+    _owner("experiment_id", "experiments.id"),
+    _required("trial_number", sa.Integer),
+    # A validation has the next three, and a trial's exit the last.
+    sa.Column("report_id", sa.BigInteger),
+    sa.Column("step", sa.BigInteger),
+    sa.Column("metrics", Json),
+    sa.Column("exit", sa.Text),
 )
 
 # How far each writer's stream has been ingested.

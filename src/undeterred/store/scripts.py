@@ -68,9 +68,12 @@ def begin(
     )
 
 
-def finish(store: Store, spec: AttemptSpec, outcome: Outcome, error: str | None) -> None:
-    attempt = store.attempts.of_trial(spec.trial_id)[spec.number - 1]
-    store.attempts.end(attempt, outcome, _STATES.get(outcome, State.ERROR), error=error)
+def finish(store: Store, spec: AttemptSpec, outcome: Outcome) -> None:
+    """The first error that any rank recorded counts over the chief's `outcome`."""
+    attempt = store.attempts.account(store.attempts.of_trial(spec.trial_id)[spec.number - 1])
+    if attempt.outcome and attempt.error:
+        outcome = attempt.outcome
+    store.attempts.end(attempt, outcome, _STATES.get(outcome, State.ERROR), error=attempt.error)
 
 
 def _find(

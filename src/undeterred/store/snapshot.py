@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +16,13 @@ import pathspec
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.files import METADATA_FILE
-from undeterred.store.home import CATALOG_NAME, Home
+from undeterred.store.home import Home
 
 MAX_BYTES = 95 * 2**20
 MAX_ENTRIES = 20_000
 IGNORE_FILE = ".detignore"
 
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ALWAYS_IGNORED = (
     *("__pycache__/", "*.py[co]", "*$py.class"),
     *(".git/", ".vscode/", ".idea/", ".mypy_cache/", ".pytest_cache/", ".ruff_cache/"),
@@ -108,9 +110,10 @@ def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
 
 def _ignore_rules(root: Path) -> pathspec.GitIgnoreSpec:
     path = root / IGNORE_FILE
+    own = [f"/{name}" for name in Home.CONTENTS] if _is_store(root) else []
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
-        return pathspec.GitIgnoreSpec.from_lines([*_ALWAYS_IGNORED, *lines])
+        return pathspec.GitIgnoreSpec.from_lines([*_ALWAYS_IGNORED, *lines, *own])
     except (OSError, ValueError) as error:
         raise InvalidExperimentException(f"Cannot read {path}: {error}") from None
 
@@ -145,14 +148,20 @@ def _not_code(folder: Path) -> str | None:
     try:
         if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir():
             return "a Python environment"
-        if (folder / CATALOG_NAME).exists() and Home(folder).journals.is_dir():
+        if _is_store(folder):
             return "a store"
         metadata = folder / METADATA_FILE
-        if metadata.is_file() and b'"steps_completed"' in metadata.read_bytes():
+        if metadata.is_file() and (
+            _UUID.fullmatch(folder.name) or b'"steps_completed"' in metadata.read_bytes()
+        ):
             return "a checkpoint"
     except OSError as error:
         raise _unreadable(folder, error) from None
     return None
+
+
+def _is_store(folder: Path) -> bool:
+    return Home(folder).catalog.exists() and Home(folder).journals.is_dir()
 
 
 def _unreadable(path: Path, error: OSError) -> InvalidExperimentException:

@@ -25,7 +25,14 @@ def upgrade() -> None:
         sa.Column("metric", sa.Text(), nullable=True),
         sa.Column("smaller_is_better", sa.Boolean(), nullable=False),
         sa.Column("slots", sa.Integer(), nullable=True),
+        sa.Column("test_mode", sa.Boolean(), nullable=False),
+        sa.Column("planned_trials", sa.Integer(), nullable=False),
+        sa.Column("source_checkpoint", sa.Text(), nullable=True),
         sa.Column("supervisor", sa.Text(), nullable=True),
+        sa.Column("request", sa.Text(), nullable=True),
+        sa.Column("revision", sa.Integer(), nullable=False),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("archived", sa.Boolean(), nullable=False),
         sa.Column("external_id", sa.Text(), nullable=True),
         sa.Column("created", sa.Double(), nullable=False),
         sa.Column("ended", sa.Double(), nullable=True),
@@ -35,6 +42,21 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index(op.f("ix_experiments_state"), "experiments", ["state"], unique=False)
+    op.create_table(
+        "search_events",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("experiment_id", sa.Integer(), nullable=False),
+        sa.Column("trial_number", sa.Integer(), nullable=False),
+        sa.Column("report_id", sa.BigInteger(), nullable=True),
+        sa.Column("step", sa.BigInteger(), nullable=True),
+        sa.Column("metrics", sa.Text(), nullable=True),
+        sa.Column("exit", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["experiment_id"], ["experiments.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        op.f("ix_search_events_experiment_id"), "search_events", ["experiment_id"], unique=False
+    )
     op.create_table(
         "trials",
         sa.Column("id", sa.Integer(), nullable=False),
@@ -47,6 +69,9 @@ def upgrade() -> None:
         sa.Column("threads", sa.Integer(), nullable=True),
         sa.Column("restarts", sa.Integer(), nullable=False),
         sa.Column("progress", sa.Double(), nullable=False),
+        sa.Column("stop_step", sa.BigInteger(), nullable=True),
+        sa.Column("kill_requested", sa.Boolean(), nullable=False),
+        sa.Column("continued_from", sa.Text(), nullable=True),
         sa.Column("status", sa.Text(), nullable=True),
         sa.Column("metadata", sa.Text(), nullable=False),
         sa.Column("external_id", sa.Text(), nullable=True),
@@ -58,6 +83,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("uuid"),
         sqlite_autoincrement=True,
     )
+    op.create_index("ix_trials_by_state", "trials", ["experiment_id", "state"], unique=False)
     op.create_table(
         "attempts",
         sa.Column("id", sa.Integer(), nullable=False),

@@ -1,0 +1,74 @@
+import time
+
+import pytest
+
+from undeterred.store import records
+from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.liveness import Process
+from undeterred.store.store import Store
+
+
+class Trial:
+    """A supervised trial, whose attempts the test starts and writes for."""
+
+    def __init__(self, store, smaller_is_better=True):
+        self.store = store
+        config = {"name": "t", "searcher": {"metric": "m", "smaller_is_better": smaller_is_better}}
+        self.experiment_id = store.catalog.create_experiment(
+            config, written_config=config, snapshot="none", storage="checkpoints"
+        )
+        store.catalog.claim(self.experiment_id, Process.current())
+        self.id = store.catalog.add_trial(self.experiment_id, 0, {}, 1)
+
+    def attempt(self):
+        self.row = self.store.attempts.start(self.id)
+        spec = AttemptSpec(
+            home=str(self.store.home.root),
+            experiment_id=self.experiment_id,
+            trial_id=self.id,
+            uuid=self.row.uuid,
+            number=self.row.number,
+            managed=True,
+            seed=1,
+            hparams={},
+            config={},
+            snapshot=None,
+        )
+        return Writer(spec)
+
+    def series(self, name="m", group="training"):
+        self.store.refresh()
+        return self.store.results.series(self.id, group, name)
+
+    def checkpoints(self):
+        self.store.refresh()
+        return self.store.checkpoints.of_trial(self.id)
+
+
+class Writer(Link):
+    def report(self, step, value, group="training"):
+        self.append(records.Report(group, step, time.time(), {"m": value}))
+
+    def log(self, step, value, name="m"):
+        self.append(records.Scalars("training", step, time.time(), {name: value}))
+
+    def save(self, step, replays_after=None):
+        folder = self.begin_checkpoint()
+        (folder / "weights").write_text(str(step))
+        self.commit_checkpoint(folder, step, time.time(), {"steps_completed": step}, replays_after)
+        return folder
+
+
+@pytest.fixture
+def store():
+    return Store()
+
+
+@pytest.fixture
+def make_trial(store):
+    return lambda **options: Trial(store, **options)
+
+
+@pytest.fixture
+def trial(make_trial):
+    return make_trial()

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from undeterred.errors import NotFoundException, StorageError, UndeterredError
+from undeterred.store import schema
+from undeterred.store.home import Home
+from undeterred.store.store import Store
+
+
+def test_the_migrations_build_the_schema_that_the_code_expects(store):
+    with store.database.reading() as connection:
+        context = MigrationContext.configure(connection)
+        assert context.get_current_revision() == schema.REVISION
+        assert compare_metadata(context, schema.tables) == []
+        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+
+
+def test_several_processes_can_create_a_store_at_once():
+    code = "from undeterred import core\nwith core.init() as c: print(c.run.id)"
+    started = [
+        subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(4)
+    ]
+    assert sorted(int(process.communicate()[0]) for process in started) == [1, 2, 3, 4]
+
+
+def test_a_store_from_a_newer_release_is_refused(store):
+    with store.database.writing() as connection:
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(StorageError, match="newer Undeterred"):
+        Store()
+
+
+def test_a_file_that_is_no_catalog_is_named_and_left_alone(home):
+    home.mkdir()
+    (home / "catalog.db").write_text("notes " * 100)
+    with pytest.raises(StorageError, match=r"catalog\.db"):
+        Store()
+    assert (home / "catalog.db").read_text() == "notes " * 100
+
+
+def test_a_store_can_be_moved(trial, tmp_path):
+    writer = trial.attempt()
+    writer.report(1, 3.0)
+    writer.save(1)
+    trial.store.database.disconnect()
+    moved = Store(Home(trial.store.home.root.rename(tmp_path / "elsewhere, with? odd#name")))
+    moved.refresh()
+    assert moved.results.series(trial.id, "training", "m").value.tolist() == [3.0]
+    (checkpoint,) = moved.checkpoints.of_trial(trial.id)
+    assert (moved.home.locate(checkpoint.location) / "weights").read_text() == "1"
+
+
+@pytest.mark.parametrize("missing", [99, 10**30])
+def test_a_missing_id_is_named(store, missing):
+    with pytest.raises(NotFoundException, match=f"no trial {missing}"):
+        store.catalog.trial(missing)
+    with pytest.raises(NotFoundException, match=f"no experiment {missing}"):
+        store.catalog.experiment(missing)
+
+
+@pytest.mark.parametrize("setting", ["UNDETERRED_URL", "UNDETERRED_DATABASE"])
+def test_a_setting_for_another_store_is_not_ignored(monkeypatch, setting):
+    monkeypatch.setenv(setting, "anything")
+    with pytest.raises(UndeterredError, match=setting):
+        Store()
