@@ -1,5 +1,6 @@
 """Walk a batch of any shape: to move it, to change its tensors, or to measure it."""
 
+import collections
 import copy
 import dataclasses
 import logging
@@ -28,9 +29,9 @@ def map_leaves(change: Callable[[Any], Any], data: Any) -> Any:
     if isinstance(data, tuple):
         items = [map_leaves(change, item) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
-    if isinstance(data, dict | list):
+    if isinstance(data, dict | list | collections.UserDict):
         changed = copy.copy(data)
-        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
+        for key, item in enumerate(data) if isinstance(data, list) else data.items():
             changed[key] = map_leaves(change, item)
         return changed
     if dataclasses.is_dataclass(data) and not isinstance(data, type):

@@ -12,7 +12,7 @@ import torch
 from undeterred import check, core
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Callback, TrialContext
-from undeterred.pytorch import _callback, _precision
+from undeterred.pytorch import _callback, _forward
 from undeterred.pytorch._batches import to_device
 from undeterred.pytorch._parallel import ParallelModel, Phase, device_of, unwrapped
 from undeterred.pytorch._reducers import WrappedReducers
@@ -82,9 +82,9 @@ class PyTorchTrialContext(TrialContext):
         if self._core_context is not None:
             model = model.to(self.device)
             if self._half_dtype is not None:
-                _precision.autocast_forward(model, self.device, self._half_dtype)
+                _forward.autocast(model, self.device, self._half_dtype)
             if self._compiles:
-                model.compile()
+                _forward.compile_in_place(model)
             if self.distributed.size > 1 and any(p.requires_grad for p in model.parameters()):
                 model = cast(_Model, ParallelModel(model, self._phase))
         self.models.append(model)
@@ -174,7 +174,7 @@ class PyTorchTrialContext(TrialContext):
         """Run a module's forward pass in half precision."""
         if self._core_context is not None:
             dtype = self._half_dtype or torch.float16
-            _precision.autocast_forward(unwrapped(to_wrap), self.device, dtype)
+            _forward.autocast(unwrapped(to_wrap), self.device, dtype)
         return to_wrap
 
     def configure_apex_amp(
@@ -244,7 +244,7 @@ class PyTorchTrialContext(TrialContext):
         self.profiler = torch.profiler.profile(*args, **{"on_trace_ready": handler, **kwargs})
 
     def _use_precision(self, precision: str) -> None:
-        self._half_dtype = _precision.DTYPES[precision]
+        self._half_dtype = _forward.DTYPES[precision]
         if precision == "fp16" and not self._updates.scales_automatically:
             if self._updates.scaler is not None:
                 raise InvalidExperimentException("Automatic fp16 cannot follow wrap_scaler.")

@@ -54,7 +54,9 @@ class PyTorchTrialController(CallbackTrialController):
         self.train_dataloader = trial.build_training_data_loader()
         self.val_dataloader = trial.build_validation_data_loader()
         self._validation = Validation(trial, context, self._trainer, self.val_dataloader)
-        self._feed = Feed(context, self._trainer, self.train_dataloader, self.val_dataloader)
+        self._feed = Feed(
+            context, self._trainer, self.train_dataloader, self.val_dataloader, self.load_path
+        )
         if self._validation.by_batch:
             self._feed.require_validation_batches()
         self.epoch_length = self._feed.epoch_length
@@ -239,6 +241,9 @@ class PyTorchTrialController(CallbackTrialController):
     def _process_group(cls) -> Iterator[core.DistributedContext]:
         with launched_ranks() as ranks:
             yield ranks or core.DistributedContext.alone()
+
+    def _validating(self) -> contextlib.AbstractContextManager[None]:
+        return self._validation.mode()
 
     @classmethod
     def _read_position(cls, load_path: Path) -> Position | None:

@@ -3,13 +3,14 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness import Trainer
-from undeterred.pytorch import _splits, _streams, samplers
+from undeterred.pytorch import _splits, _state, _streams, samplers
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._data import DataLoader, has_distributed_sampler, length_of, sampler_chain
 from undeterred.pytorch._fetch import Placement
@@ -22,7 +23,12 @@ logger = logging.getLogger("undeterred.pytorch")
 
 class Feed:
     def __init__(
-        self, context: PyTorchTrialContext, trainer: Trainer, training: Any, validation: Any
+        self,
+        context: PyTorchTrialContext,
+        trainer: Trainer,
+        training: Any,
+        validation: Any,
+        load_path: Path | None,
     ) -> None:
         for method, loader in (("training", training), ("validation", validation)):
             if not isinstance(loader, Iterable):
@@ -48,7 +54,7 @@ class Feed:
             for name, loader in loaders.items()
             if self._user_arranges(loader) and not has_distributed_sampler(loader)
         ]
-        _splits.settle(context._core, loaders, self._recorded_splits(), own_shards)
+        _splits.settle(context._core, loaders, self._recorded_splits(load_path), own_shards)
 
         # A plain script is not seeded for the user, so its order follows torch.manual_seed.
         is_managed = context._core.info is not None
@@ -111,14 +117,14 @@ class Feed:
         skips = any(isinstance(s, samplers.SkipSampler) for s in sampler_chain(self._training))
         return skips or self._user_arranges(self._training)
 
-    def _recorded_splits(self) -> dict[str, Split]:
-        link, uuid = self._context._core._link, self._trainer.checkpoint_uuid
+    def _recorded_splits(self, load_path: Path | None) -> dict[str, Split]:
+        link = self._context._core._link
         if self._ranks.rank != 0:
             return {}
         if link.spec.number > 1:
             return link.automatic_splits(link.spec.trial_id)
         # Each run of a plain script is a new trial, so its splits lie with the checkpoint's.
-        if self._trainer._is_resuming and uuid:
+        if self._trainer._is_resuming and load_path:
             with contextlib.suppress(CheckpointNotFound):
-                return link.automatic_splits(link.checkpoint(uuid).trial_id)
+                return link.automatic_splits(link.checkpoint(_state.uuid_of(load_path)).trial_id)
         return {}

@@ -26,11 +26,14 @@ class Placement:
         move = self._move
         if move is None:
             return iter(batches)
-        if self.is_gpu and read_ahead:
-            return self._prefetched(batches, move)
+        if self.is_gpu:
+            return self._sent_to_gpu(batches, move, read_ahead)
         return (map_leaves(move, batch) for batch in batches)
 
-    def _prefetched(self, batches: Iterable[Any], move: Callable[[Any], Any]) -> Iterator[Any]:
+    def _sent_to_gpu(
+        self, batches: Iterable[Any], move: Callable[[Any], Any], read_ahead: bool
+    ) -> Iterator[Any]:
+        """From pinned memory and on a stream of its own, so a copy waits for no computation."""
         copying = torch.cuda.Stream(self._device)
 
         def send(leaf: Any) -> Any:
@@ -48,23 +51,26 @@ class Placement:
         def sent(batch: Any) -> tuple[Any, Any]:
             return map_leaves(send, batch), copying.record_event()
 
-        for current, _ in itertools.pairwise(itertools.chain(map(sent, batches), [None])):
-            assert current is not None
-            batch, arrived = current
+        under_way: Iterator[Any] = map(sent, batches)
+        if read_ahead:
+            pairs = itertools.pairwise(itertools.chain(under_way, [None]))
+            under_way = (current for current, _ in pairs)
+        for batch, arrived in under_way:
             torch.cuda.current_stream(self._device).wait_event(arrived)
             yield map_leaves(receive, batch)
 
 
 def fetch(
-    loader: TorchLoader, order: Iterable[Any], seeds: Iterable[int], placement: Placement
+    loader: TorchLoader, order: Iterable[Any], seeds: Iterator[int], placement: Placement
 ) -> Iterator[Any]:
     """The batch for each entry of `order`. Workers, if any, seed each from `seeds`."""
     if loader.num_workers:
+        first = next(seeds)
         in_workers = with_order(
             loader,
-            map(_SeededIndices, order, seeds),
+            map(_SeededIndices, order, itertools.chain([first], seeds)),
             # Otherwise starting the workers would draw from the training's generator.
-            generator=torch.Generator(),
+            generator=torch.Generator().manual_seed(first),
             pin_memory=loader.pin_memory or placement.is_gpu,
         )
         return placement.place(in_workers, read_ahead=True)
@@ -120,7 +126,8 @@ def _whole_batch_indexing(loader: TorchLoader) -> Callable[[Any], Any] | None:
     def gather(indices: Any) -> list[torch.Tensor]:
         for subset in subsets:
             own = subset.indices
-            indices = own[indices] if hasattr(own, "dtype") else [own[index] for index in indices]
+            is_array = isinstance(own, (np.ndarray, torch.Tensor))
+            indices = own[indices].tolist() if is_array else [own[index] for index in indices]
         rows = torch.from_numpy(np.asarray(indices, np.int64))
         try:
             return [tensor.index_select(0, rows) for tensor in dataset.tensors]

@@ -42,15 +42,14 @@ class HostBuffers:
         return copy.deepcopy(state, copies)
 
     def _take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        kinds = [(tensor.shape, tensor.dtype, tensor.is_cuda) for tensor in tensors]
+        kinds = [(t.shape, t.stride(), t.dtype, t.is_cuda) for t in tensors]
         reused = [spare.pop() if (spare := self._buffers.get(kind)) else None for kind in kinds]
         # What no longer fits is freed before anything is allocated.
         self._buffers = {}
         buffers = []
-        for kind, buffer in zip(kinds, reused, strict=True):
-            shape, dtype, pinned = kind
+        for tensor, kind, buffer in zip(tensors, kinds, reused, strict=True):
             if buffer is None:
-                buffer = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+                buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
             self._buffers.setdefault(kind, []).append(buffer)
             buffers.append(buffer)
         return buffers

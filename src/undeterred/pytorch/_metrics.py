@@ -8,6 +8,7 @@ import torch
 
 from undeterred import util
 from undeterred.errors import InvalidExperimentException
+from undeterred.pytorch._batches import map_leaves
 
 
 class BatchMetrics:
@@ -46,6 +47,8 @@ class BatchMetrics:
     def _kept(self, value: Any) -> Any:
         """A copy, since the trial may return a tensor that it goes on to change."""
         if not isinstance(value, torch.Tensor):
+            if isinstance(value, (dict, list, tuple)):
+                return map_leaves(on_host, value)
             return value.copy() if isinstance(value, np.ndarray) else value
         if value.is_cpu:
             return on_host(value)

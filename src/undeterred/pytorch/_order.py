@@ -51,6 +51,29 @@ def order_of(loader: TorchLoader, seed: int, consumed: Callable[[], int]) -> Ord
     return _OpaqueOrder(loader, seed, consumed)
 
 
+def validation_order(loader: TorchLoader, seed: int) -> tuple[list[Any], bool]:
+    """One pass, alike on every rank and every time, and whether the loader's shards were undone.
+
+    PyTorch's `DistributedSampler` pads its shards by repeating samples, which would count twice.
+    """
+    outer = index_sampler(loader)
+    is_batched = type(outer) is torch_data.BatchSampler
+    inner = outer.sampler if is_batched else outer
+    pads = type(inner) is torch_data.DistributedSampler
+    order = range(len(inner.dataset)) if pads else _seeded(inner, seed)
+    if is_batched:
+        order = torch_data.BatchSampler(order, outer.batch_size, outer.drop_last)
+    with _rng.isolated(seed):
+        return list(order), pads
+
+
+def _seeded(sampler: Any, seed: int) -> Any:
+    if type(sampler) in _SEEDED_SAMPLERS:
+        sampler = copy.copy(sampler)
+        sampler.generator = torch.Generator().manual_seed(seed)
+    return sampler
+
+
 def no_batches() -> InvalidExperimentException:
     return InvalidExperimentException("The training data loader yields no batch.")
 
@@ -92,10 +115,7 @@ class _PureOrder:
             return range(len(sampler))
         if isinstance(sampler, torch_data.DistributedSampler):
             sampler.set_epoch(epoch)
-        elif isinstance(sampler, _SEEDED_SAMPLERS):
-            sampler = copy.copy(sampler)
-            sampler.generator = torch.Generator().manual_seed(_rng.derive(self._seed, epoch))
-        return list(sampler)
+        return list(_seeded(sampler, _rng.derive(self._seed, epoch)))
 
 
 class _OpaqueOrder:
@@ -139,12 +159,15 @@ class _OpaqueOrder:
         for sampler in self._chain:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-        for indices in _rng.isolated_pass(self._chain[0], self._seed, first):
-            self._number += 1
-            if self._number > start:
-                yield indices
-        if self._number == first:
-            raise no_batches()
+        # A sampler that was loaded with the end of a pass first has that, empty, to finish.
+        for _ in range(2):
+            for indices in _rng.isolated_pass(self._chain[0], self._seed, first):
+                self._number += 1
+                if self._number > start:
+                    yield indices
+            if self._number > first:
+                return
+        raise no_batches()
 
 
 def has_state(thing: Any) -> bool:

@@ -36,6 +36,7 @@ class ParallelModel(DistributedDataParallel):
         # the sums then depends on where the attempt began, and from 4 ranks on so do the weights.
         super().__init__(module, find_unused_parameters=True)
         self._phase = phase
+        _use_up_the_flags_warning(next(module.parameters()).device)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._phase.is_validating:  # Ranks have unequal numbers of batches, so must not talk.
@@ -59,6 +60,19 @@ class ParallelModel(DistributedDataParallel):
             buffer.copy_(shared)
 
 
+def _use_up_the_flags_warning(device: torch.device) -> None:
+    """The first model with no unused parameter makes DDP advise turning the flag off, which users
+    cannot do. That comes once in a process, from C++, where no warnings filter reaches."""
+    stand_in = torch.nn.PReLU(device=device)  # Unlike most layers, it draws no random weights.
+    parallel = DistributedDataParallel(stand_in, find_unused_parameters=True)
+    with open(os.devnull, "wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            parallel(torch.zeros(1, device=device))
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     inner: torch.nn.Module = model.module if isinstance(model, ParallelModel) else model
     return inner
@@ -73,13 +87,13 @@ def device_of(ranks: core.DistributedContext) -> torch.device:
 
 
 @contextlib.contextmanager
-def launched_ranks() -> Iterator[core.DistributedContext | None]:
-    """Join the ranks that a launcher started; None if it started only this process."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield None
-        return
-    ranks = core.DistributedContext.from_torch_distributed()
-    if dist.is_initialized():
+def launched_ranks(
+    ranks: core.DistributedContext | None = None,
+) -> Iterator[core.DistributedContext | None]:
+    """Join these ranks, or else those that a launcher started; None if there are neither."""
+    if ranks is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        ranks = core.DistributedContext.from_torch_distributed()
+    if ranks is None or ranks.size == 1 or dist.is_initialized():
         yield ranks
         return
     dist.init_process_group("nccl" if device_of(ranks).type == "cuda" else "gloo")

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from undeterred import core
+from undeterred.pytorch._batches import map_leaves
 
 
 class Reducer(enum.Enum):
@@ -120,6 +122,8 @@ class WrappedReducers:
         if not chosen:
             return {}
         own = [wrapped.reducer.per_slot_reduce() for wrapped in chosen] if had_batches else None
+        if self._ranks.size > 1:  # A GPU's tensor would be unpickled onto its sender's GPU.
+            own = map_leaves(_off_the_gpu, own)
         contributions = [each for each in self._ranks.allgather(own) if each is not None]
         metrics = {}
         for wrapped, parts in zip(chosen, zip(*contributions, strict=True), strict=False):
@@ -127,6 +131,10 @@ class WrappedReducers:
                 continue
             metrics.update(_named(wrapped, wrapped.reducer.cross_slot_reduce(list(parts))))
         return metrics
+
+
+def _off_the_gpu(leaf: Any) -> Any:
+    return leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _named(wrapped: _Wrapped, result: Any) -> dict[str, Any]:

@@ -63,11 +63,11 @@ def isolated(seed: int) -> Iterator[None]:
 
 def isolated_pass(source: Iterable[Any], seed: int, first_number: int) -> Iterator[Any]:
     """An item's draws depend only on the seed and its number, so a pass can be replayed."""
-    items = None
+    # Apart from the first item, since a pass that resumes midway begins at another.
+    with isolated(derive(seed, "pass", first_number)):
+        items = iter(source)
     for number in itertools.count(first_number):
         with isolated(derive(seed, "item", number)):
-            if items is None:
-                items = iter(source)
             item = next(items, _END)
         if item is _END:
             return

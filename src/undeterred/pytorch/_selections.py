@@ -48,6 +48,7 @@ class LoaderView:
     """`roots` are the datasets that a loader's samples come from, once `ids` has been called."""
 
     def __init__(self, loader: Any) -> None:
+        self._loader = loader
         self._dataset = getattr(loader, "dataset", None)
         self._sampled = next(filter(Selection.holds_indices, _sampler_candidates(loader)), None)
         self.selections = [*filter(None, [self._sampled]), *_selections_in(self._dataset, set())]
@@ -65,6 +66,14 @@ class LoaderView:
         wanted = self._sampled.read() if self._sampled else np.arange(len(self.dataset))
         ids: list[int] = self._resolve(self.dataset, wanted).tolist()
         return ids
+
+    def remeasure(self) -> None:
+        """After selections have changed in length: PyTorch measures these things only once."""
+        _remeasure(self._dataset, set())
+        for s in sampler_chain(self._loader):
+            if type(s) is torch_data.DistributedSampler:
+                fresh = type(s)(s.dataset, s.num_replicas, s.rank, s.shuffle, s.seed, s.drop_last)
+                vars(s).update(vars(fresh))
 
     def _resolve(self, dataset: Any, wanted: _Indices) -> _Indices:
         if _is_subset(dataset):
@@ -103,18 +112,34 @@ def _sampler_candidates(loader: Any) -> Iterator[Selection]:
 
 
 def _is_subset(dataset: Any) -> bool:
-    return isinstance(dataset, torch_data.Subset) and Selection(dataset, "indices").holds_indices()
+    """A `Subset`, or a class of the user's own with the same two attributes."""
+    return (
+        isinstance(getattr(dataset, "dataset", None), Sized)
+        and Selection(dataset, "indices").holds_indices()
+        and isinstance(dataset, Sized)
+        and len(dataset.indices) == len(dataset)  # type: ignore[attr-defined]
+    )
 
 
 def _parts(dataset: Any) -> list[Any]:
     if isinstance(dataset, torch_data.ConcatDataset):
         return list(dataset.datasets)
-    if isinstance(dataset, torch_data.Subset):
+    if _is_subset(dataset):
         return [dataset.dataset]
     held = getattr(dataset, "__dict__", {}).values()
     return [
         part for part in held if isinstance(part, torch_data.Dataset) and isinstance(part, Sized)
     ]
+
+
+def _remeasure(dataset: Any, seen: set[int]) -> None:
+    if id(dataset) in seen:
+        return
+    seen.add(id(dataset))
+    for part in _parts(dataset):
+        _remeasure(part, seen)
+    if isinstance(dataset, torch_data.ConcatDataset):
+        dataset.cumulative_sizes = dataset.cumsum(dataset.datasets)
 
 
 def _selections_in(dataset: Any, seen: set[int]) -> Iterator[Selection]:

@@ -36,6 +36,8 @@ def settle(
         _require_same_data(name, split, drawn.get(name))
         changed |= _put_back(views[name], split.selections[own_shard])
     if changed:
+        for view in views.values():
+            view.remeasure()
         logger.warning(
             "This %s drew a different data split, so the %s was put back in its index lists. "
             "Values that the trial's __init__ derived from the split may be stale.",

@@ -64,10 +64,15 @@ def gradients(context: PyTorchTrialContext) -> dict[int, torch.Tensor]:
 
 def load_gradients(context: PyTorchTrialContext, saved: Mapping[int, torch.Tensor]) -> None:
     for index, parameter in enumerate(_parameters(context)):
-        grad = saved.get(index)
-        if grad is not None and not grad.is_sparse:
-            grad = torch.empty_like(parameter).copy_(grad)  # In the parameter's memory layout.
-        parameter.grad = None if grad is None else grad.to(parameter.device)
+        parameter.grad = None
+        if index not in saved:
+            continue
+        grad = saved[index].to(parameter.device)
+        if context.distributed.size > 1 and parameter.requires_grad:
+            # DDP averages only the gradients that it has seen a backward pass produce.
+            parameter.backward(torch.zeros_like(grad))
+        # A dense one takes the parameter's memory layout.
+        parameter.grad = grad if grad.is_sparse else torch.empty_like(parameter).copy_(grad)
 
 
 def mean_gradients(ranks: Sequence[Mapping[str, Any]]) -> dict[int, torch.Tensor]:
@@ -90,6 +95,7 @@ def write_load_data(folder: Path, context: PyTorchTrialContext, trial_class: typ
         "experiment_config": context._exp_conf,
         "hparams": context._hparams,
         "trial_cls_spec": f"{module}:{trial_class.__qualname__}",
+        "checkpoint_uuid": folder.name,
         "trial_id": context.get_trial_id(),
         "experiment_id": context.get_experiment_id(),
         "trial_seed": context.get_trial_seed(),
@@ -97,6 +103,13 @@ def write_load_data(folder: Path, context: PyTorchTrialContext, trial_class: typ
     if context._is_trainer:
         load_data["is_trainer"] = True
     (folder / LOAD_DATA_FILE).write_text(json.dumps(plain(load_data, fallback=repr), indent=2))
+
+
+def uuid_of(folder: Path) -> str:
+    """A checkpoint may have been downloaded into a folder of any name."""
+    path = folder / LOAD_DATA_FILE
+    described = json.loads(path.read_bytes()) if path.exists() else {}
+    return str(described.get("checkpoint_uuid", folder.name))
 
 
 def _parameters(context: PyTorchTrialContext) -> list[torch.nn.Parameter]:

@@ -16,12 +16,11 @@ from undeterred.pytorch._data import (
     DataLoader,
     TorchLoader,
     has_distributed_sampler,
-    index_sampler,
     is_indexed,
     sampler_chain,
 )
 from undeterred.pytorch._fetch import Placement, fetch
-from undeterred.pytorch._order import has_state, no_batches, order_of
+from undeterred.pytorch._order import has_state, no_batches, order_of, validation_order
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -222,14 +221,10 @@ def validation_batches(
     if not is_indexed(loader):
         own = share.take(_rng.isolated_pass(loader, seed, 0))
         return ((batch, None) for batch in placement.place(own, read_ahead=False))
-    sampler = index_sampler(loader)
-    if type(loader.sampler) is torch_data.DistributedSampler and loader.batch_size:
-        # It pads the shards to one length by repeating samples, which would count twice.
-        everything = range(len(loader.dataset))  # type: ignore[arg-type]
-        sampler = torch_data.BatchSampler(everything, loader.batch_size, loader.drop_last)
+    everything, was_unsharded = validation_order(loader, seed)
+    if was_unsharded:
         share = Share(ranks.rank, ranks.size)
-    with _rng.isolated(seed):
-        order = list(share.take(sampler))
+    order = list(share.take(everything))
     seeds = (_rng.derive(seed, "validation", n) for n in share.take(itertools.count()))
     batches = fetch(loader, order, seeds, placement) if order else iter(())
     sizes = (None if loader.batch_sampler is None else len(indices) for indices in order)

@@ -34,15 +34,15 @@ def init(
 ) -> Iterator[PyTorchTrialContext]:
     """Yield the context to build a trial with.
 
-    As an experiment's entrypoint, this seeds the generators, joins the launcher's ranks, and takes
-    the config from the experiment. A plain script is recorded as a new trial, and is not seeded.
+    It joins a launcher's ranks. As an experiment's entrypoint, it also seeds the generators and
+    takes the experiment's config. A plain script is recorded as a new trial, and is not seeded.
     """
     if aggregation_frequency < 1:
         raise ValueError(f"aggregation_frequency must be at least 1, not {aggregation_frequency}.")
     info = core.get_cluster_info()
     with contextlib.ExitStack() as stack:
+        distributed = stack.enter_context(launched_ranks(distributed))
         if info is not None:
-            distributed = distributed or stack.enter_context(launched_ranks())
             exp_conf = info.trial._config
             hparams = info.trial.hparams if hparams is None else hparams
             _rng.seed_host(info.trial.trial_seed)

@@ -1,5 +1,6 @@
 """One validation: each sample counts once, whatever the batch size or the number of ranks."""
 
+import contextlib
 import inspect
 import itertools
 import logging
@@ -52,8 +53,9 @@ class Validation:
         self._passes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
         self._warned_of_length = False
 
-    def run(self, batches: _Batches) -> dict[str, Any]:
-        """Every rank calls this. The chief's result is the one that counts."""
+    @contextlib.contextmanager
+    def mode(self) -> Iterator[None]:
+        """Hooks run inside it too, so that they may swap weights or run the model on one rank."""
         context = self._context
         context.reset_reducers()
         context._phase.is_validating = True
@@ -63,12 +65,14 @@ class Validation:
                     model.eval()
                     if isinstance(model, ParallelModel):
                         model.adopt_chiefs_buffers()
-                metrics, took_part = (
-                    self._batch_by_batch(batches) if self.by_batch else self._whole()
-                )
-                metrics |= context._reducers.reduce(for_training=False, had_batches=took_part)
+                yield
         finally:
             context._phase.is_validating = False
+
+    def run(self, batches: _Batches) -> dict[str, Any]:
+        """Every rank calls this. The chief's result is the one that counts."""
+        metrics, took_part = self._batch_by_batch(batches) if self.by_batch else self._whole()
+        metrics |= self._context._reducers.reduce(for_training=False, had_batches=took_part)
         return {name: on_host(value) for name, value in metrics.items()}
 
     def _whole(self) -> tuple[dict[str, Any], bool]:

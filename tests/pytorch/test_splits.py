@@ -1,0 +1,178 @@
+"""Splits are recorded with no help from the trial, and a restart cannot redraw them."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data as torch_data
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler
+from torch_support import Augmented, Classifier, fit, flat, samples, variant
+
+from undeterred import client
+from undeterred.errors import InvalidExperimentException
+from undeterred.pytorch import Epoch
+
+ROOT = samples(60)
+
+
+def entropy_split(dataset):
+    generator = torch.Generator()
+    generator.seed()
+    return torch_data.random_split(dataset, [0.75, 0.25], generator)
+
+
+def entropy_indices():
+    order = np.random.default_rng().permutation(len(ROOT))
+    return order[:45], order[45:]
+
+
+def uneven_indices():
+    """The sizes differ from one call to the next, as with a split by groups."""
+    SIZES.append(SIZES.pop(0))
+    order = np.random.default_rng().permutation(len(ROOT))
+    return order[: SIZES[0]], order[SIZES[0] :]
+
+
+SIZES = [40, 48]
+
+
+class OwnSubset(torch_data.Dataset):
+    def __init__(self, dataset, indices):
+        self.dataset, self.indices = dataset, indices
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __getitem__(self, index):
+        return self.dataset[self.indices[index]]
+
+
+def loaders(datasets):
+    return [DataLoader(dataset, 4, shuffle=True) for dataset in datasets]
+
+
+def halves(indices):
+    return ConcatDataset([Subset(ROOT, indices[:7]), Subset(ROOT, indices[7:])][::-1])
+
+
+SPLITS = {
+    "random_split": lambda: loaders(entropy_split(ROOT)),
+    "nested": lambda: loaders(entropy_split(entropy_split(ROOT)[0])),
+    "arrays": lambda: loaders(Subset(ROOT, part) for part in entropy_indices()),
+    "tensors": lambda: loaders(Subset(ROOT, torch.tensor(part)) for part in entropy_indices()),
+    "tuples": lambda: loaders(Subset(ROOT, tuple(part)) for part in entropy_indices()),
+    "wrapped": lambda: loaders(map(Augmented, entropy_split(ROOT))),
+    "of_a_wrapper": lambda: loaders(entropy_split(Augmented(ROOT))),
+    "own_subset": lambda: loaders(OwnSubset(ROOT, part) for part in entropy_indices()),
+    "joined": lambda: loaders(map(halves, entropy_indices())),
+    "of_a_join": lambda: loaders(entropy_split(ConcatDataset([list(ROOT)[:25], list(ROOT)[25:]]))),
+    "samplers": lambda: [
+        DataLoader(ROOT, 4, sampler=SubsetRandomSampler(part)) for part in entropy_indices()
+    ],
+    "index_lists": lambda: [DataLoader(ROOT, 4, sampler=p.tolist()) for p in entropy_indices()],
+    "uneven": lambda: loaders(Subset(ROOT, part) for part in uneven_indices()),
+    "uneven_joined": lambda: loaders(map(halves, uneven_indices())),
+    "uneven_distributed": lambda: [
+        DataLoader(part, 4, sampler=torch_data.DistributedSampler(part, 1, 0))
+        for part in (Subset(ROOT, indices) for indices in uneven_indices())
+    ],
+}
+
+
+def splitting(make_loaders):
+    class Splitting(Classifier):
+        def __init__(self, context):
+            super().__init__(context)
+            self.training, self.validation = make_loaders()
+
+        def build_training_data_loader(self):
+            return self.training
+
+        def build_validation_data_loader(self):
+            return self.validation
+
+    return Splitting
+
+
+def restarted(first, trial_class):
+    return fit(trial_class, Epoch(2), latest_checkpoint=first.checkpoints[len(first.losses)].uuid)
+
+
+@pytest.mark.parametrize("kind", SPLITS)
+def test_a_split_from_fresh_entropy_is_recorded_and_survives_a_restart(kind, caplog):
+    trial_class = splitting(SPLITS[kind])
+    first = fit(trial_class, Epoch(1))
+    recorded = first.record.splits()
+    assert "WARNING" not in caplog.text
+
+    second = restarted(first, trial_class)
+    assert second.record.splits() == recorded
+    for each in (first, second):
+        assert sorted(flat(each.trial.trained_on)) == sorted(recorded["train"])
+        assert sorted(flat(each.trial.validated_on)) == sorted(recorded["validation"])
+    assert not set(recorded["train"]) & set(recorded["validation"])
+    assert "may be stale" in caplog.text
+
+
+@pytest.mark.parametrize("convert", [np.ndarray.tolist, np.array, torch.tensor])
+def test_the_users_own_index_list_is_restored_in_place(convert):
+    held = []
+
+    def make_loaders():
+        held[:] = map(convert, entropy_indices())
+        return loaders(Subset(ROOT, part) for part in held)
+
+    first = fit(splitting(make_loaders), 1)
+    restarted(first, splitting(make_loaders))
+    assert [list(map(int, part)) for part in held] == list(first.record.splits().values())
+
+
+def test_a_downloaded_checkpoint_still_finds_its_split(tmp_path):
+    trial_class = splitting(SPLITS["random_split"])
+    first = fit(trial_class, 1)
+    folder = first.checkpoints[1].download(tmp_path / "renamed")
+    assert fit(trial_class, 2, latest_checkpoint=folder).record.splits() == first.record.splits()
+
+
+def test_a_split_that_comes_out_the_same_is_not_remarked_on(caplog):
+    fixed = splitting(lambda: loaders([Subset(ROOT, range(40)), Subset(ROOT, range(40, 60))]))
+    restarted(fit(fixed, 1), fixed)
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changed", "complaint"),
+    [
+        (lambda: loaders(entropy_split(samples(61))), "60 samples, but it now has 61"),
+        (SPLITS["nested"], "no longer selected"),
+        (lambda: loaders([ROOT, samples(8)]), "no longer selected"),
+    ],
+)
+def test_data_that_changed_under_a_split_is_an_error(changed, complaint):
+    first = fit(splitting(SPLITS["random_split"]), 1)
+    with pytest.raises(InvalidExperimentException, match=complaint):
+        restarted(first, splitting(changed))
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "warning"),
+    [
+        (Subset(ROOT, range(40)), Subset(ROOT, range(37, 60)), "3 of the 23 validation samples"),
+        (ROOT, Subset(ROOT, range(5)), "5 of the 5 validation samples"),
+        (ROOT, ROOT, "60 of the 60 validation samples"),
+        (Subset(ROOT, range(40)), Subset(samples(60, seed=1), range(20)), None),
+    ],
+)
+def test_overlap_within_one_dataset_is_reported(training, validation, warning, caplog):
+    fit(splitting(lambda: loaders([training, validation])), 1)
+    assert warning in caplog.text if warning else "WARNING" not in caplog.text
+
+
+def test_splits_are_recorded_before_the_first_batch():
+    failing = variant(splitting(SPLITS["random_split"]), train_batch=lambda self, **_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(failing, 1)
+    assert list(map(len, client.get_trial(1).splits().values())) == [45, 15]
+
+
+def test_separate_whole_datasets_are_no_split():
+    assert fit(Classifier, 1).record.splits() == {}
