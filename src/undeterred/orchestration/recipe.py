@@ -21,7 +21,9 @@ _ALWAYS_PRELOADED = ("undeterred.harness", "undeterred.store.store", *_tensorboa
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
-_SOURCE_THE_HOOK = f'set -e; run=("$@"); set --; source ./{STARTUP_HOOK}; exec "${{run[@]}}"'
+_SOURCE_THE_HOOK = (
+    f'set -e; _undeterred=("$@"); set --; source ./{STARTUP_HOOK}; exec "${{_undeterred[@]}}"'
+)
 
 
 class Recipe:
