@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import importlib.util
 import os
 import re
 import sys
@@ -72,5 +73,10 @@ def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _is_package(folder: Path) -> bool:
     """A folder with no `__init__.py` does not hide an installed package of its name."""
+    if not folder.name.isidentifier():
+        return False
+    if (folder / "__init__.py").exists():
+        return True
     imported = sys.modules.get(folder.name)
-    return (folder / "__init__.py").exists() or getattr(imported, "__file__", None) is None
+    rival = imported.__spec__ if imported else importlib.util.find_spec(folder.name)
+    return rival is None or rival.origin is None

@@ -24,7 +24,7 @@ def allowed(installed: list[str], setting: str | None) -> list[str]:
         return installed
     chosen = []
     for entry in map(str.strip, setting.split(",")):
-        if entry.isdigit():
+        if entry.isdecimal():
             matches = installed[int(entry) : int(entry) + 1]
         elif entry.startswith("MIG-"):
             matches = [entry]
@@ -32,6 +32,8 @@ def allowed(installed: list[str], setting: str | None) -> list[str]:
             matches = [uuid for uuid in installed if entry and uuid.startswith(entry)]
         if len(matches) != 1:
             break
+        if matches[0] in chosen:
+            return []  # CUDA does not start when a device is named twice.
         chosen += matches
     return chosen
 

@@ -2,7 +2,7 @@
 
 from undeterred.core._checkpoint import CheckpointContext, DownloadMode
 from undeterred.core._context import Context, ExperimentalCoreContext, init
-from undeterred.core._distributed import DistributedContext
+from undeterred.core._distributed import DistributedContext, DummyDistributedContext
 from undeterred.core._info import ClusterInfo, TrialInfo, get_cluster_info
 from undeterred.core._preempt import PreemptContext, PreemptMode
 from undeterred.core._profiler import ProfilerContext
@@ -16,6 +16,7 @@ __all__ = [
     "Context",
     "DistributedContext",
     "DownloadMode",
+    "DummyDistributedContext",
     "EarlyExitReason",
     "ExperimentalCoreContext",
     "PreemptContext",

@@ -13,6 +13,7 @@ from typing import Any
 
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
+from undeterred.errors import CheckpointNotFound
 from undeterred.store import files
 from undeterred.store.disk import writing_to
 from undeterred.store.link import Link
@@ -79,8 +80,9 @@ class CheckpointContext:
         selector: Selector | None = None,
     ) -> str:
         """Store a copy of a folder and return its UUID. A rank with no shard passes None."""
-        if ckpt_dir is None and not shard:
-            raise RuntimeError("ckpt_dir can be None only with shard=True.")
+        ranks = self._distributed if shard else DistributedContext.alone()
+        if all(ranks.allgather(ckpt_dir is None)):
+            raise RuntimeError("ckpt_dir can be None only with shard=True, and not on every rank.")
         source = Path(ckpt_dir or "")
         names = _selected(source, selector) if ckpt_dir is not None else []
         if shard:
@@ -124,8 +126,12 @@ class CheckpointContext:
         ranks.broadcast_local()
 
     def get_metadata(self, storage_id: str) -> dict[str, Any]:
-        path = self._link.checkpoint_folder(storage_id) / files.METADATA_FILE
-        return dict(json.loads(path.read_bytes()))
+        """With any changes made since it was saved, if this store lists the checkpoint."""
+        try:
+            return self._link.checkpoint(storage_id).metadata
+        except CheckpointNotFound:
+            path = self._link.checkpoint_folder(storage_id) / files.METADATA_FILE
+            return dict(json.loads(path.read_bytes()))
 
     def delete(self, storage_id: str) -> None:
         self._link.delete_checkpoint(storage_id)
@@ -140,6 +146,9 @@ class CheckpointContext:
     def _own_share(self, source: Path, names: list[str]) -> list[str]:
         """Of a file that several ranks hold, the lowest stores it, and all copies must agree."""
         listings = self._distributed.allgather(names)
+        everything = set().union(*listings)
+        if both := sorted(name for name in everything if f"{name}/" in everything):
+            raise RuntimeError(f"Ranks disagree on whether {both[0]!r} is a file or a folder.")
         rank = self._distributed.rank
         elsewhere = set().union(*listings[:rank], *listings[rank + 1 :])
         shared = [name for name in names if name in elsewhere and not name.endswith("/")]

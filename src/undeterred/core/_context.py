@@ -1,8 +1,10 @@
 """Open a process's connection to its trial, and close it with the right outcome."""
 
+import atexit
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -10,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from undeterred.core import _exiting
 from undeterred.core._checkpoint import CheckpointContext
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._endings import ending
@@ -19,7 +22,11 @@ from undeterred.core._profiler import ProfilerContext
 from undeterred.core._searcher import SearcherContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.core._train import TrainContext
-from undeterred.errors import InvalidExperimentException, StorageError
+from undeterred.errors import (
+    InvalidConfigurationException,
+    InvalidExperimentException,
+    StorageError,
+)
 from undeterred.store import locations, records, snapshot
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec, Link
@@ -44,7 +51,10 @@ class ExperimentalCoreContext:
 
 
 class Context:
-    """One process's view of its trial. Use it in a `with` block, which records how it ended."""
+    """One process's view of its trial. Use it in a `with` block, which records how it ended.
+
+    One that is left open is closed when the process exits.
+    """
 
     def __init__(
         self,
@@ -66,6 +76,7 @@ class Context:
         self.searcher = SearcherContext(link, distributed, self.train)
         self.profiler = ProfilerContext(link, distributed.rank)
         self.experimental = ExperimentalCoreContext(link)
+        atexit.register(self._close_at_exit)
 
     def alert(
         self, title: str | None = None, description: str | None = None, level: str = "info"
@@ -74,11 +85,15 @@ class Context:
         if level not in _ALERT_LEVELS:
             raise ValueError(f"level must be one of {', '.join(_ALERT_LEVELS)}, not {level!r}.")
         text = ": ".join(part for part in (title, description) if part)
-        self.run.log_text(f"{logging.getLevelName(_ALERT_LEVELS[level])}: Alert: {text}")
+        lines = f"{logging.getLevelName(_ALERT_LEVELS[level])}: Alert: {text}".splitlines()
+        self._link.append(records.LogLines(time.time(), self.distributed.rank, "stdout", lines))
 
-    def __enter__(self) -> "Context":
+    def start(self) -> None:
         if (self._link.spec.config.get("profiling") or {}).get("enabled"):
             self.profiler.on()
+
+    def __enter__(self) -> "Context":
+        self.start()
         return self
 
     def __exit__(
@@ -88,15 +103,26 @@ class Context:
         trace: TracebackType | None,
     ) -> None:
         if self._close(error) is records.Outcome.INVALID_HP:
+            if not self._link.spec.managed:  # A supervisor says so itself.
+                logger.warning("The script ends early. InvalidHP: %s", error)
             sys.exit(0)
 
-    def close(self) -> None:
-        self._close(None)
+    def close(
+        self,
+        exc_type: type[BaseException] | None = None,
+        exc_val: BaseException | None = None,
+        exc_tb: TracebackType | None = None,
+    ) -> None:
+        self._close(exc_val)
+
+    def _close_at_exit(self) -> None:
+        self._close(_exiting.cause())
 
     def _close(self, error: BaseException | None) -> records.Outcome | None:
         if self._closed or os.getpid() != self._pid:
             return None
         self._closed = True
+        atexit.unregister(self._close_at_exit)
         ended = ending(error, self.distributed.rank if self.distributed.size > 1 else None)
         try:
             self.profiler.off()
@@ -139,7 +165,7 @@ def open_context(
     storage = locations.for_checkpoints(checkpoint_storage) if checkpoint_storage else None
     spec = managed_spec()
     if spec and len(spec.slots) > 1 and distributed is None:
-        raise InvalidExperimentException(
+        raise InvalidConfigurationException(
             f"This trial has {len(spec.slots)} slots, so core.init needs a DistributedContext, "
             "such as distributed=DistributedContext.from_torch_distributed()."
         )
@@ -180,5 +206,5 @@ def _finish_script(spec: AttemptSpec, ended: records.Ended) -> None:
     from undeterred.store.store import Store
 
     store = Store(Home(Path(spec.home)))
-    scripts.finish(store, spec, ended.outcome, ended.error)
+    scripts.finish(store, spec, ended.outcome)
     store.database.disconnect()

@@ -1,5 +1,6 @@
 """A rank's place among its trial's processes, and collectives that need no framework."""
 
+import hashlib
 import importlib
 import json
 import os
@@ -15,6 +16,13 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.store.home import Home
 
 _DEFAULT_PORT = 12360
+_MAX_SOCKET_PATH_BYTES = 100
+
+
+class NotLaunched(InvalidExperimentException, KeyError):
+    """Scripts catch `KeyError` to tell that no launcher started them."""
+
+    __str__ = Exception.__str__  # KeyError's puts the message in quotes.
 
 
 class DistributedContext:
@@ -55,9 +63,11 @@ class DistributedContext:
         if cross_size > 1:
             self._neighbours = Star(local_rank, local_size, _socket_path(f"{port}-{cross_rank}"))
 
-    @classmethod
-    def alone(cls) -> "DistributedContext":
-        return cls(rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1)
+    @staticmethod
+    def alone() -> "DistributedContext":
+        return DistributedContext(
+            rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1
+        )
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
@@ -74,7 +84,7 @@ class DistributedContext:
                 chief_ip=_chief_ip(chief_ip),
             )
         except KeyError as missing:
-            raise InvalidExperimentException(
+            raise NotLaunched(
                 f"The variable {missing} is not set. Start the script through torchrun or "
                 "`python3 -m determined.launch.torch_distributed`."
             ) from None
@@ -145,18 +155,26 @@ class DistributedContext:
         self._neighbours.close()
 
 
+# Determined's name for a context of one rank.
+DummyDistributedContext = DistributedContext.alone
+
+
 def _chief_ip(given: str | None) -> str | None:
     return given or os.environ.get("DET_CHIEF_IP") or os.environ.get("MASTER_ADDR")
 
 
 def _socket_path(name: str) -> Path:
     """Trials do not collide, as each has its own TMPDIR; torchrun jobs differ by their port."""
-    folder = Path(tempfile.gettempdir(), f"ranks-{os.getuid()}")
+    private = f"ranks-{os.getuid()}"
+    path = Path(tempfile.gettempdir(), private, f"{os.environ.get('MASTER_PORT', '')}-{name}")
+    if len(bytes(path)) > _MAX_SOCKET_PATH_BYTES:
+        path = Path("/tmp", private, hashlib.sha256(bytes(path)).hexdigest()[:32])
+    folder = path.parent
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise InvalidExperimentException(f"{folder} must be a folder that only you can open.")
-    return folder / f"{os.environ.get('MASTER_PORT', '')}-{name}"
+    return path
 
 
 def _rank_secret() -> bytes:

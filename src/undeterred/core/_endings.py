@@ -12,9 +12,9 @@ from undeterred.store.records import Ended, Outcome
 
 _PACKAGE = f"{Path(__file__).parent.parent}/"
 _STANDARD_LIBRARY = ("<frozen ", f"{Path(traceback.__file__).parent}/")
-# How gloo and NCCL say that the other end has gone.
-_LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|remote process exited|gloo.*Broken pipe"
+# How gloo, NCCL and our own collectives say that the other end has gone.
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|remote process exited|gloo.*Broken pipe|RankLost: "
 )
 
 
@@ -45,7 +45,7 @@ def _ending(error: BaseException | None) -> Ended:
 
 def _follows_from_a_lost_rank(error: BaseException) -> bool:
     """Such an error is dated after all others, so that it is never taken for the cause."""
-    is_lost_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    is_lost_peer = isinstance(error, RuntimeError) and bool(LOST_PEER.search(str(error)))
     return is_lost_peer or isinstance(error, RankLost)
 
 

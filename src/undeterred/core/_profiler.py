@@ -49,7 +49,10 @@ class ProfilerContext:
             if not stopping:
                 samples.append(machine.sample())
             if samples and (stopping or len(samples) == samples_per_report):
-                means = {name: statistics.fmean(s[name] for s in samples) for name in samples[0]}
+                means = {
+                    name: statistics.fmean(s[name] for s in samples if name in s)
+                    for name in set().union(*samples)  # A busy GPU may not answer every time.
+                }
                 step = round(time.monotonic() - started)
                 try:
                     self._link.append(records.Scalars(records.SYSTEM, step, time.time(), means))

@@ -1,8 +1,11 @@
 """A group of processes, each connected to the first, that exchange Python objects."""
 
 import contextlib
+import logging
+import os
 import pickle
 import socket
+import struct
 import time
 from collections.abc import Iterator
 from multiprocessing import AuthenticationError
@@ -12,7 +15,10 @@ from typing import Any
 
 from undeterred.errors import InvalidExperimentException, RankLost
 
+logger = logging.getLogger("undeterred.core")
+
 _MEETING_SECONDS = 1800
+_HANDSHAKE_SECONDS = 30
 
 # A Unix socket in a private folder, or a TCP address with the secret that guards it.
 Address = Path | tuple[str, int, bytes]
@@ -26,7 +32,10 @@ class Star:
         self._peers: list[Connection] = []
         if size > 1:
             assert address is not None
-            self._peers = _accept(address, size) if self._is_hub else [_join(address, rank)]
+            self._peers = _accept(address, size) if self._is_hub else [_join(address, rank, size)]
+            # No member goes on while the hub still listens, or one that formed a second group at
+            # this address could reach the old listener.
+            self.broadcast(None)
 
     def gather(self, value: Any) -> list[Any] | None:
         if self._is_hub:
@@ -71,28 +80,45 @@ def _noticing_loss() -> Iterator[None]:
 
 
 def _accept(address: Address, size: int) -> list[Connection]:
-    if isinstance(address, Path):
-        address.unlink(missing_ok=True)
-        listener = socket.create_server(str(address), family=socket.AF_UNIX, backlog=size)
-    else:
-        listener = socket.create_server(address[:2], backlog=size)
-    listener.settimeout(_MEETING_SECONDS)
     peers: dict[int, Connection] = {}
-    with listener:
+    with _listening(address, size) as listener, contextlib.ExitStack() as on_failure:
         while len(peers) < size - 1:
             try:
                 stream = listener.accept()[0]
             except TimeoutError:
                 raise RankLost(f"Only {len(peers) + 1} of {size} ranks started.") from None
-            with contextlib.suppress(AuthenticationError, EOFError, OSError):
+            try:
                 peer = _authenticated(stream, address, is_hub=True)
-                peers[int(peer.recv_bytes())] = peer
-    if isinstance(address, Path):
-        address.unlink()
+                rank, its_size = peer.recv()
+            except (AuthenticationError, EOFError, OSError):
+                logger.warning("A connection was turned away: it is not from one of the ranks.")
+                continue
+            on_failure.enter_context(peer)
+            if rank in peers or its_size != size:
+                raise InvalidExperimentException(
+                    f"A process joined as rank {rank} of {its_size}, where the chief of {size} "
+                    f"ranks already has {[0, *sorted(peers)]}. Give each rank its own number, and "
+                    "each job on a machine its own port_offset."
+                )
+            peers[rank] = peer
+        on_failure.pop_all()
     return [peers[rank] for rank in sorted(peers)]
 
 
-def _join(address: Address, rank: int) -> Connection:
+@contextlib.contextmanager
+def _listening(address: Address, size: int) -> Iterator[socket.socket]:
+    with contextlib.ExitStack() as stack:
+        if isinstance(address, Path):
+            address.unlink(missing_ok=True)
+            listener = socket.create_server(str(address), family=socket.AF_UNIX, backlog=size)
+            stack.callback(address.unlink, missing_ok=True)
+        else:
+            listener = socket.create_server(address[:2], backlog=size)
+        listener.settimeout(_MEETING_SECONDS)
+        yield stack.enter_context(listener)
+
+
+def _join(address: Address, rank: int, size: int) -> Connection:
     deadline = time.monotonic() + _MEETING_SECONDS
     while True:
         stream = socket.socket(socket.AF_UNIX if isinstance(address, Path) else socket.AF_INET)
@@ -105,23 +131,33 @@ def _join(address: Address, rank: int) -> Connection:
                 raise RankLost("The chief did not start.") from None
             time.sleep(0.01)
     try:
-        hub = _authenticated(stream, address, is_hub=False)
+        with _noticing_loss():
+            hub = _authenticated(stream, address, is_hub=False)
+            hub.send((rank, size))
     except AuthenticationError:
         raise InvalidExperimentException(
             "The chief holds another secret. Give every rank the same UNDETERRED_RANK_SECRET."
         ) from None
-    hub.send_bytes(str(rank).encode())
     return hub
 
 
 def _authenticated(stream: socket.socket, address: Address, *, is_hub: bool) -> Connection:
     """Unpickling runs code, so over TCP each side first proves that it knows the secret."""
-    stream.setblocking(True)
-    if isinstance(address, Path):
-        return Connection(stream.detach())
-    stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection = Connection(stream.detach())
-    steps = [deliver_challenge, answer_challenge]
-    for step in steps if is_hub else reversed(steps):
-        step(connection, address[2])
-    return connection
+    with stream:
+        stream.setblocking(True)
+        connection = Connection(os.dup(stream.fileno()))
+        if isinstance(address, Path):
+            return connection
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Or one caller that says nothing would keep every rank out.
+        _limit_reads(stream, _HANDSHAKE_SECONDS if is_hub else 0)
+        steps = [deliver_challenge, answer_challenge]
+        for step in steps if is_hub else reversed(steps):
+            step(connection, address[2])
+        _limit_reads(stream, 0)
+        return connection
+
+
+def _limit_reads(stream: socket.socket, seconds: int) -> None:
+    """Zero is no limit. `settimeout` would not do, as a `Connection` reads the bare descriptor."""
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))

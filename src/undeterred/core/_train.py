@@ -34,7 +34,8 @@ class TrainContext:
         self._tensorboard = tensorboard
         self._reported: dict[tuple[str, int], dict[str, Any]] = {}
         self._unstorable: set[str] = set()
-        self._last_step = 0
+        # How far training has got, for results that come without a step of their own.
+        self._last_step = link.spec.steps_completed
 
     def report_training_metrics(
         self,
@@ -110,7 +111,9 @@ class TrainContext:
             del values[name]
         batches = None if batch_metrics is None else [self._storable(b) for b in batch_metrics]
         self._link.append(records.Report(group, step, time.time(), values, batches, columns or {}))
-        self._last_step = step
+        self._link.awaits_verdict |= group == records.VALIDATION
+        if group in (records.TRAINING, records.VALIDATION):
+            self._last_step = step
         self._reported[group, step] = earlier | values
         if len(self._reported) > _REMEMBERED_REPORTS:
             del self._reported[next(iter(self._reported))]

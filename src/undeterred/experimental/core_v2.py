@@ -3,11 +3,9 @@
 After `init` it has `train`, `checkpoint`, `distributed`, `preempt`, `searcher` and `info`.
 """
 
-import atexit
 import dataclasses
 import logging
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ from undeterred import core
 from undeterred.core import DistributedContext as DistributedContext
 from undeterred.core import PreemptMode as PreemptMode
 from undeterred.core import TensorboardMode as TensorboardMode
+from undeterred.core import _exiting
 from undeterred.core._context import begin_script, open_context
 from undeterred.store.link import AttemptSpec
 
@@ -62,6 +61,9 @@ def init_context(
     if settings and core.get_cluster_info() is not None:
         logger.info("The experiment's own config applies, and not the one given to core_v2.")
         settings = {}
+    for key in ("workspace", "project"):
+        if key in settings:
+            logger.warning("%s is only recorded: experiments are not grouped.", key)
     hparams = settings.pop("hparams", {})
     ids = {key: settings.pop(key, None) for key in ("external_experiment_id", "external_trial_id")}
     if ids["external_trial_id"] is not None and ids["external_experiment_id"] is None:
@@ -74,7 +76,9 @@ def init_context(
         return begin_script({**settings, "hyperparameters": hparams}, hparams, **names)
 
     storage = checkpoint_storage or settings.get("checkpoint_storage")
-    context = open_context(begin, distributed, storage, preempt_mode, tensorboard_mode)
+    # Unlike `core.init`, this does not insist on ranks where a trial has several slots.
+    ranks = distributed or DistributedContext.alone()
+    context = open_context(begin, ranks, storage, preempt_mode, tensorboard_mode)
     context.info = core.ClusterInfo(context._link.spec)
     return context
 
@@ -84,11 +88,14 @@ def init(**arguments: Any) -> None:
     global _context
     close()
     _context = init_context(**arguments).__enter__()
-    atexit.register(_close_at_exit)
+    _exiting.watch_sys_exit()
 
 
 def close() -> None:
-    _close(None)
+    global _context
+    context, _context = _context, None
+    if context is not None:
+        context.close()
 
 
 def url_reverse_webui_exp_view() -> str:
@@ -106,16 +113,3 @@ def _open() -> core.Context:
     if _context is None:
         raise AttributeError("Call core_v2.init() first.")
     return _context
-
-
-def _close_at_exit() -> None:
-    """The interpreter keeps an uncaught exception in `sys.last_value`; a prompt keeps any."""
-    _close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-
-
-def _close(error: BaseException | None) -> None:
-    global _context
-    context, _context = _context, None
-    atexit.unregister(_close_at_exit)
-    if context is not None:
-        context._close(error)

@@ -1,7 +1,10 @@
 """Turn the values that users hand over into ones that can be stored."""
 
+import datetime
+import enum
 import operator
 import os
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +24,12 @@ def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
         return plain(listed, fallback)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, enum.Enum):
+        return value.value if isinstance(value, int | float | str) else value.name
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, uuid.UUID):
+        return str(value)
     for kind in (float, int, str):
         if isinstance(value, kind):
             return kind(value)
