@@ -14,14 +14,17 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from undeterred.cli import _output
+from undeterred.cli import _output, _summary
+from undeterred.harness._plan import COUNTS
 from undeterred.orchestration.observer import Observer
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.store import Store
+from undeterred.store.supervision import Supervision
 
 _QUIET_SECONDS = 15
 _WAITING_LINES = 10_000
-_COUNTS = ("batches", "epochs", "records")
+_RUNNING_SHOWN = 16
+_LEADERS_SHOWN = 5
 
 
 @contextlib.contextmanager
@@ -46,6 +49,8 @@ class _Display(Observer):
         self._warnings_shown: set[str] = set()
         self._validations_shown: dict[int, Any] = {}
         self._last_progress = time.monotonic()
+        self._was_waiting = False
+        self._log = Supervision(store, experiment.id)
 
     def notice(self, text: str) -> None:
         self._lines.append(text)
@@ -59,12 +64,16 @@ class _Display(Observer):
             elif line.startswith("WARNING: [") and self._is_new(line.partition("] ")[2]):
                 self._lines.append(f"Trial {trial_id}: {line}")
 
-    def refresh(self) -> None:
+    def refresh(self, waiting_for: Sequence[int]) -> None:
+        if waiting_for and not self._was_waiting:
+            self._lines.append(f"Waiting for slots held by experiment {_output.cell(waiting_for)}.")
+        self._was_waiting = bool(waiting_for)
         running = self._store.catalog.trials(self._experiment.id, [State.RUNNING])
         if not self._is_search:
             self._note_validations(running)
         if self._live is None and time.monotonic() - self._last_progress > _QUIET_SECONDS:
             self._last_progress = time.monotonic()
+            self._lines.extend([self._tally()] if self._is_search else [])
             self._lines.extend(
                 f"Trial {trial.id}: {trial.progress:.0%}, step {trial.steps_completed}  "
                 + _brief(trial.latest_training)
@@ -107,22 +116,31 @@ class _Display(Observer):
         table = Table(box=None, pad_edge=False)
         for header in ("Trial", "State", "Progress", "", "Step", f"Best {metric}", "Training"):
             table.add_column(Text(header), no_wrap=True)
-        for trial in trials:
+        shown = {trial.id: trial for trial in trials[:_RUNNING_SHOWN]}
+        for trial_id in self._log.leaders(_LEADERS_SHOWN) if self._is_search else ():
+            shown.setdefault(trial_id, self._store.catalog.trial(trial_id))
+        for trial in shown.values():
             table.add_row(
                 str(trial.id),
-                Text(_output.cell(trial.status or trial.state.value.lower())),
+                Text(_summary.state_of(trial)),
                 ProgressBar(total=1, completed=trial.progress, width=16),
                 f"{trial.progress:.0%}",
                 str(trial.steps_completed),
                 _output.cell(trial.best_validation),
                 Text(_brief(trial.latest_training, most=2)),
             )
-        return Group(table)
+        return Group(table, Text(self._tally())) if self._is_search else table
+
+    def _tally(self) -> str:
+        counts = self._log.count_trials()
+        parts = (f"{counts[state]} {state.value.lower()}" for state in State if state in counts)
+        total = max(self._experiment.planned_trials, sum(counts.values()))
+        return f"Of {total} trials: {', '.join(parts)}"
 
 
 def _brief(metrics: Mapping[str, Any] | None, first: str | None = None, most: int = 3) -> str:
     numbers = {k: v for k, v in (metrics or {}).items() if isinstance(v, float | int)}
-    names = sorted((name for name in numbers if name not in _COUNTS), key=lambda n: n != first)
+    names = sorted((name for name in numbers if name not in COUNTS), key=lambda n: n != first)
     return _output.cell({name: numbers[name] for name in names[:most]})
 
 

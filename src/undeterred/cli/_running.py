@@ -43,7 +43,7 @@ def run(
     store = Store()
     experiment_id = submit(store, loaded, code or config.parent, slots=slots, warn=_output.warn)
     print(f"Created experiment {experiment_id}", flush=True)
-    _supervise(store, experiment_id, detach)
+    _go_on(store, experiment_id, detach)
 
 
 def resume(
@@ -60,7 +60,7 @@ def resume(
     if store.catalog.experiment(experiment_id).state is State.COMPLETED:
         _summary.print_results(store, experiment_id)
     else:
-        _supervise(store, experiment_id, detach)
+        _go_on(store, experiment_id, detach)
 
 
 def check(
@@ -90,15 +90,29 @@ def check(
     _summary.print_plan(loaded.config)
 
 
-def _supervise(store: "Store", experiment_id: int, detach: bool) -> None:
+def preview_search(config: ConfigFile) -> None:
+    """Show how many trials a search would run, and for how long."""
+    from undeterred.cli import _summary
+    from undeterred.config import load_config
+
+    _summary.print_plan(load_config(config).config)
+
+
+def _go_on(store: "Store", experiment_id: int, detach: bool) -> None:
+    from undeterred.orchestration import control
+
+    if detach:
+        control.activate(store, experiment_id)
+    else:
+        control.wait_for_pause(store, experiment_id)
+        supervise_in_foreground(store, experiment_id)
+
+
+def supervise_in_foreground(store: "Store", experiment_id: int) -> None:
     from undeterred.cli import _live, _summary
-    from undeterred.orchestration import submit
     from undeterred.orchestration.supervisor import supervise
     from undeterred.store.rows import State
 
-    if detach:
-        submit.detach(store, experiment_id)
-        return
     try:
         with _live.display(store, experiment_id) as observer:
             state = supervise(store, experiment_id, observer)

@@ -1,18 +1,21 @@
 """What an experiment would do, and what it came to."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from undeterred import client
+from undeterred import client, search
 from undeterred.cli import _output
 from undeterred.config import ExperimentConfig
 from undeterred.errors import NotFoundException
-from undeterred.store.rows import State, TrialRow
+from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.store import Store
+
+_RANKED_SHOWN = 20
 
 
 def print_plan(config: ExperimentConfig) -> None:
-    resolved = config.resolved()
+    resolved, preview = config.resolved(), search.preview(config)
     searcher = resolved["searcher"]
     direction = "lowest" if config.searcher.smaller_is_better else "highest"
     _output.print_fields(
@@ -23,8 +26,12 @@ def print_plan(config: ExperimentConfig) -> None:
             "Validation": _period(resolved["min_validation_period"]),
             "Checkpoints": _period(resolved["min_checkpoint_period"]),
             "Slots a trial": config.resources.slots_per_trial,
+            "Trials": "as the searcher decides" if preview.trials is None else preview.trials,
         }
     )
+    if preview.rows:
+        print()
+        _output.print_table(["Trials", f"End at ({preview.unit})"], preview.rows)
 
 
 def print_results(store: Store, experiment_id: int) -> None:
@@ -36,6 +43,8 @@ def print_results(store: Store, experiment_id: int) -> None:
         print(
             f"\nTrial {trial.id} failed:\n{_output.printable(error)}", file=sys.stderr, flush=True
         )
+    if experiment.error:
+        print(f"\n{_output.printable(experiment.error)}", file=sys.stderr, flush=True)
     print()
     if experiment.state is State.PAUSED:
         print(
@@ -44,8 +53,53 @@ def print_results(store: Store, experiment_id: int) -> None:
         return
     ending = {State.COMPLETED: "completed", State.CANCELED: "was canceled", State.ERROR: "failed"}
     _output.print_heading(f"Experiment {experiment_id} {ending[experiment.state]}.")
-    for trial in trials:
+    ranked = _best_first(trials, experiment.smaller_is_better)
+    if len(ranked) > 1:
+        _print_ranking(experiment, ranked)
+    for trial in ranked[:1]:
         _print_trial(store, trial)
+
+
+def state_of(trial: TrialRow) -> str:
+    is_stopped = trial.state is State.COMPLETED and trial.stop_step is not None
+    state = "stopped" if is_stopped and trial.progress < 1 else trial.state.value.lower()
+    return _output.cell(f"{state}: {trial.status}" if trial.status else state)
+
+
+def _best_first(trials: list[TrialRow], smaller_is_better: bool) -> list[TrialRow]:
+    sign = 1 if smaller_is_better else -1
+    return sorted(
+        trials, key=lambda t: (t.best_validation is None, sign * (t.best_validation or 0))
+    )
+
+
+def _print_ranking(experiment: ExperimentRow, ranked: list[TrialRow]) -> None:
+    hparams = [dict(_flattened(trial.hparams)) for trial in ranked]
+    searched = [
+        name for name, first in hparams[0].items() if any(h.get(name) != first for h in hparams)
+    ]
+    rows = (
+        [
+            trial.id,
+            state_of(trial),
+            trial.steps_completed,
+            trial.best_validation,
+            *map(own.get, searched),
+        ]
+        for trial, own in zip(ranked[:_RANKED_SHOWN], hparams, strict=False)
+    )
+    _output.print_table(["Trial", "State", "Steps", f"Best {experiment.metric}", *searched], rows)
+    if len(ranked) > _RANKED_SHOWN:
+        print(f"All {len(ranked)} trials: undeterred experiment list-trials {experiment.id}")
+    print()
+
+
+def _flattened(hparams: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in hparams.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _print_trial(store: Store, trial: TrialRow) -> None:

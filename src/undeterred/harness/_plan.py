@@ -2,11 +2,13 @@
 
 import bisect
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
 
+# What the loop itself counts, and so can report as a searcher's time_metric.
+COUNTS = ("batches", "epochs", "records")
 _POLICIES = ("best", "all", "none")
 
 
@@ -91,6 +93,8 @@ class Plan:
     checkpoint_policy: str = "best"
     initial_validation: bool = False
     validation_batches: int | None = None
+    # Further points to validate at, where a searcher judges the trial.
+    milestones: TrainUnit | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_length", "validation_period", "checkpoint_period", "reporting_period"):
@@ -102,7 +106,9 @@ class Plan:
             raise ValueError(f"checkpoint_policy must be one of {', '.join(_POLICIES)}.")
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], hparams: Mapping[str, Any]) -> "Plan":
+    def from_config(
+        cls, config: Mapping[str, Any], hparams: Mapping[str, Any], milestones: Sequence[int] = ()
+    ) -> "Plan":
         """The plan of a class entrypoint, from its resolved config."""
         return cls(
             max_length=configured_length(config, hparams),
@@ -111,7 +117,11 @@ class Plan:
             reporting_period=Batch(config["scheduling_unit"]),
             checkpoint_policy=config["checkpoint_policy"],
             initial_validation=config["perform_initial_validation"],
+            milestones=_points(config["searcher"].get("time_metric"), milestones, hparams),
         )
+
+    def for_one_batch(self) -> "Plan":
+        return replace(self, max_length=Batch(1), validation_batches=1)
 
     def last_step(self, epoch_length: int | None) -> int:
         assert not isinstance(self.max_length.value, Container)
@@ -119,7 +129,10 @@ class Plan:
 
 
 def configured_length(config: Mapping[str, Any], hparams: Mapping[str, Any]) -> TrainUnit:
-    length = config["searcher"].get("max_length")
+    searcher = config["searcher"]
+    length = searcher.get("max_length")
+    if length is None and searcher.get("time_metric") in COUNTS:
+        length = {searcher["time_metric"]: searcher["max_time"]}
     unit = _unit(length, hparams) if isinstance(length, Mapping) else None
     if unit is None:
         raise InvalidExperimentException(
@@ -136,6 +149,16 @@ def _unit(length: Mapping[str, int], hparams: Mapping[str, Any]) -> TrainUnit | 
     if unit == "records":
         return Batch(max(count // batch_size_in(hparams), 1))
     return Epoch(count) if unit == "epochs" else Batch(count)
+
+
+def _points(
+    unit: str | None, counts: Sequence[int], hparams: Mapping[str, Any]
+) -> TrainUnit | None:
+    if not counts or unit not in COUNTS:
+        return None
+    if unit == "records":
+        return Batch([-(-count // batch_size_in(hparams)) for count in counts])
+    return Epoch(counts) if unit == "epochs" else Batch(counts)
 
 
 def batch_size_in(hparams: Mapping[str, Any]) -> int:

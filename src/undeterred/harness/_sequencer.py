@@ -80,7 +80,8 @@ class Sequencer:
         yield self._workload(_Kind.TERMINATE), [], _Answer(_Kind.TERMINATE)
 
     def _fit(self) -> _Orders[None]:
-        self._agree_on_stopping(Skipped())
+        if not self._core._link.spec.test_mode:  # That asks scripts to stop as soon as they can.
+            self._agree_on_stopping(Skipped())
         if self._preempted:
             return
         # An attempt may have been paused between a report and the validation that was due.
@@ -94,7 +95,7 @@ class Sequencer:
 
     def _train_segment(self) -> _Orders[None]:
         controller, index = self._trainer.controller, self._position.segments
-        end = self._validations.next_after(self._step, self._last_step)
+        end = min(due.next_after(self._step, self._last_step) for due in self._validations)
         loop = self._trainer.loop = self._loop_until(end)
         with self._phase("train", controller.train_dataloader, loop, index):
             self._fire("on_train_start", controller.model, controller.train_dataloader, loop, index)
@@ -129,7 +130,9 @@ class Sequencer:
         if self._step == 0:
             is_due = self._plan.initial_validation
         else:
-            is_due = self._step in self._validations or self._step >= self._last_step
+            is_due = self._step >= self._last_step or any(
+                self._step in due for due in self._validations
+            )
         if not is_due or self._position.last_val == self._step or self._is_stopping:
             return
         if (yield from self._validate()):
@@ -221,6 +224,9 @@ class Sequencer:
 
     def _with_counts(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         counts = {"batches": self._step, "epochs": self._position.epochs_trained}
+        spec = self._core._link.spec
+        if (spec.config.get("searcher") or {}).get("time_metric") == "records":
+            counts["records"] = self._step * batch_size_in(spec.hparams)
         return {**metrics, **{name: n for name, n in counts.items() if name not in metrics}}
 
     @contextlib.contextmanager
@@ -243,7 +249,10 @@ class Sequencer:
         self._epoch_length = self._trainer.controller.epoch_length = length
         self._last_step = self._plan.last_step(length)
         self._reports = Cadence(self._plan.reporting_period, length, self._last_step)
-        self._validations = Cadence(self._plan.validation_period, length, self._last_step)
+        self._validations = [
+            Cadence(unit, length, self._last_step)
+            for unit in (self._plan.validation_period, self._plan.milestones)
+        ]
         self._checkpoints = Cadence(self._plan.checkpoint_period, length, self._last_step)
 
     def _loop_until(self, end: int) -> _loops.TrainingLoop:

@@ -47,6 +47,7 @@ class Trainer:
     def _carry_out(self, plan: Plan, latest_checkpoint: str | None) -> None:
         controller_class = self.trial.trial_controller_class
         link = self.context._core._link
+        plan = plan.for_one_batch() if link.spec.test_mode else plan
         load_path = link.checkpoint_folder(latest_checkpoint) if latest_checkpoint else None
         position = self._starting_position(controller_class, load_path)
         self.checkpoint_uuid = load_path.name if load_path else None
@@ -86,7 +87,7 @@ class Trainer:
             self._tell("Starting from the state in checkpoint %s, at step 0.", load_path.name)
             return fresh
         # A trial killed between its last checkpoint and its exit has still asked to stop.
-        saved.stop_requested &= spec.managed
+        saved.stop_requested &= spec.managed and not spec.is_continued
         self._tell(
             "Resuming at step %d, from checkpoint %s.", saved.batches_trained, load_path.name
         )
@@ -105,7 +106,7 @@ def run_trial_class(trial_class: Any, spec: AttemptSpec) -> None:
             f"The entrypoint {spec.config['entrypoint']} is not a trial class, such as a "
             "subclass of PyTorchTrial."
         )
-    plan = Plan.from_config(spec.config, spec.hparams)
+    plan = Plan.from_config(spec.config, spec.hparams, spec.milestones)
     with controller_class._process_group() as ranks, core.Context(spec, ranks) as core_context:
         controller_class.pre_execute_hook(_environment(spec, None), hvd_config())
         info = core.ClusterInfo(spec).trial

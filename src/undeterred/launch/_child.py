@@ -11,19 +11,18 @@ import signal
 import sys
 import tempfile
 import threading
-import traceback
+import types
 from pathlib import Path
 from typing import NoReturn
 
 from undeterred.launch._protocol import Start
-
 
 _BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def become(request: Start) -> NoReturn:
     os.chdir(request.cwd)
-    if not request.warm or _shadows_an_import(request):
+    if not request.warm or _needs_a_new_interpreter(request.argv[1:]):
         _execute(request)
     os.environ.clear()
     os.environ.update(request.environment)
@@ -47,9 +46,11 @@ def _search_folder(arguments: list[str]) -> Path:
     return Path.cwd() if arguments[0] == "-m" else Path(arguments[0]).resolve().parent
 
 
-def _shadows_an_import(request: Start) -> bool:
+def _needs_a_new_interpreter(arguments: list[str]) -> bool:
     """A user's `profile.py` must win over a module of that name that the server has loaded."""
-    folder = _search_folder(request.argv[1:])
+    if arguments[0] != "-m" and not Path(arguments[0]).is_file():
+        return True  # For Python's own message.
+    folder = _search_folder(arguments)
     own = [path.stem for path in folder.glob("*.py")]
     own += [path.parent.name for path in folder.glob("*/__init__.py")]
     return any(name in sys.modules for name in own if name != "__main__")
@@ -74,16 +75,27 @@ def _run_python(arguments: list[str]) -> int:
             runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
         else:
             sys.argv = arguments
-            runpy.run_path(arguments[0], run_name="__main__")
+            _run_script(Path(arguments[0]).absolute())
     except SystemExit as exit_:
         if exit_.code is None or isinstance(exit_.code, int):
             return exit_.code or 0
         print(exit_.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        traceback.print_exception(error)
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+            frames = frames.tb_next
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0
+
+
+def _run_script(path: Path) -> None:
+    """Unlike under `runpy`, the script stays `__main__` for its threads and exit handlers."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(main))
 
 
 def _shut_down() -> None:

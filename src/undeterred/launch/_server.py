@@ -46,7 +46,7 @@ class _Server:
                         return request  # type: ignore[no-any-return]
         for pid, start in self._children.items():
             _kill(pid)
-            _kill_strays(start)
+            strays.kill_descendants(start.environment[SPEC_VARIABLE])
         return None
 
     def _fork(self, request: Start, fds: list[int]) -> int:
@@ -80,19 +80,16 @@ class _Server:
                 return
             if start := self._children.pop(pid, None):
                 strays.signal_group(pid)  # Such as its loader workers.
-                if all(other.job != start.job for other in self._children.values()):
-                    _kill_strays(start)
+                # A command may start a launcher. Looking is too slow to do after every trial.
+                is_last = all(other.job != start.job for other in self._children.values())
+                if is_last and not start.warm:
+                    strays.kill_descendants(start.environment[SPEC_VARIABLE])
                 self._channel.send(Exited(start.job, start.rank, os.waitstatus_to_exitcode(status)))
 
 
 def _kill(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)  # It may not have made its group yet.
     strays.signal_group(pid)
-
-
-def _kill_strays(start: Start) -> None:
-    if not start.warm:
-        strays.kill_descendants(start.environment[SPEC_VARIABLE])
 
 
 def main(argv: list[str]) -> None:

@@ -46,6 +46,8 @@ class Entrypoint:
     command: Sequence[str] = ()
     launcher: str | None = None
     ignored_options: Sequence[str] = ()
+    # `script.py ...` or `-m module ...`, where the command is only Python running that.
+    python_arguments: Sequence[str] = ()
 
     @classmethod
     def parse(cls, written: str | Sequence[str]) -> "Entrypoint":
@@ -61,7 +63,19 @@ class Entrypoint:
                 if arguments.trial_class:
                     return cls(arguments.trial_class, (), launcher[1], arguments.options)
                 return cls(command=command, launcher=launcher[1])
+            case [python, *rest] if _PYTHON.fullmatch(python) and "." not in python:
+                return cls(command=command, python_arguments=_script_or_module(rest))
         return cls(command=command)
+
+
+def _script_or_module(arguments: list[str]) -> list[str]:
+    """None of them if the interpreter has other options, or starts a launcher of its own."""
+    match arguments[1:] if arguments[:1] == ["-u"] else arguments:
+        case ["-m", module, *_] as rest if not re.search("launch|distributed", module):
+            return rest
+        case [script, *_] as rest if script.endswith(".py") and not script.startswith("-"):
+            return rest
+    return []
 
 
 def _plain_words(written: str | Sequence[str]) -> list[str]:

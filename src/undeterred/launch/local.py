@@ -58,15 +58,15 @@ class LocalExecutor:
 
     def __init__(self, environment: Mapping[str, str], preload: Sequence[str]) -> None:
         # Not in the store: sockets go there, and the path of one is limited to about 100 bytes.
-        self._scratch = Path(tempfile.mkdtemp(prefix="undeterred-"))
+        self.scratch = Path(tempfile.mkdtemp(prefix="undeterred-"))
         self._jobs: dict[int, Job] = {}
         self._numbers = itertools.count(1)
         ours, theirs = socket.socketpair()
-        arguments = [str(theirs.fileno()), str(self._scratch), *preload]
+        arguments = [str(theirs.fileno()), str(self.scratch), *preload]
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-m", "undeterred.launch._server", *arguments],
-                cwd=self._scratch,
+                cwd=self.scratch,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -77,7 +77,7 @@ class LocalExecutor:
 
     def start(self, launch: Launch) -> Job:
         number, size = next(self._numbers), len(launch.environments)
-        scratch = self._scratch / str(number)
+        scratch = self.scratch / str(number)
         scratch.mkdir(parents=True)
         pipes: dict[int, tuple[int | None, str]] = {}
         for rank, variables in enumerate(launch.environments):
@@ -120,7 +120,7 @@ class LocalExecutor:
             for process in filter(Process.runs_here, job.processes):
                 strays.signal_group(process.pid)
             job.reader.finish()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _take(self, message: Started | Exited) -> Job | None:
         job = self._jobs[message.job]

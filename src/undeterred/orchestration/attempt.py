@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +15,9 @@ from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.recipe import Recipe
 from undeterred.store.disk import writing_to
 from undeterred.store.journal import Journal
-from undeterred.store.link import AttemptSpec
 from undeterred.store.liveness import Process
-from undeterred.store.records import LogLines, Outcome
-from undeterred.store.rows import ExperimentRow, TrialRow
+from undeterred.store.records import LogLines, Outcome, Status
+from undeterred.store.rows import TrialRow
 from undeterred.store.store import Store
 
 
@@ -27,12 +27,6 @@ class Ending:
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Allotment:
-    slots: list[int]
-    gpu_uuids: list[str]
-
-
 class RunningAttempt:
     def __init__(
         self,
@@ -40,16 +34,16 @@ class RunningAttempt:
         executor: LocalExecutor,
         recipe: Recipe,
         observer: Observer,
-        experiment: ExperimentRow,
         trial: TrialRow,
-        allotment: Allotment,
+        slots: Sequence[str],
     ) -> None:
         self._store = store
         self._executor = executor
         self._recipe = recipe
         self._observer = observer
         self.trial = trial
-        self.allotment = allotment
+        self.slots = slots
+        self.has_overstayed = self.forbids_restarts = False
         self._kill_at = math.inf
         self._last_words = exits.LastWords()
         self.storage_error: StorageError | None = None
@@ -57,24 +51,7 @@ class RunningAttempt:
         _end_survivors(store, trial.id)
         self.row = store.attempts.start(trial.id, threads=recipe.threads)
         self._journal = Journal(store.home.journals, self.row.uuid)
-        self._spec = AttemptSpec(
-            home=str(store.home.root),
-            experiment_id=experiment.id,
-            trial_id=trial.id,
-            uuid=self.row.uuid,
-            number=self.row.number,
-            managed=True,
-            seed=trial.seed,
-            hparams=trial.hparams,
-            config=experiment.config,
-            snapshot=experiment.snapshot,
-            storage=experiment.storage,
-            latest_checkpoint=self.row.checkpoint_uuid,
-            steps_completed=self.row.resumed_step or 0,
-            slots=allotment.slots,
-            gpu_uuids=allotment.gpu_uuids,
-            threads=trial.threads or recipe.threads,
-        )
+        self._spec = recipe.spec(trial, self.row, slots)
         launch = Launch(
             argv=recipe.argv,
             cwd=recipe.working_folder(trial.id),
@@ -86,19 +63,18 @@ class RunningAttempt:
         self.job = executor.start(launch)
 
     def preempt(self, timeout: float) -> None:
-        """Ask the trial to checkpoint and exit, and kill it if it has not within the timeout."""
+        """Ask the trial to checkpoint and exit. A call after the timeout kills it."""
         if self._kill_at == math.inf:
             self._kill_at = time.monotonic() + timeout
             with writing_to(self._spec.folder):
                 self._spec.preemption_flag.touch()
+        elif time.monotonic() > self._kill_at and not self.job.was_killed:
+            self._log("WARNING: The trial is killed, as it did not stop within preemption_timeout.")
+            self.has_overstayed = True
+            self.kill()
 
     def kill(self) -> None:
         self._executor.kill(self.job)
-
-    def enforce_timeout(self) -> None:
-        if time.monotonic() > self._kill_at and not self.job.was_killed:
-            self._log("WARNING: The trial is killed, as it did not stop within preemption_timeout.")
-            self.kill()
 
     def judge(self) -> Ending:
         """Call this once its job has ended."""
@@ -121,19 +97,25 @@ class RunningAttempt:
         return ending
 
     def _log(self, text: str) -> None:
-        self._journal.append(LogLines(time.time(), None, "stderr", text.splitlines()))
+        self._keep(None, "stderr", text.splitlines())
+
+    def _keep(self, rank: int | None, stream: str, lines: list[str]) -> None:
+        self._journal.append(LogLines(time.time(), rank, stream, lines))
+        for policy in self._recipe.log_policies:
+            if policy.pattern and any(re.search(policy.pattern, line) for line in lines):
+                self.forbids_restarts |= policy.action == "cancel_retries"
+                self._journal.append(Status(policy.name or f"log matched {policy.pattern}"))
 
     def _take_output(self, source: tuple[int | None, str], lines: Sequence[str]) -> None:
         own_rank, stream = source
-        is_parallel = len(self.allotment.slots) > 1
+        is_parallel = len(self.slots) > 1
         for tag, group in itertools.groupby(map(untagged, lines), key=lambda line: line[0]):
             rank = own_rank if tag is None else tag
             texts = [text for _, text in group]
             self._last_words.keep(own_rank, stream, texts)
             self._observer.output(self.trial.id, rank if is_parallel else None, texts)
             try:
-                stored_rank = 0 if rank is None and not is_parallel else rank
-                self._journal.append(LogLines(time.time(), stored_rank, stream, texts))
+                self._keep(0 if rank is None and not is_parallel else rank, stream, texts)
             except StorageError as error:
                 self.storage_error = error
 

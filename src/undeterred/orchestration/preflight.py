@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from undeterred.config import Length, LoadedConfig, SingleSearcher
+from undeterred import search
+from undeterred.config import Length, LoadedConfig
 from undeterred.errors import InvalidExperimentException
+from undeterred.harness._plan import COUNTS
 from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.orchestration.machine import Machine
@@ -15,14 +17,6 @@ STARTUP_HOOK = "startup-hook.sh"
 
 # Keys that are valid but that nothing acts on, and what happens instead.
 _NOT_CARRIED_OUT = {
-    "workspace": "experiments are not grouped",
-    "project": "experiments are not grouped",
-    "resources.weight": "experiments do not queue for slots",
-    "resources.priority": "experiments do not queue for slots",
-    "log_policies": "logs are not watched",
-    "checkpoint_storage.save_experiment_best": "every checkpoint is kept",
-    "checkpoint_storage.save_trial_best": "every checkpoint is kept",
-    "checkpoint_storage.save_trial_latest": "every checkpoint is kept",
     "retention_policy.log_retention_days": "logs are kept with their trial",
     "integrations": "no webhook or other service is called",
     "profiling.begin_on_batch": "the whole trial is profiled",
@@ -87,12 +81,13 @@ def _is_written(loaded: LoadedConfig, key: str) -> bool:
 
 
 def _searcher(loaded: LoadedConfig) -> Iterator[_Finding]:
-    searcher = loaded.config.searcher
-    if not isinstance(searcher, SingleSearcher):
-        yield _refusal("searcher.name", f"the {searcher.name} searcher cannot run; use single")
-    for key in ("source_trial_id", "source_checkpoint_uuid"):
-        if getattr(searcher, key) is not None:
-            yield _refusal(f"searcher.{key}", f"searcher.{key} is not supported")
+    try:
+        for text in search.preview(loaded.config).warnings:
+            yield _warning("searcher", text)
+    except InvalidExperimentException as error:
+        yield _refusal("searcher", str(error))
+    if any(policy.action == "exclude_node" for policy in loaded.config.log_policies):
+        yield _warning("log_policies", "exclude_node is ignored: there is only this machine")
 
 
 def _storage(loaded: LoadedConfig) -> Iterator[_Finding]:
@@ -142,7 +137,9 @@ def _entrypoint(loaded: LoadedConfig, code: Path | None) -> Iterator[_Finding]:
         yield _warning(key, horovod.NOTICE)
     if entrypoint.ignored_options:
         yield _warning(key, f"the launcher ignores {' '.join(entrypoint.ignored_options)}")
-    if not isinstance(config.searcher.max_length, Length):
+    length = config.searcher.max_length
+    counts_time = getattr(config.searcher, "time_metric", None) in COUNTS
+    if not isinstance(length, Length) and not (length is None and counts_time):
         yield _refusal(
             "searcher.max_length",
             "a trial class needs searcher.max_length with a unit, such as {batches: 1000} or "

@@ -16,40 +16,63 @@ from undeterred.store import snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
+from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
 
 _ALWAYS_PRELOADED = ("undeterred.harness", "undeterred.store.store", *_tensorboard.MODULES)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
-_SOURCE_THE_HOOK = (
-    f'set -e; _undeterred=("$@"); set --; source ./{STARTUP_HOOK}; exec "${{_undeterred[@]}}"'
+# Code that sets one of these before its imports needs those imports still to come.
+_SETS_IMPORT_TIME_VARIABLE = re.compile(
+    rb"(environ|putenv).{0,20}[\"'](OMP|KMP|MKL|OPENBLAS|NPY|ATEN|TORCH|PYTORCH)[A-Z]*_"
 )
+_SOURCE_THE_HOOK = f'set -e; run=("$@"); set --; source ./{STARTUP_HOOK}; exec "${{run[@]}}"'
 
 
 class Recipe:
+    """`is_warm` says whether trials are forked from a server that has imported `preload`."""
+
     def __init__(
-        self, home: Home, config: ExperimentConfig, code: str, machine: Machine, threads: int
+        self,
+        home: Home,
+        experiment: ExperimentRow,
+        config: ExperimentConfig,
+        machine: Machine,
+        threads: int,
+        rungs: Sequence[int],
     ) -> None:
         assert config.entrypoint is not None
+        assert experiment.snapshot is not None
         self._home = home
-        self._code = code
+        self._experiment = experiment
+        self._code = experiment.snapshot
         self._machine = machine
         self._entrypoint = Entrypoint.parse(config.entrypoint)
-        on_gpus = bool(machine.gpus and config.resources.slots_per_trial)
-        configured = config.environment.variables("cuda" if on_gpus else "cpu")
+        self.runs_a_class = self._entrypoint.trial_class is not None
+        self.log_policies = config.log_policies
+        self.verdict_socket: str | None = None
+        # ASHA's older form validated at the rungs unasked, and with no period nothing else would.
+        is_older_form = "time_metric" not in experiment.written_config["searcher"]
+        self._milestones = (
+            [*rungs] if is_older_form or not config.min_validation_period.value else []
+        )
+
+        self._on_gpus = bool(machine.gpus and config.resources.slots_per_trial)
+        configured = config.environment.variables("cuda" if self._on_gpus else "cpu")
         self.environment = environment.for_experiment(home.root, configured)
+        if "TMPDIR" not in configured:  # The executor gives each attempt its own.
+            self.environment.pop("TMPDIR", None)
         asked = self.environment.setdefault("OMP_NUM_THREADS", str(threads))
         self.threads = int(asked) if asked.isdecimal() else threads
 
-        sources = dict(snapshot.read(home, code, lambda n: n.endswith(".py") or n == STARTUP_HOOK))
+        sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
         self._has_hook = STARTUP_HOOK in sources
-        self.runs_a_class = self._entrypoint.trial_class is not None
-        # Forking is unsafe on macOS. A relative PYTHONPATH has to be read in the trial's folder.
         self.is_warm = (
-            self.runs_a_class
-            and sys.platform == "linux"
+            (self.runs_a_class or bool(self._entrypoint.python_arguments))
+            and sys.platform == "linux"  # Forking is unsafe on macOS.
             and not self._has_hook
-            and "PYTHONPATH" not in configured
+            and "PYTHONPATH" not in configured  # It may be relative to the trial's folder.
+            and not any(map(_SETS_IMPORT_TIME_VARIABLE.search, sources.values()))
         )
         uses_torch = any(map(_USES_TORCH.search, sources.values()))
         preload = (*_ALWAYS_PRELOADED, *(_PRELOADED_FOR_TORCH if uses_torch else ()))
@@ -63,14 +86,40 @@ class Recipe:
             command = [sys.executable, "-m", launcher, "--trial", trial_class]
         elif trial_class:
             command = [sys.executable, "-m", "undeterred.launch._trial", trial_class]
-        return (
-            ["bash", "-c", _SOURCE_THE_HOOK, STARTUP_HOOK, *command] if self._has_hook else command
+        elif self.is_warm:
+            command = [sys.executable, *self._entrypoint.python_arguments]
+        if self._has_hook:
+            return ["bash", "-c", _SOURCE_THE_HOOK, STARTUP_HOOK, *command]
+        return command
+
+    def spec(self, trial: TrialRow, attempt: AttemptRow, slots: Sequence[str]) -> AttemptSpec:
+        experiment, checkpoint = self._experiment, attempt.checkpoint_uuid
+        return AttemptSpec(
+            home=str(self._home.root),
+            experiment_id=experiment.id,
+            trial_id=trial.id,
+            uuid=attempt.uuid,
+            number=attempt.number,
+            managed=True,
+            seed=trial.seed,
+            hparams=trial.hparams,
+            config=experiment.config,
+            snapshot=experiment.snapshot,
+            storage=experiment.storage,
+            latest_checkpoint=checkpoint or experiment.source_checkpoint,
+            steps_completed=attempt.resumed_step or 0,
+            slots=list(range(len(slots))),
+            gpu_uuids=list(slots) if self._on_gpus else [],
+            threads=trial.threads or self.threads,
+            verdict_socket=self.verdict_socket,
+            milestones=self._milestones,
+            is_continued=checkpoint is not None and checkpoint == trial.continued_from,
+            test_mode=experiment.test_mode,
         )
 
     def environments(self, spec: AttemptSpec) -> list[dict[str, str]]:
         """One for each process to start."""
         variables = {**self.environment, **environment.for_attempt(spec, spec.save())}
-        variables.pop("TMPDIR", None)  # The executor gives each attempt its own.
         variables["OMP_NUM_THREADS"] = str(spec.threads)
         if self._machine.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu_uuids)

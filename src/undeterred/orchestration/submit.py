@@ -1,20 +1,19 @@
-"""Turn a config and a code folder into an experiment, and set a supervisor going on it."""
+"""Turn a config and a code folder into an experiment."""
 
 import secrets
-import subprocess
-import sys
 import tempfile
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from undeterred.config import LoadedConfig, masked
-from undeterred.launch import environment
+from undeterred import search
+from undeterred.config import ExperimentConfig, LoadedConfig, masked
+from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration import preflight
 from undeterred.orchestration.machine import Machine
-from undeterred.store import locations, snapshot
+from undeterred.store import files, locations, snapshot
 from undeterred.store.disk import writing_to
-from undeterred.store.liveness import Process
+from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
 
 _NAMES_SHOWN = 5
@@ -23,66 +22,104 @@ _NAMES_SHOWN = 5
 def submit(
     store: Store,
     loaded: LoadedConfig,
-    code: Path,
+    code: Path | None,
     *,
+    includes: Sequence[Path] = (),
     slots: int | None = None,
+    project_id: int | None = None,
+    test_mode: bool = False,
     warn: Callable[[str], None],
 ) -> int:
     """Add a paused experiment and return its id. Nothing is added if it could not run."""
-    findings = preflight.inspect(loaded, code, slots, Machine.detect())
-    for warning in findings.warnings:
-        warn(warning)
-    findings.raise_refusals()
+    require_runnable(loaded, code, slots, warn)
+    defaults = {
+        "name": code.resolve().name if code else "experiment",
+        "reproducibility": {"experiment_seed": secrets.randbits(31)},
+    }
+    columns = settings(loaded, defaults)
+    config = columns.pop("config")
+    if test_mode:
+        config = _for_one_batch(config)
+    if project_id is not None:
+        columns["project_id"] = project_id
+    source = _source_checkpoint(store, loaded.config)
+    storage = writable_storage(store, config)
 
-    config = masked(loaded.config.resolved())
-    config["name"] = config["name"] or code.resolve().name
-    if config["reproducibility"]["experiment_seed"] is None:
-        config["reproducibility"]["experiment_seed"] = secrets.randbits(31)
-    location = locations.for_checkpoints(config["checkpoint_storage"])
-    _require_writable(store.home.locate(location))
-
-    listing = snapshot.list_code(code)
+    listing = snapshot.list_code(code, includes)
     for reason in sorted(set(listing.left_out.values())):
         names = [name for name, why in listing.left_out.items() if why == reason]
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         warn(f"Left out of the code, as {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
     return store.catalog.create_experiment(
         config,
-        written_config=masked(loaded.written),
         snapshot=snapshot.save(store.home, listing),
-        storage=location,
+        storage=storage,
         slots=slots,
+        source_checkpoint=source,
+        planned_trials=1 if test_mode else search.preview(loaded.config).trials or 1,
+        test_mode=test_mode,
+        archived=test_mode,
+        **columns,
     )
 
 
-def detach(store: Store, experiment_id: int) -> None:
-    """Start a supervisor that outlives this process. On return the experiment shows as running."""
-    store.refresh()
-    folder = store.home.experiment(experiment_id)
-    store.catalog.experiment(experiment_id)
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        log = (folder / "supervisor.log").open("ab")
-    with log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "undeterred.orchestration", str(experiment_id)],
-            cwd=folder,
-            env={**environment.inherited(), "UNDETERRED_HOME": str(store.home.root)},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    threading.Thread(target=process.wait, daemon=True).start()
-    try:
-        store.catalog.claim(experiment_id, Process.of(process.pid))
-    except BaseException:
-        process.kill()
-        raise
+def require_runnable(
+    loaded: LoadedConfig, code: Path | None, slots: int | None, warn: Callable[[str], None]
+) -> None:
+    findings = preflight.inspect(loaded, code, slots, Machine.detect())
+    for warning in findings.warnings:
+        warn(warning)
+    findings.raise_refusals()
 
 
-def _require_writable(folder: Path) -> None:
-    """So that a wrong path shows now, and not at the first checkpoint."""
+def settings(loaded: LoadedConfig, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The config as it is stored. `defaults` has the name and the seed, should it lack them."""
+    config = masked(loaded.config.resolved())
+    config["name"] = config["name"] or defaults["name"]
+    if config["reproducibility"]["experiment_seed"] is None:
+        config["reproducibility"] = dict(defaults["reproducibility"])
+    return {"config": config, "written_config": masked(loaded.written)}
+
+
+def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
+    """Try the folder out, so that a wrong path shows now and not at the first checkpoint."""
+    location = locations.for_checkpoints(config["checkpoint_storage"])
+    folder = store.home.locate(location)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+    return location
+
+
+def _source_checkpoint(store: Store, config: ExperimentConfig) -> str | None:
+    trial_id, uuid = config.searcher.source_trial_id, config.searcher.source_checkpoint_uuid
+    if trial_id is None and uuid is None:
+        return None
+    store.refresh()
+    if uuid is not None:
+        source = store.checkpoints.get(uuid)
+        if trial_id not in (None, source.trial_id):
+            raise CheckpointNotFound(f"Checkpoint {uuid} is not trial {trial_id}'s.")
+    elif saved := store.checkpoints.of_trial(store.catalog.trial(trial_id or 0).id):
+        source = saved[-1]
+    else:
+        raise CheckpointNotFound(f"Trial {trial_id} has no checkpoint to start from.")
+    if source.state is not CheckpointState.COMPLETED:
+        raise CheckpointNotFound(f"Checkpoint {source.uuid} has been deleted, in whole or in part.")
+    files.require_present(store.home.locate(source.location), source.files)
+    return source.uuid
+
+
+def _for_one_batch(config: Mapping[str, Any]) -> dict[str, Any]:
+    """One trial that trains, validates and checkpoints once, and keeps no checkpoint."""
+    kept = {key: config["searcher"][key] for key in ("metric", "smaller_is_better")}
+    length = config["searcher"]["max_length"]
+    shortest = 1 if isinstance(length, int) else {"batches": 1}
+    counts = dict.fromkeys(("save_experiment_best", "save_trial_best", "save_trial_latest"), 0)
+    changes = {
+        "name": f"[test mode] {config['name']}",
+        "searcher": {"name": "single", **kept, "max_length": shortest},
+        "checkpoint_storage": {**config["checkpoint_storage"], **counts},
+        "max_restarts": 0,
+    }
+    return ExperimentConfig.model_validate({**config, **changes}).resolved()

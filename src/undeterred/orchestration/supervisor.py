@@ -1,165 +1,250 @@
-"""Run one experiment: start its trials, restart those that fail, and pause on request."""
+"""Run one experiment: start the searcher's trials as slots allow, and do as the user asks."""
 
+import collections
 import contextlib
 import signal
 import time
 from collections.abc import Iterator
 
-from undeterred import search
 from undeterred.config import ExperimentConfig
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.launch.local import Job, LocalExecutor
-from undeterred.orchestration.attempt import Allotment, Ending, RunningAttempt
+from undeterred.orchestration.attempt import Ending, RunningAttempt
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.recipe import Recipe
+from undeterred.orchestration.search_driver import SearchDriver, SearcherFailed
+from undeterred.orchestration.slots import SlotQueue
+from undeterred.orchestration.verdicts import Verdicts
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
-from undeterred.store.rows import State, TrialRow
+from undeterred.store.rows import Request, State, TrialRow
 from undeterred.store.store import Store
+from undeterred.store.supervision import Supervision
 
 _TICK_SECONDS = 0.1
-_INGEST_SECONDS = 0.5
+_REFRESH_SECONDS = 0.5
 _DEFAULT_PREEMPTION_SECONDS = 3600
+_UNFINISHED = [state for state in State if not state.is_final]
 
 
 def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
     """Run an experiment until it ends or is paused. SIGINT, SIGTERM and SIGHUP pause it."""
     store.refresh()
-    store.catalog.claim(experiment_id, Process.current())
-    try:
-        supervisor = _Supervisor(store, experiment_id, observer)
-        with contextlib.closing(supervisor), _pausing_on_signals(supervisor):
-            state = supervisor.run()
-    except BaseException:
-        # On a full disk this fails too, and falls to whoever opens the store next.
-        with contextlib.suppress(StorageError):
-            store.attempts.release(experiment_id, State.PAUSED)
-        raise
-    store.attempts.release(experiment_id, state)
-    return state
+    with _counting_interrupts() as interrupts:
+        store.catalog.claim(experiment_id, Process.current())
+        try:
+            with contextlib.ExitStack() as stack:
+                state = _Supervisor(store, experiment_id, observer, interrupts, stack).run()
+        except SearcherFailed as error:
+            Supervision(store, experiment_id).record_error(f"The searcher failed:\n{error}")
+            state = State.ERROR
+        except BaseException:
+            # On a full disk this fails too, and falls to whoever opens the store next.
+            with contextlib.suppress(StorageError):
+                store.attempts.release(experiment_id, State.PAUSED)
+            raise
+        store.retention.apply(experiment_id)
+        return store.attempts.release(experiment_id, state)
 
 
 class _Supervisor:
-    def __init__(self, store: Store, experiment_id: int, observer: Observer) -> None:
+    def __init__(
+        self,
+        store: Store,
+        experiment_id: int,
+        observer: Observer,
+        interrupts: list[int],
+        stack: contextlib.ExitStack,
+    ) -> None:
         self._store = store
         self._observer = observer
+        self._interrupts = interrupts
+        self._log = Supervision(store, experiment_id)
+        self._machine = machine = Machine.detect()
         self._experiment = experiment = store.catalog.experiment(experiment_id)
         self._config = config = ExperimentConfig.model_validate(experiment.config)
-        self._machine = machine = Machine.detect()
-        ranks = config.resources.slots_per_trial
-        if machine.gpus and ranks > len(machine.gpus):
-            raise UndeterredError(f"A trial needs {ranks} GPUs, but {machine.slots} are visible.")
-        sharers = len(machine.gpus) or max(ranks, 1)
-        cores = (
-            machine.cores if machine.gpus else min(machine.cores, experiment.slots or machine.cores)
-        )
-        assert experiment.snapshot is not None
-        self._recipe = Recipe(
-            store.home, config, experiment.snapshot, machine, max(cores // sharers, 1)
-        )
+        terms = machine.terms(config, experiment.slots)
+        if terms.slots_per_trial > terms.most:
+            raise UndeterredError(
+                f"A trial needs {terms.slots_per_trial} slots, but only {terms.most} can be had."
+            )
+        self._driver = SearchDriver(store, experiment, config, stack)
+        search = self._driver.search
+        self._most_running = search.max_concurrent
+        if not terms.slots_per_trial and experiment.slots:
+            self._most_running = min(self._most_running, experiment.slots)
+        threads = machine.threads(terms, min(self._most_running, search.planned_trials or 2**31))
+        self._recipe = Recipe(store.home, experiment, config, machine, threads, search.milestones)
+
+        # The slots are given back last, once nothing runs on them.
+        self._slots = SlotQueue(store.home.slots, experiment_id, terms)
+        stack.callback(self._slots.close)
         self._executor = LocalExecutor(self._recipe.environment, self._recipe.preload)
+        stack.callback(self._executor.close)
+        self._verdicts = Verdicts(self._executor.scratch / "verdicts")
+        stack.callback(self._verdicts.close)
+        if search.stops_trials:
+            self._recipe.verdict_socket = self._verdicts.path
+
+        self._queue = collections.deque(
+            t.id for t in store.catalog.trials(experiment_id, _UNFINISHED)
+        )
         self._running: dict[Job, RunningAttempt] = {}
-        self._is_pausing = False
-        self.interrupts = 0
+        self._doomed: set[int] = set()
+        self._revision = -1
+        self._request: Request | None = None
+        self._refreshed = 0.0
 
     def run(self) -> State:
-        self._create_trial()
-        ingested = 0.0
+        ended: list[Job] = []
         while True:
-            self._obey()
-            if not self._is_pausing and not self._running:
-                for trial in self._store.catalog.trials(self._experiment.id, [State.QUEUED]):
-                    self._start(trial)
-            if not self._running:
+            with self._verdicts.holding_the_waiting() as is_awaited:
+                self._read_requests()
+                for job in ended:
+                    self._settle(self._running.pop(job))
+                is_due = time.monotonic() - self._refreshed > _REFRESH_SECONDS
+                if is_awaited or is_due:
+                    self._store.inbox.ingest()
+                if self._request not in (Request.CANCEL, Request.KILL):
+                    self._queue += self._driver.advance()
+                for attempt in self._running.values():
+                    self._steer(attempt)
+            self._start_what_fits()
+            if not self._running and (self._request or not self._queue):
                 return self._final_state()
-            for job in self._executor.wait(_TICK_SECONDS):
-                attempt = self._running.pop(job)
-                self._settle(attempt, attempt.judge())
-            if time.monotonic() - ingested > _INGEST_SECONDS:
-                self._store.inbox.ingest()
-                self._observer.refresh()
-                ingested = time.monotonic()
+            if is_due:
+                self._refresh()
+            ended = self._executor.wait(_TICK_SECONDS, also=[self._verdicts.fileno()])
 
-    def close(self) -> None:
-        self._executor.close()
+    def _read_requests(self) -> None:
+        if self._log.revision() != self._revision:
+            self._experiment = experiment = self._store.catalog.experiment(self._experiment.id)
+            self._revision = experiment.revision
+            self._config = ExperimentConfig.model_validate(experiment.config)
+            self._slots.set_terms(self._machine.terms(self._config, experiment.slots))
+            self._request = experiment.request or self._request
+            unfinished = self._store.catalog.trials(experiment.id, _UNFINISHED)
+            self._doomed = {trial.id for trial in unfinished if trial.kill_requested}
+            for trial in unfinished:
+                if trial.kill_requested and trial.id in self._queue:
+                    self._end_unstarted(trial, State.CANCELED)
+        if self._interrupts and self._request is None:
+            self._request = Request.PAUSE
+            if self._running:
+                self._observer.notice(
+                    "Pausing at the next checkpoint. Press Ctrl-C again not to wait."
+                )
 
-    def _create_trial(self) -> None:
-        if not self._experiment.trial_count:
-            seed = self._config.reproducibility.experiment_seed or 0
-            hparams = search.sample(self._config.hyperparameters, seed, 0)
-            self._store.catalog.add_trial(
-                self._experiment.id, 0, hparams, search.trial_seed(seed, 0)
+    def _steer(self, attempt: RunningAttempt) -> None:
+        if attempt.storage_error:
+            raise attempt.storage_error
+        is_impatient = self._request is Request.KILL or len(self._interrupts) > 1
+        if is_impatient or attempt.trial.id in self._doomed:
+            attempt.kill()
+        elif self._request or self._driver.has_stopped(attempt.trial):
+            timeout = self._config.preemption_timeout
+            attempt.preempt(_DEFAULT_PREEMPTION_SECONDS if timeout is None else timeout)
+
+    def _start_what_fits(self) -> None:
+        while self._queue and not self._request and len(self._running) < self._most_running:
+            if (slots := self._slots.try_to_take()) is None:
+                return
+            trial = self._store.catalog.trial(self._queue[0])
+            if self._is_finished_already(trial):
+                self._slots.give_back(slots)
+                self._end_unstarted(trial, State.COMPLETED)
+                self._queue += self._driver.advance()
+                continue
+            self._queue.popleft()
+            attempt = RunningAttempt(
+                self._store, self._executor, self._recipe, self._observer, trial, slots
             )
+            self._driver.note_start(trial, attempt.row.resumed_step or 0)
+            self._running[attempt.job] = attempt
+        self._slots.stop_waiting()
 
-    def _start(self, trial: TrialRow) -> None:
-        count = self._config.resources.slots_per_trial
-        allotment = Allotment(list(range(count)), self._machine.gpus[:count])
-        attempt = RunningAttempt(
-            self._store,
-            self._executor,
-            self._recipe,
-            self._observer,
-            self._experiment,
-            trial,
-            allotment,
-        )
-        self._running[attempt.job] = attempt
+    def _is_finished_already(self, trial: TrialRow) -> bool:
+        """Whether the searcher stopped it at a step that it has a checkpoint for, or at none."""
+        if trial.stop_step is None:
+            return False
+        saved = self._store.checkpoints.of_trial(trial.id)
+        return (saved[-1].step if saved else 0) >= trial.stop_step
 
-    def _obey(self) -> None:
-        if self.interrupts and not self._is_pausing:
-            self._is_pausing = True
-            self._observer.notice("Pausing at the next checkpoint. Press Ctrl-C again not to wait.")
-        timeout = self._config.preemption_timeout
-        for attempt in self._running.values():
-            if attempt.storage_error:
-                raise attempt.storage_error
-            if self._is_pausing:
-                attempt.preempt(_DEFAULT_PREEMPTION_SECONDS if timeout is None else timeout)
-            if self.interrupts > 1:
-                attempt.kill()
-            attempt.enforce_timeout()
+    def _end_unstarted(self, trial: TrialRow, state: State) -> None:
+        self._queue.remove(trial.id)
+        self._log.end_trial(trial.id, state)
+        self._driver.note_exit(trial, state, None)
 
-    def _settle(self, attempt: RunningAttempt, ending: Ending) -> None:
-        trial, restart = attempt.trial, False
-        if ending.outcome in (Outcome.COMPLETED, Outcome.INVALID_HP):
-            state = State.COMPLETED
-        elif ending.outcome is Outcome.FAILED and trial.restarts < self._config.max_restarts:
-            state, restart = State.QUEUED, True
-            assert ending.error is not None
-            self._observer.notice(
-                f"Trial {trial.id} failed: {ending.error.splitlines()[-1]}\n"
-                f"Restart {trial.restarts + 1} of {self._config.max_restarts}."
-            )
-        elif ending.outcome in (Outcome.FAILED, Outcome.REFUSED):
-            state = State.ERROR
-        else:
-            state = State.QUEUED
+    def _settle(self, attempt: RunningAttempt) -> None:
+        trial, ending = attempt.trial, attempt.judge()
+        self._slots.give_back(attempt.slots)
         if ending.outcome is Outcome.DISK_FULL:
             raise StorageError(ending.error)
+        state = self._state_after(attempt, ending)
+        restarts = state is State.QUEUED and ending.outcome is Outcome.FAILED
         self._store.attempts.end(
-            attempt.row, ending.outcome, state, error=ending.error, counts_as_restart=restart
+            attempt.row, ending.outcome, state, error=ending.error, counts_as_restart=restarts
         )
+        if ending.outcome in (Outcome.FAILED, Outcome.REFUSED) and ending.error:
+            last_line = ending.error.splitlines()[-1]
+            sequel = f"Restart {trial.restarts + 1} of {self._config.max_restarts}."
+            self._observer.notice(
+                f"Trial {trial.id} failed: {last_line}" + f"\n{sequel}" * restarts
+            )
+        if state.is_final:
+            self._driver.note_exit(trial, state, ending.outcome)
+            self._store.retention.apply(self._experiment.id, trial.id)
+        else:
+            self._queue.appendleft(trial.id)
+
+    def _state_after(self, attempt: RunningAttempt, ending: Ending) -> State:
+        trial = attempt.trial
+        if ending.outcome in (Outcome.COMPLETED, Outcome.INVALID_HP):
+            return State.COMPLETED
+        if trial.id in self._doomed:
+            return State.CANCELED
+        if ending.outcome in (Outcome.FAILED, Outcome.REFUSED):
+            may_restart = ending.outcome is Outcome.FAILED and not attempt.forbids_restarts
+            has_restarts = trial.restarts < self._config.max_restarts
+            return State.QUEUED if may_restart and has_restarts else State.ERROR
+        was_cut_short = ending.outcome is Outcome.KILLED and not attempt.has_overstayed
+        is_done = self._driver.has_stopped(trial) and not was_cut_short
+        return State.COMPLETED if is_done else State.QUEUED
+
+    def _refresh(self) -> None:
+        for attempt in self._running.values():
+            self._store.retention.apply(self._experiment.id, attempt.trial.id)
+        self._observer.refresh(waiting_for=[] if self._running else self._slots.waiting_for)
+        self._refreshed = time.monotonic()
 
     def _final_state(self) -> State:
-        states = {trial.state for trial in self._store.catalog.trials(self._experiment.id)}
-        if not all(state.is_final for state in states):
+        if self._request in (Request.CANCEL, Request.KILL):
+            return State.CANCELED
+        states = self._log.count_trials()
+        if self._queue:
             return State.PAUSED
-        return State.ERROR if states == {State.ERROR} else State.COMPLETED
+        return next(
+            (s for s in (State.COMPLETED, State.ERROR, State.CANCELED) if s in states),
+            State.COMPLETED,
+        )
 
 
 @contextlib.contextmanager
-def _pausing_on_signals(supervisor: _Supervisor) -> Iterator[None]:
-    def interrupt(number: int, _: object) -> None:
-        # A closing terminal sends more than one, and that is no sign of impatience.
-        supervisor.interrupts += number == signal.SIGINT or not supervisor.interrupts
+def _counting_interrupts() -> Iterator[list[int]]:
+    interrupts: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        # A closing terminal sends more than one signal, and that is no sign of impatience.
+        if number == signal.SIGINT or not interrupts:
+            interrupts.append(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under nohup it is.
         numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, interrupt) for number in numbers}
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
-        yield
+        yield interrupts
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

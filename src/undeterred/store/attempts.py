@@ -16,7 +16,7 @@ from undeterred.store.home import Home
 from undeterred.store.inbox import Inbox
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
-from undeterred.store.rows import AttemptRow, CheckpointState, State, fetch
+from undeterred.store.rows import AttemptRow, CheckpointState, Request, State, fetch
 
 
 class Attempts:
@@ -78,27 +78,32 @@ class Attempts:
         changes: dict[str, Any] = {}
         if counts_as_restart:
             changes["restarts"] = t.trials.c.restarts + 1
-        if trial_state is State.COMPLETED:
+        if outcome is Outcome.COMPLETED:
             changes["progress"] = 1.0
         with self._inbox.after_ingesting(attempt.uuid) as connection:
             if self._close(connection, attempt, outcome, error):
                 _move_trial(connection, attempt.trial_id, trial_state, **changes)
 
-    def release(self, experiment_id: int, state: State, dead_supervisor: Any = None) -> None:
-        """End a supervisor's claim, leaving the experiment and its unfinished trials in a state."""
+    def release(self, experiment_id: int, state: State, dead_supervisor: Any = None) -> State:
+        """End a supervisor's claim. Return the state that the experiment is left in."""
         self._inbox.ingest()
         with self._database.writing() as connection:
-            current = sa.select(t.experiments.c.supervisor).filter_by(id=experiment_id)
-            if dead_supervisor is not None and connection.scalar(current) != dead_supervisor:
-                return  # Another process has seen to it, and may have claimed it since.
+            row = connection.execute(t.experiments.select().filter_by(id=experiment_id)).one()
+            if dead_supervisor is not None and row.supervisor != dead_supervisor:
+                return State(row.state)  # Another process has seen to it, and may have claimed it.
+            if state is State.PAUSED and row.request in (Request.CANCEL, Request.KILL):
+                state = State.CANCELED
             own = t.trials.c.experiment_id == experiment_id
             for attempt in _open_attempts(connection, sa.select(t.trials.c.id).where(own)):
                 self._close(connection, attempt, Outcome.LOST, attempt.error)
-            change = catalog.state_change(state)
             unfinished = t.trials.c.state.in_([s for s in State if not s.is_final])
-            connection.execute(t.trials.update().where(own, unfinished).values(change))
+            left = catalog.state_change(State.CANCELED if state.is_final else state)
+            connection.execute(t.trials.update().where(own, unfinished).values(left))
             experiment = t.experiments.update().filter_by(id=experiment_id)
-            connection.execute(experiment.values(**change, supervisor=None))
+            connection.execute(
+                experiment.values(**catalog.state_change(state), supervisor=None, request=None)
+            )
+        return state
 
     def release_abandoned(self) -> None:
         """Settle what a dead supervisor or script left, so that neither shows as running."""

@@ -31,30 +31,37 @@ _ALWAYS_IGNORED = (
 )
 
 
-class SnapshotTooLarge(InvalidExperimentException):
-    pass
-
-
 @dataclass
 class Listing:
-    """What a snapshot of `root` would hold, as relative paths; folders end with a slash."""
+    """What a snapshot would hold, by relative path. Those of folders end with a slash."""
 
-    root: Path
+    sources: dict[str, Path] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # With the reason for each.
 
 
-def list_code(root: Path) -> Listing:
-    """Decide what enters a snapshot, without reading any of it."""
-    if not root.is_dir():
+def list_code(root: Path | None, includes: Sequence[Path] = ()) -> Listing:
+    """Decide what enters a snapshot, without reading it. `includes` go beside the root's files."""
+    if root is not None and not root.is_dir():
         raise InvalidExperimentException(f"The code folder {root} does not exist.")
-    listing = Listing(root)
-    for name, size in _walk(listing, _ignore_rules(root), "", (root.resolve(),)):
-        listing.sizes[name] = size
-        if len(listing.sizes) > MAX_ENTRIES:
-            raise _too_large(listing, f"more than the {MAX_ENTRIES:,} files")
+    listing = Listing()
+    parts: list[tuple[Path | None, list[Path]]] = [(root, _children(root))] if root else []
+    for path in includes:
+        if not path.exists():
+            raise InvalidExperimentException(f"Cannot include {path}: it does not exist.")
+        parts.append((None, [Path(os.path.abspath(path))]))  # noqa: PTH100 (keeps a link's name)
+    for folder, paths in parts:
+        ancestors = (folder.resolve(),) if folder else ()
+        for name, path in _walk(listing, _ignore_rules(folder), paths, "", ancestors):
+            if name in listing.sources:
+                raise InvalidExperimentException(f"Cannot include {path}: the code has a {name}.")
+            listing.sources[name] = path
+            listing.sizes[name] = 0 if name.endswith("/") else path.stat().st_size
+            if len(listing.sizes) > MAX_ENTRIES:
+                raise _too_large(root, listing, f"more than the {MAX_ENTRIES:,} files")
     if (total := sum(listing.sizes.values())) > MAX_BYTES:
-        raise _too_large(listing, f"{_mebibytes(total)}, more than the {_mebibytes(MAX_BYTES)}")
+        excess = f"{_mebibytes(total)}, more than the {_mebibytes(MAX_BYTES)}"
+        raise _too_large(root, listing, excess)
     return listing
 
 
@@ -62,8 +69,8 @@ def save(home: Home, listing: Listing) -> str:
     """Store a snapshot and return its name. The same code always gets the same name."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for name in listing.sizes:
-            _add(tar, listing.root / name, name)
+        for name, path in listing.sources.items():
+            _add(tar, path, name)
     snapshot = hashlib.sha256(buffer.getbuffer()).hexdigest()
     if not archive(home, snapshot).exists():
         with writing_to(home.snapshots):
@@ -108,7 +115,9 @@ def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
     tar.addfile(entry, io.BytesIO(content))
 
 
-def _ignore_rules(root: Path) -> pathspec.GitIgnoreSpec:
+def _ignore_rules(root: Path | None) -> pathspec.GitIgnoreSpec:
+    if root is None:
+        return pathspec.GitIgnoreSpec.from_lines(_ALWAYS_IGNORED)
     path = root / IGNORE_FILE
     own = [f"/{name}" for name in Home.CONTENTS] if _is_store(root) else []
     try:
@@ -118,21 +127,28 @@ def _ignore_rules(root: Path) -> pathspec.GitIgnoreSpec:
         raise InvalidExperimentException(f"Cannot read {path}: {error}") from None
 
 
-def _walk(
-    listing: Listing, rules: pathspec.GitIgnoreSpec, prefix: str, ancestors: Sequence[Path]
-) -> Iterator[tuple[str, int]]:
-    """Links are followed, so that a snapshot never depends on anything outside it."""
+def _children(folder: Path) -> list[Path]:
     try:
-        paths = sorted((listing.root / prefix).iterdir())
+        return sorted(folder.iterdir())
     except OSError as error:
-        raise _unreadable(listing.root / prefix, error) from None
+        raise _unreadable(folder, error) from None
+
+
+def _walk(
+    listing: Listing,
+    rules: pathspec.GitIgnoreSpec,
+    paths: Sequence[Path],
+    prefix: str,
+    ancestors: Sequence[Path],
+) -> Iterator[tuple[str, Path]]:
+    """Links are followed, so that a snapshot never depends on anything outside it."""
     for path in paths:
         name = prefix + path.name + ("/" if path.is_dir() else "")
         ignored = rules.check_file(name).include
         if ignored:
             continue
         if path.is_file():
-            yield name, path.stat().st_size
+            yield name, path
         elif not path.is_dir():
             listing.left_out[name] = "a broken link or a special file"
         elif path.resolve() in ancestors:
@@ -140,8 +156,8 @@ def _walk(
         elif ignored is None and (reason := _not_code(path)):  # False means `!name` was written.
             listing.left_out[name] = reason
         else:
-            yield name, 0
-            yield from _walk(listing, rules, name, (*ancestors, path.resolve()))
+            yield name, path
+            yield from _walk(listing, rules, _children(path), name, (*ancestors, path.resolve()))
 
 
 def _not_code(folder: Path) -> str | None:
@@ -170,13 +186,13 @@ def _unreadable(path: Path, error: OSError) -> InvalidExperimentException:
     )
 
 
-def _too_large(listing: Listing, excess: str) -> SnapshotTooLarge:
+def _too_large(root: Path | None, listing: Listing, excess: str) -> InvalidExperimentException:
     largest = sorted(listing.sizes.items(), key=lambda item: -item[1])[:5]
     lines = [f"  {_mebibytes(size):>12}  {name}" for name, size in largest]
-    return SnapshotTooLarge(
-        f"The code folder {listing.root} holds {excess} that a snapshot may. The largest files:\n"
+    return InvalidExperimentException(
+        f"The code holds {excess} that a snapshot may. The largest files:\n"
         + "\n".join(lines)
-        + f"\nList data and outputs in {listing.root / IGNORE_FILE}, and refer to them by "
+        + f"\nList data and outputs in {(root or Path()) / IGNORE_FILE}, and refer to them by "
         "absolute path."
     )
 

@@ -1,0 +1,179 @@
+"""Steer an experiment from outside its supervisor."""
+
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from undeterred import search
+from undeterred.config import LoadedConfig, SingleSearcher, load_config
+from undeterred.errors import UndeterredError
+from undeterred.launch import environment
+from undeterred.orchestration import submit
+from undeterred.store.disk import writing_to
+from undeterred.store.liveness import Process
+from undeterred.store.rows import ExperimentRow, Request, State
+from undeterred.store.store import Store
+from undeterred.store.supervision import Supervision
+
+# Long enough for most trials to stop; one with a slow step is left to do so in its own time.
+_WAIT_SECONDS = 10
+_POLL_SECONDS = 0.05
+
+
+def activate(store: Store, experiment_id: int) -> None:
+    """Start a supervisor that outlives this process. On return the experiment shows as running."""
+    wait_for_pause(store, experiment_id)
+    if _managed(store, experiment_id).state is State.RUNNING:
+        return
+    folder = store.home.experiment(experiment_id)
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        log = (folder / "supervisor.log").open("ab")
+    with log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "undeterred.orchestration", str(experiment_id)],
+            cwd=folder,
+            env={**environment.inherited(), "UNDETERRED_HOME": str(store.home.root)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        store.catalog.claim(experiment_id, Process.of(process.pid))
+    except BaseException:
+        process.kill()
+        raise
+    finally:
+        threading.Thread(target=process.wait, daemon=True).start()
+
+
+def wait_for_pause(store: Store, experiment_id: int) -> None:
+    """A supervisor that has been asked to pause must finish doing so before another starts."""
+    while _managed(store, experiment_id).request is Request.PAUSE:
+        time.sleep(_POLL_SECONDS)
+
+
+def pause(store: Store, experiment_id: int) -> None:
+    if (state := _ask(store, experiment_id, Request.PAUSE)).is_final:
+        raise UndeterredError(f"Experiment {experiment_id} has already ended, as {state.value}.")
+
+
+def cancel(store: Store, experiment_id: int) -> None:
+    """End an experiment once its trials have checkpointed. One that has ended stays as it is."""
+    _end(store, experiment_id, Request.CANCEL)
+
+
+def kill(store: Store, experiment_id: int) -> None:
+    _end(store, experiment_id, Request.KILL)
+
+
+def kill_trial(store: Store, trial_id: int) -> None:
+    """End one trial at once. Its search goes on."""
+    experiment_id = store.catalog.trial(trial_id).experiment_id
+    is_running = _managed(store, experiment_id).state is State.RUNNING
+    supervision = Supervision(store, experiment_id)
+    supervision.request_kill(trial_id)
+    if is_running:
+        _wait(lambda: store.catalog.trial(trial_id).state.is_final)
+    else:
+        supervision.end_trial(trial_id, State.CANCELED)
+
+
+def configure(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:
+    """Change settings that a running supervisor follows: its slots, standing and retention."""
+    experiment = _managed(store, experiment_id)
+    loaded = load_config(experiment.written_config, overrides)
+    columns = submit.settings(loaded, experiment.config)
+    Supervision(store, experiment_id).reconfigure(columns["config"], columns["written_config"])
+
+
+def reopen(
+    store: Store,
+    experiment_id: int,
+    *,
+    config_file: Path | None = None,
+    overrides: Sequence[str] = (),
+    warn: Callable[[str], None],
+) -> None:
+    """Make an experiment that is not running ready to go on, from its trials' checkpoints."""
+    wait_for_pause(store, experiment_id)
+    experiment = _managed(store, experiment_id)
+    loaded = load_config(config_file or experiment.written_config, overrides)
+    submit.require_runnable(loaded, None, experiment.slots, warn)
+    columns = submit.settings(loaded, experiment.config)
+    _require_same_search(experiment.config, columns["config"])
+    if columns["config"]["checkpoint_storage"] != experiment.config["checkpoint_storage"]:
+        columns["storage"] = submit.writable_storage(store, columns["config"])
+
+    trials = store.catalog.trials(experiment_id)
+    if isinstance(loaded.config.searcher, SingleSearcher):
+        chosen = {trial.id: _new_hparams(loaded, columns["config"]) for trial in trials}
+    else:
+        is_longer = columns["config"]["searcher"] != experiment.config["searcher"]
+        chosen = {
+            trial.id: trial.hparams
+            for trial in trials
+            if trial.state is not State.COMPLETED or (is_longer and trial.stop_step is None)
+        }
+    Supervision(store, experiment_id).reopen(chosen, **columns)
+
+
+def _new_hparams(loaded: LoadedConfig, config: dict[str, Any]) -> dict[str, Any]:
+    """A range that has not changed gives the value that it gave before."""
+    seed = config["reproducibility"]["experiment_seed"]
+    return search.sample(loaded.config.hyperparameters, seed, 0)
+
+
+def _require_same_search(old: dict[str, Any], new: dict[str, Any]) -> None:
+    """The searcher is rebuilt from what it was told, which holds only for the search it was."""
+    keys = old["searcher"].keys() | new["searcher"].keys()
+    fixed = [
+        f"searcher.{key}"
+        for key in sorted(keys - {"max_length"})
+        if old["searcher"].get(key) != new["searcher"].get(key)
+    ]
+    sections = [
+        "reproducibility",
+        *(["hyperparameters"] if old["searcher"]["name"] != "single" else []),
+    ]
+    fixed += [name for name in sections if old[name] != new[name]]
+    if fixed:
+        raise UndeterredError(
+            f"An experiment cannot continue with another {' or '.join(fixed)}. Start a new one, "
+            "with searcher.source_trial_id if it should begin from this one's weights."
+        )
+
+
+def _end(store: Store, experiment_id: int, request: Request) -> None:
+    if _ask(store, experiment_id, request) is State.PAUSED:
+        store.catalog.claim(experiment_id, Process.current())
+        store.attempts.release(experiment_id, State.CANCELED)
+
+
+def _ask(store: Store, experiment_id: int, request: Request) -> State:
+    """Return the state in which the request found the experiment."""
+    _managed(store, experiment_id)
+    state = Supervision(store, experiment_id).request(request)
+    _wait(lambda: _managed(store, experiment_id).state is not State.RUNNING)
+    return state
+
+
+def _wait(is_done: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _managed(store: Store, experiment_id: int) -> ExperimentRow:
+    store.refresh()
+    experiment = store.catalog.experiment(experiment_id)
+    if not experiment.managed:
+        raise UndeterredError(
+            f"Experiment {experiment_id} was recorded by a script, which alone can run or stop it."
+        )
+    return experiment
