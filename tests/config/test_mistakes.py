@@ -43,6 +43,9 @@ def test_all_mistakes_are_reported_at_once_in_the_order_written(refusal):
         ("resources: 3", "resources must be a mapping of keys to values, not 3"),
         ("resources: {priority: 100}", "resources.priority must be at most 99, not 100"),
         ("resources: {slots_per_trial: 4, max_slots: 2}", "(2) below slots_per_trial (4)"),
+        ("resources: {slots_per_trial: 1.5}", "or a fraction between 0 and 1"),
+        ("resources: {slots_per_trial: -0.5}", "or a fraction between 0 and 1"),
+        ("resources: {slots_per_trial: true}", "or a fraction between 0 and 1"),
         ("entrypoint: [python, 3]", "a command, or a command as a list of text"),
         ("min_validation_period: 5", "must be a length such as {batches: 100}, not 5"),
         ("min_validation_period: {epoch: 1}", "epoch is not a known key; did you mean epochs?"),
@@ -66,6 +69,10 @@ def test_all_mistakes_are_reported_at_once_in_the_order_written(refusal):
         ("searcher: {name: gird, metric: m}", 'not "gird"; did you mean grid?'),
         ("searcher: {name: random, metric: m}", "searcher.max_trials is required"),
         ("searcher: {name: grid, metric: m, max_trials: 2}", "when searcher.name is grid"),
+        ("searcher: {name: grid, metric: m, sampler: tpe}", "when searcher.name is grid"),
+        ("searcher: {name: grid, metric: m, class: 'a:B'}", "when searcher.name is grid"),
+        ("searcher: {name: custom, metric: m, unit: batches}", "SearchMethod are not supported)"),
+        ("searcher: {name: custom, metric: m, class: a.B}", "must be written as module:Class"),
         ("searcher: {name: grid, metric: m, max_steps: 2}", "a step was 100 batches by default"),
         (
             "searcher: {name: adaptive_asha, metric: m, max_trials: 2, max_length: {epochs: 0}}",
@@ -104,7 +111,6 @@ def test_one_mistake_gets_one_plain_line(refusal, content, text):
         ("adaptive", "adaptive_asha"),
         ("adaptive_simple", "adaptive_asha"),
         ("pbt", "adaptive_asha"),
-        ("custom", "random"),
     ],
 )
 def test_a_refused_searcher_names_its_successor(refusal, name, successor):

@@ -121,6 +121,18 @@ def test_asha_takes_both_forms(load, keys, max_length, time_metric, max_time):
     assert (searcher.mode, searcher.divisor, searcher.max_rungs) == ("standard", 4, 5)
 
 
+@pytest.mark.parametrize(("written", "slots"), [("0.25", 0.25), ("0.0", 0), ("1.0", 1), ("2", 2)])
+def test_slots_are_whole_unless_they_are_a_fraction_of_one(load, written, slots):
+    read = load(f"resources: {{slots_per_trial: {written}}}").config.resources.slots_per_trial
+    assert (read, type(read)) == (slots, type(slots))
+
+
+def test_a_custom_searcher_keeps_its_class_key():
+    config = load_config(SAMPLES / "custom.yaml").config
+    assert config.searcher.class_path == "tuning.climb:HillClimb"
+    assert config.resolved()["searcher"]["class"] == "tuning.climb:HillClimb"
+
+
 def test_ignored_keys_are_listed_in_one_warning_for_each_reason(load):
     loaded = load((SAMPLES / "older_cluster.yaml").read_bytes())
     assert loaded.warnings == (

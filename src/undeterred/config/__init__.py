@@ -16,6 +16,7 @@ from undeterred.config._schema import json_schema
 from undeterred.config._searchers import (
     AdaptiveAshaSearcher,
     AsyncHalvingSearcher,
+    CustomSearcher,
     GridSearcher,
     RandomSearcher,
     Searcher,
@@ -39,6 +40,7 @@ __all__ = [
     "Categorical",
     "CheckpointStorage",
     "Const",
+    "CustomSearcher",
     "DefaultStorage",
     "DirectoryStorage",
     "Double",

@@ -91,7 +91,7 @@ class ExperimentConfig(Section):
 
     def resolved(self) -> dict[str, Any]:
         """The config as plain JSON values, with every default filled in."""
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", by_alias=True)
 
     @classmethod
     def _conflicts(cls, written: Mapping[str, Any]) -> Iterator[Problem]:

@@ -81,6 +81,6 @@ def _sections_with(key: str | int) -> list[KeyPath]:
     homes: list[KeyPath] = [()] if key in ExperimentConfig.model_fields else []
     for name, section in ExperimentConfig.model_fields.items():
         variants = get_args(section.annotation) or (section.annotation,)
-        if any(key in getattr(variant, "model_fields", ()) for variant in variants):
+        if any(key in getattr(variant, "fields_by_key", dict)() for variant in variants):
             homes.append((name,))
     return homes

@@ -43,7 +43,7 @@ class _AsWritten(GenerateJsonSchema):
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         section = super().model_schema(schema)
-        for key, field in schema["cls"].model_fields.items():
+        for key, field in schema["cls"].fields_by_key().items():
             written = section["properties"][key]
             if "const" in written:
                 # The models default a searcher's name or a type, but a file has to give it.

@@ -1,11 +1,13 @@
 """The settings of each searcher."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, JsonValue
 
 from undeterred.config._length import Length, TrainingLength, read_training_length
+from undeterred.config._problems import Problem, as_error
 from undeterred.config._section import (
     Count,
     Flag,
@@ -21,8 +23,12 @@ _REFUSED = {
     "adaptive": "use adaptive_asha, with max_trials in place of budget",
     "adaptive_simple": "use adaptive_asha, which takes the same max_trials",
     "pbt": "use adaptive_asha, or random with source_trial_id to start from a trial's weights",
-    "custom": "use random, grid or adaptive_asha, or start single experiments from your own loop",
 }
+_CLASS_IS_REQUIRED = (
+    "is required: name a subclass of undeterred.search.Searcher as module:Class "
+    "(Determined's SearchRunner and SearchMethod are not supported)"
+)
+_CLASS_PATH = r"^[^\s:]+:[^\s:]+$"
 
 
 class _Searcher(Section):
@@ -52,6 +58,9 @@ class _ManyTrials(_Searcher):
 
 class _Sampling(_ManyTrials):
     max_trials: PositiveCount = Field(description="How many trials to run.")
+    sampler: Literal["random", "tpe"] = Field(
+        "random", description="Draw hyperparameters independently, or learn from earlier trials."
+    )
 
 
 class _Halving(_Sampling):
@@ -111,10 +120,35 @@ class AdaptiveAshaSearcher(_Halving):
     )
 
 
+def _check_class_path(written: str) -> str:
+    if not re.fullmatch(_CLASS_PATH, written):
+        raise ValueError("must be written as module:Class")
+    return written
+
+
+class CustomSearcher(_ManyTrials):
+    """Trials created and stopped by a class of your own."""
+
+    name: Literal["custom"] = "custom"
+    class_path: Annotated[str, AfterValidator(_check_class_path)] = Field(
+        alias="class",
+        description="A subclass of undeterred.search.Searcher, as module:Class.",
+        json_schema_extra={"pattern": _CLASS_PATH},
+    )
+    args: dict[str, JsonValue] = Field({}, description="Any values, handed to the class.")
+
+
 Searcher = (
-    SingleSearcher | RandomSearcher | GridSearcher | AsyncHalvingSearcher | AdaptiveAshaSearcher
+    SingleSearcher
+    | RandomSearcher
+    | GridSearcher
+    | AsyncHalvingSearcher
+    | AdaptiveAshaSearcher
+    | CustomSearcher
 )
 
 
 def read_searcher(written: Any) -> Section:
+    if isinstance(written, dict) and written.get("name") == "custom" and not written.get("class"):
+        raise as_error([Problem(("class",), _CLASS_IS_REQUIRED)])
     return read_variant(written, "name", get_args(Searcher), _REFUSED)

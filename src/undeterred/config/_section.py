@@ -13,6 +13,7 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from undeterred.config._problems import Problem, as_error, problems_in
 from undeterred.config._scalars import YAML_1_1_BOOLEANS
@@ -40,6 +41,11 @@ class Section(BaseModel):
     """What to write in place of keys that are no longer accepted."""
 
     @classmethod
+    def fields_by_key(cls) -> dict[str, FieldInfo]:
+        """A key differs from its field's name where Python reserves the word."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
     def _upgraded(cls, written: dict[str, Any]) -> dict[str, Any]:
         """Restate older forms in the present one."""
         return written
@@ -57,7 +63,7 @@ class Section(BaseModel):
     def _read(cls, written: Any, validate: Callable[[Any], Any]) -> Any:
         if not isinstance(written, dict):
             return validate(written)
-        fields = cls.model_fields
+        fields = cls.fields_by_key()
         known = {
             key: value
             for key, value in written.items()
@@ -85,7 +91,7 @@ class Section(BaseModel):
         if guess:
             return f"{UNKNOWN_KEY}; did you mean {guess}?"
         if len(cls.model_fields) <= _MOST_KEYS_LISTED:
-            return f"{UNKNOWN_KEY}; use {alternatives(cls.model_fields)}"
+            return f"{UNKNOWN_KEY}; use {alternatives(cls.fields_by_key())}"
         return UNKNOWN_KEY
 
 

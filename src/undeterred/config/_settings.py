@@ -13,7 +13,10 @@ from undeterred.config._section import WHOLE, Count, Flag, Ignored, PositiveCoun
 class Resources(Section):
     """The slots that an experiment uses. A slot is a GPU, or a CPU core where there is none."""
 
-    slots_per_trial: Count = Field(1, description="Slots that each trial trains on.")
+    slots_per_trial: Annotated[
+        Count | Annotated[float, Field(gt=0, lt=1)],
+        either("a whole number from 0 up, or a fraction between 0 and 1"),
+    ] = Field(1, description="Slots that each trial trains on. With 0.25, four trials share one.")
     max_slots: PositiveCount | None = Field(None, description="The most slots in use at once.")
     weight: float = Field(1.0, gt=0, description="This experiment's share beside others.")
     priority: Annotated[int, Field(ge=1, le=99), WHOLE] | None = Field(

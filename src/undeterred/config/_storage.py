@@ -10,7 +10,7 @@ from pydantic import Field
 from undeterred.config._problems import Problem
 from undeterred.config._section import Count, Ignored, Section, Text, read_variant
 
-_REFUSED = {"hdfs": "use shared_fs with a mounted folder, or s3"}
+_REFUSED = {"hdfs": "use shared_fs with a mounted folder"}
 
 
 class _Retention(Section):
