@@ -1,0 +1,59 @@
+"""The base class of built-in searchers and of users' own."""
+
+import abc
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from undeterred import config
+from undeterred.search._messages import Action, Exited, Validated
+from undeterred.search._readings import loss_of
+
+
+class SearchContext:
+    """All that a searcher may depend on, apart from the events."""
+
+    def __init__(
+        self,
+        settings: config.Searcher,
+        space: config.SearchSpace,
+        seed: int,
+        hparams: Mapping[int, dict[str, Any]],
+    ) -> None:
+        self.settings = settings
+        self.space = space
+        self.seed = seed
+        self.hparams = hparams
+        """Each trial's full hyperparameters, once its `Create` has been handed over."""
+        self._numbers = itertools.count()
+
+    def next_trial(self) -> int:
+        """Take the number for a new trial. Every number taken must go into a `Create`."""
+        return next(self._numbers)
+
+    def loss(self, event: Validated) -> float:
+        """The search's metric, signed so that smaller is better; `inf` if missing or not finite."""
+        return loss_of(event, self.settings)
+
+
+class Searcher(abc.ABC):
+    """Decides which trials run. The search is over when no trial is unfinished.
+
+    A resumed search is rebuilt by replaying its events, so the same context and events must
+    always give the same actions.
+    """
+
+    def __init__(self, context: SearchContext) -> None:
+        self.context = context
+
+    @abc.abstractmethod
+    def start(self) -> Iterable[Action]:
+        """Create the first trials."""
+
+    def on_validation(self, event: Validated) -> Iterable[Action]:
+        """Called once for each validation of a trial that has not been stopped."""
+        return ()
+
+    def on_exit(self, event: Exited) -> Iterable[Action]:
+        """Called once for each trial, stopped ones too, when it has ended for good."""
+        return ()
