@@ -3,20 +3,26 @@
 import getpass
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
-from undeterred.errors import NotFoundException, UndeterredError
+from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.store import schema as t
+from undeterred.store import workspaces
 from undeterred.store.database import Database
 from undeterred.store.liveness import Process
 from undeterred.store.records import TRAINING, VALIDATION
-from undeterred.store.rows import ExperimentRow, State, TrialRow, fetch
-
-# Ids past this would overflow the database's integers instead of simply matching nothing.
-_MAX_ID = 2**31 - 1
+from undeterred.store.rows import (
+    CheckpointState,
+    ExperimentRow,
+    State,
+    TrialRow,
+    fetch,
+    has_id,
+    require_name,
+)
 
 
 class Catalog:
@@ -57,12 +63,30 @@ class Catalog:
         with self._database.reading() as connection:
             return _experiment(connection, experiment_id)
 
+    def edit_experiment(
+        self, experiment_id: int, edit: Callable[[ExperimentRow], Mapping[str, Any]]
+    ) -> ExperimentRow:
+        """`edit` turns the experiment as it stands into new values for some of its columns."""
+        with self._database.writing() as connection:
+            experiment = _experiment(connection, experiment_id)
+            changes = dict(edit(experiment))
+            if "name" in changes:
+                require_name("experiment's name", changes["name"])
+            if "project_id" in changes:
+                workspaces.require_open(connection, changes["project_id"])
+            if changes.get("archived") and not experiment.state.is_final:
+                raise UndeterredError(
+                    f"Experiment {experiment_id} cannot be archived before it has ended."
+                )
+            connection.execute(t.experiments.update().filter_by(id=experiment_id).values(changes))
+            return _experiment(connection, experiment_id)
+
     def experiments(self) -> list[ExperimentRow]:
         with self._database.reading() as connection:
             return fetch(connection, _EXPERIMENTS.order_by(t.experiments.c.id), ExperimentRow)
 
     def trial(self, trial_id: int) -> TrialRow:
-        found = self._trials(t.trials.c.id == trial_id) if abs(trial_id) <= _MAX_ID else []
+        found = self._trials(has_id(t.trials.c.id, trial_id))
         if not found:
             raise NotFoundException(f"There is no trial {trial_id}.")
         return found[0]
@@ -90,7 +114,13 @@ def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **colum
         "smaller_is_better": searcher.get("smaller_is_better", True),
         "created": time.time(),
         **columns,
+        "project_id": workspaces.project_for(connection, config, columns.get("project_id")),
     }
+    # From here on it is safe from retention, but it may have gone since the caller chose it.
+    if source := row.get("source_checkpoint"):
+        state = connection.scalar(sa.select(t.checkpoints.c.state).filter_by(uuid=source))
+        if state == CheckpointState.DELETED:
+            raise CheckpointNotFound(f"Checkpoint {source} has been deleted.")
     added = connection.execute(t.experiments.insert().returning(t.experiments.c.id), row)
     return int(added.scalar_one())
 
@@ -120,9 +150,17 @@ def state_change(state: State) -> dict[str, Any]:
     return {"state": state, "ended": time.time() if state.is_final else None}
 
 
+def stored_experiment(connection: sa.Connection, experiment_id: int) -> "sa.Row[Any]":
+    """Its own columns, without the totals whose cost grows with its trials."""
+    query = t.experiments.select().where(has_id(t.experiments.c.id, experiment_id))
+    if (found := connection.execute(query).first()) is None:
+        raise NotFoundException(f"There is no experiment {experiment_id}.")
+    return found
+
+
 def _experiment(connection: sa.Connection, experiment_id: int) -> ExperimentRow:
-    query = _EXPERIMENTS.where(t.experiments.c.id == experiment_id)
-    found = fetch(connection, query, ExperimentRow) if abs(experiment_id) <= _MAX_ID else []
+    query = _EXPERIMENTS.where(has_id(t.experiments.c.id, experiment_id))
+    found = fetch(connection, query, ExperimentRow)
     if not found:
         raise NotFoundException(f"There is no experiment {experiment_id}.")
     return found[0]
@@ -152,10 +190,13 @@ _PROGRESS = sa.case(
 )
 _EXPERIMENTS = sa.select(
     t.experiments,
+    t.projects.c.name.label("project"),
+    t.projects.c.workspace_id,
+    t.workspaces.c.name.label("workspace"),
     _STARTED.label("trial_count"),
     _PROGRESS.label("progress"),
     best_validation(t.reports.c.experiment_id == t.experiments.c.id).label("best_validation"),
-)
+).select_from(t.experiments.join(t.projects).join(t.workspaces))
 
 _OF_TRIAL = t.reports.c.trial_id == t.trials.c.id
 
@@ -176,4 +217,5 @@ _TRIALS = sa.select(
     best_validation(_OF_TRIAL, t.reports.c.group == VALIDATION).label("best_validation"),
     _latest_report(TRAINING),
     _latest_report(VALIDATION),
+    t.experiments.c.request.label("experiment_request"),
 ).join_from(t.trials, t.experiments)

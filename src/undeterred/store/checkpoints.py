@@ -11,31 +11,35 @@ from undeterred.store.database import Database
 from undeterred.store.records import VALIDATION
 from undeterred.store.rows import CheckpointRow, CheckpointState, fetch
 
-_VALIDATION_AT_SAME_STEP = (
-    sa.select(t.reports.c.metrics)
-    .where(
-        t.reports.c.trial_id == t.checkpoints.c.trial_id,
-        t.reports.c.group == VALIDATION,
-        t.reports.c.step == t.checkpoints.c.step,
-        ~t.reports.c.hidden,
-    )
-    .order_by(t.reports.c.id.desc())
-    .limit(1)
+HAS_FILES = sa.or_(
+    t.checkpoints.c.state == CheckpointState.COMPLETED,
+    t.checkpoints.c.state == CheckpointState.PARTIALLY_DELETED,
 )
+IS_ITS_VALIDATION = sa.and_(
+    t.reports.c.trial_id == t.checkpoints.c.trial_id,
+    t.reports.c.group == VALIDATION,
+    t.reports.c.step == t.checkpoints.c.step,
+    ~t.reports.c.hidden,
+)
+
+
+def of_validation(column: sa.ColumnElement[Any]) -> "sa.Select[Any]":
+    """A column of the validation at a checkpoint's own step, for a query on `checkpoints`."""
+    return sa.select(column).where(IS_ITS_VALIDATION).order_by(t.reports.c.id.desc()).limit(1)
+
+
 _COMMITTED = (
     sa.select(
         t.checkpoints,
         t.trials.c.experiment_id,
         t.attempts.c.number.label("attempt"),
-        _VALIDATION_AT_SAME_STEP.label("validation"),
+        of_validation(t.reports.c.metrics).label("validation"),
     )
     .join_from(t.checkpoints, t.trials)
     .join(t.attempts, t.attempts.c.id == t.checkpoints.c.attempt_id)
     .where(t.checkpoints.c.step.is_not(None))
 )
-_USABLE = _COMMITTED.where(
-    t.checkpoints.c.state == CheckpointState.COMPLETED, ~t.checkpoints.c.hidden
-)
+_USABLE = _COMMITTED.where(HAS_FILES, ~t.checkpoints.c.hidden)
 
 
 class Checkpoints:
@@ -44,10 +48,8 @@ class Checkpoints:
 
     def get(self, uuid: str) -> CheckpointRow:
         """Find a checkpoint by name, even a deleted one."""
-        found = self._fetch(_COMMITTED.where(t.checkpoints.c.uuid == uuid))
-        if not found:
-            raise CheckpointNotFound(f"There is no checkpoint {uuid}.")
-        return found[0]
+        with self._database.reading() as connection:
+            return find(connection, uuid)
 
     def of_trial(self, trial_id: int) -> list[CheckpointRow]:
         """A trial's usable checkpoints, oldest first."""
@@ -66,13 +68,20 @@ class Checkpoints:
         """In one transaction, so that two editors cannot lose each other's keys."""
         own = t.checkpoints.c.uuid == uuid
         with self._database.writing() as connection:
-            held = connection.execute(sa.select(t.checkpoints.c.metadata).where(own)).scalar_one()
+            held = find(connection, uuid).metadata
             kept = {key: value for key, value in held.items() if key not in removed}
             connection.execute(t.checkpoints.update().where(own).values(metadata={**kept, **added}))
 
     def _fetch(self, query: "sa.Select[Any]") -> list[CheckpointRow]:
         with self._database.reading() as connection:
             return fetch(connection, query.order_by(t.checkpoints.c.id), CheckpointRow)
+
+
+def find(connection: sa.Connection, uuid: str) -> CheckpointRow:
+    found = fetch(connection, _COMMITTED.where(t.checkpoints.c.uuid == uuid), CheckpointRow)
+    if not found:
+        raise CheckpointNotFound(f"There is no checkpoint {uuid}.")
+    return found[0]
 
 
 def latest(connection: sa.Connection, trial_id: int) -> CheckpointRow | None:

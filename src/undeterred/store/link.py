@@ -138,15 +138,13 @@ class Link:
         self._journal.sync()
 
     def delete_checkpoint(self, storage_id: str) -> None:
-        folder = self._home.locate(self.checkpoint(storage_id).location)
-        self.append(records.CheckpointDeleted(storage_id))
-        self._journal.sync()
-        shutil.rmtree(folder, ignore_errors=True)
+        with self._catching_up() as store:
+            store.delete.checkpoint(storage_id, asking_trial=self.spec.trial_id)
 
     def checkpoint(self, storage_id: str) -> "CheckpointRow":
         with self._catching_up() as store:
             row = store.checkpoints.get(storage_id)
-        if row.state != "COMPLETED":
+        if row.state == "DELETED":
             raise CheckpointNotFound(f"Checkpoint {storage_id} has been deleted.")
         return row
 

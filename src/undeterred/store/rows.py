@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 import sqlalchemy as sa
 
+from undeterred.errors import UndeterredError
 from undeterred.store.liveness import Process
 from undeterred.store.records import FileDigest, Outcome
 
@@ -36,7 +37,27 @@ class Request(str, enum.Enum):
 class CheckpointState(str, enum.Enum):
     ACTIVE = "ACTIVE"  # Begun but not committed, and so never listed.
     COMPLETED = "COMPLETED"
+    PARTIALLY_DELETED = "PARTIALLY_DELETED"
     DELETED = "DELETED"
+
+
+class WorkspaceRow(msgspec.Struct, frozen=True):
+    id: int
+    name: str
+
+
+class ProjectRow(msgspec.Struct, frozen=True):
+    id: int
+    workspace_id: int
+    workspace: str
+    name: str
+    key: str | None
+    description: str
+    notes: list[dict[str, str]]
+    archived: bool
+    username: str
+    experiment_count: int
+    active_count: int
 
 
 class ExperimentRow(msgspec.Struct, frozen=True):
@@ -44,7 +65,12 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     uuid: str
     name: str
     description: str
+    notes: str
     labels: list[str]
+    project_id: int
+    project: str
+    workspace_id: int
+    workspace: str
     username: str
     state: State
     managed: bool
@@ -92,6 +118,7 @@ class TrialRow(msgspec.Struct, frozen=True):
     best_validation: float | None
     latest_training: dict[str, Any] | None
     latest_validation: dict[str, Any] | None
+    experiment_request: Request | None
 
 
 class AttemptRow(msgspec.Struct, frozen=True):
@@ -145,7 +172,45 @@ class CheckpointRow(msgspec.Struct, frozen=True):
     validation: dict[str, Any] | None
 
 
+class ModelRow(msgspec.Struct, frozen=True):
+    id: int
+    name: str
+    description: str
+    metadata: dict[str, Any]
+    labels: list[str]
+    archived: bool
+    username: str
+    workspace_id: int
+    workspace: str
+    last_version: int
+    version_count: int
+    created: float
+    updated: float
+
+
+class ModelVersionRow(msgspec.Struct, frozen=True):
+    model_id: int
+    model_name: str
+    number: int
+    checkpoint_uuid: str
+    name: str
+    comment: str
+    notes: str
+    created: float
+
+
 _Row = TypeVar("_Row")
+_MAX_ID = 2**31 - 1
+
+
+def has_id(column: sa.ColumnElement[int], given: int) -> sa.ColumnElement[bool]:
+    """A huge id would overflow the database's integers instead of simply matching nothing."""
+    return column == given if abs(given) <= _MAX_ID else sa.false()
+
+
+def require_name(kind: str, name: object) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise UndeterredError(f"The {kind} must be text, and not blank.")
 
 
 def fetch(connection: sa.Connection, query: sa.Executable, kind: type[_Row]) -> list[_Row]:

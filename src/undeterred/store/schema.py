@@ -53,6 +53,34 @@ def _owner(name: str, target: str, *, index: bool = True) -> sa.Column[int]:
     return sa.Column(name, sa.Integer, reference, nullable=False, index=index)
 
 
+def _reference(name: str, kind: Any, target: str) -> sa.Column[Any]:
+    """Unlike an owner, its target cannot be deleted while it is referred to."""
+    return sa.Column(name, kind, sa.ForeignKey(target), nullable=False, index=True)
+
+
+workspaces = sa.Table(
+    "workspaces",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("name", sa.Text, unique=True),
+    sqlite_autoincrement=True,
+)
+
+projects = sa.Table(
+    "projects",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _owner("workspace_id", "workspaces.id", index=False),
+    _required("name", sa.Text),
+    sa.Column("key", sa.Text, unique=True),
+    _required("description", sa.Text),
+    _required("notes", Json, default=[]),
+    _required("archived", sa.Boolean, default=False),
+    _required("username", sa.Text),
+    sa.UniqueConstraint("workspace_id", "name"),
+    sqlite_autoincrement=True,
+)
+
 experiments = sa.Table(
     "experiments",
     tables,
@@ -60,7 +88,9 @@ experiments = sa.Table(
     _required("uuid", sa.Text, unique=True),
     _required("name", sa.Text),
     _required("description", sa.Text),
+    _required("notes", sa.Text, default=""),
     _required("labels", Json),
+    _reference("project_id", sa.Integer, "projects.id"),
     _required("username", sa.Text),
     _required("state", sa.Text, index=True),
     _required("managed", sa.Boolean),
@@ -74,7 +104,7 @@ experiments = sa.Table(
     _required("test_mode", sa.Boolean, default=False),
     _required("planned_trials", sa.Integer, default=1),
     # The checkpoint that its trials start from.
-    sa.Column("source_checkpoint", sa.Text),
+    sa.Column("source_checkpoint", sa.Text, index=True),
     sa.Column("supervisor", Json),
     # What the user has asked of the supervisor, and a count that tells it to look again.
     sa.Column("request", sa.Text),
@@ -256,4 +286,45 @@ checkpoint_uses = sa.Table(
     _required("checkpoint_uuid", sa.Text),
     _owner("trial_id", "trials.id"),
     sa.PrimaryKeyConstraint("checkpoint_uuid", "trial_id"),
+)
+
+models = sa.Table(
+    "models",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("name", sa.Text, unique=True),
+    _required("description", sa.Text),
+    _required("metadata", Json),
+    _required("labels", Json, default=[]),
+    _required("archived", sa.Boolean, default=False),
+    _required("username", sa.Text),
+    _reference("workspace_id", sa.Integer, "workspaces.id"),
+    # Counted here so that a deleted version's number never comes to mean other weights.
+    _required("last_version", sa.Integer, default=0),
+    _required("created", sa.Double),
+    _required("updated", sa.Double),
+    sqlite_autoincrement=True,
+)
+
+model_versions = sa.Table(
+    "model_versions",
+    tables,
+    _owner("model_id", "models.id", index=False),
+    _required("number", sa.Integer),
+    _reference("checkpoint_uuid", sa.Text, "checkpoints.uuid"),
+    _required("name", sa.Text, default=""),
+    _required("comment", sa.Text),
+    _required("notes", sa.Text, default=""),
+    _required("created", sa.Double),
+    sa.PrimaryKeyConstraint("model_id", "number"),
+)
+
+# Files that nothing refers to any more, and the process that is removing them.
+removals = sa.Table(
+    "removals",
+    tables,
+    sa.Column("id", _RowId, primary_key=True),
+    _required("location", sa.Text),
+    _required("process", Json),
+    sqlite_autoincrement=True,
 )

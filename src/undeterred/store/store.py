@@ -8,10 +8,15 @@ from undeterred.store.attempts import Attempts
 from undeterred.store.catalog import Catalog
 from undeterred.store.checkpoints import Checkpoints
 from undeterred.store.database import Database
+from undeterred.store.deletion import Deletion
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.inbox import Inbox
+from undeterred.store.registry import Registry
+from undeterred.store.removals import Removals
 from undeterred.store.results import Results
+from undeterred.store.retention import Retention
+from undeterred.store.workspaces import Workspaces
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +37,17 @@ class Store:
         self.attempts = Attempts(self.home, self.database, self.inbox)
         self.checkpoints = Checkpoints(self.database)
         self.results = Results(self.database)
+        self.workspaces = Workspaces(self.database)
+        self.registry = Registry(self.home, self.database)
+        self._removals = Removals(self.home, self.database)
+        self.delete = Deletion(self.home, self._removals)
+        self.retention = Retention(self.database, self.delete)
 
     def refresh(self) -> None:
         """Catch up before reading. A store that cannot be written to can still be read."""
         try:
             self.inbox.ingest()
             self.attempts.release_abandoned()
+            self._removals.carry_out()
         except StorageError as error:
             logger.warning("The newest results may be missing. %s", error)
