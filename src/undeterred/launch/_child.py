@@ -83,7 +83,7 @@ def _run_python(arguments: list[str]) -> int:
         return 1
     except BaseException as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
         sys.excepthook(type(error), error.with_traceback(frames), frames)
