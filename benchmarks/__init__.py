@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m benchmarks.<name>`. docs/performance.md describes each."""

@@ -1,0 +1,1 @@
+"""What the benchmarks share: environments, running the contenders, and printing results."""

@@ -1,0 +1,42 @@
+"""Give each peer an environment of its own, with pinned versions and the PyTorch that we use."""
+
+import json
+import subprocess
+import sys
+import venv
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+_ENVIRONMENTS = Path(__file__).parents[1] / ".peers"
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    requirement: str
+    version: str
+    also_needs: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def python(self) -> Path:
+        """The environment's interpreter. It is built on first use, and when a pin changes."""
+        folder = _ENVIRONMENTS / self.name.lower().replace(" ", "-")
+        python, receipt = folder / "bin" / "python", folder / "requirements.json"
+        torch_release = version("torch").partition("+")[0]
+        pins = [f"{self.requirement}=={self.version}", f"torch=={torch_release}", *self.also_needs]
+        if not receipt.exists() or json.loads(receipt.read_text()) != pins:
+            print(f"Installing {self} in {folder}", file=sys.stderr)
+            venv.create(folder, clear=True, symlinks=True, with_pip=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *pins], check=True)
+            receipt.write_text(json.dumps(pins))
+        return python
+
+
+IGNITE = Peer("Ignite", "pytorch-ignite", "0.5.5", ("numpy",))
+LIGHTNING = Peer("Lightning", "lightning", "2.6.6", ("numpy",))
+# It imports pkg_resources, and writes its metrics through TensorBoard.
+DETERMINED = Peer("Determined", "determined", "0.38.1", ("setuptools<81", "tensorboard"))
+RAY_TUNE = Peer("Ray Tune", "ray[tune]", "2.61.0")
