@@ -145,6 +145,3 @@ def _entrypoint(loaded: LoadedConfig, code: Path | None) -> Iterator[_Finding]:
             "a trial class needs searcher.max_length with a unit, such as {batches: 1000} or "
             "{epochs: 3}",
         )
-    if not config.optimizations.average_training_metrics:
-        name = "optimizations.average_training_metrics"
-        yield _warning(name, f"{name} is ignored: training metrics are always averaged over slots")
