@@ -215,6 +215,31 @@ def test_b2_uneven_shards_train_without_a_hang_and_nothing_twice_in_a_pass():
         assert flat(first[one_pass] + second[one_pass]) == [*range(8), *range(12, 20)]
     assert validated == list(range(20))
     assert "Rank 1 ran out of training data first" in log
+    assert "must shard itself" not in log
+
+
+def as_rank_stream_everything():
+    class Unsharded(torch_data.IterableDataset):
+        def __iter__(self):
+            return iter(samples(8))
+
+    fit(variant(training=lambda: DataLoader(Unsharded(), 2)), 2)
+
+
+def test_an_iterable_dataset_that_does_not_shard_itself_is_warned_of():
+    assert on_ranks(2, as_rank_stream_everything)[1].count("must shard itself") == 1
+
+
+def as_rank_report():
+    trial_class = variant(train_batch=lambda self, **_: {"loss": self.context.distributed.rank})
+    return [
+        fit(trial_class, 1, optimizations={"average_training_metrics": averages}).losses
+        for averages in (True, False)
+    ]
+
+
+def test_training_metrics_are_the_ranks_mean_or_the_chiefs():
+    assert on_ranks(2, as_rank_report)[0][0] == [[0.5], [0]]
 
 
 def as_rank_stop():

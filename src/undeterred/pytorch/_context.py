@@ -67,6 +67,7 @@ class PyTorchTrialContext(TrialContext):
         self._reducers = WrappedReducers(self.distributed)
         self._epoch_len = sys.maxsize
         self._half_dtype: torch.dtype | None = None
+        self._averages_training_metrics = settings.get("average_training_metrics", True)
         self._compiles = bool(settings.get("compile"))
         self._warned_types: set[type] = set()
         self._asked_initial_batch = False

@@ -100,7 +100,8 @@ class PyTorchTrialController(CallbackTrialController):
         reduced = context.reduce_metrics(for_training=True)
         if per_rank is None:
             return workload.Skipped()
-        answer = util.make_metrics(None, average_over_ranks(per_rank))
+        counted = per_rank if context._averages_training_metrics else per_rank[:1]
+        answer = util.make_metrics(None, average_over_ranks(counted))
         answer["avg_metrics"] |= {name: on_host(value) for name, value in reduced.items()}
         return util.wrap_metrics({**answer, "batch_times": times}, context.get_stop_requested())
 

@@ -20,6 +20,7 @@ from undeterred.pytorch._data import (
     sampler_chain,
 )
 from undeterred.pytorch._fetch import Placement, fetch
+from undeterred.pytorch._host_buffers import tensors_in
 from undeterred.pytorch._order import has_state, no_batches, order_of, validation_order
 
 logger = logging.getLogger("undeterred.pytorch")
@@ -194,12 +195,24 @@ class _IterableStream:
             ahead = self._has_workers and self._stateful is None
             batches = self._placement.place(own, read_ahead=ahead)
             while self._everyone_has(batch := next(batches, _END)):
+                if step == 0:
+                    self._warn_unless_sharded(batch)
                 step += 1
                 yield batch
             if step == self._first_step:
                 raise no_batches()
             self._epoch, self._first_step = self._epoch + 1, step
             self._begin_pass()
+
+    def _warn_unless_sharded(self, batch: Any) -> None:
+        if self._share.stride == self._ranks.size:
+            return
+        tensors = self._ranks.gather([tensor.cpu() for tensor in tensors_in(batch)])
+        if tensors and tensors[0] and all(map(torch.equal, tensors[0], tensors[1])):
+            logger.warning(
+                "Ranks 0 and 1 got the same first batch. An iterable dataset must shard itself, "
+                "by context.distributed.rank and .size, or every sample counts once for each rank."
+            )
 
     def _everyone_has(self, batch: Any) -> bool:
         have = self._ranks.allgather(batch is not _END)
