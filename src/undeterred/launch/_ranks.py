@@ -2,14 +2,16 @@
 
 import argparse
 import contextlib
+import math
 import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from undeterred import gpus
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.launch import environment, exits
 from undeterred.launch.entrypoint import LauncherArguments
@@ -19,6 +21,9 @@ from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Link
 from undeterred.store.records import Ended, Outcome
 
 _POLL_SECONDS = 0.02
+# How long a rank that is known to be on its way out may take. Python is slow to unload PyTorch.
+_LEAVING_SECONDS = 5
+_ONE_FOR_EACH_SLOT = ("auto", "cpu", "gpu")
 
 
 def launch(argv: Sequence[str], variables: Mapping[str, str] | None = None) -> int:
@@ -27,19 +32,18 @@ def launch(argv: Sequence[str], variables: Mapping[str, str] | None = None) -> i
     except UndeterredError as error:
         sys.exit(str(error))
     options = argparse.ArgumentParser(prog="launcher", allow_abbrev=False)
-    options.add_argument("--nproc-per-node", "--nproc_per_node", type=int)
+    options.add_argument("--nproc-per-node", "--nproc_per_node", type=_rank_count)
     known, unknown = options.parse_known_args(arguments.options)
     if unknown:
         print(f"WARNING: The launcher ignores {shlex.join(unknown)}.", file=sys.stderr)
 
     spec = AttemptSpec.load(path) if (path := os.environ.get(SPEC_VARIABLE)) else None
-    size = known.nproc_per_node or max(len(spec.slots) if spec else 1, 1)
+    size = known.nproc_per_node or len(spec.slots if spec else gpus.visible()) or 1
     command = arguments.command
     if arguments.trial_class:
         command = [sys.executable, "-m", "undeterred.launch._trial", arguments.trial_class]
-    failure, last_words = run_tagged(
-        command, environment.for_ranks(size, {**os.environ, **(variables or {})})
-    )
+    shared = {"PYTHONUNBUFFERED": "1", **os.environ, **(variables or {})}
+    failure, last_words = run_tagged(command, environment.for_ranks(size, shared))
     if failure is None:
         return 0
     print(failure, file=sys.stderr)
@@ -85,24 +89,51 @@ def run_tagged(
 
     reader = LineReader(pipes, relay)
     try:
-        failure = exits.cause(_wait(dict(enumerate(processes, first_rank))))
+        failures = _wait(dict(enumerate(processes, first_rank)), last_words)
     finally:
         for process in processes:
             process.kill()
             process.wait()
         reader.finish()
-    return failure, last_words
+    return exits.cause(_causes(failures, last_words) or failures), last_words
 
 
-def _wait(running: dict[int, subprocess.Popen[bytes]]) -> list[Exit]:
-    ended: list[Exit] = []
-    deadline = float("inf")
-    while running and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+def _wait(running: dict[int, subprocess.Popen[bytes]], last_words: LastWords) -> list[Exit]:
+    """Return the failures, once all ranks have ended or the rest have had time to follow one."""
+    failures: list[Exit] = []
+    failed_at = math.inf
+    while running:
+        try:
+            time.sleep(_POLL_SECONDS)
+        except KeyboardInterrupt:  # A terminal has sent it to the ranks too.
+            _let_leave(running.values())
+            return [Exit(None, -signal.SIGINT)]
         for rank, process in list(running.items()):
-            if (status := process.poll()) is not None:
-                ended.append(Exit(rank, status))
+            if process.poll() is not None:
                 del running[rank]
-                if status:
-                    deadline = min(deadline, time.monotonic() + exits.GRACE_SECONDS)
-    return ended
+            if process.returncode:
+                failures.append(Exit(rank, process.returncode))
+                failed_at = min(failed_at, time.monotonic())
+        patience = exits.GRACE_SECONDS if _causes(failures, last_words) else _LEAVING_SECONDS
+        if time.monotonic() > failed_at + patience:
+            break
+    return failures
+
+
+def _causes(failures: Sequence[Exit], last_words: LastWords) -> list[Exit]:
+    return [failure for failure in failures if not last_words.blames_another(failure)]
+
+
+def _let_leave(processes: Iterable[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _LEAVING_SECONDS
+    with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+        for process in processes:
+            process.wait(deadline - time.monotonic())
+
+
+def _rank_count(written: str) -> int | None:
+    if written in _ONE_FOR_EACH_SLOT:
+        return None
+    if not written.isdecimal() or not int(written):
+        raise argparse.ArgumentTypeError(f"must be at least 1, or auto, not {written!r}")
+    return int(written)

@@ -2,17 +2,26 @@
 
 import sys
 
+from undeterred.errors import UndeterredError
 from undeterred.launch._ranks import launch
+from undeterred.launch.entrypoint import LauncherArguments
 
 NOTICE = "DeepSpeed's launcher is not used: the ranks are started for torch.distributed."
 REFUSAL = "DeepSpeedTrial is not supported. Call DeepSpeed from a Core API script instead."
 
 
 def main(argv: list[str]) -> int:
-    if argv and argv[0].startswith("--trial"):
+    if _names_a_trial(argv):
         sys.exit(REFUSAL)
     print(f"WARNING: {NOTICE}", file=sys.stderr)
     return launch(argv, {"USE_DEEPSPEED": "1"})
+
+
+def _names_a_trial(argv: list[str]) -> bool:
+    try:
+        return LauncherArguments.parse(argv).trial_class is not None
+    except UndeterredError:
+        return False  # `launch` explains it.
 
 
 if __name__ == "__main__":

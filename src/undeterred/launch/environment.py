@@ -3,10 +3,12 @@
 import json
 import os
 import socket
+import string
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from undeterred.core import ClusterInfo
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec
 
 SHIMS = Path(__file__).parent.parent / "compat" / "shims"
@@ -26,27 +28,37 @@ def inherited() -> dict[str, str]:
 
 
 def for_experiment(home: Path, configured: Mapping[str, str]) -> dict[str, str]:
-    variables = {**inherited(), "PYTHONUNBUFFERED": "1", **configured}
+    """A configured value may use `$NAME` for an inherited variable, or one configured before it."""
+    variables = {**inherited(), "PYTHONUNBUFFERED": "1"}
+    for name, value in configured.items():
+        variables[name] = string.Template(value).safe_substitute(variables)
     for name, first in (("PYTHONPATH", SHIMS), ("PATH", Path(sys.executable).parent)):
         variables[name] = os.pathsep.join(filter(None, [str(first), variables.get(name)]))
     return {**variables, "UNDETERRED_HOME": str(home)}
 
 
 def for_attempt(spec: AttemptSpec, spec_path: Path) -> dict[str, str]:
+    info = ClusterInfo(spec)
     variables = {
         SPEC_VARIABLE: str(spec_path),
-        "DET_TASK_TYPE": "TRIAL",
+        "DET_MASTER": info.master_url,
+        "DET_CLUSTER_ID": info.cluster_id,
+        "DET_AGENT_ID": info.agent_id,
+        "DET_TASK_ID": info.task_id,
+        "DET_ALLOCATION_ID": info.allocation_id,
+        "DET_TASK_TYPE": info.task_type,
         "DET_EXPERIMENT_ID": str(spec.experiment_id),
         "DET_TRIAL_ID": str(spec.trial_id),
         "DET_TRIAL_RUN_ID": str(spec.number),
         "DET_TRIAL_SEED": str(spec.seed),
         "DET_STEPS_COMPLETED": str(spec.steps_completed),
-        "DET_LATEST_CHECKPOINT": spec.latest_checkpoint or "",
         "DET_SLOT_IDS": json.dumps(spec.slots),
         "DET_USE_GPU": json.dumps(bool(spec.gpu_uuids)),
         "DET_HPARAMS": json.dumps(spec.hparams),
         "DET_EXPERIMENT_CONFIG": json.dumps(spec.config),
     }
+    if spec.latest_checkpoint:
+        variables["DET_LATEST_CHECKPOINT"] = spec.latest_checkpoint
     return {name: value for name, value in variables.items() if len(value) < _MAX_VARIABLE_BYTES}
 
 

@@ -5,6 +5,8 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from undeterred.core._endings import LOST_PEER
+
 # How long the other ranks have to exit by themselves, so that the cause is among those that did.
 GRACE_SECONDS = 0.5
 _LAST_LINES = 30
@@ -37,10 +39,16 @@ class LastWords:
         if stream == "stderr":
             self._lines.setdefault(rank, collections.deque(maxlen=_LAST_LINES)).extend(lines)
 
+    def blames_another(self, failure: Exit) -> bool:
+        """Whether this rank failed only because it lost a peer."""
+        return any(map(LOST_PEER.search, self._before(failure)))
+
     def explain(self, failure: Exit) -> str:
+        return "\n".join([str(failure), *self._before(failure)])
+
+    def _before(self, failure: Exit) -> list[str]:
         """SIGKILL comes from outside, so what the process last said has no bearing on it."""
-        lines = self._lines.get(failure.rank, ()) if failure.status != -signal.SIGKILL else ()
-        return "\n".join([str(failure), *lines])
+        return [*self._lines.get(failure.rank, ())] if failure.status != -signal.SIGKILL else []
 
 
 def cause(exits: Sequence[Exit]) -> Exit | None:

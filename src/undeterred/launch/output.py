@@ -13,7 +13,8 @@ _Source = TypeVar("_Source")
 
 
 def tagged(rank: int, line: str) -> str:
-    return f"[rank={rank}] {line}"
+    """A launcher inside this one may have tagged the line already."""
+    return line if _RANK_TAG.match(line) else f"[rank={rank}] {line}"
 
 
 def untagged(line: str) -> tuple[int | None, str]:

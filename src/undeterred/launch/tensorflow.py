@@ -13,7 +13,10 @@ def main(argv: list[str]) -> int:
     command = command[1:] if command[:1] == ["--"] else command
     if not command:
         parser.error("a command is needed")
-    os.execvp(command[0], command)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        sys.exit(f"Cannot run {command[0]}: {error.strerror}.")
 
 
 if __name__ == "__main__":

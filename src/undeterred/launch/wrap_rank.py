@@ -12,6 +12,8 @@ from undeterred.launch._ranks import run_tagged
 
 
 def main(argv: list[str]) -> int:
+    # Determined's flag for what always happens here: lines go to this process's own streams.
+    argv = argv[1:] if argv[:1] == ["--no-redirect-stdio"] else argv
     command = argv[2:] if argv[1:2] == ["--"] else argv[1:]
     if not command:
         sys.exit("Usage: wrap_rank RANK -- COMMAND...")
