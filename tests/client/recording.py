@@ -5,7 +5,9 @@ from undeterred.store import scripts
 from undeterred.store.store import Store
 
 
-def open_trial(*, experiment=None, smaller_is_better=True, hparams=None, snapshot=None, **config):
+def open_trial(
+    *, experiment=None, trial=None, smaller_is_better=True, hparams=None, snapshot=None, **config
+):
     """A context whose search metric is `score`. Those that name one `experiment` share it."""
     searcher = {"metric": "score", "smaller_is_better": smaller_is_better}
     spec = scripts.begin(
@@ -14,6 +16,7 @@ def open_trial(*, experiment=None, smaller_is_better=True, hparams=None, snapsho
         hparams or {},
         snapshot=snapshot,
         external_experiment_id=experiment,
+        external_trial_id=trial,
     )
     return core.Context(spec, core.DistributedContext.alone())
 
@@ -34,3 +37,19 @@ def record_scores(scores, **options):
                 context.train.report_validation_metrics(step, {"score": score, "age": step})
             save(context, step)
     return context.run.id
+
+
+def saved_steps(trial_id):
+    """The steps of a trial's checkpoints, having checked that the disk agrees with the catalog."""
+    store = Store()
+    store.refresh()
+    on_disk = {path.name for path in store.home.locate("checkpoints").glob("*")}
+    listed = [c for e in store.catalog.experiments() for c in store.checkpoints.of_experiment(e.id)]
+    assert on_disk == {checkpoint.uuid for checkpoint in listed}
+    return [checkpoint.step for checkpoint in listed if checkpoint.trial_id == trial_id]
+
+
+def uuid_at(trial_id, step):
+    store = Store()
+    store.refresh()
+    return next(row.uuid for row in store.checkpoints.of_trial(trial_id) if row.step == step)

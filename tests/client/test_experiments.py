@@ -32,8 +32,6 @@ def test_filters_and_orders():
     assert ids(client.list_experiments(ExperimentSortBy.CHECKPOINT_SIZE)) == [2, 3, 1]
     with pytest.raises(ValueError, match=r"sort by ExperimentSortBy\.RESOURCE_POOL"):
         client.list_experiments(ExperimentSortBy.RESOURCE_POOL)
-    with pytest.raises(ValueError, match="project_id"):
-        client.list_experiments(project_id=1)
 
 
 def test_trials_ascend_from_the_best_whichever_way_the_metric_points():

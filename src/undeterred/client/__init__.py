@@ -1,4 +1,4 @@
-"""Read experiments, trials and checkpoints back from the store."""
+"""Start and manage experiments, and read their results back from the store."""
 
 from undeterred.client._checkpoint import Checkpoint, CheckpointTrainingMetadata
 from undeterred.client._determined import Determined, User, login
@@ -8,21 +8,35 @@ from undeterred.client._enums import (
     DownloadMode,
     ExperimentSortBy,
     ExperimentState,
+    ModelSortBy,
     OrderBy,
     TrialSortBy,
     TrialState,
 )
 from undeterred.client._experiment import Experiment
 from undeterred.client._metrics import TrialMetrics
+from undeterred.client._model import Model, ModelVersion
 from undeterred.client._trial import Trial
+from undeterred.client._workspace import Project, Workspace
 from undeterred.store.series import Series
 
 _client = Determined()
+create_experiment = _client.create_experiment
+create_model = _client.create_model
+create_workspace = _client.create_workspace
+delete_workspace = _client.delete_workspace
 get_checkpoint = _client.get_checkpoint
 get_experiment = _client.get_experiment
+get_model = _client.get_model
+get_model_by_id = _client.get_model_by_id
+get_model_labels = _client.get_model_labels
+get_models = _client.get_models
 get_trial = _client.get_trial
+get_workspace = _client.get_workspace
 iter_trials_metrics = _client.iter_trials_metrics
 list_experiments = _client.list_experiments
+list_models = _client.list_models
+list_workspaces = _client.list_workspaces
 logout = _client.logout
 stream_trials_metrics = _client.stream_trials_metrics
 stream_trials_training_metrics = _client.stream_trials_training_metrics
@@ -32,7 +46,7 @@ whoami = _client.whoami
 # Determined's older names.
 ExperimentReference = Experiment
 TrialReference = Trial
-CheckpointOrderBy = ExperimentOrderBy = TrialOrderBy = OrderBy
+CheckpointOrderBy = ExperimentOrderBy = ModelOrderBy = TrialOrderBy = OrderBy
 TrainingMetrics = ValidationMetrics = TrialMetrics
 
 __all__ = [
@@ -48,7 +62,12 @@ __all__ = [
     "ExperimentReference",
     "ExperimentSortBy",
     "ExperimentState",
+    "Model",
+    "ModelOrderBy",
+    "ModelSortBy",
+    "ModelVersion",
     "OrderBy",
+    "Project",
     "Series",
     "TrainingMetrics",
     "Trial",
@@ -59,11 +78,23 @@ __all__ = [
     "TrialState",
     "User",
     "ValidationMetrics",
+    "Workspace",
+    "create_experiment",
+    "create_model",
+    "create_workspace",
+    "delete_workspace",
     "get_checkpoint",
     "get_experiment",
+    "get_model",
+    "get_model_by_id",
+    "get_model_labels",
+    "get_models",
     "get_trial",
+    "get_workspace",
     "iter_trials_metrics",
     "list_experiments",
+    "list_models",
+    "list_workspaces",
     "login",
     "logout",
     "stream_trials_metrics",

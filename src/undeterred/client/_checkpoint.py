@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.client import _download, _metrics
+from undeterred.client._arguments import names
 from undeterred.client._enums import CheckpointState, DownloadMode
-from undeterred.client._messages import warn_unused
+from undeterred.client._messages import InvalidRequest, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
 from undeterred.config import masked
@@ -74,11 +75,25 @@ class Checkpoint:
         self._edit_metadata(plain(dict(metadata)), ())
 
     def remove_metadata(self, keys: Iterable[str]) -> None:
-        self._edit_metadata({}, [keys] if isinstance(keys, str) else list(keys))
+        self._edit_metadata({}, names(keys))
 
     def write_metadata_file(self, path: str | os.PathLike[str]) -> None:
         with writing_to(Path(path)):
             files.write_metadata(Path(path), self.metadata)
+
+    def delete(self) -> None:
+        """Remove its files. One that a model, a warm start or a trial still needs is refused."""
+        with opened(self._home) as store:
+            store.delete.checkpoint(self.uuid)
+            self._take(store.checkpoints.get(self.uuid))
+
+    def remove_files(self, globs: Iterable[str]) -> None:
+        """Remove some of its files, on the same terms. `**` in a glob crosses folders."""
+        if not (globs := names(globs)):
+            raise InvalidRequest("Give at least one glob.")
+        with opened(self._home) as store:
+            store.delete.checkpoint_files(self.uuid, globs)
+            self._take(store.checkpoints.get(self.uuid))
 
     def get_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
         """The metrics of the trials that reported using this checkpoint."""

@@ -1,22 +1,29 @@
-"""The entry to the client: finding experiments, trials and checkpoints."""
+"""The entry to the client: creating and finding things."""
 
 import dataclasses
 import getpass
-import operator
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
-from undeterred.client import _metrics, _sorting
+from undeterred.client import _metrics, _sorting, _states
+from undeterred.client._arguments import as_id, names
 from undeterred.client._checkpoint import Checkpoint
-from undeterred.client._enums import ExperimentSortBy, ExperimentState, OrderBy
+from undeterred.client._enums import ExperimentSortBy, ExperimentState, ModelSortBy, OrderBy
 from undeterred.client._experiment import Experiment
-from undeterred.client._messages import InvalidRequest, warn_unused
+from undeterred.client._messages import InvalidRequest, logger, warn_unused
 from undeterred.client._metrics import TrialMetrics
+from undeterred.client._model import Model
 from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
+from undeterred.client._workspace import Workspace
+from undeterred.config import load_config
 from undeterred.store.home import Home
 from undeterred.store.records import TRAINING, VALIDATION
-from undeterred.store.rows import ExperimentRow, State
+from undeterred.store.rows import ExperimentRow, ModelRow, State
+from undeterred.tracking.values import plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +55,7 @@ def login(
 
 
 class Determined:
-    """Reads the store that `UNDETERRED_HOME` names at the time of each call."""
+    """Works on the store that `UNDETERRED_HOME` names at the time of each call."""
 
     def __init__(
         self,
@@ -67,13 +74,47 @@ class Determined:
     def logout(self) -> None:
         """The local store has no sessions, so there is none to end."""
 
+    def create_experiment(
+        self,
+        config: str | os.PathLike[str] | Mapping[str, Any],
+        model_dir: str | os.PathLike[str] | None = None,
+        includes: Iterable[str | os.PathLike[str]] | None = None,
+        project_id: int | None = None,
+        template: str | None = None,
+        *,
+        paused: bool = False,
+    ) -> Experiment:
+        """Start an experiment in the background, from a config or the path of one.
+
+        Its code is the contents of `model_dir`, and each of `includes` under its own name.
+        """
+        from undeterred.orchestration.submit import submit
+
+        if template is not None:
+            raise InvalidRequest("template is not supported: put its settings in the config.")
+        extras = [includes] if isinstance(includes, str | os.PathLike) else includes or ()
+        loaded = load_config(config)
+        with opened(Home.from_environment()) as store:
+            experiment_id = submit(
+                store,
+                loaded,
+                None if model_dir is None else Path(model_dir).expanduser(),
+                includes=[Path(extra).expanduser() for extra in extras],
+                project_id=None if project_id is None else as_id(project_id),
+                warn=logger.warning,
+            )
+        experiment = self.get_experiment(experiment_id)
+        if not paused:
+            experiment.activate()
+        return experiment
+
     def get_experiment(self, experiment_id: int | str) -> Experiment:
         with opened(Home.from_environment()) as store:
-            return Experiment(store.home, store.catalog.experiment(_id(experiment_id)))
+            return Experiment(store.home, store.catalog.experiment(as_id(experiment_id)))
 
     def get_trial(self, trial_id: int | str) -> Trial:
         with opened(Home.from_environment()) as store:
-            return Trial(store.home, store.catalog.trial(_id(trial_id)))
+            return Trial(store.home, store.catalog.trial(as_id(trial_id)))
 
     def get_checkpoint(self, uuid: str) -> Checkpoint:
         with opened(Home.from_environment()) as store:
@@ -91,9 +132,7 @@ class Determined:
         project_id: int | None = None,
     ) -> list[Experiment]:
         """Those that pass every filter: all of `labels`, and `name` as any part of their own."""
-        if project_id is not None:
-            raise InvalidRequest("Cannot filter by project_id: projects have no ids.")
-        ids = {_id(given) for given in experiment_ids or ()}
+        ids = {as_id(given) for given in experiment_ids or ()}
         wanted_states = {ExperimentState(state).name for state in states or ()}
         if ExperimentState.ACTIVE.name in wanted_states:
             wanted_states |= {State.QUEUED.name, State.RUNNING.name}
@@ -101,9 +140,10 @@ class Determined:
         def passes(row: ExperimentRow) -> bool:
             return (
                 (not ids or row.id in ids)
-                and _names(labels) <= set(row.labels)
-                and (not users or row.username in _names(users))
-                and (not wanted_states or row.state.name in wanted_states)
+                and set(names(labels)) <= set(row.labels)
+                and (not users or row.username in names(users))
+                and (not wanted_states or _states.of_experiment(row).name in wanted_states)
+                and (project_id is None or row.project_id == as_id(project_id))
                 and (name or "").casefold() in row.name.casefold()
             )
 
@@ -119,26 +159,84 @@ class Determined:
     def iter_trials_metrics(self, trial_ids: Iterable[int], group: str) -> Iterator[TrialMetrics]:
         """One group's reports, trial by trial and in step order."""
         with opened(Home.from_environment()) as store:
-            existing = [store.catalog.trial(_id(given)).id for given in trial_ids]
+            existing = [store.catalog.trial(as_id(given)).id for given in trial_ids]
             return _metrics.iter_reports(store.home, existing, group)
 
+    def create_workspace(self, name: str) -> Workspace:
+        with opened(Home.from_environment()) as store:
+            return Workspace(store.home, store.workspaces.create(name))
+
+    def get_workspace(self, name: str) -> Workspace:
+        with opened(Home.from_environment()) as store:
+            return Workspace(store.home, store.workspaces.get(name))
+
+    def list_workspaces(self) -> list[Workspace]:
+        with opened(Home.from_environment()) as store:
+            return [Workspace(store.home, row) for row in store.workspaces.all()]
+
+    def delete_workspace(self, name: str) -> None:
+        """Its projects go too. It must hold no experiments and no models."""
+        with opened(Home.from_environment()) as store:
+            store.workspaces.delete(name)
+
+    def create_model(
+        self,
+        name: str,
+        description: str | None = "",
+        metadata: Mapping[str, Any] | None = None,
+        workspace_name: str | None = None,
+    ) -> Model:
+        values = plain(dict(metadata or {}))
+        with opened(Home.from_environment()) as store:
+            row = store.registry.create(name, description or "", values, workspace_name)
+            return Model(store.home, row)
+
+    def get_model(self, identifier: str | int) -> Model:
+        """By its name, or by its id."""
+        is_name = isinstance(identifier, str) and not identifier.isdecimal()
+        with opened(Home.from_environment()) as store:
+            row = store.registry.get(identifier if is_name else as_id(identifier))
+            return Model(store.home, row)
+
+    def list_models(
+        self,
+        sort_by: ModelSortBy = ModelSortBy.NAME,
+        order_by: OrderBy = OrderBy.ASC,
+        name: str | None = None,
+        description: str | None = None,
+        model_id: int | None = None,
+        workspace_names: Collection[str] | None = None,
+        workspace_ids: Collection[int] | None = None,
+    ) -> list[Model]:
+        """Those that pass every filter. `name` and `description` match any part of their own."""
+
+        def passes(row: ModelRow) -> bool:
+            return (
+                (name or "").casefold() in row.name.casefold()
+                and (description or "").casefold() in row.description.casefold()
+                and (model_id is None or row.id == as_id(model_id))
+                and (not workspace_names or row.workspace in names(workspace_names))
+                and (not workspace_ids or row.workspace_id in map(as_id, workspace_ids))
+            )
+
+        with opened(Home.from_environment()) as store:
+            rows = [row for row in store.registry.all() if passes(row)]
+        return [Model(store.home, row) for row in _sorting.sort_models(rows, sort_by, order_by)]
+
+    def get_model_labels(self) -> list[str]:
+        """The labels that models have, the most used first."""
+        used = Counter(label for model in self.list_models() for label in model.labels)
+        return [label for label, _ in used.most_common()]
+
     # Determined's older names.
+    get_models = list_models
     stream_trials_metrics = iter_trials_metrics
+
+    def get_model_by_id(self, model_id: int) -> Model:
+        return self.get_model(as_id(model_id))
 
     def stream_trials_training_metrics(self, trial_ids: Iterable[int]) -> Iterator[TrialMetrics]:
         return self.iter_trials_metrics(trial_ids, TRAINING)
 
     def stream_trials_validation_metrics(self, trial_ids: Iterable[int]) -> Iterator[TrialMetrics]:
         return self.iter_trials_metrics(trial_ids, VALIDATION)
-
-
-def _id(given: int | str) -> int:
-    """Scripts often pass an id straight from `sys.argv`."""
-    try:
-        return int(given) if isinstance(given, str) else operator.index(given)
-    except (TypeError, ValueError):
-        raise InvalidRequest(f"An id is a whole number, not {given!r}.") from None
-
-
-def _names(given: Collection[str] | None) -> set[str]:
-    return {given} if isinstance(given, str) else set(given or ())

@@ -11,7 +11,7 @@ from undeterred.store.rows import CheckpointRow, CheckpointState
 
 
 def download(home: Home, row: CheckpointRow, target: Path) -> None:
-    if row.state is not CheckpointState.COMPLETED:
+    if row.state is CheckpointState.DELETED:
         raise CheckpointNotFound(f"Checkpoint {row.uuid} has been deleted.")
     source = home.locate(row.location)
     if target.resolve().is_relative_to(source.resolve()):

@@ -104,6 +104,15 @@ class TrialSortBy(_SortBy):
     LOG_RETENTION_DAYS = enum.auto()
 
 
+class ModelSortBy(_SortBy):
+    NAME = enum.auto()
+    DESCRIPTION = enum.auto()
+    CREATION_TIME = enum.auto()
+    LAST_UPDATED_TIME = enum.auto()
+    NUM_VERSIONS = enum.auto()
+    WORKSPACE = enum.auto()
+
+
 class CheckpointSortBy(_SortBy):
     UUID = enum.auto()
     TRIAL_ID = enum.auto()

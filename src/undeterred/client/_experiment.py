@@ -1,14 +1,16 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from undeterred.client import _sorting
+from undeterred.client import _sorting, _states
+from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._enums import ExperimentState, OrderBy, TrialSortBy
-from undeterred.client._messages import InvalidRequest, require_counts, warn_unused
+from undeterred.client._messages import InvalidRequest, logger, require_counts, warn_unused
 from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
 from undeterred.config import masked
@@ -17,12 +19,13 @@ from undeterred.store import snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.rows import CheckpointRow, ExperimentRow
+from undeterred.store.store import Store
 
 
 class Experiment(CheckpointOwner):
     """A config, a code snapshot and the trials made from them.
 
-    Attributes keep their values until `reload`. Methods always read the newest.
+    Attributes keep their values until `reload` or an edit. Methods always read the newest.
     """
 
     def __init__(self, home: Home, row: ExperimentRow) -> None:
@@ -35,6 +38,47 @@ class Experiment(CheckpointOwner):
     def reload(self) -> None:
         with opened(self._home) as store:
             self._take(store.catalog.experiment(self.id))
+
+    def activate(self) -> None:
+        """Run a paused experiment in the background."""
+        from undeterred.orchestration import control
+
+        self._steer(control.activate)
+
+    def pause(self) -> None:
+        """Have its trials checkpoint and stop, until it is activated again."""
+        from undeterred.orchestration import control
+
+        self._steer(control.pause)
+
+    def cancel(self) -> None:
+        """Have its trials checkpoint, and end it."""
+        from undeterred.orchestration import control
+
+        self._steer(control.cancel)
+
+    def kill(self) -> None:
+        """End it at once, without checkpoints."""
+        from undeterred.orchestration import control
+
+        self._steer(control.kill)
+
+    def continue_training(
+        self, overrides: Iterable[str] = (), *, config_file: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Go on from its checkpoints, in the background, even if it had ended.
+
+        `config_file` replaces its config, and each of `overrides` is an `a.b=value` on top.
+        """
+        from undeterred.orchestration import control
+
+        path = None if config_file is None else Path(config_file).expanduser()
+        with opened(self._home) as store:
+            control.reopen(
+                store, self.id, config_file=path, overrides=names(overrides), warn=logger.warning
+            )
+        self.unarchive()
+        self.activate()
 
     def wait(self, interval: float = 5.0) -> ExperimentState:
         """Return the state that the experiment ends in. A paused one raises `ValueError`."""
@@ -89,6 +133,111 @@ class Experiment(CheckpointOwner):
             shutil.copyfile(archive, target)
         return str(target)
 
+    def set_name(self, name: str) -> None:
+        self._set(name=name)
+
+    def set_description(self, description: str) -> None:
+        self._set(description=description)
+
+    def set_notes(self, notes: str) -> None:
+        self._set(notes=notes)
+
+    def set_labels(self, labels: Iterable[str]) -> None:
+        self._set(labels=names(labels))
+
+    def add_label(self, label: str) -> None:
+        self._edit(lambda row: {"labels": names([*row.labels, label])})
+
+    def remove_label(self, label: str) -> None:
+        self._edit(lambda row: {"labels": [other for other in row.labels if other != label]})
+
+    def move_to_project(self, workspace_name: str, project_name: str) -> None:
+        with opened(self._home) as store:
+            project = store.workspaces.project_named(workspace_name, project_name)
+        self._set(project_id=project.id)
+
+    def archive(self) -> None:
+        """Leave it out of `experiment list`. It must have ended, and nothing is deleted."""
+        self._set(archived=True)
+
+    def unarchive(self) -> None:
+        self._set(archived=False)
+
+    def set_max_slots(self, max_slots: int | None) -> None:
+        """The most slots that its trials hold between them. None lifts the limit."""
+        self._configure("resources", max_slots=max_slots)
+
+    def set_weight(self, weight: float) -> None:
+        self._configure("resources", weight=weight)
+
+    def set_priority(self, priority: int) -> None:
+        self._configure("resources", priority=priority)
+
+    def apply_retention(
+        self,
+        *,
+        save_experiment_best: int | None = None,
+        save_trial_best: int | None = None,
+        save_trial_latest: int | None = None,
+        dry_run: bool = False,
+    ) -> list[Checkpoint]:
+        """Delete the checkpoints that its policy does not keep, and return them as they were.
+
+        The counts that are given become part of the policy. A `dry_run` changes nothing.
+        """
+        given = {
+            "save_experiment_best": save_experiment_best,
+            "save_trial_best": save_trial_best,
+            "save_trial_latest": save_trial_latest,
+        }
+        counts = {name: count for name, count in given.items() if count is not None}
+        with opened(self._home) as store:
+            rows = store.retention.doomed(self.id, policy=counts)
+            if not dry_run:
+                if counts:
+                    self._keep_counts(counts)
+                rows = store.retention.apply(self.id)
+        return [Checkpoint(self._home, row) for row in rows]
+
+    def delete_tensorboard_files(self) -> None:
+        with opened(self._home) as store:
+            store.delete.tensorboard_files(self.id)
+
+    def delete(self) -> None:
+        """Remove it with its results, checkpoints and files. It must not be running."""
+        with opened(self._home) as store:
+            store.delete.experiment(self.id)
+        self.state = ExperimentState.DELETED
+
+    def _keep_counts(self, counts: Mapping[str, int]) -> None:
+        def in_script_config(row: ExperimentRow) -> dict[str, Any]:
+            held = row.config.get("checkpoint_storage")
+            storage = {**(held if isinstance(held, dict) else {}), **counts}
+            return {"config": {**row.config, "checkpoint_storage": storage}}
+
+        if self._row.managed:
+            self._configure("checkpoint_storage", **counts)
+        else:
+            self._edit(in_script_config)
+
+    def _configure(self, section: str, **values: float | None) -> None:
+        from undeterred.orchestration import control
+
+        overrides = [f"{section}.{k}={'null' if v is None else v}" for k, v in values.items()]
+        self._steer(lambda store, experiment_id: control.configure(store, experiment_id, overrides))
+
+    def _steer(self, action: Callable[[Store, int], None]) -> None:
+        with opened(self._home) as store:
+            action(store, self.id)
+        self.reload()
+
+    def _set(self, **changes: Any) -> None:
+        self._edit(lambda _: changes)
+
+    def _edit(self, edit: Callable[[ExperimentRow], Mapping[str, Any]]) -> None:
+        with opened(self._home) as store:
+            self._take(store.catalog.edit_experiment(self.id, edit))
+
     def _let_run(self, seconds: float) -> None:
         if self.state is ExperimentState.PAUSED:
             raise InvalidRequest(
@@ -107,6 +256,11 @@ class Experiment(CheckpointOwner):
         self.name = row.name
         self.description = row.description
         self.labels = set(row.labels)
-        self.state = ExperimentState[row.state.name]
+        self.notes = row.notes
+        self.archived = row.archived
+        self.project_id = row.project_id
+        self.workspace_id = row.workspace_id
+        self.state = _states.of_experiment(row)
+        self.error = row.error
         self.progress = row.progress
         self.config = masked(row.config)

@@ -6,10 +6,16 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from undeterred.client._enums import CheckpointSortBy, ExperimentSortBy, OrderBy, TrialSortBy
+from undeterred.client._enums import (
+    CheckpointSortBy,
+    ExperimentSortBy,
+    ModelSortBy,
+    OrderBy,
+    TrialSortBy,
+)
 from undeterred.client._messages import InvalidRequest, logger, suggestion
 from undeterred.errors import NotFoundException
-from undeterred.store.rows import CheckpointRow, ExperimentRow, TrialRow
+from undeterred.store.rows import CheckpointRow, ExperimentRow, ModelRow, TrialRow
 from undeterred.store.store import Store
 
 _Row = TypeVar("_Row")
@@ -31,6 +37,7 @@ def sort_experiments(
         ExperimentSortBy.NUM_TRIALS: _field("trial_count"),
         ExperimentSortBy.PROGRESS: _field("progress"),
         ExperimentSortBy.USER: _field("username"),
+        ExperimentSortBy.PROJECT_ID: _field("project_id"),
         ExperimentSortBy.CHECKPOINT_SIZE: lambda row: _size(checkpoints(row.id)),
         ExperimentSortBy.CHECKPOINT_COUNT: lambda row: len(checkpoints(row.id)),
         ExperimentSortBy.SEARCHER_METRIC_VAL: _field("best_validation"),
@@ -62,6 +69,20 @@ def sort_trials(
         TrialSortBy.CHECKPOINT_SIZE: lambda row: _size(store.checkpoints.of_trial(row.id)),
     }
     return _sorted(store.catalog.trials(experiment.id), _chosen(keys, sort_by), order_by)
+
+
+def sort_models(
+    rows: Sequence[ModelRow], sort_by: ModelSortBy, order_by: OrderBy
+) -> list[ModelRow]:
+    keys: dict[ModelSortBy, _Key[ModelRow]] = {
+        ModelSortBy.NAME: _field("name"),
+        ModelSortBy.DESCRIPTION: _field("description"),
+        ModelSortBy.CREATION_TIME: _field("created"),
+        ModelSortBy.LAST_UPDATED_TIME: _field("updated"),
+        ModelSortBy.NUM_VERSIONS: _field("version_count"),
+        ModelSortBy.WORKSPACE: _field("workspace"),
+    }
+    return _sorted(rows, _chosen(keys, sort_by), order_by)
 
 
 def sort_checkpoints(

@@ -2,10 +2,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from undeterred.client import _logs, _metrics
+from undeterred.client import _logs, _metrics, _states
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
-from undeterred.client._enums import TrialState
 from undeterred.client._messages import InvalidRequest, suggestion, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
@@ -35,6 +34,14 @@ class Trial(CheckpointOwner):
     def reload(self) -> None:
         with opened(self._home) as store:
             self._take(store.catalog.trial(self.id))
+
+    def kill(self) -> None:
+        """End it at once, without a checkpoint. The rest of its search goes on."""
+        from undeterred.orchestration import control
+
+        with opened(self._home) as store:
+            control.kill_trial(store, self.id)
+        self.reload()
 
     def get_experiment(self) -> "Experiment":
         from undeterred.client._experiment import Experiment
@@ -168,7 +175,7 @@ class Trial(CheckpointOwner):
         self._row = row
         self.id = row.id
         self.experiment_id = row.experiment_id
-        self.state = TrialState[row.state.name]
+        self.state = _states.of_trial(row)
         self.hparams = row.hparams
         self.metadata = row.metadata
         self.restarts = row.restarts

@@ -1,0 +1,151 @@
+"""The model registry."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from undeterred.client import _metrics
+from undeterred.client._arguments import names
+from undeterred.client._checkpoint import Checkpoint
+from undeterred.client._enums import OrderBy
+from undeterred.client._metrics import TrialMetrics
+from undeterred.client._stores import opened
+from undeterred.store.home import Home
+from undeterred.store.rows import ModelRow, ModelVersionRow
+from undeterred.store.store import Store
+from undeterred.tracking.values import plain
+
+
+class ModelVersion:
+    """A checkpoint under a model's name. Nothing can delete the checkpoint while this exists."""
+
+    def __init__(self, store: Store, row: ModelVersionRow) -> None:
+        self._home = store.home
+        self._take(store, row)
+
+    def __repr__(self) -> str:
+        return f"ModelVersion(model_name={self.model_name!r}, model_version={self.model_version})"
+
+    def reload(self) -> None:
+        with opened(self._home) as store:
+            self._take(store, store.registry.version(self.model_id, self.model_version))
+
+    def set_name(self, name: str) -> None:
+        self._set(name=name)
+
+    def set_notes(self, notes: str) -> None:
+        self._set(notes=notes)
+
+    def delete(self) -> None:
+        """The checkpoint stays, and the version's number is never used again."""
+        with opened(self._home) as store:
+            store.registry.delete_version(self.model_id, self.model_version)
+
+    def iter_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
+        """The metrics of the trials that reported using this version, or its checkpoint."""
+        return self.checkpoint.get_metrics(group)
+
+    get_metrics = iter_metrics  # Determined's older name.
+
+    def _set(self, **changes: str) -> None:
+        with opened(self._home) as store:
+            row = store.registry.edit_version(self.model_id, self.model_version, **changes)
+            self._take(store, row)
+
+    def _take(self, store: Store, row: ModelVersionRow) -> None:
+        self._row = row
+        self.model_id = row.model_id
+        self.model_name = row.model_name
+        self.model_version = row.number
+        self.name = row.name
+        self.comment = row.comment
+        self.notes = row.notes
+        self.checkpoint = Checkpoint(store.home, store.checkpoints.get(row.checkpoint_uuid))
+        self.metadata = self.checkpoint.metadata
+
+
+class Model:
+    """A name for a line of checkpoints. Attributes keep their values until `reload` or an edit."""
+
+    def __init__(self, home: Home, row: ModelRow) -> None:
+        self._home = home
+        self._take(row)
+
+    def __repr__(self) -> str:
+        return f"Model(model_id={self.model_id}, name={self.name!r})"
+
+    def reload(self) -> None:
+        with opened(self._home) as store:
+            self._take(store.registry.get(self.model_id))
+
+    def register_version(self, checkpoint_uuid: str, *, comment: str = "") -> ModelVersion:
+        with opened(self._home) as store:
+            row = store.registry.register(self.model_id, str(checkpoint_uuid), comment)
+            return ModelVersion(store, row)
+
+    def get_version(self, version: int = -1) -> ModelVersion | None:
+        """By default the latest, which is None for a model that has no versions."""
+        with opened(self._home) as store:
+            if version != -1:
+                return ModelVersion(store, store.registry.version(self.model_id, version))
+            rows = store.registry.versions(self.model_id)
+            return ModelVersion(store, rows[-1]) if rows else None
+
+    def list_versions(self, order_by: OrderBy = OrderBy.DESC) -> list[ModelVersion]:
+        with opened(self._home) as store:
+            found = [ModelVersion(store, row) for row in store.registry.versions(self.model_id)]
+        return found[::-1] if OrderBy(order_by) is OrderBy.DESC else found
+
+    get_versions = list_versions  # Determined's older name.
+
+    def add_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Set these keys and keep the others."""
+        self._edit(lambda row: {"metadata": {**row.metadata, **plain(dict(metadata))}})
+
+    def remove_metadata(self, keys: Iterable[str]) -> None:
+        gone = names(keys)
+        self._edit(
+            lambda row: {"metadata": {k: v for k, v in row.metadata.items() if k not in gone}}
+        )
+
+    def set_labels(self, labels: Iterable[str]) -> None:
+        self._set(labels=names(labels))
+
+    def set_description(self, description: str) -> None:
+        self._set(description=description)
+
+    def move_to_workspace(self, workspace_name: str) -> None:
+        with opened(self._home) as store:
+            workspace = store.workspaces.get(workspace_name)
+        self._set(workspace_id=workspace.id)
+
+    def archive(self) -> None:
+        """An archived model keeps its versions, and takes no new ones."""
+        self._set(archived=True)
+
+    def unarchive(self) -> None:
+        self._set(archived=False)
+
+    def delete(self) -> None:
+        """Its versions go too. Their checkpoints stay."""
+        with opened(self._home) as store:
+            store.registry.delete(self.model_id)
+
+    def _set(self, **changes: Any) -> None:
+        self._edit(lambda _: changes)
+
+    def _edit(self, edit: Callable[[ModelRow], Mapping[str, Any]]) -> None:
+        with opened(self._home) as store:
+            self._take(store.registry.edit(self.model_id, edit))
+
+    def _take(self, row: ModelRow) -> None:
+        self._row = row
+        self.model_id = row.id
+        self.name = row.name
+        self.description = row.description
+        self.metadata = row.metadata
+        self.labels = row.labels
+        self.archived = row.archived
+        self.username = row.username
+        self.workspace_id = row.workspace_id
+        self.creation_time = _metrics.utc(row.created)
+        self.last_updated_time = _metrics.utc(row.updated)

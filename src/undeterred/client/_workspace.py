@@ -1,0 +1,117 @@
+"""Workspaces hold projects and models, and projects hold experiments."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from undeterred.client._experiment import Experiment
+from undeterred.client._messages import InvalidRequest
+from undeterred.client._stores import opened
+from undeterred.errors import NotFoundException
+from undeterred.store.home import Home
+from undeterred.store.rows import ProjectRow, WorkspaceRow
+
+
+class Project:
+    """A group of experiments. Attributes keep their values until `reload` or an edit."""
+
+    def __init__(self, home: Home, row: ProjectRow) -> None:
+        self._home = home
+        self._take(row)
+
+    def __repr__(self) -> str:
+        return f"Project(id={self.id}, name={self.name!r})"
+
+    def reload(self) -> None:
+        with opened(self._home) as store:
+            self._take(store.workspaces.project(self.id))
+
+    def list_experiments(self) -> list[Experiment]:
+        with opened(self._home) as store:
+            rows = store.catalog.experiments()
+        return [Experiment(self._home, row) for row in rows if row.project_id == self.id]
+
+    def set_name(self, name: str) -> None:
+        self._set(name=name)
+
+    def set_description(self, description: str) -> None:
+        self._set(description=description)
+
+    def set_key(self, key: str) -> None:
+        """A short name that no other project has."""
+        self._set(key=key)
+
+    def archive(self) -> None:
+        """An archived project keeps its experiments, and takes no new ones."""
+        self._set(archived=True)
+
+    def unarchive(self) -> None:
+        self._set(archived=False)
+
+    def add_note(self, name: str, contents: str) -> None:
+        def with_note(row: ProjectRow) -> dict[str, Any]:
+            if any(note["name"] == name for note in row.notes):
+                raise InvalidRequest(f"Project {row.name!r} already has a note {name!r}.")
+            return {"notes": [*row.notes, {"name": name, "contents": contents}]}
+
+        self._edit(with_note)
+
+    def remove_note(self, name: str) -> None:
+        def without_note(row: ProjectRow) -> dict[str, Any]:
+            others = [note for note in row.notes if note["name"] != name]
+            if others == row.notes:
+                raise NotFoundException(f"Project {row.name!r} has no note {name!r}.")
+            return {"notes": others}
+
+        self._edit(without_note)
+
+    def _set(self, **changes: Any) -> None:
+        self._edit(lambda _: changes)
+
+    def _edit(self, edit: Callable[[ProjectRow], Mapping[str, Any]]) -> None:
+        with opened(self._home) as store:
+            self._take(store.workspaces.edit_project(self.id, edit))
+
+    def _take(self, row: ProjectRow) -> None:
+        self._row = row
+        self.id = row.id
+        self.name = row.name
+        self.key = row.key
+        self.description = row.description
+        self.notes = row.notes
+        self.archived = row.archived
+        self.username = row.username
+        self.workspace_id = row.workspace_id
+        self.n_experiments = row.experiment_count
+        self.n_active_experiments = row.active_count
+
+
+class Workspace:
+    def __init__(self, home: Home, row: WorkspaceRow) -> None:
+        self._home = home
+        self.id = row.id
+        self.name = row.name
+
+    def __repr__(self) -> str:
+        return f"Workspace(id={self.id}, name={self.name!r})"
+
+    def reload(self) -> None:
+        with opened(self._home) as store:
+            self.id = store.workspaces.get(self.name).id
+
+    def create_project(self, name: str, description: str | None = None) -> Project:
+        with opened(self._home) as store:
+            row = store.workspaces.create_project(self.name, name, description or "")
+        return Project(self._home, row)
+
+    def get_project(self, project_name: str) -> Project:
+        with opened(self._home) as store:
+            return Project(self._home, store.workspaces.project_named(self.name, project_name))
+
+    def list_projects(self) -> list[Project]:
+        with opened(self._home) as store:
+            return [Project(self._home, row) for row in store.workspaces.projects(self.name)]
+
+    def delete_project(self, name: str) -> None:
+        """It must hold no experiments."""
+        with opened(self._home) as store:
+            store.workspaces.delete_project(self.name, name)
