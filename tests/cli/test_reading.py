@@ -10,24 +10,8 @@ import pytest
 from client.recording import open_trial, record_scores
 from ruamel.yaml import YAML
 
-from undeterred import __version__, cli, client
+from undeterred import __version__, client
 from undeterred.store.records import Split, Splits
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    """Run a command, check its status, and return its output: stderr's if it failed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["undeterred", *line.split()])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
 
 
 def strict_json(text):

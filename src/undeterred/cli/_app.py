@@ -1,5 +1,6 @@
 """Assemble the commands, and turn their errors into messages and exit statuses."""
 
+import logging
 import os
 import sys
 from typing import Annotated
@@ -7,26 +8,42 @@ from typing import Annotated
 import typer
 
 from undeterred import __version__
-from undeterred.cli import _checkpoints, _experiments, _output, _running, _trials
+from undeterred.cli import (
+    _checkpoints,
+    _experiments,
+    _models,
+    _output,
+    _projects,
+    _running,
+    _trials,
+    _workspaces,
+)
 from undeterred.errors import UndeterredError
 
 app = typer.Typer(
     help="Train, tune and track deep-learning models on your own hardware.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (_running.run, _running.resume, _running.check):
+for _command in (_running.run, _running.resume, _running.check, _running.preview_search):
     app.command()(_command)
 for _noun, _verbs in (
     ("experiment", _experiments),
     ("trial", _trials),
     ("checkpoint", _checkpoints),
+    ("model", _models),
+    ("workspace", _workspaces),
+    ("project", _projects),
 ):
     app.add_typer(_verbs.app, name=_noun)
     app.add_typer(_verbs.app, name=_noun[0], hidden=True)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _output.warn(record.getMessage())
 
 
 def _show_version(asked: bool) -> None:
@@ -57,10 +74,13 @@ def _before_any_command(
 
 
 def main() -> None:
+    logger, handler = logging.getLogger("undeterred"), _Warnings(logging.WARNING)
+    logger.addHandler(handler)
     try:
         try:
             app()
         finally:
+            logger.removeHandler(handler)
             sys.stdout.flush()
     except UndeterredError as error:
         _output.fail(str(error))

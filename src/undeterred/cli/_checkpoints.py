@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from undeterred.cli import _listings, _output
-from undeterred.cli._options import Json, OutputDir, Quiet
+from undeterred.cli._confirm import Yes, confirm
+from undeterred.cli._options import Json, OutputDir, Quiet, Uuid
 
 if TYPE_CHECKING:
     from undeterred.client import Checkpoint
 
-app = typer.Typer(help="Describe and download checkpoints. Short form: c.", no_args_is_help=True)
+app = typer.Typer(
+    help="Describe, download and delete checkpoints. Short form: c.", no_args_is_help=True
+)
 
-Uuid = Annotated[str, typer.Argument(metavar="UUID")]
+Uuids = Annotated[list[str], typer.Argument(metavar="UUIDS", help="Apart by commas or spaces.")]
 
 
 class Mode(str, enum.Enum):
@@ -49,6 +52,40 @@ def download(
 
     checkpoint = client.get_checkpoint(uuid)
     report_download(checkpoint, checkpoint.download(output_dir, client.DownloadMode(mode)), quiet)
+
+
+@app.command()
+def delete(uuids: Uuids, yes: Yes = False) -> None:
+    """Delete checkpoints that no model, warm start or unfinished trial needs."""
+    found = _get_all(uuids)
+    confirm(f"Delete {_named(found)}?", yes)
+    for checkpoint in found:
+        checkpoint.delete()
+        print(f"Deleted checkpoint {checkpoint.uuid}")
+
+
+@app.command()
+def rm(
+    uuids: Uuids,
+    glob: Annotated[list[str], typer.Option(help="Such as 'optimizer/**'. May be repeated.")],
+    yes: Yes = False,
+) -> None:
+    """Remove some of the files of checkpoints."""
+    found = _get_all(uuids)
+    confirm(f"Remove {' and '.join(glob)} from {_named(found)}?", yes)
+    for checkpoint in found:
+        checkpoint.remove_files(glob)
+        print(f"Checkpoint {checkpoint.uuid} is {checkpoint.state.name}.")
+
+
+def _get_all(uuids: list[str]) -> list["Checkpoint"]:
+    from undeterred import client
+
+    return [client.get_checkpoint(uuid) for uuid in dict.fromkeys(",".join(uuids).split(","))]
+
+
+def _named(found: list["Checkpoint"]) -> str:
+    return f"checkpoint {found[0].uuid}" if len(found) == 1 else f"{len(found)} checkpoints"
 
 
 def report_download(checkpoint: "Checkpoint", folder: str, quiet: bool) -> None:

@@ -1,4 +1,4 @@
-"""The `experiment` commands."""
+"""The `experiment` commands, and among them those that read one."""
 
 import io
 from pathlib import Path
@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from undeterred.cli import _listings, _logs, _output
+from undeterred.cli import _housekeeping, _life_cycle, _listings, _logs, _output
 from undeterred.cli._checkpoints import report_download
 from undeterred.cli._listings import Format
 from undeterred.cli._options import (
+    Archived,
     Csv,
     ExperimentId,
     Json,
@@ -18,6 +19,7 @@ from undeterred.cli._options import (
     Quiet,
     SmallerIsBetter,
     SortBy,
+    get_experiment,
     to_bool,
 )
 from undeterred.errors import CheckpointNotFound, UndeterredError
@@ -25,21 +27,15 @@ from undeterred.errors import CheckpointNotFound, UndeterredError
 if TYPE_CHECKING:
     from undeterred.client import Experiment
 
-app = typer.Typer(help="List and read experiments. Short form: e.", no_args_is_help=True)
-
-
-def _get(experiment_id: int) -> "Experiment":
-    from undeterred import client
-
-    return client.get_experiment(experiment_id)
+app = typer.Typer(help="Start, manage and read experiments. Short form: e.", no_args_is_help=True)
+app.add_typer(_life_cycle.app)
+app.add_typer(_housekeeping.app)
 
 
 @app.command("ls", hidden=True)
 @app.command("list")
 def list_experiments(
-    everyones: Annotated[
-        bool, typer.Option("--all", "-a", help="Every user's experiments, as is the default.")
-    ] = True,
+    archived: Archived = False,
     show_project: Annotated[
         bool, typer.Option("--show_project", help="Add the workspace and the project.")
     ] = False,
@@ -52,8 +48,9 @@ def list_experiments(
     from undeterred import client
 
     form = Format.chosen(as_json, as_csv)
-    found = client.list_experiments()[offset:][:limit]
-    _listings.experiments(found, with_project=show_project).show(form)
+    found = [one for one in client.list_experiments() if archived or not one.archived]
+    page = found[offset:][:limit]
+    _listings.experiments(page, with_project=show_project, with_archived=archived).show(form)
 
 
 @app.command()
@@ -80,10 +77,26 @@ def describe(
         tables["workloads"] = _listings.reports(r for t in trials for r in t.iter_metrics())
     if outdir is None:
         _listings.show_all(tables.values(), form)
+        if form is Format.TABLE:
+            for experiment in experiments:
+                _show_texts(experiment)
         return
     for name, table in tables.items():
         table.save(outdir / f"{name}.csv")
         print(_output.printable(str(outdir / f"{name}.csv")))
+
+
+def _show_texts(experiment: "Experiment") -> None:
+    """What is too long for a table."""
+    texts = {
+        "Description": experiment.description,
+        "Labels": ", ".join(sorted(experiment.labels)),
+        "Notes": experiment.notes,
+        "Error": experiment.error,
+    }
+    for title, text in texts.items():
+        if text:
+            _output.say(f"\n{title} of experiment {experiment.id}: {text}")
 
 
 def _with_trials(experiment: "Experiment", metrics: bool) -> _listings.Record:
@@ -100,7 +113,9 @@ def _with_trials(experiment: "Experiment", metrics: bool) -> _listings.Record:
 @app.command()
 def list_trials(experiment_id: ExperimentId, as_json: Json = False, as_csv: Csv = False) -> None:
     """List an experiment's trials. Short form: lt."""
-    _listings.trials(_get(experiment_id).list_trials()).show(Format.chosen(as_json, as_csv))
+    _listings.trials(get_experiment(experiment_id).list_trials()).show(
+        Format.chosen(as_json, as_csv)
+    )
 
 
 @app.command("lc", hidden=True)
@@ -112,14 +127,14 @@ def list_checkpoints(
     as_csv: Csv = False,
 ) -> None:
     """List an experiment's checkpoints, best first. Short form: lc."""
-    found = _get(experiment_id).list_checkpoints(max_results=best)
+    found = get_experiment(experiment_id).list_checkpoints(max_results=best)
     _listings.checkpoints(found).show(Format.chosen(as_json, as_csv))
 
 
 @app.command()
 def config(experiment_id: ExperimentId, as_json: Json = False) -> None:
     """Print an experiment's config, with its credentials hidden."""
-    settings = _get(experiment_id).config
+    settings = get_experiment(experiment_id).config
     if as_json:
         _output.print_json(settings)
         return
@@ -136,14 +151,14 @@ def wait(
     polling_interval: Annotated[float, typer.Option(min=0, help="Seconds between looks.")] = 5,
 ) -> None:
     """Wait for an experiment to end. The exit status is 0 only if it completed."""
-    state = _get(experiment_id).wait(polling_interval)
+    state = get_experiment(experiment_id).wait(polling_interval)
     print(f"Experiment {experiment_id} ended as {state.name}.")
     if state.name != "COMPLETED":
         raise typer.Exit(1)
 
 
 app.command(help="Print the log of an experiment's first trial.")(
-    _logs.command(lambda experiment_id: _get(experiment_id).await_first_trial())
+    _logs.command(lambda experiment_id: get_experiment(experiment_id).await_first_trial())
 )
 
 
@@ -157,7 +172,9 @@ def download(
     quiet: Quiet = False,
 ) -> None:
     """Copy out the best checkpoint of each of the best trials, to folders named by UUID."""
-    top = _get(experiment_id).top_n_checkpoints(top_n, sort_by, to_bool(smaller_is_better))
+    top = get_experiment(experiment_id).top_n_checkpoints(
+        top_n, sort_by, to_bool(smaller_is_better)
+    )
     if not top:
         raise CheckpointNotFound(f"Experiment {experiment_id} has no checkpoints.")
     for checkpoint in top:
@@ -168,4 +185,4 @@ def download(
 @app.command()
 def download_model_def(experiment_id: ExperimentId, output_dir: OutputDir = None) -> None:
     """Save an experiment's code as a .tar.gz file, and print its path."""
-    print(_output.printable(_get(experiment_id).download_code(output_dir)))
+    print(_output.printable(get_experiment(experiment_id).download_code(output_dir)))

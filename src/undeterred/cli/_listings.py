@@ -12,7 +12,16 @@ from undeterred.cli import _output
 from undeterred.errors import UndeterredError
 
 if TYPE_CHECKING:
-    from undeterred.client import Checkpoint, Experiment, Trial, TrialMetrics
+    from undeterred.client import (
+        Checkpoint,
+        Experiment,
+        Model,
+        ModelVersion,
+        Project,
+        Trial,
+        TrialMetrics,
+        Workspace,
+    )
 
 Record = dict[str, Any]
 
@@ -42,6 +51,14 @@ class Listing:
         else:
             _output.print_table([_title(name) for name in self.columns], self._rows())
 
+    def show_one(self, as_json: bool) -> None:
+        """Every field of its only record."""
+        (record,) = self.records
+        if as_json:
+            _output.print_json(record)
+        else:
+            show_fields(record)
+
     def save(self, path: Path) -> None:
         from undeterred.store.disk import writing_to
 
@@ -65,10 +82,13 @@ def show_fields(record: Record, leaving_out: Sequence[str] = ()) -> None:
     _output.print_fields({_title(k): v for k, v in record.items() if k not in leaving_out})
 
 
-def experiments(found: Iterable["Experiment"], *, with_project: bool = False) -> Listing:
+def experiments(
+    found: Iterable["Experiment"], *, with_project: bool = False, with_archived: bool = False
+) -> Listing:
     columns = "id name state progress trial_count metric best_validation start_time end_time"
     project = ["workspace", "project"] if with_project else []
-    return Listing([*columns.split(), *project], [_experiment(one) for one in found])
+    archived = ["archived"] if with_archived else []
+    return Listing([*columns.split(), *project, *archived], [_experiment(one) for one in found])
 
 
 def trials(found: Iterable["Trial"]) -> Listing:
@@ -79,6 +99,29 @@ def trials(found: Iterable["Trial"]) -> Listing:
 def checkpoints(found: Iterable["Checkpoint"]) -> Listing:
     columns = "uuid trial_id steps_completed state report_time size validation"
     return Listing(columns.split(), [_checkpoint(one) for one in found])
+
+
+def workspaces(found: Iterable["Workspace"]) -> Listing:
+    records = [
+        {"id": one.id, "name": one.name, "projects": [p.name for p in one.list_projects()]}
+        for one in found
+    ]
+    return Listing(["id", "name", "projects"], records)
+
+
+def projects(found: Iterable["Project"]) -> Listing:
+    columns = "id name experiment_count active_count archived description"
+    return Listing(columns.split(), [_project(one) for one in found])
+
+
+def models(found: Iterable["Model"]) -> Listing:
+    columns = "id name workspace version_count archived last_updated_time description"
+    return Listing(columns.split(), [_model(one) for one in found])
+
+
+def versions(found: Iterable["ModelVersion"]) -> Listing:
+    columns = "version name checkpoint_uuid trial_id steps_completed validation comment"
+    return Listing(columns.split(), [_version(one) for one in found])
 
 
 def reports(found: Iterable["TrialMetrics"]) -> Listing:
@@ -109,9 +152,13 @@ def _experiment(experiment: "Experiment") -> Record:
         "description": row.description,
         "labels": row.labels,
         "username": row.username,
-        "workspace": experiment.config.get("workspace"),
-        "project": experiment.config.get("project"),
-        "state": row.state.value,
+        "notes": row.notes,
+        "workspace": row.workspace,
+        "project": row.project,
+        "project_id": row.project_id,
+        "archived": row.archived,
+        "state": experiment.state.name,
+        "error": row.error,
         "progress": row.progress,
         "trial_count": row.trial_count,
         "metric": row.metric,
@@ -127,7 +174,7 @@ def _trial(trial: "Trial") -> Record:
     return {
         "id": row.id,
         "experiment_id": row.experiment_id,
-        "state": row.state.value,
+        "state": trial.state.name,
         "status": row.status,
         "progress": row.progress,
         "steps_completed": row.steps_completed,
@@ -155,6 +202,56 @@ def _checkpoint(checkpoint: "Checkpoint") -> Record:
         "validation": row.validation,
         "metadata": row.metadata,
         "resources": checkpoint.resources,
+    }
+
+
+def _project(project: "Project") -> Record:
+    row = project._row
+    return {
+        "id": row.id,
+        "name": row.name,
+        "workspace": row.workspace,
+        "key": row.key,
+        "description": row.description,
+        "notes": row.notes,
+        "username": row.username,
+        "archived": row.archived,
+        "experiment_count": row.experiment_count,
+        "active_count": row.active_count,
+    }
+
+
+def _model(model: "Model") -> Record:
+    row = model._row
+    return {
+        "id": row.id,
+        "name": row.name,
+        "workspace": row.workspace,
+        "description": row.description,
+        "labels": row.labels,
+        "metadata": row.metadata,
+        "username": row.username,
+        "archived": row.archived,
+        "version_count": row.version_count,
+        "creation_time": time(row.created),
+        "last_updated_time": time(row.updated),
+    }
+
+
+def _version(version: "ModelVersion") -> Record:
+    row, checkpoint = version._row, version.checkpoint._row
+    return {
+        "model_name": row.model_name,
+        "version": row.number,
+        "name": row.name,
+        "comment": row.comment,
+        "notes": row.notes,
+        "creation_time": time(row.created),
+        "checkpoint_uuid": checkpoint.uuid,
+        "experiment_id": checkpoint.experiment_id,
+        "trial_id": checkpoint.trial_id,
+        "steps_completed": checkpoint.step,
+        "validation": checkpoint.validation,
     }
 
 

@@ -62,6 +62,15 @@ def command(find_trial: Callable[[int], "Trial"]) -> Callable[..., None]:
                 }
                 print(_output.to_json(record), flush=follow)
             else:
-                print(_output.printable(_COLOUR.sub("", _logs.formatted(row))), flush=follow)
+                _print_line(_logs.formatted(row), flush=follow)
 
     return logs
+
+
+def follow(trial: "Trial") -> None:
+    for line in trial.iter_logs(follow=True):
+        _print_line(line.removesuffix("\n"), flush=True)
+
+
+def _print_line(line: str, *, flush: bool) -> None:
+    print(_output.printable(_COLOUR.sub("", line)), flush=flush)

@@ -1,10 +1,13 @@
-"""Arguments and options that several commands take."""
+"""Arguments and options that several commands take, and what they name."""
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from undeterred.client import Experiment, Workspace
 
 
 class Truth(str, enum.Enum):
@@ -16,8 +19,25 @@ def to_bool(truth: Truth | None) -> bool | None:
     return None if truth is None else truth is Truth.TRUE
 
 
+def get_experiment(experiment_id: int) -> "Experiment":
+    from undeterred import client
+
+    return client.get_experiment(experiment_id)
+
+
+def get_workspace(name: str) -> "Workspace":
+    from undeterred import client
+
+    return client.get_workspace(name)
+
+
 ExperimentId = Annotated[int, typer.Argument(metavar="EXPERIMENT_ID")]
 TrialId = Annotated[int, typer.Argument(metavar="TRIAL_ID")]
+Uuid = Annotated[str, typer.Argument(metavar="UUID")]
+WorkspaceName = Annotated[str, typer.Argument(metavar="WORKSPACE")]
+ProjectName = Annotated[str, typer.Argument(metavar="PROJECT")]
+Description = Annotated[str | None, typer.Option(help="What it is for.")]
+Archived = Annotated[bool, typer.Option("--all", "-a", help="Include archived experiments.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 Metrics = Annotated[bool, typer.Option("--metrics", help="Include every report's metrics.")]

@@ -19,6 +19,10 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def say(message: str) -> None:
+    print(printable(message))
+
+
 def warn(message: str) -> None:
     print(f"Warning: {printable(message)}", file=sys.stderr)
 

@@ -24,7 +24,7 @@ from undeterred.errors import UndeterredError
 if TYPE_CHECKING:
     from undeterred.client import Trial
 
-app = typer.Typer(help="Read a trial's results. Short form: t.", no_args_is_help=True)
+app = typer.Typer(help="Read a trial's results, or kill it. Short form: t.", no_args_is_help=True)
 
 
 def _get(trial_id: int) -> "Trial":
@@ -65,6 +65,14 @@ def describe(
             part.show(form)
         if trial.error:
             print(f"\n{_output.printable(trial.error)}")
+
+
+@app.command()
+def kill(trial_id: TrialId) -> None:
+    """End a trial at once. The rest of its search goes on."""
+    trial = _get(trial_id)
+    trial.kill()
+    print(f"Trial {trial_id} is {trial.state.name}.")
 
 
 app.command(help="Print a trial's log.")(_logs.command(_get))
