@@ -46,8 +46,11 @@ def mover(device: torch.device, warned_types: set[type]) -> Callable[[Any], Any]
     """The change that `to_device` makes to each leaf."""
     # Only a copy to a GPU is safe to leave unfinished: the GPU's own queue orders what follows.
     non_blocking = device.type == "cuda"
+    to_host = device == torch.device("cpu")
 
     def move(leaf: Any) -> Any:
+        if to_host and type(leaf) is torch.Tensor and leaf.is_cpu:
+            return leaf  # As `to` would, in a fraction of its time.
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
         if isinstance(leaf, torch.Tensor):

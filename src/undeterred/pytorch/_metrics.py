@@ -23,7 +23,7 @@ class BatchMetrics:
         return len(self._batches)
 
     def add(self, outputs: Any) -> None:
-        if not isinstance(outputs, dict | Mapping):
+        if not isinstance(outputs, (dict, Mapping)):
             raise InvalidExperimentException(
                 f"{self._method} must return a dict of metrics, not {type(outputs).__name__}."
             )
