@@ -10,6 +10,7 @@ $(READY): pyproject.toml requirements.lock compat/pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.lock
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . -e compat
+	$(BIN)/python -m compileall -q src  # An editable install leaves this undone.
 	touch $@
 
 demo: $(READY)

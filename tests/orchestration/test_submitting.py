@@ -43,6 +43,7 @@ def test_what_cannot_run_is_refused_with_its_place(project, settings, complaint)
     "settings, warning",
     [
         ({"resources": {"slots_per_trial": 5}}, "the 4 CPU cores are shared"),
+        ({"log_policies": [{"pattern": "x", "action": "exclude_node"}]}, "exclude_node is ignored"),
         ({"integrations": {"webhooks": {}}}, "integrations is ignored"),
         ({"entrypoint": "python3 -m determined.launch.horovod --trial m:T"}, "Horovod is not used"),
         ({"entrypoint": "python3 a.py", "scheduling_unit": 5}, "only if the script reads them"),

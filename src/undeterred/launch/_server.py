@@ -94,12 +94,14 @@ def _kill(pid: int) -> None:
 
 def main(argv: list[str]) -> None:
     fd, scratch, *modules = argv
+    gc.disable()  # Importing makes many objects and little garbage.
     for name in modules:
         # A trial that needs a broken module reports that itself, with a traceback.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     # Or each child's first collection would touch, and so copy, every page.
     gc.freeze()
+    gc.enable()
     request = _Server(Channel(socket.socket(fileno=int(fd)))).serve()
     if request is not None:
         _child.become(request)

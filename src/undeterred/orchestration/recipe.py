@@ -12,13 +12,14 @@ from undeterred.launch import environment
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.preflight import STARTUP_HOOK
+from undeterred.search import Search
 from undeterred.store import snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
 from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
 
-_ALWAYS_PRELOADED = ("undeterred.harness", "undeterred.store.store", *_tensorboard.MODULES)
+_ALWAYS_PRELOADED = ("undeterred.harness._trainer", *_tensorboard.MODULES)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
@@ -39,7 +40,7 @@ class Recipe:
         config: ExperimentConfig,
         machine: Machine,
         threads: int,
-        rungs: Sequence[int],
+        search: Search,
     ) -> None:
         assert config.entrypoint is not None
         assert experiment.snapshot is not None
@@ -50,11 +51,12 @@ class Recipe:
         self._entrypoint = Entrypoint.parse(config.entrypoint)
         self.runs_a_class = self._entrypoint.trial_class is not None
         self.log_policies = config.log_policies
-        self.verdict_socket: str | None = None
+        self.supervisor_socket: str | None = None
+        self._is_judged = search.stops_trials
         # ASHA's older form validated at the rungs unasked, and with no period nothing else would.
         is_older_form = "time_metric" not in experiment.written_config["searcher"]
         self._milestones = (
-            [*rungs] if is_older_form or not config.min_validation_period.value else []
+            [*search.milestones] if is_older_form or not config.min_validation_period.value else []
         )
 
         self._on_gpus = bool(machine.gpus and config.resources.slots_per_trial)
@@ -76,6 +78,8 @@ class Recipe:
         )
         uses_torch = any(map(_USES_TORCH.search, sources.values()))
         preload = (*_ALWAYS_PRELOADED, *(_PRELOADED_FOR_TORCH if uses_torch else ()))
+        if experiment.source_checkpoint:  # Then every trial looks it up in the catalog.
+            preload += ("undeterred.store.store",)
         self.preload = preload if self.is_warm else ()
 
     @property
@@ -111,7 +115,8 @@ class Recipe:
             slots=list(range(len(slots))),
             gpu_uuids=list(slots) if self._on_gpus else [],
             threads=trial.threads or self.threads,
-            verdict_socket=self.verdict_socket,
+            supervisor_socket=self.supervisor_socket,
+            is_judged=self._is_judged,
             milestones=self._milestones,
             is_continued=checkpoint is not None and checkpoint == trial.continued_from,
             test_mode=experiment.test_mode,

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import signal
 import time
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.recipe import Recipe
 from undeterred.orchestration.search_driver import SearchDriver, SearcherFailed
 from undeterred.orchestration.slots import SlotQueue
-from undeterred.orchestration.verdicts import Verdicts
+from undeterred.orchestration.waiting_room import WaitingRoom
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
 from undeterred.store.rows import Request, State, TrialRow
@@ -39,9 +40,10 @@ def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
         except SearcherFailed as error:
             Supervision(store, experiment_id).record_error(f"The searcher failed:\n{error}")
             state = State.ERROR
-        except BaseException:
+        except BaseException as error:
             # On a full disk this fails too, and falls to whoever opens the store next.
             with contextlib.suppress(StorageError):
+                Supervision(store, experiment_id).record_error(str(error) or repr(error))
                 store.attempts.release(experiment_id, State.PAUSED)
             raise
         store.retention.apply(experiment_id)
@@ -75,17 +77,17 @@ class _Supervisor:
         if not terms.slots_per_trial and experiment.slots:
             self._most_running = min(self._most_running, experiment.slots)
         threads = machine.threads(terms, min(self._most_running, search.planned_trials or 2**31))
-        self._recipe = Recipe(store.home, experiment, config, machine, threads, search.milestones)
+        self._recipe = Recipe(store.home, experiment, config, machine, threads, search)
 
         # The slots are given back last, once nothing runs on them.
         self._slots = SlotQueue(store.home.slots, experiment_id, terms)
         stack.callback(self._slots.close)
         self._executor = LocalExecutor(self._recipe.environment, self._recipe.preload)
         stack.callback(self._executor.close)
-        self._verdicts = Verdicts(self._executor.scratch / "verdicts")
-        stack.callback(self._verdicts.close)
-        if search.stops_trials:
-            self._recipe.verdict_socket = self._verdicts.path
+        best = functools.partial(store.results.best_validation, experiment_id)
+        self._waiting = WaitingRoom(self._executor.scratch / "supervisor", best)
+        stack.callback(self._waiting.close)
+        self._recipe.supervisor_socket = self._waiting.path
 
         self._queue = collections.deque(
             t.id for t in store.catalog.trials(experiment_id, _UNFINISHED)
@@ -99,7 +101,7 @@ class _Supervisor:
     def run(self) -> State:
         ended: list[Job] = []
         while True:
-            with self._verdicts.holding_the_waiting() as is_awaited:
+            with self._waiting.holding() as is_awaited:
                 self._read_requests()
                 for job in ended:
                     self._settle(self._running.pop(job))
@@ -115,7 +117,7 @@ class _Supervisor:
                 return self._final_state()
             if is_due:
                 self._refresh()
-            ended = self._executor.wait(_TICK_SECONDS, also=[self._verdicts.fileno()])
+            ended = self._executor.wait(_TICK_SECONDS, also=[self._waiting.fileno()])
 
     def _read_requests(self) -> None:
         if self._log.revision() != self._revision:

@@ -51,7 +51,9 @@ class Catalog:
                     f"Experiment {experiment_id} is already running, in {experiment.supervisor}."
                 )
             claimed = t.experiments.update().where(t.experiments.c.id == experiment_id)
-            connection.execute(claimed.values(state=State.RUNNING, supervisor=supervisor))
+            connection.execute(
+                claimed.values(state=State.RUNNING, supervisor=supervisor, error=None)
+            )
             paused = (t.trials.c.experiment_id == experiment_id, t.trials.c.state == State.PAUSED)
             connection.execute(t.trials.update().where(*paused).values(state=State.QUEUED))
 

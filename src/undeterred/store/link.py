@@ -43,8 +43,9 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     slots: list[int] = []
     gpu_uuids: list[str] = []
     threads: int | None = None
-    # Where the supervisor listens, in a search that may stop a trial after a validation.
-    verdict_socket: str | None = None
+    supervisor_socket: str | None = None
+    # Whether the searcher may stop the trial after a validation.
+    is_judged: bool = False
     # Values of the searcher's time_metric at which a trial class validates in any case.
     milestones: list[int] = []
     # Whether the user has continued the trial from this checkpoint, even if it asked to stop.
@@ -89,11 +90,9 @@ class Link:
 
     def preemption_requested(self) -> bool:
         """After a validation this waits for the searcher, so a stop never depends on timing."""
-        if self.awaits_verdict and self.spec.verdict_socket:
+        if self.awaits_verdict and self.spec.is_judged:
             self.awaits_verdict = False
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as supervisor:
-                supervisor.connect(self.spec.verdict_socket)
-                supervisor.recv(1)  # It hangs up once it has acted.
+            self._wait_for_supervisor()
         return self.spec.test_mode or self._preemption_flag.exists()
 
     def trial_folder(self) -> Path:
@@ -170,6 +169,8 @@ class Link:
         return folder
 
     def experiment_best(self) -> float | None:
+        if answer := self._wait_for_supervisor():
+            return msgspec.json.decode(answer, type=float | None)
         with self._catching_up() as store:
             return store.results.best_validation(self.spec.experiment_id)
 
@@ -180,6 +181,14 @@ class Link:
     def metadata(self) -> dict[str, Any]:
         with self._catching_up() as store:
             return store.catalog.trial(self.spec.trial_id).metadata
+
+    def _wait_for_supervisor(self) -> bytes | None:
+        """Return its answer, the experiment's best as JSON, or nothing if it is not there."""
+        if self.spec.supervisor_socket is not None:
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as supervisor:
+                supervisor.connect(self.spec.supervisor_socket)
+                return supervisor.recv(64, socket.MSG_WAITALL)
+        return None
 
     @contextlib.contextmanager
     def _catching_up(self) -> Iterator["Store"]:
