@@ -50,9 +50,10 @@ def submit(
         names = [name for name, why in listing.left_out.items() if why == reason]
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         warn(f"Left out of the code, as {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
-    return store.catalog.create_experiment(
+    saved = snapshot.save(store.home, listing)
+    experiment_id = store.catalog.create_experiment(
         config,
-        snapshot=snapshot.save(store.home, listing),
+        snapshot=saved,
         storage=storage,
         slots=slots,
         source_checkpoint=source,
@@ -61,6 +62,9 @@ def submit(
         archived=test_mode,
         **columns,
     )
+    if not snapshot.archive(store.home, saved).exists():  # Its last other user was just deleted.
+        snapshot.save(store.home, listing)
+    return experiment_id
 
 
 def require_runnable(

@@ -109,9 +109,6 @@ class _Ingestion:
                 self._begin_checkpoint(record)
             case records.CheckpointSaved():
                 self._commit_checkpoint(record)
-            case records.CheckpointDeleted():
-                deleted = t.checkpoints.update().where(t.checkpoints.c.uuid == record.uuid)
-                self._db.execute(deleted.values(state=CheckpointState.DELETED))
             case records.CheckpointUsed():
                 use = {"checkpoint_uuid": record.uuid, "trial_id": self._attempt.trial_id}
                 self._db.execute(t.checkpoint_uses.delete().filter_by(**use))

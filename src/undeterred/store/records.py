@@ -133,7 +133,7 @@ class CheckpointSaved(_Record, tag=9):
     replays_after: float | None = None
 
 
-class CheckpointDeleted(_Record, tag=10):
+class CheckpointUsed(_Record, tag=10):
     uuid: str
 
 
@@ -166,10 +166,6 @@ class Status(_Record, tag=13):
     text: str
 
 
-class CheckpointUsed(_Record, tag=14):
-    uuid: str
-
-
 Record = (
     Opened
     | Closed
@@ -180,9 +176,8 @@ Record = (
     | Splits
     | CheckpointBegun
     | CheckpointSaved
-    | CheckpointDeleted
+    | CheckpointUsed
     | Progress
     | Ended
     | Status
-    | CheckpointUsed
 )
