@@ -27,7 +27,9 @@ _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
 _SETS_IMPORT_TIME_VARIABLE = re.compile(
     rb"(environ|putenv).{0,20}[\"'](OMP|KMP|MKL|OPENBLAS|NPY|ATEN|TORCH|PYTORCH)[A-Z]*_"
 )
-_SOURCE_THE_HOOK = f'set -e; run=("$@"); set --; source ./{STARTUP_HOOK}; exec "${{run[@]}}"'
+_SOURCE_THE_HOOK = (
+    f'set -e; _undeterred=("$@"); set --; source ./{STARTUP_HOOK}; exec "${{_undeterred[@]}}"'
+)
 
 
 class Recipe:
