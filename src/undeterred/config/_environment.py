@@ -65,6 +65,9 @@ class Environment(Section):
         default_factory=DeviceVariables,
         description="A list of NAME=value, or such lists under cpu, cuda and rocm.",
     )
+    python: Text | None = Field(
+        None, description="The interpreter, venv or conda environment that trials run in."
+    )
     image: Annotated[
         str | dict[Literal[Device, "gpu"], str | None] | None,
         either("an image's name, or names under cpu, cuda and rocm"),

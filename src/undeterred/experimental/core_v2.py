@@ -61,9 +61,6 @@ def init_context(
     if settings and core.get_cluster_info() is not None:
         logger.info("The experiment's own config applies, and not the one given to core_v2.")
         settings = {}
-    for key in ("workspace", "project"):
-        if key in settings:
-            logger.warning("%s is only recorded: experiments are not grouped.", key)
     hparams = settings.pop("hparams", {})
     ids = {key: settings.pop(key, None) for key in ("external_experiment_id", "external_trial_id")}
     if ids["external_trial_id"] is not None and ids["external_experiment_id"] is None:

@@ -113,6 +113,9 @@ class _Ingestion:
                 use = {"checkpoint_uuid": record.uuid, "trial_id": self._attempt.trial_id}
                 self._db.execute(t.checkpoint_uses.delete().filter_by(**use))
                 self._db.execute(t.checkpoint_uses.insert(), use)
+            case records.Packages():
+                attempt = t.attempts.update().filter_by(id=self._attempt.id)
+                self._db.execute(attempt.values(packages=record.versions))
             case records.Ended():
                 self._write_outcome(record)
 

@@ -166,6 +166,12 @@ class Status(_Record, tag=13):
     text: str
 
 
+class Packages(_Record, tag=14):
+    """The version of each distribution that the attempt could import."""
+
+    versions: dict[str, str]
+
+
 Record = (
     Opened
     | Closed
@@ -180,4 +186,5 @@ Record = (
     | Progress
     | Ended
     | Status
+    | Packages
 )

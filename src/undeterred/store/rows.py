@@ -129,6 +129,7 @@ class AttemptRow(msgspec.Struct, frozen=True):
     processes: list[Process]
     checkpoint_uuid: str | None
     resumed_step: int | None
+    packages: dict[str, str] | None
     outcome: Outcome | None
     outcome_time: float | None
     error: str | None

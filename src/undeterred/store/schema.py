@@ -155,6 +155,7 @@ attempts = sa.Table(
     _required("revoked", sa.Boolean, default=False),
     sa.Column("checkpoint_uuid", sa.Text),
     sa.Column("resumed_step", sa.BigInteger),
+    sa.Column("packages", Json),
     sa.Column("outcome", sa.Text),
     sa.Column("outcome_time", sa.Double),
     sa.Column("error", sa.Text),

@@ -158,6 +158,7 @@ def upgrade() -> None:
         sa.Column("revoked", sa.Boolean(), nullable=False),
         sa.Column("checkpoint_uuid", sa.Text(), nullable=True),
         sa.Column("resumed_step", sa.BigInteger(), nullable=True),
+        sa.Column("packages", sa.Text(), nullable=True),
         sa.Column("outcome", sa.Text(), nullable=True),
         sa.Column("outcome_time", sa.Double(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
