@@ -5,6 +5,8 @@ from support import Project
 
 # Tests run side by side, and threads that spin on shared cores slow every one of them.
 os.environ["OMP_NUM_THREADS"] = "1"
+# An empty site file, in place of the one that this machine may have.
+os.environ["UNDETERRED_SITE"] = os.devnull
 
 
 @pytest.fixture(autouse=True)

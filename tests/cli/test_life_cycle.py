@@ -95,10 +95,20 @@ def test_test_mode_tries_one_batch_and_its_status_says_how_that_went(run, projec
     assert undeterred("e", "create", failing, "--test-mode", check=False).returncode == 1
 
 
-@pytest.mark.parametrize("flags", ["--template base", "--local", "--paused -f"])
+@pytest.mark.parametrize("flags", ["--local", "--paused -f"])
 def test_a_flag_that_cannot_be_carried_out_is_refused_by_name(run, project, flags):
     assert flags.split()[0] in run(f"e create {project.config()} {flags}", status=1)
     assert client.list_experiments() == []
+
+
+def test_a_template_reaches_the_experiment(run, project, tmp_path, monkeypatch):
+    (tmp_path / "site.yaml").write_text("templates: {base: {description: from-the-site}}")
+    monkeypatch.setenv("UNDETERRED_SITE", str(tmp_path / "site.yaml"))
+    config = project.config()
+    assert "from-the-site" in run(f"check {config} --template base --json")
+    assert "must be base" in run(f"run {config} --template other", status=1)
+    run(f"e create {config} --template base --paused")
+    assert client.get_experiment(1).config["description"] == "from-the-site"
 
 
 def test_preview_search(run, project):

@@ -5,6 +5,7 @@ import pytest
 
 from undeterred import client
 from undeterred.client import ExperimentState, TrialState
+from undeterred.errors import InvalidConfigurationException
 from undeterred.store.liveness import Process
 from undeterred.store.rows import Request
 from undeterred.store.store import Store
@@ -23,7 +24,7 @@ def test_an_experiment_is_created_from_a_dict_with_code_and_a_project(project, t
     assert experiment.project_id == vision.id
     with tarfile.open(experiment.download_code(tmp_path)) as code:
         assert sorted(code.getnames()) == ["extra.txt", "model.py"]
-    with pytest.raises(ValueError, match="template"):
+    with pytest.raises(InvalidConfigurationException, match="no template base"):
         client.create_experiment(config, template="base")
 
 

@@ -138,7 +138,7 @@ def test_ignored_keys_are_listed_in_one_warning_for_each_reason(load):
     assert loaded.warnings == (
         "exp.yaml: these keys are ignored, as they only apply to containers or a Determined "
         "cluster: resources.resource_pool, resources.shm_size, environment.image, "
-        "environment.registry_auth, environment.pod_spec, bind_mounts, slurm",
+        "environment.registry_auth, environment.pod_spec, slurm",
         "exp.yaml: these keys are ignored, as they only apply to Horovod, and trials use "
         "torch.distributed: optimizations.gradient_compression",
         "exp.yaml: these keys are ignored, as they are obsolete: searcher.stop_once, "

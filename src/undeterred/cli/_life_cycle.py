@@ -7,7 +7,7 @@ import typer
 
 from undeterred.cli import _logs, _output, _running
 from undeterred.cli._options import ExperimentId, get_experiment
-from undeterred.cli._running import ConfigFile, Overrides
+from undeterred.cli._running import ConfigFile, Overrides, Template
 from undeterred.errors import UndeterredError
 
 if TYPE_CHECKING:
@@ -43,22 +43,20 @@ def create(
     local: Annotated[
         bool, typer.Option("--local", help="Accepted with --test-mode, which is always local.")
     ] = False,
-    template: Annotated[str | None, typer.Option(hidden=True)] = None,
+    template: Template = None,
 ) -> None:
     """Start an experiment in the background."""
     from undeterred.config import load_config
     from undeterred.orchestration.submit import submit
     from undeterred.store.store import Store
 
-    if template is not None:
-        raise UndeterredError("--template is not supported: put its settings in the config.")
     if follow + paused + test_mode > 1:
         raise UndeterredError("Give only one of --follow-first-trial, --paused and --test-mode.")
     if local and not test_mode:
         raise UndeterredError(
             "--local goes only with --test-mode. To train in the foreground, use: undeterred run"
         )
-    loaded = load_config(config, overrides or ())
+    loaded = load_config(config, overrides or (), template)
     store = Store()
     experiment_id = submit(
         store,

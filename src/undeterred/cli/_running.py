@@ -19,6 +19,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--config", metavar="a.b=value", help="Change one setting. May be repeated."),
 ]
+Template = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Fill in settings from the site's template.")
+]
 Detach = Annotated[bool, typer.Option("--detach", help="Run in the background and return at once.")]
 
 
@@ -26,6 +29,7 @@ def run(
     config: ConfigFile,
     code: CodeFolder = None,
     overrides: Overrides = None,
+    template: Template = None,
     slots: Annotated[
         int | None, typer.Option(min=1, help="The most GPUs, or CPU cores, to use in all.")
     ] = None,
@@ -39,7 +43,7 @@ def run(
 
     if executor != "local":
         raise UndeterredError(f"--executor {executor} is not available: the only one is local.")
-    loaded = load_config(config, overrides or ())
+    loaded = load_config(config, overrides or (), template)
     store = Store()
     experiment_id = submit(store, loaded, code or config.parent, slots=slots, warn=_output.warn)
     print(f"Created experiment {experiment_id}", flush=True)
@@ -67,6 +71,7 @@ def check(
     config: ConfigFile,
     code: CodeFolder = None,
     overrides: Overrides = None,
+    template: Template = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the resolved config.")] = False,
 ) -> None:
     """Check a config, and show what it would run."""
@@ -74,7 +79,7 @@ def check(
     from undeterred.orchestration import preflight
     from undeterred.orchestration.machine import Machine
 
-    loaded = load_config(config, overrides or ())
+    loaded = load_config(config, overrides or (), template)
     findings = preflight.inspect(loaded, code or config.parent, None, Machine.detect())
     for warning in findings.warnings:
         _output.warn(warning)

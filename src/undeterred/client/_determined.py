@@ -8,12 +8,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred.client import _metrics, _sorting, _states
+from undeterred.client import _import, _metrics, _sorting, _states
 from undeterred.client._arguments import as_id, names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import ExperimentSortBy, ExperimentState, ModelSortBy, OrderBy
 from undeterred.client._experiment import Experiment
-from undeterred.client._messages import InvalidRequest, logger, warn_unused
+from undeterred.client._messages import logger, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model
 from undeterred.client._stores import opened
@@ -90,10 +90,8 @@ class Determined:
         """
         from undeterred.orchestration.submit import submit
 
-        if template is not None:
-            raise InvalidRequest("template is not supported: put its settings in the config.")
         extras = [includes] if isinstance(includes, str | os.PathLike) else includes or ()
-        loaded = load_config(config)
+        loaded = load_config(config, template=template)
         with opened(Home.from_environment()) as store:
             experiment_id = submit(
                 store,
@@ -119,6 +117,10 @@ class Determined:
     def get_checkpoint(self, uuid: str) -> Checkpoint:
         with opened(Home.from_environment()) as store:
             return Checkpoint(store.home, store.checkpoints.get(str(uuid)))
+
+    def import_checkpoints(self, folder: str | os.PathLike[str]) -> _import.ImportResult:
+        """Copy in the Determined checkpoints that lie in or under a folder, keeping their UUIDs."""
+        return _import.import_checkpoints(Home.from_environment(), Path(folder).expanduser())
 
     def list_experiments(
         self,

@@ -23,6 +23,7 @@ from undeterred.config._searchers import (
     SingleSearcher,
 )
 from undeterred.config._secrets import masked
+from undeterred.config._site import Site, load_site
 from undeterred.config._storage import (
     AzureStorage,
     CheckpointStorage,
@@ -58,7 +59,9 @@ __all__ = [
     "Searcher",
     "SharedFsStorage",
     "SingleSearcher",
+    "Site",
     "json_schema",
     "load_config",
+    "load_site",
     "masked",
 ]

@@ -94,7 +94,7 @@ class BindMount(Section):
     host_path: Text = Field(description="The folder on the host.")
     container_path: Text = Field(description="Where the trial expects it.")
     read_only: Flag = Field(False, description="Whether the trial may only read it.")
-    propagation: str = Field("rprivate", description="The mount's propagation mode.")
+    propagation: Annotated[str, Ignored.CONTAINER] = "rprivate"
 
 
 class Slurm(Section):

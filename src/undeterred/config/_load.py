@@ -11,6 +11,7 @@ from undeterred.config._experiment import ExperimentConfig
 from undeterred.config._overrides import overridden
 from undeterred.config._problems import Problem, problems_in
 from undeterred.config._section import UNKNOWN_KEY
+from undeterred.config._site import load_site
 from undeterred.config._tree import Node, Reading, from_python
 from undeterred.config._warnings import warnings_about
 from undeterred.config._wording import KeyPath, dotted
@@ -21,7 +22,7 @@ from undeterred.config._yaml import from_file
 class LoadedConfig:
     config: ExperimentConfig
     written: dict[str, Any] = field(repr=False)
-    """What the user wrote, with the overrides applied and no defaults."""
+    """What the user wrote, with overrides and the site file applied, but no built-in defaults."""
     warnings: tuple[str, ...]
     _tree: Node = field(repr=False, compare=False)
 
@@ -31,10 +32,13 @@ class LoadedConfig:
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    template: str | None = None,
 ) -> LoadedConfig:
     """Read a config from a YAML file or a mapping, and apply `a.b=value` overrides in order.
 
+    The site's template of that name, and then its defaults, fill in what the config leaves out.
     Raises `InvalidConfigurationException`, whose message lists every mistake found.
     """
     reading = Reading()
@@ -44,6 +48,8 @@ def load_config(
         tree = from_file(source, reading)
     for override in overrides:
         tree = overridden(tree, override, reading)
+    site = load_site()
+    tree = site.beneath(tree, template)
     written = tree.plain()
     try:
         config = ExperimentConfig.model_validate(written)
@@ -53,7 +59,7 @@ def load_config(
             reading.report(tree.locate(problem.path), problem.path, text)
     if reading.mistakes:
         raise reading.refusal()
-    return LoadedConfig(config, written, tuple(warnings_about(config, tree)), tree)
+    return LoadedConfig(config, written, tuple(warnings_about(config, tree, site)), tree)
 
 
 def _in_written_order(problems: list[Problem], tree: Node) -> list[Problem]:

@@ -32,6 +32,10 @@ class Node:
             return dict(enumerate(self.value))
         return dict(self.value.items()) if isinstance(self.value, dict) else {}
 
+    def get(self, key: str) -> "Node":
+        """The child of that name, or else an empty value."""
+        return self.children().get(key) or Node(None, self.origin)
+
     def walk(self, path: KeyPath = ()) -> "Iterator[tuple[KeyPath, Node]]":
         yield path, self
         for step, child in self.children().items():
@@ -59,12 +63,13 @@ class Node:
 class Reading:
     """What all parts of one config share while they are read: its mistakes and its limits."""
 
+    subject: str = "config"
     mistakes: list[str] = field(default_factory=list)
     _values: int = 0
     _characters: int = 0
 
     def report(self, origin: str, path: KeyPath, text: str) -> None:
-        self.mistakes.append(f"{origin}: {dotted(path) or 'the config'} {text}")
+        self.mistakes.append(f"{origin}: {dotted(path) or f'the {self.subject}'} {text}")
 
     def abort(self, origin: str, path: KeyPath, text: str) -> NoReturn:
         """Report a mistake that leaves nothing more to check."""
@@ -74,7 +79,7 @@ class Reading:
     def refusal(self) -> InvalidConfigurationException:
         if len(self.mistakes) == 1:
             return InvalidConfigurationException(self.mistakes[0])
-        heading = f"The config has {len(self.mistakes)} mistakes:"
+        heading = f"The {self.subject} has {len(self.mistakes)} mistakes:"
         return InvalidConfigurationException("\n  ".join([heading, *self.mistakes]))
 
     def admit(self, origin: str, path: KeyPath, value: object = None) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from undeterred.config._experiment import ExperimentConfig
 from undeterred.config._hyperparameters import is_group, written_entries
 from undeterred.config._section import Ignored, Section
+from undeterred.config._site import Site
 from undeterred.config._tree import Node
 from undeterred.config._wording import KeyPath, dotted
 
@@ -12,10 +13,12 @@ from undeterred.config._wording import KeyPath, dotted
 _UNTYPED_SECTIONS = ("hyperparameters", "data")
 
 
-def warnings_about(config: ExperimentConfig, tree: Node) -> Iterator[str]:
-    ignored = list(_ignored_keys(config, ()))
+def warnings_about(config: ExperimentConfig, tree: Node, site: Site) -> Iterator[str]:
+    ignored = dict(_ignored_keys(config, ()))
+    if config.environment.python and config.environment.python == site.python_for(tree).value:
+        del ignored["environment", "image"]
     for reason in Ignored:
-        if keys := [dotted(path) for path, its_reason in ignored if its_reason is reason]:
+        if keys := [dotted(path) for path, its_reason in ignored.items() if its_reason is reason]:
             yield f"{tree.origin}: these keys are ignored, as {reason.value}: {', '.join(keys)}"
     for path, node in tree.walk():
         if node.doubt and path[0] in _UNTYPED_SECTIONS:
@@ -37,3 +40,7 @@ def _ignored_keys(section: Section, path: KeyPath) -> Iterator[tuple[KeyPath, Ig
             yield (*path, key), reason
         elif isinstance(value, Section):
             yield from _ignored_keys(value, (*path, key))
+        elif isinstance(value, list):
+            for position, item in enumerate(value):
+                if isinstance(item, Section):
+                    yield from _ignored_keys(item, (*path, key, position))

@@ -23,7 +23,7 @@ _TEXT_TAGS = {None, "!", "!!str", "!!timestamp"}
 _KNOWN_TAGS = _TEXT_TAGS | {"!!null", "!!bool", "!!int", "!!float", "!!seq", "!!map"}
 
 
-def from_file(source: str | os.PathLike[str], reading: Reading) -> Node:
+def from_file(source: str | os.PathLike[str], reading: Reading, may_be_empty: bool = False) -> Node:
     name = os.fspath(source)
     try:
         with Path(name).open("rb") as file:
@@ -38,6 +38,8 @@ def from_file(source: str | os.PathLike[str], reading: Reading) -> Node:
         line = error.object.count(b"\n", 0, error.start) + 1
         reading.abort(f"{name}:{line}", (), "is not UTF-8 text; save it as UTF-8")
     tree = from_text(text, lambda line: f"{name}:{line}", (), reading)
+    if tree.value is None and may_be_empty:
+        return Node({}, name)
     if tree.value is None:
         reading.abort(name, (), "is empty")
     return replace(tree, origin=name)
