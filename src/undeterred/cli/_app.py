@@ -11,6 +11,7 @@ from undeterred import __version__
 from undeterred.cli import (
     _checkpoints,
     _experiments,
+    _importing,
     _models,
     _output,
     _projects,
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 for _command in (_running.run, _running.resume, _running.check, _running.preview_search):
     app.command()(_command)
+app.command("import")(_importing.import_results)
 for _noun, _verbs in (
     ("experiment", _experiments),
     ("trial", _trials),

@@ -1,6 +1,7 @@
 """The `trial` commands."""
 
 import itertools
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -118,6 +119,46 @@ def splits(trial_id: TrialId, as_json: Json = False, as_csv: Csv = False) -> Non
             shared = recorded[one].overlap(recorded[other])
             amount = "unknown, as their datasets differ" if shared is None else shared
             print(_output.cell(f"Overlap of {one} and {other}: {amount}"))
+
+
+@app.command()
+def files(
+    trial_id: TrialId,
+    include_code: Annotated[
+        bool, typer.Option("--all", "-a", help="Include the code that it left unchanged.")
+    ] = False,
+    output_dir: Annotated[
+        Path | None, typer.Option("--output-dir", "-o", help="Copy the files to this folder.")
+    ] = None,
+    globs: Annotated[
+        list[str] | None, typer.Option("--glob", help="Copy only these. May be repeated.")
+    ] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List the files that a trial wrote in its working folder, or copy them out."""
+    form = Format.chosen(as_json, as_csv)
+    if globs and output_dir is None:
+        raise UndeterredError("--glob goes only with -o.")
+    trial = _get(trial_id)
+    if output_dir is None:
+        sizes = trial.list_files(include_code=include_code)
+    else:
+        sizes = trial.download_files(output_dir, globs or None, include_code=include_code)
+    Listing(["path", "size"], [{"path": p, "size": size} for p, size in sizes.items()]).show(form)
+
+
+@app.command()
+def packages(trial_id: TrialId, as_json: Json = False) -> None:
+    """Print the packages that a trial ran with, as pip requirements."""
+    versions = _get(trial_id).packages
+    if not versions:
+        raise UndeterredError(f"Trial {trial_id} has no recorded packages.")
+    if as_json:
+        _output.print_json(versions)
+    else:
+        for name in sorted(versions, key=str.casefold):
+            _output.say(f"{name}=={versions[name]}")
 
 
 @app.command()

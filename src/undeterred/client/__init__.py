@@ -14,6 +14,7 @@ from undeterred.client._enums import (
     TrialState,
 )
 from undeterred.client._experiment import Experiment
+from undeterred.client._import import ImportResult
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model, ModelVersion
 from undeterred.client._trial import Trial
@@ -33,6 +34,7 @@ get_model_labels = _client.get_model_labels
 get_models = _client.get_models
 get_trial = _client.get_trial
 get_workspace = _client.get_workspace
+import_checkpoints = _client.import_checkpoints
 iter_trials_metrics = _client.iter_trials_metrics
 list_experiments = _client.list_experiments
 list_models = _client.list_models
@@ -62,6 +64,7 @@ __all__ = [
     "ExperimentReference",
     "ExperimentSortBy",
     "ExperimentState",
+    "ImportResult",
     "Model",
     "ModelOrderBy",
     "ModelSortBy",
@@ -91,6 +94,7 @@ __all__ = [
     "get_models",
     "get_trial",
     "get_workspace",
+    "import_checkpoints",
     "iter_trials_metrics",
     "list_experiments",
     "list_models",

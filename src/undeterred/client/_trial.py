@@ -1,8 +1,11 @@
 import functools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.client import _logs, _metrics, _states
+from undeterred.client import _logs, _metrics, _states, _working_files
+from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._messages import InvalidRequest, suggestion, warn_unused
@@ -64,6 +67,37 @@ class Trial(CheckpointOwner):
     def summary_metrics(self) -> dict[str, dict[str, dict[str, Any]]]:
         with opened(self._home) as store:
             return _metrics.summarize(store, self.id)
+
+    @functools.cached_property
+    def packages(self) -> dict[str, str]:
+        """The version of each installed distribution, from the latest attempt that recorded any."""
+        with opened(self._home) as store:
+            attempts = store.attempts.of_trial(self.id)
+        return next((a.packages for a in reversed(attempts) if a.packages is not None), {})
+
+    def list_files(self, *, include_code: bool = False) -> dict[str, int]:
+        """The size of each file that it wrote or changed in its working folder, by path.
+
+        `include_code` adds those that are still as in the snapshot. Links are never listed.
+        """
+        with opened(self._home) as store:
+            code = store.catalog.experiment(self.experiment_id).snapshot
+        return _working_files.sizes(self._home, self.id, None if include_code else code)
+
+    def download_files(
+        self,
+        path: str | os.PathLike[str],
+        patterns: Iterable[str] | None = None,
+        *,
+        include_code: bool = False,
+    ) -> dict[str, int]:
+        """Copy the listed files, or those that match a glob, to `path`. Return their sizes."""
+        sizes = self.list_files(include_code=include_code)
+        chosen = list(sizes)
+        if patterns is not None:
+            chosen = _working_files.matching(self.id, chosen, names(patterns))
+        _working_files.download(self._home, self.id, chosen, Path(path).expanduser())
+        return {name: sizes[name] for name in chosen}
 
     def series_names(self) -> list[tuple[str, str]]:
         """The group and the name of every series."""
@@ -179,5 +213,5 @@ class Trial(CheckpointOwner):
         self.hparams = row.hparams
         self.metadata = row.metadata
         self.restarts = row.restarts
-        for cached in ("error", "summary_metrics"):
+        for cached in ("error", "packages", "summary_metrics"):
             vars(self).pop(cached, None)

@@ -72,6 +72,17 @@ class Checkpoints:
             kept = {key: value for key, value in held.items() if key not in removed}
             connection.execute(t.checkpoints.update().where(own).values(metadata={**kept, **added}))
 
+    def order_by_step(self, trial_id: int) -> None:
+        """Ids decide which is a trial's latest, and imported checkpoints arrive in any order."""
+        c = t.checkpoints.c
+        with self._database.writing() as connection:
+            own = sa.select(c.id).filter_by(trial_id=trial_id).order_by(c.step, c.id)
+            ids = connection.scalars(own).all()
+            # By way of negative ids, so that no two rows ever share one.
+            connection.execute(t.checkpoints.update().filter_by(trial_id=trial_id).values(id=-c.id))
+            for old, new in zip(ids, sorted(ids), strict=True):
+                connection.execute(t.checkpoints.update().filter_by(id=-old).values(id=new))
+
     def _fetch(self, query: "sa.Select[Any]") -> list[CheckpointRow]:
         with self._database.reading() as connection:
             return fetch(connection, query.order_by(t.checkpoints.c.id), CheckpointRow)

@@ -1,6 +1,7 @@
 """The one narrow interface through which a running trial reaches the store."""
 
 import contextlib
+import copy
 import shutil
 import socket
 import uuid
@@ -36,6 +37,7 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     hparams: dict[str, Any]
     config: dict[str, Any]
     snapshot: str | None
+    written_config: dict[str, Any] = {}
     # Where new checkpoints go: a folder, relative to the store unless absolute.
     storage: str = locations.IN_THE_STORE
     latest_checkpoint: str | None = None
@@ -50,6 +52,8 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     milestones: list[int] = []
     # Whether the user has continued the trial from this checkpoint, even if it asked to stop.
     is_continued: bool = False
+    # Whether `latest_checkpoint` is the experiment's source, and not the trial's own.
+    is_warm_start: bool = False
     test_mode: bool = False
 
     @property
@@ -59,6 +63,16 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def preemption_flag(self) -> Path:
         return self.folder / "preempt"
+
+    @property
+    def prepared_flag(self) -> Path:
+        """Appears once the attempt's environment is built and its startup hook has run."""
+        return self.folder / "prepared"
+
+    @property
+    def config_as_written(self) -> dict[str, Any]:
+        """The config in the form that the user gave it, with the defaults filled in."""
+        return copy.deepcopy(_overlaid(self.config, self.written_config))
 
     def save(self) -> Path:
         path = Home(Path(self.home)).attempt_spec(self.trial_id, self.number)
@@ -70,6 +84,12 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def load(cls, path: str) -> "AttemptSpec":
         return msgspec.msgpack.decode(Path(path).read_bytes(), type=cls)
+
+
+def _overlaid(resolved: Any, written: Any) -> Any:
+    if not (isinstance(resolved, dict) and isinstance(written, dict)):
+        return resolved if written is None else written
+    return {**resolved, **{k: _overlaid(resolved.get(k), v) for k, v in written.items()}}
 
 
 class Link:
@@ -102,9 +122,9 @@ class Link:
         if self.spec.snapshot:
             snapshot.extract(self._home, self.spec.snapshot, target)
 
-    def begin_checkpoint(self) -> Path:
+    def begin_checkpoint(self, name: str | None = None) -> Path:
         """Make the folder for a new checkpoint. Its name is the checkpoint's UUID."""
-        name = str(uuid.uuid4())
+        name = name or str(uuid.uuid4())
         location = f"{self.spec.storage}/{name}"
         self.append(records.CheckpointBegun(name, location))
         folder = self._home.locate(location)
