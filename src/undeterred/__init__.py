@@ -9,6 +9,7 @@ LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 
 if TYPE_CHECKING:
     from undeterred._importing import import_from_path as import_from_path
+    from undeterred.config._accessors import ExperimentConfig as ExperimentConfig
     from undeterred.core import ClusterInfo as ClusterInfo
     from undeterred.core import TrialInfo as TrialInfo
     from undeterred.core import get_cluster_info as get_cluster_info
@@ -26,6 +27,7 @@ else:
         **{name: f"undeterred.{name}" for name in _MODULES.split()},
         **dict.fromkeys(_HARNESS.split(), "undeterred.harness:"),
         **dict.fromkeys(("ClusterInfo", "TrialInfo", "get_cluster_info"), "undeterred.core:"),
+        "ExperimentConfig": "undeterred.config._accessors:",
         "InvalidHP": "undeterred.errors:",
         "import_from_path": "undeterred._importing:",
     }

@@ -60,7 +60,7 @@ def test_a_bare_import_reaches_the_same_objects_without_torch(script, path):
         for name in ours.client.__all__:
             assert getattr(det.experimental.client, name) is getattr(ours.client, name)
         assert "pytorch" in dir(det) and "Context" in dir(det.core)
-        assert not hasattr(det, "nothing") and not hasattr(det.core, "__path__")
+        assert not hasattr(det, "nothing") and not hasattr(det.common.experimental, "__path__")
         assert "torch" not in sys.modules
     """
     script(code, path)
@@ -150,3 +150,53 @@ def test_det_warns_about_the_server_that_it_does_not_use(monkeypatch):
     assert done.stdout == "[]\n"
     warned = [line.split()[1] for line in done.stderr.splitlines()]
     assert warned == ["--master", "--user", "DET_MASTER"]
+
+
+def test_private_modules_and_helpers(script):
+    script("""
+        import io, random, sys
+        import determined as det
+        from determined._info import ClusterInfo
+        from determined.common import util
+        from determined.core._context import Context
+
+        assert Context is det.core.Context and ClusterInfo is det.ClusterInfo
+        written = util.yaml_safe_load("{resources: {slots_per_trial: 2}, scheduling_unit: null}")
+        config = det.ExperimentConfig(written)
+        assert (config.slots_per_trial(), config.scheduling_unit()) == (2, 100)
+        assert config == written and config.experiment_seed() == 0
+        assert util.yaml_safe_dump({"a": [1]}, default_flow_style=False) == "a:\\n- 1\\n"
+        util.yaml_safe_dump(written, stream := io.StringIO())
+        assert util.safe_load_yaml_with_exceptions(stream.getvalue()) == written
+        assert [util.sizeof_fmt(n) for n in (0, 1536)] == ["0.0B", "1.5KB"]
+        assert list(util.chunks("abc", 2)) == ["ab", "c"]
+        assert util.preserve_random_state(random.random)() == random.random()
+        assert "torch" not in sys.modules
+    """)
+
+
+def test_a_torch_writer_fills_its_trials_folder_without_being_closed(project, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    from undeterred import client
+
+    code = f"""
+        import pathlib
+        import determined as det
+        from determined.tensorboard.metric_writers.pytorch import TorchWriter
+
+        with det.core.init() as context:
+            pathlib.Path({str(tmp_path / "folder")!r}).symlink_to(
+                context.train.get_tensorboard_path()
+            )
+            logger = TorchWriter()
+            logger.add_scalar("mine", 1.0, 1)
+            logger.reset()
+            logger.writer.add_scalar("mine", 2.0, 2)
+    """
+    project.write("train.py", textwrap.dedent(code))
+    config = project.config(entrypoint="python3 train.py", max_restarts=0)
+    state = client.create_experiment(config, project.folder).wait(0.05)
+    assert state is client.ExperimentState.COMPLETED
+    events = EventAccumulator(str(tmp_path / "folder")).Reload()
+    assert [event.value for event in events.Scalars("mine")] == [1.0, 2.0]

@@ -1,0 +1,33 @@
+"""A TensorBoard writer that finds its trial's folder without being given a context."""
+
+import atexit
+import os
+from pathlib import Path
+from typing import Any
+
+from undeterred.core._info import managed_spec
+from undeterred.pytorch._context import _require_tensorboard
+from undeterred.store.home import Home
+
+__all__ = ["TorchWriter"]
+
+
+class TorchWriter:
+    """`writer` is a `SummaryWriter`. Outside a managed trial it writes under `runs/`."""
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        _require_tensorboard()
+        from torch.utils.tensorboard import SummaryWriter
+
+        if log_dir is None and (spec := managed_spec()):
+            log_dir = Home(Path(spec.home)).trial(spec.trial_id) / "tensorboard"
+        self.writer: Any = SummaryWriter(log_dir and os.fspath(log_dir))
+        # Events wait in a daemon thread's queue, and no trial closes this writer itself.
+        atexit.register(self.reset)
+
+    def add_scalar(self, name: str, value: Any, step: int) -> None:
+        self.writer.add_scalar(name, value, step)
+
+    def reset(self) -> None:
+        """Finish the current file. The next write starts another."""
+        self.writer.close()
