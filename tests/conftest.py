@@ -14,6 +14,7 @@ def home(tmp_path, monkeypatch):
     """Every test has a store of its own, and none of the settings of whoever runs it."""
     folder = tmp_path / "store"
     monkeypatch.setenv("UNDETERRED_HOME", str(folder))
+    monkeypatch.setenv("UNDETERRED_SLOTS", str(tmp_path / "slots"))
     for name in ("UNDETERRED_URL", "UNDETERRED_DATABASE", "UNDETERRED_ATTEMPT", "DET_MASTER"):
         monkeypatch.delenv(name, raising=False)
     return folder

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from undeterred.store.store import Store
+
 COMMAND = [sys.executable, "-m", "undeterred"]
 NO_OP = "undeterred.harness.noop:NoOpTrial"
 
@@ -29,6 +31,11 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "The condition never held."
         time.sleep(0.02)
     return value
+
+
+def printed(trial_id):
+    """The lines that a trial wrote to stdout."""
+    return [row.text for row in Store().results.logs(trial_id) if row.stream == "stdout"]
 
 
 def is_gone(pid):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pynvml
 
@@ -36,6 +36,19 @@ def allowed(installed: list[str], setting: str | None) -> list[str]:
             return []  # CUDA does not start when a device is named twice.
         chosen += matches
     return chosen
+
+
+def in_use(slots: Sequence[str]) -> list[str]:
+    """Those of the slots that are GPUs on which a process computes. A desktop does not count."""
+    busy = []
+    for uuid in slots:
+        if uuid.startswith(("GPU-", "MIG-")):
+            with contextlib.suppress(pynvml.NVMLError), _driver():
+                if pynvml.nvmlDeviceGetComputeRunningProcesses(
+                    pynvml.nvmlDeviceGetHandleByUUID(uuid)
+                ):
+                    busy.append(uuid)
+    return busy
 
 
 def usage(uuid: str) -> dict[str, float]:

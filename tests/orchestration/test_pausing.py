@@ -104,7 +104,8 @@ def test_trials_die_with_their_supervisor_and_resume_carries_on(gated):
     assert gated.finish() == [1] * 2 + [2] * 8
 
 
-def test_a_trial_that_outlived_everything_above_it_is_ended_by_resume(gated):
+@pytest.mark.parametrize("command", [["resume"], ["experiment", "kill"]])
+def test_a_trial_that_outlived_everything_above_it_is_ended(gated, command):
     gated.start()
     wait_until(lambda: Store().attempts.of_trial(1)[0].processes)
     server = psutil.Process(gated.pid).parent()
@@ -113,8 +114,10 @@ def test_a_trial_that_outlived_everything_above_it_is_ended_by_resume(gated):
     gated.supervisor.wait()
     server.kill()
     psutil.Process(gated.pid).suspend()
-    assert gated.finish() == [1] * 2 + [2] * 8
-    assert is_gone(gated.pid)
+    gated.gate.touch()
+    undeterred(*command, 1)
+    wait_until(lambda: is_gone(gated.pid))
+    assert client.get_trial(1).state.name == ("COMPLETED" if command == ["resume"] else "CANCELED")
 
 
 def test_losing_the_fork_server_pauses_the_experiment(gated):
@@ -142,3 +145,10 @@ def test_a_closed_output_does_not_stop_training(gated):
     gated.gate.touch()
     gated.supervisor.wait()
     assert client.get_experiment(1).state is client.ExperimentState.COMPLETED
+
+
+def test_output_that_nobody_reads_does_not_hold_the_experiment_up(project):
+    project.write("loud.py", "import time\nfor _ in range(20):\n print('x' * 9999)\ntime.sleep(1)")
+    project.start(entrypoint="python3 loud.py")
+    assert wait_until(client.list_experiments)
+    wait_until(lambda: client.get_experiment(1).state is client.ExperimentState.COMPLETED)

@@ -4,7 +4,7 @@ import time
 
 import psutil
 import pytest
-from support import is_gone, undeterred, wait_until
+from support import is_gone, printed, undeterred, wait_until
 
 from undeterred import client
 from undeterred.store.store import Store
@@ -60,15 +60,11 @@ def test_c3_each_point_of_a_grid_runs_once_in_a_process_of_its_own(project):
     assert sorted((t.hparams["a"], t.hparams["b"]) for t in trials) == [
         (a, b) for a in (1, 2, 3) for b in (-10, 10)
     ]
-    pids, draws, arguments = zip(*(json.loads(*printed(t)) for t in trials), strict=True)
+    pids, draws, arguments = zip(*(json.loads(*printed(t.id)) for t in trials), strict=True)
     assert len(set(pids)) == len(set(draws)) == 6
     assert arguments[0] == ["point.py", "an argument"]
     ranking = result.stdout[result.stdout.index("Best validation_error") :].splitlines()
     assert [row.split()[3] for row in ranking[1:7]] == ["-30", "-20", "-10", "10", "20", "30"]
-
-
-def printed(trial):
-    return [row.text for row in Store().results.logs(trial.id) if row.stream == "stdout"]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +84,7 @@ def test_a_plain_script_starts_warm_unless_something_forbids_it(
         f"pass; {first_line}\nimport sys\nprint(__name__, 'numpy' in sys.modules)\n1 / 0",
     )
     stderr = project.run(entrypoint=entrypoint, check=False).stderr
-    assert printed(client.get_trial(1)) == [f"__main__ {is_forked}"]
+    assert printed(1) == [f"__main__ {is_forked}"]
     frames = [line for line in stderr.splitlines() if line.startswith("  File")]
     assert [frame.rpartition("/")[2] for frame in frames][-1] == 'script.py", line 4, in <module>'
     assert "_child.py" not in stderr
@@ -188,6 +184,35 @@ def test_c5_bad_trials_lose_and_the_search_goes_on(project):
     states = [trial.state.name for trial in client.get_experiment(1).list_trials()]
     assert states == ["COMPLETED"] * 3 + ["ERROR"] + ["COMPLETED"] * 2
     assert [len(curve) for _, curve in outcome(1)] == [1, 1, 0, 0, 9, 9]
+
+
+def test_a_validation_that_is_reported_in_two_calls_is_judged_whole(project):
+    project.write(
+        "halves.py",
+        """
+        import time
+        import determined as det
+        from undeterred.store.store import Store
+
+        with det.core.init() as context:
+            for step in range(10, 1000, 10):
+                context.train.report_validation_metrics(step, {"batches": step})
+                if step == 10:
+                    Store().refresh()
+                    time.sleep(0.5)  # For the supervisor to see this half alone.
+                context.train.report_validation_metrics(step, {"validation_error": 1})
+                if context.preempt.should_preempt():
+                    break
+        """,
+    )
+    project.run(entrypoint="python3 halves.py", searcher={**ASHA, "max_trials": 1})
+    assert outcome(1)[0][1][-1] == (90, {"batches": 90, "validation_error": 1})
+
+
+def test_hundreds_of_trials_can_start_at_once(project):
+    searcher = {"name": "random", "max_trials": 200, "max_concurrent_trials": 0}
+    project.run(entrypoint="true", searcher=searcher, resources={"slots_per_trial": 0})
+    assert Supervision(Store(), 1).count_trials() == {"COMPLETED": 200}
 
 
 def test_a_users_own_searcher_runs_and_its_errors_show_its_traceback(project):

@@ -18,9 +18,9 @@ from undeterred.store.store import Store
 
 
 @pytest.fixture
-def queue(tmp_path):
+def queue():
     def join(each=1, candidates="ab", most=99, **standing):
-        return SlotQueue(tmp_path / "slots", 1, Terms(list(candidates), each, most, **standing))
+        return SlotQueue("a test", Terms(list(candidates), each, most, **standing))
 
     return join
 
@@ -86,18 +86,18 @@ def test_one_that_stops_asking_loses_its_place(queue, monkeypatch):
     assert holder.try_to_take() == ["a"]
 
 
-def test_a_dead_holder_frees_its_slot(queue, tmp_path):
+def test_a_dead_holder_frees_its_slot(queue):
     code = (
-        "import pathlib, sys; from undeterred.orchestration.slots import *\n"
-        "queue = SlotQueue(pathlib.Path(sys.argv[1]), 7, Terms(['a'], 1, 1))\n"
+        "from undeterred.orchestration.slots import *\n"
+        "queue = SlotQueue('a script', Terms(['a'], 1, 1))\n"
         "print(queue.try_to_take(), flush=True)\n"
         "input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "slots"], **pipes) as holder:
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as holder:
         assert holder.stdout.readline() == b"['a']\n"
         waiter = queue(candidates="a")
-        assert (waiter.try_to_take(), waiter.waiting_for) == (None, [7])
+        assert (waiter.try_to_take(), waiter.waiting_for) == (None, ["a script"])
         holder.kill()
     assert waiter.try_to_take() == ["a"]
 
@@ -166,8 +166,7 @@ def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monk
     store.attempts.start(trial_id, threads=4)
     recipe = Recipe(store.home, experiment, loaded.config, machine, 1, Search(loaded.config, 0))
     later = store.attempts.start(trial_id, threads=recipe.threads)
-    ranks = recipe.environments(
-        recipe.spec(store.catalog.trial(trial_id), later, ["GPU-c", "GPU-a"])
-    )
+    trial = store.catalog.trial(trial_id)
+    ranks = recipe.environments(recipe.spec(trial, later, ["GPU-c", "GPU-a"]), trial)
     seen = [(r["CUDA_VISIBLE_DEVICES"], r["LOCAL_RANK"], r["OMP_NUM_THREADS"]) for r in ranks]
     assert seen == [("GPU-c,GPU-a", "0", "4"), ("GPU-c,GPU-a", "1", "4")]

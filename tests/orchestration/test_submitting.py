@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import subprocess
+import zipfile
 
 import pytest
 from support import COMMAND, undeterred
@@ -87,10 +88,11 @@ def test_check_prints_the_resolved_config_and_warns_apart_from_it(project, home)
         searcher: {name: single, metric: loss, max_length: {epochs: 2}}
         """,
     )
+    project.write("m.py", "import os\nimport model_hub\nos.makedirs('/tmp/data')")
     result = undeterred("check", config, "--json", "--config", "max_restarts=1")
     resolved = json.loads(result.stdout)
     assert (resolved["hyperparameters"]["lr"]["val"], resolved["max_restarts"]) == (0.0005, 1)
-    assert "environment.image" in result.stderr
+    assert all(text in result.stderr for text in ("environment.image", "m.py:2", "m.py:3"))
     assert "2 epochs" in undeterred("check", config).stdout
     assert not home.exists()
 
@@ -100,7 +102,7 @@ def test_a_trial_runs_in_its_own_copy_of_the_code_which_is_kept(project, home, t
     project.write(
         "mine.py",
         """
-        import gzip, pathlib, tempfile
+        import gzip, pathlib, tempfile, zipfile
         import determined
         from undeterred.harness import noop
 
@@ -111,6 +113,8 @@ def test_a_trial_runs_in_its_own_copy_of_the_code_which_is_kept(project, home, t
         never_closed = open("plain.txt", "w"), gzip.open("packed.gz", "wt")
         for file in never_closed:
             file.write("buffered")
+        archive = zipfile.ZipFile("archive.zip", "w")
+        archive.writestr("inside", "zipped")
         Trial = noop.NoOpTrial
         """,
     )
@@ -125,6 +129,7 @@ def test_a_trial_runs_in_its_own_copy_of_the_code_which_is_kept(project, home, t
     assert not os.path.lexists(scratch.split()[-1])
     assert (project.folder / "a folder/note.txt").read_text() == "submitted"
     assert (work / "a folder/note.txt").read_text() == "changed"
+    assert zipfile.Path(work / "archive.zip", "inside").read_text() == "zipped"
     assert (work / "plain.txt").read_text() == "buffered"
     assert subprocess.check_output(["gzip", "-dc", work / "packed.gz"]) == b"buffered"
     assert [path.name for path in (tmp_path / "kept").iterdir()] == [trial.top_checkpoint().uuid]
@@ -135,6 +140,11 @@ def test_a_users_module_wins_over_one_that_the_fork_server_has_loaded(project):
     project.write("mine.py", "from tensorboard import MINE\nfrom undeterred.harness.noop import *")
     project.run(entrypoint="mine:NoOpTrial")
     assert client.get_trial(1).state is client.TrialState.COMPLETED
+
+
+def test_a_long_tmpdir_is_no_obstacle(project, tmp_path):
+    (long := tmp_path / ("x" * 100)).mkdir()
+    assert "Validated at step 100" in project.run(env={**os.environ, "TMPDIR": str(long)}).stdout
 
 
 def test_a_terminal_gets_a_live_table(project):

@@ -143,3 +143,13 @@ def test_a_reused_process_id_is_not_taken_for_its_earlier_owner():
     me = Process.current()
     assert me.may_be_alive()
     assert not Process(me.host, me.pid, me.birth + "0").may_be_alive()
+
+
+def test_a_checkpoint_keeps_a_copy_of_what_it_links_to(trial, tmp_path):
+    writer = trial.attempt()
+    folder, outside = writer.begin_checkpoint(), tmp_path / "weights"
+    outside.write_text("then")
+    (folder / "weights").symlink_to(outside)
+    writer.commit_checkpoint(folder, 1, 0.0, {})
+    outside.write_text("later")
+    assert (folder / "weights").read_text() == "then"

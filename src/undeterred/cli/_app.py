@@ -16,6 +16,7 @@ from undeterred.cli import (
     _output,
     _projects,
     _running,
+    _slots,
     _trials,
     _workspaces,
 )
@@ -31,6 +32,9 @@ app = typer.Typer(
 for _command in (_running.run, _running.resume, _running.check, _running.preview_search):
     app.command()(_command)
 app.command("import")(_importing.import_results)
+app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)
+app.add_typer(_slots.command_app, name="cmd")
+app.add_typer(_slots.command_app, name="command", hidden=True)
 for _noun, _verbs in (
     ("experiment", _experiments),
     ("trial", _trials),
@@ -38,6 +42,7 @@ for _noun, _verbs in (
     ("model", _models),
     ("workspace", _workspaces),
     ("project", _projects),
+    ("slot", _slots),
 ):
     app.add_typer(_verbs.app, name=_noun)
     app.add_typer(_verbs.app, name=_noun[0], hidden=True)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,12 +16,14 @@ from rich.table import Table
 from rich.text import Text
 
 from undeterred.cli import _output, _summary
+from undeterred.errors import StorageError
 from undeterred.harness._plan import COUNTS
 from undeterred.orchestration.observer import Observer
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.store import Store
 from undeterred.store.supervision import Supervision
 
+_PRINT_SECONDS = 0.2
 _QUIET_SECONDS = 15
 _WAITING_LINES = 10_000
 _RUNNING_SHOWN = 16
@@ -35,7 +38,7 @@ def display(store: Store, experiment_id: int) -> Iterator[Observer]:
         if console.is_terminal and not console.is_dumb_terminal:
             live = stack.enter_context(Live(console=console, auto_refresh=False, transient=True))
         observer = _Display(store, store.catalog.experiment(experiment_id), live)
-        stack.callback(observer.print_waiting_lines)
+        stack.callback(observer.close)
         yield observer
 
 
@@ -47,14 +50,24 @@ class _Display(Observer):
         self._is_search = experiment.config["searcher"]["name"] != "single"
         self._lines: collections.deque[str] = collections.deque(maxlen=_WAITING_LINES)
         self._warnings_shown: set[str] = set()
-        self._validations_shown: dict[int, Any] = {}
         self._last_progress = time.monotonic()
         self._was_waiting = False
         self._log = Supervision(store, experiment.id)
+        self._cursor = self._log.validations_after(0)[1]
+        self._view: RenderableType = ""
+        self._closing = threading.Event()
+        # A pipe that nobody reads, or a frozen terminal, must not hold the supervisor up.
+        self._printer = threading.Thread(target=self._keep_printing, daemon=True)
+        self._printer.start()
+
+    def close(self) -> None:
+        with contextlib.suppress(StorageError):
+            self._note_validations()
+        self._closing.set()
+        self._printer.join()
 
     def notice(self, text: str) -> None:
         self._lines.append(text)
-        self.print_waiting_lines()
 
     def output(self, trial_id: int, rank: int | None, lines: Sequence[str]) -> None:
         """Many trials' lines would be unreadable, so a search shows only each new warning."""
@@ -64,13 +77,12 @@ class _Display(Observer):
             elif line.startswith("WARNING: [") and self._is_new(line.partition("] ")[2]):
                 self._lines.append(f"Trial {trial_id}: {line}")
 
-    def refresh(self, waiting_for: Sequence[int]) -> None:
+    def refresh(self, waiting_for: Sequence[str]) -> None:
         if waiting_for and not self._was_waiting:
-            self._lines.append(f"Waiting for slots held by experiment {_output.cell(waiting_for)}.")
+            self._lines.append(f"Waiting for slots held by {_output.cell(waiting_for)}.")
         self._was_waiting = bool(waiting_for)
         running = self._store.catalog.trials(self._experiment.id, [State.RUNNING])
-        if not self._is_search:
-            self._note_validations(running)
+        self._note_validations()
         if self._live is None and time.monotonic() - self._last_progress > _QUIET_SECONDS:
             self._last_progress = time.monotonic()
             self._lines.extend([self._tally()] if self._is_search else [])
@@ -79,22 +91,28 @@ class _Display(Observer):
                 + _brief(trial.latest_training)
                 for trial in running
             )
-        self.print_waiting_lines()
         if self._live is not None:
-            with _surviving_a_closed_terminal():
-                self._live.update(self._table(running), refresh=True)
+            self._view = self._table(running)
 
-    def print_waiting_lines(self) -> None:
+    def _keep_printing(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._closing.wait(_PRINT_SECONDS)
+            with _surviving_a_closed_terminal():
+                self._print_waiting_lines()
+                if self._live is not None:
+                    self._live.update(self._view, refresh=True)
+
+    def _print_waiting_lines(self) -> None:
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
         if not lines:
             return
-        with _surviving_a_closed_terminal():
-            # Colours in a trial's output are read as such; nothing else in it is obeyed.
-            text = Text.from_ansi("\n".join(lines))
-            if self._live is None:
-                print(_output.printable(text.plain), flush=True)
-            else:
-                self._live.console.print(text, soft_wrap=True)
+        # Colours in a trial's output are read as such; nothing else in it is obeyed.
+        text = Text.from_ansi("\n".join(lines))
+        if self._live is None:
+            print(_output.printable(text.plain), flush=True)
+        else:
+            self._live.console.print(text, soft_wrap=True)
 
     def _is_new(self, warning: str) -> bool:
         is_new = warning not in self._warnings_shown and len(self._warnings_shown) < 100
@@ -102,14 +120,12 @@ class _Display(Observer):
             self._warnings_shown.add(warning)
         return is_new
 
-    def _note_validations(self, trials: Sequence[TrialRow]) -> None:
-        for trial in trials:
-            metrics = trial.latest_validation
-            if metrics and self._validations_shown.get(trial.id) != repr(metrics):
-                self._validations_shown[trial.id] = repr(metrics)
-                step = metrics.get("batches", trial.steps_completed)
-                shown = _brief(metrics, first=self._experiment.metric)
-                self._lines.append(f"Trial {trial.id} validated at step {step}: {shown}")
+    def _note_validations(self) -> None:
+        if not self._is_search:
+            validations, self._cursor = self._log.validations_after(self._cursor)
+            for event in validations:
+                shown = _brief(event.metrics, first=self._experiment.metric)
+                self._lines.append(f"Validated at step {event.step}: {shown}")
 
     def _table(self, trials: Sequence[TrialRow]) -> RenderableType:
         metric = _output.cell(self._experiment.metric)

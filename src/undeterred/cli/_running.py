@@ -77,10 +77,9 @@ def check(
     """Check a config, and show what it would run."""
     from undeterred.config import load_config, masked
     from undeterred.orchestration import preflight
-    from undeterred.orchestration.machine import Machine
 
     loaded = load_config(config, overrides or (), template)
-    findings = preflight.inspect(loaded, code or config.parent, None, Machine.detect())
+    findings = preflight.check(loaded, code or config.parent)
     for warning in findings.warnings:
         _output.warn(warning)
     for refusal in findings.refusals:

@@ -15,6 +15,7 @@ class TrialInfo:
         self.hparams = copy.deepcopy(spec.hparams)
         # Private in Determined too, yet widely read.
         self._config = copy.deepcopy(spec.config)
+        self._config_as_written = spec.config_as_written
         self._steps_completed = spec.steps_completed
         self._trial_run_id = spec.number
 

@@ -1,6 +1,7 @@
 """Put a trial, its callbacks, its controller and a sequencer together, and run them."""
 
 import contextlib
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,9 @@ class Trainer:
         if load_path is None:
             return fresh
         saved = controller_class._read_position(load_path)
-        self._is_resuming = saved is not None and saved.trial_id == fresh.trial_id
+        # An imported checkpoint may carry any trial id, even this trial's.
+        is_own = saved is not None and saved.trial_id == fresh.trial_id
+        self._is_resuming = is_own and not spec.is_warm_start
         if saved is None or not self._is_resuming:
             self._tell("Starting from the state in checkpoint %s, at step 0.", load_path.name)
             return fresh
@@ -109,8 +112,8 @@ def run_trial_class(trial_class: Any, spec: AttemptSpec) -> None:
     plan = Plan.from_config(spec.config, spec.hparams, spec.milestones)
     with controller_class._process_group() as ranks, core.Context(spec, ranks) as core_context:
         controller_class.pre_execute_hook(_environment(spec, None), hvd_config())
-        info = core.ClusterInfo(spec).trial
-        context = trial_class.trial_context_class(core_context, info.hparams, info._config)
+        hparams = copy.deepcopy(spec.hparams)
+        context = trial_class.trial_context_class(core_context, hparams, spec.config_as_written)
         Trainer(trial_class(context), context)._carry_out(plan, spec.latest_checkpoint)
 
 

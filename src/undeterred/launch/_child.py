@@ -29,7 +29,7 @@ def become(request: Start) -> NoReturn:
     tempfile.tempdir = None
     _refresh_libraries()
     status = _run_python(request.argv[1:])
-    _shut_down()
+    _shut_down(request.cwd)
     os._exit(status)
 
 
@@ -98,21 +98,30 @@ def _run_script(path: Path) -> None:
     exec(compile(path.read_bytes(), path, "exec"), vars(main))
 
 
-def _shut_down() -> None:
+def _shut_down(code_folder: str) -> None:
     """What of the interpreter's exit a program can notice, without the slow freeing of modules."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    things = [
-        thing for thing in gc.get_objects() if type(thing) in _BUFFERS or _wraps_a_file(thing)
-    ]
-    # Text is flushed into a wrapper such as a GzipFile, and that writes its trailer into a buffer.
-    buffers = [*(thing for thing in things if type(thing) in _BUFFERS), sys.stdout, sys.stderr]
-    closings = [thing.close for thing in things if _wraps_a_file(thing)]
-    flushes = [buffer.flush for buffer in buffers if hasattr(buffer, "flush")]
-    for step in (*flushes, *closings, *flushes):
+    _flush_files()
+    _forget_modules_in(code_folder)
+    gc.collect()
+    for thing in gc.get_objects():
+        if io.IOBase in type(thing).__mro__:  # Such as a GzipFile, which has a trailer to write.
+            with contextlib.suppress(Exception):
+                thing.close()
+    _flush_files()
+
+
+def _forget_modules_in(folder: str) -> None:
+    """So that what their variables hold is finalized: a ZipFile or a shelf writes as it goes."""
+    sys.last_type = sys.last_value = sys.last_traceback = None
+    for name, module in list(sys.modules.items()):
+        is_module = type(module) is types.ModuleType
+        if is_module and str(vars(module).get("__file__")).startswith(folder):
+            del sys.modules[name]
+
+
+def _flush_files() -> None:
+    for file in (*(t for t in gc.get_objects() if type(t) in _BUFFERS), sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
-            step()
-
-
-def _wraps_a_file(thing: object) -> bool:
-    return io.IOBase in type(thing).__mro__
+            file.flush()

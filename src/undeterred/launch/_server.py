@@ -80,9 +80,9 @@ class _Server:
                 return
             if start := self._children.pop(pid, None):
                 strays.signal_group(pid)  # Such as its loader workers.
-                # A command may start a launcher. Looking is too slow to do after every trial.
+                # Looking for these is too slow to do after each warm trial that ended well.
                 is_last = all(other.job != start.job for other in self._children.values())
-                if is_last and not start.warm:
+                if is_last and (status or not start.warm):
                     strays.kill_descendants(start.environment[SPEC_VARIABLE])
                 self._channel.send(Exited(start.job, start.rank, os.waitstatus_to_exitcode(status)))
 

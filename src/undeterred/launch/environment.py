@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from undeterred.core import ClusterInfo
+from undeterred.launch.layer import Layer
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec
 
 SHIMS = Path(__file__).parent.parent / "compat" / "shims"
@@ -27,13 +28,18 @@ def inherited() -> dict[str, str]:
     return variables
 
 
-def for_experiment(home: Path, configured: Mapping[str, str]) -> dict[str, str]:
+def for_experiment(
+    home: Path, configured: Mapping[str, str], layer: Layer | None = None
+) -> dict[str, str]:
     """A configured value may use `$NAME` for an inherited variable, or one configured before it."""
     variables = {**inherited(), "PYTHONUNBUFFERED": "1"}
     for name, value in configured.items():
         variables[name] = string.Template(value).safe_substitute(variables)
-    for name, first in (("PYTHONPATH", SHIMS), ("PATH", Path(sys.executable).parent)):
-        variables[name] = os.pathsep.join(filter(None, [str(first), variables.get(name)]))
+    pythons = [layer.python, layer.base.executable] if layer else [Path(sys.executable)]
+    for name, first in (("PYTHONPATH", [SHIMS]), ("PATH", [path.parent for path in pythons])):
+        variables[name] = os.pathsep.join(filter(None, [*map(str, first), variables.get(name)]))
+    if layer:  # For installers that look for an environment by themselves.
+        variables |= {"VIRTUAL_ENV": str(layer.folder), "PIP_USER": "0"}
     return {**variables, "UNDETERRED_HOME": str(home)}
 
 

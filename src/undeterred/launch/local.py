@@ -57,8 +57,10 @@ class LocalExecutor:
     """Runs jobs as children of one fork server. When a process fails, its job's others end too."""
 
     def __init__(self, environment: Mapping[str, str], preload: Sequence[str]) -> None:
-        # Not in the store: sockets go there, and the path of one is limited to about 100 bytes.
-        self.scratch = Path(tempfile.mkdtemp(prefix="undeterred-"))
+        # Sockets go in here, ours and loader workers', and a socket's path holds about 100 bytes.
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 45 else "/tmp"
+        self.scratch = Path(tempfile.mkdtemp(prefix="undeterred-", dir=parent))
+        self._replies: list[Started | Exited] = []
         self._jobs: dict[int, Job] = {}
         self._numbers = itertools.count(1)
         ours, theirs = socket.socketpair()
@@ -99,12 +101,12 @@ class LocalExecutor:
 
     def wait(self, timeout: float, also: Sequence[int] = ()) -> list[Job]:
         """Return the jobs that have ended, once one has, `also` is readable, or time is up."""
-        ended = []
-        replies = self._channel.fileno()
-        while replies in select.select([replies, *also], [], [], timeout)[0]:
+        channel, timeout = self._channel.fileno(), 0 if self._replies else timeout
+        while channel in select.select([channel, *also], [], [], timeout)[0]:
+            self._replies.append(self._receive())
             timeout = 0
-            if job := self._take(self._receive()):
-                ended.append(job)
+        replies, self._replies = self._replies, []
+        ended = [job for job in map(self._take, replies) if job]
         for job in self._jobs.values():
             if job.kill_at is not None and time.monotonic() > job.kill_at:
                 self.kill(job)
@@ -143,6 +145,10 @@ class LocalExecutor:
         return job
 
     def _send(self, message: Start | Signal, fds: tuple[int, ...] = ()) -> None:
+        channel = [self._channel.fileno()]
+        # The server stops reading while its replies go unread, so both would wait for ever.
+        while select.select(channel, channel, [])[0]:
+            self._replies.append(self._receive())
         with contextlib.suppress(ConnectionError):  # The next `wait` reports it.
             self._channel.send(message, fds)
 

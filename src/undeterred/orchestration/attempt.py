@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from undeterred.errors import StorageError
-from undeterred.launch import exits, strays
+from undeterred.launch import exits
 from undeterred.launch.local import Launch, LocalExecutor
 from undeterred.launch.output import untagged
 from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.recipe import Recipe
 from undeterred.store.disk import writing_to
 from undeterred.store.journal import Journal
-from undeterred.store.liveness import Process
-from undeterred.store.records import LogLines, Outcome, Status
+from undeterred.store.records import LogLines, Outcome, Packages, Status
 from undeterred.store.rows import TrialRow
 from undeterred.store.store import Store
+
+_NOT_PREPARED = "The startup hook, or building the environment for it, did not finish."
 
 
 @dataclass(frozen=True)
@@ -43,24 +44,30 @@ class RunningAttempt:
         self._observer = observer
         self.trial = trial
         self.slots = slots
-        self.has_overstayed = self.forbids_restarts = False
+        self._is_prepared = self.has_overstayed = self.forbids_restarts = False
         self._kill_at = math.inf
         self._last_words = exits.LastWords()
         self.storage_error: StorageError | None = None
 
-        _end_survivors(store, trial.id)
         self.row = store.attempts.start(trial.id, threads=recipe.threads)
         self._journal = Journal(store.home.journals, self.row.uuid)
         self._spec = recipe.spec(trial, self.row, slots)
         launch = Launch(
-            argv=recipe.argv,
+            argv=recipe.argv(self._spec),
             cwd=recipe.working_folder(trial.id),
-            environments=recipe.environments(self._spec),
+            environments=recipe.environments(self._spec, trial),
             warm=recipe.is_warm,
             on_output=self._take_output,
             on_started=lambda processes: store.attempts.record_processes(self.row, processes),
         )
         self.job = executor.start(launch)
+
+    def is_prepared(self) -> bool:
+        """Whether it is past its startup hook. Its packages are recorded when it first is."""
+        if not self._is_prepared and (not self._recipe.layer or self._spec.prepared_flag.exists()):
+            self._is_prepared = True
+            self._journal.append(Packages(self._recipe.packages))
+        return self._is_prepared
 
     def preempt(self, timeout: float) -> None:
         """Ask the trial to checkpoint and exit. A call after the timeout kills it."""
@@ -78,10 +85,15 @@ class RunningAttempt:
 
     def judge(self) -> Ending:
         """Call this once its job has ended."""
+        is_prepared = self.is_prepared()
         account = self._store.attempts.account(self.row)
         failure = exits.cause(self.job.exits)
         ending = Ending(Outcome.KILLED if self.job.was_killed else Outcome.COMPLETED)
-        if account.outcome is Outcome.INVALID_HP:
+        if not is_prepared and not self.job.was_killed:
+            cause = self._last_words.explain(failure or exits.Exit(None, 0))
+            ending = Ending(Outcome.FAILED, f"{_NOT_PREPARED}\n{cause}")
+            self._log(f"ERROR: {_NOT_PREPARED}")
+        elif account.outcome is Outcome.INVALID_HP:
             ending = Ending(Outcome.INVALID_HP, account.error)
             self._log(f"WARNING: {account.error}")
         elif failure and account.outcome and account.error and account.outcome_time != math.inf:
@@ -118,12 +130,3 @@ class RunningAttempt:
                 self._keep(0 if rank is None and not is_parallel else rank, stream, texts)
             except StorageError as error:
                 self.storage_error = error
-
-
-def _end_survivors(store: Store, trial_id: int) -> None:
-    """An attempt outlives its supervisor only if the fork server was killed as well."""
-    for attempt in store.attempts.of_trial(trial_id)[-1:]:
-        if attempt.outcome is Outcome.LOST:
-            for process in filter(Process.runs_here, attempt.processes):
-                strays.signal_group(process.pid)
-            strays.kill_descendants(str(store.home.attempt_spec(trial_id, attempt.number)))

@@ -1,5 +1,6 @@
 """Steer an experiment from outside its supervisor."""
 
+import logging
 import subprocess
 import sys
 import threading
@@ -9,15 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from undeterred import search
-from undeterred.config import LoadedConfig, SingleSearcher, load_config
+from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
-from undeterred.orchestration import submit
+from undeterred.orchestration import preflight, submit
+from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.survivors import end_survivors
 from undeterred.store.disk import writing_to
 from undeterred.store.liveness import Process
 from undeterred.store.rows import ExperimentRow, Request, State
 from undeterred.store.store import Store
 from undeterred.store.supervision import Supervision
+
+logger = logging.getLogger(__name__)
 
 # Long enough for most trials to stop; one with a slow step is left to do so in its own time.
 _WAIT_SECONDS = 10
@@ -54,6 +59,8 @@ def activate(store: Store, experiment_id: int) -> None:
 
 def wait_for_pause(store: Store, experiment_id: int) -> None:
     """A supervisor that has been asked to pause must finish doing so before another starts."""
+    if _managed(store, experiment_id).request is Request.PAUSE:
+        logger.warning("Waiting for experiment %d to finish pausing.", experiment_id)
     while _managed(store, experiment_id).request is Request.PAUSE:
         time.sleep(_POLL_SECONDS)
 
@@ -104,7 +111,8 @@ def reopen(
     wait_for_pause(store, experiment_id)
     experiment = _managed(store, experiment_id)
     loaded = load_config(config_file or experiment.written_config, overrides)
-    submit.require_runnable(loaded, None, experiment.slots, warn)
+    origin = Path(experiment.origin)
+    preflight.inspect(loaded, origin, experiment.slots, Machine.detect()).enforce(warn)
     columns = submit.settings(loaded, experiment.config)
     _require_same_search(experiment.config, columns["config"])
     if columns["config"]["checkpoint_storage"] != experiment.config["checkpoint_storage"]:
@@ -120,6 +128,11 @@ def reopen(
             for trial in trials
             if trial.state is not State.COMPLETED or (is_longer and trial.stop_step is None)
         }
+    length = loaded.config.searcher.max_length
+    if isinstance(length, Length) and length.unit == "batches":
+        for trial in trials:
+            if trial.id in chosen and trial.state.is_final and trial.steps_completed > length.value:
+                warn(f"Trial {trial.id} is already past searcher.max_length.")
     Supervision(store, experiment_id).reopen(chosen, **columns)
 
 
@@ -142,6 +155,8 @@ def _require_same_search(old: dict[str, Any], new: dict[str, Any]) -> None:
         *(["hyperparameters"] if old["searcher"]["name"] != "single" else []),
     ]
     fixed += [name for name in sections if old[name] != new[name]]
+    if "searcher.max_time" in fixed and new["searcher"]["max_length"] is not None:
+        fixed[fixed.index("searcher.max_time")] = "length (it sets ASHA's rungs)"
     if fixed:
         raise UndeterredError(
             f"An experiment cannot continue with another {' or '.join(fixed)}. Start a new one, "
@@ -150,14 +165,23 @@ def _require_same_search(old: dict[str, Any], new: dict[str, Any]) -> None:
 
 
 def _end(store: Store, experiment_id: int, request: Request) -> None:
-    if _ask(store, experiment_id, request) is State.PAUSED:
+    _ask(store, experiment_id, request)
+    experiment = store.catalog.experiment(experiment_id)
+    if experiment.state is State.PAUSED:
         store.catalog.claim(experiment_id, Process.current())
         store.attempts.release(experiment_id, State.CANCELED)
+    elif (
+        request is Request.KILL and experiment.supervisor and not experiment.supervisor.runs_here()
+    ):
+        # One on another host, or under this one's old name, that has not answered.
+        store.attempts.release(experiment_id, State.CANCELED)
+    end_survivors(store, experiment_id)
 
 
 def _ask(store: Store, experiment_id: int, request: Request) -> State:
     """Return the state in which the request found the experiment."""
-    _managed(store, experiment_id)
+    # Before catching up, which takes long behind a trial that floods its log.
+    _require_managed(store.catalog.experiment(experiment_id))
     state = Supervision(store, experiment_id).request(request)
     _wait(lambda: _managed(store, experiment_id).state is not State.RUNNING)
     return state
@@ -171,9 +195,12 @@ def _wait(is_done: Callable[[], bool]) -> None:
 
 def _managed(store: Store, experiment_id: int) -> ExperimentRow:
     store.refresh()
-    experiment = store.catalog.experiment(experiment_id)
+    return _require_managed(store.catalog.experiment(experiment_id))
+
+
+def _require_managed(experiment: ExperimentRow) -> ExperimentRow:
     if not experiment.managed:
         raise UndeterredError(
-            f"Experiment {experiment_id} was recorded by a script, which alone can run or stop it."
+            f"Experiment {experiment.id} was recorded by a script, which alone can run or stop it."
         )
     return experiment

@@ -1,13 +1,15 @@
 """The slots that this machine has, and an experiment's part of them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import psutil
 
 from undeterred import gpus
-from undeterred.config import ExperimentConfig
-from undeterred.orchestration.slots import DEFAULT_PRIORITY, Terms
+from undeterred.config import ExperimentConfig, load_site
+from undeterred.orchestration import slots as queue
+from undeterred.orchestration.slots import DEFAULT_PRIORITY, WHOLE, Terms
 
 
 @dataclass(frozen=True)
@@ -16,26 +18,55 @@ class Machine:
 
     gpus: list[str]
     cores: int
+    slots_per_user: int | None = None
 
     @classmethod
     def detect(cls) -> "Machine":
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
         if hasattr(os, "sched_getaffinity"):
             cores = min(cores, len(os.sched_getaffinity(0)))
-        return cls(gpus.visible(), cores)
+        return cls(gpus.visible(), cores, load_site().slots_per_user)
 
     @property
     def slots(self) -> int:
         return len(self.gpus) or self.cores
 
-    def terms(self, config: ExperimentConfig, capacity: int | None) -> Terms:
-        """`capacity` is `--slots`. An experiment may ask for more CPU slots than cores."""
-        resources = config.resources
-        cores = max(self.cores, capacity or 0, int(resources.slots_per_trial))
+    def terms_for(self, count: float, capacity: int | None = None) -> Terms:
+        """`capacity` is `--slots`. There are as many CPU slots as anyone asks for."""
+        cores = max(self.cores, capacity or 0, int(count))
         candidates = self.gpus or [f"cpu{index}" for index in range(cores)]
-        most = min(limit for limit in (len(candidates), capacity, resources.max_slots) if limit)
-        priority = resources.priority or DEFAULT_PRIORITY
-        return Terms(candidates, resources.slots_per_trial, most, priority, resources.weight)
+        most = min(limit for limit in (len(candidates), capacity, self.slots_per_user) if limit)
+        return Terms(candidates, count, most, most_for_user=self.slots_per_user)
+
+    def terms(self, config: ExperimentConfig, capacity: int | None) -> Terms:
+        resources = config.resources
+        terms = self.terms_for(resources.slots_per_trial, capacity)
+        return replace(
+            terms,
+            most=min(terms.most, resources.max_slots or terms.most),
+            priority=resources.priority or DEFAULT_PRIORITY,
+            weight=resources.weight,
+        )
+
+    def occupancy(self) -> list[dict[str, Any]]:
+        """A row for each holder of each slot, for each other slot, and for each who waits."""
+
+        def row(
+            slot: str | None, state: str, claim: queue.Claim | None = None, amount: int = 0
+        ) -> Any:
+            holder = (claim.user, claim.pid, claim.purpose) if claim else (None, None, None)
+            values = (slot, state, amount / WHOLE or None, *holder)
+            return dict(zip(("slot", "state", "amount", "user", "pid", "for"), values, strict=True))
+
+        claims = queue.claims()
+        own = self.terms_for(1).candidates
+        outside = queue.used_by_outsiders(own, claims)
+        rows = []
+        for slot in dict.fromkeys([*own, *(slot for claim in claims for slot in claim.held)]):
+            held = [row(slot, "held", c, c.held[slot]) for c in claims if slot in c.held]
+            rows += held or [row(slot, "used outside" if slot in outside else "free")]
+        waiting = sorted((c for c in claims if c.is_waiting), key=queue.Claim.place_in_queue)
+        return rows + [row(None, "waiting", c, c.share * c.count) for c in waiting]
 
     def threads(self, terms: Terms, concurrent_trials: int) -> int:
         """The cores that fall to each process when the experiment runs all the trials it can."""

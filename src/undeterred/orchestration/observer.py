@@ -12,5 +12,5 @@ class Observer:
     def output(self, trial_id: int, rank: int | None, lines: Sequence[str]) -> None:
         """A trial printed these lines. Called from other threads, and must not block."""
 
-    def refresh(self, waiting_for: Sequence[int]) -> None:
-        """The store has caught up. `waiting_for` names the experiments that hold every slot."""
+    def refresh(self, waiting_for: Sequence[str]) -> None:
+        """The store has caught up. `waiting_for` names those who hold every slot."""

@@ -1,6 +1,7 @@
 """What stands between a valid config and running it here."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +11,18 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.harness._plan import COUNTS
 from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
+from undeterred.launch.interpreter import Interpreter
+from undeterred.launch.layer import STARTUP_HOOK
+from undeterred.orchestration import code_scan
 from undeterred.orchestration.machine import Machine
-from undeterred.store import locations
+from undeterred.orchestration.paths import Paths, why_no_bubblewrap
+from undeterred.store import locations, snapshot
 
-STARTUP_HOOK = "startup-hook.sh"
+_OUTSIDE_THE_LAYER = re.compile(
+    rb"^[^#\n]*\b(apt-get|apt|yum|dnf|conda|mamba)\s.*\binstall\b", re.MULTILINE
+)
+_NAMES_SHOWN = 5
+_LINES_SHOWN = 100
 
 # Keys that are valid but that nothing acts on, and what happens instead.
 _NOT_CARRIED_OUT = {
@@ -38,14 +47,18 @@ class Findings:
     refusals: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def raise_refusals(self) -> None:
+    def enforce(self, warn: Callable[[str], None]) -> None:
+        for warning in self.warnings:
+            warn(warning)
         if self.refusals:
             raise InvalidExperimentException("\n".join(self.refusals))
 
 
-def inspect(
-    loaded: LoadedConfig, code: Path | None, slots: int | None, machine: Machine
-) -> Findings:
+def inspect(loaded: LoadedConfig, origin: Path, slots: int | None, machine: Machine) -> Findings:
+    """`origin` is the folder from which relative paths are read.
+
+    A mount that cannot be made is raised at once: no trial could find its data on this machine.
+    """
     findings = Findings(warnings=[*loaded.warnings])
     for key, instead in _NOT_CARRIED_OUT.items():
         if _is_written(loaded, key):
@@ -54,12 +67,49 @@ def inspect(
         *_searcher(loaded),
         *_storage(loaded),
         *_slots(loaded, slots, machine),
-        *_entrypoint(loaded, code),
+        *_entrypoint(loaded),
+        *_interpreter(loaded, origin),
+        *_paths(loaded, origin),
     ):
         (findings.refusals if is_refusal else findings.warnings).append(
             f"{loaded.locate(key)}: {text}"
         )
     return findings
+
+
+def inspect_code(listing: snapshot.Listing) -> Findings:
+    found_in_code = code_scan.scan(listing.sources)
+    findings = Findings(warnings=found_in_code[:_LINES_SHOWN])
+    if len(found_in_code) > _LINES_SHOWN:
+        findings.warnings.append(f"{len(found_in_code) - _LINES_SHOWN} more lines are like those.")
+    for reason in sorted(set(listing.left_out.values())):
+        names = [name for name, why in listing.left_out.items() if why == reason]
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        shown = ", ".join(names[:_NAMES_SHOWN])
+        findings.warnings.append(f"Left out of the code, as {reason}: {shown}{more}")
+    if hook := listing.sources.get(STARTUP_HOOK):
+        text = hook.read_bytes()
+        if b"\r\n" in text:
+            findings.refusals.append(f"{hook} has Windows line endings, which bash cannot run")
+        if found := _OUTSIDE_THE_LAYER.search(text):
+            findings.warnings.append(
+                f"{hook} runs {found[1].decode()}, which changes this machine and not the trial's "
+                "own environment; only pip installs are kept apart"
+            )
+    return findings
+
+
+def check(loaded: LoadedConfig, code: Path) -> Findings:
+    """All that submitting this config and code would find."""
+    findings = inspect(loaded, code.absolute(), None, Machine.detect())
+    try:
+        listing = snapshot.list_code(code, linked=Paths.of(loaded.config, code).link_names)
+    except InvalidExperimentException as error:
+        if not code.is_dir():
+            raise
+        return Findings([*findings.refusals, str(error)], findings.warnings)
+    of_code = inspect_code(listing)
+    return Findings(findings.refusals + of_code.refusals, findings.warnings + of_code.warnings)
 
 
 _Finding = tuple[str, str, bool]
@@ -102,6 +152,8 @@ def _slots(loaded: LoadedConfig, slots: int | None, machine: Machine) -> Iterato
     each = loaded.config.resources.slots_per_trial
     if slots is not None and each > slots:
         yield _refusal(key, f"{key} is {each}, which is more than --slots {slots}")
+    if machine.slots_per_user is not None and each > machine.slots_per_user:
+        yield _refusal(key, f"{key} is {each}, but a user may hold {machine.slots_per_user} here")
     wanted, name = (slots, "--slots") if slots else (each, key)
     if wanted > machine.slots and machine.gpus and each:
         yield _refusal(key, f"{name} is {wanted}, but only {machine.slots} GPUs are visible")
@@ -109,7 +161,7 @@ def _slots(loaded: LoadedConfig, slots: int | None, machine: Machine) -> Iterato
         yield _warning(key, f"{name} is {wanted}, so the {machine.cores} CPU cores are shared")
 
 
-def _entrypoint(loaded: LoadedConfig, code: Path | None) -> Iterator[_Finding]:
+def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:
     config, key = loaded.config, "entrypoint"
     if config.entrypoint is None:
         yield _refusal(key, "entrypoint is needed: module:TrialClass, or a command")
@@ -119,14 +171,6 @@ def _entrypoint(loaded: LoadedConfig, code: Path | None) -> Iterator[_Finding]:
     except InvalidExperimentException as error:
         yield _refusal(key, str(error))
         return
-    hook = code / STARTUP_HOOK if code else None
-    if hook and hook.is_file() and b"\r\n" in hook.read_bytes():
-        yield _refusal(
-            key, f"{hook} has Windows line endings, which bash cannot run; save it with LF"
-        )
-    elif hook and hook.is_file() and b"pip install" in hook.read_bytes().replace(b"pip3", b"pip"):
-        yield _warning(key, f"{STARTUP_HOOK} runs pip install, which changes your own environment")
-
     if entrypoint.trial_class is None:
         if unread := [name for name in _FOR_CLASSES_ONLY if _is_written(loaded, name)]:
             yield _warning(unread[0], f"{', '.join(unread)}: applied only if the script reads them")
@@ -145,3 +189,27 @@ def _entrypoint(loaded: LoadedConfig, code: Path | None) -> Iterator[_Finding]:
             "a trial class needs searcher.max_length with a unit, such as {batches: 1000} or "
             "{epochs: 3}",
         )
+
+
+def _interpreter(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:
+    if setting := loaded.config.environment.python:
+        try:
+            Interpreter.find(setting, origin)
+        except InvalidExperimentException as error:
+            yield _refusal("environment.python", str(error))
+
+
+def _paths(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:
+    key, paths = "bind_mounts", Paths.of(loaded.config, origin)
+    if mistakes := list(paths.mistakes()):
+        yield from (_refusal(*mistake) for mistake in mistakes)
+    elif paths.mounts and (reason := why_no_bubblewrap()):
+        mount = paths.mounts[0]
+        raise InvalidExperimentException(
+            f"{loaded.locate(key)}: {key} cannot show {mount.source} at {mount.target}, as "
+            f"{reason}. Install it (`apt install bubblewrap`), or give a relative container_path, "
+            f"which becomes a link in the trial's folder, or have the code read {mount.source}."
+        )
+    for share in paths.shares:
+        if share.read_only and not share.is_mount:
+            yield _warning(key, f"{key}: read_only is not enforced, as {share.target} is no mount")

@@ -1,5 +1,6 @@
 """How an experiment's trials are started: their command, their folder and their variables."""
 
+import functools
 import re
 import shutil
 import sys
@@ -8,10 +9,14 @@ from pathlib import Path
 
 from undeterred.config import ExperimentConfig
 from undeterred.core import _tensorboard
+from undeterred.errors import InvalidExperimentException
 from undeterred.launch import environment
 from undeterred.launch.entrypoint import Entrypoint
+from undeterred.launch.interpreter import installed
+from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration.machine import Machine
-from undeterred.orchestration.preflight import STARTUP_HOOK
+from undeterred.orchestration.packages import layer_for
+from undeterred.orchestration.paths import Paths
 from undeterred.search import Search
 from undeterred.store import snapshot
 from undeterred.store.disk import writing_to
@@ -26,9 +31,6 @@ _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
 # Code that sets one of these before its imports needs those imports still to come.
 _SETS_IMPORT_TIME_VARIABLE = re.compile(
     rb"(environ|putenv).{0,20}[\"'](OMP|KMP|MKL|OPENBLAS|NPY|ATEN|TORCH|PYTORCH)[A-Z]*_"
-)
-_SOURCE_THE_HOOK = (
-    f'set -e; _undeterred=("$@"); set --; source ./{STARTUP_HOOK}; exec "${{_undeterred[@]}}"'
 )
 
 
@@ -61,20 +63,27 @@ class Recipe:
             [*search.milestones] if is_older_form or not config.min_validation_period.value else []
         )
 
+        sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
+        self.layer = layer_for(home, experiment, config, STARTUP_HOOK in sources)
+        self._paths = Paths.of(config, Path(experiment.origin))
+        for _, mistake in self._paths.mistakes():
+            raise InvalidExperimentException(f"{mistake}.")
+        self._wrapper = self._paths.wrapper()
+
         self._on_gpus = bool(machine.gpus and config.resources.slots_per_trial)
-        configured = config.environment.variables("cuda" if self._on_gpus else "cpu")
-        self.environment = environment.for_experiment(home.root, configured)
+        self._configured = configured = config.environment.variables(
+            "cuda" if self._on_gpus else "cpu"
+        )
+        self.environment = environment.for_experiment(home.root, configured, self.layer)
         if "TMPDIR" not in configured:  # The executor gives each attempt its own.
             self.environment.pop("TMPDIR", None)
         asked = self.environment.setdefault("OMP_NUM_THREADS", str(threads))
         self.threads = int(asked) if asked.isdecimal() else threads
 
-        sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
-        self._has_hook = STARTUP_HOOK in sources
         self.is_warm = (
             (self.runs_a_class or bool(self._entrypoint.python_arguments))
             and sys.platform == "linux"  # Forking is unsafe on macOS.
-            and not self._has_hook
+            and not (self.layer or self._wrapper)
             and "PYTHONPATH" not in configured  # It may be relative to the trial's folder.
             and not any(map(_SETS_IMPORT_TIME_VARIABLE.search, sources.values()))
         )
@@ -84,19 +93,29 @@ class Recipe:
             preload += ("undeterred.store.store",)
         self.preload = preload if self.is_warm else ()
 
-    @property
-    def argv(self) -> Sequence[str]:
-        trial_class, command = self._entrypoint.trial_class, self._entrypoint.command
-        if trial_class and self._has_hook:  # The hook runs once, so the ranks start after it.
+    def argv(self, spec: AttemptSpec) -> Sequence[str]:
+        trial_class, command, layer = (
+            self._entrypoint.trial_class,
+            self._entrypoint.command,
+            self.layer,
+        )
+        if trial_class and layer and len(spec.slots) > 1:  # The ranks start after the one hook.
             launcher = "undeterred.launch.torch_distributed"
-            command = [sys.executable, "-m", launcher, "--trial", trial_class]
+            command = [str(layer.python), "-m", launcher, "--trial", trial_class]
         elif trial_class:
-            command = [sys.executable, "-m", "undeterred.launch._trial", trial_class]
+            python = str(layer.python) if layer else sys.executable
+            command = [python, "-m", "undeterred.launch._trial", trial_class]
         elif self.is_warm:
             command = [sys.executable, *self._entrypoint.python_arguments]
-        if self._has_hook:
-            return ["bash", "-c", _SOURCE_THE_HOOK, STARTUP_HOOK, *command]
-        return command
+        if layer:
+            places = map(str, (layer.folder, layer.base.executable, spec.prepared_flag))
+            command = [sys.executable, "-m", "undeterred.launch._prepare", *places, *command]
+        return [*self._wrapper, *command]
+
+    @functools.cached_property
+    def packages(self) -> dict[str, str]:
+        """What trials can import. With a layer, ask only once an attempt has prepared it."""
+        return self.layer.packages() if self.layer else installed(map(Path, filter(None, sys.path)))
 
     def spec(self, trial: TrialRow, attempt: AttemptRow, slots: Sequence[str]) -> AttemptSpec:
         experiment, checkpoint = self._experiment, attempt.checkpoint_uuid
@@ -110,6 +129,7 @@ class Recipe:
             seed=trial.seed,
             hparams=trial.hparams,
             config=experiment.config,
+            written_config={} if experiment.test_mode else experiment.written_config,
             snapshot=experiment.snapshot,
             storage=experiment.storage,
             latest_checkpoint=checkpoint or experiment.source_checkpoint,
@@ -121,16 +141,23 @@ class Recipe:
             is_judged=self._is_judged,
             milestones=self._milestones,
             is_continued=checkpoint is not None and checkpoint == trial.continued_from,
+            is_warm_start=checkpoint is None and experiment.source_checkpoint is not None,
             test_mode=experiment.test_mode,
         )
 
-    def environments(self, spec: AttemptSpec) -> list[dict[str, str]]:
+    def environments(self, spec: AttemptSpec, trial: TrialRow) -> list[dict[str, str]]:
         """One for each process to start."""
         variables = {**self.environment, **environment.for_attempt(spec, spec.save())}
         variables["OMP_NUM_THREADS"] = str(spec.threads)
+        # A trial that logs to Weights & Biases keeps one run there, through all its attempts.
+        for name, value in (
+            ("WANDB_RUN_ID", trial.uuid.replace("-", "")),
+            ("WANDB_RESUME", "allow"),
+        ):
+            variables[name] = self._configured.get(name, value)
         if self._machine.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu_uuids)
-        if self.runs_a_class and not self._has_hook and len(spec.slots) > 1:
+        if self.runs_a_class and not self.layer and len(spec.slots) > 1:
             return environment.for_ranks(len(spec.slots), variables)
         return [variables]
 
@@ -143,4 +170,6 @@ class Recipe:
             snapshot.extract(self._home, self._code, partial)
             with writing_to(folder):
                 partial.rename(folder)
+        with writing_to(folder):
+            self._paths.make_links(folder)
         return folder

@@ -46,6 +46,9 @@ class SearchDriver:
         self._exited: set[int] = set()
         self._reached: dict[int, int] = {}  # Each trial's last validation in its current attempt.
         self._pending: list[SearchEvent] = []
+        self._held: dict[int, SearchEvent] = {}
+        metric = config.searcher.metric
+        self._needed = {metric, getattr(config.searcher, "time_metric", metric)}
 
         events = self._log.search_events()
         self._cursor = max((event.report_id or 0 for event in events), default=0)
@@ -81,13 +84,13 @@ class SearchDriver:
         reached = self._reached.get(trial.number, 0)
         return trial.number in self._stop_steps and reached >= self._stop_steps[trial.number]
 
-    def advance(self) -> list[int]:
+    def advance(self, waiting: Sequence[TrialRow] = ()) -> list[int]:
         """Tell the searcher what is new in the store. Return the ids of the trials it created."""
         validations, self._cursor = self._log.validations_after(self._cursor)
         actions, self._unrecorded = self._unrecorded, []
         told = []
         stops: dict[int, int] = {}
-        for event in (*validations, *self._pending):
+        for event in self._settled([*validations, *self._pending], waiting):
             if event.step is not None:
                 self._reached[event.trial_number] = event.step
             if self._admit(event):
@@ -104,6 +107,21 @@ class SearchDriver:
             if isinstance(action, search.Create)
         ]
         return self._log.record_search(told, created, stops) if told or actions else []
+
+    def _settled(
+        self, events: Sequence[SearchEvent], waiting: Sequence[TrialRow]
+    ) -> Iterator[SearchEvent]:
+        """A script may report one step in several calls. So a validation that lacks something is
+        held back until it is whole, or its trial moves on, exits or waits to be judged."""
+        for event in events:
+            held = self._held.pop(event.trial_number, None)
+            if held is not None and held.step != event.step:
+                yield held
+            if event.metrics is None or self._needed <= event.metrics.keys():
+                yield event
+            else:
+                self._held[event.trial_number] = event
+        yield from (self._held.pop(t.number) for t in waiting if t.number in self._held)
 
     def _take_stops(self, actions: Sequence[search.Action]) -> dict[int, int]:
         stops = {

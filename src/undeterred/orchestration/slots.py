@@ -1,24 +1,28 @@
-"""The queue through which experiments share a machine's slots.
+"""The queue through which all a machine's users and stores share its slots.
 
-Each supervisor keeps one small file that says what it holds and what it is waiting for. There is no
-scheduler: under a lock, a supervisor works out from all the files whose turn it is. The file of a
-dead process counts for nothing, so its slots are free at once.
+Each holder keeps one small file that says what it holds and what it is waiting for. There is no
+scheduler: under a lock, a holder works out from all the files whose turn it is. A file counts only
+while its owner keeps it locked, so a dead process's slots are free at once.
 """
 
 import contextlib
+import fcntl
+import getpass
+import os
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
 import msgspec
 
+from undeterred import gpus
 from undeterred.store.disk import writing_to
-from undeterred.store.liveness import Process
 
+FOLDER_VARIABLE = "UNDETERRED_SLOTS"
+SHARING_VARIABLE = "UNDETERRED_SHARE_GPUS"
 DEFAULT_PRIORITY = 42
 # Amounts are whole thousandths of a slot, so that four quarters make exactly one.
 WHOLE = 1000
@@ -35,11 +39,15 @@ class Terms:
     most: float  # The most slots that it may hold.
     priority: int = DEFAULT_PRIORITY
     weight: float = 1.0
+    most_for_user: int | None = None
 
 
-class _Claim(msgspec.Struct):
-    process: Process
-    experiment_id: int
+class Claim(msgspec.Struct):
+    """Other users' releases read this too, so a new field needs a default."""
+
+    user: str
+    pid: int
+    purpose: str
     terms: Terms
     held: dict[str, int] = {}
     waiting_since: float | None = None
@@ -50,102 +58,154 @@ class _Claim(msgspec.Struct):
         """How much of each of its slots a trial takes."""
         return min(max(int(self.terms.slots_per_trial * WHOLE), 1), WHOLE)
 
+    @property
+    def count(self) -> int:
+        return max(int(self.terms.slots_per_trial), 1)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.waiting_since is not None and time.time() - self.last_asked < _PATIENCE_SECONDS
+
     def place_in_queue(self) -> tuple[int, float, float]:
-        return (
-            self.terms.priority,
-            sum(self.held.values()) / self.terms.weight,
-            self.waiting_since or 0,
-        )
+        holding = sum(self.held.values()) / self.terms.weight
+        return self.terms.priority, holding, self.waiting_since or 0
 
     def fit(self, used: Counter[str]) -> list[str] | None:
         """The fullest slots that have room, which leaves whole ones for those who need them."""
-        count = max(int(self.terms.slots_per_trial), 1)
         roomy = [slot for slot in self.terms.candidates if used[slot] + self.share <= WHOLE]
-        return sorted(roomy, key=lambda slot: -used[slot])[:count] if len(roomy) >= count else None
+        fullest = sorted(roomy, key=lambda slot: -used[slot])[: self.count]
+        return fullest if len(fullest) == self.count else None
 
 
 class SlotQueue:
-    def __init__(self, folder: Path, experiment_id: int, terms: Terms) -> None:
-        self._folder = folder
-        self._path = folder / f"{uuid.uuid4().hex}.json"
-        self._claim = _Claim(Process.current(), experiment_id, terms)
-        self._lock = filelock.FileLock(folder / "lock")
-        # The experiments that it last found in its way.
-        self.waiting_for: list[int] = []
-        with writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, purpose: str, terms: Terms) -> None:
+        self._claim = Claim(getpass.getuser(), os.getpid(), purpose, terms)
+        self._name = f"{uuid.uuid4().hex}.json"
+        self._fd: int | None = None
+        # Those whom it last found in its way.
+        self.waiting_for: list[str] = []
 
     def set_terms(self, terms: Terms) -> None:
         self._claim.terms = terms
 
     def try_to_take(self) -> list[str] | None:
         """One trial's slots, or None. Ask again within a few seconds to keep the place."""
-        claim = self._claim
-        if not claim.terms.slots_per_trial:
+        claim, terms = self._claim, self._claim.terms
+        if not terms.slots_per_trial:
             return []
-        wanted = claim.share * max(int(claim.terms.slots_per_trial), 1)
-        if sum(claim.held.values()) + wanted > claim.terms.most * WHOLE:
-            self.stop_waiting()
-            return None
-        with writing_to(self._folder), self._lock:
+        with _locked_folder() as folder:
+            others = _read_claims(folder, but=self._name)
+            after = sum(claim.held.values()) + claim.share * claim.count
+            same_user = sum(sum(c.held.values()) for c in others if c.user == claim.user)
+            is_capped = after > terms.most * WHOLE or (
+                terms.most_for_user is not None and after + same_user > terms.most_for_user * WHOLE
+            )
             claim.last_asked = time.time()
-            claim.waiting_since = claim.waiting_since or claim.last_asked
-            others = self._other_claims()
-            slots = _turn_of(claim, others)
-            self.waiting_for = sorted(other.experiment_id for other in others if other.held)
-            if slots is not None:
+            claim.waiting_since = None if is_capped else claim.waiting_since or claim.last_asked
+            outsiders = [] if is_capped else used_by_outsiders(terms.candidates, [claim, *others])
+            slots = None if is_capped else _turn_of(claim, others, outsiders)
+            if slots is None:
+                self.waiting_for = sorted(self._describe(other) for other in others if other.held)
+                self.waiting_for += [f"a process outside the queue, on {gpu}" for gpu in outsiders]
+            else:
                 claim.held = dict(Counter(claim.held) + Counter(dict.fromkeys(slots, claim.share)))
                 claim.waiting_since, self.waiting_for = None, []
-            self._save()
+            self._save(folder)
         return slots
 
     def give_back(self, slots: Sequence[str]) -> None:
         claim = self._claim
-        claim.held = dict(Counter(claim.held) - Counter(dict.fromkeys(slots, claim.share)))
-        self._save()
+        if slots:
+            claim.held = dict(Counter(claim.held) - Counter(dict.fromkeys(slots, claim.share)))
+            with _locked_folder() as folder:
+                self._save(folder)
 
     def stop_waiting(self) -> None:
+        self.waiting_for = []
         if self._claim.waiting_since is not None:
-            self._claim.waiting_since, self.waiting_for = None, []
-            self._save()
+            self._claim.waiting_since = None
+            with _locked_folder() as folder:
+                self._save(folder)
+
+    def keep_fresh(self) -> None:
+        """Call this now and then: /tmp is swept of files that have not changed for days."""
+        if self._fd is not None:
+            os.utime(self._fd)
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
+        if self._fd is not None:
+            (_folder() / self._name).unlink(missing_ok=True)
+            os.close(self._fd)
+            self._fd = None
 
-    def _save(self) -> None:
-        partial = self._path.with_suffix(".partial")
-        with writing_to(self._folder):
-            partial.write_bytes(msgspec.json.encode(self._claim))
-            partial.replace(self._path)
+    def _describe(self, other: Claim) -> str:
+        return other.purpose + ("" if other.user == self._claim.user else f" of {other.user}")
 
-    def _other_claims(self) -> list[_Claim]:
-        claims = []
-        for path in self._folder.glob("*.json"):
-            # A file may go as it is read, and a power cut may have left one empty.
-            with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
-                claim = msgspec.json.decode(path.read_bytes(), type=_Claim)
-                if not claim.process.may_be_alive():
-                    path.unlink()
-                elif path != self._path and claim.process.runs_here():
-                    claims.append(claim)
-        return claims
+    def _save(self, folder: Path) -> None:
+        if self._fd is None:
+            self._fd = os.open(folder / self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+            os.fchmod(self._fd, 0o644)  # Whatever the umask: every user has to read it.
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+        os.ftruncate(self._fd, os.pwrite(self._fd, msgspec.json.encode(self._claim), 0))
 
 
-def _turn_of(own: _Claim, others: Sequence[_Claim]) -> list[str] | None:
+def claims() -> list[Claim]:
+    with _locked_folder() as folder:
+        return _read_claims(folder)
+
+
+def used_by_outsiders(slots: Sequence[str], known: Sequence[Claim]) -> list[str]:
+    """The GPUs that nobody holds, but on which some process computes all the same."""
+    if os.environ.get(SHARING_VARIABLE):
+        return []
+    return gpus.in_use([slot for slot in slots if not any(slot in c.held for c in known)])
+
+
+def _folder() -> Path:
+    # Not TMPDIR, which differs between users.
+    return Path(os.environ.get(FOLDER_VARIABLE) or "/tmp/undeterred-slots")
+
+
+@contextlib.contextmanager
+def _locked_folder() -> Iterator[Path]:
+    """The folder itself is the lock, since Linux may refuse to open another user's file in /tmp."""
+    folder = _folder()
+    with writing_to(folder):
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            folder.chmod(0o1777)
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield folder
+        finally:
+            os.close(fd)
+
+
+def _read_claims(folder: Path, but: str | None = None) -> list[Claim]:
+    found = []
+    for path in folder.glob("*.json"):
+        # A file may go as it is read, and only its owner may remove a dead one.
+        with contextlib.suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                found += [] if path.name == but else [msgspec.json.decode(file.read(), type=Claim)]
+            else:
+                path.unlink()
+    return found
+
+
+def _turn_of(own: Claim, others: Sequence[Claim], unusable: Sequence[str]) -> list[str] | None:
     """Serve the waiting in order. One that does not fit keeps all it could use from those behind
     it, or a stream of small trials would starve it."""
-    used: Counter[str] = Counter()
+    used = Counter(dict.fromkeys(unusable, WHOLE))
     for claim in (own, *others):
         used.update(claim.held)
-    recently = own.last_asked - _PATIENCE_SECONDS
-    waiting = [c for c in others if c.waiting_since is not None and c.last_asked > recently]
-    for claim in sorted(waiting, key=_Claim.place_in_queue):
-        if claim.place_in_queue() > own.place_in_queue():
-            break
-        slots = claim.fit(used)
-        used.update(
-            dict.fromkeys(slots, claim.share)
-            if slots
-            else dict.fromkeys(claim.terms.candidates, WHOLE)
-        )
+    ahead = [c for c in others if c.is_waiting and c.place_in_queue() <= own.place_in_queue()]
+    for claim in sorted(ahead, key=Claim.place_in_queue):
+        if slots := claim.fit(used):
+            used.update(dict.fromkeys(slots, claim.share))
+        elif len(set(claim.terms.candidates) - set(unusable)) >= claim.count:
+            used.update(dict.fromkeys(claim.terms.candidates, WHOLE))
     return own.fit(used)

@@ -11,12 +11,11 @@ from undeterred.config import ExperimentConfig, LoadedConfig, masked
 from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration import preflight
 from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.paths import Paths
 from undeterred.store import files, locations, snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
-
-_NAMES_SHOWN = 5
 
 
 def submit(
@@ -31,7 +30,10 @@ def submit(
     warn: Callable[[str], None],
 ) -> int:
     """Add a paused experiment and return its id. Nothing is added if it could not run."""
-    require_runnable(loaded, code, slots, warn)
+    origin = (code or Path()).absolute()
+    preflight.inspect(loaded, origin, slots, Machine.detect()).enforce(warn)
+    listing = snapshot.list_code(code, includes, Paths.of(loaded.config, origin).link_names)
+    preflight.inspect_code(listing).enforce(warn)
     defaults = {
         "name": code.resolve().name if code else "experiment",
         "reproducibility": {"experiment_seed": secrets.randbits(31)},
@@ -45,15 +47,11 @@ def submit(
     source = _source_checkpoint(store, loaded.config)
     storage = writable_storage(store, config)
 
-    listing = snapshot.list_code(code, includes)
-    for reason in sorted(set(listing.left_out.values())):
-        names = [name for name, why in listing.left_out.items() if why == reason]
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        warn(f"Left out of the code, as {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
     saved = snapshot.save(store.home, listing)
     experiment_id = store.catalog.create_experiment(
         config,
         snapshot=saved,
+        origin=str(origin),
         storage=storage,
         slots=slots,
         source_checkpoint=source,
@@ -65,15 +63,6 @@ def submit(
     if not snapshot.archive(store.home, saved).exists():  # Its last other user was just deleted.
         snapshot.save(store.home, listing)
     return experiment_id
-
-
-def require_runnable(
-    loaded: LoadedConfig, code: Path | None, slots: int | None, warn: Callable[[str], None]
-) -> None:
-    findings = preflight.inspect(loaded, code, slots, Machine.detect())
-    for warning in findings.warnings:
-        warn(warning)
-    findings.raise_refusals()
 
 
 def settings(loaded: LoadedConfig, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.recipe import Recipe
 from undeterred.orchestration.search_driver import SearchDriver, SearcherFailed
 from undeterred.orchestration.slots import SlotQueue
+from undeterred.orchestration.survivors import end_survivors
 from undeterred.orchestration.waiting_room import WaitingRoom
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
@@ -71,6 +72,7 @@ class _Supervisor:
             raise UndeterredError(
                 f"A trial needs {terms.slots_per_trial} slots, but only {terms.most} can be had."
             )
+        end_survivors(store, experiment_id)
         self._driver = SearchDriver(store, experiment, config, stack)
         search = self._driver.search
         self._most_running = search.max_concurrent
@@ -80,7 +82,7 @@ class _Supervisor:
         self._recipe = Recipe(store.home, experiment, config, machine, threads, search)
 
         # The slots are given back last, once nothing runs on them.
-        self._slots = SlotQueue(store.home.slots, experiment_id, terms)
+        self._slots = SlotQueue(f"experiment {experiment_id}", terms)
         stack.callback(self._slots.close)
         self._executor = LocalExecutor(self._recipe.environment, self._recipe.preload)
         stack.callback(self._executor.close)
@@ -97,19 +99,23 @@ class _Supervisor:
         self._revision = -1
         self._request: Request | None = None
         self._refreshed = 0.0
+        # Until one trial is past the startup hook, no other starts, and its failure ends them all.
+        self._hook_has_worked = self._recipe.layer is None
+        self._hook_has_failed = False
 
     def run(self) -> State:
         ended: list[Job] = []
         while True:
-            with self._waiting.holding() as is_awaited:
+            with self._waiting.holding() as waiting:
                 self._read_requests()
                 for job in ended:
                     self._settle(self._running.pop(job))
                 is_due = time.monotonic() - self._refreshed > _REFRESH_SECONDS
-                if is_awaited or is_due:
+                if waiting or is_due:
                     self._store.inbox.ingest()
                 if self._request not in (Request.CANCEL, Request.KILL):
-                    self._queue += self._driver.advance()
+                    trials = (attempt.trial for attempt in self._running.values())
+                    self._queue += self._driver.advance([t for t in trials if t.id in waiting])
                 for attempt in self._running.values():
                     self._steer(attempt)
             self._start_what_fits()
@@ -141,6 +147,7 @@ class _Supervisor:
     def _steer(self, attempt: RunningAttempt) -> None:
         if attempt.storage_error:
             raise attempt.storage_error
+        self._hook_has_worked |= attempt.is_prepared()
         is_impatient = self._request is Request.KILL or len(self._interrupts) > 1
         if is_impatient or attempt.trial.id in self._doomed:
             attempt.kill()
@@ -149,7 +156,8 @@ class _Supervisor:
             attempt.preempt(_DEFAULT_PREEMPTION_SECONDS if timeout is None else timeout)
 
     def _start_what_fits(self) -> None:
-        while self._queue and not self._request and len(self._running) < self._most_running:
+        most = self._most_running if self._hook_has_worked else 1
+        while self._queue and not self._request and len(self._running) < most:
             if (slots := self._slots.try_to_take()) is None:
                 return
             trial = self._store.catalog.trial(self._queue[0])
@@ -183,6 +191,9 @@ class _Supervisor:
         self._slots.give_back(attempt.slots)
         if ending.outcome is Outcome.DISK_FULL:
             raise StorageError(ending.error)
+        self._hook_has_worked |= attempt.is_prepared()
+        if ending.outcome is Outcome.FAILED and not self._hook_has_worked:
+            self._hook_has_failed, self._request = True, Request.KILL
         state = self._state_after(attempt, ending)
         restarts = state is State.QUEUED and ending.outcome is Outcome.FAILED
         self._store.attempts.end(
@@ -207,7 +218,9 @@ class _Supervisor:
         if trial.id in self._doomed:
             return State.CANCELED
         if ending.outcome in (Outcome.FAILED, Outcome.REFUSED):
-            may_restart = ending.outcome is Outcome.FAILED and not attempt.forbids_restarts
+            may_restart = ending.outcome is Outcome.FAILED and not (
+                attempt.forbids_restarts or self._hook_has_failed
+            )
             has_restarts = trial.restarts < self._config.max_restarts
             return State.QUEUED if may_restart and has_restarts else State.ERROR
         was_cut_short = ending.outcome is Outcome.KILLED and not attempt.has_overstayed
@@ -217,10 +230,13 @@ class _Supervisor:
     def _refresh(self) -> None:
         for attempt in self._running.values():
             self._store.retention.apply(self._experiment.id, attempt.trial.id)
+        self._slots.keep_fresh()
         self._observer.refresh(waiting_for=[] if self._running else self._slots.waiting_for)
         self._refreshed = time.monotonic()
 
     def _final_state(self) -> State:
+        if self._hook_has_failed:
+            return State.ERROR
         if self._request in (Request.CANCEL, Request.KILL):
             return State.CANCELED
         states = self._log.count_trials()

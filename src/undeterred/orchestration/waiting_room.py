@@ -23,14 +23,17 @@ class WaitingRoom:
         return self._listener.fileno()
 
     @contextlib.contextmanager
-    def holding(self) -> Iterator[bool]:
-        """Yield whether any trial is waiting. Those that are go on when the block ends."""
+    def holding(self) -> Iterator[list[int]]:
+        """Yield the id of each trial that waits to be judged, and 0 for each that only asks.
+
+        They go on when the block ends.
+        """
         with contextlib.ExitStack() as stack:
             waiting = []
             with contextlib.suppress(BlockingIOError):
                 while True:
                     waiting.append(stack.enter_context(self._listener.accept()[0]))
-            yield bool(waiting)
+            yield [_trial_id(trial) for trial in waiting]
             answer = json.dumps(self._best_validation()).encode() if waiting else b""
             for trial in waiting:
                 with contextlib.suppress(ConnectionError):
@@ -38,3 +41,11 @@ class WaitingRoom:
 
     def close(self) -> None:
         self._listener.close()
+
+
+def _trial_id(connection: socket.socket) -> int:
+    connection.settimeout(1)  # It is sent at once, unless the trial has been suspended.
+    try:
+        return int.from_bytes(connection.recv(8), "little")
+    except OSError:
+        return 0

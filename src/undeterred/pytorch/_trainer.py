@@ -43,7 +43,7 @@ def init(
     with contextlib.ExitStack() as stack:
         distributed = stack.enter_context(launched_ranks(distributed))
         if info is not None:
-            exp_conf = info.trial._config
+            exp_conf = info.trial._config_as_written
             hparams = info.trial.hparams if hparams is None else hparams
             _rng.seed_host(info.trial.trial_seed)
             torch.manual_seed(info.trial.trial_seed)

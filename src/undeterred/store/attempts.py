@@ -29,6 +29,13 @@ class Attempts:
         with self._database.reading() as connection:
             return _attempts(connection, t.attempts.c.trial_id == trial_id)
 
+    def unrevoked(self, experiment_id: int, outcome: Outcome) -> list[AttemptRow]:
+        """The latest attempt of each of an experiment's trials, where it ended this way."""
+        trial_ids = sa.select(t.trials.c.id).filter_by(experiment_id=experiment_id)
+        chosen = (t.attempts.c.trial_id.in_(trial_ids), t.attempts.c.outcome == outcome)
+        with self._database.reading() as connection:
+            return _attempts(connection, *chosen, ~t.attempts.c.revoked)
+
     def start(
         self, trial_id: int, *, threads: int | None = None, script: Process | None = None
     ) -> AttemptRow:

@@ -42,10 +42,22 @@ def listing(folder: Path) -> list[str]:
 def seal(folder: Path) -> dict[str, FileDigest]:
     """Flush a finished folder to disk, and describe what it holds."""
     with writing_to(folder):
+        _replace_outward_links(folder)
         names = listing(folder)
         for path in (*(folder / name for name in names), folder, folder.parent):
             sync_path(path)
         return {n: FileDigest(0, "") if n.endswith("/") else digest(folder / n) for n in names}
+
+
+def _replace_outward_links(folder: Path) -> None:
+    """What a link points to could change, or go, after the checkpoint is stored."""
+    for link in [path for path in folder.rglob("*") if path.is_symlink()]:
+        if not link.exists():
+            raise StorageError(f"The checkpoint's {link.name} links to a file that does not exist.")
+        target = link.resolve()
+        if not target.is_relative_to(folder.resolve()):
+            link.unlink()
+            (shutil.copytree if target.is_dir() else shutil.copy)(target, link)
 
 
 def copy_out(source: Path, files: Mapping[str, FileDigest], target: Path) -> None:

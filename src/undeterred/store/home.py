@@ -13,7 +13,7 @@ class Home:
     # Everything that a store puts in its folder, as glob patterns.
     CONTENTS: ClassVar = (
         *("catalog.db*", "journals", "snapshots", "checkpoints", "experiments", "trials"),
-        *("slots", "rank-secret*"),
+        *("environments", "rank-secret*"),
     )
 
     root: Path
@@ -34,10 +34,6 @@ class Home:
     @property
     def snapshots(self) -> Path:
         return self.root / "snapshots"
-
-    @property
-    def slots(self) -> Path:
-        return self.root / "slots"
 
     def experiment(self, experiment_id: int) -> Path:
         return self.root / "experiments" / str(experiment_id)

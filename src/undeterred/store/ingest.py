@@ -167,8 +167,7 @@ class _Ingestion:
             {**row, **ids, **self._owner, "score": self._score(row)}
             for row in self._reports.values()
         ]
-        if rows:
-            self._db.execute(t.reports.insert(), rows)
+        self._db.execute(t.reports.insert(), rows)
 
     def _merge_into_stored_reports(self, group: str, steps: Sequence[int]) -> None:
         query = t.reports.select().where(
@@ -179,10 +178,10 @@ class _Ingestion:
             t.reports.c.hidden == self._attempt.revoked,
         )
         for stored in self._db.execute(query).mappings().all():
-            if new := self._reports.pop((group, stored["step"]), None):
-                row = _merged(dict(stored), new)
-                update = t.reports.update().where(t.reports.c.id == stored["id"])
-                self._db.execute(update.values(**row, score=self._score(row)))
+            if new := self._reports.get((group, stored["step"])):
+                # Stored under a new id, so that whoever follows the reports sees it again.
+                self._reports[group, stored["step"]] = _merged(dict(stored), new)
+                self._db.execute(t.reports.delete().where(t.reports.c.id == stored["id"]))
 
     def _score(self, report: dict[str, Any]) -> float | None:
         value = report["metrics"].get(self._attempt.metric)

@@ -72,7 +72,7 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def config_as_written(self) -> dict[str, Any]:
         """The config in the form that the user gave it, with the defaults filled in."""
-        return copy.deepcopy(_overlaid(self.config, self.written_config))
+        return dict(copy.deepcopy(_overlaid(self.config, self.written_config)))
 
     def save(self) -> Path:
         path = Home(Path(self.home)).attempt_spec(self.trial_id, self.number)
@@ -112,7 +112,7 @@ class Link:
         """After a validation this waits for the searcher, so a stop never depends on timing."""
         if self.awaits_verdict and self.spec.is_judged:
             self.awaits_verdict = False
-            self._wait_for_supervisor()
+            self._wait_for_supervisor(judging=self.spec.trial_id)
         return self.spec.test_mode or self._preemption_flag.exists()
 
     def trial_folder(self) -> Path:
@@ -202,11 +202,12 @@ class Link:
         with self._catching_up() as store:
             return store.catalog.trial(self.spec.trial_id).metadata
 
-    def _wait_for_supervisor(self) -> bytes | None:
+    def _wait_for_supervisor(self, judging: int = 0) -> bytes | None:
         """Return its answer, the experiment's best as JSON, or nothing if it is not there."""
         if self.spec.supervisor_socket is not None:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as supervisor:
                 supervisor.connect(self.spec.supervisor_socket)
+                supervisor.sendall(judging.to_bytes(8, "little"))
                 return supervisor.recv(64, socket.MSG_WAITALL)
         return None
 

@@ -77,6 +77,7 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     config: dict[str, Any]
     written_config: dict[str, Any]
     snapshot: str | None
+    origin: str
     storage: str
     metric: str | None
     smaller_is_better: bool

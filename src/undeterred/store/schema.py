@@ -97,6 +97,8 @@ experiments = sa.Table(
     _required("config", Json),
     _required("written_config", Json),
     sa.Column("snapshot", sa.Text),
+    # The folder that the snapshot was taken of, from which a config's relative paths are read.
+    _required("origin", sa.Text, default=""),
     _required("storage", sa.Text, default=IN_THE_STORE),
     sa.Column("metric", sa.Text),
     _required("smaller_is_better", sa.Boolean),

@@ -7,13 +7,13 @@ import os
 import re
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pathspec
 
-from undeterred.errors import InvalidExperimentException
+from undeterred.errors import InvalidExperimentException, NotFoundException
 from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.files import METADATA_FILE
 from undeterred.store.home import Home
@@ -37,14 +37,20 @@ class Listing:
 
     sources: dict[str, Path] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
+    linked: Collection[str] = ()
     left_out: dict[str, str] = field(default_factory=dict)  # With the reason for each.
 
 
-def list_code(root: Path | None, includes: Sequence[Path] = ()) -> Listing:
-    """Decide what enters a snapshot, without reading it. `includes` go beside the root's files."""
+def list_code(
+    root: Path | None, includes: Sequence[Path] = (), linked: Collection[str] = ()
+) -> Listing:
+    """Decide what enters a snapshot, without reading it.
+
+    `includes` go beside the root's files. What is `linked` will be a link in a trial's folder.
+    """
     if root is not None and not root.is_dir():
         raise InvalidExperimentException(f"The code folder {root} does not exist.")
-    listing = Listing()
+    listing = Listing(linked=linked)
     parts: list[tuple[Path | None, list[Path]]] = [(root, _children(root))] if root else []
     for path in includes:
         if not path.exists():
@@ -89,16 +95,23 @@ def archive(home: Home, snapshot: str) -> Path:
 
 
 def extract(home: Home, snapshot: str, target: Path) -> None:
-    with writing_to(target), tarfile.open(archive(home, snapshot)) as tar:
+    with writing_to(target), _opened(home, snapshot) as tar:
         target.mkdir(parents=True, exist_ok=True)
         tar.extractall(target, filter="data")
 
 
 def read(home: Home, snapshot: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
-    with tarfile.open(archive(home, snapshot)) as tar:
+    with _opened(home, snapshot) as tar:
         for member in tar:
             if wanted(member.name) and (file := tar.extractfile(member)):
                 yield member.name, file.read()
+
+
+def _opened(home: Home, snapshot: str) -> tarfile.TarFile:
+    try:
+        return tarfile.open(archive(home, snapshot))
+    except FileNotFoundError as error:
+        raise NotFoundException(f"The code snapshot {error.filename} is missing.") from None
 
 
 def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
@@ -145,7 +158,7 @@ def _walk(
     for path in paths:
         name = prefix + path.name + ("/" if path.is_dir() else "")
         ignored = rules.check_file(name).include
-        if ignored:
+        if ignored or name.rstrip("/") in listing.linked:
             continue
         if path.is_file():
             yield name, path
@@ -192,8 +205,8 @@ def _too_large(root: Path | None, listing: Listing, excess: str) -> InvalidExper
     return InvalidExperimentException(
         f"The code holds {excess} that a snapshot may. The largest files:\n"
         + "\n".join(lines)
-        + f"\nList data and outputs in {(root or Path()) / IGNORE_FILE}, and refer to them by "
-        "absolute path."
+        + "\nName data under `links:` in the config, so that trials see it without a copy, and "
+        f"list what they do not need in {(root or Path()) / IGNORE_FILE}."
     )
 
 

@@ -14,8 +14,12 @@ def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
 
     Anything else goes through `fallback`, or without one raises `TypeError`.
     """
-    if value is None or type(value) in (float, int, str, bool):
+    if value is None or type(value) in (float, bool):
         return value
+    if type(value) is int:
+        return value if -(2**63) <= value < 2**64 else float(value)
+    if type(value) is str:  # A file's name may hold bytes that are not UTF-8.
+        return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, Mapping):
         return {str(key): plain(item, fallback) for key, item in value.items()}
     if isinstance(value, list | tuple | range):

@@ -77,6 +77,7 @@ def upgrade() -> None:
         sa.Column("config", sa.Text(), nullable=False),
         sa.Column("written_config", sa.Text(), nullable=False),
         sa.Column("snapshot", sa.Text(), nullable=True),
+        sa.Column("origin", sa.Text(), nullable=False),
         sa.Column("storage", sa.Text(), nullable=False),
         sa.Column("metric", sa.Text(), nullable=True),
         sa.Column("smaller_is_better", sa.Boolean(), nullable=False),

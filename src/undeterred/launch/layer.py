@@ -1,0 +1,80 @@
+"""A virtual environment laid over another: it sees that one's packages, and keeps what is added."""
+
+import importlib.metadata
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from undeterred.launch.interpreter import Interpreter, installed
+
+STARTUP_HOOK = "startup-hook.sh"
+# Set while the hook runs again, in a layer that already has what it installs.
+ALREADY_INSTALLED = "UNDETERRED_ALREADY_INSTALLED"
+
+_OUR_PACKAGE = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Layer:
+    folder: Path
+    base: Interpreter
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    @property
+    def ready_flag(self) -> Path:
+        """Exists once the layer is complete, with all that the startup hook installs."""
+        return self.folder / "ready"
+
+    @property
+    def _site(self) -> Path:
+        return self.folder / "lib" / "python{}.{}".format(*self.base.version) / "site-packages"
+
+    def packages(self) -> dict[str, str]:
+        return installed([self._site, *self.base.site_folders])
+
+    def create(self) -> None:
+        """Start afresh, since an earlier try may have stopped anywhere."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        subprocess.run(
+            [self.base.executable, "-m", "venv", "--without-pip", self.folder], check=True
+        )
+        # This very Undeterred, whichever the base has, so that trial and supervisor agree.
+        (self._site / _OUR_PACKAGE.name).symlink_to(_OUR_PACKAGE)
+        lines = [f"import site; site.addsitedir({str(path)!a})" for path in self.base.site_folders]
+        lines.append(f"import undeterred.launch._pip_guard as g; g.guard({ALREADY_INSTALLED!r})")
+        (self._site / "_layer.pth").write_text("\n".join(lines) + "\n")
+
+        present = self.packages()
+        if "pip" not in present:
+            subprocess.run([self.python, "-m", "ensurepip"], check=True)
+        for name in ("pip", "pip3", "pip{}.{}".format(*self.base.version)):
+            self._add_command(name, "-m", "pip")
+        for script in self.base.executable.parent.iterdir():
+            if not (self.python.parent / script.name).exists() and _is_python_script(script):
+                self._add_command(script.name, str(script))
+        if "undeterred" not in present:
+            needed = [
+                r for r in importlib.metadata.requires("undeterred") or () if "extra ==" not in r
+            ]
+            subprocess.run([self.python, "-m", "pip", "install", "--quiet", *needed], check=True)
+
+    def _add_command(self, name: str, *arguments: str) -> None:
+        """The base's commands, such as torchrun, name its interpreter and would miss the layer."""
+        path = self.python.with_name(name)
+        path.write_text(f'#!/bin/sh\nexec {shlex.join([str(self.python), *arguments])} "$@"\n')
+        path.chmod(0o755)
+
+
+def _is_python_script(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            first, _, second = file.read(1024).partition(b"\n")
+    except OSError:
+        return False
+    # pip starts a script through sh when the interpreter's path is long or has a space.
+    return first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'"))
