@@ -17,8 +17,8 @@ from benchmarks.support import offline
 
 _REPOSITORY = Path(__file__).parents[2]
 _UNDETERRED = (sys.executable, "-m", "undeterred")
-# Any of these would send the benchmark's experiments to the user's own store or GPUs.
-_NOT_INHERITED = ("UNDETERRED_", "DET_", "CUDA_")
+# With these, a run would go to the user's own store or cluster, or compile our source each time.
+_NOT_INHERITED = ("UNDETERRED_", "DET_", "RAY_", "PYTHONDONTWRITEBYTECODE")
 
 
 class Workspace:
