@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import Project, printed
+from support import Project, printed, undeterred
 
 from undeterred import client
 from undeterred.launch.interpreter import installed
@@ -103,6 +103,31 @@ def test_a_failing_hook_ends_a_search_after_one_try(project, tmp_path):
     assert client.get_experiment(1).state is client.ExperimentState.ERROR
 
 
+def test_each_attempt_runs_the_hook_as_if_in_a_new_container(project, tmp_path):
+    project.write(
+        "startup-hook.sh",
+        f"""
+        mkdir made_by_hook
+        export PYTHONPATH=$PWD/src
+        pip install -q late || cp '{tmp_path}'/held/* '{tmp_path}'
+        pip install -q --target deps pinned
+        """,
+    )
+    (tmp_path / "held").mkdir()
+    wheel(tmp_path / "held", "late", "1.0")
+    project.write(
+        "show.py",
+        """
+        import os, determined, late
+        print(os.path.exists("deps/pinned.py"), "/shims/" in determined.__file__)
+        open("result.txt", "w").close()
+        """,
+    )
+    project.run(entrypoint="python show.py", max_restarts=1)
+    assert (client.get_trial(1).restarts, printed(1)) == (1, ["True True"])
+    assert "result.txt" in undeterred("trial", "files", 1).stdout
+
+
 def test_a_hook_that_exits_has_not_trained_anything(project):
     project.write("startup-hook.sh", "exit 0\n")
     assert "startup hook" in project.run(check=False).stderr
@@ -139,6 +164,10 @@ def test_environment_python_picks_another_environment_and_its_commands(project, 
         ("set -e\npip install a==1 -r reqs/base.txt --index-url https://host/simple/", False),
         ("pip install git+https://host/a/b.git", False),
         ("pip install -e .", True),
+        ("pip install -q . --no-deps", True),
+        ("(cd lib; pip install .)", True),
+        ("pip install -qe lib", True),
+        ('pip install "$(pwd)"', True),
         ("pip3 install a \\\n  '.[extra]'", True),
         ("python -m pip install libs/mine", True),
         ("numpy\n-e ./lib", True),

@@ -68,8 +68,13 @@ def test_other_mounts_are_made_for_the_trial_alone(project, data, tmp_path):
     assert not at_root.parent.exists()
     assert not nested.parent.exists()
 
+    project.run(entrypoint="mktemp", bind_mounts=[mount(data, f"/tmp/{uuid.uuid4()}")])
+    assert "/undeterred-" in printed(2)[0]
+    nested_twice = [mount(data, "/outer"), mount(data, "/outer/inner")]
+    assert f"first make {data}/inner" in project.run(bind_mounts=nested_twice, check=False).stderr
+
     project.run(bind_mounts=[mount(data, at_root)], resources={"slots_per_trial": 2})
-    assert len(client.get_trial(2).list_checkpoints()) == 1
+    assert len(client.get_trial(3).list_checkpoints()) == 1
 
 
 def test_without_bubblewrap_check_and_run_fail_and_name_the_fix(project, data):
@@ -102,6 +107,7 @@ def test_a_link_brings_in_data_that_is_too_large_to_copy(project, home, links):
         ({"a": "absent"}, "absent, which does not exist"),
         ({"../up": "."}, "must be a name inside the trial's folder"),
         ({"/root": "."}, "must be a name inside the trial's folder"),
+        (["/usr/bin", "/bin"], "linked twice"),
         ({"a": ".", "a/b": "."}, "lies inside another link"),
     ],
 )

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import COMMAND, undeterred, wait_until
 
-from undeterred import gpus
+from undeterred import client, gpus
 from undeterred.orchestration import slots
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.slots import SlotQueue, Terms
@@ -106,7 +106,8 @@ def test_a_command_keeps_its_arguments_and_its_status_and_can_run_experiments(pr
     assert undeterred("exec", "echo", "--slots", "x").stdout == "--slots x\n"
     assert "Cannot run absent" in undeterred("exec", "absent", check=False).stderr
     inner = [*COMMAND, "run", project.config(entrypoint="true"), project.folder]
-    assert "completed" in undeterred("exec", "--slots", Machine.detect().slots, "--", *inner).stdout
+    undeterred("exec", "--slots", Machine.detect().slots, "--", *inner, "--detach")
+    assert client.get_experiment(1).state is client.ExperimentState.COMPLETED
 
 
 def test_the_sites_cap_refuses_what_could_never_start(project, tmp_path, monkeypatch):

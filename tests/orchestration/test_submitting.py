@@ -88,11 +88,14 @@ def test_check_prints_the_resolved_config_and_warns_apart_from_it(project, home)
         searcher: {name: single, metric: loss, max_length: {epochs: 2}}
         """,
     )
-    project.write("m.py", "import os\nimport model_hub\nos.makedirs('/tmp/data')")
+    lines = ("import os", "import model_hub", "data = '/tmp/data'", "x = '/run/determined/workdir'")
+    project.write("m.py", "\n".join(lines))
     result = undeterred("check", config, "--json", "--config", "max_restarts=1")
     resolved = json.loads(result.stdout)
     assert (resolved["hyperparameters"]["lr"]["val"], resolved["max_restarts"]) == (0.0005, 1)
-    assert all(text in result.stderr for text in ("environment.image", "m.py:2", "m.py:3"))
+    assert all(
+        text in result.stderr for text in ("environment.image", "m.py:2", "m.py:3", "m.py:4")
+    )
     assert "2 epochs" in undeterred("check", config).stdout
     assert not home.exists()
 

@@ -14,6 +14,7 @@ import shutil
 import signal
 import socket
 import sys
+import weakref
 
 from undeterred.launch import _child, strays
 from undeterred.launch._protocol import Channel, Exited, Signal, Start, Started
@@ -99,6 +100,9 @@ def main(argv: list[str]) -> None:
         # A trial that needs a broken module reports that itself, with a traceback.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+    # PyTorch registers hundreds that only free memory, and each child would run them as it exits.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     # Or each child's first collection would touch, and so copy, every page.
     gc.freeze()
     gc.enable()

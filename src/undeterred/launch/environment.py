@@ -9,10 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from undeterred.core import ClusterInfo
-from undeterred.launch.layer import Layer
+from undeterred.launch.layer import SHIMS, Layer
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec
-
-SHIMS = Path(__file__).parent.parent / "compat" / "shims"
 
 # Linux refuses to start a program with a longer variable.
 _MAX_VARIABLE_BYTES = 128_000

@@ -14,6 +14,7 @@ STARTUP_HOOK = "startup-hook.sh"
 ALREADY_INSTALLED = "UNDETERRED_ALREADY_INSTALLED"
 
 _OUR_PACKAGE = Path(__file__).parent.parent
+SHIMS = _OUR_PACKAGE / "compat" / "shims"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Layer:
         # This very Undeterred, whichever the base has, so that trial and supervisor agree.
         (self._site / _OUR_PACKAGE.name).symlink_to(_OUR_PACKAGE)
         lines = [f"import site; site.addsitedir({str(path)!a})" for path in self.base.site_folders]
+        # On PYTHONPATH as well, but a hook may well replace that.
+        lines.append(f"import sys; sys.path.insert(0, {str(SHIMS)!a})")
         lines.append(f"import undeterred.launch._pip_guard as g; g.guard({ALREADY_INSTALLED!r})")
         (self._site / "_layer.pth").write_text("\n".join(lines) + "\n")
 

@@ -19,7 +19,12 @@ def kill_descendants(spec_path: str) -> None:
 
     They still carry their attempt's variable, which no other process has.
     """
-    for process in psutil.process_iter():
+    for process in marked(SPEC_VARIABLE, spec_path):
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(SPEC_VARIABLE) == spec_path:
-                process.kill()
+            process.kill()
+
+
+def marked(variable: str, value: str) -> list[psutil.Process]:
+    """The processes that were started with this variable."""
+    found = psutil.process_iter(["environ"])
+    return [process for process in found if (process.info["environ"] or {}).get(variable) == value]

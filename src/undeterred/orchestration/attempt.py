@@ -54,7 +54,7 @@ class RunningAttempt:
         self._spec = recipe.spec(trial, self.row, slots)
         launch = Launch(
             argv=recipe.argv(self._spec),
-            cwd=recipe.working_folder(trial.id),
+            cwd=recipe.working_folder(self._spec),
             environments=recipe.environments(self._spec, trial),
             warm=recipe.is_warm,
             on_output=self._take_output,

@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from undeterred.orchestration.paths import CONTAINER_FOLDER
+
 _SOURCE = Path(__file__).parents[2]
 _SHIMS = _SOURCE / "undeterred" / "compat" / "shims"
 _PACKAGES = frozenset({"determined", "determined_common", "model_hub"})
 _MENTIONS = (b"determined", b"model_hub", b"/tmp")
 # Slower than looking for the words, but spares the parsing of files whose prose says "determined".
-_USE = re.compile(rb"""(?:import\s|from\s|,)\s*(?:determined|model_hub)|["']/tmp""")
+_USE = re.compile(rb"""(?:import\s|from\s|,)\s*(?:determined|model_hub)|["']/(?:tmp|run/det)""")
 _DIFFERS_BY_TRIAL = re.compile(r"trial_?id|trial\.id|getpid|uuid", re.IGNORECASE)
 
 _Finding = tuple[int, str]
@@ -27,7 +29,7 @@ def scan(files: Mapping[str, Path]) -> list[str]:
     for name in sorted(files):
         if name.endswith(".py") and (tree := _parsed(files[name])):
             nodes = list(ast.walk(tree))
-            findings = {*_lacking(nodes, packages), *_shared_paths(nodes)}
+            findings = {*_lacking(nodes, packages), *_unsafe_paths(nodes)}
             found += [f"{name}:{line}: {text}" for line, text in sorted(findings)]
     return found
 
@@ -44,7 +46,7 @@ def _parsed(path: Path) -> ast.Module | None:
         return None
 
 
-def _shared_paths(nodes: list[ast.AST]) -> Iterator[_Finding]:
+def _unsafe_paths(nodes: list[ast.AST]) -> Iterator[_Finding]:
     harmless = {part for node in nodes for part in _harmless_parts(node)}
     for node in nodes:
         if not isinstance(node, ast.Constant) or not isinstance(node.value, str):
@@ -52,6 +54,8 @@ def _shared_paths(nodes: list[ast.AST]) -> Iterator[_Finding]:
         if re.match(r"/tmp(/|$)", node.value) and node not in harmless:
             advice = "use tempfile, which gives each trial its own folder"
             yield node.lineno, f"parallel trials would share the path {node.value!r}; {advice}"
+        elif node.value.startswith(str(CONTAINER_FOLDER)):
+            yield node.lineno, f"there is no {CONTAINER_FOLDER} here; use a relative path"
 
 
 def _harmless_parts(node: ast.AST) -> list[ast.expr]:

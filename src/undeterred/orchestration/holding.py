@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from undeterred.errors import UndeterredError
+from undeterred.launch import strays
 from undeterred.launch.exits import Exit
 from undeterred.orchestration import slots
 from undeterred.orchestration.machine import Machine
@@ -42,14 +43,25 @@ def run_holding(command: Sequence[str], count: int, tell: Callable[[str], None])
                 process = subprocess.Popen(command, env={**os.environ, **variables})
             except OSError as error:
                 raise UndeterredError(f"Cannot run {command[0]}: {error.strerror}.") from None
-            return _wait(process, queue)
+            status = _wait(process, queue)
+            if left := strays.marked(slots.FOLDER_VARIABLE, inner_queue):
+                tell(
+                    f"Process {left[0].pid} still uses the slots. Press Ctrl-C not to wait for it."
+                )
+            while strays.marked(slots.FOLDER_VARIABLE, inner_queue):
+                time.sleep(1)
+            return status
 
 
 def _wait(process: subprocess.Popen[bytes], queue: slots.SlotQueue) -> int:
     # The terminal sends Ctrl-C to the command as well, and it may well carry on.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
-    while True:
+    before = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        before[number] = signal.signal(number, lambda sent, _: process.send_signal(sent))
+    while process.returncode is None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return Exit(None, process.wait(_REFRESH_SECONDS)).shell_status
+            process.wait(_REFRESH_SECONDS)
         queue.keep_fresh()
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    return Exit(None, process.returncode).shell_status

@@ -60,7 +60,7 @@ class Machine:
 
         claims = queue.claims()
         own = self.terms_for(1).candidates
-        outside = queue.used_by_outsiders(own, claims)
+        outside = queue.computing_on(own)
         rows = []
         for slot in dict.fromkeys([*own, *(slot for claim in claims for slot in claim.held)]):
             held = [row(slot, "held", c, c.held[slot]) for c in claims if slot in c.held]

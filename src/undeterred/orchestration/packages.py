@@ -15,11 +15,15 @@ from undeterred.store.rows import ExperimentRow
 
 _READ_ON = (".sh", ".txt", ".in")  # Files that may name others, or install something.
 _REQUIREMENTS = re.compile(r"(requirements|constraints)[^.]*\.(txt|in)$")
-# An editable install, or any other from a folder: `-e`, `.`, `./name` or `name/`.
+# An editable install, or any other from a folder, in a pip command or a requirements file.
 _INSTALLS_LOCAL_CODE = re.compile(
-    rb"(pip[\d.]*\s.*install(.|\\\n)*?\s|^\s*)(-e\s|--editable|[\"']?\.+[/\[\"']|\.\s*$|\$\{?PWD)"
-    rb"|pip[\d.]*\s.*install.*\s[\w.-]+/[\w./-]*(?<!\.txt)(\s|$)|setup\.py",
-    re.MULTILINE,
+    rb"""
+    (pip[\d.]*\s.*install(.|\\\n)*?\s | ^\s*)["']?
+    ( -q*e\s | --editable | \.\.?([/\["';&|)\s]|$) | \$[{(]?(PWD|pwd) )
+    | pip[\d.]*\s.*install.*\s[\w.-]+/[\w./-]*(?<!\.txt)(\s|$)
+    | setup\.py
+    """,
+    re.MULTILINE | re.VERBOSE,
 )
 
 

@@ -1,6 +1,7 @@
 """Give trials their data where they expect it: as links in their folder, or as mounts."""
 
 import functools
+import itertools
 import posixpath
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from undeterred.config import ExperimentConfig
 
 # Where Determined's containers put the code.
-_CONTAINER_FOLDER = PurePosixPath("/run/determined/workdir")
+CONTAINER_FOLDER = PurePosixPath("/run/determined/workdir")
 _ROOT = Path("/")
 
 
@@ -43,20 +44,21 @@ class Paths:
 
         def share(key: str, source: str, target: str, read_only: bool = False) -> Share:
             path = PurePosixPath(posixpath.normpath(target))
-            if path.is_relative_to(_CONTAINER_FOLDER):
-                path = path.relative_to(_CONTAINER_FOLDER)
+            if path.is_relative_to(CONTAINER_FOLDER):
+                path = path.relative_to(CONTAINER_FOLDER)
             return Share(
                 key, (origin / Path(source).expanduser()).absolute(), Path(path), read_only
             )
 
-        links = config.links
-        if isinstance(links, list):
-            links = {p if _lies_inside(Path(p)) else Path(p).name: p for p in links}
+        if isinstance(config.links, list):
+            links = [(p if _lies_inside(Path(p)) else Path(p).name, p) for p in config.links]
+        else:
+            links = list(config.links.items())
         mounts = (
             share("bind_mounts", mount.host_path, mount.container_path, mount.read_only)
             for mount in config.bind_mounts
         )
-        return cls([*(share("links", source, name) for name, source in links.items()), *mounts])
+        return cls([*(share("links", source, name) for name, source in links), *mounts])
 
     @property
     def link_names(self) -> list[str]:
@@ -76,6 +78,11 @@ class Paths:
                 yield share.key, f"{share.target} must be a name inside the trial's folder"
             elif share.is_link and sum(map(share.target.is_relative_to, links)) > 1:
                 yield share.key, f"{share.target} is linked twice, or lies inside another link"
+        for outer, inner in itertools.combinations(self.mounts, 2):
+            if inner.target.is_relative_to(outer.target):
+                point = outer.source / inner.target.relative_to(outer.target)
+                if not point.exists():
+                    yield inner.key, f"{inner.target} lies in another mount, so first make {point}"
 
     def make_links(self, folder: Path) -> None:
         """Bring a trial's links up to date, as `continue` may have changed them."""

@@ -15,7 +15,7 @@ from undeterred.launch.interpreter import Interpreter
 from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration import code_scan
 from undeterred.orchestration.machine import Machine
-from undeterred.orchestration.paths import Paths, why_no_bubblewrap
+from undeterred.orchestration.paths import CONTAINER_FOLDER, Paths, why_no_bubblewrap
 from undeterred.store import locations, snapshot
 
 _OUTSIDE_THE_LAYER = re.compile(
@@ -210,6 +210,9 @@ def _paths(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:
             f"{reason}. Install it (`apt install bubblewrap`), or give a relative container_path, "
             f"which becomes a link in the trial's folder, or have the code read {mount.source}."
         )
+    for section in ("entrypoint", "hyperparameters", "data"):
+        if str(CONTAINER_FOLDER) in repr(loaded.written.get(section)):
+            yield _warning(section, f"{section} names {CONTAINER_FOLDER}; use a relative path")
     for share in paths.shares:
         if share.read_only and not share.is_mount:
             yield _warning(key, f"{key}: read_only is not enforced, as {share.target} is no mount")

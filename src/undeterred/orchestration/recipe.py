@@ -24,7 +24,7 @@ from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
 from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
 
-_ALWAYS_PRELOADED = ("undeterred.harness._trainer", *_tensorboard.MODULES)
+_ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", *_tensorboard.MODULES)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
@@ -64,11 +64,11 @@ class Recipe:
         )
 
         sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
-        self.layer = layer_for(home, experiment, config, STARTUP_HOOK in sources)
+        self._has_hook = STARTUP_HOOK in sources
+        self.layer = layer_for(home, experiment, config, self._has_hook)
         self._paths = Paths.of(config, Path(experiment.origin))
         for _, mistake in self._paths.mistakes():
             raise InvalidExperimentException(f"{mistake}.")
-        self._wrapper = self._paths.wrapper()
 
         self._on_gpus = bool(machine.gpus and config.resources.slots_per_trial)
         self._configured = configured = config.environment.variables(
@@ -83,7 +83,7 @@ class Recipe:
         self.is_warm = (
             (self.runs_a_class or bool(self._entrypoint.python_arguments))
             and sys.platform == "linux"  # Forking is unsafe on macOS.
-            and not (self.layer or self._wrapper)
+            and not (self.layer or self._paths.mounts)
             and "PYTHONPATH" not in configured  # It may be relative to the trial's folder.
             and not any(map(_SETS_IMPORT_TIME_VARIABLE.search, sources.values()))
         )
@@ -110,7 +110,7 @@ class Recipe:
         if layer:
             places = map(str, (layer.folder, layer.base.executable, spec.prepared_flag))
             command = [sys.executable, "-m", "undeterred.launch._prepare", *places, *command]
-        return [*self._wrapper, *command]
+        return [*self._paths.wrapper(), *command]
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:
@@ -161,9 +161,14 @@ class Recipe:
             return environment.for_ranks(len(spec.slots), variables)
         return [variables]
 
-    def working_folder(self, trial_id: int) -> Path:
-        """A copy of the code, which the trial's attempts share and which is kept afterwards."""
-        folder = self._home.trial(trial_id) / "work"
+    def working_folder(self, spec: AttemptSpec) -> Path:
+        """A copy of the code, which is kept afterwards, and which a trial's attempts share.
+
+        A startup hook's `git clone` or `mkdir` would fail the second time. So with a hook each
+        attempt has a copy of its own, and the trial's folder is a link to the latest.
+        """
+        own = self._home.trial(spec.trial_id) / "work"
+        folder = spec.folder / "work" if self._has_hook else own
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
@@ -172,4 +177,7 @@ class Recipe:
                 partial.rename(folder)
         with writing_to(folder):
             self._paths.make_links(folder)
+            if folder != own:
+                own.unlink(missing_ok=True)
+                own.symlink_to(folder.relative_to(own.parent))
         return folder

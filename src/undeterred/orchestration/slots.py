@@ -93,6 +93,7 @@ class SlotQueue:
         claim, terms = self._claim, self._claim.terms
         if not terms.slots_per_trial:
             return []
+        computing = computing_on(terms.candidates)  # Slow, so not under the lock.
         with _locked_folder() as folder:
             others = _read_claims(folder, but=self._name)
             after = sum(claim.held.values()) + claim.share * claim.count
@@ -102,7 +103,7 @@ class SlotQueue:
             )
             claim.last_asked = time.time()
             claim.waiting_since = None if is_capped else claim.waiting_since or claim.last_asked
-            outsiders = [] if is_capped else used_by_outsiders(terms.candidates, [claim, *others])
+            outsiders = [s for s in computing if all(s not in c.held for c in (claim, *others))]
             slots = None if is_capped else _turn_of(claim, others, outsiders)
             if slots is None:
                 self.waiting_for = sorted(self._describe(other) for other in others if other.held)
@@ -154,11 +155,9 @@ def claims() -> list[Claim]:
         return _read_claims(folder)
 
 
-def used_by_outsiders(slots: Sequence[str], known: Sequence[Claim]) -> list[str]:
-    """The GPUs that nobody holds, but on which some process computes all the same."""
-    if os.environ.get(SHARING_VARIABLE):
-        return []
-    return gpus.in_use([slot for slot in slots if not any(slot in c.held for c in known)])
+def computing_on(slots: Sequence[str]) -> list[str]:
+    """The GPUs that are in use. If nobody holds one of them, that is by an outsider."""
+    return [] if os.environ.get(SHARING_VARIABLE) else gpus.in_use(slots)
 
 
 def _folder() -> Path:
