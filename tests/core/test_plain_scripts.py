@@ -97,7 +97,7 @@ def test_core_v2_records_how_the_script_ended_and_loses_nothing(script, last_lin
     assert trial.series("loss").value.tolist() == [0.5]
 
 
-def test_core_v2_records_its_config(tmp_path, caplog):
+def test_core_v2_records_its_config(tmp_path):
     config = core_v2.Config(
         name="digits",
         hparams={"lr": 0.1},
@@ -119,7 +119,7 @@ def test_core_v2_records_its_config(tmp_path, caplog):
     experiment = client.get_experiment(1)
     assert (experiment.name, set(experiment.labels)) == ("digits", {"a"})
     assert (experiment.state.name, client.get_trial(1).hparams) == ("COMPLETED", {"lr": 0.1})
-    assert "project is only recorded" in caplog.text
+    assert experiment.project_id == client.get_workspace("Uncategorized").get_project("vision").id
     with pytest.raises(AttributeError, match=r"Call core_v2\.init\(\) first"):
         core_v2.train.set_status("late")
 

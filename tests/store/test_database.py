@@ -2,21 +2,24 @@ import subprocess
 import sys
 
 import pytest
+import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.store import schema
+from undeterred.store import database, schema
 from undeterred.store.home import Home
 from undeterred.store.store import Store
 
 
-def test_the_migrations_build_the_schema_that_the_code_expects(store):
-    with store.database.reading() as connection:
-        context = MigrationContext.configure(connection)
-        assert context.get_current_revision() == schema.REVISION
-        assert compare_metadata(context, schema.tables) == []
-        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(store):
+    with sqlalchemy.create_engine("sqlite://").begin() as migrated, store.database.reading() as new:
+        database.upgrade(migrated)
+        for connection in (migrated, new):
+            context = MigrationContext.configure(connection)
+            assert context.get_current_revision() == schema.REVISION
+            assert compare_metadata(context, schema.tables) == []
+        assert new.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
 def test_several_processes_can_create_a_store_at_once():

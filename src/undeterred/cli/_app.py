@@ -1,5 +1,7 @@
 """Assemble the commands, and turn their errors into messages and exit statuses."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -81,6 +83,9 @@ def _before_any_command(
 
 
 def main() -> None:
+    # Imports make many objects and little garbage, and so does the rest of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # The last collection is slow, and would free only modules.
     logger, handler = logging.getLogger("undeterred"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:

@@ -152,7 +152,8 @@ class Sequencer:
                 self._fire("on_validate_metrics", metrics)
                 if self._is_chief:
                     value = self._metric.read(metrics)
-                    if self._plan.checkpoint_policy == "best":
+                    # The last step is saved in any case, so there is no need to ask.
+                    if self._plan.checkpoint_policy == "best" and self._step < self._last_step:
                         wanted = self._metric.beats_best(value)
                     self._core.train.report_validation_metrics(
                         self._step, self._with_counts(metrics)

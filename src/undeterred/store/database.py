@@ -1,7 +1,6 @@
 """Open the catalog, migrate it, and run transactions on it."""
 
 import contextlib
-import logging
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -70,15 +69,11 @@ class Database:
             return connection.exec_driver_sql(query).scalar()
 
     def _migrate(self) -> None:
-        # Or a script that logs at INFO would open with ten lines about plugins and dialects.
-        if not logging.getLogger("alembic").level:
-            logging.getLogger("alembic").setLevel(logging.WARNING)
-        import alembic.command
-        import alembic.config
         import filelock
 
         with writing_to(self._path.parent), filelock.FileLock(f"{self._path}.lock"):
-            if (self._revision() or "") > schema.REVISION:
+            revision = self._revision()
+            if (revision or "") > schema.REVISION:
                 raise StorageError(
                     f"The store {self._path.parent} was written by a newer Undeterred. "
                     "Upgrade to open it."
@@ -86,9 +81,26 @@ class Database:
             with self._transaction(None) as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode = WAL")
             with self.writing() as connection:
-                config = alembic.config.Config(attributes={"connection": connection})
-                config.set_main_option("script_location", "undeterred.store:migrations")
-                alembic.command.upgrade(config, "head")
+                if revision is None:
+                    _create(connection)
+                elif revision != schema.REVISION:
+                    upgrade(connection)
+
+
+def _create(connection: sa.Connection) -> None:
+    """A new catalog has nothing to migrate, and Alembic takes a quarter of a second to import."""
+    schema.tables.create_all(connection)
+    connection.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)")
+    connection.execute(sa.text("INSERT INTO alembic_version VALUES (:at)"), {"at": schema.REVISION})
+
+
+def upgrade(connection: sa.Connection) -> None:
+    import alembic.command
+    import alembic.config
+
+    config = alembic.config.Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "undeterred.store:migrations")
+    alembic.command.upgrade(config, "head")
 
 
 def _configure(connection: sqlite3.Connection, _: Any) -> None:
