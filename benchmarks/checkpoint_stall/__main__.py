@@ -55,7 +55,7 @@ def until_stored(ours: Contender) -> Callable[[], dict[str, float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
 
     starts = {name: script(method) for name, method in METHODS.items()}

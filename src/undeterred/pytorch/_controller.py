@@ -174,7 +174,6 @@ class PyTorchTrialController(CallbackTrialController):
         state["rng_state"] = own["rng_state"]
         state[_state.EXACT_KEY] = {"data_seed": self._feed.seed, "ranks": ranks}
         self._trainer.hooks.save_into(state)
-        _state.write_load_data(path, context, type(self._trainer.trial))
 
         answer: dict[str, Any] = {"framework": f"torch-{torch.__version__}", "format": "pickle"}
         is_large = sum(tensor.nbytes for tensor in tensors_in(state)) >= BACKGROUND_BYTES
@@ -188,6 +187,7 @@ class PyTorchTrialController(CallbackTrialController):
         # Through a file object, a full disk is reported as that and not as a stream error.
         with (path / _state.STATE_FILE).open("wb") as file:
             torch.save(state, file)
+        _state.write_load_data(path, self.context, type(self._trainer.trial))
         self.context._core._link.extract_code(path / _state.CODE_FOLDER)
 
     def load(self, path: Path) -> None:
