@@ -1,5 +1,6 @@
 """The commands that check, run and resume an experiment."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -117,6 +118,9 @@ def supervise_in_foreground(store: "Store", experiment_id: int) -> None:
     from undeterred.orchestration.supervisor import supervise
     from undeterred.store.rows import State
 
+    # Unlike other commands this one may run for weeks, so garbage must not be left to pile up.
+    gc.freeze()
+    gc.set_threshold(700)
     try:
         with _live.display(store, experiment_id) as observer:
             state = supervise(store, experiment_id, observer)
