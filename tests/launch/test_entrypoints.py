@@ -52,13 +52,15 @@ def test_configured_variables_are_set_in_order_and_may_use_others(project):
     assert log() == ["x=y", "x=y old", "new:old", "$A costs 5$ or $NOT_SET"]
 
 
-def test_the_hook_is_sourced_before_every_start(project):
+def test_the_hook_is_sourced_before_every_start(project, tmp_path, monkeypatch):
+    # Outside the trial's folder, which is new in each attempt.
+    monkeypatch.setenv("TALLY", str(tmp_path / "starts"))
     project.write(
         "startup-hook.sh",
         """
         run=first  # Names of the hook's own do not disturb what follows.
-        echo started >> starts
-        export STARTS=$(grep -c . starts)
+        echo started >> "$TALLY"
+        export STARTS=$(grep -c . "$TALLY")
         """,
     )
     project.run(entrypoint="echo start $STARTS; test $STARTS = 2", max_restarts=1)
