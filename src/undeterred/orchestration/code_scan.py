@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from undeterred.launch.layer import SHIMS
 from undeterred.orchestration.paths import CONTAINER_FOLDER
 
 _SOURCE = Path(__file__).parents[2]
-_SHIMS = _SOURCE / "undeterred" / "compat" / "shims"
 _PACKAGES = frozenset({"determined", "determined_common", "model_hub"})
 _MENTIONS = (b"determined", b"model_hub", b"/tmp")
 # Slower than looking for the words, but spares the parsing of files whose prose says "determined".
@@ -133,7 +133,7 @@ def _first_lacking(full_name: str) -> str | None:
 @functools.cache
 def _shim_names(module: str) -> frozenset[str] | None:
     """None unless the module is a shim that can be imported."""
-    tree = _module(_SHIMS, module)
+    tree = _module(SHIMS, module)
     if tree is None or any(isinstance(statement, ast.Raise) for statement in tree.body):
         return None
     names = _names_in(tree)
