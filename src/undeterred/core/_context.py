@@ -12,10 +12,8 @@ from typing import Any
 
 import msgspec
 
-from undeterred.core import _exiting
 from undeterred.core._checkpoint import CheckpointContext
 from undeterred.core._distributed import DistributedContext
-from undeterred.core._endings import ending
 from undeterred.core._info import ClusterInfo, managed_spec
 from undeterred.core._preempt import PreemptContext, PreemptMode
 from undeterred.core._profiler import ProfilerContext
@@ -30,7 +28,8 @@ from undeterred.errors import (
 from undeterred.store import locations, records, snapshot
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec, Link
-from undeterred.tracking import Run
+from undeterred.tracking import Run, exiting
+from undeterred.tracking.endings import ending
 from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.core")
@@ -116,7 +115,7 @@ class Context:
         self._close(exc_val)
 
     def _close_at_exit(self) -> None:
-        self._close(_exiting.cause())
+        self._close(exiting.cause())
 
     def _close(self, error: BaseException | None) -> records.Outcome | None:
         if self._closed or os.getpid() != self._pid:

@@ -13,9 +13,9 @@ from undeterred import core
 from undeterred.core import DistributedContext as DistributedContext
 from undeterred.core import PreemptMode as PreemptMode
 from undeterred.core import TensorboardMode as TensorboardMode
-from undeterred.core import _exiting
 from undeterred.core._context import begin_script, open_context
 from undeterred.store.link import AttemptSpec
+from undeterred.tracking import exiting
 
 logger = logging.getLogger("undeterred.core")
 
@@ -85,7 +85,7 @@ def init(**arguments: Any) -> None:
     global _context
     close()
     _context = init_context(**arguments).__enter__()
-    _exiting.watch_sys_exit()
+    exiting.watch_sys_exit()
 
 
 def close() -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from undeterred import LOG_FORMAT
 from undeterred._importing import load_qualified
-from undeterred.core._endings import ending
 from undeterred.core._info import managed_spec
 from undeterred.errors import StorageError
 from undeterred.harness._trainer import run_trial_class
 from undeterred.store.link import Link
+from undeterred.tracking.endings import ending
 
 
 def main(argv: list[str]) -> int:

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from undeterred.core._endings import LOST_PEER
+from undeterred.tracking.endings import LOST_PEER
 
 # How long the other ranks have to exit by themselves, so that the cause is among those that did.
 GRACE_SECONDS = 0.5

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from undeterred import search
 from undeterred._importing import import_from_path, load_qualified
 from undeterred.config import CustomSearcher, ExperimentConfig
-from undeterred.core._endings import ending
 from undeterred.errors import StorageError
 from undeterred.store import snapshot
 from undeterred.store.records import Outcome
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.store import Store
 from undeterred.store.supervision import NewTrial, SearchEvent, Supervision
+from undeterred.tracking.endings import ending
 
 _EXITS = {
     State.COMPLETED: search.TrialExit.COMPLETED,

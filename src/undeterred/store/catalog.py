@@ -9,8 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
+from undeterred.store import hparam_index, workspaces
 from undeterred.store import schema as t
-from undeterred.store import workspaces
 from undeterred.store.database import Database
 from undeterred.store.liveness import Process
 from undeterred.store.records import TRAINING, VALIDATION
@@ -145,7 +145,9 @@ def add_trial(
         "created": time.time(),
         **columns,
     }
-    return int(connection.execute(t.trials.insert().returning(t.trials.c.id), row).scalar_one())
+    trial_id = connection.execute(t.trials.insert().returning(t.trials.c.id), row).scalar_one()
+    hparam_index.write(connection, trial_id, hparams)
+    return int(trial_id)
 
 
 def state_change(state: State) -> dict[str, Any]:

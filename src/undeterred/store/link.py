@@ -4,6 +4,7 @@ import contextlib
 import copy
 import shutil
 import socket
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -55,6 +56,8 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     # Whether `latest_checkpoint` is the experiment's source, and not the trial's own.
     is_warm_start: bool = False
     test_mode: bool = False
+    # A folder for new artifacts, in place of the trial's own.
+    artifact_storage: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -187,6 +190,23 @@ class Link:
         folder = self._home.locate(row.location)
         files.require_present(folder, row.files)
         return folder
+
+    @contextlib.contextmanager
+    def saving_artifact(self, name: str, kind: str, metadata: Mapping[str, Any]) -> Iterator[Path]:
+        """Fill the folder that this gives. It is stored, durably, unless the block raises."""
+        inside = self._home.trial(self.spec.trial_id).relative_to(self._home.root) / "artifacts"
+        location = f"{self.spec.artifact_storage or inside}/{uuid.uuid4()}"
+        folder = self._home.locate(location)
+        try:
+            with writing_to(folder.parent):
+                folder.mkdir(parents=True)
+            yield folder
+            sealed = files.seal(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self.append(records.ArtifactSaved(name, kind, time.time(), location, sealed, {**metadata}))
+        self._journal.sync()
 
     def experiment_best(self) -> float | None:
         if answer := self._wait_for_supervisor():

@@ -172,6 +172,71 @@ class Packages(_Record, tag=14):
     versions: dict[str, str]
 
 
+class Points(_Record, tag=15):
+    """`Scalars` in the form that is quickest to write and to ingest.
+
+    `names` is a MessagePack list, and `values` holds a little-endian float64 for each.
+    """
+
+    group: str
+    step: int
+    time: float
+    names: bytes
+    values: bytes
+
+
+class MediaKind(str, enum.Enum):
+    IMAGE = "image"  # PNG. The others are JSON.
+    HISTOGRAM = "histogram"
+    TABLE = "table"
+    CONFUSION_MATRIX = "confusion_matrix"
+    FIGURE = "figure"
+
+
+class Media(_Record, tag=16):
+    """Something to look at, for one step of a title's series."""
+
+    kind: MediaKind
+    title: str
+    series: str
+    step: int
+    time: float
+    data: bytes
+
+
+class ArtifactSaved(_Record, tag=17):
+    """Commits an artifact, in place of any earlier one of its name.
+
+    `location` is the folder that holds `files`, or for the kind "reference" a path or URL that
+    the store does not own.
+    """
+
+    name: str
+    kind: str
+    time: float
+    location: str
+    files: dict[str, FileDigest]
+    metadata: dict[str, Any]
+
+
+class Provenance(_Record, tag=18):
+    """Sets keys of what is known about how the attempt was started."""
+
+    values: dict[str, Any]
+
+
+class Hparams(_Record, tag=19):
+    """Sets hyperparameters of a tracked script. Sections merge with those already there."""
+
+    values: dict[str, Any]
+
+
+class Labels(_Record, tag=20):
+    """Adds labels to the trial's experiment."""
+
+    labels: list[str]
+
+
 Record = (
     Opened
     | Closed
@@ -187,4 +252,10 @@ Record = (
     | Ended
     | Status
     | Packages
+    | Points
+    | Media
+    | ArtifactSaved
+    | Provenance
+    | Hparams
+    | Labels
 )

@@ -89,6 +89,7 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     request: Request | None
     revision: int
     error: str | None
+    provenance: dict[str, Any] | None
     archived: bool
     created: float
     ended: float | None
@@ -131,6 +132,7 @@ class AttemptRow(msgspec.Struct, frozen=True):
     checkpoint_uuid: str | None
     resumed_step: int | None
     packages: dict[str, str] | None
+    provenance: dict[str, Any] | None
     outcome: Outcome | None
     outcome_time: float | None
     error: str | None

@@ -9,7 +9,7 @@ import zstandard
 
 from undeterred.store.locations import IN_THE_STORE
 
-REVISION = "0001"
+REVISION = "0002"
 
 
 class Json(sa.TypeDecorator[Any]):
@@ -114,6 +114,8 @@ experiments = sa.Table(
     sa.Column("error", sa.Text),
     _required("archived", sa.Boolean, default=False),
     sa.Column("external_id", sa.Text, unique=True),
+    # What was known of its code when it was submitted, such as the git commit.
+    sa.Column("provenance", Json),
     _required("created", sa.Double),
     sa.Column("ended", sa.Double),
     sqlite_autoincrement=True,
@@ -146,6 +148,18 @@ trials = sa.Table(
     sqlite_autoincrement=True,
 )
 
+# The leaves of `trials.hparams` under dotted names, so that queries can filter and sort by them.
+hparams = sa.Table(
+    "hparams",
+    tables,
+    _owner("trial_id", "trials.id", index=False),
+    _required("name", sa.Text),
+    # A number or a boolean has the first, and anything else but null the second.
+    sa.Column("number", sa.Double),
+    sa.Column("text", sa.Text),
+    sa.PrimaryKeyConstraint("trial_id", "name"),
+)
+
 attempts = sa.Table(
     "attempts",
     tables,
@@ -158,6 +172,7 @@ attempts = sa.Table(
     sa.Column("checkpoint_uuid", sa.Text),
     sa.Column("resumed_step", sa.BigInteger),
     sa.Column("packages", Json),
+    sa.Column("provenance", Json),
     sa.Column("outcome", sa.Text),
     sa.Column("outcome_time", sa.Double),
     sa.Column("error", sa.Text),
@@ -218,6 +233,10 @@ chunks = sa.Table(
     sa.Column("max_value", sa.Double),
     sa.Column("sum_value", sa.Double),
     _required("data", sa.LargeBinary),
+    # Null for NaN.
+    sa.Column("last_value", sa.Double),
+    # Answers "what is this series' latest value" without reading past a chunk's data.
+    sa.Index("ix_chunks_latest", "series_id", "hidden", "id", "last_value"),
 )
 
 reports = sa.Table(
@@ -262,6 +281,36 @@ splits = sa.Table(
     _required("automatic", sa.Boolean),
     _required("split", Packed),
     sa.PrimaryKeyConstraint("trial_id", "name", "automatic"),
+)
+
+media = sa.Table(
+    "media",
+    tables,
+    sa.Column("id", _RowId, primary_key=True),
+    _owner("trial_id", "trials.id", index=False),
+    _owner("attempt_id", "attempts.id"),
+    _required("hidden", sa.Boolean),
+    _required("kind", sa.Text),
+    _required("title", sa.Text),
+    _required("series", sa.Text),
+    _required("step", sa.BigInteger),
+    _required("time", sa.Double),
+    _required("data", sa.LargeBinary),
+    sa.Index("ix_media_by_step", "trial_id", "title", "series", "step"),
+    sqlite_autoincrement=True,
+)
+
+artifacts = sa.Table(
+    "artifacts",
+    tables,
+    _owner("trial_id", "trials.id", index=False),
+    _required("name", sa.Text),
+    _required("kind", sa.Text),
+    _required("time", sa.Double),
+    _required("location", sa.Text),
+    _required("files", Json),
+    _required("metadata", Json),
+    sa.PrimaryKeyConstraint("trial_id", "name"),
 )
 
 checkpoints = sa.Table(

@@ -77,6 +77,7 @@ def encode_chunk(series: Series) -> dict[str, Any]:
         "min_value": float(finite.min()) if len(finite) else None,
         "max_value": float(finite.max()) if len(finite) else None,
         "sum_value": total,
+        "last_value": None if np.isnan(series.value[-1]) else float(series.value[-1]),
         "data": bytes([values.itemsize]) + zstandard.compress(planes, 3),
     }
 

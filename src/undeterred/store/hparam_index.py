@@ -1,0 +1,32 @@
+"""Keep a trial's hyperparameters in a form that SQL can compare."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from undeterred.store import schema as t
+
+
+def write(connection: sa.Connection, trial_id: int, hparams: Mapping[str, Any]) -> None:
+    """Call it whenever `trials.hparams` is set."""
+    connection.execute(t.hparams.delete().filter_by(trial_id=trial_id))
+    named = dict(leaves(hparams)).items()
+    if rows := [{"trial_id": trial_id, "name": name, **_columns(value)} for name, value in named]:
+        connection.execute(t.hparams.insert(), rows)
+
+
+def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _columns(value: Any) -> dict[str, Any]:
+    if isinstance(value, int | float):
+        return {"number": None if math.isnan(value) else float(value), "text": None}
+    return {"number": None, "text": value if isinstance(value, str | None) else json.dumps(value)}
