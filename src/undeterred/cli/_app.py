@@ -13,10 +13,13 @@ from undeterred import __version__
 from undeterred.cli import (
     _checkpoints,
     _experiments,
+    _finding,
     _importing,
     _models,
     _output,
+    _outputs,
     _projects,
+    _provenance,
     _running,
     _slots,
     _trials,
@@ -37,6 +40,8 @@ app.command("import")(_importing.import_results)
 app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)
 app.add_typer(_slots.command_app, name="cmd")
 app.add_typer(_slots.command_app, name="command", hidden=True)
+for _more in (_finding, _outputs, _provenance):
+    _trials.app.add_typer(_more.app)
 for _noun, _verbs in (
     ("experiment", _experiments),
     ("trial", _trials),

@@ -10,6 +10,7 @@ from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._messages import InvalidRequest, suggestion, warn_unused
 from undeterred.client._metrics import TrialMetrics
+from undeterred.client._outputs import OutputOwner
 from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound, NotFoundException
 from undeterred.store.home import Home
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment
 
 
-class Trial(CheckpointOwner):
+class Trial(CheckpointOwner, OutputOwner):
     """One set of hyperparameters and its results.
 
     Attributes keep their values until `reload`. Methods always read the newest.
@@ -74,6 +75,15 @@ class Trial(CheckpointOwner):
         with opened(self._home) as store:
             attempts = store.attempts.of_trial(self.id)
         return next((a.packages for a in reversed(attempts) if a.packages is not None), {})
+
+    @functools.cached_property
+    def provenance(self) -> dict[str, Any]:
+        """How it was started: git commit and diff, command line, arguments and machine."""
+        with opened(self._home) as store:
+            known = store.catalog.experiment(self.experiment_id).provenance or {}
+            for attempt in store.attempts.of_trial(self.id):
+                known |= attempt.provenance or {}
+        return known
 
     def list_files(self, *, include_code: bool = False) -> dict[str, int]:
         """The size of each file that it wrote or changed in its working folder, by path.
@@ -213,5 +223,5 @@ class Trial(CheckpointOwner):
         self.hparams = row.hparams
         self.metadata = row.metadata
         self.restarts = row.restarts
-        for cached in ("error", "packages", "summary_metrics"):
+        for cached in ("error", "packages", "provenance", "summary_metrics"):
             vars(self).pop(cached, None)

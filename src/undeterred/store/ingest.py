@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from undeterred.store import records, rollback
+from undeterred.store import artifacts, hparam_index, media, records, rollback
 from undeterred.store import schema as t
 from undeterred.store.rows import CheckpointState
 from undeterred.store.series import (
@@ -77,6 +77,7 @@ class _Ingestion:
         self._points: defaultdict[_Key, _Points] = defaultdict(_Points)
         self._reports: dict[tuple[str, int], dict[str, Any]] = {}
         self._logs: list[dict[str, Any]] = []
+        self._media: list[records.Media] = []
         self._trial_changes: dict[str, Any] = {}
 
     def take(self, record: records.Record) -> None:
@@ -98,7 +99,8 @@ class _Ingestion:
                 }
                 self._logs.extend({**line, "text": text} for text in record.lines)
             case records.Metadata():
-                self._take_metadata(record)
+                kept = {} if record.replace else self._trial_value("metadata")
+                self._trial_changes["metadata"] = {**kept, **record.values}
             case records.Status():
                 self._trial_changes["status"] = record.text
             case records.Progress():
@@ -116,6 +118,17 @@ class _Ingestion:
             case records.Packages():
                 attempt = t.attempts.update().filter_by(id=self._attempt.id)
                 self._db.execute(attempt.values(packages=record.versions))
+            case records.Provenance():
+                self._write_provenance(record)
+            case records.Media():
+                self._media.append(record)
+            case records.ArtifactSaved():
+                artifacts.write(self._db, self._attempt, record)
+            case records.Hparams() if not self._attempt.revoked:
+                kept = self._trial_value("hparams")
+                self._trial_changes["hparams"] = _overlaid(kept, record.values)
+            case records.Labels() if not self._attempt.revoked:
+                self._add_labels(record)
             case records.Ended():
                 self._write_outcome(record)
 
@@ -126,16 +139,29 @@ class _Ingestion:
             self._write_points()
         if self._logs:
             self._db.execute(t.logs.insert(), self._logs)
+        if self._media:
+            media.write(self._db, self._attempt, self._media)
         if self._trial_changes and not self._attempt.revoked:
             trial = t.trials.update().where(t.trials.c.id == self._attempt.trial_id)
             self._db.execute(trial.values(self._trial_changes))
+            if "hparams" in self._trial_changes:
+                hparam_index.write(self._db, self._attempt.trial_id, self._trial_changes["hparams"])
 
-    def _take_metadata(self, record: records.Metadata) -> None:
-        kept = {} if record.replace else self._trial_changes.get("metadata")
-        if kept is None:
-            stored = sa.select(t.trials.c.metadata).where(t.trials.c.id == self._attempt.trial_id)
-            kept = self._db.execute(stored).scalar_one()
-        self._trial_changes["metadata"] = {**kept, **record.values}
+    def _trial_value(self, column: str) -> Any:
+        if column in self._trial_changes:
+            return self._trial_changes[column]
+        return self._db.scalar(sa.select(t.trials.c[column]).filter_by(id=self._attempt.trial_id))
+
+    def _write_provenance(self, record: records.Provenance) -> None:
+        own = t.attempts.c.id == self._attempt.id
+        known = self._db.scalar(sa.select(t.attempts.c.provenance).where(own)) or {}
+        self._db.execute(t.attempts.update().where(own).values(provenance=known | record.values))
+
+    def _add_labels(self, record: records.Labels) -> None:
+        own = t.experiments.c.id == self._attempt.experiment_id
+        known = self._db.execute(sa.select(t.experiments.c.labels).where(own)).scalar_one()
+        labels = list(dict.fromkeys(known + record.labels))
+        self._db.execute(t.experiments.update().where(own).values(labels=labels))
 
     def _take_report(self, report: records.Report) -> None:
         for name, column in report.columns.items():
@@ -267,6 +293,12 @@ class _Ingestion:
         self._db.execute(
             attempt.values(outcome=record.outcome, outcome_time=record.time, error=record.error)
         )
+
+
+def _overlaid(earlier: Any, later: Any) -> Any:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {key: _overlaid(earlier.get(key), value) for key, value in later.items()}
 
 
 def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

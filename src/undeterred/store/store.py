@@ -4,14 +4,17 @@ import logging
 import os
 
 from undeterred.errors import StorageError, UndeterredError
+from undeterred.store.artifacts import Artifacts
 from undeterred.store.attempts import Attempts
 from undeterred.store.catalog import Catalog
 from undeterred.store.checkpoints import Checkpoints
 from undeterred.store.database import Database
 from undeterred.store.deletion import Deletion
 from undeterred.store.disk import writing_to
+from undeterred.store.finding import Finder
 from undeterred.store.home import Home
 from undeterred.store.inbox import Inbox
+from undeterred.store.media import Media
 from undeterred.store.registry import Registry
 from undeterred.store.removals import Removals
 from undeterred.store.results import Results
@@ -37,6 +40,9 @@ class Store:
         self.attempts = Attempts(self.home, self.database, self.inbox)
         self.checkpoints = Checkpoints(self.database)
         self.results = Results(self.database)
+        self.media = Media(self.database)
+        self.artifacts = Artifacts(self.database)
+        self.finder = Finder(self.database)
         self.workspaces = Workspaces(self.database)
         self.registry = Registry(self.home, self.database)
         self._removals = Removals(self.home, self.database)

@@ -1,0 +1,5 @@
+"""Verbs of `undeterred trial`."""
+
+import typer
+
+app = typer.Typer()
