@@ -8,7 +8,7 @@ import pathspec
 import sqlalchemy as sa
 
 from undeterred.errors import CheckpointNotFound, UndeterredError
-from undeterred.store import catalog, checkpoints, snapshot
+from undeterred.store import artifacts, catalog, checkpoints, snapshot
 from undeterred.store import schema as t
 from undeterred.store.disk import writing_to
 from undeterred.store.files import METADATA_FILE
@@ -59,6 +59,7 @@ class Deletion:
             )
             for row in connection.execute(stored).all():
                 self._schedule_folder(connection, row.location, row.state)
+            artifacts.discard(connection, t.artifacts.c.trial_id.in_(trial_ids))
             folders = map(self._home.trial, connection.scalars(trial_ids))
             self._removals.schedule(connection, [*folders, self._home.experiment(experiment_id)])
             uuids = sa.select(t.checkpoints.c.uuid).where(own)

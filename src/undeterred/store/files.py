@@ -1,4 +1,4 @@
-"""The folders that hold checkpoints: sealing them, and copying them out whole."""
+"""The folders that hold checkpoints and artifacts: sealing them, and copying them out whole."""
 
 import hashlib
 import json
@@ -39,11 +39,19 @@ def listing(folder: Path) -> list[str]:
     return sorted(names)
 
 
+def is_utf8(name: str) -> bool:
+    """Python gives a file name's undecodable bytes as surrogates, which no record can hold."""
+    return name.encode(errors="replace").decode() == name
+
+
 def seal(folder: Path) -> dict[str, FileDigest]:
     """Flush a finished folder to disk, and describe what it holds."""
     with writing_to(folder):
         _replace_outward_links(folder)
         names = listing(folder)
+        for name in names:
+            if not is_utf8(name):
+                raise StorageError(f"Cannot store {name!r}: its name is not UTF-8. Rename it.")
         for path in (*(folder / name for name in names), folder, folder.parent):
             sync_path(path)
         return {n: FileDigest(0, "") if n.endswith("/") else digest(folder / n) for n in names}

@@ -35,10 +35,9 @@ class Removals:
         self.carry_out()
 
     def schedule(self, connection: sa.Connection, paths: Iterable[Path]) -> None:
-        root, process = self._home.root, Process.current()
+        root = self._home.root
         inside = (path.relative_to(root) if path.is_relative_to(root) else path for path in paths)
-        if rows := [{"location": str(path), "process": process} for path in inside]:
-            connection.execute(t.removals.insert(), rows)
+        schedule_locations(connection, map(str, inside))
 
     def carry_out(self) -> None:
         """Finish this process's removals, and those that a dead one left."""
@@ -58,6 +57,13 @@ class Removals:
             with self._database.writing() as connection:
                 strike_off = t.removals.delete().where(t.removals.c.id == sa.bindparam("done"))
                 connection.execute(strike_off, done)
+
+
+def schedule_locations(connection: sa.Connection, locations: Iterable[str]) -> None:
+    """The files go at the next `carry_out`. Relative locations lie inside the store."""
+    process = Process.current()
+    if rows := [{"location": location, "process": process} for location in locations]:
+        connection.execute(t.removals.insert(), rows)
 
 
 def _remove(path: Path) -> None:

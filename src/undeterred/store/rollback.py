@@ -29,12 +29,16 @@ def hide_after_checkpoint(
 
     results = (t.series.c.trial_id == trial_id, t.series.c.group != SYSTEM)
     by_step = [*results, t.chunks.c.max_step > step]
+    media_is_past = t.media.c.step > step
     if checkpoint and (moment := checkpoint.replays_after) is not None:
         # `run.log` steps may count epochs or samples, so only time tells what will be redone.
         by_time = [*results, t.series.c.free_steps, t.chunks.c.max_time > moment]
         _hide_points(connection, by_time, lambda points: points.time > moment)
         by_step.append(~t.series.c.free_steps)
+        media_is_past = t.media.c.time > moment
     _hide_points(connection, by_step, lambda points: points.step > step)
+    shown = t.media.update().where(t.media.c.trial_id == trial_id, ~t.media.c.hidden)
+    connection.execute(shown.where(media_is_past).values(hidden=True))
 
 
 def hide_rereported(

@@ -1,0 +1,109 @@
+import atexit
+import functools
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from undeterred.client._file_names import file_name
+from undeterred.client._messages import InvalidRequest
+from undeterred.client._metrics import utc
+from undeterred.errors import NotFoundException, StorageError
+from undeterred.store import files
+from undeterred.store.artifact_kinds import ArtifactKind
+from undeterred.store.artifacts import ArtifactRow
+from undeterred.store.disk import writing_to
+from undeterred.store.home import Home
+from undeterred.tracking.artifacts import is_url
+from undeterred.tracking.objects import FORMATS
+
+
+class Artifact:
+    """A file or an object that a trial stored, as it was when this was fetched.
+
+    `files` has the size of each stored file. A reference has none, and has a `target` instead.
+    """
+
+    def __init__(self, home: Home, row: ArtifactRow) -> None:
+        self._home = home
+        self._row = row
+        self.trial_id = row.trial_id
+        self.name = row.name
+        self.kind: str = row.kind.value
+        self.time = utc(row.time)
+        self.metadata = row.metadata
+        self.files = {name: file.size for name, file in row.files.items() if not name.endswith("/")}
+        self.size = sum(self.files.values())
+        self.target = row.location if row.kind is ArtifactKind.REFERENCE else None
+
+    def __repr__(self) -> str:
+        return f"Artifact(name={self.name!r}, kind={self.kind!r}, trial_id={self.trial_id})"
+
+    def load(self) -> Any:
+        """The value, as the type that went in.
+
+        A file, folder or glob gives the path of a private copy, which lasts until this process
+        ends. A reference gives its path, or its URL as a string.
+        """
+        if self.target is not None:
+            return self.target if is_url(self.target) else Path(self.target)
+        if self._row.kind not in FORMATS:
+            return self.download(tempfile.mkdtemp(dir=_copies().name))
+        (name,) = self.files
+        path = self._folder() / name
+        if files.digest(path) != self._row.files[name]:
+            raise StorageError(f"{path} has changed since it was stored.")
+        return FORMATS[self._row.kind].read(path)
+
+    def download(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Copy its files into the folder `path`, by default `artifacts/<name>`.
+
+        Return that folder for a folder or a glob, and otherwise the one file. Each is checked
+        against its recorded hash, and no different file is overwritten.
+        """
+        if self.target is not None:
+            raise InvalidRequest(f"Artifact {self.name!r} only refers to {self.target}.")
+        source = self._folder()
+        target = (
+            Path("artifacts", file_name(self.name)) if path is None else Path(path).expanduser()
+        )
+        if target.resolve().is_relative_to(source.resolve()):
+            raise StorageError(
+                f"{target} is where artifact {self.name!r} is stored. Choose another."
+            )
+        with writing_to(target):
+            missing = {n: file for n, file in self._row.files.items() if not self._holds(target, n)}
+        files.copy_out(source, missing, target)
+        if self._row.kind in (ArtifactKind.FOLDER, ArtifactKind.GLOB):
+            return target
+        (name,) = self.files
+        return target / name
+
+    def _holds(self, target: Path, name: str) -> bool:
+        path = target / name
+        if not os.path.lexists(path):
+            return False
+        if name.endswith("/") and path.is_dir():
+            return True
+        if path.is_file() and files.digest(path) == self._row.files[name]:
+            return True
+        raise StorageError(
+            f"{path} is not that of artifact {self.name!r}. Choose another folder, or remove it."
+        )
+
+    def _folder(self) -> Path:
+        folder = self._home.locate(self._row.location)
+        for path in (folder, *(folder / name for name in self._row.files)):
+            if not path.exists():
+                raise NotFoundException(
+                    f"Artifact {self.name!r} has lost {path}. If it was replaced, fetch it again."
+                )
+        return folder
+
+
+@functools.cache
+def _copies() -> "tempfile.TemporaryDirectory[str]":
+    """Removed at exit, so that a loaded path outlives the `Artifact` that gave it."""
+    folder = tempfile.TemporaryDirectory(prefix="undeterred-artifacts-")
+    atexit.register(folder.cleanup)
+    return folder

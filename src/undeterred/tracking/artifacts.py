@@ -1,0 +1,108 @@
+"""Store a named file or object with a trial, or record where one lies."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from undeterred.store import files, records
+from undeterred.store.artifact_kinds import ArtifactKind
+from undeterred.store.disk import writing_to
+from undeterred.store.link import Link
+from undeterred.tracking.objects import FORMATS
+from undeterred.tracking.sources import Source
+from undeterred.tracking.values import plain
+
+logger = logging.getLogger(__name__)
+
+Metadata = Mapping[str, Any] | None
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+# A password may hold a slash, as AWS's secret keys do. A port is not a password.
+_LOGIN = re.compile(r"(?<=://)(?:[^/:@\[]*:(?!\d+[/?])[^@]*@)?(?:[^/?]*@)?")
+# In these, what comes before the @ is a container.
+_AZURE = re.compile(r"(abfs|wasb)s?://[a-z0-9-]+@")
+# Any other parameter might be a signature or a token, under whatever name.
+_HARMLESS_PARAMETERS = ("id", "v", "version", "versionid", "generation", "ref", "revision")
+_BY_HAND = "Nothing is pickled: write it to a file yourself, as with torch.save, and pass the path."
+
+
+def save(
+    link: Link, name: str, value: Any, metadata: Metadata = None, delete_after_upload: bool = False
+) -> None:
+    """Durable on return. It takes the place of any earlier artifact of its name."""
+    metadata = _checked(name, metadata)
+    if isinstance(value, str) and is_url(value):
+        refer(link, name, value, metadata)
+    elif isinstance(value, str | os.PathLike):
+        _save_files(link, name, Source(os.fsdecode(value), link), metadata, delete_after_upload)
+        return
+    else:
+        _save_object(link, name, value, metadata)
+    if delete_after_upload:
+        logger.warning("delete_after_upload has no effect: artifact %r is not a local file.", name)
+
+
+def refer(
+    link: Link, name: str, location: "str | os.PathLike[str]", metadata: Metadata = None
+) -> None:
+    """Record a path or URL that the store does not own, without looking at what is there."""
+    metadata = _checked(name, metadata)
+    given = os.fsdecode(location)
+    place = _without_credentials(given) if is_url(given) else str(Path(given).absolute())
+    if not files.is_utf8(place):
+        raise ValueError(f"Cannot refer to {place!r}: it is not UTF-8.")
+    kind = ArtifactKind.REFERENCE.value
+    link.append(records.ArtifactSaved(name, kind, time.time(), place, {}, metadata))
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
+def _save_files(
+    link: Link, name: str, source: Source, metadata: dict[str, Any], then_delete: bool
+) -> None:
+    if then_delete:
+        source.require_deletable()
+    with link.saving_artifact(name, source.kind.value, metadata) as folder, writing_to(folder):
+        source.copy_to(folder)
+    if then_delete:
+        source.delete()
+
+
+def _save_object(link: Link, name: str, value: Any, metadata: dict[str, Any]) -> None:
+    refusal = f"Cannot store this {type(value).__name__} as artifact {name!r}"
+    kind = next((kind for kind, form in FORMATS.items() if form.fits(value)), None)
+    if kind is None:
+        raise TypeError(f"{refusal}. {_BY_HAND}")
+    with link.saving_artifact(name, kind.value, metadata) as folder, writing_to(folder):
+        try:
+            FORMATS[kind].write(value, folder)
+        except TypeError as reason:
+            raise TypeError(f"{refusal}: {reason}. {_BY_HAND}") from None
+
+
+def _checked(name: str, metadata: Metadata) -> dict[str, Any]:
+    """A name is only ever a key in the catalog, so it may hold slashes and dots."""
+    if not isinstance(name, str) or not name or not files.is_utf8(name):
+        raise ValueError(f"An artifact's name must be UTF-8 text, and not empty, unlike {name!r}.")
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}.")
+    try:
+        return dict(plain(metadata or {}))
+    except TypeError as reason:
+        raise TypeError(f"In the metadata of artifact {name!r}, {reason}.") from None
+
+
+def _without_credentials(url: str) -> str:
+    anonymous = url if _AZURE.match(url) else _LOGIN.sub("", url, count=1)
+    address, _, query = anonymous.partition("#")[0].partition("?")
+    kept = [p for p in query.split("&") if p.partition("=")[0].lower() in _HARMLESS_PARAMETERS]
+    cleaned = f"{address}?{'&'.join(kept)}" if kept else address
+    if cleaned != url:
+        logger.warning("Recorded %s without the parts that could hold a credential.", cleaned)
+    return cleaned
