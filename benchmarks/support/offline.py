@@ -12,10 +12,19 @@ from pathlib import Path
 
 _NO_TELEMETRY = {
     "AWS_EC2_METADATA_DISABLED": "true",
+    "DO_NOT_TRACK": "true",
+    # Trackio sends nothing itself, but is built on the Hugging Face Hub's client.
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
     "NO_GCE_CHECK": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name, on any system this stops Ray from swapping 127.0.0.1 for an outer address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
 }
 
 _SIOCSIFFLAGS = 0x8914

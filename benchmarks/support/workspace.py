@@ -18,7 +18,16 @@ from benchmarks.support import offline
 _REPOSITORY = Path(__file__).parents[2]
 _UNDETERRED = (sys.executable, "-m", "undeterred")
 # With these, a run would go to the user's own store or cluster, or compile our source each time.
-_NOT_INHERITED = ("UNDETERRED_", "DET_", "RAY_", "PYTHONDONTWRITEBYTECODE")
+_NOT_INHERITED = (
+    "UNDETERRED_",
+    "DET_",
+    "HF_",
+    "MLFLOW_",
+    "RAY_",
+    "TRACKIO_",
+    "WANDB_",
+    "PYTHONDONTWRITEBYTECODE",
+)
 
 
 class Workspace:
