@@ -1,5 +1,7 @@
 """The exceptions that Undeterred raises, and those that steer a trial."""
 
+from collections.abc import Collection
+
 
 class UndeterredError(Exception):
     """A mistake or a condition that its message explains in full.
@@ -14,6 +16,18 @@ class InvalidExperimentException(UndeterredError):
 
 class InvalidConfigurationException(InvalidExperimentException, ValueError):
     """An experiment config is malformed."""
+
+
+class InvalidFilter(UndeterredError, ValueError):
+    """A filter, sort order or list of columns is malformed. `position` indexes its text."""
+
+    def __init__(self, cause: str, position: int, subject: str = "filter") -> None:
+        super().__init__(cause, position, subject)
+        self.position = position
+
+    def __str__(self) -> str:
+        cause, position, subject = self.args
+        return f"In the {subject}, at character {position + 1}: {cause}."
 
 
 class NotFoundException(UndeterredError, LookupError):
@@ -49,3 +63,13 @@ class WorkerFinishedGracefully(Exception):
 
 class RankLost(RuntimeError):
     """Another rank exited, or never came, while this one was waiting for it."""
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """A sentence to follow one which says that `name` was not found."""
+    import difflib
+
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    shown = [repr(other) for other in sorted(known)[:10]] + ["..."] * (len(known) > 10)
+    return f"There are: {', '.join(shown)}." if known else "There are none."

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import enum
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -42,6 +43,8 @@ class Format(enum.Enum):
 class Listing:
     columns: Sequence[str]
     records: Sequence[Record]
+    # Whether a table's headings are made into titles. Names that users chose are not.
+    titled: bool = True
 
     def show(self, form: Format) -> None:
         if form is Format.JSON:
@@ -49,7 +52,8 @@ class Listing:
         elif form is Format.CSV:
             _output.write_csv(sys.stdout, self.columns, self._rows())
         else:
-            _output.print_table([_title(name) for name in self.columns], self._rows())
+            headings = [_title(name) if self.titled else name for name in self.columns]
+            _output.print_table(headings, self._rows())
 
     def show_one(self, as_json: bool) -> None:
         """Every field of its only record."""
@@ -88,7 +92,8 @@ def experiments(
     columns = "id name state progress trial_count metric best_validation start_time end_time"
     project = ["workspace", "project"] if with_project else []
     archived = ["archived"] if with_archived else []
-    return Listing([*columns.split(), *project, *archived], [_experiment(one) for one in found])
+    shown = [*columns.split(), *project, *archived, "steps_completed", "labels"]
+    return Listing(shown, [_experiment(one) for one in found])
 
 
 def trials(found: Iterable["Trial"]) -> Listing:
@@ -138,6 +143,24 @@ def summaries(by_group: Mapping[str, Mapping[str, Record]]) -> Listing:
     return Listing(["group", "metric", "count", "min", "max", "mean", "last"], records)
 
 
+def latest_values(trial: "Trial") -> Listing:
+    """Each series of results, as against measurements of the machine."""
+    from undeterred.store.records import SYSTEM
+
+    records = [
+        {
+            "group": row.group,
+            "name": row.name,
+            "points": row.points,
+            "max_step": row.max_step,
+            "last": math.nan if row.last is None else row.last,
+        }
+        for row in trial._series_summaries()
+        if row.group != SYSTEM
+    ]
+    return Listing(["group", "name", "points", "max_step", "last"], records)
+
+
 def time(seconds: float | None) -> datetime.datetime | None:
     from undeterred.client._metrics import utc
 
@@ -161,6 +184,7 @@ def _experiment(experiment: "Experiment") -> Record:
         "error": row.error,
         "progress": row.progress,
         "trial_count": row.trial_count,
+        "steps_completed": row.steps_completed,
         "metric": row.metric,
         "smaller_is_better": row.smaller_is_better,
         "best_validation": row.best_validation,
@@ -174,6 +198,10 @@ def _trial(trial: "Trial") -> Record:
     return {
         "id": row.id,
         "experiment_id": row.experiment_id,
+        "name": row.name,
+        "project": row.project,
+        "labels": row.labels,
+        "task_type": row.task_type,
         "state": trial.state.name,
         "status": row.status,
         "progress": row.progress,

@@ -1,22 +1,15 @@
 """Print tables, CSV, JSON and messages. Text that users wrote is never taken as markup."""
 
-import csv
 import datetime
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-# Control characters, and those that reorder the text around them. Tabs and newlines are apart.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey instead of showing."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+from undeterred._tables import printable as printable
+from undeterred._tables import to_json as to_json
+from undeterred._tables import write_csv as write_csv
 
 
 def say(message: str) -> None:
@@ -30,11 +23,6 @@ def warn(message: str) -> None:
 def fail(message: str) -> NoReturn:
     print(f"Error: {printable(message)}", file=sys.stderr)
     sys.exit(1)
-
-
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which NaN and the infinities are strings and times are ISO 8601."""
-    return json.dumps(_strict(value), indent=indent, allow_nan=False)
 
 
 def print_json(value: Any) -> None:
@@ -73,29 +61,6 @@ def print_heading(text: str) -> None:
     import rich.console
 
     rich.console.Console().out(printable(text), style="bold", highlight=False)
-
-
-def write_csv(file: TextIO, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_csv_cell, headers))
-    writer.writerows(map(_csv_cell, row) for row in rows)
-
-
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, str):
-        text = printable(value)
-        return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
-    return to_json(value) if isinstance(value, Mapping | list) else _strict(value)
-
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    return value.isoformat() if isinstance(value, datetime.datetime) else value
 
 
 def _brief(value: Any) -> str:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Read a trial's results, or kill it. Short form: t.", no_args_is_help=True)
 
+_SERIES_SHOWN = 20
+
 
 def _get(trial_id: int) -> "Trial":
     from undeterred import client
@@ -44,7 +46,7 @@ def describe(
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
-    """Show a trial's state, hyperparameters and checkpoints."""
+    """Show a trial's state, hyperparameters, latest results and checkpoints."""
     form = Format.chosen(as_json, as_csv)
     trial = _get(trial_id)
     own = _listings.trials([trial])
@@ -56,16 +58,27 @@ def describe(
 
     if form is Format.JSON:
         nested = {name: part.records for name, part in parts.items()}
+        nested["series"] = _listings.latest_values(trial).records
         _output.print_json({**own.records[0], "error": trial.error, **nested})
     elif form is Format.CSV:
         _listings.show_all([own, *parts.values()], form)
     else:
         _listings.show_fields(own.records[0])
+        _show_latest(trial)
         for part in (part for part in parts.values() if part.records):
             print()
             part.show(form)
         if trial.error:
             print(f"\n{_output.printable(trial.error)}")
+
+
+def _show_latest(trial: "Trial") -> None:
+    latest = _listings.latest_values(trial)
+    if latest.records:
+        print()
+        Listing(latest.columns, latest.records[:_SERIES_SHOWN]).show(Format.TABLE)
+    if (more := len(latest.records) - _SERIES_SHOWN) > 0:
+        print(f"... and {more:,} more, which --metrics-summary shows.")
 
 
 @app.command()
@@ -77,27 +90,6 @@ def kill(trial_id: TrialId) -> None:
 
 
 app.command(help="Print a trial's log.")(_logs.command(_get))
-
-
-@app.command()
-def series(
-    trial_id: TrialId,
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None,
-    group: Annotated[str | None, typer.Option(help="Such as training or validation.")] = None,
-    as_json: Json = False,
-    as_csv: Csv = False,
-) -> None:
-    """List a trial's series, or print every point of one."""
-    form = Format.chosen(as_json, as_csv)
-    trial = _get(trial_id)
-    if name is None:
-        names = [{"group": g, "name": n} for g, n in trial.series_names() if group in (None, g)]
-        Listing(["group", "name"], names).show(form)
-        return
-    found = trial.series(name, group)
-    points = zip(found.step.tolist(), found.value.tolist(), found.time.tolist(), strict=True)
-    records = [{"step": s, "value": v, "time": _listings.time(t)} for s, v, t in points]
-    Listing(["step", "value", "time"], records).show(form)
 
 
 @app.command()

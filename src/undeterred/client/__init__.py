@@ -1,5 +1,6 @@
 """Start and manage experiments, and read their results back from the store."""
 
+from undeterred._tables import Table
 from undeterred.client._checkpoint import Checkpoint, CheckpointTrainingMetadata
 from undeterred.client._determined import Determined, User, login
 from undeterred.client._enums import (
@@ -18,6 +19,7 @@ from undeterred.client._import import ImportResult
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model, ModelVersion
 from undeterred.client._trial import Trial
+from undeterred.client._trial_list import TrialList
 from undeterred.client._workspace import Project, Workspace
 from undeterred.store.series import Series
 
@@ -26,6 +28,7 @@ create_experiment = _client.create_experiment
 create_model = _client.create_model
 create_workspace = _client.create_workspace
 delete_workspace = _client.delete_workspace
+find_trials = _client.find_trials
 get_checkpoint = _client.get_checkpoint
 get_experiment = _client.get_experiment
 get_model = _client.get_model
@@ -72,8 +75,10 @@ __all__ = [
     "OrderBy",
     "Project",
     "Series",
+    "Table",
     "TrainingMetrics",
     "Trial",
+    "TrialList",
     "TrialMetrics",
     "TrialOrderBy",
     "TrialReference",
@@ -86,6 +91,7 @@ __all__ = [
     "create_model",
     "create_workspace",
     "delete_workspace",
+    "find_trials",
     "get_checkpoint",
     "get_experiment",
     "get_model",

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred.client import _import, _metrics, _sorting, _states
+from undeterred.client import _import, _metrics, _sorting, _states, _trial_list
 from undeterred.client._arguments import as_id, names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import ExperimentSortBy, ExperimentState, ModelSortBy, OrderBy
@@ -113,6 +113,22 @@ class Determined:
     def get_trial(self, trial_id: int | str) -> Trial:
         with opened(Home.from_environment()) as store:
             return Trial(store.home, store.catalog.trial(as_id(trial_id)))
+
+    def find_trials(
+        self,
+        filter: str | None = None,
+        *,
+        sort_by: str | Iterable[str] | None = None,
+        order_by: OrderBy | str | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> _trial_list.TrialList:
+        """The trials that match a filter, such as `hparams.lr < 0.01 and validation.loss < 0.3`.
+
+        `sort_by` names fields as a filter does, and a leading `-` reverses one. Trials that lack
+        the field come last, and ties go by id.
+        """
+        return _trial_list.find(Home.from_environment(), filter, sort_by, order_by, limit, offset)
 
     def get_checkpoint(self, uuid: str) -> Checkpoint:
         with opened(Home.from_environment()) as store:

@@ -13,6 +13,7 @@ from undeterred.client._enums import ExperimentState, OrderBy, TrialSortBy
 from undeterred.client._messages import InvalidRequest, logger, require_counts, warn_unused
 from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
+from undeterred.client._trial_list import TrialList
 from undeterred.config import masked
 from undeterred.errors import NotFoundException
 from undeterred.store import snapshot
@@ -97,10 +98,10 @@ class Experiment(CheckpointOwner):
 
     def list_trials(
         self, sort_by: TrialSortBy = TrialSortBy.ID, order_by: OrderBy = OrderBy.ASC
-    ) -> list[Trial]:
+    ) -> TrialList:
         with opened(self._home) as store:
             rows = _sorting.sort_trials(store, self._row, sort_by, order_by)
-        return [Trial(self._home, row) for row in rows]
+        return TrialList(Trial(self._home, row) for row in rows)
 
     def iter_trials(
         self,

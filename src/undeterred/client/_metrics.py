@@ -10,6 +10,7 @@ from typing import Any
 from undeterred.client._stores import opened
 from undeterred.store.home import Home
 from undeterred.store.records import SYSTEM, TRAINING, VALIDATION
+from undeterred.store.rows import SeriesRow
 from undeterred.store.store import Store
 
 _SUMMARY_KEYS = {TRAINING: "avg_metrics", VALIDATION: "validation_metrics"}
@@ -62,13 +63,35 @@ def summarize(store: Store, trial_id: int) -> dict[str, dict[str, dict[str, Any]
     for report in store.results.reports(trial_id):
         for name, value in report.metrics.items():
             values[report.group, name].append(value)
-    for group, name in store.results.series_names(trial_id):
-        if group != SYSTEM and (group, name) not in values:
-            values[group, name] = store.results.series(trial_id, group, name).value.tolist()
+    found = {key: _summary(history) for key, history in values.items()}
+    logged = [
+        row
+        for row in store.results.series_summaries(trial_id)
+        if row.group != SYSTEM and (row.group, row.name) not in found
+    ]
+    # Stored summaries leave out NaN and the infinities, so series with those are read in full.
+    odd = [row.id for row in logged if row.finite_points < row.points or row.sum is None]
+    read = store.results.series_by_id(odd)
+    for row in logged:
+        summary = _summary(read[row.id].value.tolist()) if row.id in read else _finite_summary(row)
+        found[row.group, row.name] = summary
     summaries: dict[str, dict[str, dict[str, Any]]] = {}
-    for (group, name), history in values.items():
-        summaries.setdefault(_SUMMARY_KEYS.get(group, group), {})[name] = _summary(history)
+    for (group, name), summary in found.items():
+        summaries.setdefault(_SUMMARY_KEYS.get(group, group), {})[name] = summary
     return summaries
+
+
+def _finite_summary(row: SeriesRow) -> dict[str, Any]:
+    assert row.sum is not None
+    return {
+        "type": "number",
+        "count": row.points,
+        "sum": row.sum,
+        "min": row.min,
+        "max": row.max,
+        "mean": row.sum / row.points,
+        "last": row.last,
+    }
 
 
 def _summary(history: list[Any]) -> dict[str, Any]:

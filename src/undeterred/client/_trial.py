@@ -4,18 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.client import _logs, _metrics, _states, _working_files
-from undeterred.client._arguments import names
+from undeterred._tables import Table
+from undeterred.client import _arguments, _logs, _metrics, _series, _states, _working_files
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
-from undeterred.client._messages import InvalidRequest, suggestion, warn_unused
+from undeterred.client._messages import InvalidRequest, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._outputs import OutputOwner
 from undeterred.client._stores import opened
-from undeterred.errors import CheckpointNotFound, NotFoundException
+from undeterred.errors import CheckpointNotFound
 from undeterred.store.home import Home
 from undeterred.store.records import TRAINING, VALIDATION, Outcome, Split
-from undeterred.store.rows import CheckpointRow, ExperimentRow, TrialRow
+from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, TrialRow
 from undeterred.store.series import Series
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Trial(CheckpointOwner, OutputOwner):
         sizes = self.list_files(include_code=include_code)
         chosen = list(sizes)
         if patterns is not None:
-            chosen = _working_files.matching(self.id, chosen, names(patterns))
+            chosen = _working_files.matching(self.id, chosen, _arguments.names(patterns))
         _working_files.download(self._home, self.id, chosen, Path(path).expanduser())
         return {name: sizes[name] for name in chosen}
 
@@ -116,23 +116,14 @@ class Trial(CheckpointOwner, OutputOwner):
 
     def series(self, name: str, group: str | None = None) -> Series:
         """Every point of a series. `group` is needed only if several groups have that name."""
-        known = self.series_names()
-        groups = [g for g, n in known if n == name]
-        if not groups:
-            hint = suggestion(name, {n for _, n in known})
-            raise NotFoundException(f"Trial {self.id} has no series {name!r}. {hint}")
-        choices = " or ".join(map(repr, groups))
-        if group is None and len(groups) > 1:
-            raise InvalidRequest(
-                f"Trial {self.id} has {len(groups)} series named {name!r}. "
-                f"Say which group: {choices}."
-            )
-        if group is not None and group not in groups:
-            raise NotFoundException(
-                f"Trial {self.id} has no series {name!r} in group {group!r}. Try {choices}."
-            )
         with opened(self._home) as store:
-            return store.results.series(self.id, group or groups[0], name)
+            return _series.one(store, self.id, name, group)
+
+    def series_table(self, names: Iterable[str] | None = None, group: str | None = None) -> Table:
+        """A row for each point of these series, or of all: group, name, step, value and time."""
+        chosen = None if names is None else _arguments.names(names)
+        with opened(self._home) as store:
+            return _series.table(store, self.id, chosen, group)
 
     def splits(self) -> dict[str, list[int | str]]:
         """The ids of the samples in each part of the data, such as `train` and `validation`."""
@@ -207,6 +198,10 @@ class Trial(CheckpointOwner, OutputOwner):
     def stream_validation_metrics(self) -> Iterator[TrialMetrics]:
         return self.iter_metrics(VALIDATION)
 
+    def _series_summaries(self) -> list[SeriesRow]:
+        with opened(self._home) as store:
+            return store.results.series_summaries(self.id)
+
     def _splits(self) -> dict[str, Split]:
         with opened(self._home) as store:
             return store.results.splits(self.id)
@@ -219,6 +214,9 @@ class Trial(CheckpointOwner, OutputOwner):
         self._row = row
         self.id = row.id
         self.experiment_id = row.experiment_id
+        self.name = row.name
+        self.project = row.project
+        self.labels = set(row.labels)
         self.state = _states.of_trial(row)
         self.hparams = row.hparams
         self.metadata = row.metadata

@@ -13,7 +13,7 @@ from undeterred.store import hparam_index, workspaces
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.liveness import Process
-from undeterred.store.records import TRAINING, VALIDATION
+from undeterred.store.records import SYSTEM, TRAINING, VALIDATION
 from undeterred.store.rows import (
     CheckpointState,
     ExperimentRow,
@@ -98,16 +98,17 @@ class Catalog:
 
     def _trials(self, *conditions: sa.ColumnElement[bool]) -> list[TrialRow]:
         with self._database.reading() as connection:
-            return fetch(connection, _TRIALS.where(*conditions).order_by(t.trials.c.id), TrialRow)
+            return fetch(connection, TRIALS.where(*conditions).order_by(t.trials.c.id), TrialRow)
 
 
 def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **columns: Any) -> int:
-    searcher = config.get("searcher") or {}
+    searcher, task_type = config.get("searcher") or {}, config.get("task_type")
     row = {
         "uuid": str(uuid.uuid4()),
         "name": config["name"],
         "description": config.get("description") or "",
         "labels": config.get("labels") or [],
+        "task_type": task_type if isinstance(task_type, str) else None,
         "username": getpass.getuser(),
         "state": State.PAUSED,
         "config": config,
@@ -192,16 +193,6 @@ _PROGRESS = sa.case(
     else_=_over_trials(sa.func.sum(t.trials.c.progress))
     / sa.case((_STARTED > _PLANNED, _STARTED), else_=_PLANNED),
 )
-_EXPERIMENTS = sa.select(
-    t.experiments,
-    t.projects.c.name.label("project"),
-    t.projects.c.workspace_id,
-    t.workspaces.c.name.label("workspace"),
-    _STARTED.label("trial_count"),
-    _PROGRESS.label("progress"),
-    best_validation(t.reports.c.experiment_id == t.experiments.c.id).label("best_validation"),
-).select_from(t.experiments.join(t.projects).join(t.workspaces))
-
 _OF_TRIAL = t.reports.c.trial_id == t.trials.c.id
 
 
@@ -215,11 +206,45 @@ def _last_step(group: str) -> sa.ColumnElement[Any]:
     return steps.order_by(t.reports.c.step.desc()).limit(1).scalar_subquery()
 
 
-_TRIALS = sa.select(
+def _last_logged_step(of_group: sa.ColumnElement[bool]) -> sa.ColumnElement[Any]:
+    c = t.chunks.c
+    steps = sa.select(c.max_step).join_from(t.chunks, t.series)
+    steps = steps.where(c.attempt_id == t.attempts.c.id, ~c.hidden, of_group)
+    furthest = steps.order_by(c.max_step.desc()).limit(1).scalar_subquery()
+    attempts = sa.select(sa.func.max(furthest)).select_from(t.attempts)
+    return attempts.where(t.attempts.c.trial_id == t.trials.c.id).scalar_subquery()
+
+
+STEPS_COMPLETED = sa.func.coalesce(
+    _last_step(TRAINING),
+    _last_step(VALIDATION),
+    _last_logged_step(t.series.c.group == TRAINING),
+    _last_logged_step(t.series.c.group != SYSTEM),
+    0,
+)
+_EXPERIMENTS = sa.select(
+    t.experiments,
+    t.projects.c.name.label("project"),
+    t.projects.c.workspace_id,
+    t.workspaces.c.name.label("workspace"),
+    _STARTED.label("trial_count"),
+    _PROGRESS.label("progress"),
+    best_validation(t.reports.c.experiment_id == t.experiments.c.id).label("best_validation"),
+    sa.case((_STARTED == 1, _over_trials(STEPS_COMPLETED))).label("steps_completed"),
+).select_from(t.experiments.join(t.projects).join(t.workspaces))
+
+TRIALS_IN_PROJECTS = t.trials.join(t.experiments).join(t.projects).join(t.workspaces)
+TRIALS = sa.select(
     t.trials,
-    sa.func.coalesce(_last_step(TRAINING), _last_step(VALIDATION), 0).label("steps_completed"),
+    STEPS_COMPLETED.label("steps_completed"),
     best_validation(_OF_TRIAL, t.reports.c.group == VALIDATION).label("best_validation"),
     _latest_report(TRAINING),
     _latest_report(VALIDATION),
     t.experiments.c.request.label("experiment_request"),
-).join_from(t.trials, t.experiments)
+    t.experiments.c.name,
+    t.projects.c.name.label("project"),
+    t.workspaces.c.name.label("workspace"),
+    t.experiments.c.labels,
+    t.experiments.c.task_type,
+    t.experiments.c.username.label("user"),
+).select_from(TRIALS_IN_PROJECTS)

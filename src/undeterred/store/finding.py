@@ -1,8 +1,188 @@
 """Find trials by their hyperparameters and results."""
 
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from undeterred.errors import UndeterredError, suggestion
+from undeterred.store import catalog, filter_sql, filters, hparam_index
+from undeterred.store import schema as t
 from undeterred.store.database import Database
+from undeterred.store.filters import Attribute, Field, Hparam, Metric, SortKey
+from undeterred.store.records import SYSTEM
+from undeterred.store.results import SERIES_SHOWS, series_statistic
+from undeterred.store.rows import TrialRow, batches, fetch, has_id
+
+_MAX_SORT_KEYS = 8
+
+
+class TrialPage(msgspec.Struct, frozen=True):
+    """`cells` has, for each column, a value for each trial: None where the trial lacks it."""
+
+    total: int
+    trials: list[TrialRow]
+    cells: dict[str, list[Any]]
+    warnings: list[str]
+
+
+class ColumnRow(msgspec.Struct, frozen=True):
+    """`name` is spelt as filters take it. `kind` is `attribute`, `hparam` or `series`."""
+
+    name: str
+    kind: str
+    trial_count: int
 
 
 class Finder:
     def __init__(self, database: Database) -> None:
         self._database = database
+
+    def page(
+        self,
+        filter: str = "",
+        *,
+        sort_by: Sequence[str] = (),
+        descending: bool = False,
+        columns: Sequence[str] = (),
+        experiment_id: int | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+    ) -> TrialPage:
+        """Some of the trials that match, and how many do. Ties go by id."""
+        if min(offset, limit or 0) < 0:
+            raise UndeterredError("A page's limit and offset cannot be negative.")
+        tree, keys, shown = filters.parse_filter(filter), _keys(sort_by), _fields(columns)
+        order = [
+            term
+            for field, reverse in keys
+            for term in filter_sql.ordering(SortKey(field, reverse or descending))
+        ]
+        with self._database.reading() as connection:
+            # Only ids are sorted, so a trial that is not on the page costs next to nothing.
+            query = sa.select(t.trials.c.id).select_from(catalog.TRIALS_IN_PROJECTS)
+            query = query.where(filter_sql.Compiler(connection).condition(tree))
+            query = query.where(_within(experiment_id)).order_by(*order, t.trials.c.id)
+            ids = connection.scalars(query).all()
+            trials = _trials(connection, ids[offset:][:limit])
+            named = [*filters.fields_in(tree), *(key.field for key in keys), *shown]
+            cells = _cells(connection, trials, shown) if shown else {}
+            return TrialPage(len(ids), trials, cells, _warnings(connection, named))
+
+    def table(self, trials: Sequence[TrialRow], columns: Sequence[str] | None = None) -> TrialPage:
+        """By default, every hyperparameter and latest result that any of them has."""
+        shown = None if columns is None else _fields(columns)
+        with self._database.reading() as connection:
+            cells = _cells(connection, trials, shown)
+            return TrialPage(len(trials), list(trials), cells, _warnings(connection, shown or ()))
+
+    def columns(self, experiment_id: int | None = None) -> list[ColumnRow]:
+        """What can be filtered on, sorted by and shown, with how many trials have each."""
+        with self._database.reading() as connection:
+            count = sa.select(sa.func.count()).select_from(t.trials).where(_within(experiment_id))
+            trial_count = connection.execute(count).scalar_one()
+            recorded = _recorded(connection, experiment_id)
+        return [ColumnRow(name, "attribute", trial_count) for name in filters.ATTRIBUTES] + recorded
+
+
+def _keys(sort_by: Sequence[str]) -> list[SortKey]:
+    keys = [key for text in sort_by for key in filters.parse_sort(text)]
+    if len(keys) > _MAX_SORT_KEYS:
+        raise UndeterredError(f"Trials can be sorted by at most {_MAX_SORT_KEYS} fields.")
+    return keys or [SortKey(Attribute("id"), descending=False)]
+
+
+def _fields(columns: Sequence[str]) -> list[Field]:
+    return [field for text in columns for field in filters.parse_columns(text)]
+
+
+def _within(experiment_id: int | None) -> sa.ColumnElement[bool]:
+    return sa.true() if experiment_id is None else has_id(t.trials.c.experiment_id, experiment_id)
+
+
+def _trials(connection: sa.Connection, ids: Sequence[int]) -> list[TrialRow]:
+    queries = (catalog.TRIALS.where(t.trials.c.id.in_(some)) for some in batches(ids))
+    by_id = {row.id: row for query in queries for row in fetch(connection, query, TrialRow)}
+    return [by_id[trial_id] for trial_id in ids]
+
+
+def _cells(
+    connection: sa.Connection, trials: Sequence[TrialRow], fields: Sequence[Field] | None
+) -> dict[str, list[Any]]:
+    ids = [trial.id for trial in trials]
+    found: dict[Field, dict[int, Any]] = {}
+    for trial in trials:
+        for name, value in hparam_index.leaves(trial.hparams):
+            found.setdefault(Hparam(name), {})[trial.id] = value
+    metrics = None if fields is None else [field for field in fields if isinstance(field, Metric)]
+    for metric, trial_id, value in _metric_values(connection, ids, metrics):
+        found.setdefault(metric, {})[trial_id] = value
+
+    def column(field: Field) -> list[Any]:
+        if isinstance(field, Attribute):
+            return [_attribute(trial, field.name) for trial in trials]
+        return list(map(found.get(field, {}).get, ids))
+
+    if fields is None:
+        fields = [*map(Attribute, filters.ATTRIBUTES), *sorted(found, key=_column_order)]
+    return {str(field): column(field) for field in fields}
+
+
+def _column_order(field: Field) -> tuple[bool, str]:
+    return isinstance(field, Metric), str(field)
+
+
+def _attribute(trial: TrialRow, name: str) -> Any:
+    return trial.state.value if name == "state" else getattr(trial, name)
+
+
+def _metric_values(
+    connection: sa.Connection, ids: Sequence[int], metrics: Sequence[Metric] | None
+) -> Iterator[tuple[Metric, int, float]]:
+    """A query for each statistic, however many series there are."""
+    c = t.series.c
+    for statistic in ["last"] if metrics is None else {metric.statistic for metric in metrics}:
+        query = sa.select(c.group, c.name, c.trial_id, series_statistic(statistic))
+        if metrics is None:
+            query = query.where(c.group != SYSTEM)
+        else:
+            query = query.where(c.group.in_({metric.group for metric in metrics}))
+            query = query.where(c.name.in_({metric.name for metric in metrics}))
+        for some in batches(ids):
+            rows = connection.execute(query.where(c.trial_id.in_(some), SERIES_SHOWS))
+            for group, name, trial_id, value in rows:
+                yield Metric(group, name, statistic), trial_id, math.nan if value is None else value
+
+
+def _recorded(connection: sa.Connection, experiment_id: int | None) -> list[ColumnRow]:
+    def counted(table: sa.Table, *names: str) -> "sa.Select[Any]":
+        keys = [table.c[name] for name in names]
+        query = sa.select(*keys, sa.func.count()).join_from(table, t.trials)
+        return query.where(_within(experiment_id)).group_by(*keys).order_by(*keys)
+
+    hparams = connection.execute(counted(t.hparams, "name"))
+    columns = [ColumnRow(str(Hparam(name)), "hparam", count) for name, count in hparams]
+    series = connection.execute(counted(t.series, "group", "name").where(SERIES_SHOWS))
+    return columns + [ColumnRow(str(Metric(g, n)), "series", count) for g, n, count in series]
+
+
+def _warnings(connection: sa.Connection, fields: Iterable[Field]) -> list[str]:
+    """Not errors, because a script may ask for a result before any trial has reported it."""
+    unknown = [field for field in dict.fromkeys(fields) if not _exists(connection, field)]
+    known = [column.name for column in _recorded(connection, None)] if unknown else []
+    names = (str(Metric(f.group, f.name) if isinstance(f, Metric) else f) for f in unknown)
+    return [f"No trial has {name}. {suggestion(name, known)}" for name in dict.fromkeys(names)]
+
+
+def _exists(connection: sa.Connection, field: Field) -> bool:
+    match field:
+        case Attribute():
+            return True
+        case Hparam(name):
+            exists = sa.exists().where(t.hparams.c.name == name)
+        case Metric(group, name):
+            named = (t.series.c.group == group, t.series.c.name == name)
+            exists = sa.exists().where(*named, SERIES_SHOWS)
+    return bool(connection.scalar(sa.select(exists)))

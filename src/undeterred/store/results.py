@@ -1,5 +1,6 @@
 """Read what trials recorded: series, reports, logs and splits. Hidden results never show."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,11 @@ from undeterred.store import catalog
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.records import Split
-from undeterred.store.rows import LogRow, ReportRow, as_dicts, fetch
-from undeterred.store.series import Series, decode_chunk, join
+from undeterred.store.rows import LogRow, ReportRow, SeriesRow, as_dicts, batches, fetch
+from undeterred.store.series import Series, decode_chunks
+
+_VISIBLE_CHUNKS = (t.chunks.c.series_id == t.series.c.id, ~t.chunks.c.hidden)
+SERIES_SHOWS = sa.exists().where(*_VISIBLE_CHUNKS).correlate(t.series)
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,45 @@ class Results:
 
     def series_names(self, trial_id: int) -> list[tuple[str, str]]:
         """The group and name of each series that has a point to show."""
-        shows = sa.exists().where(t.chunks.c.series_id == t.series.c.id, ~t.chunks.c.hidden)
-        query = t.series.select().where(t.series.c.trial_id == trial_id, shows)
+        c = t.series.c
+        query = sa.select(c.group, c.name).where(c.trial_id == trial_id, SERIES_SHOWS)
         with self._database.reading() as connection:
-            return [(row.group, row.name) for row in connection.execute(query.order_by("id"))]
+            return [(group, name) for group, name in connection.execute(query.order_by(c.id))]
+
+    def series_groups(self, trial_id: int, name: str) -> list[str]:
+        """The groups that have a series of this name."""
+        c = t.series.c
+        query = sa.select(c.group).where(c.trial_id == trial_id, c.name == name, SERIES_SHOWS)
+        with self._database.reading() as connection:
+            return list(connection.scalars(query.order_by(c.id)))
+
+    def series_summaries(self, trial_id: int) -> list[SeriesRow]:
+        """Every series of a trial, in one query that decodes no points."""
+        c, keys = t.chunks.c, (t.series.c.id, t.series.c.group, t.series.c.name)
+        query = sa.select(
+            *keys,
+            sa.func.sum(c.points).label("points"),
+            sa.func.sum(c.finite_points).label("finite_points"),
+            sa.func.max(c.max_step).label("max_step"),
+            sa.func.min(c.min_value).label("min"),
+            sa.func.max(c.max_value).label("max"),
+            sa.func.sum(c.sum_value).label("sum"),
+            series_statistic("last").label("last"),
+        ).where(t.series.c.trial_id == trial_id, *_VISIBLE_CHUNKS)
+        with self._database.reading() as connection:
+            rows = fetch(connection, query.group_by(*keys[1:], keys[0]), SeriesRow)
+        return sorted(rows, key=lambda row: row.id)
+
+    def series_by_id(self, series_ids: Sequence[int]) -> dict[int, Series]:
+        c = t.chunks.c
+        query = sa.select(c.series_id, c.data).where(~c.hidden).order_by(c.series_id, c.id)
+        found = {}
+        with self._database.reading() as connection:
+            for some in batches(series_ids):
+                rows = connection.execute(query.where(c.series_id.in_(some)))
+                for series_id, chunks in itertools.groupby(rows, key=lambda row: row[0]):
+                    found[series_id] = decode_chunks([data for _, data in chunks])
+        return found
 
     def series(self, trial_id: int, group: str, name: str) -> Series:
         with self._database.reading() as connection:
@@ -113,6 +152,18 @@ class Results:
             }
 
 
+def series_statistic(statistic: str) -> sa.ColumnElement[Any]:
+    """The `last` value, or the `min` or `max` of the finite ones, for a query on `series`."""
+    c = t.chunks.c
+    if statistic == "last":
+        query = sa.select(c.last_value).order_by(c.id.desc()).limit(1)
+    else:
+        query = sa.select(
+            sa.func.min(c.min_value) if statistic == "min" else sa.func.max(c.max_value)
+        )
+    return query.where(*_VISIBLE_CHUNKS).correlate(t.series).scalar_subquery()
+
+
 def _series(connection: sa.Connection, trial_id: int, group: str, name: str) -> Series:
     query = (
         sa.select(t.chunks.c.data)
@@ -121,10 +172,10 @@ def _series(connection: sa.Connection, trial_id: int, group: str, name: str) -> 
         .where(~t.chunks.c.hidden)
         .order_by(t.chunks.c.id)
     )
-    parts = [decode_chunk(data) for data in connection.scalars(query)]
-    if not parts:
+    chunks = connection.scalars(query).all()
+    if not chunks:
         raise NotFoundException(f"Trial {trial_id} has no {group} series {name!r}.")
-    return join(parts)
+    return decode_chunks(chunks)
 
 
 def _reports(trial_id: int, group: str | None) -> "sa.Select[Any]":

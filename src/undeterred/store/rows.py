@@ -1,6 +1,7 @@
 """What the catalog's queries return."""
 
 import enum
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -96,6 +97,8 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     trial_count: int
     progress: float
     best_validation: float | None
+    # Of its trial, if it has exactly one.
+    steps_completed: int | None
 
 
 class TrialRow(msgspec.Struct, frozen=True):
@@ -121,6 +124,29 @@ class TrialRow(msgspec.Struct, frozen=True):
     latest_training: dict[str, Any] | None
     latest_validation: dict[str, Any] | None
     experiment_request: Request | None
+    # The rest are its experiment's.
+    name: str
+    project: str
+    workspace: str
+    labels: list[str]
+    task_type: str | None
+    user: str
+
+
+class SeriesRow(msgspec.Struct, frozen=True):
+    """A series summed up. `min`, `max` and `sum` are of its finite values."""
+
+    id: int
+    group: str
+    name: str
+    points: int
+    finite_points: int
+    max_step: int
+    min: float | None
+    max: float | None
+    sum: float | None
+    # None for NaN.
+    last: float | None
 
 
 class AttemptRow(msgspec.Struct, frozen=True):
@@ -205,11 +231,17 @@ class ModelVersionRow(msgspec.Struct, frozen=True):
 
 _Row = TypeVar("_Row")
 _MAX_ID = 2**31 - 1
+_BATCH = 5000
 
 
 def has_id(column: sa.ColumnElement[int], given: int) -> sa.ColumnElement[bool]:
     """A huge id would overflow the database's integers instead of simply matching nothing."""
     return column == given if abs(given) <= _MAX_ID else sa.false()
+
+
+def batches(values: Sequence[_Row]) -> Iterator[Sequence[_Row]]:
+    """A database takes only so many bound values in one statement."""
+    return (values[start : start + _BATCH] for start in range(0, len(values), _BATCH))
 
 
 def require_name(kind: str, name: object) -> None:
@@ -223,4 +255,4 @@ def fetch(connection: sa.Connection, query: sa.Executable, kind: type[_Row]) -> 
 
 def as_dicts(result: "sa.CursorResult[Any]") -> list[dict[str, Any]]:
     names = [*map(str.__str__, result.keys())]  # SQLAlchemy's are a subclass of str.
-    return [dict(zip(names, row, strict=True)) for row in result]
+    return [dict(zip(names, row, strict=True)) for row in result.all()]

@@ -116,6 +116,8 @@ experiments = sa.Table(
     sa.Column("external_id", sa.Text, unique=True),
     # What was known of its code when it was submitted, such as the git commit.
     sa.Column("provenance", Json),
+    # Copied from the config, where SQL cannot reach it.
+    sa.Column("task_type", sa.Text),
     _required("created", sa.Double),
     sa.Column("ended", sa.Double),
     sqlite_autoincrement=True,
@@ -237,6 +239,8 @@ chunks = sa.Table(
     sa.Column("last_value", sa.Double),
     # Answers "what is this series' latest value" without reading past a chunk's data.
     sa.Index("ix_chunks_latest", "series_id", "hidden", "id", "last_value"),
+    # Answers "how far has this trial got" without visiting each of its series.
+    sa.Index("ix_chunks_furthest", "attempt_id", "hidden", "max_step", "series_id"),
 )
 
 reports = sa.Table(

@@ -13,13 +13,15 @@ import numpy as np
 import zstandard
 from numpy.typing import ArrayLike, NDArray
 
+from undeterred._tables import Tabular
 from undeterred.store.records import Column
 
 CHUNK_POINTS = 8192
+_FEW_POINTS = 512
 
 
 @dataclass(frozen=True, eq=False)
-class Series:
+class Series(Tabular):
     """Points in the order they were logged. `time` is in seconds since the epoch."""
 
     step: NDArray[np.int64]
@@ -31,6 +33,9 @@ class Series:
 
     def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Series":
         return Series(self.step[which], self.value[which], self.time[which])
+
+    def _columns(self) -> dict[str, Any]:
+        return {"step": self.step, "value": self.value, "time": self.time}
 
 
 def make_series(step: ArrayLike, value: ArrayLike, time: ArrayLike) -> Series:
@@ -83,14 +88,30 @@ def encode_chunk(series: Series) -> dict[str, Any]:
 
 
 def decode_chunk(data: bytes) -> Series:
-    width = data[0]
-    planes = np.frombuffer(zstandard.decompress(data[1:]), np.uint8).reshape(16 + width, -1)
+    return decode_chunks([data])
 
-    def column(start: int, stop: int, dtype: str) -> NDArray[Any]:
-        return np.ascontiguousarray(planes[start:stop].T).reshape(-1).view(dtype)
 
-    return Series(
-        step=column(0, 8, "<i8").cumsum(),
-        value=column(16, 16 + width, f"<f{width}").astype(np.float64),
-        time=column(8, 16, "<i8").cumsum() / 1e6,
-    )
+def decode_chunks(chunks: Sequence[bytes]) -> Series:
+    """One series from its chunks, each decoded straight into its place."""
+    sizes = [zstandard.frame_content_size(data[1:32]) // (16 + data[0]) for data in chunks]
+    total = sum(sizes)
+    series = Series(np.empty(total, "<i8"), np.empty(total, "<f8"), np.empty(total, "<f8"))
+    decompressor, start = zstandard.ZstdDecompressor(), 0
+    for data, size in zip(chunks, sizes, strict=True):
+        planes = np.frombuffer(decompressor.decompress(data[1:]), np.uint8).reshape(-1, size)
+        place = slice(start, start + size)
+        _interleaved(planes[:8], "<i8").cumsum(out=series.step[place])
+        np.divide(_interleaved(planes[8:16], "<i8").cumsum(), 1e6, out=series.time[place])
+        series.value[place] = _interleaved(planes[16:], f"<f{data[0]}")
+        start += size
+    return series
+
+
+def _interleaved(planes: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
+    if planes.shape[1] < _FEW_POINTS:
+        return np.ascontiguousarray(planes.T).reshape(-1).view(dtype)
+    # NumPy transposes a row of a few bytes at a time. Whole planes copy several times faster.
+    rows = np.empty(planes.shape[::-1], np.uint8)
+    for byte, plane in enumerate(planes):
+        rows[:, byte] = plane
+    return rows.reshape(-1).view(dtype)

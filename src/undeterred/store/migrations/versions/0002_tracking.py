@@ -15,6 +15,7 @@ down_revision = "0001"
 
 def upgrade() -> None:
     op.add_column("experiments", sa.Column("provenance", sa.Text()))
+    op.add_column("experiments", sa.Column("task_type", sa.Text()))
     op.add_column("attempts", sa.Column("provenance", sa.Text()))
     op.add_column("chunks", sa.Column("last_value", sa.Double()))
     op.create_table(
@@ -54,6 +55,9 @@ def upgrade() -> None:
     )
     _fill_in(op.get_bind())
     op.create_index("ix_chunks_latest", "chunks", ["series_id", "hidden", "id", "last_value"])
+    op.create_index(
+        "ix_chunks_furthest", "chunks", ["attempt_id", "hidden", "max_step", "series_id"]
+    )
 
 
 def _owner(name: str, target: str) -> sa.Column[int]:
