@@ -51,6 +51,13 @@ def in_use(slots: Sequence[str]) -> list[str]:
     return busy
 
 
+def name(uuid: str) -> str:
+    """Its model, or its UUID if the driver does not say."""
+    with contextlib.suppress(pynvml.NVMLError), _driver():
+        return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
+    return uuid
+
+
 def usage(uuid: str) -> dict[str, float]:
     """A GPU's memory use and load, as far as it reports them: a MIG slice has no load."""
     values = {}

@@ -8,9 +8,9 @@ import pytest
 from support import Project, printed, undeterred
 
 from undeterred import client
-from undeterred.launch.interpreter import installed
 from undeterred.orchestration.packages import _INSTALLS_LOCAL_CODE, _hook_inputs
 from undeterred.store.store import Store
+from undeterred.tracking.capture.facts import installed
 
 OUR_PACKAGES = Path(sysconfig.get_path("purelib"))
 TWO_TRIALS = {"name": "random", "max_trials": 2}

@@ -1,5 +1,76 @@
-"""Verbs of `undeterred trial`."""
+"""The `trial provenance` command."""
+
+import shlex
+import sys
+from typing import Annotated, Any
 
 import typer
 
+from undeterred.cli import _output
+from undeterred.cli._options import Json, TrialId
+from undeterred.errors import UndeterredError
+
 app = typer.Typer()
+
+
+@app.command()
+def provenance(
+    trial_id: TrialId,
+    diff: Annotated[
+        bool, typer.Option("--diff", help="Print only the uncommitted changes, for git apply.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the commit, the command and the machine that a trial came from."""
+    from undeterred import client
+
+    if diff and as_json:
+        raise UndeterredError("Give --diff or --json, not both. The JSON holds the diff.")
+    trial = client.get_trial(trial_id)
+    known = trial.provenance
+    git = known.get("git") or {}
+    if as_json:
+        _output.print_json({**known, "packages": trial.packages})
+    elif not diff:
+        _output.print_fields({"Trial": trial_id, **_fields(known), "Packages": len(trial.packages)})
+    elif "diff_artifact" in git:
+        _print_diff(trial.artifact(git["diff_artifact"]).load().read_bytes().decode())
+    elif git.get("diff") is not None:
+        _print_diff(git["diff"])
+    else:
+        why = "it was too large, and the code snapshot has the changes" if git else "no repository"
+        raise UndeterredError(f"No diff was recorded for trial {trial_id}: {why}.")
+
+
+def _fields(known: dict[str, Any]) -> dict[str, Any]:
+    git, command, machine = (known.get(part) or {} for part in ("git", "command", "machine"))
+    return {
+        "Repository": git.get("root"),
+        "Remote": git.get("remote"),
+        "Branch": git.get("branch"),
+        "Commit": git.get("commit"),
+        "Changes": _changes(git["diff"]) if git else None,
+        "Untracked": git.get("untracked"),
+        "Command": shlex.join(command.get("argv", ())),
+        "Module": command.get("module"),
+        "Arguments": known.get("arguments"),
+        "Folder": command.get("folder"),
+        "Interpreter": command.get("interpreter"),
+        "Python": command.get("python"),
+        "Host": machine.get("host"),
+        "Platform": machine.get("platform"),
+        "CPUs": machine.get("cpus"),
+        "GPUs": machine.get("gpus"),
+    }
+
+
+def _changes(diff: str | None) -> str:
+    if diff is None:
+        return "a large diff"
+    files = sum(line.startswith("diff --git ") for line in diff.split("\n"))
+    return f"{files} file{'s' * (files > 1)}; see --diff" if files else "none"
+
+
+def _print_diff(diff: str) -> None:
+    """Exactly, unless a terminal would obey what is in it."""
+    sys.stdout.write(_output.printable(diff) if sys.stdout.isatty() else diff)

@@ -1,10 +1,11 @@
 """Which keys hold credentials, and how to hide them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-MASK = "********"
+from undeterred._masking import MASK as MASK
+from undeterred._masking import is_secret, masked_assignment
 
 _STORAGE_SECRETS = ("access_key", "secret_key", "connection_string", "credential")
 _REGISTRY_SECRETS = ("username", "password", "auth", "identitytoken", "registrytoken")
@@ -22,12 +23,41 @@ _SECRET_PATHS = frozenset(
 
 
 def masked(config_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy a written or resolved config, with its storage and registry credentials hidden."""
+    """Copy a written or resolved config, with its credentials and secret variables hidden."""
+    shown = as_stored(config_dict)
+    for assignments in _variable_lists(shown):
+        assignments[:] = [masked_assignment(a) if isinstance(a, str) else a for a in assignments]
+    return shown
+
+
+def as_stored(config_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without storage and registry credentials. Variables stay, as trials start from it."""
     return _masked(config_dict, ())
+
+
+def secrets_of(resolved: Mapping[str, Any]) -> Iterator[str]:
+    for path in _SECRET_PATHS:
+        if isinstance(value := _at(resolved, path), str):
+            yield value
+    for assignments in _variable_lists(resolved):
+        yield from (v for name, _, v in (a.partition("=") for a in assignments) if is_secret(name))
 
 
 def may_hold_secret(path: tuple[str, ...]) -> bool:
     return any(secret[: len(path)] == path for secret in _SECRET_PATHS)
+
+
+def _at(value: Any, path: tuple[str, ...]) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _variable_lists(config_dict: Mapping[str, Any]) -> list[list[Any]]:
+    """They are written as one list, or as one for each kind of device."""
+    variables = _at(config_dict, ("environment", "environment_variables"))
+    lists = variables.values() if isinstance(variables, Mapping) else [variables]
+    return [each for each in lists if isinstance(each, list)]
 
 
 def _masked(section: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any]:

@@ -1,9 +1,8 @@
-"""Find a Python interpreter, and learn what it has installed."""
+"""Find a Python interpreter, and learn where its packages are."""
 
 import json
 import shutil
 import subprocess
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,14 +45,3 @@ class Interpreter:
                 f"{executable} is Python {major}.{minor}, and a trial needs 3.10 or later"
             )
         return cls(Path(executable), (major, minor), [Path(folder) for folder in folders])
-
-
-def installed(folders: Iterable[Path]) -> dict[str, str]:
-    """Each distribution's version. The earliest folder wins, as it does for an import."""
-    versions: dict[str, str] = {}
-    for folder in folders:
-        # From the names alone, since reading every distribution's metadata is slow.
-        for path in (*folder.glob("*-*.dist-info"), *folder.glob("*-*.egg-info")):
-            name, version, *_ = path.stem.split("-")
-            versions.setdefault(name.replace("_", "-").replace(".", "-").lower(), version)
-    return dict(sorted(versions.items()))

@@ -7,7 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from undeterred.launch.interpreter import Interpreter, installed
+from undeterred.launch.interpreter import Interpreter
+from undeterred.tracking.capture.facts import installed
 
 STARTUP_HOOK = "startup-hook.sh"
 # Set while the hook runs again, in a layer that already has what it installs.

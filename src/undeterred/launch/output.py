@@ -7,7 +7,8 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-_MAX_LINE_BYTES = 2**16
+from undeterred.tracking.lines import as_shown, split
+
 _RANK_TAG = re.compile(r"\[rank=(\d{1,6})\] ")
 _Source = TypeVar("_Source")
 
@@ -55,7 +56,7 @@ class LineReader(Generic[_Source]):
             os.set_blocking(fd, False)
             self._read(fd)
             if self._unfinished[fd]:
-                self._deliver(source, [_as_shown(self._unfinished[fd])])
+                self._deliver(source, [as_shown(self._unfinished[fd])])
             os.close(fd)
         os.close(self._woken)
 
@@ -64,16 +65,7 @@ class LineReader(Generic[_Source]):
             data = os.read(fd, 2**20)  # As much as a pipe can hold.
         except BlockingIOError:
             return False
-        *lines, rest = (self._unfinished[fd] + data).split(b"\n")
-        rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]
-        if len(rest) > _MAX_LINE_BYTES:
-            lines, rest = [*lines, rest], b""
-        self._unfinished[fd] = rest
+        lines, self._unfinished[fd] = split(self._unfinished[fd] + data)
         if lines:
-            self._deliver(self._sources[fd], [_as_shown(line) for line in lines])
+            self._deliver(self._sources[fd], lines)
         return bool(data)
-
-
-def _as_shown(line: bytes) -> str:
-    """A progress bar redraws its line after each carriage return; only the last drawing counts."""
-    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from undeterred.core._profiler import profiled_flag
 from undeterred.errors import StorageError
 from undeterred.launch import exits
 from undeterred.launch.local import Launch, LocalExecutor
@@ -15,11 +16,15 @@ from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.recipe import Recipe
 from undeterred.store.disk import writing_to
 from undeterred.store.journal import Journal
-from undeterred.store.records import LogLines, Outcome, Packages, Status
+from undeterred.store.liveness import Process
+from undeterred.store.records import LogLines, Outcome, Packages, Provenance, Scalars, Status
 from undeterred.store.rows import TrialRow
 from undeterred.store.store import Store
+from undeterred.tracking.capture import resources
 
 _NOT_PREPARED = "The startup hook, or building the environment for it, did not finish."
+# A shorter attempt is not measured, so that a search of many quick trials pays nothing.
+_UNMEASURED_SECONDS = 9
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class RunningAttempt:
         self._is_prepared = self.has_overstayed = self.forbids_restarts = False
         self._kill_at = math.inf
         self._last_words = exits.LastWords()
+        self._monitor: resources.Monitor | None = None
         self.storage_error: StorageError | None = None
 
         self.row = store.attempts.start(trial.id, threads=recipe.threads)
@@ -58,8 +64,9 @@ class RunningAttempt:
             environments=recipe.environments(self._spec, trial),
             warm=recipe.is_warm,
             on_output=self._take_output,
-            on_started=lambda processes: store.attempts.record_processes(self.row, processes),
+            on_started=self._note_start,
         )
+        self._journal.append(Provenance({"machine": recipe.machine_facts(self._spec)}))
         self.job = executor.start(launch)
 
     def is_prepared(self) -> bool:
@@ -85,6 +92,8 @@ class RunningAttempt:
 
     def judge(self) -> Ending:
         """Call this once its job has ended."""
+        if self._monitor is not None:
+            self._monitor.stop()
         is_prepared = self.is_prepared()
         account = self._store.attempts.account(self.row)
         failure = exits.cause(self.job.exits)
@@ -108,6 +117,22 @@ class RunningAttempt:
         self._journal.close()
         return ending
 
+    def _note_start(self, processes: list[Process]) -> None:
+        self._store.attempts.record_processes(self.row, processes)
+        pids, spec = [process.pid for process in processes], self._spec
+        self._monitor = resources.Monitor(
+            self._keep_resource_use,
+            lambda: resources.Meter(pids, spec.gpu_uuids, spec.home),
+            resources.SECONDS_BETWEEN_REPORTS,
+            first_step=0 if spec.number == 1 else round(time.time() - self.trial.created),
+            delay=_UNMEASURED_SECONDS,
+            first_interval=1,
+        )
+
+    def _keep_resource_use(self, use: Scalars) -> None:
+        if not profiled_flag(self._spec).exists():
+            self._journal.append(use)
+
     def _log(self, text: str) -> None:
         self._keep(None, "stderr", text.splitlines())
 
@@ -123,7 +148,7 @@ class RunningAttempt:
         is_parallel = len(self.slots) > 1
         for tag, group in itertools.groupby(map(untagged, lines), key=lambda line: line[0]):
             rank = own_rank if tag is None else tag
-            texts = [text for _, text in group]
+            texts = [self._recipe.masker.text(text) for _, text in group]
             self._last_words.keep(own_rank, stream, texts)
             self._observer.output(self.trial.id, rank if is_parallel else None, texts)
             try:

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from undeterred.config import ExperimentConfig
-from undeterred.launch.interpreter import Interpreter, installed
+from undeterred.launch.interpreter import Interpreter
 from undeterred.launch.layer import STARTUP_HOOK, Layer
 from undeterred.store import snapshot
 from undeterred.store.home import Home
 from undeterred.store.rows import ExperimentRow
+from undeterred.tracking.capture.facts import installed
 
 _READ_ON = (".sh", ".txt", ".in")  # Files that may name others, or install something.
 _REQUIREMENTS = re.compile(r"(requirements|constraints)[^.]*\.(txt|in)$")

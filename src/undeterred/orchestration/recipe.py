@@ -6,13 +6,15 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from undeterred import gpus
+from undeterred._masking import Masker
 from undeterred.config import ExperimentConfig
 from undeterred.core import _tensorboard
 from undeterred.errors import InvalidExperimentException
 from undeterred.launch import environment
 from undeterred.launch.entrypoint import Entrypoint
-from undeterred.launch.interpreter import installed
 from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.packages import layer_for
@@ -23,6 +25,7 @@ from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
 from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
+from undeterred.tracking.capture import facts
 
 _ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", *_tensorboard.MODULES)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
@@ -80,6 +83,9 @@ class Recipe:
         asked = self.environment.setdefault("OMP_NUM_THREADS", str(threads))
         self.threads = int(asked) if asked.isdecimal() else threads
 
+        self.masker = Masker(self.environment)
+        self._gpu_name = functools.cache(gpus.name)
+
         self.is_warm = (
             (self.runs_a_class or bool(self._entrypoint.python_arguments))
             and sys.platform == "linux"  # Forking is unsafe on macOS.
@@ -115,7 +121,10 @@ class Recipe:
     @functools.cached_property
     def packages(self) -> dict[str, str]:
         """What trials can import. With a layer, ask only once an attempt has prepared it."""
-        return self.layer.packages() if self.layer else installed(map(Path, filter(None, sys.path)))
+        return self.layer.packages() if self.layer else facts.importable()
+
+    def machine_facts(self, spec: AttemptSpec) -> dict[str, Any]:
+        return facts.machine([self._gpu_name(uuid) for uuid in spec.gpu_uuids])
 
     def spec(self, trial: TrialRow, attempt: AttemptRow, slots: Sequence[str]) -> AttemptSpec:
         experiment, checkpoint = self._experiment, attempt.checkpoint_uuid

@@ -1,13 +1,16 @@
 """Turn a config and a code folder into an experiment."""
 
 import secrets
+import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from undeterred import search
-from undeterred.config import ExperimentConfig, LoadedConfig, masked
+from undeterred._masking import Masker
+from undeterred.config import ExperimentConfig, LoadedConfig
+from undeterred.config._secrets import as_stored, secrets_of
 from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration import preflight
 from undeterred.orchestration.machine import Machine
@@ -16,6 +19,7 @@ from undeterred.store import files, locations, snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
+from undeterred.tracking.capture import facts, git
 
 
 def submit(
@@ -52,6 +56,7 @@ def submit(
         config,
         snapshot=saved,
         origin=str(origin),
+        provenance=_provenance(loaded, origin, warn),
         storage=storage,
         slots=slots,
         source_checkpoint=source,
@@ -67,11 +72,11 @@ def submit(
 
 def settings(loaded: LoadedConfig, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The config as it is stored. `defaults` has the name and the seed, should it lack them."""
-    config = masked(loaded.config.resolved())
+    config = as_stored(loaded.config.resolved())
     config["name"] = config["name"] or defaults["name"]
     if config["reproducibility"]["experiment_seed"] is None:
         config["reproducibility"] = dict(defaults["reproducibility"])
-    return {"config": config, "written_config": masked(loaded.written)}
+    return {"config": config, "written_config": as_stored(loaded.written)}
 
 
 def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
@@ -82,6 +87,19 @@ def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     return location
+
+
+def _provenance(loaded: LoadedConfig, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Only now can git be asked, as trials run in copies of the code."""
+    masker = Masker(known=secrets_of(loaded.config.resolved()))
+    known = {"command": facts.command(masker)}
+    try:
+        if description := git.describe(origin, masker):
+            git.take_large_diff(description)  # The snapshot has the code itself.
+            known["git"] = description
+    except (OSError, subprocess.SubprocessError) as error:
+        warn(f"The git commit is not recorded. {error}")
+    return known
 
 
 def _source_checkpoint(store: Store, config: ExperimentConfig) -> str | None:

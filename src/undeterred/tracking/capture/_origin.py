@@ -1,0 +1,65 @@
+"""Record a script's repository, machine and packages, from a thread so that it need not wait."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from undeterred._masking import Masker
+from undeterred.store import records
+from undeterred.store.link import Link
+from undeterred.tracking.capture import facts
+from undeterred.tracking.capture._patching import Guard, logger
+from undeterred.tracking.capture._switches import Switches
+
+if TYPE_CHECKING:
+    from undeterred.tracking._run import Run
+
+_DIFF_ARTIFACT = "git.diff"
+_LONGEST_WAIT_SECONDS = 30
+
+
+@contextlib.contextmanager
+def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Iterator[None]:
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    folder = Path(script).resolve().parent if script else Path.cwd()
+    if chosen.command:
+        with Guard("command"):
+            run._append(records.Provenance({"command": facts.command(masker)}))
+
+    def record() -> None:
+        if chosen.git:
+            with Guard("git"):
+                _record_git(run, link, folder, masker)
+        if chosen.packages:
+            with Guard("packages"):
+                run._append(records.Packages(facts.importable()))
+        if chosen.command:
+            with Guard("command"):
+                from undeterred import gpus
+
+                names = [gpus.name(uuid) for uuid in gpus.visible()]
+                run._append(records.Provenance({"machine": facts.machine(names)}))
+
+    thread = threading.Thread(target=record, name="undeterred-origin", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join(_LONGEST_WAIT_SECONDS)
+        if thread.is_alive():
+            logger.warning("The run closes before its git commit, packages and machine are known.")
+
+
+def _record_git(run: "Run", link: Link, folder: Path, masker: Masker) -> None:
+    from undeterred.tracking.capture import git
+
+    if (description := git.describe(folder, masker)) is None:
+        return
+    if (diff := git.take_large_diff(description)) is not None:
+        with run._guarding(), link.saving_artifact(_DIFF_ARTIFACT, "file", {}) as saved:
+            (saved / _DIFF_ARTIFACT).write_bytes(diff)
+        description["diff_artifact"] = _DIFF_ARTIFACT
+    run._append(records.Provenance({"git": description}))

@@ -1,0 +1,69 @@
+"""Turn on the chosen kinds of capture for a run."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from undeterred._masking import Masker
+from undeterred.store import records
+from undeterred.store.link import Link
+from undeterred.tracking.capture import _arguments, _console, _origin, _tensorboard, _torch_save
+from undeterred.tracking.capture._patching import Guard, Patch
+from undeterred.tracking.capture._switches import Switches
+from undeterred.tracking.capture.resources import Meter, Monitor
+
+if TYPE_CHECKING:
+    from undeterred.tracking._run import Run
+
+# For a managed trial that does not call `init`. Its supervisor records the rest.
+IN_A_TRIAL = Switches(tensorboard=True, torch_save=("*",))
+
+_FIRST_REPORT_SECONDS = 2
+# By attempt and switch. A managed script may open its attempt more than once.
+_running: set[tuple[str, str]] = set()
+
+
+def start(run: "Run", chosen: Switches) -> contextlib.ExitStack:
+    """Closing the result stops everything, flushes, and undoes every patch."""
+    stack = contextlib.ExitStack()
+    if (link := run._link) is None or not any(chosen):
+        return stack
+    masker, managed = Masker(), link.spec.managed
+
+    def begin(switch: str, capture: Callable[[], Patch]) -> None:
+        if (key := (link.spec.uuid, switch)) not in _running:
+            with Guard(switch):
+                stack.enter_context(capture())
+                _running.add(key)
+                stack.callback(_running.discard, key)
+
+    if chosen.console and not managed:
+        begin("console", lambda: _console.watching(run, masker))
+    if wanted := chosen.arguments:
+        begin("arguments", lambda: _arguments.watching(run, wanted, masker, managed=managed))
+    if chosen.tensorboard:
+        begin("tensorboard", lambda: _tensorboard.watching(run, masker, managed=managed))
+    if chosen.torch_save:
+        begin("torch_save", lambda: _torch_save.watching(run, link, chosen.torch_save))
+    if (chosen.git or chosen.packages or chosen.command) and not managed:
+        begin("git, packages and command", lambda: _origin.recording(run, link, chosen, masker))
+    if chosen.resources and not managed:
+        begin("resources", lambda: _monitoring(run, link, chosen.resources))
+    return stack
+
+
+@contextlib.contextmanager
+def _monitoring(run: "Run", link: Link, interval: float) -> Iterator[None]:
+    monitor = Monitor(
+        run._append,
+        lambda: Meter([os.getpid()], None, link.spec.home),
+        interval,
+        first_step=run._next_steps.get(records.SYSTEM, 0),
+        first_interval=_FIRST_REPORT_SECONDS,
+        samples_at_stop=True,
+    )
+    try:
+        yield
+    finally:
+        monitor.stop()

@@ -1,0 +1,95 @@
+"""Record what is written through PyTorch's and tensorboardX's `SummaryWriter`."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+from undeterred._masking import Masker
+from undeterred.store import records
+from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
+
+if TYPE_CHECKING:
+    from undeterred.tracking._run import Run
+
+
+@contextlib.contextmanager
+def watching(run: "Run", masker: Masker, *, managed: bool) -> Iterator[None]:
+    listener = _Listener(run, masker, managed)
+    with (
+        once_imported("torch.utils.tensorboard.writer", listener.guard, listener.patches),
+        once_imported("tensorboardX.writer", listener.guard, listener.patches),
+    ):
+        yield
+
+
+class _Listener:
+    def __init__(self, run: "Run", masker: Masker, managed: bool) -> None:
+        self.guard = Guard("tensorboard")
+        self._run = run
+        self._masker = masker
+        self._managed = managed
+        self._first_folders: dict[str, str] = {}
+        self._threads_in_add_scalars: set[int] = set()
+
+    def patches(self, module: Any) -> list[Patch]:
+        return [
+            patched(module.FileWriter, "add_summary", self.guard.after(self._take_summary)),
+            patched(module.SummaryWriter, "add_scalars", self._around_add_scalars),
+        ]
+
+    def _take_summary(
+        self,
+        _result: None,
+        writer: Any,
+        summary: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        from undeterred.tracking.summaries import records_of
+
+        if threading.get_ident() in self._threads_in_add_scalars or not summary.value:
+            return
+        prefix = self._prefix(summary.value[0].tag, writer.get_logdir())
+        when = time.time() if walltime is None else walltime
+        for record in records_of(summary, int(global_step or 0), when, prefix=prefix):
+            if isinstance(record, records.Hparams):
+                if self._managed:  # Its hyperparameters are the searcher's.
+                    continue
+                record.values = self._masker.value(record.values)
+            elif isinstance(record, records.LogLines):
+                record.lines = self._masker.value(record.lines)
+            self._run._append(record)
+
+    def _around_add_scalars(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Its summaries all bear the main tag, and differ only in the folders that they go to."""
+        self._threads_in_add_scalars.add(threading.get_ident())
+        try:
+            return self.guard.after(self._take_scalars)(call, *args, **kwargs)
+        finally:
+            self._threads_in_add_scalars.discard(threading.get_ident())
+
+    def _take_scalars(
+        self,
+        _result: None,
+        writer: Any,
+        main_tag: str,
+        tag_scalar_dict: Mapping[str, Any],
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        title = self._prefix(main_tag, writer._get_file_writer().get_logdir()) + main_tag
+        values = {
+            f"{title}/{tag}": float(value.item() if hasattr(value, "item") else value)
+            for tag, value in tag_scalar_dict.items()
+        }
+        when = time.time() if walltime is None else walltime
+        self._run._append(records.Scalars(records.TRAINING, int(global_step or 0), when, values))
+
+    def _prefix(self, tag: str, folder: str) -> str:
+        """Keep a tag apart from a managed trial's own metrics, and from another writer's tag."""
+        prefix = "tensorboard/" if self._managed else ""
+        is_first = self._first_folders.setdefault(tag, folder) == folder
+        return prefix if is_first else f"{prefix}{PurePath(folder).name}/"
