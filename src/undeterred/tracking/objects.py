@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undeterred.errors import UndeterredError
+from undeterred._extras import require
 from undeterred.store.artifact_kinds import ArtifactKind
 from undeterred.tracking import foreign, tagged
 
@@ -44,7 +44,8 @@ def _write_tensor(tensor: Any, folder: Path) -> None:
 
 
 def _read_tensor(path: Path) -> Any:
-    torch = _library("torch")
+    require("torch", "Loading a tensor")
+    torch = importlib.import_module("torch")
     return torch.from_numpy(np.load(path, allow_pickle=False)).view(getattr(torch, path.stem))
 
 
@@ -55,7 +56,7 @@ def _write_frame(frame: Any, folder: Path) -> None:
 
 
 def _read_frame(path: Path) -> Any:
-    _library("pandas")
+    require("pandas", "Loading a DataFrame")
     from undeterred.tracking import frames
 
     return frames.read(path)
@@ -78,13 +79,6 @@ def _read_image(path: Path) -> Any:
     from undeterred.tracking import images
 
     return images.from_bytes(path.read_bytes())
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError:
-        raise UndeterredError(f"Loading this artifact needs {name}. Install it.") from None
 
 
 FORMATS: Mapping[ArtifactKind, Format] = {

@@ -6,7 +6,6 @@ import itertools
 import logging
 import os
 import re
-import reprlib
 import shutil
 from pathlib import Path
 
@@ -89,9 +88,11 @@ class Source:
                 for folder in folders:
                     self._require_no_loop(folder)
                 self._add_file(path)
+        if not self._files and self._met_the_store:
+            raise ValueError(f"Only the store's own files match {given!r}.")
         if not self._files:
             raise ValueError(
-                f"No file matches {reprlib.repr(given) if len(given) > 200 else repr(given)}. "
+                f"No file matches {given[:200]!r}{'...' * (len(given) > 200)}. "
                 "A string is a path, a glob or a URL: to store text, pass text.encode()."
             )
 

@@ -30,6 +30,12 @@ def _split_array(array: "np.ndarray[Any, Any]") -> list[Any]:
     return [array.dtype.str, list(array.shape), array.ravel().tolist()]
 
 
+def _split_datetime(moment: datetime.datetime) -> str:
+    if getattr(moment, "nanosecond", 0):  # Pandas' subclasses; that of NaT is NaN.
+        raise TypeError(f"it holds {moment!r}, which a datetime cannot")
+    return moment.isoformat()
+
+
 # The first that fits is used, so a subclass comes before its base.
 TAGS: Mapping[str, Tag] = {
     "$float": Tag(float, json.dumps, float),
@@ -39,7 +45,7 @@ TAGS: Mapping[str, Tag] = {
     "$bytes": Tag(bytes, lambda data: base64.b64encode(data).decode(), base64.b64decode),
     "$path": Tag(Path, str, Path),
     "$decimal": Tag(decimal.Decimal, str, decimal.Decimal),
-    "$datetime": Tag(datetime.datetime, lambda t: t.isoformat(), datetime.datetime.fromisoformat),
+    "$datetime": Tag(datetime.datetime, _split_datetime, datetime.datetime.fromisoformat),
     "$date": Tag(datetime.date, lambda day: day.isoformat(), datetime.date.fromisoformat),
     "$time": Tag(datetime.time, lambda time: time.isoformat(), datetime.time.fromisoformat),
     "$array": Tag(np.ndarray, _split_array, lambda a: np.array(a[2], a[0]).reshape(a[1])),
