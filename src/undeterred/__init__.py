@@ -9,6 +9,7 @@ LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 
 if TYPE_CHECKING:
     from undeterred._importing import import_from_path as import_from_path
+    from undeterred.clearml import Task as Task
     from undeterred.config._accessors import ExperimentConfig as ExperimentConfig
     from undeterred.core import ClusterInfo as ClusterInfo
     from undeterred.core import TrialInfo as TrialInfo
@@ -20,13 +21,19 @@ if TYPE_CHECKING:
     from undeterred.harness import Trial as Trial
     from undeterred.harness import TrialContext as TrialContext
     from undeterred.harness import TrialController as TrialController
+    from undeterred.tracking import Run as Run
+    from undeterred.tracking import init as init
 else:
-    _MODULES = "check client core errors experimental launch pytorch util workload"
+    _MODULES = (
+        "check clearml client core errors experimental launch lightning pytorch util workload"
+    )
     _HARNESS = "Callback CallbackTrialController EnvContext Trial TrialContext TrialController"
     _HOMES = {
         **{name: f"undeterred.{name}" for name in _MODULES.split()},
         **dict.fromkeys(_HARNESS.split(), "undeterred.harness:"),
         **dict.fromkeys(("ClusterInfo", "TrialInfo", "get_cluster_info"), "undeterred.core:"),
+        **dict.fromkeys(("Run", "init"), "undeterred.tracking:"),
+        "Task": "undeterred.clearml:",
         "ExperimentConfig": "undeterred.config._accessors:",
         "InvalidHP": "undeterred.errors:",
         "import_from_path": "undeterred._importing:",

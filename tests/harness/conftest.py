@@ -1,8 +1,8 @@
 import pytest
 
 from undeterred import core, harness
-from undeterred.core._context import begin_script
 from undeterred.harness.noop import NoOpController
+from undeterred.tracking import scripts
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def fit():
                 return callbacks or {}
 
         config = {"searcher": {"metric": "validation_error"}, "records_per_epoch": 40}
-        spec = begin_script(config, {"global_batch_size": 8, **(hparams or {})})
+        spec = scripts.begin(config, {"global_batch_size": 8, **(hparams or {})})
         with core.Context(spec, core.DistributedContext.alone()) as core_context:
             context = harness.TrialContext(core_context, spec.hparams, config)
             harness.Trainer(Trial(context), context)._carry_out(harness.Plan(**plan), start)

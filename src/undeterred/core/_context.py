@@ -1,12 +1,11 @@
 """Open a process's connection to its trial, and close it with the right outcome."""
 
-import atexit
+import contextlib
 import logging
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -14,7 +13,7 @@ import msgspec
 
 from undeterred.core._checkpoint import CheckpointContext
 from undeterred.core._distributed import DistributedContext
-from undeterred.core._info import ClusterInfo, managed_spec
+from undeterred.core._info import ClusterInfo
 from undeterred.core._preempt import PreemptContext, PreemptMode
 from undeterred.core._profiler import ProfilerContext
 from undeterred.core._searcher import SearcherContext
@@ -22,15 +21,12 @@ from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.core._train import TrainContext
 from undeterred.errors import (
     InvalidConfigurationException,
-    InvalidExperimentException,
     StorageError,
 )
-from undeterred.store import locations, records, snapshot
-from undeterred.store.home import Home
-from undeterred.store.link import AttemptSpec, Link
-from undeterred.tracking import Run, exiting
+from undeterred.store import locations, records
+from undeterred.store.link import AttemptSpec, Link, managed_spec
+from undeterred.tracking import Run, exiting, scripts
 from undeterred.tracking.endings import ending
-from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.core")
 
@@ -75,7 +71,8 @@ class Context:
         self.searcher = SearcherContext(link, distributed, self.train)
         self.profiler = ProfilerContext(link, distributed.rank)
         self.experimental = ExperimentalCoreContext(link)
-        atexit.register(self._close_at_exit)
+        self._watching = contextlib.ExitStack()
+        self._watching.enter_context(exiting.watching(spec, self._close))
 
     def alert(
         self, title: str | None = None, description: str | None = None, level: str = "info"
@@ -114,16 +111,14 @@ class Context:
     ) -> None:
         self._close(exc_val)
 
-    def _close_at_exit(self) -> None:
-        self._close(exiting.cause())
-
     def _close(self, error: BaseException | None) -> records.Outcome | None:
         if self._closed or os.getpid() != self._pid:
             return None
         self._closed = True
-        atexit.unregister(self._close_at_exit)
+        self._watching.close()
         ended = ending(error, self.distributed.rank if self.distributed.size > 1 else None)
         try:
+            self.run.flush()
             self.profiler.off()
             self._tensorboard.close()
             # Before the other ranks learn of the exit, so that theirs are the later errors.
@@ -131,7 +126,7 @@ class Context:
                 self._link.append(ended)
             self._link.close()
             if not self._link.spec.managed and self.distributed.rank == 0:
-                _finish_script(self._link.spec, ended)
+                scripts.finish(self._link.spec, ended.outcome, error)
         except StorageError:
             if error is None:
                 raise
@@ -149,7 +144,7 @@ def init(
 ) -> Context:
     """Connect to the trial that this process was started for, or else record a new one."""
     return open_context(
-        begin_script, distributed, checkpoint_storage, preempt_mode, tensorboard_mode
+        scripts.begin, distributed, checkpoint_storage, preempt_mode, tensorboard_mode
     )
 
 
@@ -173,37 +168,3 @@ def open_context(
     if storage:
         spec = msgspec.structs.replace(spec, storage=storage)
     return Context(spec, ranks, preempt_mode, tensorboard_mode)
-
-
-def begin_script(
-    config: Mapping[str, Any] | None = None,
-    hparams: Mapping[str, Any] | None = None,
-    *,
-    code: Path | None = None,
-    **identity: Any,
-) -> AttemptSpec:
-    from undeterred.store import scripts
-    from undeterred.store.store import Store
-
-    store = Store()
-    settings = plain(dict(config or {}), fallback=repr)
-    settings["name"] = settings.get("name") or Path(sys.argv[0]).stem.lstrip("-") or "script"
-    saved = None
-    if code is not None:
-        try:
-            saved = snapshot.save(store.home, snapshot.list_code(code))
-        except InvalidExperimentException as error:
-            logger.warning("Checkpoints will not hold the code. %s", error)
-    hparams = plain(dict(hparams or {}), fallback=repr)
-    spec = scripts.begin(store, settings, hparams, snapshot=saved, **identity)
-    store.database.disconnect()
-    return spec
-
-
-def _finish_script(spec: AttemptSpec, ended: records.Ended) -> None:
-    from undeterred.store import scripts
-    from undeterred.store.store import Store
-
-    store = Store(Home(Path(spec.home)))
-    scripts.finish(store, spec, ended.outcome)
-    store.database.disconnect()

@@ -1,10 +1,9 @@
 """What a process can learn about the trial that it is part of."""
 
 import copy
-import os
 import socket
 
-from undeterred.store.link import SPEC_VARIABLE, AttemptSpec
+from undeterred.store.link import AttemptSpec, managed_spec
 
 
 class TrialInfo:
@@ -42,11 +41,6 @@ class ClusterInfo:
         self.gpu_uuids = list(spec.gpu_uuids)
         self.container_addrs = ["127.0.0.1"]
         self.container_slot_counts = [len(spec.slots)]
-
-
-def managed_spec() -> AttemptSpec | None:
-    path = os.environ.get(SPEC_VARIABLE)
-    return AttemptSpec.load(path) if path else None
 
 
 def get_cluster_info() -> ClusterInfo | None:

@@ -13,9 +13,9 @@ from undeterred import core
 from undeterred.core import DistributedContext as DistributedContext
 from undeterred.core import PreemptMode as PreemptMode
 from undeterred.core import TensorboardMode as TensorboardMode
-from undeterred.core._context import begin_script, open_context
+from undeterred.core._context import open_context
 from undeterred.store.link import AttemptSpec
-from undeterred.tracking import exiting
+from undeterred.tracking import scripts
 
 logger = logging.getLogger("undeterred.core")
 
@@ -70,7 +70,7 @@ def init_context(
         names: dict[str, Any] = {
             key: None if value is None else str(value) for key, value in ids.items()
         }
-        return begin_script({**settings, "hyperparameters": hparams}, hparams, **names)
+        return scripts.begin({**settings, "hyperparameters": hparams}, hparams, **names)
 
     storage = checkpoint_storage or settings.get("checkpoint_storage")
     # Unlike `core.init`, this does not insist on ranks where a trial has several slots.
@@ -85,7 +85,6 @@ def init(**arguments: Any) -> None:
     global _context
     close()
     _context = init_context(**arguments).__enter__()
-    exiting.watch_sys_exit()
 
 
 def close() -> None:

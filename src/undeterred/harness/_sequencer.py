@@ -167,6 +167,7 @@ class Sequencer:
         if self._position.last_ckpt == self._step:
             return
         self._position.last_ckpt = self._step
+        self._core.run.flush()  # A checkpoint must not outrun its curve.
         folder = self._ranks.broadcast(self._saver.begin() if self._is_chief else None)
         with self._saver.abandoning_on_error(folder):
             response = yield from self._ask(_Kind.CHECKPOINT_MODEL, [folder])

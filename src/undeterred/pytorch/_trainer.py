@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from undeterred import core, harness
-from undeterred.core._context import begin_script, open_context
+from undeterred.core._context import open_context
 from undeterred.harness import Batch, Plan, TrainUnit
 from undeterred.harness._plan import configured_length
 from undeterred.pytorch import _rng
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import launched_ranks
+from undeterred.tracking import scripts
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -47,7 +48,7 @@ def init(
             hparams = info.trial.hparams if hparams is None else hparams
             _rng.seed_host(info.trial.trial_seed)
             torch.manual_seed(info.trial.trial_seed)
-        begin = functools.partial(begin_script, exp_conf, hparams, code=Path.cwd())
+        begin = functools.partial(scripts.begin, exp_conf, hparams, code=Path.cwd())
         core_context = stack.enter_context(open_context(begin, distributed))
         frequency = aggregation_frequency if aggregation_frequency > 1 else None
         context = PyTorchTrialContext(core_context, hparams, exp_conf, frequency)

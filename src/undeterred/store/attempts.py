@@ -15,8 +15,14 @@ from undeterred.store.database import Database
 from undeterred.store.home import Home
 from undeterred.store.inbox import Inbox
 from undeterred.store.liveness import Process
-from undeterred.store.records import Outcome
+from undeterred.store.records import SYSTEM, Outcome
 from undeterred.store.rows import AttemptRow, CheckpointState, Request, State, fetch
+
+_STATES_OF_SCRIPTS = {
+    Outcome.COMPLETED: State.COMPLETED,
+    Outcome.INVALID_HP: State.COMPLETED,
+    Outcome.KILLED: State.CANCELED,
+}
 
 
 class Attempts:
@@ -35,6 +41,14 @@ class Attempts:
         chosen = (t.attempts.c.trial_id.in_(trial_ids), t.attempts.c.outcome == outcome)
         with self._database.reading() as connection:
             return _attempts(connection, *chosen, ~t.attempts.c.revoked)
+
+    def last_steps(self, trial_id: int) -> dict[str, int]:
+        """The highest step in each group of results, from which the next attempt counts on."""
+        query = sa.select(t.series.c.group, sa.func.max(t.chunks.c.max_step)).join(t.chunks)
+        query = query.where(t.series.c.trial_id == trial_id, t.series.c.group != SYSTEM)
+        query = query.where(~t.chunks.c.hidden).group_by(t.series.c.group)
+        with self._database.reading() as connection:
+            return dict(connection.execute(query).all())
 
     def start(
         self, trial_id: int, *, threads: int | None = None, script: Process | None = None
@@ -91,6 +105,17 @@ class Attempts:
             if self._close(connection, attempt, outcome, error):
                 _move_trial(connection, attempt.trial_id, trial_state, **changes)
 
+    def end_script(self, attempt_uuid: str, outcome: Outcome, error: str | None = None) -> None:
+        """An error that any of its processes recorded counts over `outcome`."""
+        with self._inbox.after_ingesting(attempt_uuid) as connection:
+            for attempt in _attempts(connection, t.attempts.c.uuid == attempt_uuid):
+                if attempt.outcome and attempt.error:
+                    outcome, error = attempt.outcome, attempt.error
+                if self._close(connection, attempt, outcome, error):
+                    done = {"progress": 1.0} if outcome is Outcome.COMPLETED else {}
+                    state = _STATES_OF_SCRIPTS.get(outcome, State.ERROR)
+                    _move_trial(connection, attempt.trial_id, state, **done)
+
     def release(self, experiment_id: int, state: State, dead_supervisor: Any = None) -> State:
         """End a supervisor's claim. Return the state that the experiment is left in."""
         self._inbox.ingest()
@@ -127,7 +152,7 @@ class Attempts:
             open_attempts = fetch(connection, scripts, AttemptRow)
         for attempt in open_attempts:
             if not any(process.may_be_alive() for process in attempt.processes):
-                self.end(attempt, Outcome.LOST, State.ERROR)
+                self.end_script(attempt.uuid, Outcome.LOST)
         for experiment_id, supervisor in supervisors:
             if not msgspec.convert(supervisor, Process).may_be_alive():
                 self.release(experiment_id, State.PAUSED, supervisor)

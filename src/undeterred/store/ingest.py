@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from undeterred.store import artifacts, hparam_index, media, records, rollback
 from undeterred.store import schema as t
+from undeterred.store.points import PointBuffer, SeriesKey
 from undeterred.store.rows import CheckpointState
 from undeterred.store.series import (
     CHUNK_POINTS,
@@ -17,10 +18,7 @@ from undeterred.store.series import (
     encode_chunk,
     from_column,
     join,
-    make_series,
 )
-
-_Key = tuple[str, str]  # A series' group and name.
 
 
 def find_attempt(connection: sa.Connection, uuid: str) -> "sa.Row[Any] | None":
@@ -34,34 +32,12 @@ def apply(
     connection: sa.Connection, attempt: "sa.Row[Any]", batch: Iterable[records.Record]
 ) -> None:
     ingestion = _Ingestion(connection, attempt)
-    for record in batch:
-        ingestion.take(record)
+    for place, record in enumerate(batch):
+        if type(record) is records.Points:  # Most records are, and `match` is slow.
+            ingestion.points.add_call(place, record)
+        else:
+            ingestion.take(place, record)
     ingestion.finish()
-
-
-class _Points:
-    """One series' new points, which arrive singly or as columns."""
-
-    def __init__(self) -> None:
-        self.free_steps = False
-        self._parts: list[Series] = []
-        self._loose: list[tuple[int, float, float]] = []
-
-    def add(self, step: int, value: float, time: float) -> None:
-        self._loose.append((step, value, time))
-
-    def extend(self, series: Series) -> None:
-        self._pack_loose()
-        self._parts.append(series)
-
-    def parts(self) -> list[Series]:
-        self._pack_loose()
-        return self._parts
-
-    def _pack_loose(self) -> None:
-        if self._loose:
-            self._parts.append(make_series(*zip(*self._loose, strict=True)))
-            self._loose = []
 
 
 class _Ingestion:
@@ -74,21 +50,21 @@ class _Ingestion:
         self._db = connection
         self._attempt = attempt
         self._owner = {"attempt_id": attempt.id, "hidden": attempt.revoked}
-        self._points: defaultdict[_Key, _Points] = defaultdict(_Points)
+        self.points = PointBuffer()
         self._reports: dict[tuple[str, int], dict[str, Any]] = {}
         self._logs: list[dict[str, Any]] = []
         self._media: list[records.Media] = []
         self._trial_changes: dict[str, Any] = {}
 
-    def take(self, record: records.Record) -> None:
+    def take(self, place: int, record: records.Record) -> None:
         match record:
             case records.Scalars():
                 for name, value in record.values.items():
-                    points = self._points[record.group, name]
-                    points.free_steps = True
-                    points.add(record.step, value, record.time)
+                    key = record.group, name
+                    self.points.free_steps.add(key)
+                    self.points.add_point(place, key, record.step, value, record.time)
             case records.Report():
-                self._take_report(record)
+                self._take_report(place, record)
             case records.LogLines():
                 line = {
                     "trial_id": self._attempt.trial_id,
@@ -126,7 +102,7 @@ class _Ingestion:
                 artifacts.write(self._db, self._attempt, record)
             case records.Hparams() if not self._attempt.revoked:
                 kept = self._trial_value("hparams")
-                self._trial_changes["hparams"] = _overlaid(kept, record.values)
+                self._trial_changes["hparams"] = records.overlaid(kept, record.values)
             case records.Labels() if not self._attempt.revoked:
                 self._add_labels(record)
             case records.Ended():
@@ -135,8 +111,8 @@ class _Ingestion:
     def finish(self) -> None:
         if self._reports:
             self._write_reports()
-        if self._points:
-            self._write_points()
+        if columns := self.points.columns():
+            self._write_points(columns)
         if self._logs:
             self._db.execute(t.logs.insert(), self._logs)
         if self._media:
@@ -163,12 +139,12 @@ class _Ingestion:
         labels = list(dict.fromkeys(known + record.labels))
         self._db.execute(t.experiments.update().where(own).values(labels=labels))
 
-    def _take_report(self, report: records.Report) -> None:
+    def _take_report(self, place: int, report: records.Report) -> None:
         for name, column in report.columns.items():
-            self._points[report.group, name].extend(from_column(column))
+            self.points.add_column(place, (report.group, name), from_column(column))
         for name, value in report.metrics.items():
             if isinstance(value, int | float) and name not in report.columns:
-                self._points[report.group, name].add(report.step, value, report.time)
+                self.points.add_point(place, (report.group, name), report.step, value, report.time)
         row = {
             "group": report.group,
             "step": report.step,
@@ -217,8 +193,8 @@ class _Ingestion:
             return None
         return value if self._attempt.smaller_is_better else -value
 
-    def _write_points(self) -> None:
-        ids = self._series_ids()
+    def _write_points(self, columns: dict[SeriesKey, Series]) -> None:
+        ids = self._series_ids(columns)
         unfilled = sa.select(t.chunks.c.series_id, t.chunks.c.id).where(
             t.chunks.c.attempt_id == self._attempt.id,
             t.chunks.c.hidden == self._attempt.revoked,
@@ -227,12 +203,10 @@ class _Ingestion:
         tails = {row.series_id: row.id for row in self._db.execute(unfilled)}
         read_tail = sa.select(t.chunks.c.data).where(t.chunks.c.id == sa.bindparam("tail"))
         grown, new = [], []
-        for key, points in self._points.items():
-            tail, parts = tails.get(ids[key]), points.parts()
-            if tail is not None:
+        for key, series in columns.items():
+            if (tail := tails.get(ids[key])) is not None:
                 data = self._db.execute(read_tail, {"tail": tail}).scalar_one()
-                parts = [decode_chunk(data), *parts]
-            series = join(parts)
+                series = join([decode_chunk(data), series])
             starts = range(0, len(series), CHUNK_POINTS)
             chunks = [encode_chunk(series[start : start + CHUNK_POINTS]) for start in starts]
             if tail is not None:
@@ -243,14 +217,15 @@ class _Ingestion:
         if new:
             self._db.execute(t.chunks.insert(), new)
 
-    def _series_ids(self) -> dict[_Key, int]:
+    def _series_ids(self, keys: Iterable[SeriesKey]) -> dict[SeriesKey, int]:
         trial_id = self._attempt.trial_id
         query = t.series.select().where(t.series.c.trial_id == trial_id)
         ids = {(row.group, row.name): row.id for row in self._db.execute(query)}
+        free = self.points.free_steps
         missing = [
-            {"trial_id": trial_id, "group": group, "name": name, "free_steps": points.free_steps}
-            for (group, name), points in self._points.items()
-            if (group, name) not in ids
+            {"trial_id": trial_id, "group": key[0], "name": key[1], "free_steps": key in free}
+            for key in keys
+            if key not in ids
         ]
         if missing:
             added = self._db.execute(t.series.insert().returning(t.series), missing)
@@ -293,12 +268,6 @@ class _Ingestion:
         self._db.execute(
             attempt.values(outcome=record.outcome, outcome_time=record.time, error=record.error)
         )
-
-
-def _overlaid(earlier: Any, later: Any) -> Any:
-    if not (isinstance(earlier, dict) and isinstance(later, dict)):
-        return later
-    return earlier | {key: _overlaid(earlier.get(key), value) for key, value in later.items()}
 
 
 def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import struct
 import threading
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,9 +39,12 @@ class Journal:
     Threads may share it. A forked child that appends starts a stream of its own.
     """
 
-    def __init__(self, folder: Path, attempt: str) -> None:
+    def __init__(
+        self, folder: Path, attempt: str, on_full_file: Callable[[], None] | None = None
+    ) -> None:
         self._folder = folder
         self._attempt = attempt
+        self._on_full_file = on_full_file
         self._start_stream()
 
     def append(self, record: Record) -> None:
@@ -49,30 +52,53 @@ class Journal:
         if os.getpid() != self._pid:
             self._start_stream()
         with self._lock:
-            if self._position - self._file_start > ROTATE_BYTES:
-                self._close_file()
-            if self._fd is None:
-                self._open_file()
-            self._write(payload)
+            if self._is_mid_write:
+                # A signal handler or a finalizer has cut in, and needs a stream of its own.
+                self._aside = self._aside or Journal(self._folder, self._attempt)
+                self._aside.append(record)
+                return
+            try:
+                self._is_mid_write = True
+                if self._position - self._file_start > ROTATE_BYTES:
+                    self._close_file()
+                    if self._on_full_file:
+                        self._on_full_file()
+                if self._fd is None:
+                    self._open_file()
+                self._write(payload)
+            finally:
+                self._is_mid_write = False
 
     def sync(self) -> None:
         """Make everything appended so far survive a power cut."""
         with self._lock, writing_to(self._folder):
+            if self._aside:
+                self._aside.sync()
             if self._fd is not None:
                 os.fsync(self._fd)
                 sync_path(self._folder)
 
     def close(self) -> None:
-        if os.getpid() == self._pid:
-            with self._lock:
-                self._close_file()
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._aside:
+                self._aside.close()
+            if not self._is_mid_write:
+                try:
+                    self._is_mid_write = True
+                    self._close_file()
+                finally:
+                    self._is_mid_write = False
 
     def _start_stream(self) -> None:
-        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._writer = uuid.uuid4().hex
         self._fd: int | None = None
         self._position = self._file_start = 0
+        self._is_mid_write = False
+        self._aside: Journal | None = None
+        self._pid = os.getpid()
 
     def _open_file(self) -> None:
         path = self._folder / f"{self._attempt}.{self._writer}.{self._position:016d}.journal"

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import os
 import shutil
 import socket
+import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from undeterred.errors import CheckpointNotFound
+from undeterred.errors import CheckpointNotFound, StorageError
 from undeterred.store import files, locations, records, snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
@@ -23,6 +25,12 @@ if TYPE_CHECKING:
     from undeterred.store.store import Store
 
 SPEC_VARIABLE = "UNDETERRED_ATTEMPT"
+
+_stores: dict[Home, "Store"] = {}
+_in_use = threading.RLock()
+os.register_at_fork(
+    before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
+)
 
 
 class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,6 +97,26 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.msgpack.decode(Path(path).read_bytes(), type=cls)
 
 
+def managed_spec() -> AttemptSpec | None:
+    """The attempt that a supervisor started this process for."""
+    path = os.environ.get(SPEC_VARIABLE)
+    return AttemptSpec.load(path) if path else None
+
+
+@contextlib.contextmanager
+def briefly_open(home: Home) -> Iterator["Store"]:
+    """The store, for a process that may fork: an SQLite connection must not cross a fork."""
+    from undeterred.store.store import Store
+
+    with _in_use:
+        if home not in _stores or not home.catalog.exists():
+            _stores[home] = Store(home)
+        try:
+            yield _stores[home]
+        finally:
+            _stores[home].database.disconnect()
+
+
 def _overlaid(resolved: Any, written: Any) -> Any:
     if not (isinstance(resolved, dict) and isinstance(written, dict)):
         return resolved if written is None else written
@@ -101,9 +129,10 @@ class Link:
     def __init__(self, spec: AttemptSpec) -> None:
         self.spec = spec
         self._home = Home(Path(spec.home))
-        self._journal = Journal(self._home.journals, spec.uuid)
+        # A supervisor ingests for its trials. A script may have nobody else to do it.
+        on_full_file = None if spec.managed else self._ingest_in_background
+        self._journal = Journal(self._home.journals, spec.uuid, on_full_file)
         self._preemption_flag = spec.preemption_flag
-        self._store: Store | None = None
         self._uncommitted: set[Path] = set()
         self.awaits_verdict = False
         self.append = self._journal.append
@@ -218,6 +247,10 @@ class Link:
         with self._catching_up() as store:
             return store.results.splits(trial_id, only_automatic=True)
 
+    def last_steps(self) -> dict[str, int]:
+        with self._catching_up() as store:
+            return store.attempts.last_steps(self.spec.trial_id)
+
     def metadata(self) -> dict[str, Any]:
         with self._catching_up() as store:
             return store.catalog.trial(self.spec.trial_id).metadata
@@ -231,15 +264,17 @@ class Link:
                 return supervisor.recv(64, socket.MSG_WAITALL)
         return None
 
+    def _ingest_in_background(self) -> None:
+        def ingest() -> None:
+            # What is not ingested now stays in the journal, so there is nothing to report.
+            with contextlib.suppress(StorageError), self._catching_up():
+                pass
+
+        with contextlib.suppress(RuntimeError):  # No thread starts once Python is shutting down.
+            threading.Thread(target=ingest, name="undeterred-ingest", daemon=True).start()
+
     @contextlib.contextmanager
     def _catching_up(self) -> Iterator["Store"]:
-        if self._store is None:
-            from undeterred.store.store import Store
-
-            self._store = Store(self._home)
-        try:
-            self._store.inbox.ingest()
-            yield self._store
-        finally:
-            # Loader workers are forked, and an SQLite connection must not cross a fork.
-            self._store.database.disconnect()
+        with briefly_open(self._home) as store:
+            store.inbox.ingest()
+            yield store

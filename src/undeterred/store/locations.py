@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred.errors import InvalidExperimentException
+from undeterred.errors import InvalidExperimentException, UndeterredError
 
 IN_THE_STORE = "checkpoints"
 
@@ -21,13 +21,28 @@ def for_checkpoints(setting: str | os.PathLike[str] | Mapping[str, Any]) -> str:
         if kind == "directory":
             return _absolute(Path(setting["container_path"]))
     else:
-        kind, separator, path = os.fspath(setting).rpartition("://")
-        if not separator or kind == "file":
-            return _absolute(Path(path))
+        kind, path = _split(setting)
+        if kind == "file":
+            return _absolute(path)
     raise InvalidExperimentException(
         f"checkpoint_storage of type {kind} is not supported: checkpoints go to folders only. "
         "Use type shared_fs or directory, or leave it out to keep them in the store."
     )
+
+
+def for_artifacts(output_uri: str | os.PathLike[str]) -> str:
+    kind, path = _split(output_uri)
+    if kind != "file":
+        raise UndeterredError(
+            f"An output_uri that begins {kind}:// is not supported: artifacts go to folders only. "
+            "Give a folder, or leave it out to keep them in the store."
+        )
+    return _absolute(path)
+
+
+def _split(place: str | os.PathLike[str]) -> tuple[str, Path]:
+    kind, separator, path = os.fspath(place).partition("://")
+    return (kind, Path(path)) if separator else ("file", Path(place))
 
 
 def _absolute(path: Path) -> str:

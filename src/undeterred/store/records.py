@@ -231,6 +231,12 @@ class Hparams(_Record, tag=19):
     values: dict[str, Any]
 
 
+def overlaid(earlier: Any, later: Any) -> Any:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {key: overlaid(earlier.get(key), value) for key, value in later.items()}
+
+
 class Labels(_Record, tag=20):
     """Adds labels to the trial's experiment."""
 

@@ -6,19 +6,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from undeterred.store import catalog
+from undeterred.errors import NotFoundException, UndeterredError
+from undeterred.store import catalog, workspaces
 from undeterred.store import schema as t
 from undeterred.store.link import AttemptSpec
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
-from undeterred.store.rows import State
+from undeterred.store.rows import State, has_id
 from undeterred.store.store import Store
-
-_STATES = {
-    Outcome.COMPLETED: State.COMPLETED,
-    Outcome.INVALID_HP: State.COMPLETED,
-    Outcome.KILLED: State.CANCELED,
-}
 
 
 def begin(
@@ -30,27 +25,29 @@ def begin(
     seed: int | None = None,
     external_experiment_id: str | None = None,
     external_trial_id: str | None = None,
+    resume: int | str | bool = False,
 ) -> AttemptSpec:
-    """Open an attempt for this process. An external id names what to join or continue."""
-    store.refresh()
+    """Open an attempt for this process.
+
+    An external id names what to join or continue, as does `resume`: see `undeterred.init`.
+    """
+    if resume is not False or external_trial_id is not None:
+        store.refresh()
     with store.database.writing() as connection:
-        experiment_id = _find(connection, t.experiments, external_experiment_id)
-        if experiment_id is None:
-            experiment_id = catalog.add_experiment(
-                connection,
-                config,
-                managed=False,
-                snapshot=snapshot,
-                external_id=external_experiment_id,
-            )
-        siblings = t.trials.c.experiment_id == experiment_id
-        trial_id = _find(connection, t.trials, external_trial_id, siblings)
-        if trial_id is None:
-            number = connection.execute(sa.select(sa.func.count()).where(siblings)).scalar_one()
-            seed = secrets.randbits(31) if seed is None else seed
-            trial_id = catalog.add_trial(
-                connection, experiment_id, number, hparams, seed, external_id=external_trial_id
-            )
+        if (trial_id := _to_continue(connection, config, resume)) is None:
+            experiment_id = _find(connection, t.experiments, external_experiment_id)
+            if experiment_id is None:
+                experiment_id = catalog.add_experiment(
+                    connection,
+                    config,
+                    managed=False,
+                    snapshot=snapshot,
+                    external_id=external_experiment_id,
+                )
+            trial_id = _trial_in(connection, experiment_id, external_trial_id, hparams, seed)
+        found = sa.select(t.trials.c.seed, t.experiments.c.id, t.experiments.c.config)
+        found = found.join_from(t.trials, t.experiments).where(t.trials.c.id == trial_id)
+        trial_seed, experiment_id, stored_config = connection.execute(found).one()
     attempt = store.attempts.start(trial_id, script=Process.current())
     return AttemptSpec(
         home=str(store.home.root),
@@ -59,9 +56,9 @@ def begin(
         uuid=attempt.uuid,
         number=attempt.number,
         managed=False,
-        seed=store.catalog.trial(trial_id).seed,
+        seed=trial_seed,
         hparams=dict(hparams),
-        config=dict(config),
+        config=dict(config) if resume is False else stored_config,
         snapshot=snapshot,
         latest_checkpoint=attempt.checkpoint_uuid,
         steps_completed=attempt.resumed_step or 0,
@@ -69,11 +66,56 @@ def begin(
 
 
 def finish(store: Store, spec: AttemptSpec, outcome: Outcome) -> None:
-    """The first error that any rank recorded counts over the chief's `outcome`."""
-    attempt = store.attempts.account(store.attempts.of_trial(spec.trial_id)[spec.number - 1])
-    if attempt.outcome and attempt.error:
-        outcome = attempt.outcome
-    store.attempts.end(attempt, outcome, _STATES.get(outcome, State.ERROR), error=attempt.error)
+    store.attempts.end_script(spec.uuid, outcome)
+
+
+def _to_continue(
+    connection: sa.Connection, config: Mapping[str, Any], resume: int | str | bool
+) -> int | None:
+    if resume is False:
+        return None
+    query = sa.select(t.trials.c.id, t.trials.c.state, t.experiments.c.managed)
+    query = query.select_from(t.trials.join(t.experiments).join(t.projects).join(t.workspaces))
+    if isinstance(resume, str | bool):
+        name = config["name"] if resume is True else resume
+        query = query.where(t.experiments.c.name == name, ~t.experiments.c.managed)
+        for key, table in (("project", t.projects), ("workspace", t.workspaces)):
+            if resume is True or key in config:
+                query = query.where(table.c.name == (config.get(key) or workspaces.DEFAULT_NAME))
+        project = f" in project {config['project']!r}" if "project" in config else ""
+        missing = f"There is no run named {name!r}{project} to continue."
+    else:
+        query = query.where(has_id(t.trials.c.id, resume))
+        missing = f"There is no trial {resume} to continue."
+    trial = connection.execute(query.order_by(t.trials.c.id.desc()).limit(1)).first()
+    if trial is None:
+        if resume is True:
+            return None
+        raise NotFoundException(missing)
+    if trial.managed:
+        raise UndeterredError(
+            f"Trial {trial.id} was not recorded by a script, so no script can continue it."
+        )
+    if trial.state == State.RUNNING:
+        raise UndeterredError(f"Trial {trial.id} is still running, so it cannot be continued yet.")
+    return int(trial.id)
+
+
+def _trial_in(
+    connection: sa.Connection,
+    experiment_id: int,
+    external_id: str | None,
+    hparams: Mapping[str, Any],
+    seed: int | None,
+) -> int:
+    siblings = t.trials.c.experiment_id == experiment_id
+    if (trial_id := _find(connection, t.trials, external_id, siblings)) is not None:
+        return trial_id
+    number = connection.execute(sa.select(sa.func.count()).where(siblings)).scalar_one()
+    seed = secrets.randbits(31) if seed is None else seed
+    return catalog.add_trial(
+        connection, experiment_id, number, hparams, seed, external_id=external_id
+    )
 
 
 def _find(

@@ -1,5 +1,6 @@
-"""The handle through which user code records values of its own."""
+"""Track any script: `init`, and the handle through which code records values of its own."""
 
+from undeterred.tracking._init import init
 from undeterred.tracking._run import Run
 
-__all__ = ["Run"]
+__all__ = ["Run", "init"]

@@ -1,40 +1,104 @@
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import struct
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import TracebackType
 from typing import Any
 
+import msgspec
+
+from undeterred.errors import StorageError
 from undeterred.store import records
-from undeterred.store.link import Link
-from undeterred.tracking.values import checked_group, checked_step, plain
+from undeterred.store.link import AttemptSpec, Link
+from undeterred.tracking import _hparams, _ranks
+from undeterred.tracking._device_queue import DeviceQueue, is_on_a_device
+from undeterred.tracking.values import checked_group, checked_step, one_number, plain, texts
+
+logger = logging.getLogger("undeterred")
+
+_READY_TO_PACK = frozenset((float, int, bool))
+_Encoded = tuple[records.MediaKind, bytes]
 
 
 class Run:
     """Records values for one trial. Each survives `kill -9` once its call has returned.
 
-    Only rank 0 is given a link to write through, so every rank may make the same calls. `id` is
-    the trial's, as `client.get_trial` takes it.
+    Threads may share it, and a forked or unpickled copy writes to the same trial. Only rank 0
+    writes, so every rank may make the same calls. `id` is the trial's, as `client.get_trial`
+    takes it.
     """
 
     def __init__(self, trial_id: int, link: Link | None) -> None:
         self.id = trial_id
-        self._link = link
-        self._next_steps: dict[str, int] = {}
+        self.name: str | None = link.spec.config.get("name") if link else None
+        self.project: str | None = link.spec.config.get("project") if link else None
+        self.closed = False
+        self._own_link = link
+        self._home_pid: int | None = os.getpid()
+        self._device_queue = DeviceQueue(self._append)
+        self._steps: dict[str, Iterator[int]] = {}
+        self._latest_step = 0
+        self._media_steps: dict[tuple[str, str], int] = {}
         # Set where a training loop knows the current step.
         self._clock: Callable[[], int] | None = None
+        # Set by `init`. A supervised trial would rather pause than go on with a full disk.
+        self._outlives_failures = False
+        self._has_warned = False
+        self._end: Callable[[BaseException | None], None] | None = None
+
+    def __repr__(self) -> str:
+        return f"Run(id={self.id}, name={self.name!r})"
 
     def log(
         self, values: Mapping[str, Any], step: int | None = None, group: str = records.TRAINING
     ) -> None:
-        """Add a point to each named series.
+        """Add a point to each named series. Charts group names of the form `title/series`.
 
         The default step is the number of batches completed in a class-based trial, and
-        otherwise one more than the group's last.
+        otherwise one more than the group's last. A value on a GPU is not waited for, and counts
+        as logged once it has been fetched, within about a second.
         """
-        if step is None:
-            step = self._clock() if self._clock else self._next_steps.get(group, 0)
-        numbers = {str(name): _number(name, value) for name, value in values.items()}
-        point = records.Scalars(checked_group(group), checked_step(step), time.time(), numbers)
-        self._append(point)
-        self._next_steps[group] = point.step + 1
+        names, pack = _layout(group, *values)
+        later = None
+        if not _READY_TO_PACK.issuperset(map(type, values.values())):
+            later = {name: value for name, value in values.items() if is_on_a_device(value)}
+            values = {n: one_number(n, value) for n, value in values.items() if n not in later}
+            names, pack = _layout(group, *values)
+        packed = pack(*values.values())
+        if step is not None:
+            step = checked_step(step)
+            self._steps[group] = itertools.count(step + 1)
+        elif self._clock:
+            step = self._clock()
+        else:
+            step = next(self._steps.setdefault(group, itertools.count()))
+        self._latest_step = step
+        if later and self._link:
+            self._device_queue.add(group, step, later)
+        if packed:
+            self._append(records.Points(group, step, time.time(), names, packed))
+
+    def log_hparams(self, hparams: Any, section: str | None = None) -> None:
+        """Add to the hyperparameters, from a dict, a `Namespace`, a dataclass or an object.
+
+        Those of a managed trial are its searcher's to choose, so there they go to the metadata.
+        """
+        values = _hparams.as_dict(hparams)
+        values = {str(section): values} if section else values
+        if (link := self._link) and link.spec.managed:
+            with self._guarding():
+                known = link.metadata().get("hparams")
+                self.set_metadata({"hparams": records.overlaid(known, values)})
+        else:
+            self._append(records.Hparams(values))
+
+    def add_tags(self, tags: str | Iterable[str]) -> None:
+        """Tags are the labels of the trial's experiment."""
+        self._append(records.Labels(texts("tags", tags)))
 
     def log_split(self, name: str, ids: Iterable[int | str]) -> None:
         """Record which samples a part of the data holds, in place of any earlier record."""
@@ -45,21 +109,167 @@ class Run:
 
     def log_text(self, text: str) -> None:
         """Add lines to the trial's log."""
-        self._append(records.LogLines(time.time(), 0, "stdout", str(text).splitlines()))
+        self._append(records.LogLines(time.time(), 0, "stdout", plain(str(text)).splitlines()))
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Set these keys of the trial's metadata, and keep the others."""
         self._append(records.Metadata(plain(dict(metadata)), replace=False))
 
+    def log_image(
+        self,
+        title: str,
+        series: str,
+        image: Any,
+        step: int | None = None,
+        layout: str | None = None,
+    ) -> None:
+        """From a path, a PIL image, an array or a tensor; `layout` is "CHW" or "HWC".
+
+        Here and for the other media, the default step is that of the latest `log`, or one more
+        than this series' last if that is higher.
+        """
+        self._log_media(lambda: _media().image(image, layout=layout), title, series, step)
+
+    def log_histogram(
+        self, title: str, series: str, values: Any, step: int | None = None, bins: int = 64
+    ) -> None:
+        self._log_media(lambda: _media().histogram(values, bins), title, series, step)
+
+    def log_table(self, title: str, series: str, table: Any, step: int | None = None) -> None:
+        """From a DataFrame, a list of dicts, a dict of columns, or rows with a header first."""
+        self._log_media(lambda: _media().table(table), title, series, step)
+
+    def log_confusion_matrix(
+        self,
+        title: str,
+        series: str,
+        matrix: Any,
+        step: int | None = None,
+        labels: Iterable[Any] | None = None,
+    ) -> None:
+        """Rows are the true classes and columns the predicted ones, as in scikit-learn."""
+        self._log_media(lambda: _media().confusion_matrix(matrix, labels), title, series, step)
+
+    def log_figure(self, title: str, series: str, figure: Any, step: int | None = None) -> None:
+        """A plotly figure stays interactive, and a matplotlib one becomes an image."""
+        self._log_media(lambda: _media().figure(figure), title, series, step)
+
+    def log_artifact(
+        self,
+        name: str,
+        artifact: Any,
+        metadata: Mapping[str, Any] | None = None,
+        delete_after_upload: bool = False,
+    ) -> None:
+        """Store a file, folder, glob, dict, DataFrame, array or image, under a name of its own."""
+        from undeterred.tracking import artifacts
+
+        if link := self._link:
+            with self._guarding():
+                artifacts.save(link, name, artifact, metadata, delete_after_upload)
+
+    @property
+    def last_step(self) -> int | None:
+        """The highest step of any series, from this process or another. It asks the store."""
+        self.flush()
+        if self._own_link:
+            with self._guarding():
+                return max(self._own_link.last_steps().values(), default=None)
+        return self._latest_step if self._steps else None
+
+    def flush(self) -> None:
+        """Wait for the values that are still on a GPU. All others are written already."""
+        self._device_queue.fetch()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End a run that `init` began in this process. What is logged afterwards is still kept."""
+        self.flush()
+        if self._end and not self.closed and os.getpid() == self._home_pid:
+            self.closed = True
+            with self._guarding():
+                self._end(error)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        spec = self._own_link.spec if self._own_link else None
+        kept = ("name", "project", "_latest_step", "_media_steps", "_outlives_failures")
+        next_steps = {group: self._peek(group) for group in list(self._steps)}
+        return _copy, (self.id, spec, next_steps), {name: getattr(self, name) for name in kept}
+
+    def _peek(self, group: str) -> int:
+        step = next(self._steps[group])
+        self._steps[group] = itertools.count(step)
+        return step
+
+    def _carry_on_from(self, next_steps: Mapping[str, int]) -> None:
+        self._steps = {group: itertools.count(step) for group, step in next_steps.items()}
+        self._latest_step = max(next_steps.values(), default=1) - 1
+
+    @property
+    def _link(self) -> Link | None:
+        # A copy is asked each time, as it may be made before its process knows its rank.
+        return self._own_link if os.getpid() == self._home_pid or _ranks.is_chief() else None
+
+    def _log_media(
+        self, encode: Callable[[], _Encoded], title: str, series: str, step: int | None
+    ) -> None:
+        key = plain(str(title)), plain(str(series))
+        if step is None and self._clock:
+            step = self._clock()
+        elif step is None:
+            step = max(self._latest_step, self._media_steps.get(key, -1) + 1)
+        step = checked_step(step)
+        if self._link:
+            kind, data = encode()
+            self._append(records.Media(kind, *key, step, time.time(), data))
+        self._media_steps[key] = step
+
     def _append(self, record: records.Record) -> None:
-        if self._link is not None:
-            self._link.append(record)
+        if link := self._link:
+            try:
+                link.append(record)
+            except StorageError:  # `log` is too hot a path to enter the guard beforehand.
+                with self._guarding():
+                    raise
+
+    @contextlib.contextmanager
+    def _guarding(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            if not self._outlives_failures:
+                raise
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("Training goes on, but some of it is not being tracked. %s", error)
 
 
-def _number(name: str, value: Any) -> float:
-    try:
-        if not isinstance(value, str | bytes):
-            return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise TypeError(f"{name!r} must be one number, not {value!r}.")
+@functools.lru_cache(maxsize=1024, typed=True)
+def _layout(group: str, *names: Any) -> tuple[bytes, Callable[..., bytes]]:
+    """A loop logs the same names every time, so they are checked and encoded once."""
+    checked_group(group)
+    encoded = msgspec.msgpack.encode([plain(str(name)) for name in names])
+    return encoded, struct.Struct(f"<{len(names)}d").pack
+
+
+def _media() -> Any:
+    from undeterred.tracking import media  # It brings NumPy and Pillow.
+
+    return media
+
+
+def _copy(trial_id: int, spec: AttemptSpec | None, next_steps: Mapping[str, int]) -> Run:
+    run = Run(trial_id, Link(spec) if spec else None)
+    run._home_pid = None
+    run._carry_on_from(next_steps)
+    return run

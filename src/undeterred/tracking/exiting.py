@@ -1,40 +1,155 @@
-"""Find out, from an `atexit` handler, what is ending the process."""
+"""Find out what is ending a script that left its run open."""
 
+import atexit
+import contextlib
+import ctypes
 import dis
+import os
+import shlex
+import signal
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-# The main thread's latest call of `sys.exit`, and the outermost frame that it had to unwind.
-_last_exit: tuple[SystemExit, FrameType] | None = None
+from undeterred.errors import StorageError
+from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.records import Ended, Outcome
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_libc = ctypes.CDLL(None)
+# Python tells exit handlers nothing of a `SystemExit`. glibc tells its own the exit status;
+# elsewhere the exception has to be seen being made.
+_LIBC_GIVES_STATUS = hasattr(_libc, "on_exit")
+
+_open_scripts: dict[str, AttemptSpec] = {}
+_last_exit: SystemExit | None = None
 _real_exit = sys.exit
 
 
-def watch_sys_exit() -> None:
-    """Python tells exit handlers nothing of a `SystemExit`, so it has to be seen being made."""
-    global _real_exit
-    if sys.exit is not _noting_exit:
-        _real_exit, sys.exit = sys.exit, _noting_exit
+class UnknownExit(SystemExit):
+    """A `SystemExit` whose status is not known yet: see `finish_by_exit_status`."""
 
 
-def cause() -> BaseException | None:
-    if hasattr(sys, "ps1"):  # A prompt carries on after an error, yet keeps it.
+@contextlib.contextmanager
+def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object]) -> Iterator[None]:
+    """If the process exits meanwhile, call `close` with the cause. Note a signal that kills it."""
+    main_thread = sys._current_frames()[threading.main_thread().ident or 0]
+    frames = [frame for frame, _ in traceback.walk_stack(main_thread)]
+    worker = next(filter(_is_multiprocessing_worker, frames), None)
+    outermost = frames[-1]
+    del frames, main_thread  # They would keep the locals of every caller alive.
+
+    def at_exit() -> None:
+        close(_worker_cause(worker) if worker else _cause(outermost))
+
+    with contextlib.ExitStack() as undoing:
+        if worker:  # A forked one leaves by `os._exit`, past `atexit`.
+            from multiprocessing.util import Finalize
+
+            undoing.callback(Finalize(None, at_exit, exitpriority=0).cancel)
+        else:
+            atexit.register(at_exit)
+            undoing.callback(atexit.unregister, at_exit)
+        if not spec.managed:
+            _open_scripts[spec.uuid] = spec
+            _install_hooks()
+            undoing.callback(_forget, spec)
+        yield
+
+
+def was_printed(error: BaseException | None) -> bool:
+    """Whether Python has shown the error already, or will show no traceback for it."""
+    return isinstance(error, SystemExit) or error is getattr(sys, "last_value", None)
+
+
+def finish_by_exit_status(spec: AttemptSpec) -> None:
+    """Leave the last word to a small process, which this one waits for as it exits.
+
+    No Python runs by the time that the status is known. But `on_exit` calls a function with the
+    status and a pointer, which is just what `fputc` takes.
+    """
+    package_parent = str(Path(__file__).parents[2])
+    program = f"import sys; sys.path[0] = {package_parent!r}; "
+    program += "from undeterred.tracking._last_word import main; main(*sys.argv[1:])"
+    command = [sys.executable, "-c", program, spec.home, spec.uuid]
+    _libc.popen.restype = ctypes.c_void_p
+    pipe = ctypes.c_void_p(_libc.popen(os.fsencode(shlex.join(command)), b"we"))
+    if pipe:
+        _libc["__cxa_atexit"](_libc.pclose, pipe, None)  # Handlers run last first.
+        _libc.on_exit(_libc.fputc, pipe)
+
+
+def _cause(outermost: FrameType) -> BaseException | None:
+    # A prompt carries on after an error, yet keeps it.
+    if hasattr(sys, "ps1") or _has_returned(outermost):
         return None
-    if (uncaught := getattr(sys, "last_value", None)) is not None:
-        return uncaught  # type: ignore[no-any-return]
-    return _last_exit[0] if _last_exit and not _has_returned(_last_exit[1]) else None
+    uncaught: BaseException | None = getattr(sys, "last_value", None)
+    if uncaught is not None:
+        return uncaught
+    return UnknownExit() if _LIBC_GIVES_STATUS else _last_exit
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def _is_multiprocessing_worker(frame: FrameType) -> bool:
+    where = frame.f_globals.get("__name__"), frame.f_code.co_name
+    return where == ("multiprocessing.process", "_bootstrap")
+
+
+def _worker_cause(bootstrap: FrameType) -> BaseException:
+    """Newer Pythons have dealt with a worker's exception by now, and kept only its status."""
+    return sys.exc_info()[1] or SystemExit(bootstrap.f_locals.get("exitcode"))
+
+
+def _install_hooks() -> None:
+    global _real_exit
+    if not _LIBC_GIVES_STATUS and sys.exit is not _noting_exit:
+        _real_exit, sys.exit = sys.exit, _noting_exit
+    _swap_handlers(signal.SIG_DFL, _on_signal)
+
+
+def _forget(spec: AttemptSpec) -> None:
+    _open_scripts.pop(spec.uuid, None)
+    if not _open_scripts:
+        _swap_handlers(_on_signal, signal.SIG_DFL)
+
+
+def _forget_parents_scripts() -> None:
+    for spec in list(_open_scripts.values()):
+        _forget(spec)
+
+
+os.register_at_fork(after_in_child=_forget_parents_scripts)
+
+
+def _swap_handlers(old: object, new: "signal._HANDLER") -> None:
+    """A script's own handlers are left alone."""
+    if threading.current_thread() is threading.main_thread():
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) is old:
+                signal.signal(number, new)
+
+
+def _on_signal(number: int, _: FrameType | None) -> None:
+    stopped = Ended(time.time(), Outcome.KILLED, f"Stopped by {signal.Signals(number).name}.")
+    for spec in list(_open_scripts.values()):
+        with contextlib.suppress(StorageError):
+            Link(spec).append(stopped)
+    # A later handler that calls this one, as Lightning's does, decides what happens next.
+    if signal.getsignal(number) is _on_signal:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
 
 
 def _noting_exit(status: str | int | None = None, /) -> NoReturn:
     global _last_exit
     if threading.current_thread() is threading.main_thread():
-        *_, (outermost, _) = traceback.walk_stack(sys._getframe())
-        _last_exit = (SystemExit(status), outermost)
+        _last_exit = SystemExit(status)
     _real_exit(status)
-
-
-def _has_returned(frame: FrameType) -> bool:
-    """A script that caught its `SystemExit` went on to its last line."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")

@@ -5,7 +5,7 @@ import enum
 import operator
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
@@ -42,7 +42,25 @@ def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} cannot be stored")
 
 
+def one_number(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    raise TypeError(f"{name!r} must be one number, not {value!r}.")
+
+
+def texts(argument: str, given: str | Iterable[str]) -> list[str]:
+    listed = [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(text, str) for text in listed):
+        raise TypeError(f"{argument} must be text, not {given!r}.")
+    return [plain(text) for text in dict.fromkeys(listed)]
+
+
 def checked_step(step: Any) -> int:
+    if type(step) is int and -(2**63) < step < 2**63:
+        return step
     try:
         whole = int(step) if isinstance(step, float) and step.is_integer() else operator.index(step)
     except TypeError:

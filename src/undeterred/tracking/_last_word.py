@@ -1,0 +1,21 @@
+"""A program: end a script's attempt by the exit status that arrives, as one byte, on stdin."""
+
+import sys
+from pathlib import Path
+
+from undeterred.errors import StorageError
+from undeterred.store.home import Home
+from undeterred.store.link import briefly_open
+from undeterred.store.records import Outcome
+
+
+def main(home: str, attempt_uuid: str) -> None:
+    # Without a status the script was killed, and whoever opens the store next will see that.
+    if status := sys.stdin.buffer.read(1):
+        outcome = Outcome.FAILED if status[0] else Outcome.COMPLETED
+        error = f"The script exited with status {status[0]}." if status[0] else None
+        try:
+            with briefly_open(Home(Path(home))) as store:
+                store.attempts.end_script(attempt_uuid, outcome, error)
+        except StorageError as failure:
+            sys.exit(f"The end of the run was not recorded. {failure}")
