@@ -36,6 +36,7 @@ app = typer.Typer(
 )
 for _command in (_running.run, _running.resume, _running.check, _running.preview_search):
     app.command()(_command)
+app.command("export")(_importing.export_experiments)
 app.command("import")(_importing.import_results)
 app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)
 app.add_typer(_slots.command_app, name="cmd")

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from undeterred.client import _foreign_checkpoints
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._foreign_checkpoints import ForeignCheckpoint
@@ -19,6 +17,7 @@ from undeterred.client._messages import logger
 from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
 from undeterred.store import locations, records, scripts
+from undeterred.store.archive.importing import import_lock
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import Link
@@ -44,8 +43,7 @@ def import_checkpoints(home: Home, folder: Path) -> ImportResult:
     if not found:
         raise CheckpointNotFound(f"Found no checkpoint to import in {folder}.")
 
-    # Two imports at once would both take a checkpoint for new.
-    with opened(home) as store, filelock.FileLock(f"{home.catalog}.import-lock"):
+    with opened(home) as store, import_lock(home):
         store.refresh()
         new: dict[str, ForeignCheckpoint] = {}
         present: dict[str, Checkpoint] = {}

@@ -8,6 +8,7 @@ from typing import Any
 
 from undeterred import core
 from undeterred.errors import (
+    CheckpointNotFound,
     InternalException,
     InvalidExperimentException,
     WorkerFinishedGracefully,
@@ -83,8 +84,7 @@ class Trainer:
         if load_path is None:
             return fresh
         saved = controller_class._read_position(load_path)
-        # An imported checkpoint may carry any trial id, even this trial's.
-        is_own = saved is not None and saved.trial_id == fresh.trial_id
+        is_own = saved is not None and self._owner(load_path, saved) == fresh.trial_id
         self._is_resuming = is_own and not spec.is_warm_start
         if saved is None or not self._is_resuming:
             self._tell("Starting from the state in checkpoint %s, at step 0.", load_path.name)
@@ -95,6 +95,14 @@ class Trainer:
             "Resuming at step %d, from checkpoint %s.", saved.batches_trained, load_path.name
         )
         return saved
+
+    def _owner(self, load_path: Path, saved: Position) -> int:
+        """The id inside a checkpoint is from the store that wrote it, so the catalog's counts."""
+        link = self.context._core._link
+        if link.spec.managed:
+            with contextlib.suppress(CheckpointNotFound):
+                return link.checkpoint(load_path.name).trial_id
+        return saved.trial_id
 
     def _tell(self, message: str, *values: Any) -> None:
         if self.context.distributed.rank == 0:

@@ -1,0 +1,99 @@
+"""Find TensorBoard's event files, and take them apart.
+
+A record is a little-endian uint64 length, that length's CRC-32C, an `Event` message, and the
+message's CRC-32C.
+"""
+
+import functools
+import importlib
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from undeterred.client._messages import logger
+from undeterred.errors import UndeterredError
+from undeterred.store.records import TRAINING, VALIDATION
+
+_KERAS_FOLDERS = {"train": TRAINING, "validation": VALIDATION}
+_HEADER = struct.Struct("<QI")
+_FOOTER_BYTES = 4
+
+
+def find_runs(root: Path) -> dict[str, dict[Path, str]]:
+    """By each run's path from `root`: its event files, oldest first, with the group of each."""
+    runs: defaultdict[str, dict[Path, str]] = defaultdict(dict)
+    seen = set()
+    for parent, folders, names in os.walk(root, followlinks=True):
+        folder = Path(parent)
+        if folder.resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(folder.resolve())
+        folders.sort()
+        run = folder.relative_to(root)
+        group = _KERAS_FOLDERS.get(run.name)
+        for name in sorted(names):
+            if "tfevents" in name and (folder / name).is_file():
+                runs[str(run.parent if group else run)][folder / name] = group or TRAINING
+    return dict(sorted(runs.items()))
+
+
+def events(path: Path, after: int) -> Iterator[tuple[Any, int]]:
+    """Each event that has a summary and ends past a position, with the position of its end."""
+    parse = _from_tensorboard("compat.proto.event_pb2").Event.FromString
+    from google.protobuf.message import DecodeError
+
+    described: dict[str, Any] = {}
+    for payload, end in _records(path, after):
+        try:
+            event = parse(payload)
+        except DecodeError:
+            if end > after:
+                logger.warning("Skipped a damaged event in %s.", path)
+            continue
+        values = event.summary.value
+        for value in values:
+            # Some writers say what kind of thing a tag is only the first time.
+            if value.HasField("metadata"):
+                described[value.tag] = value.metadata
+            elif described and value.tag in described:
+                value.metadata.CopyFrom(described[value.tag])
+        if values and end > after:
+            yield event, end
+
+
+def _records(path: Path, after: int) -> Iterator[tuple[bytes, int]]:
+    """A torn last record is left for later, as its writer may still be at work."""
+    try:
+        size, position = path.stat().st_size, 0
+        with path.open("rb") as file:
+            while after < size and len(header := file.read(_HEADER.size)) == _HEADER.size:
+                length, checksum = _HEADER.unpack(header)
+                if checksum != _checksum(length):
+                    logger.warning("%s is damaged, and was read up to byte %d.", path, position)
+                    return
+                position += _HEADER.size + length + _FOOTER_BYTES
+                if position > size:
+                    return
+                yield file.read(length + _FOOTER_BYTES)[:length], position
+    except OSError as error:
+        raise UndeterredError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _checksum(length: int) -> int:
+    """Only lengths are checked: in Python, checking the messages takes longer than all the rest."""
+    crc32c = _from_tensorboard("summary.writer.record_writer").masked_crc32c
+    return int(crc32c(length.to_bytes(8, "little")))
+
+
+def _from_tensorboard(module: str) -> Any:
+    try:
+        return importlib.import_module(f"tensorboard.{module}")
+    except ImportError:
+        raise UndeterredError(
+            "Reading event files needs TensorBoard: pip install 'undeterred[tensorboard]'."
+        ) from None

@@ -1,0 +1,1 @@
+"""Archives, which carry whole experiments from one store to another."""

@@ -1,0 +1,128 @@
+"""Add an archive's experiments to a store: all that are new to it, or none."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import sqlalchemy as sa
+
+from undeterred.errors import UndeterredError
+from undeterred.store import files
+from undeterred.store import schema as t
+from undeterred.store.archive import container, merging, unpacking
+from undeterred.store.archive.container import BadArchive, Reader
+from undeterred.store.archive.layout import Layout, Sealed
+from undeterred.store.disk import sync_path, writing_to
+from undeterred.store.home import Home
+from undeterred.store.store import Store
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportedExperiment:
+    """`source_id` is the id that it had, and `trial_ids` maps its trials' old ids to new ones."""
+
+    id: int
+    source_id: int
+    name: str
+    trial_ids: dict[int, int]
+    is_new: bool
+
+
+def import_archive(store: Store, path: Path) -> list[ImportedExperiment]:
+    try:
+        with container.opening(path) as archive, _staging(store.home) as staged:
+            unpacking.unpack_rows(archive, staged)
+            present = _counterparts(staged, store, t.experiments)
+            held = staged.catalog.experiments()
+            if new := [one.id for one in held if one.id not in present]:
+                _add(archive, staged, store, new)
+            ids, trial_ids = (_counterparts(staged, store, of) for of in (t.experiments, t.trials))
+            imported = []
+            for one in held:
+                own = [trial.id for trial in staged.catalog.trials(one.id)]
+                trials = {old: trial_ids[old] for old in own if old in trial_ids}
+                is_new = one.id not in present
+                imported.append(ImportedExperiment(ids[one.id], one.id, one.name, trials, is_new))
+            return imported
+    except BadArchive as error:
+        raise UndeterredError(f"Cannot import {path}: {error}.") from None
+
+
+def import_lock(home: Home) -> filelock.BaseFileLock:
+    """Two imports at once would both take the same thing for new."""
+    return filelock.FileLock(f"{home.catalog}.import-lock")
+
+
+@contextlib.contextmanager
+def _staging(home: Home) -> Iterator[Store]:
+    folder = Path(f"{home.catalog}.importing").resolve()
+    with writing_to(home.root), import_lock(home), contextlib.ExitStack() as stack:
+        shutil.rmtree(folder, ignore_errors=True)  # An import that was killed left it.
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        staged = Store(Home(folder))
+        stack.callback(staged.database.disconnect)
+        yield staged
+
+
+def _counterparts(staged: Store, store: Store, table: sa.Table) -> dict[int, int]:
+    """The store's id for each of the archive's rows that it has."""
+    query = sa.select(table.c.uuid, table.c.id)
+    found = {}
+    with staged.database.reading() as source, store.database.reading() as target:
+        for rows in source.execute(query).partitions(500):
+            old = {row.uuid: row.id for row in rows}
+            same = target.execute(query.where(table.c.uuid.in_(old)))
+            found |= {old[row.uuid]: row.id for row in same}
+    return found
+
+
+def _add(archive: Reader, staged: Store, store: Store, ids: list[int]) -> None:
+    home, root = store.home, staged.home.root
+    with staged.database.reading() as source, contextlib.ExitStack() as undo:
+        with store.database.reading() as target:
+            merging.require_no_clash(source, target, ids)
+        layout = Layout.of(source, ids)
+        unpacking.unpack_files(archive, root, layout)
+        moves = {s.name: home.locate(s.name) for s in layout.checkpoints if not _is_there(home, s)}
+        with store.database.writing() as target:
+            new = merging.reserve_ids(target, ids, layout.trials)
+        moves |= {name: home.trial(new.trials[old]) for old, name in layout.trials.items()}
+        moves |= {n: home.experiment(new.experiments[old]) for old, n in layout.experiments.items()}
+        for name, place in moves.items():
+            if (root / name).is_dir():
+                _require_free(place)
+                undo.callback(shutil.rmtree, place, ignore_errors=True)
+                _move(root / name, place)
+        with store.database.writing() as target:
+            merging.merge(source, target, new)
+            # Under the lock, as deleting an experiment drops a snapshot that no row refers to.
+            for name in layout.snapshots.values():
+                if not home.locate(name).exists():
+                    _move(root / name, home.locate(name))
+            # From here an interrupt must not take the files from rows that may be committed.
+            undo.pop_all()
+
+
+def _is_there(home: Home, checkpoint: Sealed) -> bool:
+    """An import that was killed may have put it in place already."""
+    folder = home.locate(checkpoint.name)
+    is_same = folder.is_dir() and files.listing(folder) == sorted(checkpoint.files)
+    if is_same and files.seal(folder) == checkpoint.files:
+        return True
+    _require_free(folder)
+    return False
+
+
+def _require_free(place: Path) -> None:
+    if os.path.lexists(place):
+        raise UndeterredError(f"Cannot import: {place} is in the way, so move it out of the store.")
+
+
+def _move(source: Path, place: Path) -> None:
+    place.parent.mkdir(exist_ok=True)
+    shutil.move(source, place)
+    sync_path(place.parent)
