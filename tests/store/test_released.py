@@ -1,0 +1,107 @@
+"""What a release stored opens in every later one. The files in released/ are never made again."""
+
+import math
+import socket
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from support import printed, undeterred
+
+from undeterred import client
+from undeterred.client._archives import import_experiments
+
+RELEASED = Path(__file__).with_name("released")
+BEST = "da3989b6-f271-456a-b79e-868094a5a855"
+
+
+@pytest.fixture
+def released_store(home, monkeypatch):
+    with tarfile.open(RELEASED / "0001.tar.gz") as tar:
+        tar.extractall(home.parent, filter="data")
+    # Only on the host that ran it can the killed script be known to have ended.
+    monkeypatch.setattr(socket, "gethostname", lambda: "example")
+
+
+def query(home, statement):
+    with closing(sqlite3.connect(home / "catalog.db")) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def check_the_first_three_experiments(tmp_path):
+    assert [(e.name, e.state.name) for e in map(client.get_experiment, (1, 2, 3))] == [
+        ("paused search", "PAUSED"),
+        ("finished", "COMPLETED"),
+        ("plain", "COMPLETED"),
+    ]
+    assert client.get_trial(2).hparams == {"metrics_base": 0.25}
+    assert (
+        client.get_trial(2).series("loss").value.tolist()
+        == [1 / 4, 1 / 4, 1 / 16, 1 / 16] + [1 / 64] * 2
+    )
+
+    experiment, trial = client.get_experiment(2), client.get_trial(3)
+    (project,) = client.get_workspace("lab").list_projects()
+    assert (project.name, project.id) == ("vision", experiment.project_id)
+    assert (set(experiment.labels), experiment.notes) == ({"baseline"}, "The one to beat.")
+    with tarfile.open(experiment.download_code(tmp_path)) as code:
+        assert code.getnames() == ["config.yaml", "train.py"]
+    assert trial.hparams == {
+        "optimizer": {"name": "sgd", "lr": 0.1},
+        "layers": [8, 4],
+        "bias": True,
+    }
+    assert trial.series("loss").step.tolist() == [1, 2, 3]
+    assert str(trial.series("loss").value.tolist()) == "[2.0, nan, 0.5]"
+    assert math.isnan(list(trial.iter_metrics("training"))[1].metrics["loss"])
+    assert trial.series("accuracy").value.tolist() == [0.25, 0.5, 0.75]
+    assert trial.splits() == {"train": [0, 1, 2], "validation": ["a", "b"]}
+    assert printed(3) == ["step 1", "step 2", "step 3"]
+    assert trial.list_files() == {"result.txt": 4}
+    assert sorted(c.metadata["steps_completed"] for c in trial.list_checkpoints()) == [2, 3]
+
+    version = client.get_model("classifier").get_version()
+    assert (version.model_version, version.comment, version.checkpoint.uuid) == (1, "first", BEST)
+    assert (
+        Path(version.checkpoint.download(tmp_path / "best"), "weights").read_text() == "weights 3"
+    )
+    assert [report.metrics for report in version.iter_metrics("test")] == [{"accuracy": 0.625}]
+    assert client.get_trial(4).metadata == {"data": {"version": 3}}
+
+
+def test_the_first_release_s_store_opens_whole_and_resumes(released_store, home, tmp_path):
+    assert query(home, "SELECT * FROM alembic_version") == [("0001",)]
+    assert query(home, "SELECT * FROM series WHERE trial_id = 5") == []
+
+    check_the_first_three_experiments(tmp_path)
+    killed = client.get_trial(5)
+    assert (killed.state.name, printed(5)) == ("ERROR", ["last words"])
+    assert killed.series("loss").value.tolist() == [1, 0.5, 0.25]
+    assert query(home, "SELECT * FROM hparams ORDER BY trial_id, name") == [
+        (1, "metrics_base", 0.125, None),
+        (2, "metrics_base", 0.25, None),
+        (3, "bias", 1.0, None),
+        (3, "layers", None, "[8, 4]"),
+        (3, "optimizer.lr", 0.1, None),
+        (3, "optimizer.name", None, "sgd"),
+    ]
+    latest = "SELECT name, last_value FROM series JOIN chunks ON series.id = series_id"
+    assert dict(query(home, f"{latest} WHERE trial_id = 3")) == {
+        "loss": 0.5,
+        "accuracy": 0.75,
+        "diverged": None,
+    }
+
+    undeterred("resume", 1)
+    assert client.get_experiment(1).state.name == "COMPLETED"
+    for trial_id, base in ((1, 0.125), (2, 0.25), (6, 0.5)):
+        loss = client.get_trial(trial_id).series("loss").value.tolist()
+        assert loss == [base ** (1 + batch // 2) for batch in range(8)]
+    assert [r.trial_run_id for r in client.get_trial(2).iter_metrics("training")] == [1, 1, 1, 2]
+
+
+def test_the_first_version_of_the_archive_opens_whole(tmp_path):
+    import_experiments(RELEASED / "version-1.undeterred")
+    check_the_first_three_experiments(tmp_path)
