@@ -78,7 +78,7 @@ def _frequency(index: Any) -> str | None:
 
 def _index(description: dict[str, Any], arrays: _Arrays) -> Any:
     if "range" in description:
-        return pd.RangeIndex(*description["range"], name=description["name"])
+        return pd.RangeIndex(*description["range"]).rename(description["name"])
     if "levels" in description:
         levels = [_index(level, arrays) for level in description["levels"]]
         codes = [arrays[name] for name in description["codes"]]
@@ -115,8 +115,8 @@ def _values(description: dict[str, Any], arrays: _Arrays) -> Any:
         )
         return pd.Series(pd.Categorical.from_codes(arrays[description["codes"]], dtype=dtype))
     if "utc" in description:
-        utc = pd.Series(arrays[description["utc"]]).dt.tz_localize("UTC")
-        return utc.astype(description["dtype"])
+        utc = pd.DatetimeIndex(arrays[description["utc"]]).tz_localize("UTC")
+        return pd.Series(utc).astype(description["dtype"])
     return pd.Series(description["items"], dtype=description["dtype"])
 
 

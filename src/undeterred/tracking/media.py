@@ -13,7 +13,6 @@ no text can be mistaken for. In a figure it is null, which plotly draws as a gap
 import io
 import json
 import operator
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -160,7 +159,7 @@ def _plotly_part(part: Any) -> Any:
 
 
 def _matplotlib_figure(value: Any) -> Any:
-    if value is not None and value is sys.modules.get("matplotlib.pyplot"):
+    if getattr(value, "__name__", None) == "matplotlib.pyplot":
         if not value.get_fignums():
             raise ValueError("pyplot has no open figure. Log it before show() or close().")
         return value.gcf()
