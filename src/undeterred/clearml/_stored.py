@@ -1,0 +1,140 @@
+"""The half of a task that reads, through the client. It starts nothing."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from undeterred.clearml import _parameters
+from undeterred.clearml._logger import SUMMARY
+from undeterred.clearml._messages import warn_unused
+from undeterred.errors import UndeterredError
+from undeterred.store.records import SYSTEM, TRAINING, overlaid
+from undeterred.tracking.artifacts import is_url
+
+if TYPE_CHECKING:
+    from undeterred import client
+    from undeterred.client._artifact import Artifact as StoredArtifact
+
+_STATUSES = {"COMPLETED": "completed", "ERROR": "failed", "CANCELED": "stopped", "QUEUED": "queued"}
+
+
+class Artifact:
+    def __init__(self, stored: "StoredArtifact") -> None:
+        self._stored = stored
+        self.name = stored.name
+        self.metadata = stored.metadata
+
+    def get(self, force_download: bool = False) -> Any:
+        """Always read afresh, so `force_download` holds either way."""
+        return self._stored.load()
+
+    def get_local_copy(
+        self,
+        extract_archive: bool = True,
+        raise_on_error: bool = True,
+        force_download: bool = False,
+    ) -> str:
+        """A fresh copy in a temporary folder, or the path that a reference names."""
+        warn_unused("a folder is stored unpacked", {"extract_archive=False": not extract_archive})
+        warn_unused("a failure always raises", {"raise_on_error=False": not raise_on_error})
+        if (target := self._stored.target) and not is_url(target):
+            return target
+        return str(self._stored.download(tempfile.mkdtemp(prefix="undeterred-artifact-")))
+
+
+class StoredTask:
+    def __init__(self, trial_id: int, project: str | None, name: str | None) -> None:
+        self.id = self.task_id = str(trial_id)
+        self.name = name
+        self._project = project
+
+    def __repr__(self) -> str:
+        return f"Task(id={self.id!r}, name={self.name!r})"
+
+    @property
+    def artifacts(self) -> dict[str, Artifact]:
+        return {stored.name: Artifact(stored) for stored in self._trial().list_artifacts()}
+
+    @property
+    def status(self) -> str:
+        return self.get_status()
+
+    def get_status(self) -> str:
+        return _STATUSES.get(self._trial().state.name, "in_progress")
+
+    def get_project_name(self) -> str | None:
+        return self._project
+
+    def get_tags(self) -> list[str]:
+        return sorted(self._trial().get_experiment().labels)
+
+    def get_parameters_as_dict(self, cast: bool = False) -> dict[str, dict[str, Any]]:
+        sections = _parameters.in_sections(self._hparams())
+        return sections if cast else _parameters.as_text(sections)
+
+    def get_parameters(
+        self, backwards_compatibility: bool = True, cast: bool = False
+    ) -> dict[str, Any]:
+        """There are no parameters of ClearML's legacy kind, for which the first argument is."""
+        return dict(_parameters.flattened(self.get_parameters_as_dict(cast)))
+
+    def get_parameter(self, name: str, default: Any = None, cast: bool = False) -> Any:
+        known = dict(_parameters.flattened(self._hparams()))
+        if (key := "/".join(_parameters.path(name))) not in known:
+            return default
+        return known[key] if cast else _parameters.as_text(known[key])
+
+    def get_last_iteration(self) -> int:
+        return max((int(points.step.max()) for _, _, points in self._curves()), default=0)
+
+    def get_last_scalar_metrics(self) -> dict[str, dict[str, dict[str, float]]]:
+        charts: dict[str, dict[str, dict[str, float]]] = {}
+        for title, series, points in self._curves():
+            values = points.value
+            charts.setdefault(title, {})[series] = {
+                "last": float(values[-1]),
+                "min": float(np.fmin.reduce(values)),
+                "max": float(np.fmax.reduce(values)),
+            }
+        return charts
+
+    def get_reported_single_values(self) -> dict[str, float]:
+        trial = self._trial()
+        names = [name for group, name in trial.series_names() if group == SUMMARY]
+        return {name: float(trial.series(name, SUMMARY).value[-1]) for name in names}
+
+    def _curves(self) -> "Iterator[tuple[str, str, client.Series]]":
+        """Each with its title and series. Outside training, the title begins with the group."""
+        trial = self._trial()
+        for group, name in trial.series_names():
+            if group not in (SYSTEM, SUMMARY) and len(points := trial.series(name, group)):
+                title, _, series = name.partition("/")
+                yield title if group == TRAINING else f"{group}.{title}", series or title, points
+
+    def _hparams(self) -> dict[str, Any]:
+        """What a managed trial adds to its searcher's is in its metadata."""
+        trial = self._trial()
+        return dict(overlaid(trial.hparams, trial.metadata.get("hparams", {})))
+
+    def _trial(self) -> "client.Trial":
+        from undeterred import client
+
+        if not int(self.id):
+            raise UndeterredError("Only rank 0 has a trial to read from.")
+        return client.get_trial(int(self.id))
+
+
+def latest(
+    project: str | None, name: str | None, tags: Sequence[str], allow_archived: bool
+) -> "client.Trial | None":
+    from undeterred import client
+
+    for experiment in sorted(client.list_experiments(labels=tags), key=lambda one: -one.id):
+        row = experiment._row
+        matches = project in (None, row.project) and name in (None, row.name)
+        is_allowed = allow_archived or not row.archived
+        if matches and is_allowed and (trials := experiment.list_trials()):
+            return max(trials, key=lambda trial: trial.id)
+    return None

@@ -1,0 +1,321 @@
+import argparse
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from undeterred import tracking
+from undeterred.clearml import _parameters, _stored
+from undeterred.clearml._logger import Logger
+from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
+from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags, trial_id
+from undeterred.errors import UndeterredError
+from undeterred.tracking import Run, capture, endings
+
+_NO_AGENT = "no agent runs the task again"
+_NO_SERVER = "there is no server"
+
+
+class Task(_stored.StoredTask):
+    """ClearML's calls on a run. Get one from `init`, or one that only reads from `get_task`."""
+
+    TaskTypes = TaskTypes
+    _current: ClassVar["Task | None"] = None
+
+    def __init__(
+        self, trial_id: int, project: str | None, name: str | None, run: Run | None = None
+    ) -> None:
+        super().__init__(trial_id, project, name)
+        self._run = run
+        self._options = Options()
+        self._belongs_to_logger = False
+        self._records_console = False
+        self._failure: BaseException | None = None
+        self._captures = contextlib.ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_captures": contextlib.ExitStack(), "_records_console": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a spawned process, the task that it was handed is the current one."""
+        vars(self).update(state)
+        if self._run is not None and Task._current is None:
+            Task._current = self
+
+    @classmethod
+    def init(
+        cls,
+        project_name: str | None = None,
+        task_name: str | None = None,
+        task_type: str = TaskTypes.training,
+        tags: Sequence[str] | str | None = None,
+        reuse_last_task_id: bool | str = True,
+        continue_last_task: bool | str | int = False,
+        output_uri: str | bool | None = None,
+        auto_connect_arg_parser: Switch = True,
+        auto_connect_frameworks: Switch = True,
+        auto_resource_monitoring: Switch = True,
+        auto_connect_streams: Switch = True,
+        deferred_init: bool = False,
+    ) -> "Task":
+        """Start a run, or continue one. Until it is closed, later calls give the same task."""
+        warn_unused("there is no server to wait for", {"deferred_init": deferred_init})
+        options = Options(
+            project_name,
+            task_name,
+            task_type,
+            tags,
+            reuse_last_task_id,
+            continue_last_task,
+            output_uri,
+            auto_connect_arg_parser,
+            auto_connect_frameworks,
+            auto_resource_monitoring,
+            auto_connect_streams,
+        )
+        current = cls.current_task()
+        return current._joined(options) if current else cls._start(options)
+
+    @classmethod
+    def current_task(cls) -> "Task | None":
+        return Task._current if Task._current and not Task._current.run.closed else None
+
+    @classmethod
+    def get_task(
+        cls,
+        task_id: str | int | None = None,
+        project_name: str | None = None,
+        task_name: str | None = None,
+        tags: Sequence[str] | None = None,
+        allow_archived: bool = True,
+        task_filter: Mapping[str, Any] | None = None,
+    ) -> "Task | None":
+        """By id, or else the newest that has exactly this project and name, and all the tags."""
+        from undeterred import client
+
+        if task_filter:
+            raise UndeterredError("task_filter is a ClearML server's. Use client.find_trials.")
+        if task_id is not None:
+            search = {"project_name": project_name, "task_name": task_name, "tags": tags}
+            warn_unused("task_id was given", search)
+            trial = client.get_trial(trial_id(task_id))
+        elif not (project_name or task_name or tags):
+            raise ValueError("Give task_id, or any of project_name, task_name and tags.")
+        elif found := _stored.latest(project_name, task_name, listed_tags(tags), allow_archived):
+            trial = found
+        else:
+            return None
+        if (current := cls.current_task()) and current.id == str(trial.id):
+            return current
+        experiment = trial.get_experiment()._row
+        return cls(trial.id, experiment.project, experiment.name)
+
+    @staticmethod
+    def running_locally() -> bool:
+        return True
+
+    @property
+    def run(self) -> Run:
+        if self._run is None:
+            raise UndeterredError(
+                f"A task from get_task only reads. Use Task.init(continue_last_task={self.id!r})."
+            )
+        return self._run
+
+    @property
+    def logger(self) -> Logger:
+        return Logger(self)
+
+    def get_logger(self) -> Logger:
+        return self.logger
+
+    def get_last_iteration(self) -> int:
+        return super().get_last_iteration() if self._run is None else self._run.last_step or 0
+
+    def add_tags(self, tags: Sequence[str] | str) -> None:
+        self.run.add_tags(listed_tags(tags))
+
+    def connect(
+        self, mutable: Any, name: str | None = None, ignore_remote_overrides: bool = False
+    ) -> Any:
+        """Record hyperparameters. Writes to the dict that comes back for a dict are recorded too.
+
+        Nothing overrides them from afar, so `ignore_remote_overrides` holds either way.
+        """
+        record = functools.partial(self.run.log_hparams, section=_parameters.section(name))
+        if isinstance(mutable, dict):
+            return _parameters.watched(mutable, record)
+        if isinstance(mutable, argparse.ArgumentParser):
+            warn_unused(
+                "parsed arguments go in Args", {"A parser's name": name not in (None, "Args")}
+            )
+            arguments = capture.Switches(arguments={"*": True})
+            self._captures.enter_context(capture.start(self.run, arguments))
+        else:
+            record(mutable)
+        return mutable
+
+    def connect_configuration(
+        self,
+        configuration: Any,
+        name: str | None = None,
+        description: str | None = None,
+        ignore_remote_overrides: bool = False,
+    ) -> Any:
+        """Keep a dict, a list or a file as the artifact `configuration/<name>`."""
+        record = functools.partial(
+            self.run.log_artifact,
+            f"configuration/{name or 'General'}",
+            metadata={"description": description} if description else None,
+        )
+        if isinstance(configuration, dict):
+            return _parameters.watched(configuration, record)
+        record(Path(configuration) if isinstance(configuration, str) else configuration)
+        return configuration
+
+    def set_parameters(self, *parameters: Mapping[str, Any], **more: Any) -> None:
+        """Set parameters by names such as `Data/size`, and keep the others."""
+        for given in (*parameters, more):
+            self.run.log_hparams(_parameters.nested(dict(given)))
+
+    update_parameters = set_parameters_as_dict = set_parameters
+
+    def set_parameter(
+        self, name: str, value: Any, description: str | None = None, value_type: Any = None
+    ) -> None:
+        notes = {"description": description, "value_type": value_type}
+        warn_unused("a parameter is only its value, with that value's type", notes)
+        self.set_parameters({name: value})
+
+    def set_user_properties(self, *properties: Mapping[str, Any], **more: Any) -> bool:
+        for given in (*properties, more):
+            self.run.set_metadata(given)
+        return True
+
+    def upload_artifact(
+        self,
+        name: str,
+        artifact_object: Any,
+        metadata: Mapping[str, Any] | None = None,
+        delete_after_upload: bool = False,
+        auto_pickle: bool | None = None,
+        preview: Any = None,
+        wait_on_upload: bool = False,
+        extension_name: str | None = None,
+        serialization_function: Any = None,
+        retries: int = 0,
+        sort_keys: bool | None = None,
+    ) -> bool:
+        """Always waits until the artifact is stored."""
+        if serialization_function is not None:
+            raise UndeterredError("serialization_function is not supported. Upload a saved file.")
+        unused = {
+            "auto_pickle": auto_pickle,
+            "preview": preview is not None,
+            "extension_name": extension_name,
+            "retries": retries,
+            "sort_keys": sort_keys,
+        }
+        warn_unused("each type is stored in one way, at once, and never as a pickle", unused)
+        self.run.log_artifact(name, artifact_object, metadata, delete_after_upload)
+        return True
+
+    def flush(self, wait_for_uploads: bool = False) -> bool:
+        """Always waits."""
+        self.run.flush()
+        return True
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.close()
+
+    def mark_completed(
+        self, ignore_errors: bool = True, status_message: str | None = None, force: bool = False
+    ) -> None:
+        """Close the task. The process goes on, whatever `force` says."""
+        if status_message:
+            self.run.set_metadata({"status_message": status_message})
+        self._failure = None
+        self.run.close()
+
+    def mark_failed(
+        self,
+        ignore_errors: bool = True,
+        status_reason: str | None = None,
+        status_message: str | None = None,
+        force: bool = False,
+    ) -> None:
+        reason = ": ".join(filter(None, (status_reason, status_message)))
+        self.run.close(UndeterredError(reason or "The task was marked as failed."))
+
+    def mark_stopped(self, force: bool = False, status_message: str | None = None) -> None:
+        if status_message:
+            self.run.set_metadata({"status_message": status_message})
+        self.run.close(KeyboardInterrupt())
+
+    clone = NeedsServer()
+    create = NeedsServer()
+    create_function_task = NeedsServer()
+    delete = NeedsServer()
+    dequeue = NeedsServer()
+    enqueue = NeedsServer()
+    execute_remotely = NeedsServer()
+    import_offline_session = NeedsServer()
+    launch_multi_node = NeedsServer()
+    publish = NeedsServer()
+    reset = NeedsServer()
+
+    add_requirements = NoEffect(_NO_AGENT)
+    force_requirements_env_freeze = NoEffect(_NO_AGENT)
+    ignore_requirements = NoEffect(_NO_AGENT)
+    set_base_docker = NoEffect(_NO_AGENT)
+    set_packages = NoEffect(_NO_AGENT)
+    set_repo = NoEffect(_NO_AGENT)
+    set_credentials = NoEffect(_NO_SERVER)
+    set_offline = NoEffect(_NO_SERVER)
+    set_random_seed = NoEffect("tracking never seeds a generator")
+
+    @classmethod
+    def _start(cls, options: Options) -> "Task":
+        arguments = options.for_init()
+        run = tracking.init(**arguments)
+        task = Task._current = cls(run.id, run.project, run.name, run)
+        task._options = options
+        if run._end is not None:
+            run._end = functools.partial(task._end, run._end)
+        is_managed = run._link is not None and run._link.spec.managed
+        task._records_console = arguments["capture"]["console"] or is_managed
+        return task
+
+    @classmethod
+    def _for_logger(cls, options: Options) -> "Task":
+        """The task that the script has started, unless another is named. Never another logger's."""
+        current = cls.current_task()
+        changes = options.changes_to(current._options) if current else []
+        names_another = "project_name" in changes or "task_name" in changes
+        if current and not current._belongs_to_logger and not names_another:
+            return current._joined(options)
+        task = cls._start(options)
+        task._belongs_to_logger = True
+        return task
+
+    def _joined(self, options: Options) -> "Task":
+        changes = dict.fromkeys(options.changes_to(self._options), True)
+        if changes.pop("tags", False):
+            self.add_tags(options.tags or ())
+        warn_unused(f"task {self.id} is open already", changes)
+        return self
+
+    def _fail_at_end(self, error: BaseException) -> None:
+        """Stay open, but end as failed or stopped even if the script ends well."""
+        # Only its text is kept: its frames may hold a model that has filled the GPU.
+        text = endings.ending(error).error
+        self._failure = UndeterredError(text) if text else KeyboardInterrupt()
+
+    def _end(
+        self, end_run: Callable[[BaseException | None], None], error: BaseException | None
+    ) -> None:
+        """However the run ends: by this task's `close`, by its own, or with the process."""
+        self._captures.close()
+        end_run(error if isinstance(error, Exception) else self._failure or error)
