@@ -38,6 +38,8 @@ class Trial(CheckpointOwner, OutputOwner):
     def reload(self) -> None:
         with opened(self._home) as store:
             self._take(store.catalog.trial(self.id))
+        for cached in ("error", "packages", "provenance", "summary_metrics"):
+            vars(self).pop(cached, None)
 
     def kill(self) -> None:
         """End it at once, without a checkpoint. The rest of its search goes on."""
@@ -221,5 +223,3 @@ class Trial(CheckpointOwner, OutputOwner):
         self.hparams = row.hparams
         self.metadata = row.metadata
         self.restarts = row.restarts
-        for cached in ("error", "packages", "provenance", "summary_metrics"):
-            vars(self).pop(cached, None)

@@ -157,15 +157,15 @@ def _metric_values(
 
 
 def _recorded(connection: sa.Connection, experiment_id: int | None) -> list[ColumnRow]:
-    def counted(table: sa.Table, *names: str) -> "sa.Select[Any]":
-        keys = [table.c[name] for name in names]
-        query = sa.select(*keys, sa.func.count()).join_from(table, t.trials)
-        return query.where(_within(experiment_id)).group_by(*keys).order_by(*keys)
+    def counted(*keys: sa.Column[str], where: sa.ColumnElement[bool]) -> sa.CursorResult[Any]:
+        query = sa.select(*keys, sa.func.count().label("trials"))
+        query = query.join_from(keys[0].table, t.trials).where(_within(experiment_id), where)
+        return connection.execute(query.group_by(*keys).order_by(*keys))
 
-    hparams = connection.execute(counted(t.hparams, "name"))
-    columns = [ColumnRow(str(Hparam(name)), "hparam", count) for name, count in hparams]
-    series = connection.execute(counted(t.series, "group", "name").where(SERIES_SHOWS))
-    return columns + [ColumnRow(str(Metric(g, n)), "series", count) for g, n, count in series]
+    hparams = counted(t.hparams.c.name, where=sa.true())
+    columns = [ColumnRow(str(Hparam(row.name)), "hparam", row.trials) for row in hparams]
+    series = counted(t.series.c.group, t.series.c.name, where=SERIES_SHOWS)
+    return columns + [ColumnRow(str(Metric(r.group, r.name)), "series", r.trials) for r in series]
 
 
 def _warnings(connection: sa.Connection, fields: Iterable[Field]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterator, Sequence
+from types import GenericAlias
 from typing import Any, TypeVar
 
 import msgspec
@@ -250,7 +251,10 @@ def require_name(kind: str, name: object) -> None:
 
 
 def fetch(connection: sa.Connection, query: sa.Executable, kind: type[_Row]) -> list[_Row]:
-    return [msgspec.convert(row, kind) for row in as_dicts(connection.execute(query))]
+    rows: list[_Row] = msgspec.convert(
+        as_dicts(connection.execute(query)), GenericAlias(list, kind)
+    )
+    return rows
 
 
 def as_dicts(result: "sa.CursorResult[Any]") -> list[dict[str, Any]]:
