@@ -23,7 +23,7 @@ def no_supervisor_outlives_its_test(home):
 
 def wait_for_training():
     trial = client.get_experiment(1).await_first_trial()
-    wait_until(trial.series_names)
+    wait_until(lambda: any(group != "system" for group, _ in trial.series_names()))
 
 
 def test_create_follow_and_continue(run, project):

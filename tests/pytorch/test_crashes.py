@@ -25,7 +25,8 @@ class Outcome:
         return [rest for noted, *rest in map(json.loads, lines) if noted == kind]
 
     def curves(self):
-        found = {key: self.trial.series(key[1], key[0]) for key in self.trial.series_names()}
+        results = [key for key in self.trial.series_names() if key[0] != "system"]
+        found = {key: self.trial.series(key[1], key[0]) for key in results}
         return {key: (each.step.tolist(), each.value.tolist()) for key, each in found.items()}
 
     def weights(self, step):

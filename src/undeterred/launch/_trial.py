@@ -7,10 +7,9 @@ from pathlib import Path
 
 from undeterred import LOG_FORMAT
 from undeterred._importing import load_qualified
-from undeterred.core._info import managed_spec
 from undeterred.errors import StorageError
 from undeterred.harness._trainer import run_trial_class
-from undeterred.store.link import Link
+from undeterred.store.link import Link, managed_spec
 from undeterred.tracking.endings import ending
 
 

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from undeterred.core._info import managed_spec
 from undeterred.pytorch._context import _require_tensorboard
 from undeterred.store.home import Home
+from undeterred.store.link import managed_spec
 
 __all__ = ["TorchWriter"]
 

@@ -4,6 +4,7 @@ Messages are read by their fields alone, as TensorBoard, tensorboardX and Tensor
 classes of their own for them.
 """
 
+import importlib
 import io
 import struct
 from collections.abc import Iterator, Sequence
@@ -96,10 +97,10 @@ def _numbers(tensor: Any) -> Sequence[float]:
 
 
 def _hparams(content: bytes) -> dict[str, Any]:
-    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-
+    protos = importlib.import_module("tensorboard.plugins.hparams.plugin_data_pb2")
+    session = protos.HParamsPluginData.FromString(content).session_start_info
     hparams = {}
-    for name, value in HParamsPluginData.FromString(content).session_start_info.hparams.items():
+    for name, value in session.hparams.items():
         if (field := value.WhichOneof("kind")) in ("number_value", "string_value", "bool_value"):
             given = getattr(value, field)
             is_whole = isinstance(given, float) and given.is_integer() and abs(given) < 2**53

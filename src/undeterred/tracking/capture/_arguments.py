@@ -1,5 +1,8 @@
 """Record what argparse has parsed, and what it parses later."""
 
+import argparse
+import contextlib
+import io
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -7,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from undeterred._masking import Masker
 from undeterred.store import records
-from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
-from undeterred.tracking.values import plain
+from undeterred.tracking import _hparams
+from undeterred.tracking.capture._patching import Guard, patched
 
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
@@ -17,13 +20,16 @@ if TYPE_CHECKING:
 _PARSING_METHODS = ("parse_known_args", "parse_known_intermixed_args")
 
 
-def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker, *, managed: bool) -> Patch:
+@contextlib.contextmanager
+def watching(
+    run: "Run", wanted: Mapping[str, bool], masker: Masker, *, managed: bool
+) -> Iterator[None]:
     guard = Guard("arguments")
     recorded: dict[str, Any] = {}
 
     def record(namespace: object) -> None:
-        chosen = {k: v for k, v in vars(namespace).items() if wanted.get(k, wanted["*"])}
-        if not (values := masker.value(plain(chosen, fallback=_described))):
+        chosen = {k: _by_name(v) for k, v in vars(namespace).items() if wanted.get(k, wanted["*"])}
+        if not (values := masker.value(_hparams.as_dict(chosen))):
             return
         if managed:  # Its hyperparameters are the searcher's, and its next attempt is given them.
             recorded.update(values)
@@ -31,27 +37,27 @@ def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker, *, managed:
         else:
             run._append(records.Hparams({"args": values}))
 
-    def patches(argparse: Any) -> list[Patch]:
-        around = guard.after(lambda result, /, *_, **__: record(result[0]))
-        return [patched(argparse.ArgumentParser, name, around) for name in _PARSING_METHODS]
+    for namespace in _held_by_callers():
+        with guard:
+            record(namespace)
+    around = guard.after(lambda result, /, *_, **__: record(result[0]))
+    with contextlib.ExitStack() as stack:
+        for name in _PARSING_METHODS:
+            stack.enter_context(patched(argparse.ArgumentParser, name, around))
+        yield
 
-    if argparse := sys.modules.get("argparse"):
-        for namespace in _held_by_callers(argparse.Namespace):
-            with guard:
-                record(namespace)
-    return once_imported("argparse", guard, patches)
 
-
-def _held_by_callers(kind: type) -> Iterator[object]:
+def _held_by_callers() -> list[argparse.Namespace]:
     """From the outermost scope in, so that the nearest has the last word."""
     scopes = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe().f_back)]
     scopes.append(vars(sys.modules["__main__"]))
+    values = (value for scope in reversed(scopes) for value in list(scope.values()))
     # Not `isinstance`, which would wake a lazy proxy by asking for its class.
-    found = (v for s in reversed(scopes) for v in list(s.values()) if issubclass(type(v), kind))
-    return iter({id(namespace): namespace for namespace in found}.values())
+    return list({id(v): v for v in values if issubclass(type(v), argparse.Namespace)}.values())
 
 
-def _described(value: Any) -> Any:
+def _by_name(value: Any) -> Any:
     """A subcommand's function or an opened file by its name, which is the same in every run."""
-    name = getattr(value, "__qualname__", None) or getattr(value, "name", None)
-    return plain(name if isinstance(name, str) else str(value))
+    if isinstance(value, io.IOBase):
+        return getattr(value, "name", value)
+    return getattr(value, "__qualname__", value) if callable(value) else value

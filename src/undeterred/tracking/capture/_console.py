@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -57,9 +56,6 @@ class _Log:
         for (pid, _, stream), rest in list(self._unfinished.items()):
             if pid == os.getpid():
                 self._keep(stream, [lines.as_shown(rest)])
-        # An error that leaves the run's `with` block is printed only after the run has closed.
-        if isinstance(error := sys.exc_info()[1], Exception):
-            self.take("stderr", None, "".join(traceback.format_exception(error)))
 
     def _keep(self, stream: str, finished: list[str]) -> None:
         masked = [self._masker.text(line) for line in finished]

@@ -11,7 +11,7 @@ from undeterred.store.link import Link
 from undeterred.tracking.capture import _arguments, _console, _origin, _tensorboard, _torch_save
 from undeterred.tracking.capture._patching import Guard, Patch
 from undeterred.tracking.capture._switches import Switches
-from undeterred.tracking.capture.resources import Meter, Monitor
+from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Monitor
 
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
@@ -45,11 +45,11 @@ def start(run: "Run", chosen: Switches) -> contextlib.ExitStack:
     if chosen.tensorboard:
         begin("tensorboard", lambda: _tensorboard.watching(run, masker, managed=managed))
     if chosen.torch_save:
-        begin("torch_save", lambda: _torch_save.watching(run, link, chosen.torch_save))
-    if (chosen.git or chosen.packages or chosen.command) and not managed:
-        begin("git, packages and command", lambda: _origin.recording(run, link, chosen, masker))
+        begin("torch_save", lambda: _torch_save.watching(run, chosen.torch_save))
     if chosen.resources and not managed:
         begin("resources", lambda: _monitoring(run, link, chosen.resources))
+    if (chosen.git or chosen.packages or chosen.command) and not managed:
+        begin("git, packages and command", lambda: _origin.recording(run, link, chosen, masker))
     return stack
 
 
@@ -59,7 +59,8 @@ def _monitoring(run: "Run", link: Link, interval: float) -> Iterator[None]:
         run._append,
         lambda: Meter([os.getpid()], None, link.spec.home),
         interval,
-        first_step=run._next_steps.get(records.SYSTEM, 0),
+        first_step=run._peek(records.SYSTEM) if records.SYSTEM in run._steps else 0,
+        delay=SHORTEST_INTERVAL,  # Importing psutil at once would hold up the rest of `init`.
         first_interval=_FIRST_REPORT_SECONDS,
         samples_at_stop=True,
     )

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
-def watching(run: "Run", link: Link, globs: Sequence[str]) -> Patch:
+def watching(run: "Run", globs: Sequence[str]) -> Patch:
     guard = Guard("torch_save")
 
     def take(_result: None, obj: object, f: Any, *_: Any, **__: Any) -> None:
-        path = _written_file(f)
-        if path is None or _is_in_a_checkpoint(path, link):
+        link, path = run._link, _written_file(f)
+        if link is None or path is None or _is_in_a_checkpoint(path, link):
             return
         folder = Path.cwd()
         name = str(path.relative_to(folder) if path.is_relative_to(folder) else path)

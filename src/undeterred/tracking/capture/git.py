@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ _TIMEOUT_SECONDS = 10
 
 def describe(folder: Path, masker: Masker) -> dict[str, Any] | None:
     """None without git or a repository. Before the first commit, `commit` is None."""
-    found = shutil.which("git") and _git(folder, "rev-parse", "--show-toplevel")
+    found = _git(folder, "rev-parse", "--show-toplevel")
     if not found:
         return None
     root = Path(os.fsdecode(found.removesuffix(b"\n")))
@@ -57,14 +58,21 @@ def _remote(root: Path, branch: str, masker: Masker) -> str | None:
 
 def _git(folder: Path, *arguments: str) -> bytes:
     """Its output, which is empty if git has no answer."""
-    done = subprocess.run(
-        ["git", "--no-optional-locks", "-C", folder, *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        timeout=_TIMEOUT_SECONDS,
-        check=False,
-    )
-    return b"" if done.returncode else done.stdout
+    if (git := shutil.which("git")) is None:
+        return b""
+    # No pipes, which a worker forked meanwhile would hold open. With `close_fds` off, Python
+    # uses `posix_spawn`, and so opens none of its own either.
+    with tempfile.TemporaryFile() as output:
+        failed = subprocess.call(
+            [git, "--no-optional-locks", "-C", folder, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+            close_fds=False,
+            timeout=_TIMEOUT_SECONDS,
+        )
+        output.seek(0)
+        return b"" if failed else output.read()
 
 
 def _text(output: bytes) -> str:

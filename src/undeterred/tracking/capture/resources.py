@@ -56,7 +56,7 @@ class Monitor:
             self._thread.join(SECONDS_BETWEEN_REPORTS)  # A GPU's driver can hang.
 
     def _run(self) -> None:
-        if not (self._delay and self._stop.wait(self._delay)):
+        if not self._stop.wait(self._delay) or self._samples_at_stop:
             with Guard("resources"):
                 self._watch(self._make_meter())
 
