@@ -127,8 +127,8 @@ def test_checkpoints_come_before_events_and_tensorboard_is_optional(run, monkeyp
     assert "Checkpoints: 1 imported" in run("import old")
 
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-        assert "undeterred[tensorboard]" in run("import old --tensorboard", status=1)
+        patch.setitem(sys.modules, "tensorboard", None)
+        assert "[tensorboard]" in run("import old --tensorboard", status=1)
     assert "Runs: 1 imported" in run("import old --tensorboard")
     with pytest.raises(LookupError, match="no TensorBoard events"):
         import_tensorboard(checkpoint)

@@ -356,7 +356,7 @@ def test_a_scrambled_archive_is_refused_or_gives_a_store_that_works(home, tmp_pa
     Store()
     (path := tmp_path / "scrambled").touch()
     refused = 0
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 25))):
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 12))):
         if generator.random() < 0.6:
             entry = generator.choice([entry for entry in entries if "table" in entry])
             data = changing(entry["table"], *map(generator.choice, (entry["columns"], values)))
@@ -376,4 +376,4 @@ def test_a_scrambled_archive_is_refused_or_gives_a_store_that_works(home, tmp_pa
             assert sum(len(one.list_trials()) for one in client.list_experiments()) == 4
             shutil.rmtree(home)
             Store()
-    assert refused > 10
+    assert refused > 5

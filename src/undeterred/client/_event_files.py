@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from undeterred._extras import require
 from undeterred.client._messages import logger
 from undeterred.errors import UndeterredError
 from undeterred.store.records import TRAINING, VALIDATION
@@ -44,13 +45,13 @@ def find_runs(root: Path) -> dict[str, dict[Path, str]]:
 def events(path: Path, after: int) -> Iterator[tuple[Any, int]]:
     """Each event that has a summary and ends past a position, with the position of its end."""
     parse = _from_tensorboard("compat.proto.event_pb2").Event.FromString
-    from google.protobuf.message import DecodeError
+    unparsable = importlib.import_module("google.protobuf.message").DecodeError
 
     described: dict[str, Any] = {}
     for payload, end in _records(path, after):
         try:
             event = parse(payload)
-        except DecodeError:
+        except unparsable:
             if end > after:
                 logger.warning("Skipped a damaged event in %s.", path)
             continue
@@ -91,9 +92,5 @@ def _checksum(length: int) -> int:
 
 
 def _from_tensorboard(module: str) -> Any:
-    try:
-        return importlib.import_module(f"tensorboard.{module}")
-    except ImportError:
-        raise UndeterredError(
-            "Reading event files needs TensorBoard: pip install 'undeterred[tensorboard]'."
-        ) from None
+    require("tensorboard", "Reading event files")
+    return importlib.import_module(f"tensorboard.{module}")

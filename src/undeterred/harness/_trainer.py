@@ -89,6 +89,7 @@ class Trainer:
         if saved is None or not self._is_resuming:
             self._tell("Starting from the state in checkpoint %s, at step 0.", load_path.name)
             return fresh
+        saved.trial_id = fresh.trial_id
         # A trial killed between its last checkpoint and its exit has still asked to stop.
         saved.stop_requested &= spec.managed and not spec.is_continued
         self._tell(

@@ -71,7 +71,7 @@ def _staging(home: Home) -> Iterator[Store]:
 def _counterparts(staged: Store, store: Store, table: sa.Table) -> dict[int, int]:
     """The store's id for each of the archive's rows that it has."""
     query = sa.select(table.c.uuid, table.c.id)
-    found = {}
+    found: dict[int, int] = {}
     with staged.database.reading() as source, store.database.reading() as target:
         for rows in source.execute(query).partitions(500):
             old = {row.uuid: row.id for row in rows}

@@ -1,7 +1,7 @@
 """Which rows belong to an experiment, as the schema's foreign keys tell, and their stored form."""
 
 import functools
-import operator
+import types
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -30,8 +30,8 @@ _BATCH_BYTES = 4 * 2**20
 def belongs(table: sa.Table, experiment_ids: Collection[int]) -> sa.ColumnElement[bool]:
     if table is t.experiments:
         # Written into the statement, as a database takes only so many parameters.
-        chosen = sa.bindparam(None, list(experiment_ids), expanding=True, literal_execute=True)
-        return table.c.id.in_(chosen)
+        listed = list(experiment_ids)
+        return table.c.id.in_(sa.bindparam(None, listed, expanding=True, literal_execute=True))
     if table in SHARED:
         users = [key for other in CARRIED for key in other.foreign_keys if key.references(table)]
         return sa.or_(*(_among(key.column, key.parent, experiment_ids) for key in users))
@@ -85,7 +85,7 @@ def decode(entry: Rows, dialect: sa.Dialect) -> tuple[sa.Table, list[Row]]:
         raise BadArchive(f"it holds rows of an unknown table, {entry.table!r}")
     if unknown := [name for name in entry.columns if name not in table.c]:
         raise BadArchive(f"its {table.name} have an unknown column, {unknown[0]!r}")
-    shape: Any = operator.getitem(tuple, tuple(_stored_type(table.c[n]) for n in entry.columns))
+    shape: Any = types.GenericAlias(tuple, tuple(_stored_type(table.c[n]) for n in entry.columns))
     checked = msgspec.convert(entry.rows, list[shape], builtin_types=(bytes,))
     rows = [dict(zip(entry.columns, values, strict=True)) for values in checked]
     for name, kind in _coded_columns(table).items():
