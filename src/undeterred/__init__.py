@@ -24,12 +24,11 @@ if TYPE_CHECKING:
     from undeterred.tracking import Run as Run
     from undeterred.tracking import init as init
 else:
-    _MODULES = (
-        "check clearml client core errors experimental launch lightning pytorch util workload"
-    )
+    _MODULES = "check clearml client core errors experimental launch util workload"
+    _FRAMEWORKS = "lightning pytorch"
     _HARNESS = "Callback CallbackTrialController EnvContext Trial TrialContext TrialController"
     _HOMES = {
-        **{name: f"undeterred.{name}" for name in _MODULES.split()},
+        **{name: f"undeterred.{name}" for name in f"{_MODULES} {_FRAMEWORKS}".split()},
         **dict.fromkeys(_HARNESS.split(), "undeterred.harness:"),
         **dict.fromkeys(("ClusterInfo", "TrialInfo", "get_cluster_info"), "undeterred.core:"),
         **dict.fromkeys(("Run", "init"), "undeterred.tracking:"),

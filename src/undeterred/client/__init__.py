@@ -1,6 +1,7 @@
 """Start and manage experiments, and read their results back from the store."""
 
 from undeterred._tables import Table
+from undeterred.client._artifact import Artifact
 from undeterred.client._checkpoint import Checkpoint, CheckpointTrainingMetadata
 from undeterred.client._determined import Determined, User, login
 from undeterred.client._enums import (
@@ -16,6 +17,7 @@ from undeterred.client._enums import (
 )
 from undeterred.client._experiment import Experiment
 from undeterred.client._import import ImportResult
+from undeterred.client._media_item import MediaItem
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model, ModelVersion
 from undeterred.client._trial import Trial
@@ -55,6 +57,7 @@ CheckpointOrderBy = ExperimentOrderBy = ModelOrderBy = TrialOrderBy = OrderBy
 TrainingMetrics = ValidationMetrics = TrialMetrics
 
 __all__ = [
+    "Artifact",
     "Checkpoint",
     "CheckpointOrderBy",
     "CheckpointSortBy",
@@ -68,6 +71,7 @@ __all__ = [
     "ExperimentSortBy",
     "ExperimentState",
     "ImportResult",
+    "MediaItem",
     "Model",
     "ModelOrderBy",
     "ModelSortBy",

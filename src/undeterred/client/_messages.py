@@ -1,8 +1,6 @@
 """How the client refuses a request, or says that part of one has no effect."""
 
-import difflib
 import logging
-from collections.abc import Collection
 from typing import Any
 
 from undeterred.errors import UndeterredError
@@ -25,11 +23,3 @@ def require_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and count < 0:
             raise InvalidRequest(f"{name} cannot be negative, but is {count}.")
-
-
-def suggestion(name: str, known: Collection[str]) -> str:
-    """A sentence to follow one which says that `name` was not found."""
-    if nearest := difflib.get_close_matches(name, known, n=1):
-        return f"Did you mean {nearest[0]!r}?"
-    shown = [repr(other) for other in sorted(known)[:10]] + ["..."] * (len(known) > 10)
-    return f"There are: {', '.join(shown)}." if known else "There are none."

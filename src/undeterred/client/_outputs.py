@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from undeterred.client._artifact import Artifact
 from undeterred.client._media_item import MediaItem
-from undeterred.client._messages import suggestion
 from undeterred.client._stores import opened
-from undeterred.errors import NotFoundException
+from undeterred.errors import NotFoundException, suggestion
 from undeterred.store.files import is_utf8
 from undeterred.store.home import Home
 from undeterred.store.media import MediaRow

@@ -13,8 +13,8 @@ from undeterred.client._enums import (
     OrderBy,
     TrialSortBy,
 )
-from undeterred.client._messages import InvalidRequest, logger, suggestion
-from undeterred.errors import NotFoundException
+from undeterred.client._messages import InvalidRequest, logger
+from undeterred.errors import NotFoundException, suggestion
 from undeterred.store.rows import CheckpointRow, ExperimentRow, ModelRow, TrialRow
 from undeterred.store.store import Store
 

@@ -25,7 +25,7 @@ from undeterred.errors import (
 )
 from undeterred.store import locations, records
 from undeterred.store.link import AttemptSpec, Link, managed_spec
-from undeterred.tracking import Run, exiting, scripts
+from undeterred.tracking import Run, capture, exiting, scripts
 from undeterred.tracking.endings import ending
 
 logger = logging.getLogger("undeterred.core")
@@ -85,6 +85,8 @@ class Context:
         self._link.append(records.LogLines(time.time(), self.distributed.rank, "stdout", lines))
 
     def start(self) -> None:
+        if self._link.spec.managed:
+            self._watching.enter_context(capture.start(self.run, capture.IN_A_TRIAL))
         if (self._link.spec.config.get("profiling") or {}).get("enabled"):
             self.profiler.on()
 

@@ -10,12 +10,13 @@ import struct
 import threading
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from undeterred.store import liveness
 from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.liveness import Process
 from undeterred.store.records import Closed, Opened, Record
@@ -25,12 +26,9 @@ from undeterred.store.records import Closed, Opened, Record
 ROTATE_BYTES = 8 * 2**20
 
 _FRAME = struct.Struct("<II")
+_SEED_BITS = 0xFFFFFFFF
 _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(Record).decode
-
-
-def _checksum(payload: bytes, position: int) -> int:
-    return zlib.crc32(payload, position & 0xFFFFFFFF)
 
 
 class Journal:
@@ -49,7 +47,7 @@ class Journal:
 
     def append(self, record: Record) -> None:
         payload = _encode(record)
-        if os.getpid() != self._pid:
+        if liveness.own_pid != self._pid:
             self._start_stream()
         with self._lock:
             if self._is_mid_write:
@@ -79,7 +77,7 @@ class Journal:
                 sync_path(self._folder)
 
     def close(self) -> None:
-        if os.getpid() != self._pid:
+        if liveness.own_pid != self._pid:
             return
         with self._lock:
             if self._aside:
@@ -98,7 +96,7 @@ class Journal:
         self._position = self._file_start = 0
         self._is_mid_write = False
         self._aside: Journal | None = None
-        self._pid = os.getpid()
+        self._pid = liveness.own_pid
 
     def _open_file(self) -> None:
         path = self._folder / f"{self._attempt}.{self._writer}.{self._position:016d}.journal"
@@ -125,7 +123,7 @@ class Journal:
     def _write(self, payload: bytes) -> None:
         assert self._fd is not None
         start = self._position
-        frame = _FRAME.pack(len(payload), _checksum(payload, start)) + payload
+        frame = _FRAME.pack(len(payload), zlib.crc32(payload, start & _SEED_BITS)) + payload
         end = start + len(frame)
         try:
             written = os.write(self._fd, frame)
@@ -161,8 +159,8 @@ class JournalFile:
 
     def writer_process(self) -> Process | None:
         with self.path.open("rb") as file:
-            first = next(_frames(file.read(1024), self.start), None)
-        return first[0].process if first and isinstance(first[0], Opened) else None
+            records, _ = _sound_records(file.read(1024), self.start)
+        return records[0].process if records and isinstance(records[0], Opened) else None
 
     def read(self, position: int) -> "Stretch":
         """Read the sound records from a position of the writer's stream to this file's end."""
@@ -170,12 +168,8 @@ class JournalFile:
         with self.path.open("rb") as file:
             file.seek(position - self.start)
             data = file.read()
-        records, end = [], position
-        for record, after in _frames(data, position):
-            records.append(record)
-            end = after
-        rest = data[end - position :]
-        return Stretch(records, end, damaged=_holds_a_whole_frame(rest))
+        records, length = _sound_records(data, position)
+        return Stretch(records, position + length, damaged=_holds_a_whole_frame(data[length:]))
 
 
 @dataclass(frozen=True)
@@ -186,16 +180,20 @@ class Stretch:
     damaged: bool
 
 
-def _frames(data: bytes, position: int) -> Iterator[tuple[Record, int]]:
-    offset = 0
-    while offset + _FRAME.size <= len(data):
-        length, checksum = _FRAME.unpack_from(data, offset)
-        end = offset + _FRAME.size + length
-        payload = data[offset + _FRAME.size : end]
-        if not length or end > len(data) or _checksum(payload, position + offset) != checksum:
-            return
-        yield _decode(payload), position + end
+def _sound_records(data: bytes, position: int) -> tuple[list[Record], int]:
+    """Those before the first that is torn or damaged, and the bytes that they take up."""
+    records = []
+    offset, size, header = 0, len(data), _FRAME.size
+    unpack, crc32 = _FRAME.unpack_from, zlib.crc32
+    while (start := offset + header) <= size:
+        length, checksum = unpack(data, offset)
+        end = start + length
+        payload = data[start:end]
+        if not length or end > size or crc32(payload, (position + offset) & _SEED_BITS) != checksum:
+            break
+        records.append(_decode(payload))
         offset = end
+    return records, offset
 
 
 def _holds_a_whole_frame(data: bytes) -> bool:

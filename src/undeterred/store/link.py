@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 SPEC_VARIABLE = "UNDETERRED_ATTEMPT"
 
-_stores: dict[Home, "Store"] = {}
 _in_use = threading.RLock()
 os.register_at_fork(
     before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
@@ -105,16 +104,11 @@ def managed_spec() -> AttemptSpec | None:
 
 @contextlib.contextmanager
 def briefly_open(home: Home) -> Iterator["Store"]:
-    """The store, for a process that may fork: an SQLite connection must not cross a fork."""
+    """The store, for a thread of ours in a process that may fork: the fork waits for it."""
     from undeterred.store.store import Store
 
-    with _in_use:
-        if home not in _stores or not home.catalog.exists():
-            _stores[home] = Store(home)
-        try:
-            yield _stores[home]
-        finally:
-            _stores[home].database.disconnect()
+    with _in_use, Store.for_one_call(home) as store:
+        yield store
 
 
 def _overlaid(resolved: Any, written: Any) -> Any:
@@ -134,6 +128,7 @@ class Link:
         self._journal = Journal(self._home.journals, spec.uuid, on_full_file)
         self._preemption_flag = spec.preemption_flag
         self._uncommitted: set[Path] = set()
+        self._artifact_names: set[str] = set()
         self.awaits_verdict = False
         self.append = self._journal.append
 
@@ -236,6 +231,10 @@ class Link:
             raise
         self.append(records.ArtifactSaved(name, kind, time.time(), location, sealed, {**metadata}))
         self._journal.sync()
+        if name in self._artifact_names:  # So that a model saved every epoch does not pile up.
+            with briefly_open(self._home) as store:
+                store.refresh()
+        self._artifact_names.add(name)
 
     def experiment_best(self) -> float | None:
         if answer := self._wait_for_supervisor():

@@ -7,6 +7,17 @@ from pathlib import Path
 
 import msgspec
 
+# This process's id. Logging checks it on every call, and `os.getpid` is a system call.
+own_pid = os.getpid()
+
+
+def _note_fork() -> None:
+    global own_pid
+    own_pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
 
 class Process(msgspec.Struct, frozen=True):
     host: str

@@ -18,8 +18,8 @@ class PointBuffer:
     """Every method takes the `place` of its record, by which each series keeps its order."""
 
     def __init__(self) -> None:
-        self._calls: defaultdict[tuple[str, bytes], list[tuple[int, records.Points]]]
-        self._calls = defaultdict(list)
+        self._calls: defaultdict[tuple[str, bytes], tuple[list[int], list[records.Points]]]
+        self._calls = defaultdict(lambda: ([], []))
         self._singles: defaultdict[SeriesKey, list[tuple[int, int, float, float]]]
         self._singles = defaultdict(list)
         self._parts: defaultdict[SeriesKey, list[_Part]] = defaultdict(list)
@@ -27,7 +27,9 @@ class PointBuffer:
         self.free_steps: set[SeriesKey] = set()
 
     def add_call(self, place: int, call: records.Points) -> None:
-        self._calls[call.group, call.names].append((place, call))
+        places, calls = self._calls[call.group, call.names]
+        places.append(place)
+        calls.append(call)
 
     def add_point(self, place: int, key: SeriesKey, step: int, value: float, time: float) -> None:
         self._singles[key].append((place, step, value, time))
@@ -48,11 +50,11 @@ class PointBuffer:
             yield key, (np.array(places), make_series(*columns))
 
     def _from_calls(self) -> Iterator[tuple[SeriesKey, _Part]]:
-        for (group, names), calls in self._calls.items():
-            places = np.array([place for place, _ in calls])
-            steps = np.array([call.step for _, call in calls], "<i8")
-            times = np.array([call.time for _, call in calls], "<f8")
-            values = np.frombuffer(b"".join([call.values for _, call in calls]), "<f8")
+        for (group, names), (listed, calls) in self._calls.items():
+            places = np.array(listed)
+            steps = np.array([call.step for call in calls], "<i8")
+            times = np.array([call.time for call in calls], "<f8")
+            values = np.frombuffer(b"".join([call.values for call in calls]), "<f8")
             by_name = np.ascontiguousarray(values.reshape(len(calls), -1).T)
             for name, column in zip(msgspec.msgpack.decode(names), by_name, strict=True):
                 self.free_steps.add((group, name))

@@ -172,7 +172,7 @@ class Packages(_Record, tag=14):
     versions: dict[str, str]
 
 
-class Points(_Record, tag=15):
+class Points(_Record, tag=15, gc=False):
     """`Scalars` in the form that is quickest to write and to ingest.
 
     `names` is a MessagePack list, and `values` holds a little-endian float64 for each.

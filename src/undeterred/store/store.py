@@ -1,7 +1,9 @@
 """A store: one folder that holds a catalog, journals and files."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.store.artifacts import Artifacts
@@ -22,6 +24,8 @@ from undeterred.store.retention import Retention
 from undeterred.store.workspaces import Workspaces
 
 logger = logging.getLogger(__name__)
+
+_known: dict[Home, "Store"] = {}
 
 
 class Store:
@@ -48,6 +52,17 @@ class Store:
         self._removals = Removals(self.home, self.database)
         self.delete = Deletion(self.home, self._removals)
         self.retention = Retention(self.database, self.delete)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def for_one_call(home: Home) -> Iterator["Store"]:
+        """The caller may fork loader workers next, and an SQLite connection must not cross that."""
+        if home not in _known or not home.catalog.exists():
+            _known[home] = Store(home)
+        try:
+            yield _known[home]
+        finally:
+            _known[home].database.disconnect()
 
     def refresh(self) -> None:
         """Catch up before reading. A store that cannot be written to can still be read."""

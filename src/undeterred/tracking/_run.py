@@ -2,7 +2,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import os
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,8 +10,9 @@ from typing import Any
 
 import msgspec
 
+from undeterred._masking import Masker
 from undeterred.errors import StorageError
-from undeterred.store import records
+from undeterred.store import liveness, records
 from undeterred.store.link import AttemptSpec, Link
 from undeterred.tracking import _hparams, _ranks
 from undeterred.tracking._device_queue import DeviceQueue, is_on_a_device
@@ -38,7 +38,7 @@ class Run:
         self.project: str | None = link.spec.config.get("project") if link else None
         self.closed = False
         self._own_link = link
-        self._home_pid: int | None = os.getpid()
+        self._home_pid: int | None = liveness.own_pid
         self._device_queue = DeviceQueue(self._append)
         self._steps: dict[str, Iterator[int]] = {}
         self._latest_step = 0
@@ -87,7 +87,7 @@ class Run:
 
         Those of a managed trial are its searcher's to choose, so there they go to the metadata.
         """
-        values = _hparams.as_dict(hparams)
+        values = Masker().value(_hparams.as_dict(hparams))
         values = {str(section): values} if section else values
         if (link := self._link) and link.spec.managed:
             with self._guarding():
@@ -184,7 +184,7 @@ class Run:
     def close(self, error: BaseException | None = None) -> None:
         """End a run that `init` began in this process. What is logged afterwards is still kept."""
         self.flush()
-        if self._end and not self.closed and os.getpid() == self._home_pid:
+        if self._end and not self.closed and liveness.own_pid == self._home_pid:
             self.closed = True
             with self._guarding():
                 self._end(error)
@@ -218,7 +218,8 @@ class Run:
     @property
     def _link(self) -> Link | None:
         # A copy is asked each time, as it may be made before its process knows its rank.
-        return self._own_link if os.getpid() == self._home_pid or _ranks.is_chief() else None
+        is_home = liveness.own_pid == self._home_pid
+        return self._own_link if is_home or _ranks.is_chief() else None
 
     def _log_media(
         self, encode: Callable[[], _Encoded], title: str, series: str, step: int | None

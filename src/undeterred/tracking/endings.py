@@ -6,6 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
+from undeterred._masking import Masker
 from undeterred.errors import InvalidExperimentException, InvalidHP, RankLost, UndeterredError
 from undeterred.store.disk import DiskFull, means_disk_full
 from undeterred.store.records import Ended, Outcome
@@ -21,6 +22,8 @@ LOST_PEER = re.compile(
 def ending(error: BaseException | None, rank: int | None = None) -> Ended:
     """Give `rank` only where there are several."""
     ended = _ending(error)
+    if ended.error is not None:
+        ended.error = Masker().text(ended.error)
     if rank is None or ended.outcome is not Outcome.FAILED:
         return ended
     return Ended(ended.time, ended.outcome, f"Rank {rank} failed.\n{ended.error}")

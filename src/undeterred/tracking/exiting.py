@@ -45,7 +45,13 @@ def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object])
     del frames, main_thread  # They would keep the locals of every caller alive.
 
     def at_exit() -> None:
-        close(_worker_cause(worker) if worker else _cause(outermost))
+        cause = _worker_cause(worker) if worker else _cause(outermost)
+        close(cause)
+        if isinstance(cause, KeyboardInterrupt):
+            # Python dies of SIGINT, which stops a shell's loop, only if the last text that it
+            # evaluated ended in this error. Libraries evaluate text as they are used.
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
 
     with contextlib.ExitStack() as undoing:
         if worker:  # A forked one leaves by `os._exit`, past `atexit`.

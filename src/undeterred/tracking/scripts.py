@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from undeterred._masking import Masker
 from undeterred.errors import InvalidExperimentException
 from undeterred.store import snapshot
 from undeterred.store.home import Home
@@ -35,8 +38,16 @@ def begin(
         except InvalidExperimentException as error:
             logger.warning("Checkpoints will not hold the code. %s", error)
     hparams = plain(dict(hparams or {}), fallback=repr)
+    masked = Masker().value
     with briefly_open(home) as store:
-        return scripts.begin(store, settings, hparams, snapshot=saved, **identity)
+        spec = scripts.begin(store, masked(settings), masked(hparams), snapshot=saved, **identity)
+    # The script itself still needs its secrets.
+    return msgspec.structs.replace(spec, hparams=hparams, config=settings | _identity_in(spec))
+
+
+def _identity_in(spec: AttemptSpec) -> dict[str, Any]:
+    """A continued run keeps the names that it was given at first."""
+    return {key: spec.config[key] for key in ("name", "project") if key in spec.config}
 
 
 def finish(spec: AttemptSpec, outcome: Outcome, error: BaseException | None = None) -> None:

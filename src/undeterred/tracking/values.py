@@ -21,7 +21,7 @@ def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
     if type(value) is str:  # A file's name may hold bytes that are not UTF-8.
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, Mapping):
-        return {str(key): plain(item, fallback) for key, item in value.items()}
+        return {plain(str(key)): plain(item, fallback) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [plain(item, fallback) for item in value]
     if hasattr(type(value), "tolist") and type(listed := value.tolist()) is not type(value):

@@ -1,0 +1,163 @@
+"""What becomes of a run when its process ends, forks or has company."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from undeterred import client
+
+OPEN = "run = undeterred.init(capture={'git': False, 'packages': False})\nrun.log({'x': 1.0})\n"
+WITH = "with undeterred.init(capture={'git': False, 'packages': False}) as run:\n"
+WITH += "    run.log({'x': 1.0})\n    "
+
+
+def start(code):
+    program = "import os, signal, sys, undeterred\n" + textwrap.dedent(code)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-c", program], text=True, **pipes)
+
+
+def succeed(code):
+    process = start(code)
+    output, errors = process.communicate()
+    assert (process.returncode, errors) == (0, "")
+    return output
+
+
+IN_MAIN = "def main():\n" + textwrap.indent(OPEN, "    ") + "    return STATUS\nsys.exit(main())"
+CHAINED = """
+ours = signal.signal(signal.SIGTERM, lambda *arguments: (ours(*arguments), sys.exit(0)))
+signal.raise_signal(signal.SIGTERM)
+"""
+IN_A_WORKER = f"""
+import multiprocessing
+def work():
+{textwrap.indent(OPEN, "    ")}
+    THEN
+worker = multiprocessing.get_context("fork").Process(target=work)
+worker.start()
+worker.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "state", "error"),
+    [
+        (OPEN, 0, "COMPLETED", None),
+        (OPEN + "1 / 0", 1, "ERROR", "ZeroDivisionError"),
+        (WITH + "1 / 0", 1, "ERROR", "ZeroDivisionError"),
+        (WITH + "sys.exit(0)", 0, "COMPLETED", None),
+        (OPEN + "raise SystemExit(3)", 3, "ERROR", "status 3"),
+        (IN_MAIN.replace("STATUS", "0"), 0, "COMPLETED", None),
+        (IN_MAIN.replace("STATUS", "2"), 2, "ERROR", "status 2"),
+        (OPEN + "try: sys.exit(1)\nexcept SystemExit: pass", 0, "COMPLETED", None),
+        (OPEN + "signal.raise_signal(signal.SIGINT)", -2, "CANCELED", None),
+        (WITH + "signal.raise_signal(signal.SIGTERM)", -15, "CANCELED", "SIGTERM"),
+        (OPEN + CHAINED, 0, "CANCELED", "SIGTERM"),
+        (OPEN + "signal.raise_signal(signal.SIGKILL)", -9, "ERROR", "vanished"),
+        (IN_A_WORKER.replace("THEN", "pass"), 0, "COMPLETED", None),
+        (IN_A_WORKER.replace("THEN", "1 / 0"), 0, "ERROR", "ZeroDivisionError"),
+    ],
+    ids=lambda value: value.strip().splitlines()[-1] if "\n" in str(value) else "",
+)
+def test_the_final_state_is_right(code, status, state, error):
+    process = start(code)
+    process.communicate()
+    trial = client.get_trial(1)
+    assert (process.returncode, trial.state.name) == (status, state)
+    assert error in trial.error if error else trial.error is None
+    assert trial.series("x").value.tolist() == [1.0]
+    if error == "ZeroDivisionError":
+        assert sum("ZeroDivisionError: " in line for line in trial.logs()) == 1
+
+
+def test_every_point_is_there_after_kill_9_straight_after_a_call():
+    process = start("""
+        run = undeterred.init()
+        for step in range(200_000):
+            run.log({"a": step, "b": -step})
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    process.communicate()
+    assert process.returncode == -9
+    trial = client.get_trial(1)
+    assert trial.series("a").value.tolist() == list(range(200_000))
+    assert (trial.series("b").value == -trial.series("b").step).sum() == 200_000
+
+
+def test_32_processes_log_beside_a_reader_and_lose_nothing():
+    writers = start("""
+        import multiprocessing, undeterred.store.scripts
+        undeterred.store.journal.ROTATE_BYTES = 20_000
+        processes = multiprocessing.get_context("fork")
+        together = processes.Barrier(32)
+        def work(index):
+            together.wait()
+            with undeterred.init(hparams={"index": index}, capture=False) as run:
+                for step in range(1000):
+                    run.log({"loss": index * 1000 + step})
+        workers = [processes.Process(target=work, args=(index,)) for index in range(32)]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+    """)
+    while writers.poll() is None:
+        for trial in client.find_trials("training.loss >= 0", limit=2):
+            steps = trial.series("loss").step.tolist()
+            assert steps == list(range(len(steps)))
+    assert (writers.returncode, writers.communicate()) == (0, ("", ""))
+    trials = client.find_trials("state = 'COMPLETED'", sort_by="hparams.index")
+    logged = [value for trial in trials for value in trial.series("loss").value.tolist()]
+    assert logged == list(range(32_000))
+
+
+def test_d5_forked_loader_workers_may_log_and_never_end_the_run():
+    output = succeed("""
+        import torch, warnings
+        warnings.simplefilter("ignore")  # Of more workers than cores.
+        run = undeterred.init()
+        class Numbers(torch.utils.data.Dataset):
+            def __len__(self):
+                return 64
+            def __getitem__(self, index):
+                run.log({"loaded": index}, step=index)
+                return index
+        for epoch in range(2):
+            assert sum(map(int, torch.utils.data.DataLoader(Numbers(), num_workers=8))) == 2016
+        if os.fork() == 0:
+            sys.exit(1)
+        os.wait()
+        print(undeterred.client.get_trial(run.id).state.name)
+    """)
+    trial = client.get_trial(1)
+    assert (output, trial.state.name) == ("RUNNING\n", "COMPLETED")
+    assert sorted(trial.series("loaded").value) == sorted([*range(64)] * 2)
+
+
+def test_tracking_needs_no_framework():
+    succeed("""
+        with undeterred.init() as run:
+            run.log({"loss": 1.0})
+        assert not {"torch", "pandas", "PIL", "pydantic", "alembic"} & set(sys.modules)
+    """)
+
+
+def test_in_a_managed_trial_init_joins_it(project):
+    project.write(
+        "train.py",
+        """
+        import undeterred
+        with undeterred.init("elsewhere", hparams={"lr": 9}, tags="joined") as run:
+            run.log({"loss": 0.5})
+            print("once")
+        """,
+    )
+    project.run(entrypoint="python3 train.py", hyperparameters={"lr": 1})
+    (trial,) = client.find_trials()
+    assert (trial.hparams, trial.metadata) == ({"lr": 1}, {"hparams": {"lr": 9}})
+    assert (trial.series("loss").value.tolist(), trial.labels) == ([0.5], {"joined"})
+    log = "".join(trial.logs())
+    assert (log.count("once"), log.count("init ignores: project")) == (1, 1)
