@@ -160,6 +160,12 @@ def test_artifacts_and_configurations_come_back(tmp_path):
     assert task.connect_configuration(str(file), "model") == str(file)
     task.connect_configuration({"a": 1}, description="settings")["b"] = 2
     assert task.upload_artifact("array", artifact_object=np.eye(2), metadata={"v": 1})
+    task.connect_label_enumeration({"cat": 0})
+    task.set_comment("first try")
+    task.set_user_properties({"a": 1}, b=2)
+    task.set_progress(25)
+    assert client.get_trial(1).metadata == {"comment": "first try", "a": 1, "b": 2}
+    assert client.get_trial(1)._row.progress == 0.25
     task.upload_artifact("file", file, delete_after_upload=True)
     task.get_logger().report_media(
         "page", "one", 3, stream=io.StringIO("<p>"), file_extension="html"
@@ -170,6 +176,7 @@ def test_artifacts_and_configurations_come_back(tmp_path):
     stored = Task.get_task("1").artifacts
     assert not file.exists()
     assert stored["configuration/General"].get() == {"a": 1, "b": 2}
+    assert stored["configuration/labels"].get() == {"cat": 0}
     assert stored["configuration/model"].get().read_text() == "a: 1"
     assert Path(stored["file"].get_local_copy()).read_text() == "a: 1"
     assert np.array_equal(np.load(stored["array"].get_local_copy()), np.eye(2))

@@ -87,7 +87,8 @@ class Logger:
             self.report_media(title, series, iteration, url=url)
             return
         self._run.log_image(title, series, source, iteration)
-        if local_path is not None and delete_after_upload:
+        is_stored = self._run._link is not None and not self._run._has_warned
+        if local_path is not None and delete_after_upload and is_stored:
             Path(local_path).unlink(missing_ok=True)
 
     def report_media(

@@ -23,7 +23,7 @@ class WatchedDict(dict[Any, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.update({key: value})
 
-    def __ior__(self, values: Any) -> "WatchedDict":  # type: ignore[override,misc]
+    def __ior__(self, values: Any) -> "WatchedDict":  # type: ignore[misc]
         self.update(values)
         return self
 

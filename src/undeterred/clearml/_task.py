@@ -1,6 +1,7 @@
 import argparse
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from undeterred.clearml._logger import Logger
 from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
 from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags, trial_id
 from undeterred.errors import UndeterredError
+from undeterred.store import records
 from undeterred.tracking import Run, capture, endings
 
 _NO_AGENT = "no agent runs the task again"
@@ -28,6 +30,7 @@ class Task(_stored.StoredTask):
     ) -> None:
         super().__init__(trial_id, project, name)
         self._run = run
+        self._pid = os.getpid()
         self._options = Options()
         self._belongs_to_logger = False
         self._records_console = False
@@ -40,7 +43,7 @@ class Task(_stored.StoredTask):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """In a spawned process, the task that it was handed is the current one."""
         vars(self).update(state)
-        if self._run is not None and Task._current is None:
+        if self._run is not None and Task._current is None and self._pid == os.getppid():
             Task._current = self
 
     @classmethod
@@ -174,6 +177,19 @@ class Task(_stored.StoredTask):
         record(Path(configuration) if isinstance(configuration, str) else configuration)
         return configuration
 
+    def connect_label_enumeration(
+        self, enumeration: dict[str, int], ignore_remote_overrides: bool = False
+    ) -> Any:
+        return self.connect_configuration(enumeration, "labels")
+
+    def set_comment(self, comment: str) -> None:
+        self.run.set_metadata({"comment": comment})
+
+    def set_progress(self, progress: float) -> None:
+        if not 0 <= progress <= 100:
+            raise ValueError(f"progress is a percentage, unlike {progress}.")
+        self.run._append(records.Progress(float(progress) / 100))
+
     def set_parameters(self, *parameters: Mapping[str, Any], **more: Any) -> None:
         """Set parameters by names such as `Data/size`, and keep the others."""
         for given in (*parameters, more):
@@ -233,11 +249,8 @@ class Task(_stored.StoredTask):
     def mark_completed(
         self, ignore_errors: bool = True, status_message: str | None = None, force: bool = False
     ) -> None:
-        """Close the task. The process goes on, whatever `force` says."""
-        if status_message:
-            self.run.set_metadata({"status_message": status_message})
         self._failure = None
-        self.run.close()
+        self._mark(None, status_message, ignore_errors)
 
     def mark_failed(
         self,
@@ -247,12 +260,11 @@ class Task(_stored.StoredTask):
         force: bool = False,
     ) -> None:
         reason = ": ".join(filter(None, (status_reason, status_message)))
-        self.run.close(UndeterredError(reason or "The task was marked as failed."))
+        error = UndeterredError(reason or "The task was marked as failed.")
+        self._mark(error, status_message, ignore_errors)
 
     def mark_stopped(self, force: bool = False, status_message: str | None = None) -> None:
-        if status_message:
-            self.run.set_metadata({"status_message": status_message})
-        self.run.close(KeyboardInterrupt())
+        self._mark(KeyboardInterrupt(), status_message)
 
     clone = NeedsServer()
     create = NeedsServer()
@@ -274,6 +286,7 @@ class Task(_stored.StoredTask):
     set_repo = NoEffect(_NO_AGENT)
     set_credentials = NoEffect(_NO_SERVER)
     set_offline = NoEffect(_NO_SERVER)
+    set_initial_iteration = NoEffect("steps are stored as given")
     set_random_seed = NoEffect("tracking never seeds a generator")
 
     @classmethod
@@ -306,6 +319,17 @@ class Task(_stored.StoredTask):
             self.add_tags(options.tags or ())
         warn_unused(f"task {self.id} is open already", changes)
         return self
+
+    def _mark(
+        self, error: BaseException | None, message: str | None, ignore_errors: bool = True
+    ) -> None:
+        """An open task can always be ended, so there is nothing for `force` to overrule."""
+        warn_unused("a failure to track only warns", {"ignore_errors=False": not ignore_errors})
+        if self.run.closed:
+            warn_unused(f"task {self.id} is closed", {"Marking its state": True})
+        if message:
+            self.run.set_metadata({"status_message": message})
+        self.run.close(error)
 
     def _fail_at_end(self, error: BaseException) -> None:
         """Stay open, but end as failed or stopped even if the script ends well."""
