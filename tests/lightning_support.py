@@ -3,6 +3,8 @@
 import torch
 from torch.utils.data import DataLoader
 
+from undeterred.clearml import Logger
+
 VALIDATION_LOSSES = [3.0, 1.0, 2.0]
 QUIET = {
     "accelerator": "cpu",
@@ -32,7 +34,7 @@ class Scripted:
             raise self.error
         self.log("loss", float(10 + self.global_step))
         self.logger.log_metric("rank", "writer", self.global_rank)
-        self.logger.experiment.get_logger().report_scalar("task", "writer", self.global_rank, 0)
+        Logger.current_logger().report_scalar("task", "writer", self.global_rank, 0)
         return self.layer(batch).sum()
 
     def on_train_epoch_end(self):

@@ -111,6 +111,13 @@ def test_copies_of_checkpoints_outlive_lightnings_own(option, new_logger, tmp_pa
     assert len(list(Path("uploads").rglob("*.ckpt"))) == (2 if option == "output_uri" else 0)
 
 
+def test_a_checkpoint_that_cannot_be_copied_is_referred_to(new_logger, caplog):
+    callback = ModelCheckpoint("memory://checkpoints", "latest", enable_version_counter=False)
+    fit(new_logger(log_model=True), callbacks=callback)
+    assert client.get_trial(1).artifact("checkpoint-last").target.endswith("/latest.ckpt")
+    assert caplog.text.count("referred to, not copied") == 1
+
+
 def test_a_caught_failure_decides_the_state_unless_a_later_fit_works(new_logger):
     failed, retried, ended = new_logger(), new_logger(), new_logger()
     model = Model(ZeroDivisionError)
@@ -126,7 +133,7 @@ def test_a_caught_failure_decides_the_state_unless_a_later_fit_works(new_logger)
     lightning.Trainer(logger=failed, **QUIET).test(Model(), batches(1), verbose=False)
     fit(retried, enable_checkpointing=False)
     for logger in (ended, retried, failed):
-        logger.experiment.close()
+        logger.run.close()
     trials = [client.get_trial(number) for number in (1, 2, 3)]
     assert [trial.state.name for trial in trials] == ["ERROR", "COMPLETED", "CANCELED"]
     assert "in training_step" in trials[0].error

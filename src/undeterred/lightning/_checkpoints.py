@@ -3,10 +3,11 @@
 Each has a fixed name, so a newer one takes the place of the file that Lightning is about to remove.
 """
 
-from collections.abc import Iterator
-from pathlib import PurePath
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from undeterred.clearml._messages import warn_once
 from undeterred.tracking import Run, artifacts
 
 if TYPE_CHECKING:
@@ -19,18 +20,26 @@ def register(run: Run, trainer: "Trainer", callback: "ModelCheckpoint", *, copy:
     path = callback._last_checkpoint_saved
     score = trainer.callback_metrics.get(callback.monitor) if callback.monitor else None
     metadata = {
-        "file": PurePath(path).name,
+        "file": Path(path).name,
         "step": trainer.global_step,
         "epoch": trainer.current_epoch,
         "monitor": callback.monitor,
         "score": None if score is None else float(score),
     }
     for name in _names(callback, path):
-        with run._guarding():
-            if copy:
-                run.log_artifact(name, path, metadata)
-            elif run._link is not None:
-                artifacts.refer(run._link, name, path, metadata)
+        is_copied = copy and _copied(run, name, path, metadata)
+        if not is_copied and (link := run._link):
+            with run._guarding():
+                artifacts.refer(link, name, path, metadata)
+
+
+def _copied(run: Run, name: str, path: str, metadata: Mapping[str, Any]) -> bool:
+    """A plug-in may write the file elsewhere, or later, which must not stop training."""
+    if artifacts.is_url(path) or not Path(path).exists():
+        warn_once("Checkpoints that are not local files once saved are referred to, not copied.")
+        return False
+    run.log_artifact(name, path, metadata)
+    return True
 
 
 def _names(callback: "ModelCheckpoint", path: str) -> Iterator[str]:

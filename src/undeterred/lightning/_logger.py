@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred.clearml._logger import series_name
-from undeterred.clearml._messages import warn_once
+from undeterred.clearml._messages import warn_once, warn_unused
 from undeterred.clearml._options import Options, Switch
 from undeterred.clearml._parameters import flattened
 from undeterred.clearml._task import Task
@@ -103,7 +103,8 @@ class Logger(BaseLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Further arguments are meant for other loggers, and Lightning passes them to all."""
+        unused = {"What follows the params of log_hyperparams": args or kwargs}
+        warn_unused("metrics need not be declared", unused)
         if params is not None:
             self.run.log_hparams(params)
 
