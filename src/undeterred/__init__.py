@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from undeterred.tracking import Run as Run
     from undeterred.tracking import init as init
 else:
-    _MODULES = "check clearml client core errors experimental launch util workload"
-    _FRAMEWORKS = "lightning pytorch"
+    _MODULES = "callbacks check clearml client core errors experimental launch util workload"
+    _FRAMEWORKS = "estimator keras lightning pytorch transformers"
     _HARNESS = "Callback CallbackTrialController EnvContext Trial TrialContext TrialController"
     _HOMES = {
         **{name: f"undeterred.{name}" for name in f"{_MODULES} {_FRAMEWORKS}".split()},

@@ -1,6 +1,7 @@
 """Start and manage experiments, and read their results back from the store."""
 
 from undeterred._tables import Table
+from undeterred.client._archives import export_experiments, import_experiments
 from undeterred.client._artifact import Artifact
 from undeterred.client._checkpoint import Checkpoint, CheckpointTrainingMetadata
 from undeterred.client._determined import Determined, User, login
@@ -20,9 +21,11 @@ from undeterred.client._import import ImportResult
 from undeterred.client._media_item import MediaItem
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model, ModelVersion
+from undeterred.client._tensorboard import ImportedRun, import_tensorboard
 from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.client._workspace import Project, Workspace
+from undeterred.store.archive.importing import ImportedExperiment
 from undeterred.store.series import Series
 
 _client = Determined()
@@ -71,6 +74,8 @@ __all__ = [
     "ExperimentSortBy",
     "ExperimentState",
     "ImportResult",
+    "ImportedExperiment",
+    "ImportedRun",
     "MediaItem",
     "Model",
     "ModelOrderBy",
@@ -95,6 +100,7 @@ __all__ = [
     "create_model",
     "create_workspace",
     "delete_workspace",
+    "export_experiments",
     "find_trials",
     "get_checkpoint",
     "get_experiment",
@@ -105,6 +111,8 @@ __all__ = [
     "get_trial",
     "get_workspace",
     "import_checkpoints",
+    "import_experiments",
+    "import_tensorboard",
     "iter_trials_metrics",
     "list_experiments",
     "list_models",

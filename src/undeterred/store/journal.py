@@ -37,6 +37,10 @@ class Journal:
     Threads may share it. A forked child that appends starts a stream of its own.
     """
 
+    _pid: int
+    _is_mid_write: bool
+    _aside: "Journal | None"
+
     def __init__(
         self, folder: Path, attempt: str, on_full_file: Callable[[], None] | None = None
     ) -> None:
@@ -95,7 +99,7 @@ class Journal:
         self._fd: int | None = None
         self._position = self._file_start = 0
         self._is_mid_write = False
-        self._aside: Journal | None = None
+        self._aside = None
         self._pid = liveness.own_pid
 
     def _open_file(self) -> None:

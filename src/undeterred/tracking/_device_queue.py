@@ -34,6 +34,8 @@ class _Call:
 class DeviceQueue:
     """A timer's thread does the waiting, once for all the values of its interval."""
 
+    _is_timed: bool
+
     def __init__(self, append: Callable[[records.Record], None]) -> None:
         self._append = append
         self._start_afresh()

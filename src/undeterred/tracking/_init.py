@@ -56,7 +56,7 @@ def init(
         run.id = spec.trial_id if spec else 0
         return run
     if spec is None:
-        config = {key: value for key, value in named.items() if value is not None}
+        config: dict[str, Any] = {key: value for key, value in named.items() if value is not None}
         config |= {"labels": labels, "task_type": task_type}
         with run._guarding():
             spec = scripts.begin(config, values, resume=resume)

@@ -13,7 +13,7 @@ def main(home: str, attempt_uuid: str) -> None:
     # Without a status the script was killed, and whoever opens the store next will see that.
     if status := sys.stdin.buffer.read(1):
         outcome = Outcome.FAILED if status[0] else Outcome.COMPLETED
-        error = f"The script exited with status {status[0]}." if status[0] else None
+        error = f"SystemExit: {status[0]}" if status[0] else None
         try:
             with briefly_open(Home(Path(home))) as store:
                 store.attempts.end_script(attempt_uuid, outcome, error)
