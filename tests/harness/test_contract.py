@@ -1,0 +1,221 @@
+"""What every controller promises, tested once for all of them.
+
+Each framework has a module in `contract_trials/`, which imports nothing from the tests and defines:
+
+- `Trial`, a trial class that takes a second at most to train `STEPS` batches. Its hyperparameters
+  are `global_batch_size` (4) and `rate` (0.001 to 0.03), and a higher rate always validates better.
+  It reports `loss` for every batch, and the same trial seed gives the same curve. Its optimizer has
+  state, such as momentum, so that a resume which lost that state would bend the curve.
+- `METRIC`, the name under which it reports a validation metric for which smaller is better.
+- `RESUME_TOLERANCE`, how far a resumed curve may be from a straight one, relatively. 0 is exact.
+"""
+
+import importlib.metadata
+import os
+import runpy
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+
+import undeterred
+from undeterred import client, core, harness, workload
+from undeterred.harness import Batch
+from undeterred.tracking import scripts
+
+os.environ.setdefault("KERAS_BACKEND", "torch")
+
+TRIALS = Path(__file__).parent / "contract_trials"
+# Each trial's module, with the distribution that it needs and the start of that one's version.
+NEEDS = {
+    "noop_trial.py": ("numpy", ""),
+    "pytorch_trial.py": ("torch", ""),
+    "keras_trial.py": ("keras", "3."),
+    "estimator_trial.py": ("tensorflow-estimator", "2."),
+}
+STEPS = 12
+HPARAMS = {"global_batch_size": 4, "rate": 0.02}
+LETTERS = dict(zip(workload.Workload.Kind, "TVCX", strict=True))
+
+
+@dataclass
+class Outcome:
+    """`orders` has a word for each workload: Train, Validate, Checkpoint or eXit, and its step."""
+
+    trial: client.Trial = None
+    orders: list = field(default_factory=list)
+    answers: list = field(default_factory=list)
+    hooks: list = field(default_factory=list)
+
+    def spy_on(self, workloads):
+        for order, args, respond in workloads:
+            word = f"{LETTERS[order.kind]}{order.total_batches_processed}"
+            self.orders.append(word)
+
+            def answer(response, word=word, respond=respond):
+                self.answers.append(word)
+                respond(response)
+
+            yield order, args, answer
+
+    def checkpoints(self):
+        return {c.metadata["steps_completed"]: c.uuid for c in self.trial.list_checkpoints()}
+
+
+class Meddler(undeterred.Callback):
+    """Calls `action(trainer)` after the report at `step`, and counts reports across resumes."""
+
+    def __init__(self, outcome, step, action):
+        self.outcome, self.step, self.action, self.reports = outcome, step, action, 0
+
+    def on_train_metrics(self, trainer, avg_metrics, batch_metrics):
+        self.reports += 1
+        if trainer.global_step == self.step:
+            self.action(trainer)
+
+    def on_fit_end(self, trainer, loop):
+        self.outcome.hooks.append(f"end after {self.reports} reports")
+
+    def on_fit_exception(self, trainer, exception):
+        self.outcome.hooks.append(type(exception).__name__)
+
+    def finalize(self):
+        self.outcome.hooks.append("finalize")
+
+    def state_dict(self):
+        return {"reports": self.reports}
+
+    def load_state_dict(self, state_dict):
+        self.reports = state_dict["reports"]
+
+
+class Framework:
+    def __init__(self, path):
+        self.path = path
+        module = runpy.run_path(str(path), run_name=path.stem)
+        self.trial_class, self.metric = module["Trial"], module["METRIC"]
+        self.tolerance = module["RESUME_TOLERANCE"]
+
+    def fit(self, outcome=None, *, at=None, do=None, start=None):
+        """Train in this process, reporting every 2 batches and validating every 6."""
+        outcome = outcome or Outcome()
+
+        class Controller(self.trial_class.trial_controller_class):
+            @classmethod
+            def from_trial(cls, trial, context, env, workloads, *others):
+                return super().from_trial(trial, context, env, outcome.spy_on(workloads), *others)
+
+        class Trial(self.trial_class):
+            trial_controller_class = Controller
+
+            def build_callbacks(self):
+                return {"meddler": Meddler(outcome, at, do)}
+
+        config = {"searcher": {"metric": self.metric}}
+        spec = msgspec.structs.replace(scripts.begin(config, HPARAMS), seed=7)
+        plan = harness.Plan(
+            max_length=Batch(STEPS),
+            reporting_period=Batch(2),
+            validation_period=Batch(6),
+            checkpoint_policy="all",
+        )
+        try:
+            with core.Context(spec, core.DistributedContext.alone()) as core_context:
+                env = harness.EnvContext(HPARAMS, config, spec.seed, managed_training=False)
+                Controller.pre_execute_hook(env, None)
+                context = Trial.trial_context_class(core_context, HPARAMS, config)
+                harness.Trainer(Trial(context), context)._carry_out(plan, start)
+        finally:
+            outcome.trial = client.get_trial(spec.trial_id)
+        return outcome
+
+
+@pytest.fixture(scope="module", params=NEEDS, ids=lambda name: name.removesuffix("_trial.py"))
+def framework(request):
+    distribution, series = NEEDS[request.param]
+    versions = [found.version for found in importlib.metadata.distributions(name=distribution)]
+    if not any(version.startswith(series) for version in versions):
+        pytest.skip(f"needs {distribution}=={series}*" if series else f"needs {distribution}")
+    return Framework(TRIALS / request.param)
+
+
+def ask_to_stop(trainer):
+    trainer.context.set_stop_requested(True)
+
+
+def ask_to_pause(trainer):
+    flag = trainer.context._core._link.spec.preemption_flag
+    flag.parent.mkdir(parents=True, exist_ok=True)
+    flag.touch()
+
+
+def test_each_workload_is_answered_once_and_the_trial_terminates(framework):
+    done = framework.fit()
+    work = ["T0", "T2", "T4", "V6", "C6", "T6", "T8", "T10", "V12", "C12"]
+    assert done.orders == [*work, "X12"]
+    assert done.answers in (work, done.orders)  # The answer to TERMINATE is optional.
+    assert done.hooks == ["end after 6 reports", "finalize"]
+    assert done.trial.state is client.TrialState.COMPLETED
+    assert done.trial.series("loss").step.tolist() == list(range(1, STEPS + 1))
+    validation = done.trial.series(framework.metric, "validation")
+    assert validation.step.tolist() == [6, 12]
+    assert validation.value[1] < validation.value[0]
+    assert done.checkpoints().keys() == {6, 12}
+
+
+def test_a_stop_request_checkpoints_and_completes(framework):
+    done = framework.fit(at=4, do=ask_to_stop)
+    assert done.orders == ["T0", "T2", "C4", "X4"]
+    assert done.hooks == ["end after 2 reports", "finalize"]
+    assert done.trial.state is client.TrialState.COMPLETED
+    assert (len(done.trial.series("loss")), done.checkpoints().keys()) == (4, {4})
+
+
+def test_an_error_reaches_the_caller_and_the_callbacks(framework):
+    done = Outcome()
+    with pytest.raises(ZeroDivisionError):
+        framework.fit(done, at=4, do=lambda trainer: 1 / 0)
+    assert done.orders == done.answers == ["T0", "T2"]
+    assert done.hooks == ["ZeroDivisionError", "finalize"]
+    assert done.trial.state is client.TrialState.ERROR
+
+
+def test_pause_then_resume_keeps_steps_optimizer_state_and_curves(framework):
+    straight = framework.fit()
+    paused = framework.fit(at=8, do=ask_to_pause)
+    assert paused.orders == [*straight.orders[:6], "C8", "X8"]
+    resumed = framework.fit(start=paused.checkpoints()[8])
+    assert resumed.orders == straight.orders[6:]
+    assert resumed.hooks == straight.hooks
+    for name, group in (("loss", "training"), (framework.metric, "validation")):
+        whole, *parts = (done.trial.series(name, group) for done in (straight, paused, resumed))
+        assert [step for part in parts for step in part.step] == whole.step.tolist()
+        joined = np.concatenate([part.value for part in parts])
+        np.testing.assert_allclose(joined, whole.value, rtol=framework.tolerance)
+
+
+def test_an_asha_search_stops_weak_trials(framework, project):
+    shutil.copy(framework.path, project.folder)
+    project.run(
+        entrypoint=f"{framework.path.stem}:Trial",
+        hyperparameters={**HPARAMS, "rate": {"type": "double", "minval": 0.001, "maxval": 0.03}},
+        scheduling_unit=2,
+        searcher={
+            "name": "async_halving",
+            "metric": framework.metric,
+            "max_length": None,
+            "time_metric": "batches",
+            "max_time": STEPS,
+            "num_rungs": 2,
+            "divisor": 3,
+            "max_trials": 4,
+            "max_concurrent_trials": 1,
+        },
+    )
+    trials = sorted(client.get_experiment(1).list_trials(), key=lambda t: t.hparams["rate"])
+    assert [trial.state for trial in trials] == [client.TrialState.COMPLETED] * 4
+    lengths = [len(trial.series("loss")) for trial in trials]
+    assert (lengths[0], lengths[-1]) == (STEPS // 3, STEPS)
