@@ -215,7 +215,11 @@ def test_an_asha_search_stops_weak_trials(framework, project):
             "max_concurrent_trials": 1,
         },
     )
-    trials = sorted(client.get_experiment(1).list_trials(), key=lambda t: t.hparams["rate"])
+    trials = sorted(client.get_experiment(1).list_trials(), key=lambda trial: trial.id)
     assert [trial.state for trial in trials] == [client.TrialState.COMPLETED] * 4
+    # With so few trials, one passes the rung only if it is the best to have reached it.
+    at_rung = [trial.series(framework.metric, "validation").value[0] for trial in trials]
+    passed = [value == min(at_rung[: n + 1]) for n, value in enumerate(at_rung)]
+    assert not all(passed)
     lengths = [len(trial.series("loss")) for trial in trials]
-    assert (lengths[0], lengths[-1]) == (STEPS // 3, STEPS)
+    assert lengths == [STEPS if has_passed else STEPS // 3 for has_passed in passed]
