@@ -1,17 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test lint format lock
+# Suites whose packages cannot share .venv. Each has requirements-NAME.lock and build/envs/NAME.
+SUITES := tensorflow estimator
+SUITE_TOOLS := editables hatchling pytest pytest-timeout pytest-xdist
+
+tensorflow_PACKAGES := '.[keras]' tensorflow-cpu
+tensorflow_NEWEST_PYTHON := 3.13
+tensorflow_TESTS := tests/keras tests/harness/test_contract.py -k keras
+test-tensorflow: export KERAS_BACKEND := tensorflow
+
+estimator_PACKAGES := '.[estimator]'
+estimator_NEWEST_PYTHON := 3.11
+estimator_TESTS := tests/estimator tests/harness/test_contract.py -k estimator
+
+.PHONY: setup demo test test-heavy test-all lint format lock lock-main
+.PHONY: $(SUITES:%=test-%) $(SUITES:%=lock-%)
+.NOTPARALLEL:
 
 setup: $(READY)
 
+# $(call install,FOLDER,LOCK,PIP OPTIONS)
+define install
+	$(1)/bin/pip install --quiet $(3) -r $(2)
+	$(1)/bin/pip install --quiet --no-deps --no-build-isolation -e . -e compat
+	$(1)/bin/python -m compileall -q src  # An editable install leaves this undone.
+	touch $(1)/.ready
+endef
+
 $(READY): pyproject.toml requirements.lock compat/pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements.lock
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e . -e compat
-	$(BIN)/python -m compileall -q src  # An editable install leaves this undone.
-	touch $@
+	$(call install,.venv,requirements.lock)
+
+# Most of TensorFlow is never imported, so compiling it all would be wasted.
+build/envs/%/.ready: requirements-%.lock pyproject.toml compat/pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(call install,$(@D),$<,--no-compile)
 
 demo: $(READY)
 	$(BIN)/undeterred run examples/mnist/const.yaml
@@ -19,7 +45,24 @@ demo: $(READY)
 	$(BIN)/python examples/mnist/analyze.py
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest $(PARALLEL) -m 'not heavy'
+
+test-all: test test-heavy $(SUITES:%=test-%)
+
+test-heavy: $(READY)
+	$(BIN)/pytest $(PARALLEL) -m heavy
+
+# Prints why a suite's wheels do not exist here, or nothing if they do.
+obstacle = $(PYTHON) -c 'import platform, sys; \
+	newest = tuple(map(int, "$($*_NEWEST_PYTHON)".split("."))); \
+	fits = sys.version_info[:2] <= newest and (sys.platform, platform.machine()) == ("linux", "x86_64"); \
+	fits or print("its TensorFlow needs Linux on x86-64, and Python $($*_NEWEST_PYTHON) or older")'
+
+$(SUITES:%=test-%): test-%:
+	@set -e; reason=$$($(obstacle)); \
+	if [ -n "$$reason" ]; then echo "Skipping the $* suite: $$reason."; exit; fi; \
+	$(MAKE) --no-print-directory build/envs/$*/.ready; \
+	set -x; build/envs/$*/bin/pytest $(PARALLEL) --forbid-skips $($*_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,10 +74,19 @@ format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-# Resolves pyproject.toml afresh, in an environment of its own.
-lock:
+# $(call resolve,LOCK,PACKAGES,PYTHONS) resolves afresh, in an environment of its own.
+define resolve
 	$(PYTHON) -m venv --clear build/lock
-	build/lock/bin/pip install --quiet torch==2.13.0 '.[dev]'
-	{ echo '# Written by `make lock`, for Python 3.11 and later.'; \
-	  build/lock/bin/pip freeze --exclude undeterred | sed 's/+cpu$$//'; } > requirements.lock
+	build/lock/bin/pip install --quiet --no-compile $(2)
+	{ echo '# Written by `make lock`, for Python $(3).'; \
+	  build/lock/bin/pip freeze --exclude undeterred | sed 's/+cpu$$//'; } > $(1)
 	rm -r build/lock
+endef
+
+lock: lock-main $(SUITES:%=lock-%)
+
+lock-main:
+	$(call resolve,requirements.lock,torch==2.13.0 '.[dev]',3.11 and later)
+
+$(SUITES:%=lock-%): lock-%:
+	$(call resolve,requirements-$*.lock,$($*_PACKAGES) $(SUITE_TOOLS),3.11)

@@ -25,3 +25,27 @@ def project(tmp_path):
     made = Project(tmp_path / "code")
     yield made
     made.close()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--forbid-skips",
+        action="store_true",
+        help="Fail what would be skipped, in an environment that was built to run it.",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_skipped((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_skipped((yield), item.config)
+
+
+def _failed_if_skipped(report, config):
+    if report.skipped and config.getoption("forbid_skips"):
+        report.outcome, report.longrepr = "failed", f"Nothing may be skipped: {report.longrepr}"
+    return report
