@@ -203,6 +203,7 @@ def test_an_asha_search_stops_weak_trials(framework, project):
         entrypoint=f"{framework.path.stem}:Trial",
         hyperparameters={**HPARAMS, "rate": {"type": "double", "minval": 0.001, "maxval": 0.03}},
         scheduling_unit=2,
+        reproducibility={"experiment_seed": 1},
         searcher={
             "name": "async_halving",
             "metric": framework.metric,
