@@ -42,6 +42,18 @@ class StorageError(UndeterredError):
     """The store could not be read or written. What it already held is intact."""
 
 
+class ServerUnreachable(StorageError):
+    """The server did not answer. Trying again later may work."""
+
+
+class UnauthenticatedException(UndeterredError):
+    """The server was given no token, or one that it does not know."""
+
+
+class ForbiddenException(UndeterredError):
+    """The token's user does not have the role that this needs."""
+
+
 class InternalException(Exception):
     """A protocol between two parts of the harness was broken."""
 

@@ -147,8 +147,9 @@ def test_every_row_and_file_arrives_under_new_ids(home, switch, tmp_path, caplog
     client.delete_workspace("first")
     sent, arrived = without_ids(dump(home)), without_ids(dump(target))
     # A new table fails here until it is filled above, or is knowingly left out.
-    assert {name for name, rows in arrived.items() if not rows} == {"writers", "removals"}
-    assert {table.name for table in tables.LEFT_OUT} == {"writers", "removals"}
+    left_out = {"writers", "removals", "users", "tokens", "leases", "served_experiments"}
+    assert {name for name, rows in arrived.items() if not rows} == left_out
+    assert {table.name for table in tables.LEFT_OUT} == left_out
     assert arrived == sent | {"writers": []}
     assert {row["hidden"] for row in arrived["chunks"]} == {0, 1}
 

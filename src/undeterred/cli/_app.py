@@ -21,6 +21,7 @@ from undeterred.cli import (
     _projects,
     _provenance,
     _running,
+    _serving,
     _slots,
     _trials,
     _workspaces,
@@ -36,6 +37,7 @@ app = typer.Typer(
 )
 for _command in (_running.run, _running.resume, _running.check, _running.preview_search):
     app.command()(_command)
+app.command()(_serving.serve)
 app.command("export")(_importing.export_experiments)
 app.command("import")(_importing.import_results)
 app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)

@@ -121,6 +121,8 @@ def supervise_in_foreground(store: "Store", experiment_id: int) -> None:
     # Unlike other commands this one may run for weeks, so garbage must not be left to pile up.
     gc.freeze()
     gc.set_threshold(700)
+    if store.catalog.experiment(experiment_id).state is State.PAUSED:
+        store.catalog.set_served(experiment_id, False)  # Ctrl-C must leave it paused.
     try:
         with _live.display(store, experiment_id) as observer:
             state = supervise(store, experiment_id, observer)

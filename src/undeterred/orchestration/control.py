@@ -29,8 +29,11 @@ _WAIT_SECONDS = 10
 _POLL_SECONDS = 0.05
 
 
-def activate(store: Store, experiment_id: int) -> None:
-    """Start a supervisor that outlives this process. On return the experiment shows as running."""
+def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
+    """Start a supervisor that outlives this process. On return the experiment shows as running.
+
+    A server that starts resumes those that are `served`, unless they have been asked to stop.
+    """
     wait_for_pause(store, experiment_id)
     if _managed(store, experiment_id).state is State.RUNNING:
         return
@@ -50,6 +53,7 @@ def activate(store: Store, experiment_id: int) -> None:
         )
     try:
         store.catalog.claim(experiment_id, Process.of(process.pid))
+        store.catalog.set_served(experiment_id, served)
     except BaseException:
         process.kill()
         raise

@@ -1,6 +1,5 @@
 """Experiments and trials: creating them, finding them, and changing their states."""
 
-import getpass
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from undeterred._users import user_name
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.store import hparam_index, workspaces
 from undeterred.store import schema as t
@@ -56,6 +56,18 @@ class Catalog:
             )
             paused = (t.trials.c.experiment_id == experiment_id, t.trials.c.state == State.PAUSED)
             connection.execute(t.trials.update().where(*paused).values(state=State.QUEUED))
+
+    def set_served(self, experiment_id: int, is_served: bool) -> None:
+        """Say whether a server that starts should resume it. Asking it to stop unsets this."""
+        with self._database.writing() as connection:
+            connection.execute(t.served_experiments.delete().filter_by(experiment_id=experiment_id))
+            if is_served:
+                connection.execute(t.served_experiments.insert(), {"experiment_id": experiment_id})
+
+    def interrupted_while_served(self) -> list[int]:
+        query = sa.select(t.experiments.c.id).join(t.served_experiments)
+        with self._database.reading() as connection:
+            return list(connection.scalars(query.where(t.experiments.c.state == State.PAUSED)))
 
     def add_trial(self, experiment_id: int, number: int, hparams: Any, seed: int) -> int:
         with self._database.writing() as connection:
@@ -109,7 +121,7 @@ def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **colum
         "description": config.get("description") or "",
         "labels": config.get("labels") or [],
         "task_type": task_type if isinstance(task_type, str) else None,
-        "username": getpass.getuser(),
+        "username": user_name(),
         "state": State.PAUSED,
         "config": config,
         "written_config": config,

@@ -24,6 +24,7 @@ class Database:
             sa.URL.create("sqlite", database=str(path)),
             # Transactions are begun by hand: the driver would begin them late, or not at all.
             connect_args={"timeout": _LOCK_WAIT_SECONDS, "isolation_level": None},
+            max_overflow=-1,  # A server's threads may all be waiting for the write lock.
         )
         sa.event.listen(self._engine, "connect", _configure)
         if self._revision() != schema.REVISION:

@@ -9,7 +9,7 @@ import zstandard
 
 from undeterred.store.locations import IN_THE_STORE
 
-REVISION = "0002"
+REVISION = "0003"
 
 # Twice as fast as `json.loads` on short values, as it looks for no space around them.
 _decode_json = json.JSONDecoder().raw_decode
@@ -386,4 +386,45 @@ removals = sa.Table(
     _required("location", sa.Text),
     _required("process", Json),
     sqlite_autoincrement=True,
+)
+
+users = sa.Table(
+    "users",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _required("name", sa.Text, unique=True),
+    _required("role", sa.Text),
+    _required("created", sa.Double),
+    sqlite_autoincrement=True,
+)
+
+tokens = sa.Table(
+    "tokens",
+    tables,
+    sa.Column("id", sa.Integer, primary_key=True),
+    _owner("user_id", "users.id"),
+    sa.Column("parent_id", sa.Integer, sa.ForeignKey("tokens.id", ondelete="CASCADE"), index=True),
+    _required("sha256", sa.Text, unique=True),
+    _required("origin", sa.Text),
+    _required("note", sa.Text),
+    _required("created", sa.Double),
+    sa.Column("used", sa.Double),
+    sqlite_autoincrement=True,
+)
+
+# Until when an attempt on another host counts as alive, unless it is heard from again.
+leases = sa.Table(
+    "leases",
+    tables,
+    _owner("attempt_id", "attempts.id", index=False),
+    _required("expires", sa.Double),
+    sa.PrimaryKeyConstraint("attempt_id"),
+)
+
+# Experiments that a server started and nobody has stopped, which it resumes when it starts.
+served_experiments = sa.Table(
+    "served_experiments",
+    tables,
+    _owner("experiment_id", "experiments.id", index=False),
+    sa.PrimaryKeyConstraint("experiment_id"),
 )

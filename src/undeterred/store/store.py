@@ -21,6 +21,7 @@ from undeterred.store.registry import Registry
 from undeterred.store.removals import Removals
 from undeterred.store.results import Results
 from undeterred.store.retention import Retention
+from undeterred.store.users import Users
 from undeterred.store.workspaces import Workspaces
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Store:
         self.media = Media(self.database)
         self.artifacts = Artifacts(self.database)
         self.finder = Finder(self.database)
+        self.users = Users(self.database)
         self.workspaces = Workspaces(self.database)
         self.registry = Registry(self.home, self.database)
         self._removals = Removals(self.home, self.database)

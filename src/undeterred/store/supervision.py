@@ -7,7 +7,7 @@ import msgspec
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
-from undeterred.store import catalog, checkpoints
+from undeterred.store import catalog, checkpoints, hparam_index
 from undeterred.store import schema as t
 from undeterred.store.records import VALIDATION
 from undeterred.store.rows import Request, State, fetch
@@ -106,6 +106,7 @@ class Supervision:
         """Leave a request for the supervisor, if there is one. Return the experiment's state."""
         with self._database.writing() as connection:
             row = connection.execute(t.experiments.select().where(self._experiment)).one()
+            connection.execute(t.served_experiments.delete().filter_by(experiment_id=self._id))
             if row.state == State.RUNNING:
                 standing = Request(row.request or request)
                 self._revise(connection, request=max(standing, request, key=list(Request).index))
@@ -134,6 +135,7 @@ class Supervision:
                 connection.execute(
                     trial.values(**paused, **changes, restarts=0, kill_requested=False)
                 )
+                hparam_index.write(connection, trial_id, hparams)
 
     def _revise(self, connection: sa.Connection, **changes: Any) -> None:
         experiment = t.experiments.update().where(self._experiment)

@@ -1,0 +1,3 @@
+from undeterred.server.routing import Routes
+
+routes = Routes("operations")

@@ -1,0 +1,142 @@
+"""What every request passes before any route sees it, so that no route can forget it."""
+
+import contextlib
+import re
+
+import anyio.to_thread
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from undeterred import _users
+from undeterred.errors import (
+    ForbiddenException,
+    StorageError,
+    UnauthenticatedException,
+    UndeterredError,
+)
+from undeterred.server import pages, responses, sessions
+from undeterred.server.address import Address
+from undeterred.store.store import Store
+from undeterred.store.users import TokenRow
+
+MAX_BODY_BYTES = 2**20
+_MAX_LOGIN_BYTES = 2**12
+_OPEN_TO_ALL = re.compile(r"/login|/static/.*")
+_SAFE_METHODS = ("GET", "HEAD")
+_HEADERS = {
+    # Plotly styles its charts inline.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; "
+    "style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'self'; "
+    "form-action 'self'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Gate:
+    """`body_limits` gives the routes that may be sent more than `MAX_BODY_BYTES`."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        store: Store,
+        address: Address,
+        body_limits: list[tuple[re.Pattern[str], int]],
+    ) -> None:
+        self._app = app
+        self._store = store
+        self._address = address
+        self._body_limits = [(re.compile("^/login$"), _MAX_LOGIN_BYTES), *body_limits]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        # A proxy may or may not have taken its prefix off. Pages link by relative URLs.
+        if self._address.prefix and f"{scope['path']}/".startswith(f"{self._address.prefix}/"):
+            scope["path"] = scope["path"].removeprefix(self._address.prefix)
+        request, send = Request(scope), _with_headers(send)
+        limit = next((n for p, n in self._body_limits if p.match(scope["path"])), MAX_BODY_BYTES)
+        try:
+            self._require_own_site(request)
+            if int(request.headers.get("content-length", 0)) > limit:
+                raise _too_large(limit)
+            if not _OPEN_TO_ALL.fullmatch(scope["path"]):
+                token = request.state.token = await anyio.to_thread.run_sync(self._token, request)
+                _users.caller.set(token.user)
+        except UndeterredError as error:
+            await _refusal(request, error)(scope, receive, send)
+        else:
+            await self._app(scope, _limited(receive, limit), send)
+
+    def _require_own_site(self, request: Request) -> None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        if not self._address.answers_to(host):
+            raise ForbiddenException(
+                f"This server does not answer to the name {host!r}. Start it with --allow-host "
+                "or --public-url."
+            )
+        if origin is not None and not self._address.is_own_origin(origin, host):
+            raise ForbiddenException(
+                f"Requests from {origin!r} are refused. Behind a proxy, give serve --public-url."
+            )
+        # Browsers name the origin of every such request, and only they send cookies unasked.
+        if origin is None and request.method not in _SAFE_METHODS and _goes_by_cookie(request):
+            raise ForbiddenException("A change made with a cookie needs an Origin header.")
+
+    def _token(self, request: Request) -> TokenRow:
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        secret = secret.strip() if scheme.lower() == "bearer" else sessions.cookie_of(request)
+        if not secret:
+            raise UnauthenticatedException("This server needs a token. Set UNDETERRED_TOKEN.")
+        if (token := self._store.users.authenticate(secret)) is None:
+            raise UnauthenticatedException("The server does not know this token, or revoked it.")
+        with contextlib.suppress(StorageError):  # A full disk can still be read from.
+            self._store.users.note_use(token)
+        return token
+
+
+def _goes_by_cookie(request: HTTPConnection) -> bool:
+    has_token = request.headers.get("authorization", "").lower().startswith("bearer ")
+    return not has_token and bool(sessions.cookie_of(request))
+
+
+def _refusal(request: Request, error: UndeterredError) -> Response:
+    if isinstance(error, UnauthenticatedException) and pages.wants_a_page(request):
+        return pages.login_form(request)
+    return responses.as_error(error)
+
+
+def _too_large(limit: int) -> responses.TooLarge:
+    return responses.TooLarge(f"The request is larger than its limit of {limit:,} bytes.")
+
+
+def _limited(receive: Receive, limit: int) -> Receive:
+    """A chunked body does not say its length beforehand."""
+    received = 0
+
+    async def counting() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        if received > limit:
+            raise _too_large(limit)
+        return message
+
+    return counting
+
+
+def _with_headers(send: Send) -> Send:
+    async def adding(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            for name, value in _HEADERS.items():
+                headers.setdefault(name, value)
+        await send(message)
+
+    return adding

@@ -1,0 +1,109 @@
+"""Declare the API's routes: who may call each, how much it may be sent, and what it returns."""
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import fastapi
+from starlette.responses import Response
+from starlette.routing import compile_path
+
+from undeterred.errors import ForbiddenException
+from undeterred.server import responses
+from undeterred.store.store import Store
+from undeterred.store.users import Role, TokenRow
+
+PREFIX = "/api/v1"
+
+_Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
+
+
+async def _store(request: fastapi.Request) -> Store:
+    store: Store = request.app.state.store
+    return store
+
+
+def _refreshed_store(request: fastapi.Request) -> Store:
+    store: Store = request.app.state.store
+    store.refresh()
+    return store
+
+
+async def _caller(request: fastapi.Request) -> TokenRow:
+    token: TokenRow = request.state.token
+    return token
+
+
+# What an endpoint's parameters can ask for.
+CurrentStore = Annotated[Store, fastapi.Depends(_refreshed_store)]
+StoreAsItIs = Annotated[Store, fastapi.Depends(_store)]
+Caller = Annotated[TokenRow, fastapi.Depends(_caller)]
+
+
+class Routes:
+    """An endpoint returns a `Response`, nothing, or a value of a type that msgspec knows."""
+
+    def __init__(self, tag: str) -> None:
+        self.router = fastapi.APIRouter(prefix=PREFIX, tags=[tag])
+        self.body_limits: list[tuple[re.Pattern[str], int]] = []
+        # By path and method, for the OpenAPI document.
+        self.result_types: dict[tuple[str, str], Any] = {}
+
+    def get(self, path: str, role: Role = Role.VIEWER) -> Callable[[_Endpoint], _Endpoint]:
+        return self.add("GET", path, role)
+
+    def post(self, path: str, role: Role = Role.MEMBER) -> Callable[[_Endpoint], _Endpoint]:
+        return self.add("POST", path, role)
+
+    def add(
+        self, method: str, path: str, role: Role = Role.MEMBER, *, max_bytes: int | None = None
+    ) -> Callable[[_Endpoint], _Endpoint]:
+        pattern, documented_path, _ = compile_path(PREFIX + path)
+        if max_bytes is not None:
+            self.body_limits.append((pattern, max_bytes))
+
+        async def require_role(caller: Caller) -> None:
+            if not caller.role.covers(role):
+                raise ForbiddenException(
+                    f"This needs the role {role.value}, and {caller.user} has {caller.role.value}."
+                )
+
+        def register(endpoint: _Endpoint) -> _Endpoint:
+            result = typing.get_type_hints(endpoint)["return"]
+            is_empty = result is type(None)
+            if not is_empty and not (inspect.isclass(result) and issubclass(result, Response)):
+                self.result_types[documented_path, method.lower()] = result
+            self.router.add_api_route(
+                path,
+                _responding(endpoint),
+                methods=[method],
+                response_model=None,
+                status_code=204 if is_empty else 200,
+                dependencies=[fastapi.Depends(require_role)],
+                openapi_extra={"x-role": role.value},
+            )
+            return endpoint
+
+        return register
+
+
+def _responding(endpoint: Callable[..., Any]) -> Callable[..., Any]:
+    is_empty = typing.get_type_hints(endpoint)["return"] is type(None)
+
+    def as_response(result: Any) -> Response:
+        if is_empty:
+            return Response(status_code=204)
+        return result if isinstance(result, Response) else responses.as_json(result)
+
+    @functools.wraps(endpoint)
+    async def awaiting(**arguments: Any) -> Response:
+        return as_response(await endpoint(**arguments))
+
+    @functools.wraps(endpoint)
+    def calling(**arguments: Any) -> Response:
+        return as_response(endpoint(**arguments))
+
+    return awaiting if inspect.iscoroutinefunction(endpoint) else calling

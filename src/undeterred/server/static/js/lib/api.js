@@ -1,0 +1,74 @@
+// Call the REST API, and keep a view up to date.
+import { toast } from "./dom.js";
+
+export const mayChange = document.querySelector("main").dataset.role !== "viewer";
+
+/** `status` is 0 if the server did not answer. */
+export class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** A list repeats its parameter, and an empty value is left out. */
+export function url(path, query = {}) {
+  const pairs = Object.entries(query).flatMap(([key, value]) => [value].flat().map((one) => [key, one]));
+  const search = String(new URLSearchParams(pairs.filter(([, value]) => (value ?? "") !== "")));
+  return `api/v1/${path}${search && "?"}${search}`;
+}
+
+export const get = (path, query) => request(url(path, query));
+
+export const post = (path, body = {}) =>
+  request(url(path), {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+  });
+
+async function request(address, options) {
+  const response = await fetch(address, options).catch(() => {
+    throw new Refusal("The server does not answer.", 0);
+  });
+  if (response.status === 401) location.reload(); // Which shows the login form.
+  if (response.ok) return response.status === 204 ? null : response.json();
+  const refusal = await response.json().catch(() => ({ error: response.statusText }));
+  throw new Refusal(refusal.error, response.status);
+}
+
+/** Wrap `load` so that a slow answer cannot overwrite a newer one: it then never settles. */
+export function newestOnly(load) {
+  let calls = 0;
+  return (...values) => {
+    const call = ++calls;
+    return new Promise((resolve, reject) => {
+      load(...values).then(
+        (answer) => call === calls && resolve(answer),
+        (error) => call === calls && reject(error),
+      );
+    });
+  };
+}
+
+let removeWarning = null;
+
+/** Call `refresh` every few seconds while the page is in view, until `signal` aborts. */
+export function poll(refresh, { seconds = 2, signal } = {}) {
+  const tick = async () => {
+    if (signal?.aborted) return;
+    try {
+      if (!document.hidden) {
+        // A refresh that a newer request has overtaken never settles.
+        await Promise.race([refresh(), new Promise((resolve) => setTimeout(resolve, 15000))]);
+        removeWarning?.();
+        removeWarning = null;
+      }
+    } catch (error) {
+      if (!(error instanceof Refusal)) throw error;
+      removeWarning ??= toast(`${error.message} Trying again.`, { seconds: null });
+    }
+    setTimeout(tick, seconds * 1000);
+  };
+  setTimeout(tick, seconds * 1000);
+}

@@ -1,0 +1,76 @@
+"""Send requests to a server, and raise its refusals as the errors that they were there."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+from undeterred import errors
+from undeterred.store import liveness
+
+_CONNECT_SECONDS = 5
+# Longer than the catalog may keep a request waiting for its write lock.
+_ANSWER_SECONDS = 300
+# From a reverse proxy whose server is down.
+_GATEWAY_FAILURES = (502, 503, 504)
+
+
+class Connection:
+    """Threads may share it, and a forked child makes connections of its own."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._clients: dict[int, httpx.Client] = {}
+
+    def request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        """`path` is relative to `/api/v1`, and `options` are httpx's."""
+        with self.streaming(method, path, **options) as response:
+            response.read()
+        return response
+
+    @contextlib.contextmanager
+    def streaming(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._client().stream(method, path, **options) as response:
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            reason = str(error) or type(error).__name__
+            raise errors.ServerUnreachable(f"Cannot reach {self.url}: {reason}.") from error
+
+    def _client(self) -> httpx.Client:
+        if liveness.own_pid not in self._clients:
+            # Read here and never stored, so that no spec, journal or pickle holds it.
+            token = os.environ.get("UNDETERRED_TOKEN", "").strip()
+            self._clients[liveness.own_pid] = httpx.Client(
+                base_url=f"{self.url}/api/v1",
+                headers={"Authorization": f"Bearer {token}".encode()} if token else {},
+                timeout=httpx.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
+            )
+        return self._clients[liveness.own_pid]
+
+    def _refusal(self, response: httpx.Response) -> Exception:
+        response.read()
+        try:
+            answer = response.json()
+            message, kinds = answer["error"], answer["kinds"]
+        except (ValueError, KeyError, TypeError):
+            is_down = response.status_code in _GATEWAY_FAILURES
+            return (errors.ServerUnreachable if is_down else errors.StorageError)(
+                f"{self.url} answered {response.status_code} {response.reason_phrase}, and not "
+                "as an Undeterred server does."
+            )
+        known = _subclasses(errors.UndeterredError)
+        kind = next((known[name] for name in kinds if name in known), errors.UndeterredError)
+        # Some take other arguments than the message that they end up with.
+        return kind.__new__(kind, message)
+
+
+def _subclasses(kind: type[Exception]) -> dict[str, type[Exception]]:
+    found = {kind.__name__: kind}
+    for subclass in kind.__subclasses__():
+        found |= _subclasses(subclass)
+    return found
