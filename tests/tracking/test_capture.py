@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 
 import psutil
 import pytest
@@ -284,3 +285,17 @@ def test_what_counts_as_a_secret():
     shown = masked({"environment": {"environment_variables": listed}})["environment"]
     assert shown["environment_variables"] == ["A=1", f"HF_TOKEN={MASK}", "B_TOKEN=$B"]
     assert listed[1] == "HF_TOKEN=abc"
+
+
+def test_looking_for_arguments_keeps_no_variable_alive_and_takes_none_away():
+    def main():
+        model = threading.Event()
+        alive = weakref.ref(model)
+        with undeterred.init(capture=only(arguments=True)):
+            del model
+            return alive()
+
+    lr = 0.1
+    settings = locals()
+    assert main() is None
+    assert settings["lr"] == lr

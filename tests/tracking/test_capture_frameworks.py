@@ -113,6 +113,15 @@ def test_saved_files_become_references(tmp_path, monkeypatch, home, caplog):
     assert not caplog.records
 
 
+def test_saving_a_file_again_never_displaces_the_copy_that_was_stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with undeterred.init(capture={**QUIET, "torch_save": True}) as run:
+        torch.save("best", "model.pt")
+        run.log_artifact("model.pt", "model.pt")
+        torch.save("worse", "model.pt")
+    assert torch.load(client.get_trial(1).artifact("model.pt").load()) == "best"
+
+
 def test_a_module_imported_later_is_patched_and_keeps_its_loader(tmp_path, monkeypatch):
     (tmp_path / "imported_later.py").write_text("def double(x): return 2 * x")
     monkeypatch.syspath_prepend(tmp_path)

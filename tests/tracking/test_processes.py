@@ -40,6 +40,8 @@ worker = multiprocessing.get_context("fork").Process(target=work)
 worker.start()
 worker.join()
 """
+# Python 3.13 has printed a worker's exception, and dropped it, before any exit handler runs.
+WORKERS_ERROR = "ZeroDivisionError" if sys.version_info < (3, 13) else "SystemExit: 1"
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ worker.join()
         (OPEN + CHAINED, 0, "CANCELED", "SIGTERM"),
         (OPEN + "signal.raise_signal(signal.SIGKILL)", -9, "ERROR", "vanished"),
         (IN_A_WORKER.replace("THEN", "pass"), 0, "COMPLETED", None),
-        (IN_A_WORKER.replace("THEN", "1 / 0"), 0, "ERROR", "ZeroDivisionError"),
+        (IN_A_WORKER.replace("THEN", "1 / 0"), 0, "ERROR", WORKERS_ERROR),
     ],
     ids=lambda value: value.strip().splitlines()[-1] if "\n" in str(value) else "",
 )
@@ -69,7 +71,7 @@ def test_the_final_state_is_right(code, status, state, error):
     assert (process.returncode, trial.state.name) == (status, state)
     assert error in trial.error if error else trial.error is None
     assert trial.series("x").value.tolist() == [1.0]
-    if error == "ZeroDivisionError":
+    if "1 / 0" in code:
         assert sum("ZeroDivisionError: " in line for line in trial.logs()) == 1
 
 
@@ -161,3 +163,29 @@ def test_in_a_managed_trial_init_joins_it(project):
     assert (trial.series("loss").value.tolist(), trial.labels) == ([0.5], {"joined"})
     log = "".join(trial.logs())
     assert (log.count("once"), log.count("init ignores: project")) == (1, 1)
+
+
+def test_a_fork_waits_for_our_threads_and_neither_side_hangs():
+    succeed("""
+        import threading, time, warnings
+        warnings.simplefilter("ignore")  # Of forking beside threads.
+        def fork():
+            if os.fork() == 0:
+                signal.alarm(20)
+                import psutil
+                os._exit(0)
+            assert os.wait()[1] == 0
+        signal.alarm(60)
+        run = undeterred.init(capture={"git": False})
+        while "psutil" not in sys.modules:  # It is there from when its import begins.
+            time.sleep(0.001)
+        fork()
+        inside = threading.Event()
+        def use_the_store():
+            with undeterred.store.link.briefly_open(undeterred.store.home.Home.from_environment()):
+                inside.set()
+                time.sleep(0.2)
+        threading.Thread(target=use_the_store).start()
+        inside.wait()
+        fork()
+    """)

@@ -1,11 +1,17 @@
 import argparse
+import collections
 import dataclasses
 import logging
 import math
+import os
+import pathlib
 import pickle
+import pwd
 import random
 import shutil
 import signal
+import socket
+import sys
 import threading
 
 import numpy as np
@@ -17,7 +23,7 @@ from hypothesis import strategies as st
 import undeterred
 from undeterred import client
 from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.store import journal
+from undeterred.store import journal, liveness, records
 
 
 def begin(*arguments, **options):
@@ -161,6 +167,59 @@ def test_only_a_run_that_exists_and_has_ended_can_be_continued():
         run.log({"loss": 1.0})
     assert points(run, "loss") == [(0, 1.0)]
     assert len(client.list_experiments()) == 1
+
+
+def test_a_continued_run_names_what_it_ignores_and_counts_its_seconds_on(caplog):
+    with begin(None, "first", resume=None, tags=None) as first:
+        first.log({"loss": 1.0}, step=3)
+        first.log({"cpu/percent": 1.0}, step=500, group="system")
+    options = {"resume": np.int64(first.id), "capture": {"git": False, "packages": False}}
+    with undeterred.init("other", "first", description="new", **options) as run:
+        assert (run.project, run.last_step) == (None, 3)
+    assert caplog.messages == ["This is trial 1, so init ignores: project, description."]
+    assert min(step for step, _ in points(run, "cpu/percent")) == 500
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere host names are not compared.")
+@pytest.mark.parametrize("was_signalled", [True, False])
+def test_a_job_that_is_requeued_under_another_host_name_can_continue(monkeypatch, was_signalled):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(socket, "gethostname", lambda: "earlier")
+        earlier.setattr(liveness, "_BOOT", "another")
+        first = begin(resume=True)
+        first.log({"loss": 1.0})
+    if was_signalled:
+        first._append(records.Ended(0.0, records.Outcome.KILLED, "Stopped by SIGTERM."))
+    else:
+        with pytest.raises(UndeterredError, match=r"on earlier.*resume=1"):
+            begin(resume=True)
+    with begin(resume=was_signalled or 1) as run:
+        run.log({"loss": 2.0})
+    first.close()
+    assert points(first, "loss") == [(0, 1.0), (1, 2.0)]
+    assert client.get_trial(1).state is client.TrialState.COMPLETED
+
+
+def test_a_user_without_a_name_can_track(monkeypatch):
+    for name in ("LOGNAME", "USER", "LNAME", "USERNAME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    begin("new").close()
+    assert len(client.find_trials(f"user = '{os.getuid()}'")) == 1
+
+
+def test_mistaken_calls_are_named_and_odd_values_are_kept(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    odd = {"sizes": collections.UserList([1, 2]), "data": pathlib.Path(os.fsdecode(b"\xff"))}
+    with begin(hparams=odd) as run:
+        with pytest.raises(TypeError, match="log takes a dict"):
+            run.log("loss", 1)
+        with pytest.raises(TypeError, match="close takes the exception"):
+            run.close(1)
+        run.log_text("using hf_0123456789")
+    trial = client.get_trial(run.id)
+    assert (trial.state.name, trial.hparams) == ("COMPLETED", {"sizes": [1, 2], "data": "\\udcff"})
+    assert "".join(trial.logs()).endswith("using ********\n")
 
 
 def test_d3_every_float_comes_back_bit_for_bit_and_in_order(monkeypatch):

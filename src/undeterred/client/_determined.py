@@ -1,13 +1,13 @@
 """The entry to the client: creating and finding things."""
 
 import dataclasses
-import getpass
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from undeterred._users import user_name
 from undeterred.client import _import, _metrics, _sorting, _states, _trial_list
 from undeterred.client._arguments import as_id, names
 from undeterred.client._checkpoint import Checkpoint
@@ -69,7 +69,7 @@ class Determined:
         login(master, user, password, cert_path, cert_name, noverify)
 
     def whoami(self) -> User:
-        return User(getpass.getuser(), os.getuid())
+        return User(user_name(), os.getuid())
 
     def logout(self) -> None:
         """The local store has no sessions, so there is none to end."""

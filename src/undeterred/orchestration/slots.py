@@ -7,7 +7,6 @@ while its owner keeps it locked, so a dead process's slots are free at once.
 
 import contextlib
 import fcntl
-import getpass
 import os
 import time
 import uuid
@@ -19,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from undeterred import gpus
+from undeterred._users import user_name
 from undeterred.store.disk import writing_to
 
 FOLDER_VARIABLE = "UNDETERRED_SLOTS"
@@ -79,7 +79,7 @@ class Claim(msgspec.Struct):
 
 class SlotQueue:
     def __init__(self, purpose: str, terms: Terms) -> None:
-        self._claim = Claim(getpass.getuser(), os.getpid(), purpose, terms)
+        self._claim = Claim(user_name(), os.getpid(), purpose, terms)
         self._name = f"{uuid.uuid4().hex}.json"
         self._fd: int | None = None
         # Those whom it last found in its way.

@@ -43,10 +43,14 @@ def write(connection: sa.Connection, attempt: "sa.Row[Any]", saved: records.Arti
         if saved.kind != ArtifactKind.REFERENCE:
             removals.schedule_locations(connection, [saved.location])
         return
-    discard(
-        connection, t.artifacts.c.trial_id == attempt.trial_id, t.artifacts.c.name == saved.name
-    )
+    c = t.artifacts.c
+    same = (c.trial_id == attempt.trial_id, c.name == saved.name)
+    has_a_copy = sa.exists().where(*same, c.kind != ArtifactKind.REFERENCE)
+    if saved.automatic and connection.scalar(sa.select(has_a_copy)):
+        return
+    discard(connection, *same)
     row = {**msgspec.structs.asdict(saved), "trial_id": attempt.trial_id}
+    del row["automatic"]
     connection.execute(t.artifacts.insert(), row)
 
 

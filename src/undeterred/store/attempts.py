@@ -15,7 +15,7 @@ from undeterred.store.database import Database
 from undeterred.store.home import Home
 from undeterred.store.inbox import Inbox
 from undeterred.store.liveness import Process
-from undeterred.store.records import SYSTEM, Outcome
+from undeterred.store.records import Outcome
 from undeterred.store.rows import AttemptRow, CheckpointState, Request, State, fetch
 
 _STATES_OF_SCRIPTS = {
@@ -43,9 +43,9 @@ class Attempts:
             return _attempts(connection, *chosen, ~t.attempts.c.revoked)
 
     def last_steps(self, trial_id: int) -> dict[str, int]:
-        """The highest step in each group of results, from which the next attempt counts on."""
+        """The highest step in each group, from which the next attempt counts on."""
         query = sa.select(t.series.c.group, sa.func.max(t.chunks.c.max_step)).join(t.chunks)
-        query = query.where(t.series.c.trial_id == trial_id, t.series.c.group != SYSTEM)
+        query = query.where(t.series.c.trial_id == trial_id)
         query = query.where(~t.chunks.c.hidden).group_by(t.series.c.group)
         with self._database.reading() as connection:
             return dict(connection.execute(query).all())

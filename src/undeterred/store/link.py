@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store import files, locations, records, snapshot
+from undeterred.store import files, forks, locations, records, snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.journal import Journal
@@ -25,11 +25,6 @@ if TYPE_CHECKING:
     from undeterred.store.store import Store
 
 SPEC_VARIABLE = "UNDETERRED_ATTEMPT"
-
-_in_use = threading.RLock()
-os.register_at_fork(
-    before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
-)
 
 
 class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -105,10 +100,11 @@ def managed_spec() -> AttemptSpec | None:
 @contextlib.contextmanager
 def briefly_open(home: Home) -> Iterator["Store"]:
     """The store, for a thread of ours in a process that may fork: the fork waits for it."""
-    from undeterred.store.store import Store
+    with forks.held_off:
+        from undeterred.store.store import Store
 
-    with _in_use, Store.for_one_call(home) as store:
-        yield store
+        with Store.for_one_call(home) as store:
+            yield store
 
 
 def _overlaid(resolved: Any, written: Any) -> Any:

@@ -208,7 +208,7 @@ class ArtifactSaved(_Record, tag=17):
     """Commits an artifact, in place of any earlier one of its name.
 
     `location` is the folder that holds `files`, or for the kind "reference" a path or URL that
-    the store does not own.
+    the store does not own. An `automatic` one, which nobody asked for, replaces only a reference.
     """
 
     name: str
@@ -217,6 +217,7 @@ class ArtifactSaved(_Record, tag=17):
     location: str
     files: dict[str, FileDigest]
     metadata: dict[str, Any]
+    automatic: bool = False
 
 
 class Provenance(_Record, tag=18):

@@ -1,12 +1,12 @@
 """The model registry: named models, whose numbered versions are checkpoints."""
 
-import getpass
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
+from undeterred._users import user_name
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.store import checkpoints, files, workspaces
 from undeterred.store import schema as t
@@ -51,7 +51,7 @@ class Registry:
                 "name": name,
                 "description": description,
                 "metadata": metadata,
-                "username": getpass.getuser(),
+                "username": user_name(),
                 "workspace_id": owner.id,
                 "created": now,
                 "updated": now,

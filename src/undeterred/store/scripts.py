@@ -12,7 +12,7 @@ from undeterred.store import schema as t
 from undeterred.store.link import AttemptSpec
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
-from undeterred.store.rows import State, has_id
+from undeterred.store.rows import AttemptRow, State, fetch, has_id
 from undeterred.store.store import Store
 
 
@@ -97,8 +97,27 @@ def _to_continue(
             f"Trial {trial.id} was not recorded by a script, so no script can continue it."
         )
     if trial.state == State.RUNNING:
-        raise UndeterredError(f"Trial {trial.id} is still running, so it cannot be continued yet.")
+        _require_stopped(connection, trial.id, is_named_by_id=not isinstance(resume, str | bool))
     return int(trial.id)
+
+
+def _require_stopped(connection: sa.Connection, trial_id: int, *, is_named_by_id: bool) -> None:
+    """A requeued job or a new container has another host name, and cannot check the old process.
+
+    Its own note that it was stopped will do then, and so will the user's word.
+    """
+    unended = t.attempts.select().filter_by(trial_id=trial_id, ended=None)
+    for attempt in fetch(connection, unended, AttemptRow):
+        for process in attempt.processes:
+            if process.runs_here():
+                raise UndeterredError(
+                    f"Trial {trial_id} is still running, in {process}. End it to continue it."
+                )
+            if process.may_be_alive() and not (attempt.outcome or is_named_by_id):
+                raise UndeterredError(
+                    f"Trial {trial_id} may still be running, as {process}. "
+                    f"If that has ended, continue it with resume={trial_id}."
+                )
 
 
 def _trial_in(

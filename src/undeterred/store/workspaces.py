@@ -1,12 +1,12 @@
 """Workspaces, and the projects in them that hold experiments."""
 
 import contextlib
-import getpass
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
+from undeterred._users import user_name
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.database import Database
@@ -176,7 +176,7 @@ def _add_project(
         "workspace_id": workspace_id,
         "name": name,
         "description": description,
-        "username": getpass.getuser(),
+        "username": user_name(),
     }
     return int(connection.execute(t.projects.insert().returning(t.projects.c.id), row).scalar_one())
 

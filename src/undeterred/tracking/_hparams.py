@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from typing import Any
 
 from undeterred.tracking.values import plain
@@ -45,6 +45,8 @@ def _is_computed(attribute: Any) -> bool:
 
 
 def _section_or_text(value: Any) -> Any:
+    if isinstance(value, MutableSequence):  # Such as a list in a Hydra config.
+        return plain(list(value), fallback=_section_or_text)
     is_section = isinstance(value, argparse.Namespace | types.SimpleNamespace) or (
         not isinstance(value, type)
         and (dataclasses.is_dataclass(value) or hasattr(value, "model_dump"))

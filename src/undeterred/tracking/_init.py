@@ -13,7 +13,7 @@ from undeterred.tracking import _hparams, _ranks, exiting, scripts
 from undeterred.tracking import capture as capturing
 from undeterred.tracking._run import Run, logger
 from undeterred.tracking.endings import ending
-from undeterred.tracking.values import texts
+from undeterred.tracking.values import plain, texts
 
 
 def init(
@@ -21,11 +21,11 @@ def init(
     name: str | None = None,
     *,
     hparams: Any = None,
-    tags: str | Iterable[str] = (),
+    tags: str | Iterable[str] | None = None,
     task_type: str = "training",
     description: str | None = None,
     workspace: str | None = None,
-    resume: int | str | bool = False,
+    resume: int | str | bool | None = False,
     output_uri: str | os.PathLike[str] | None = None,
     capture: bool | Mapping[str, Any] = True,
 ) -> Run:
@@ -39,8 +39,9 @@ def init(
     """
     switches = capturing.switches(capture)
     values = {} if hparams is None else _hparams.as_dict(hparams)
-    labels = texts("tags", tags)
+    labels = [] if tags is None else texts("tags", tags)
     artifacts = None if output_uri is None else locations.for_artifacts(output_uri)
+    resume = False if resume is None else plain(resume, fallback=lambda other: other)
     if not isinstance(resume, int | str):
         raise TypeError(f"resume takes a trial's id, a run's name or True, not {resume!r}.")
     named = {"project": project, "name": name, "workspace": workspace, "description": description}
@@ -55,14 +56,18 @@ def init(
     if not _ranks.is_chief():
         run.id = spec.trial_id if spec else 0
         return run
+    given = {key: value for key, value in named.items() if value is not None}
     if spec is None:
-        config: dict[str, Any] = {key: value for key, value in named.items() if value is not None}
-        config |= {"labels": labels, "task_type": task_type}
+        config = {**given, "labels": labels, "task_type": task_type}
         with run._guarding():
             spec = scripts.begin(config, values, resume=resume)
         if spec is None:
             return run
-    elif ignored := [key for key, value in {**named, "resume": resume}.items() if value]:
+        kept = spec.config if spec.number > 1 else given
+        ignored = [key for key, value in given.items() if value and kept.get(key) != value]
+    else:
+        ignored = [key for key, value in {**given, "resume": resume}.items() if value]
+    if ignored:
         logger.warning("This is trial %d, so init ignores: %s.", spec.trial_id, ", ".join(ignored))
 
     run = _open(msgspec.structs.replace(spec, artifact_storage=artifacts), switches)

@@ -41,6 +41,7 @@ class Run:
         self._home_pid: int | None = liveness.own_pid
         self._device_queue = DeviceQueue(self._append)
         self._steps: dict[str, Iterator[int]] = {}
+        self._masker = Masker()
         self._latest_step = 0
         self._media_steps: dict[tuple[str, str], int] = {}
         # Set where a training loop knows the current step.
@@ -62,9 +63,13 @@ class Run:
         otherwise one more than the group's last. A value on a GPU is not waited for, and counts
         as logged once it has been fetched, within about a second.
         """
+        try:
+            kinds = map(type, values.values())
+        except (AttributeError, TypeError):
+            raise TypeError(f"log takes a dict, such as {{'loss': 0.3}}, not {values!r}.") from None
         names, pack = _layout(group, *values)
         later = None
-        if not _READY_TO_PACK.issuperset(map(type, values.values())):
+        if not _READY_TO_PACK.issuperset(kinds):
             later = {name: value for name, value in values.items() if is_on_a_device(value)}
             values = {n: one_number(n, value) for n, value in values.items() if n not in later}
             names, pack = _layout(group, *values)
@@ -87,7 +92,7 @@ class Run:
 
         Those of a managed trial are its searcher's to choose, so there they go to the metadata.
         """
-        values = Masker().value(_hparams.as_dict(hparams))
+        values = self._masker.value(_hparams.as_dict(hparams))
         values = {str(section): values} if section else values
         if (link := self._link) and link.spec.managed:
             with self._guarding():
@@ -109,7 +114,8 @@ class Run:
 
     def log_text(self, text: str) -> None:
         """Add lines to the trial's log."""
-        self._append(records.LogLines(time.time(), 0, "stdout", plain(str(text)).splitlines()))
+        lines = self._masker.text(plain(str(text))).splitlines()
+        self._append(records.LogLines(time.time(), 0, "stdout", lines))
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Set these keys of the trial's metadata, and keep the others."""
@@ -174,7 +180,7 @@ class Run:
         self.flush()
         if self._own_link:
             with self._guarding():
-                return max(self._own_link.last_steps().values(), default=None)
+                return max(_of_results(self._own_link.last_steps()), default=None)
         return self._latest_step if self._steps else None
 
     def flush(self) -> None:
@@ -183,6 +189,8 @@ class Run:
 
     def close(self, error: BaseException | None = None) -> None:
         """End a run that `init` began in this process. What is logged afterwards is still kept."""
+        if not isinstance(error, BaseException | None):
+            raise TypeError(f"close takes the exception that ended the run, not {error!r}.")
         self.flush()
         if self._end and not self.closed and liveness.own_pid == self._home_pid:
             self.closed = True
@@ -213,7 +221,7 @@ class Run:
 
     def _carry_on_from(self, next_steps: Mapping[str, int]) -> None:
         self._steps = {group: itertools.count(step) for group, step in next_steps.items()}
-        self._latest_step = max(next_steps.values(), default=1) - 1
+        self._latest_step = max(_of_results(next_steps), default=1) - 1
 
     @property
     def _link(self) -> Link | None:
@@ -261,6 +269,11 @@ def _layout(group: str, *names: Any) -> tuple[bytes, Callable[..., bytes]]:
     checked_group(group)
     encoded = msgspec.msgpack.encode([plain(str(name)) for name in names])
     return encoded, struct.Struct(f"<{len(names)}d").pack
+
+
+def _of_results(steps: Mapping[str, int]) -> list[int]:
+    """The steps of resource use count seconds."""
+    return [step for group, step in steps.items() if group != records.SYSTEM]
 
 
 def _media() -> Any:

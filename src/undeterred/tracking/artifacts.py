@@ -47,7 +47,12 @@ def save(
 
 
 def refer(
-    link: Link, name: str, location: "str | os.PathLike[str]", metadata: Metadata = None
+    link: Link,
+    name: str,
+    location: "str | os.PathLike[str]",
+    metadata: Metadata = None,
+    *,
+    automatic: bool = False,
 ) -> None:
     """Record a path or URL that the store does not own, without looking at what is there."""
     metadata = _checked(name, metadata)
@@ -56,7 +61,7 @@ def refer(
     if not files.is_utf8(place):
         raise ValueError(f"Cannot refer to {place!r}: it is not UTF-8.")
     kind = ArtifactKind.REFERENCE.value
-    link.append(records.ArtifactSaved(name, kind, time.time(), place, {}, metadata))
+    link.append(records.ArtifactSaved(name, kind, time.time(), place, {}, metadata, automatic))
 
 
 def is_url(text: str) -> bool:

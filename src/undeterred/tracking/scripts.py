@@ -41,13 +41,9 @@ def begin(
     masked = Masker().value
     with briefly_open(home) as store:
         spec = scripts.begin(store, masked(settings), masked(hparams), snapshot=saved, **identity)
-    # The script itself still needs its secrets.
-    return msgspec.structs.replace(spec, hparams=hparams, config=settings | _identity_in(spec))
-
-
-def _identity_in(spec: AttemptSpec) -> dict[str, Any]:
-    """A continued run keeps the names that it was given at first."""
-    return {key: spec.config[key] for key in ("name", "project") if key in spec.config}
+    # The script itself still needs its secrets. A continued run keeps its first names.
+    kept = spec.config if identity.get("resume") else settings
+    return msgspec.structs.replace(spec, hparams=hparams, config=kept)
 
 
 def finish(spec: AttemptSpec, outcome: Outcome, error: BaseException | None = None) -> None:

@@ -27,7 +27,7 @@ def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
     if hasattr(type(value), "tolist") and type(listed := value.tolist()) is not type(value):
         return plain(listed, fallback)
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        return plain(os.fsdecode(value))
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value, int | float | str) else value.name
     if isinstance(value, datetime.date):
@@ -52,7 +52,7 @@ def one_number(name: str, value: Any) -> float:
 
 
 def texts(argument: str, given: str | Iterable[str]) -> list[str]:
-    listed = [given] if isinstance(given, str) else list(given)
+    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not all(isinstance(text, str) for text in listed):
         raise TypeError(f"{argument} must be text, not {given!r}.")
     return [plain(text) for text in dict.fromkeys(listed)]

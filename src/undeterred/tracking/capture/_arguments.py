@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import inspect
 import io
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from undeterred._masking import Masker
@@ -49,11 +51,24 @@ def watching(
 
 def _held_by_callers() -> list[argparse.Namespace]:
     """From the outermost scope in, so that the nearest has the last word."""
-    scopes = [frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe().f_back)]
-    scopes.append(vars(sys.modules["__main__"]))
-    values = (value for scope in reversed(scopes) for value in list(scope.values()))
+    scopes = [_variables(frame) for frame, _ in traceback.walk_stack(sys._getframe().f_back)]
+    scopes.append(list(vars(sys.modules["__main__"]).values()))
+    values = (value for scope in reversed(scopes) for value in scope)
     # Not `isinstance`, which would wake a lazy proxy by asking for its class.
     return list({id(v): v for v in values if issubclass(type(v), argparse.Namespace)}.values())
+
+
+def _variables(frame: FrameType) -> list[Any]:
+    """Before Python 3.13 a function's frame keeps the copy that is made of its variables.
+
+    That would keep a model alive after `del`, so it is emptied, unless `locals()` gave it out.
+    """
+    scope = frame.f_locals
+    values = list(scope.values())
+    is_a_copy = type(scope) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(scope) == 3:  # The frame's, ours and the call's.
+        scope.clear()
+    return values
 
 
 def _by_name(value: Any) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from undeterred._masking import Masker
-from undeterred.store import records
+from undeterred.store import forks, records
 from undeterred.store.link import Link
 from undeterred.tracking.capture import facts
 from undeterred.tracking.capture._patching import Guard, logger
@@ -38,7 +38,8 @@ def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Itera
                 run._append(records.Packages(facts.importable()))
         if chosen.command:
             with Guard("command"):
-                from undeterred import gpus
+                with forks.held_off:
+                    from undeterred import gpus
 
                 names = [gpus.name(uuid) for uuid in gpus.visible()]
                 run._append(records.Provenance({"machine": facts.machine(names)}))
@@ -54,7 +55,8 @@ def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Itera
 
 
 def _record_git(run: "Run", link: Link, folder: Path, masker: Masker) -> None:
-    from undeterred.tracking.capture import git
+    with forks.held_off:
+        from undeterred.tracking.capture import git
 
     if (description := git.describe(folder, masker)) is None:
         return

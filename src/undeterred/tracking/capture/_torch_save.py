@@ -31,8 +31,9 @@ def watching(run: "Run", globs: Sequence[str]) -> Patch:
         if any(fnmatch.fnmatch(form, g) for form in (name, path.name, str(path)) for g in globs):
             from undeterred.tracking import artifacts
 
+            metadata = {"saved_by": "torch.save"}
             with run._guarding():
-                artifacts.refer(link, plain(name), str(path), {"saved_by": "torch.save"})
+                artifacts.refer(link, plain(name), str(path), metadata, automatic=True)
 
     return once_imported("torch", guard, lambda torch: [patched(torch, "save", guard.after(take))])
 

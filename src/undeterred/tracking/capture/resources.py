@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from undeterred.store import records
+from undeterred.store import forks, records
 from undeterred.tracking.capture._patching import Guard
 
 if TYPE_CHECKING:
@@ -84,9 +84,10 @@ class Meter:
 
     def __init__(self, pids: Sequence[int], gpu_uuids: Sequence[str] | None, folder: str) -> None:
         """`gpu_uuids` is None for all that are visible, and `folder` names the disk."""
-        import psutil
+        with forks.held_off:
+            import psutil
 
-        from undeterred import gpus
+            from undeterred import gpus
 
         self._psutil = psutil
         self._pids = pids
