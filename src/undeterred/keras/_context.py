@@ -1,0 +1,72 @@
+"""What a Keras trial is handed."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from undeterred.harness import TrialContext
+
+logger = logging.getLogger("undeterred.keras")
+
+_Wrapped = TypeVar("_Wrapped")
+_UNCHANGED: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class FitOptions:
+    verbose: bool = True
+    class_weight: Mapping[int, float] | None = None
+    shuffle: bool = True
+    validation_steps: int | None = None
+
+
+class TFKerasTrialContext(TrialContext):
+    """A trial has one slot, so the `wrap_` methods have nothing to add to what they are given."""
+
+    _fit = FitOptions()
+
+    def wrap_model(self, model: _Wrapped) -> _Wrapped:
+        return model
+
+    def wrap_optimizer(self, optimizer: _Wrapped) -> _Wrapped:
+        return optimizer
+
+    def wrap_dataset(self, dataset: _Wrapped, shard_dataset: bool = True) -> _Wrapped:
+        return dataset
+
+    def configure_fit(
+        self,
+        verbose: bool | None = None,
+        class_weight: Mapping[int, float] | None = _UNCHANGED,
+        workers: int | None = None,
+        use_multiprocessing: bool | None = None,
+        max_queue_size: int | None = None,
+        shuffle: bool | None = None,
+        validation_steps: int | None = _UNCHANGED,
+    ) -> None:
+        """Change the options that are given, at any time until the data loaders are built."""
+        if validation_steps not in (None, _UNCHANGED) and not (
+            isinstance(validation_steps, int) and validation_steps > 0
+        ):
+            raise ValueError(
+                f"validation_steps must be a whole number above 0, not {validation_steps!r}."
+            )
+        if class_weight is not _UNCHANGED and not isinstance(class_weight, Mapping | None):
+            raise TypeError("class_weight must be a dict from each class's index to its weight.")
+        dropped = {
+            "workers": workers,
+            "use_multiprocessing": use_multiprocessing,
+            "max_queue_size": max_queue_size,
+        }
+        for name, value in dropped.items():
+            if value is not None:
+                logger.warning("%s is ignored: in Keras 3 it is an argument of PyDataset.", name)
+        changes: dict[str, Any] = {
+            "verbose": _UNCHANGED if verbose is None else verbose,
+            "shuffle": _UNCHANGED if shuffle is None else shuffle,
+            "class_weight": class_weight,
+            "validation_steps": validation_steps,
+        }
+        given = {name: value for name, value in changes.items() if value is not _UNCHANGED}
+        self._fit = dataclasses.replace(self._fit, **given)

@@ -1,0 +1,33 @@
+"""The class that a Keras trial extends."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from undeterred.harness import Trial
+from undeterred.keras._context import TFKerasTrialContext
+from undeterred.keras._controller import TFKerasTrialController
+
+
+class TFKerasTrial(Trial, abc.ABC):
+    """Data is `(x, y)` or `(x, y, sample_weight)` in arrays, which are batched for you, or batches
+    from a `keras.utils.PyDataset`, a PyTorch `DataLoader` or a `tf.data.Dataset`."""
+
+    trial_controller_class = TFKerasTrialController
+    trial_context_class = TFKerasTrialContext
+    context: TFKerasTrialContext
+
+    @abc.abstractmethod
+    def build_model(self) -> keras.Model:
+        """Return the model, compiled."""
+
+    @abc.abstractmethod
+    def build_training_data_loader(self) -> Any: ...
+
+    @abc.abstractmethod
+    def build_validation_data_loader(self) -> Any: ...
+
+    def keras_callbacks(self) -> Sequence[keras.callbacks.Callback]:
+        return []
