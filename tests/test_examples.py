@@ -23,6 +23,8 @@ RUN_HERE = {
     "mnist/distributed.yaml",
     "mnist/adaptive.yaml",
     "core_api/const.yaml",
+    "keras/const.yaml",
+    "keras/adaptive.yaml",
 }
 
 
