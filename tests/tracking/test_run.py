@@ -24,6 +24,7 @@ import undeterred
 from undeterred import client
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import journal, liveness, records
+from undeterred.store.attempts import Attempts
 
 
 def begin(*arguments, **options):
@@ -296,6 +297,23 @@ def test_a_signal_handler_may_log_in_the_middle_of_a_call():
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, previous)
     assert (len(points(run, "loss")), len(points(run, "interrupt"))) == (calls, len(handled))
+
+
+def test_ctrl_c_waits_until_a_run_has_begun_or_ended(monkeypatch):
+    def interrupted(method):
+        def call(*arguments, **options):
+            signal.raise_signal(signal.SIGINT)
+            return method(*arguments, **options)
+
+        return call
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for name in ("start", "end_script"):
+        with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+            patches.setattr(Attempts, name, interrupted(getattr(Attempts, name)))
+            begin().close()
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert [trial.state.name for trial in client.find_trials()] == ["CANCELED", "COMPLETED"]
 
 
 def test_a_copy_writes_to_the_same_trial_on_rank_0_alone_and_never_ends_it(monkeypatch):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store import files, forks, locations, records, snapshot
+from undeterred.store import files, forks, interrupts, locations, records, snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.journal import Journal
@@ -100,7 +100,7 @@ def managed_spec() -> AttemptSpec | None:
 @contextlib.contextmanager
 def briefly_open(home: Home) -> Iterator["Store"]:
     """The store, for a thread of ours in a process that may fork: the fork waits for it."""
-    with forks.held_off:
+    with interrupts.deferred(), forks.held_off:
         from undeterred.store.store import Store
 
         with Store.for_one_call(home) as store:

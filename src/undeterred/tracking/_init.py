@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from undeterred.store import locations, records
+from undeterred.store import interrupts, locations, records
 from undeterred.store.link import AttemptSpec, Link, managed_spec
 from undeterred.tracking import _hparams, _ranks, exiting, scripts
 from undeterred.tracking import capture as capturing
@@ -57,26 +57,34 @@ def init(
         run.id = spec.trial_id if spec else 0
         return run
     given = {key: value for key, value in named.items() if value is not None}
-    if spec is None:
-        config = {**given, "labels": labels, "task_type": task_type}
-        with run._guarding():
-            spec = scripts.begin(config, values, resume=resume)
-        if spec is None:
-            return run
-        kept = spec.config if spec.number > 1 else given
-        ignored = [key for key, value in given.items() if value and kept.get(key) != value]
-    else:
-        ignored = [key for key, value in {**given, "resume": resume}.items() if value]
-    if ignored:
-        logger.warning("This is trial %d, so init ignores: %s.", spec.trial_id, ", ".join(ignored))
+    with contextlib.ExitStack() as if_interrupted:
+        with interrupts.deferred():
+            if spec is None:
+                config = {**given, "labels": labels, "task_type": task_type}
+                with run._guarding():
+                    spec = scripts.begin(config, values, resume=resume)
+            if spec is None:
+                return run
+            spec = msgspec.structs.replace(spec, artifact_storage=artifacts)
+            run = if_interrupted.enter_context(_open(spec, switches))
+        if_interrupted.pop_all()
 
-    run = _open(msgspec.structs.replace(spec, artifact_storage=artifacts), switches)
+    if ignored := _ignored(given, resume, spec):
+        logger.warning("This is trial %d, so init ignores: %s.", spec.trial_id, ", ".join(ignored))
     if spec.managed or spec.number > 1:
         if values:
             run.log_hparams(values)
         if labels:
             run.add_tags(labels)
     return run
+
+
+def _ignored(given: Mapping[str, str], resume: object, spec: AttemptSpec) -> list[str]:
+    """A trial that is joined or continued has its names already."""
+    if spec.managed:
+        return [key for key, value in {**given, "resume": resume}.items() if value]
+    kept = spec.config if spec.number > 1 else given
+    return [key for key, value in given.items() if value and kept.get(key) != value]
 
 
 def _open(spec: AttemptSpec, switches: capturing.Switches) -> Run:

@@ -12,7 +12,7 @@ import msgspec
 
 from undeterred._masking import Masker
 from undeterred.errors import StorageError
-from undeterred.store import liveness, records
+from undeterred.store import interrupts, liveness, records
 from undeterred.store.link import AttemptSpec, Link
 from undeterred.tracking import _hparams, _ranks
 from undeterred.tracking._device_queue import DeviceQueue, is_on_a_device
@@ -193,8 +193,8 @@ class Run:
             raise TypeError(f"close takes the exception that ended the run, not {error!r}.")
         self.flush()
         if self._end and not self.closed and liveness.own_pid == self._home_pid:
-            self.closed = True
-            with self._guarding():
+            with interrupts.deferred(), self._guarding():
+                self.closed = True
                 self._end(error)
 
     def __enter__(self) -> "Run":
