@@ -22,9 +22,9 @@ estimator_TESTS := tests/estimator tests/harness/test_contract.py -k estimator
 
 setup: $(READY)
 
-# $(call install,FOLDER,LOCK,PIP OPTIONS)
+# $(call install,FOLDER,LOCK)
 define install
-	$(1)/bin/pip install --quiet $(3) -r $(2)
+	$(1)/bin/pip install --quiet -r $(2)
 	$(1)/bin/pip install --quiet --no-deps --no-build-isolation -e . -e compat
 	$(1)/bin/python -m compileall -q src  # An editable install leaves this undone.
 	touch $(1)/.ready
@@ -34,10 +34,9 @@ $(READY): pyproject.toml requirements.lock compat/pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(call install,.venv,requirements.lock)
 
-# Most of TensorFlow is never imported, so compiling it all would be wasted.
 build/envs/%/.ready: requirements-%.lock pyproject.toml compat/pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	$(call install,$(@D),$<,--no-compile)
+	$(call install,$(@D),$<)
 
 demo: $(READY)
 	$(BIN)/undeterred run examples/mnist/const.yaml
