@@ -1,0 +1,203 @@
+"""Carry out workloads from inside `Estimator.train`."""
+
+import contextlib
+import copy
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from undeterred import core, util, workload
+from undeterred.errors import InvalidExperimentException
+from undeterred.estimator import _checkpoints, _settings
+from undeterred.estimator._hooks import RunHook, TrainingHook, ValidationHook
+from undeterred.harness import EnvContext, TrialController
+
+logger = logging.getLogger("undeterred.estimator")
+
+_Kind = workload.Workload.Kind
+
+
+class EstimatorTrialController(TrialController):
+    """One `train` call lasts the whole attempt, unless its input is tensors that run out."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        assert self.env.trainer is not None
+        self._trainer = self.env.trainer
+        trial = self._trainer.trial
+        _settings.review_optimizations(self.env.experiment_config.get("optimizations") or {})
+
+        self.model = self._estimator = _built(trial.build_estimator, tf.estimator.Estimator)
+        self._model_dir = self.context._core.train.get_tensorboard_path().absolute() / "estimator"
+        self._as_built = copy.copy(self._estimator)
+        self._take_over()
+        self.train_dataloader = _built(trial.build_train_spec, tf.estimator.TrainSpec)
+        self.val_dataloader = _built(trial.build_validation_spec, tf.estimator.EvalSpec)
+        specs = (self.train_dataloader, self.val_dataloader)
+        for spec in specs:
+            _settings.warn_of_idle_fields(spec)
+        hooks = dict.fromkeys(hook for spec in specs for hook in spec.hooks)
+        self._run_hooks = [hook for hook in hooks if isinstance(hook, RunHook)]
+        self._exports = dict(trial.build_serving_input_receiver_fns())
+        _checkpoints.check_export_names(self._exports)
+
+        self._step: int = self.context.get_initial_batch()
+        self._has_run_out = False
+        self._is_finished = False
+        self._batches: list[dict[str, Any]] = []
+        self._times: list[float] = []
+
+    @staticmethod
+    def pre_execute_hook(env: EnvContext, hvd_config: Any) -> None:
+        TrialController.pre_execute_hook(env, hvd_config)
+        tf.random.set_seed(env.trial_seed)
+
+    @classmethod
+    @contextlib.contextmanager
+    def _process_group(cls) -> Iterator[core.DistributedContext]:
+        if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
+            raise InvalidExperimentException(
+                f"An EstimatorTrial trains on one slot, not {ranks}. "
+                "Set resources.slots_per_trial to 1."
+            )
+        yield core.DistributedContext.alone()
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for hook in self._run_hooks:
+                stack.callback(hook.on_trial_close)
+            self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.callback(_checkpoints.point_at, self._model_dir, None)
+            stack.callback(tf.compat.v1.summary.FileWriterCache.clear)
+            self._load()
+            while not self._is_finished:
+                first_step = self._step
+                self._estimator.train(self._training_input, hooks=self.train_dataloader.hooks)
+                if self._step == first_step and not self._is_finished:
+                    raise InvalidExperimentException("The TrainSpec's input_fn gave no batches.")
+                self._has_run_out = True
+
+    def on_session(self) -> bool:
+        return self._has_run_out or self._answer_until_training()
+
+    def on_batch(self, metrics: dict[str, Any]) -> bool:
+        self._step += 1
+        self._batches.append(metrics)
+        self._times.append(time.time())
+        if len(self._batches) < self._batches_wanted:
+            return True
+        report = {**util.make_metrics(None, self._batches), "batch_times": self._times}
+        self._batches, self._times = [], []
+        self._respond(util.wrap_metrics(report, self.context.get_stop_requested()))
+        return self._answer_until_training()
+
+    def on_session_end(self) -> None:
+        if not self._is_finished:
+            self._set_variables_aside()
+
+    def _answer_until_training(self) -> bool:
+        """Return whether there are batches to train."""
+        for order, args, respond in self.workloads:
+            match order.kind:
+                case _Kind.RUN_STEP:
+                    self._batches_wanted, self._respond = order.num_batches, respond
+                    return True
+                case _Kind.COMPUTE_VALIDATION_METRICS:
+                    respond(self._validate())
+                case _Kind.CHECKPOINT_MODEL:
+                    respond(self._save(args[0]))
+                case _Kind.TERMINATE:
+                    respond(workload.Skipped())
+        self._is_finished = True
+        return False
+
+    def _validate(self) -> workload.Response:
+        spec, watcher = self.val_dataloader, ValidationHook(self.context)
+        steps = self._trainer.validation_loop.eval_steps or spec.steps
+        self._set_variables_aside()
+        hooks = [*spec.hooks, watcher]
+        results = self._estimator.evaluate(spec.input_fn, steps, hooks, name=spec.name)
+        if not watcher.batches:
+            raise InvalidExperimentException("The EvalSpec's input_fn gave no batches.")
+        del results[tf.compat.v1.GraphKeys.GLOBAL_STEP]
+        # Bytes are summaries, which Estimator has written for TensorBoard.
+        metrics = {name: value for name, value in results.items() if not isinstance(value, bytes)}
+        return util.wrap_metrics({"validation_metrics": metrics}, self.context.get_stop_requested())
+
+    def _save(self, folder: Path) -> workload.Response:
+        prefix = self._hook.save(folder)
+        _checkpoints.describe(folder, prefix)
+        for name, receiver_fn in self._exports.items():
+            self._estimator.export_saved_model(
+                str(folder / name), receiver_fn, checkpoint_path=prefix
+            )
+        self.context._core._link.extract_code(folder / _checkpoints.CODE_FOLDER)
+        for hook in self._run_hooks:
+            hook.on_checkpoint_end(str(folder))
+        return {"framework": f"tensorflow-{tf.__version__}", "format": "saved_model"}
+
+    def _load(self) -> None:
+        prefix = _checkpoints.variables_in(self.load_path) if self.load_path else None
+        _checkpoints.point_at(self._model_dir, prefix)
+        for hook in self._run_hooks if self.load_path else ():
+            hook.on_checkpoint_load(str(self.load_path))
+
+    def _set_variables_aside(self) -> None:
+        """Files are the only way for an Estimator's next graph to get this one's variables."""
+        for earlier in self._scratch.iterdir():
+            earlier.unlink()
+        _checkpoints.point_at(self._model_dir, self._hook.save(self._scratch))
+
+    def _take_over(self) -> None:
+        """In place, because hooks such as `stop_if_no_decrease_hook` hold the user's object."""
+        built, threads = self._as_built, self.context._core._link.spec.threads
+        config = _settings.managed_config(
+            built.config, self._model_dir, self.env.trial_seed, threads
+        )
+        self._model_dir.mkdir(exist_ok=True)
+        tf.estimator.Estimator.__init__(
+            self._estimator,
+            self._model_fn,
+            config=config,
+            params=built.params,
+            warm_start_from=built._warm_start_settings,
+        )
+
+    def _model_fn(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
+        if mode != tf.estimator.ModeKeys.TRAIN:
+            return self._as_built.model_fn(features, labels, mode, config)
+        self._reseed_graph()
+        spec = self._as_built.model_fn(features, labels, mode, config)
+        self._hook = TrainingHook(self, self.context, spec)
+        return spec._replace(training_hooks=(*spec.training_hooks, self._hook))
+
+    def _training_input(self, mode: str) -> Any:
+        if self._has_run_out:
+            self._reseed_graph()
+        given = self._estimator._call_input_fn(self.train_dataloader.input_fn, mode)
+        if isinstance(given, tf.data.Dataset):
+            # Even with nothing to skip, since an operation's seed depends on how many precede it.
+            return given.repeat().skip(self._step)
+        if self._step and not self._has_run_out:
+            logger.warning("The data starts again, as input_fn returns tensors and not a Dataset.")
+        return given
+
+    def _reseed_graph(self) -> None:
+        """Random operations keep no state between graphs, and would repeat their first draws."""
+        tf.compat.v1.set_random_seed(self._estimator.config.tf_random_seed + self._step)
+
+
+def _built(build: Any, kind: type) -> Any:
+    result = build()
+    if not isinstance(result, kind):
+        raise InvalidExperimentException(
+            f"{build.__name__} must return a tf.estimator.{kind.__name__.removesuffix('V2')}, "
+            f"not {type(result).__name__}."
+        )
+    return result
