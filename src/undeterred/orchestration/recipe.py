@@ -1,10 +1,11 @@
 """How an experiment's trials are started: their command, their folder and their variables."""
 
 import functools
+import importlib.util
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ _ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", *_tensorboar
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
+_USES_KERAS = re.compile(rb"^\s*(from|import)\s.*\bkeras\b", re.MULTILINE)
+_CONFIGURES_KERAS = re.compile(rb"(environ|putenv).{0,20}[\"']KERAS_")
+_SETS_TORCH_BACKEND = re.compile(rb"KERAS_BACKEND.{0,20}[\"']torch[\"']")
 # Code that sets one of these before its imports needs those imports still to come.
 _SETS_IMPORT_TIME_VARIABLE = re.compile(
     rb"(environ|putenv).{0,20}[\"'](OMP|KMP|MKL|OPENBLAS|NPY|ATEN|TORCH|PYTORCH)[A-Z]*_"
@@ -95,9 +99,22 @@ class Recipe:
         )
         uses_torch = any(map(_USES_TORCH.search, sources.values()))
         preload = (*_ALWAYS_PRELOADED, *(_PRELOADED_FOR_TORCH if uses_torch else ()))
+        preload += self._preloaded_for_keras(sources.values())
         if experiment.source_checkpoint:  # Then every trial looks it up in the catalog.
             preload += ("undeterred.store.store",)
         self.preload = preload if self.is_warm else ()
+
+    def _preloaded_for_keras(self, sources: Collection[bytes]) -> tuple[str, ...]:
+        """Only on PyTorch, since a process that has imported TensorFlow is not safe to fork."""
+        if any(map(_CONFIGURES_KERAS.search, sources)):  # Keras reads its settings on import.
+            return ("torch",) if any(map(_SETS_TORCH_BACKEND.search, sources)) else ()
+        is_on_torch = self.environment.get("KERAS_BACKEND") == "torch"
+        if not is_on_torch or not any(map(_USES_KERAS.search, sources)):
+            return ()
+        # Importing Keras starts CUDA to pick a device, and may bring in TensorFlow or JAX.
+        if self._machine.gpus or any(map(importlib.util.find_spec, ("tensorflow", "jax"))):
+            return ("torch",)
+        return ("torch", "undeterred.keras")
 
     def argv(self, spec: AttemptSpec) -> Sequence[str]:
         trial_class, command, layer = (
