@@ -25,6 +25,10 @@ RUN_HERE = {
     "core_api/const.yaml",
     "keras/const.yaml",
     "keras/adaptive.yaml",
+    "lightning/const.yaml",
+    "lightning/adaptive.yaml",
+    "transformers/const.yaml",
+    "transformers/adaptive.yaml",
 }
 
 
@@ -118,3 +122,30 @@ def test_the_lightning_script_fits_and_tests_in_one_trial(tracked):
     (accuracy,) = trial.series("accuracy", "test").value
     assert accuracy > 0.85
     assert f"test accuracy is {accuracy:.3f}" in output
+
+
+# The searches are cut to one trial, since each spends seconds on imports. That weak trials stop
+# is shown in test_trainers_managed.py.
+CONFIGS = [("const.yaml",), ("adaptive.yaml", "searcher.max_trials=1")]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config[0])
+def test_the_lightning_trial_learns(config):
+    metrics = run(f"lightning/{config[0]}", *config[1:], "hyperparameters.learning_rate=3e-3")
+    assert metrics["accuracy"] > 0.8
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config[0])
+def test_the_transformers_trial_learns(config, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    import httpx
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    except (OSError, httpx.HTTPError) as error:
+        pytest.skip(f"The pretrained model cannot be fetched: {error}")
+    metrics = run(f"transformers/{config[0]}", *config[1:], "hyperparameters.learning_rate=1e-4")
+    assert metrics["eval_accuracy"] > 0.75

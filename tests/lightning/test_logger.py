@@ -186,4 +186,4 @@ def test_without_lightning_the_import_says_what_to_install():
     hidden = "import sys; sys.modules.update(lightning=None, pytorch_lightning=None)"
     code = f"{hidden}; import undeterred.lightning"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stderr.endswith('needs Lightning: in your clone, pip install ".[lightning]"\n')
+    assert result.stderr.endswith('In your clone of Undeterred, run: pip install ".[lightning]"\n')

@@ -48,7 +48,8 @@ class ExperimentalCoreContext:
 class Context:
     """One process's view of its trial. Use it in a `with` block, which records how it ended.
 
-    One that is left open is closed when the process exits.
+    One that is left open is closed when the process exits. A guest writes to an attempt that
+    something else in the process has opened, and leaves the ending to that.
     """
 
     def __init__(
@@ -57,10 +58,12 @@ class Context:
         distributed: DistributedContext,
         preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
         tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
+        *,
+        _is_guest: bool = False,
     ) -> None:
         self._link = link = Link(spec)
         self._pid = os.getpid()
-        self._closed = False
+        self._closed = _is_guest
         self._tensorboard = Tensorboard(link, distributed.rank, TensorboardMode(tensorboard_mode))
         self.info = ClusterInfo(spec) if spec.managed else None
         self.distributed = distributed
@@ -72,7 +75,8 @@ class Context:
         self.profiler = ProfilerContext(link, distributed.rank)
         self.experimental = ExperimentalCoreContext(link)
         self._watching = contextlib.ExitStack()
-        self._watching.enter_context(exiting.watching(spec, self._close))
+        if not _is_guest:
+            self._watching.enter_context(exiting.watching(spec, self._close))
 
     def alert(
         self, title: str | None = None, description: str | None = None, level: str = "info"

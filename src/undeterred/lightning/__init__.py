@@ -1,5 +1,6 @@
-"""Track Lightning's `Trainer` and Fabric, under either of Lightning's import names."""
+"""Track Lightning and run it as a trial, under either of its import names."""
 
+from undeterred.lightning._callback import DetCallback
 from undeterred.lightning._logger import Logger
 
-__all__ = ["Logger"]
+__all__ = ["DetCallback", "Logger"]

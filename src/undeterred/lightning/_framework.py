@@ -6,6 +6,8 @@ import sys
 import traceback
 from typing import TYPE_CHECKING
 
+from undeterred._extras import require
+
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER_MODULES = {f"{package}.trainer.trainer" for package in _PACKAGES}
 
@@ -14,29 +16,47 @@ def _packages_in_use() -> list[str]:
     """Importing the other one as well would take Lightning's messages over to its log."""
     if imported := [package for package in _PACKAGES if sys.modules.get(package)]:
         return imported
-    for package in _PACKAGES:
-        if importlib.util.find_spec(package.partition(".")[0]):
-            return [package]
-    raise ModuleNotFoundError(
-        'undeterred.lightning needs Lightning: in your clone, pip install ".[lightning]"',
-        name="lightning",
-    )
+    if importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec("lightning"):
+        return ["pytorch_lightning"]
+    require("lightning", "undeterred.lightning")
+    return ["lightning.pytorch"]
 
 
 if TYPE_CHECKING:
+    from lightning.fabric.utilities.seed import _collect_rng_states as capture_random_state
+    from lightning.fabric.utilities.seed import _set_rng_states as restore_random_state
+    from lightning.pytorch import Callback as BaseCallback
     from lightning.pytorch import Trainer
     from lightning.pytorch.loggers import Logger as BaseLogger
     from lightning.pytorch.utilities import rank_zero_only
 else:
-    # A Trainer asks only for a logger's methods, so either base serves both.
-    _bases = [importlib.import_module(f"{name}.loggers").Logger for name in _packages_in_use()]
+    # A Trainer asks only for the methods of a logger or a callback, so either base serves both.
+    _packages = [importlib.import_module(name) for name in _packages_in_use()]
 
-    class BaseLogger(*_bases):
+    class BaseLogger(*(package.loggers.Logger for package in _packages)):
         pass
+
+    class BaseCallback(*(package.Callback for package in _packages)):
+        pass
+
+    capture_random_state = _packages[0].utilities.seed._collect_rng_states
+    restore_random_state = _packages[0].utilities.seed._set_rng_states
 
     from lightning_utilities.core.rank_zero import rank_zero_only
 
-__all__ = ["BaseLogger", "calling_trainer", "rank_zero_only"]
+__all__ = [
+    "BaseCallback",
+    "BaseLogger",
+    "TrialStopped",
+    "calling_trainer",
+    "capture_random_state",
+    "rank_zero_only",
+    "restore_random_state",
+]
+
+
+class TrialStopped(SystemExit):
+    """Leaves `fit` once a paused or stopped trial has saved. Lightning takes it for a failure."""
 
 
 def calling_trainer() -> "Trainer | None":

@@ -10,13 +10,19 @@ from undeterred.clearml._parameters import flattened
 from undeterred.clearml._task import Task
 from undeterred.errors import UndeterredError
 from undeterred.lightning import _checkpoints
-from undeterred.lightning._framework import BaseLogger, calling_trainer, rank_zero_only
+from undeterred.lightning._framework import (
+    BaseLogger,
+    TrialStopped,
+    calling_trainer,
+    rank_zero_only,
+)
 from undeterred.store.records import TRAINING, VALIDATION
 from undeterred.tracking import Run
 from undeterred.tracking._device_queue import is_on_a_device
 from undeterred.tracking.values import one_number
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint
 
 _GROUPS = {"sanity_check": VALIDATION, "validate": VALIDATION, "test": "test"}
@@ -111,10 +117,7 @@ class Logger(BaseLogger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """The group is `validation` or `test` while a trainer is at that stage."""
-        trainer = calling_trainer()
-        stage = trainer.state.stage if trainer else None
-        group = _GROUPS.get(stage.value, TRAINING) if stage else TRAINING
-        self.run.log(_numbers(metrics), _step(step), group)
+        self.run.log(_numbers(metrics), _step(step), group_of(calling_trainer()))
 
     def log_metric(self, title: str, series: str, value: Any, step: int | None = None) -> None:
         self.log_metrics({series_name(title, series): value}, step)
@@ -150,12 +153,17 @@ class Logger(BaseLogger):
         A failure decides the final state even if the script catches it, unless a later fit works.
         """
         trainer = calling_trainer()
-        if status == "failed":
-            # Lightning finalizes while it is handling the error.
-            self._task._fail_at_end(sys.exc_info()[1] or UndeterredError("Training failed."))
+        error = sys.exc_info()[1]  # Lightning finalizes while it is handling the error.
+        if status == "failed" and not isinstance(error, TrialStopped):
+            self._task._fail_at_end(error or UndeterredError("Training failed."))
         elif trainer and trainer.state.fn == "fit":
             self._task._failure = None
         self.run.flush()
+
+
+def group_of(trainer: "Trainer | None") -> str:
+    stage = trainer.state.stage if trainer else None
+    return _GROUPS.get(stage.value, TRAINING) if stage else TRAINING
 
 
 def _step(given: int | None) -> int | None:

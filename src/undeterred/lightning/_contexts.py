@@ -1,0 +1,35 @@
+"""Open the Core API context for a callback that was given none."""
+
+from typing import TYPE_CHECKING
+
+from undeterred import core
+from undeterred.lightning._logger import Logger
+from undeterred.store.link import AttemptSpec, managed_spec
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def for_trainer(trainer: "Trainer") -> core.Context:
+    """A plain script whose trainer has our logger goes on with that logger's trial."""
+    ranks = core.DistributedContext(
+        rank=trainer.global_rank,
+        size=trainer.world_size,
+        local_rank=trainer.local_rank,
+        local_size=trainer.world_size // trainer.num_nodes,
+        cross_rank=trainer.node_rank,
+        cross_size=trainer.num_nodes,
+        chief_ip=trainer._accelerator_connector.cluster_environment.main_address,
+    )
+    shared = None if managed_spec() else ranks.broadcast(_loggers_attempt(trainer))
+    if shared:
+        manual = core.TensorboardMode.MANUAL
+        return core.Context(shared, ranks, tensorboard_mode=manual, _is_guest=True)
+    context = core.init(distributed=ranks)
+    context.start()
+    return context
+
+
+def _loggers_attempt(trainer: "Trainer") -> AttemptSpec | None:
+    links = (each.run._link for each in trainer.loggers if isinstance(each, Logger))
+    return next((link.spec for link in links if link), None)
