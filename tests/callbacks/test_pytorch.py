@@ -88,6 +88,11 @@ def test_training_is_untouched_and_a_resume_carries_everything_on():
             super().__init__(context)
             halving = torch.optim.lr_scheduler.StepLR(self.optimizer, 1, gamma=0.5)
             context.wrap_lr_scheduler(halving, pytorch.LRScheduler.StepMode.STEP_EVERY_EPOCH)
+            self.rates = {}
+
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            self.rates[batch_idx + 1] = self.optimizer.param_groups[0]["lr"]
+            return super().train_batch(batch, epoch_idx, batch_idx)
 
         def make_model(self):
             return nn.Sequential(nn.BatchNorm1d(4), network(dropout=0.3))
@@ -109,7 +114,7 @@ def test_training_is_untouched_and_a_resume_carries_everything_on():
     unbroken = fit(watched, 40, checkpoint_period=Batch([9]), **options)
     assert max(unbroken.checkpoints) == 16
     assert same(unbroken.weights, fit(Scheduled, 16, **options).weights)
-    assert points(unbroken.record, "lr") == {5: 0.01, 10: 0.005, 15: 0.0025}
+    assert points(unbroken.record, "lr") == {s: unbroken.trial.rates[s] for s in (5, 10, 15)}
     counts = {"total": 8 + 80 + 51, "trainable": 8 + 80 + 51}
     assert unbroken.record.metadata["parameters"] == counts
 

@@ -70,7 +70,7 @@ class WeightAveraging(TorchCallback):
         states = [unwrapped(model).state_dict(keep_vars=True) for model in self._context.models]
         for state in states:
             for name, value in state.items():
-                if isinstance(value, torch.Tensor):
+                if isinstance(value, torch.nn.Parameter):
                     state[name] = self._averages.get(value, value).detach()
         state_dict["averaged_models_state_dict"] = states
 
