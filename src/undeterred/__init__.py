@@ -18,15 +18,21 @@ if TYPE_CHECKING:
     from undeterred.harness import Callback as Callback
     from undeterred.harness import CallbackTrialController as CallbackTrialController
     from undeterred.harness import EnvContext as EnvContext
+    from undeterred.harness import Range as Range
+    from undeterred.harness import Schedule as Schedule
     from undeterred.harness import Trial as Trial
     from undeterred.harness import TrialContext as TrialContext
     from undeterred.harness import TrialController as TrialController
+    from undeterred.harness import setup_artifact_dir as setup_artifact_dir
     from undeterred.tracking import Run as Run
     from undeterred.tracking import init as init
 else:
     _MODULES = "callbacks check clearml client core errors experimental launch util workload"
     _FRAMEWORKS = "estimator keras lightning pytorch transformers"
-    _HARNESS = "Callback CallbackTrialController EnvContext Trial TrialContext TrialController"
+    _HARNESS = (
+        "Callback CallbackTrialController EnvContext Range Schedule Trial TrialContext "
+        "TrialController setup_artifact_dir"
+    )
     _HOMES = {
         **{name: f"undeterred.{name}" for name in f"{_MODULES} {_FRAMEWORKS}".split()},
         **dict.fromkeys(_HARNESS.split(), "undeterred.harness:"),

@@ -9,18 +9,32 @@ from undeterred.tracking import scripts
 def fit():
     """Run a controller in this process, and return its trial's id."""
 
-    def run(controller=NoOpController, *, callbacks=None, hparams=None, start=None, **plan):
+    def run(
+        controller=NoOpController,
+        *,
+        callbacks=None,
+        hparams=None,
+        start=None,
+        given=None,
+        config=None,
+        **plan,
+    ):
         class Trial(harness.Trial):
             trial_controller_class = controller
 
             def build_callbacks(self):
                 return callbacks or {}
 
-        config = {"searcher": {"metric": "validation_error"}, "records_per_epoch": 40}
+        config = {
+            "searcher": {"metric": "validation_error"},
+            "records_per_epoch": 40,
+            **(config or {}),
+        }
         spec = scripts.begin(config, {"global_batch_size": 8, **(hparams or {})})
         with core.Context(spec, core.DistributedContext.alone()) as core_context:
             context = harness.TrialContext(core_context, spec.hparams, config)
-            harness.Trainer(Trial(context), context)._carry_out(harness.Plan(**plan), start)
+            trainer = harness.Trainer(Trial(context), context, callbacks=given)
+            trainer._carry_out(harness.Plan(**plan), start)
         return spec.trial_id
 
     return run

@@ -1,29 +1,39 @@
-import dataclasses
+import errno
+import inspect
+import traceback
+from pathlib import Path
 
+import hook_table
 import pytest
 
 import undeterred
 from undeterred import client
-from undeterred.errors import InvalidExperimentException
-from undeterred.harness import Batch, Range, Schedule
-from undeterred.harness._hooks import HOOK_NAMES
+from undeterred.harness import Batch
+from undeterred.store.disk import DiskFull
+from undeterred.store.records import Outcome
+from undeterred.store.store import Store
 
 
 def recorder(calls):
-    hooks = {name: lambda *_, name=name: calls.append(name) for name in [*HOOK_NAMES, "finalize"]}
+    hooks = {name: lambda *_, name=name: calls.append(name) for name in hook_table.signatures()}
     return type("Recorder", (undeterred.Callback,), hooks)()
 
 
-def test_any_controller_gets_the_hooks_around_its_workloads(fit):
-    calls = []
-    fit(callbacks={"r": recorder(calls)}, max_length=Batch(2), reporting_period=Batch(1))
-    assert " ".join(calls) == (
-        "pre_setup setup post_setup on_enter_fit on_fit_start "
-        "on_enter_train on_train_start on_train_metrics on_train_metrics on_train_end "
-        "on_enter_validate on_validate_start on_validate_metrics on_validate_end "
-        "on_save_checkpoint postprocess_checkpoint on_after_save_checkpoint on_checkpoint_stored "
-        "on_fit_end finalize"
-    )
+def test_the_table_in_the_docs_lists_every_hook_with_its_arguments():
+    signatures = {
+        name: [p for p in inspect.signature(method).parameters if p not in ("self", "trainer")]
+        for name, method in vars(undeterred.Callback).items()
+        if name[0] != "_"
+    }
+    assert hook_table.signatures() == signatures
+
+
+def test_any_controller_gets_the_hooks_in_the_order_of_the_docs(fit):
+    fresh, resumed = [], []
+    first = client.get_trial(fit(callbacks=[recorder(fresh)], max_length=Batch(1)))
+    fit(callbacks=[recorder(resumed)], max_length=Batch(2), start=first.top_checkpoint().uuid)
+    assert fresh == hook_table.order(without=("*", "Load", "Error"))
+    assert resumed == hook_table.order(without=("*", "Error"))
 
 
 def test_an_error_unwinds_each_open_phase_from_the_inside(fit):
@@ -92,23 +102,61 @@ def test_a_callback_keeps_its_state_and_can_add_metrics_and_stop(fit):
     assert second.series("validations").value.tolist() == [3, 4]
 
 
-def test_a_misspelt_hook_is_caught_before_training(fit):
-    class Misspelt(undeterred.Callback):
-        def on_validation_start(self, *_): ...
+def test_further_validations_run_inside_the_outer_stack_only(fit):
+    calls = []
 
-    with pytest.raises(InvalidExperimentException, match=r"Did you mean on_validate_start\?"):
-        fit(callbacks={"m": Misspelt()}, max_length=Batch(1))
+    class Further(undeterred.Callback):
+        def on_enter_validate_all(self, trainer, stack, val_dataloaders, loop, ckpt_paths):
+            stack.callback(calls.append, "all unwound")
+
+        def on_enter_validate(self, trainer, stack, *_):
+            stack.callback(calls.append, "one unwound")
+
+        def run_validation(self, trainer, loop_idx, is_last):
+            calls.append((loop_idx, is_last))
+
+    plan = {"max_length": Batch(3), "validation_period": Batch(2), "initial_validation": True}
+    fit(callbacks=[Further()], **plan)
+    assert calls[1::3] == [(None, False), (0, False), (1, True)]
+    assert calls[:3] == ["one unwound", (None, False), "all unwound"]
 
 
-def test_a_schedule_lists_its_ranges():
-    schedule = Schedule([Range(3, 10, 4, True), Range(10, 13, 2, True)])
-    assert (list(schedule), len(schedule)) == ([3, 7, 9, 10, 12], 5)
-    assert [index for index in range(20) if schedule.match(index)] == list(schedule)
-    assert dataclasses.asdict(schedule)["intervals"][0] == {
-        "start": 3,
-        "end": 10,
-        "step": 4,
-        "include_last": True,
-    }
-    with pytest.raises(ValueError, match="must start after"):
-        Schedule([Range(0, 5), Range(4, 6)])
+def test_trainer_state_comes_back_on_a_resume_but_not_on_a_warm_start(fit):
+    loaded = []
+
+    class Restarting(undeterred.Callback):
+        def on_save_trainer_state(self, trainer, state_dict):
+            state_dict["step"] = trainer.global_step
+
+        def on_load_trainer_state(self, trainer, state_dict):
+            loaded.append(state_dict)
+
+    first = client.get_trial(fit(callbacks=[Restarting()], max_length=Batch(2)))
+    fit(callbacks=[Restarting()], max_length=Batch(3), start=first.top_checkpoint().uuid)
+    assert loaded == [{"step": 2}]
+
+    weights_only = Path(first.top_checkpoint().download())
+    (weights_only / "trial_state.pkl").unlink()
+    fit(callbacks=[Restarting()], max_length=Batch(3), start=str(weights_only))
+    assert loaded == [{"step": 2}]
+
+
+@pytest.mark.parametrize(
+    ("hook", "error", "outcome"),
+    [
+        ("on_train_start", KeyError("key"), Outcome.FAILED),
+        ("finalize", KeyError("key"), Outcome.FAILED),
+        ("state_dict", OSError(errno.ENOSPC, "full"), Outcome.DISK_FULL),
+        ("setup", undeterred.InvalidHP("odd"), Outcome.INVALID_HP),
+    ],
+)
+def test_a_hooks_error_names_its_source_and_keeps_its_meaning(fit, caplog, hook, error, outcome):
+    def fail(*_):
+        raise error
+
+    failing = type("Failing", (undeterred.Callback,), {hook: fail})()
+    with pytest.raises((type(error), DiskFull, SystemExit)):
+        fit(callbacks={"mine": failing}, max_length=Batch(1))
+    assert Store().attempts.of_trial(1)[-1].outcome is outcome
+    told = "".join(traceback.format_exception(error)) + caplog.text
+    assert f"Raised in {hook} of the callback 'mine'." in told

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from undeterred import client, util
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import Batch, Epoch, Plan
+from undeterred.harness import Batch, Epoch, Plan, Range, Schedule
 from undeterred.harness._plan import Cadence
 from undeterred.harness.noop import NoOpController
 
@@ -117,7 +117,11 @@ class Odd:
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(
-    st.integers(-1, 9) | st.lists(st.integers(0, 40)) | st.sampled_from([range(3, 30, 4), Odd()]),
+    st.integers(-1, 9)
+    | st.lists(st.integers(0, 40))
+    | st.sampled_from(
+        [range(3, 30, 4), Odd(), Schedule([Range(0, 9, 3, True), Range(9, 10**15, 7)])]
+    ),
     st.sampled_from([(Batch, 1), (Epoch, 3)]),
     st.integers(0, 40),
 )
@@ -126,7 +130,7 @@ def test_a_cadence_agrees_with_counting(value, unit, step):
     is_point = (lambda n: n % max(value, 1) == 0) if isinstance(value, int) else value.__contains__
     due = [s for s in range(step + 1, 41) if s % size == 0 and is_point(s // size)]
     cadence = Cadence(kind(value), 3, 40)
-    assert list(cadence.between(step, 40)) == due
+    assert [each for run in cadence.between(step, 40) for each in run] == due
     assert cadence.next_after(step, 40) == [*due, 40][0]
     assert [s for s in range(step + 1, 41) if s in cadence] == due
 

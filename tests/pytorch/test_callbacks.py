@@ -1,11 +1,12 @@
 from pathlib import Path
 
+import hook_table
 import pytest
 import torch
-from torch_support import Classifier, fit, samples, stored_state, variant
+from torch_support import Classifier, by_step, fit, samples, stored_state, variant
 
 import undeterred
-from undeterred import pytorch
+from undeterred import Range, Schedule, client, pytorch
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch import Batch
 
@@ -105,11 +106,12 @@ def test_callback_hooks_fire_in_order_and_update_hooks_only_on_updates():
         *("before_optimizer_zero_grad", "after_optimizer_zero_grad"),
         *("before_scheduler_step", "after_scheduler_step") * 2,
         *("train_step_end", "train_batch_end", "train_epoch_end", "train_metrics", "train_end"),
-        *("enter_validate", "validate_start", "validate_epoch_start"),
+        *("enter_validate_all", "enter_validate", "validate_start", "validate_epoch_start"),
         *("validate_batch_start", "validate_step_start", "BATCH"),
         *("validate_step_end", "validate_batch_end"),
-        *("validate_epoch_end", "validate_metrics", "validate_end"),
-        *("state_dict", "save_checkpoint", "postprocess_checkpoint", "after_save_checkpoint"),
+        *("validate_epoch_end", "validate_metrics", "validate_end", "run_validation"),
+        *("state_dict", "save_trainer_state"),
+        *("save_checkpoint", "postprocess_checkpoint", "after_save_checkpoint"),
         *("checkpoint_stored", "fit_end", "finalize"),
     ]
 
@@ -117,8 +119,45 @@ def test_callback_hooks_fire_in_order_and_update_hooks_only_on_updates():
     fit(trial_class, 2, latest_checkpoint=first.checkpoints[2].uuid)
     assert names(calls) == [
         *(*start, "before_load_checkpoint", "preprocess_checkpoint", "load_state_dict"),
-        *("load_checkpoint", "fit_start", "fit_end", "finalize"),
+        *("load_checkpoint", "load_trainer_state", "fit_start", "fit_end", "finalize"),
     ]
+
+
+@pytest.mark.parametrize("base", [undeterred.Callback, pytorch.PyTorchCallback])
+def test_hooks_fire_in_the_order_of_the_docs(base):
+    calls = []
+    one_batch = variant(watched(base, calls), training=lambda: pytorch.DataLoader(samples(4), 4))
+    first = fit(one_batch, 1)
+    calls.clear()
+    fit(one_batch, 2, latest_checkpoint=first.checkpoints[1].uuid)
+    older_names = ("on_validation_step_start", "on_validation_step_end", "on_checkpoint_end")
+    fired = [name for name, *_ in calls if name.islower() and name not in older_names]
+    assert fired == hook_table.order(base.__name__, without=("Error",))
+
+
+def test_fit_takes_schedules_and_a_trainer_takes_callbacks_of_both_kinds():
+    validated, steps = [], []
+
+    class Old(pytorch.PyTorchCallback):
+        def on_validation_end(self, metrics):
+            validated.append(context.current_train_batch() + 1)
+
+    class New(undeterred.Callback):
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            if batch_idx in (trainer.schedule.checkpoint_steps or ()):
+                steps.append(trainer.global_step + 1)
+
+    with pytorch.init() as context:
+        trainer = pytorch.Trainer(Classifier(context), context, callbacks=[Old(), New()])
+        trainer.fit(
+            max_length=Batch(12),
+            checkpoint_period=Schedule([Range(1, 3), Range(3, 100, 4)]),
+            validation_period=pytorch.Epoch(Range(1, 2)),
+            checkpoint_policy="none",
+        )
+    assert sorted(by_step(client.get_trial(trainer.run.id))) == steps == [1, 2, 3, 7, 11, 12]
+    assert validated == [5, 12]
+    assert list(trainer.callbacks) == ["Old", "New"]
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,12 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Read a trial's results, or kill it. Short form: t.", no_args_is_help=True)
 
 _SERIES_SHOWN = 20
+_CopyTo = Annotated[
+    Path | None, typer.Option("--output-dir", "-o", help="Copy the files to this folder.")
+]
+_Globs = Annotated[
+    list[str] | None, typer.Option("--glob", help="Copy only these. May be repeated.")
+]
 
 
 def _get(trial_id: int) -> "Trial":
@@ -119,24 +125,47 @@ def files(
     include_code: Annotated[
         bool, typer.Option("--all", "-a", help="Include the code that it left unchanged.")
     ] = False,
-    output_dir: Annotated[
-        Path | None, typer.Option("--output-dir", "-o", help="Copy the files to this folder.")
-    ] = None,
-    globs: Annotated[
-        list[str] | None, typer.Option("--glob", help="Copy only these. May be repeated.")
-    ] = None,
+    output_dir: _CopyTo = None,
+    globs: _Globs = None,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
     """List the files that a trial wrote in its working folder, or copy them out."""
     form = Format.chosen(as_json, as_csv)
-    if globs and output_dir is None:
-        raise UndeterredError("--glob goes only with -o.")
+    _require_target(globs, output_dir)
     trial = _get(trial_id)
     if output_dir is None:
         sizes = trial.list_files(include_code=include_code)
     else:
         sizes = trial.download_files(output_dir, globs or None, include_code=include_code)
+    _show_sizes(sizes, form)
+
+
+@app.command()
+def model_dir(
+    trial_id: TrialId,
+    output_dir: _CopyTo = None,
+    globs: _Globs = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List the files in a trial's artifact and summary folders, or copy them out."""
+    form = Format.chosen(as_json, as_csv)
+    _require_target(globs, output_dir)
+    trial = _get(trial_id)
+    if output_dir is None:
+        sizes = trial.list_model_dir()
+    else:
+        sizes = trial.download_model_dir(output_dir, globs or None)
+    _show_sizes(sizes, form)
+
+
+def _require_target(globs: list[str] | None, output_dir: Path | None) -> None:
+    if globs and output_dir is None:
+        raise UndeterredError("--glob goes only with -o.")
+
+
+def _show_sizes(sizes: dict[str, int], form: Format) -> None:
     Listing(["path", "size"], [{"path": p, "size": size} for p, size in sizes.items()]).show(form)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue
 
+from undeterred.config._callbacks import Callbacks
 from undeterred.config._environment import BindMount, Environment, Pbs, Slurm
 from undeterred.config._hyperparameters import (
     RANGE_TYPES,
@@ -12,7 +13,8 @@ from undeterred.config._hyperparameters import (
     read_search_space,
     written_entries,
 )
-from undeterred.config._length import Length, Period
+from undeterred.config._length import Length
+from undeterred.config._periods import Period
 from undeterred.config._problems import Problem
 from undeterred.config._searchers import Searcher, read_searcher
 from undeterred.config._section import Count, Flag, Ignored, PositiveCount, Section, Text, either
@@ -60,6 +62,7 @@ class ExperimentConfig(Section):
     min_checkpoint_period: Period = Field(
         Length("batches", 0), description="Training between checkpoints. 0 is only at the end."
     )
+    callbacks: Callbacks = Field([], description="Callbacks to run after the trial's own.")
     scheduling_unit: PositiveCount = Field(100, description="Batches between training reports.")
     perform_initial_validation: Flag = Field(False, description="Validate before any training.")
     records_per_epoch: Count = Field(

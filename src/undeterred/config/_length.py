@@ -37,7 +37,7 @@ class WrittenLength(Section):
     epochs: Count | None = Field(None, description="A number of passes over the training data.")
 
 
-def _read_period(written: Any) -> Length:
+def read_length(written: Any) -> Length:
     if isinstance(written, Length):
         return written
     if not isinstance(written, dict):
@@ -55,7 +55,7 @@ def read_training_length(written: Any) -> Length | int | None:
         return None
     if isinstance(written, int | float):
         return _BARE_LENGTH.validate_python(written)
-    length = _read_period(written)
+    length = read_length(written)
     if length.value == 0:
         raise as_error([Problem((length.unit,), "must be at least 1, not 0")])
     return length
@@ -65,11 +65,6 @@ def write_length(length: Length | int | None) -> Any:
     return {length.unit: length.value} if isinstance(length, Length) else length
 
 
-Period = Annotated[
-    Length,
-    PlainValidator(_read_period, json_schema_input_type=WrittenLength),
-    PlainSerializer(write_length),
-]
 TrainingLength = Annotated[
     Length | int | None,
     PlainValidator(read_training_length, json_schema_input_type=WrittenLength | PositiveCount),

@@ -8,8 +8,10 @@ from undeterred.harness._controller import (
     Trial,
     TrialController,
 )
-from undeterred.harness._loops import Range, Schedule, TrainingLoop, ValidationLoop
+from undeterred.harness._folders import setup_artifact_dir
+from undeterred.harness._loops import TrainingLoop, ValidationLoop
 from undeterred.harness._plan import Batch, Epoch, Plan, TrainUnit
+from undeterred.harness._schedule import Range, Schedule
 from undeterred.harness._trainer import Trainer
 
 __all__ = [
@@ -28,4 +30,5 @@ __all__ = [
     "TrialContext",
     "TrialController",
     "ValidationLoop",
+    "setup_artifact_dir",
 ]

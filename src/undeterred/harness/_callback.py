@@ -50,6 +50,9 @@ class Callback:
 
     def on_load_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None: ...
 
+    def on_load_trainer_state(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
+        """Only when a trial resumes, and not when it starts from another trial's checkpoint."""
+
     def on_fit_start(
         self, trainer: Trainer, train_dataloader: Any, val_dataloader: Any, loop: TrainingLoop
     ) -> None: ...
@@ -132,6 +135,16 @@ class Callback:
 
     # A validation.
 
+    def on_enter_validate_all(
+        self,
+        trainer: Trainer,
+        stack: ExitStack,
+        val_dataloaders: list[Any],
+        loop: ValidationLoop,
+        ckpt_paths: None,
+    ) -> None:
+        """The stack lasts through `run_validation`. A trial validates one loader, as it stands."""
+
     def on_enter_validate(
         self, trainer: Trainer, stack: ExitStack, val_dataloader: Any, loop: ValidationLoop
     ) -> None: ...
@@ -166,7 +179,13 @@ class Callback:
 
     def on_validate_end(self, trainer: Trainer, model: Any, loop: ValidationLoop) -> None: ...
 
+    def run_validation(self, trainer: Trainer, loop_idx: int | None, is_last: bool) -> None:
+        """For a further evaluation of your own. Before any training, `loop_idx` is None."""
+
     # Saving.
+
+    def on_save_trainer_state(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
+        """Add what only a resume of this trial should get back."""
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None: ...
 

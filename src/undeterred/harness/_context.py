@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from undeterred import core
-from undeterred.errors import InvalidConfigurationException
+from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
 from undeterred.harness._callback import Callback
 from undeterred.harness._plan import batch_size_in
 from undeterred.tracking import Run
 
 logger = logging.getLogger("undeterred.harness")
+
+
+class NotACallback(InvalidExperimentException, TypeError):
+    """No restart can mend this, so it is a refusal too."""
 
 
 class TrialContext:
@@ -107,5 +111,5 @@ class TrialContext:
     def _as_callback(self, name: str, callback: object) -> Callback:
         """Frameworks whose users write another kind of callback adapt it here."""
         if not isinstance(callback, Callback):
-            raise TypeError(f"The callback {name!r} must be an instance of undeterred.Callback.")
+            raise NotACallback(f"The callback {name!r} must be an instance of undeterred.Callback.")
         return callback

@@ -8,7 +8,7 @@ import os
 import pickle
 import random
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -50,8 +50,8 @@ class Trial:
     def __init__(self, context: Any) -> None:
         self.context = context
 
-    def build_callbacks(self) -> Mapping[str, Any]:
-        """Callbacks by name, in the order they run. A checkpoint keeps their state by name."""
+    def build_callbacks(self) -> Mapping[str, Any] | Sequence[Any]:
+        """Callbacks in the order they run. A checkpoint keeps their state by key, or by class."""
         return {}
 
 

@@ -1,18 +1,20 @@
 """Call a trial's callbacks, and keep their state."""
 
-import difflib
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness._callback import Callback
+from undeterred.harness._hook_mistakes import is_helper, misfit, misspelt_hooks
 
 logger = logging.getLogger("undeterred.harness")
 
+_METHODS = [name for name in vars(Callback) if name[0] != "_"]
 _NOT_FIRED = ("state_dict", "load_state_dict", "finalize")
-HOOK_NAMES = [name for name in vars(Callback) if name[0] != "_" and name not in _NOT_FIRED]
+HOOK_NAMES = [name for name in _METHODS if name not in _NOT_FIRED]
 
 
 class Hooks:
@@ -21,13 +23,11 @@ class Hooks:
     def __init__(self, trainer: Any, callbacks: Mapping[str, Callback]) -> None:
         self._trainer = trainer
         self._callbacks = dict(callbacks)
-        self.active: dict[str, list[Callable[..., None]]] = {}
-        for callback in self._callbacks.values():
-            for complaint in misspelt_hooks(callback, HOOK_NAMES):
-                raise InvalidExperimentException(complaint)
-            for name in HOOK_NAMES:
-                if overrides(callback, Callback, name):
-                    self.active.setdefault(name, []).append(getattr(callback, name))
+        self.active: dict[str, list[tuple[str, Callable[..., None]]]] = {}
+        for name, callback in self._callbacks.items():
+            for hook in _checked_overrides(callback):
+                if hook not in _NOT_FIRED:
+                    self.active.setdefault(hook, []).append((name, getattr(callback, hook)))
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
@@ -36,12 +36,18 @@ class Hooks:
     def need_finished_checkpoints(self) -> bool:
         return "on_after_save_checkpoint" in self.active or "on_checkpoint_stored" in self.active
 
-    def fire(self, name: str, *args: Any) -> None:
-        for hook in self.active.get(name, ()):
-            hook(self._trainer, *args)
+    def fire(self, hook: str, *args: Any) -> None:
+        for name, method in self.active.get(hook, ()):
+            try:
+                method(self._trainer, *args)
+            except Exception as error:
+                blame(error, name, hook)
+                raise
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["callbacks"] = {name: c.state_dict() for name, c in self._callbacks.items()}
+        checkpoint["callbacks"] = {name: self._call(name, "state_dict") for name in self._callbacks}
+        if "on_save_trainer_state" in self.active:
+            self.fire("on_save_trainer_state", checkpoint.setdefault("trainer_state", {}))
         self.fire("on_save_checkpoint", checkpoint)
         self.fire("postprocess_checkpoint", checkpoint)
 
@@ -49,14 +55,32 @@ class Hooks:
         saved = checkpoint.get("callbacks", {})
         for name, callback in self._callbacks.items():
             if name in saved:
-                callback.load_state_dict(saved[name])
+                self._call(name, "load_state_dict", saved[name])
             elif overrides(callback, Callback, "load_state_dict"):
                 logger.warning("The checkpoint holds no state for the callback %r.", name)
         self.fire("on_load_checkpoint", checkpoint)
+        if "trainer_state" in checkpoint and self._trainer._is_resuming:
+            self.fire("on_load_trainer_state", checkpoint["trainer_state"])
 
     def finalize_with(self, stack: ExitStack) -> None:
-        for callback in self._callbacks.values():
-            stack.callback(callback.finalize)
+        for name in self._callbacks:
+            stack.callback(self._call, name, "finalize")
+
+    def _call(self, name: str, method: str, *args: Any) -> Any:
+        try:
+            return getattr(self._callbacks[name], method)(*args)
+        except Exception as error:
+            blame(error, name, method)
+            raise
+
+
+def blame(error: Exception, callback_name: str, hook: str) -> None:
+    """A note and not a wrapper, since an error's type decides how its trial ends."""
+    note = f"Raised in {hook} of the callback {callback_name!r}."
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        logger.error("%s: %s", type(error).__name__, note)
 
 
 def overrides(instance: object, base: type, name: str) -> bool:
@@ -64,11 +88,15 @@ def overrides(instance: object, base: type, name: str) -> bool:
     return getattr(method, "__func__", method) is not getattr(base, name)
 
 
-def misspelt_hooks(callback: object, hooks: Collection[str]) -> Iterator[str]:
-    for name in dir(type(callback)):
-        if name.startswith("on_") and name not in hooks and callable(getattr(type(callback), name)):
-            nearest = difflib.get_close_matches(name, hooks, n=1, cutoff=0)[0]
-            yield (
-                f"{type(callback).__name__}.{name} is not a hook and would never be called. "
-                f"Did you mean {nearest}?"
-            )
+def _checked_overrides(callback: Callback) -> Iterator[str]:
+    for complaint in misspelt_hooks(callback, _METHODS):
+        raise InvalidExperimentException(complaint)
+    for hook in _METHODS:
+        if not overrides(callback, Callback, hook):
+            continue
+        # A callback may have had a helper of this name before there was such a hook.
+        if hook == "run_validation" and is_helper(callback, hook):
+            continue
+        if mistake := misfit(callback, hook):
+            raise InvalidExperimentException(mistake)
+        yield hook

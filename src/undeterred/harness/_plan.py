@@ -1,11 +1,13 @@
 """How long to train, and at which steps to report, validate and checkpoint."""
 
 import bisect
-from collections.abc import Container, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
+from undeterred.harness._schedule import Range, Schedule
 
 # What the loop itself counts, and so can report as a searcher's time_metric.
 COUNTS = ("batches", "epochs", "records")
@@ -13,7 +15,7 @@ _POLICIES = ("best", "all", "none")
 
 
 class TrainUnit:
-    """A whole number is a length, or a period; a container lists exact points."""
+    """A whole number is a length, or a period; a container, such as a `Schedule`, lists points."""
 
     def __init__(self, value: int | Container[int]) -> None:
         if isinstance(value, str) or not (
@@ -50,36 +52,44 @@ class Cadence:
     """The steps at which something is due. A step is a number of batches completed."""
 
     def __init__(self, unit: TrainUnit | None, epoch_length: int | None, last_step: int) -> None:
-        self._size = unit._batches_each(epoch_length) if unit else 1
-        last = last_step // self._size
-        self._points: Sequence[int]
-        if unit is None:
-            self._points = ()
-        elif not isinstance(unit.value, Container):
-            period = max(int(unit.value), 1)
-            self._points = range(period, last + 1, period)
-        elif isinstance(unit.value, range) and unit.value.step > 0:
-            self._points = unit.value
-        elif isinstance(unit.value, Iterable):
-            self._points = sorted({int(point) for point in unit.value})
-        else:
-            self._points = [point for point in range(last + 1) if point in unit.value]
+        size = unit._batches_each(epoch_length) if unit else 1
+        runs = _runs(unit.value, last_step // size) if unit else ()
+        # In order, and none empty.
+        self._runs = [range(r.start * size, r.stop * size, r.step * size) for r in runs if r]
 
     def __contains__(self, step: int) -> bool:
         return self.next_after(step - 1, step + 1) == step
 
     def next_after(self, step: int, limit: int) -> int:
         """The first due step after this one, or `limit` if that comes sooner."""
-        index = bisect.bisect_right(self._points, step // self._size)
-        return min(self._points[index] * self._size, limit) if index < len(self._points) else limit
+        return next((run[0] for run in self.between(step, limit)), limit)
 
-    def between(self, start: int, end: int) -> Sequence[int]:
+    def between(self, start: int, end: int) -> Iterator[range]:
         """The due steps after `start`, up to and including `end`."""
-        low, high = (bisect.bisect_right(self._points, step // self._size) for step in (start, end))
-        points = self._points[low:high]
-        if isinstance(points, range):
-            return range(*(n * self._size for n in (points.start, points.stop, points.step)))
-        return [point * self._size for point in points]
+        first = bisect.bisect_right(self._runs, start, key=lambda run: run[-1])
+        for index in range(first, len(self._runs)):
+            run = self._runs[index]
+            if run[0] > end:
+                return
+            if part := run[bisect.bisect_right(run, start) : bisect.bisect_right(run, end)]:
+                yield part
+
+
+def _runs(value: int | Container[int], last: int) -> Iterator[range]:
+    """A unit's points as evenly spaced runs, so that a long schedule is never spelt out."""
+    if isinstance(value, Schedule | Range):
+        for interval in value.intervals if isinstance(value, Schedule) else [value]:
+            yield range(interval.start, min(interval.end, last + 1), interval.step)
+            yield from (range(point, point + 1) for point in interval._extra())
+    elif not isinstance(value, Container):
+        period = max(int(value), 1)
+        yield range(period, last + 1, period)
+    elif isinstance(value, range) and value.step > 0:
+        yield value
+    elif isinstance(value, Iterable):
+        yield from (range(point, point + 1) for point in sorted({int(point) for point in value}))
+    else:
+        yield from (range(point, point + 1) for point in range(last + 1) if point in value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,13 +152,22 @@ def configured_length(config: Mapping[str, Any], hparams: Mapping[str, Any]) -> 
     return unit
 
 
-def _unit(length: Mapping[str, int], hparams: Mapping[str, Any]) -> TrainUnit | None:
+def _unit(length: Mapping[str, Any], hparams: Mapping[str, Any]) -> TrainUnit | None:
     ((unit, count),) = length.items()
+    if isinstance(count, list):
+        count = Schedule([_range(written) for written in count])
     if count == 0:
         return None
     if unit == "records":
         return Batch(max(count // batch_size_in(hparams), 1))
     return Epoch(count) if unit == "epochs" else Batch(count)
+
+
+def _range(written: int | Mapping[str, Any]) -> Range:
+    if isinstance(written, int):
+        return Range(written, written + 1)
+    end = written["end"] or sys.maxsize
+    return Range(written["start"], end, written["step"], written["include_last"])
 
 
 def _points(

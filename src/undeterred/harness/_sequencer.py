@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from undeterred._version import __version__
 from undeterred.errors import InternalException
 from undeterred.harness import _loops
+from undeterred.harness._folders import Executors
 from undeterred.harness._plan import Cadence, Plan, batch_size_in
 from undeterred.harness._position import Position
 from undeterred.harness._reports import SearchMetric, report_training
@@ -46,6 +47,7 @@ class Sequencer:
         self._fire = trainer.hooks.fire
         self._metric = SearchMetric(self._core.train, self._core._link.spec.config)
         self._saver = Saver(self._core._link)
+        self._executors = Executors(trainer.artifact_dir, self._ranks)
         self._preempted = False
         self.is_terminating = False
         self.workloads = self._sequence()
@@ -97,6 +99,7 @@ class Sequencer:
         controller, index = self._trainer.controller, self._position.segments
         end = min(due.next_after(self._step, self._last_step) for due in self._validations)
         loop = self._trainer.loop = self._loop_until(end)
+        self._trainer.executor = self._executors.begin(loop)
         with self._phase("train", controller.train_dataloader, loop, index):
             self._fire("on_train_start", controller.model, controller.train_dataloader, loop, index)
             while self._step < end and not self._is_stopping:
@@ -140,10 +143,21 @@ class Sequencer:
 
     def _validate(self) -> _Orders[bool]:
         """Return whether the checkpoint policy wants a checkpoint now."""
-        controller = self._trainer.controller
-        loop = self._trainer.validation_loop
+        controller, loop = self._trainer.controller, self._trainer.validation_loop
+        self._trainer.executor = self._executors.begin(loop)
+        with controller._validating(), contextlib.ExitStack() as stack:
+            self._fire("on_enter_validate_all", stack, [controller.val_dataloader], loop, None)
+            response, wanted = yield from self._validate_loader()
+            segments = self._position.segments
+            is_last = self._step >= self._last_step
+            self._fire("run_validation", segments - 1 if segments else None, is_last)
+        self._agree_on_stopping(response)
+        return bool(self._ranks.broadcast(wanted))
+
+    def _validate_loader(self) -> _Orders[tuple[Response, bool]]:
+        controller, loop = self._trainer.controller, self._trainer.validation_loop
         wanted = self._plan.checkpoint_policy == "all"
-        with controller._validating(), self._phase("validate", controller.val_dataloader, loop):
+        with self._phase("validate", controller.val_dataloader, loop):
             self._fire("on_validate_start", controller.model, controller.val_dataloader, loop)
             response = yield from self._ask(_Kind.COMPUTE_VALIDATION_METRICS)
             answer = self._ranks.broadcast(self._metrics_in(response, "validation_metrics"))
@@ -160,8 +174,7 @@ class Sequencer:
                     )
             self._position.last_val = self._step
             self._fire("on_validate_end", controller.model, loop)
-        self._agree_on_stopping(response)
-        return bool(self._ranks.broadcast(wanted))
+        return response, wanted
 
     def _checkpoint(self) -> _Orders[None]:
         if self._position.last_ckpt == self._step:
@@ -259,7 +272,8 @@ class Sequencer:
 
     def _loop_until(self, end: int) -> _loops.TrainingLoop:
         start = min(self._step, end)
-        return _loops.segment(start, end, self._checkpoints.between(start, end), self._last_step)
+        due = self._checkpoints.between(start, end)
+        return _loops.segment(start, end, due, self._last_step, self._plan.validation_batches)
 
     @property
     def _step(self) -> int:

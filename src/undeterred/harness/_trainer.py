@@ -15,10 +15,12 @@ from undeterred.errors import (
 )
 from undeterred.harness._context import TrialContext
 from undeterred.harness._controller import EnvContext, TrialController, hvd_config
+from undeterred.harness._folders import MODEL_DIR, Executor, attempt_folders
 from undeterred.harness._hooks import Hooks
 from undeterred.harness._loops import TrainingLoop, ValidationLoop
 from undeterred.harness._plan import Plan
 from undeterred.harness._position import Position
+from undeterred.harness._registration import Callbacks, gather
 from undeterred.harness._sequencer import Sequencer
 from undeterred.store.link import AttemptSpec
 
@@ -29,22 +31,40 @@ class Trainer:
     """The object that every hook is handed.
 
     `global_step` is the number of batches completed, `loop` the current segment, and
-    `checkpoint_uuid` the checkpoint that this attempt started from.
+    `checkpoint_uuid` the checkpoint that this attempt started from. `model_dir` is the trial's
+    folder for files, `artifact_dir` and `summary_dir` are this attempt's folders in it, and
+    `executor` is the segment or validation that began last. A set-up hook may assign others to
+    `artifact_dir` and `summary_dir`.
     """
 
     controller: TrialController
     hooks: Hooks
     loop: TrainingLoop
     validation_loop: ValidationLoop
+    artifact_dir: Path
+    summary_dir: Path
+    executor: Executor
 
-    def __init__(self, trial: Any, context: TrialContext) -> None:
+    def __init__(
+        self, trial: Any, context: TrialContext, *, callbacks: Callbacks | None = None
+    ) -> None:
         self.trial = trial
         self.context = context
         self.run = context.run
         self.global_step = 0
         self.checkpoint_uuid: str | None = None
         self.callbacks: dict[str, Any] = {}
+        self._given_callbacks = () if callbacks is None else callbacks
         self._is_resuming = False
+
+    @property
+    def model_dir(self) -> Path:
+        return self.context._core._link.trial_folder() / MODEL_DIR
+
+    @property
+    def schedule(self) -> TrainingLoop:
+        """Another name for `loop`."""
+        return self.loop
 
     def _carry_out(self, plan: Plan, latest_checkpoint: str | None) -> None:
         controller_class = self.trial.trial_controller_class
@@ -57,10 +77,14 @@ class Trainer:
         self.validation_loop = ValidationLoop(plan.validation_batches)
         self.run._clock = lambda: self.global_step
 
-        self.callbacks = dict(self.trial.build_callbacks())
+        self.callbacks = gather(
+            self.trial.build_callbacks(), self._given_callbacks, link.spec.config
+        )
         adapted = {n: self.context._as_callback(n, c) for n, c in self.callbacks.items()}
         self.hooks = Hooks(self, adapted)
         with contextlib.ExitStack() as stack:
+            folders = attempt_folders(self.model_dir, link.spec.number, self.context.distributed)
+            self.artifact_dir, self.summary_dir = stack.enter_context(folders)
             self.hooks.finalize_with(stack)
             for name in ("pre_setup", "setup", "post_setup"):
                 self.hooks.fire(name)

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 from undeterred import search
 from undeterred.config import Length, LoadedConfig
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness._plan import COUNTS
+from undeterred.harness._registration import configured_class
 from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.interpreter import Interpreter
@@ -100,8 +102,9 @@ def inspect_code(listing: snapshot.Listing) -> Findings:
 
 
 def check(loaded: LoadedConfig, code: Path) -> Findings:
-    """All that submitting this config and code would find."""
+    """All that submitting this config and code would find, and callbacks that cannot be built."""
     findings = inspect(loaded, code.absolute(), None, Machine.detect())
+    findings.refusals += _callback_mistakes(loaded, code)
     try:
         listing = snapshot.list_code(code, linked=Paths.of(loaded.config, code).link_names)
     except InvalidExperimentException as error:
@@ -174,6 +177,8 @@ def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:
     if entrypoint.trial_class is None:
         if unread := [name for name in _FOR_CLASSES_ONLY if _is_written(loaded, name)]:
             yield _warning(unread[0], f"{', '.join(unread)}: applied only if the script reads them")
+        if config.callbacks:
+            yield _warning("callbacks", "callbacks: run only if the script trains with a Trainer")
         return
     if entrypoint.launcher == "deepspeed":
         yield _refusal(key, deepspeed.REFUSAL)
@@ -189,6 +194,24 @@ def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:
             "a trial class needs searcher.max_length with a unit, such as {batches: 1000} or "
             "{epochs: 3}",
         )
+
+
+def _callback_mistakes(loaded: LoadedConfig, code: Path) -> Iterator[str]:
+    """This may import PyTorch, which is why a run leaves it to its first trial."""
+    for index, entry in enumerate(loaded.config.callbacks):
+        place = loaded._tree.locate(("callbacks", index))
+        module, _, name = entry.class_path.rpartition(":")
+        if module:
+            source = code.joinpath(*module.split(".")).with_suffix(".py")
+            # A user's code is never imported here. These are the ways in which it can get a name.
+            means = rf"\b{name.partition('.')[0]}\b|import\s*\*|__getattr__|globals\(".encode()
+            if source.is_file() and not re.search(means, source.read_bytes()):
+                yield f"{place}: the callback {entry.class_path} is not in {source.name}"
+        elif not loaded.config.environment.python or find_spec("torch"):
+            try:
+                configured_class(name, entry.args)
+            except InvalidExperimentException as error:
+                yield f"{place}: {error}"
 
 
 def _interpreter(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:

@@ -12,7 +12,7 @@ import torch
 
 from undeterred import core, harness
 from undeterred.core._context import open_context
-from undeterred.harness import Batch, Plan, TrainUnit
+from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit
 from undeterred.harness._plan import configured_length
 from undeterred.pytorch import _rng
 from undeterred.pytorch._context import PyTorchTrialContext
@@ -22,6 +22,7 @@ from undeterred.tracking import scripts
 logger = logging.getLogger("undeterred.pytorch")
 
 _EVERY_HUNDRED_BATCHES = Batch(100)
+_Period = TrainUnit | Schedule | Range | None
 
 
 @contextlib.contextmanager
@@ -63,10 +64,10 @@ class Trainer(harness.Trainer):
 
     def fit(
         self,
-        checkpoint_period: TrainUnit | None = None,
-        validation_period: TrainUnit | None = None,
+        checkpoint_period: _Period = None,
+        validation_period: _Period = None,
         max_length: TrainUnit | None = None,
-        reporting_period: TrainUnit | None = _EVERY_HUNDRED_BATCHES,
+        reporting_period: _Period = _EVERY_HUNDRED_BATCHES,
         checkpoint_policy: str = "best",
         latest_checkpoint: str | os.PathLike[str] | None = None,
         step_zero_validation: bool = False,
@@ -96,9 +97,9 @@ class Trainer(harness.Trainer):
         is_local_best = checkpoint_policy == "best" and not spec.managed
         plan = Plan(
             max_length=max_length,
-            validation_period=validation_period,
-            checkpoint_period=checkpoint_period,
-            reporting_period=reporting_period,
+            validation_period=_in_units(validation_period),
+            checkpoint_period=_in_units(checkpoint_period),
+            reporting_period=_in_units(reporting_period),
             checkpoint_policy="all" if is_local_best else checkpoint_policy,
             initial_validation=step_zero_validation,
             validation_batches=1 if test_mode else None,
@@ -108,3 +109,7 @@ class Trainer(harness.Trainer):
         if isinstance(latest_checkpoint, os.PathLike):
             latest_checkpoint = str(Path(latest_checkpoint).absolute())
         self._carry_out(plan, latest_checkpoint)
+
+
+def _in_units(period: _Period) -> TrainUnit | None:
+    return Batch(period) if isinstance(period, Schedule | Range) else period

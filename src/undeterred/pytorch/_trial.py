@@ -1,7 +1,7 @@
 """The class that users subclass."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from undeterred.harness import Callback, Trial
@@ -11,6 +11,8 @@ from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._controller import PyTorchTrialController
 from undeterred.pytorch._reducers import Reducer
 from undeterred.pytorch._validation import optional
+
+_AnyCallback = PyTorchCallback | Callback
 
 
 class PyTorchTrial(Trial, abc.ABC):
@@ -50,7 +52,7 @@ class PyTorchTrial(Trial, abc.ABC):
     def evaluation_reducer(self) -> Reducer | Mapping[str, Reducer]:
         return Reducer.AVG
 
-    def build_callbacks(self) -> Mapping[str, PyTorchCallback | Callback]:
+    def build_callbacks(self) -> Mapping[str, _AnyCallback] | Sequence[_AnyCallback]:
         return {}
 
     @optional

@@ -1,0 +1,111 @@
+"""Gather a trial's callbacks from its code and its config, and give each a lasting name."""
+
+import importlib
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from undeterred._importing import load_qualified
+from undeterred.errors import InvalidExperimentException, suggestion
+from undeterred.harness._callback import Callback
+from undeterred.harness._hooks import blame
+
+# They lie in higher layers, so they are imported by name, and the second only if need be.
+_STOCK_MODULES = ("undeterred.callbacks", "undeterred.pytorch.callbacks")
+
+Callbacks = Mapping[str, Any] | Iterable[Any]
+_Entry = tuple[str | None, Any]
+
+
+def gather(own: Callbacks, given: Callbacks, config: Mapping[str, Any]) -> dict[str, Any]:
+    """One with no name takes its class's, and a number from the second of that class on."""
+    entries = [
+        *_entries(own, "What build_callbacks returns"),
+        *_entries(given, "callbacks"),
+        *_configured(config),
+    ]
+    chosen = {name for name, _ in entries}
+    named: dict[str, Any] = {}
+    for name, callback in entries:
+        if name is None:
+            stem = type(callback).__name__
+            candidates = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+            name = next(each for each in candidates if each not in named and each not in chosen)
+        if name in named:
+            raise InvalidExperimentException(f"Two callbacks are named {name!r}. Rename one.")
+        named[name] = callback
+    return named
+
+
+def configured_class(class_path: str, args: Mapping[str, Any]) -> Any:
+    """The class that an entry in a config names, if it takes these arguments."""
+    found = load_qualified(class_path) if ":" in class_path else _stock(class_path)
+    if not isinstance(found, type):
+        raise InvalidExperimentException(f"The callback {class_path} is not a class.")
+    signature = inspect.signature(found)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    for name in args:
+        if name not in signature.parameters and not takes_any:
+            raise InvalidExperimentException(
+                f"The callback {class_path} takes no argument {name!r}. "
+                + suggestion(name, signature.parameters)
+            )
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        raise InvalidExperimentException(
+            f"The callback {class_path} cannot be built from its args: {error}."
+        ) from None
+    return found
+
+
+def _entries(callbacks: Callbacks, subject: str) -> Iterator[_Entry]:
+    if isinstance(callbacks, str) or not isinstance(callbacks, Iterable):
+        raise TypeError(f"{subject} must be a list or a dict, not {type(callbacks).__name__}.")
+    for item in callbacks.items() if isinstance(callbacks, Mapping) else callbacks:
+        yield item if isinstance(item, tuple) else (None, item)
+
+
+def _configured(config: Mapping[str, Any]) -> Iterator[_Entry]:
+    if not config.get("callbacks"):
+        return
+    from undeterred.config._callbacks import callbacks_in  # Pydantic is slow to import.
+
+    for entry in callbacks_in(config):
+        callback_class = configured_class(entry.class_path, entry.args)
+        try:
+            callback = callback_class(**entry.args)
+        except (TypeError, ValueError) as error:
+            # As a refusal, since a restart would only meet the same arguments again.
+            raise InvalidExperimentException(
+                f"The callback {entry.class_path} cannot be built from its args: {error}"
+            ) from error
+        except Exception as error:
+            blame(error, entry.name or callback_class.__name__, "__init__")
+            raise
+        yield entry.name, callback
+
+
+def _stock(name: str) -> type[Callback]:
+    known: dict[str, type[Callback]] = {}
+    unseen = ""
+    for module_name in _STOCK_MODULES:
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            unseen = " Those for PyTorch need it to be installed."
+            continue
+        known |= {
+            key: value
+            for key, value in inspect.getmembers(module, inspect.isclass)
+            if issubclass(value, Callback) and value is not Callback and key[0] != "_"
+        }
+        if name in known:
+            return known[name]
+    raise InvalidExperimentException(
+        f"There is no stock callback {name!r}; write your own as module:Class. "
+        f"{suggestion(name, known)}{unseen}"
+    )
