@@ -1,11 +1,14 @@
 """Where things lie in a store's folder."""
 
 import os
+import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 import platformdirs
+
+from undeterred.errors import UndeterredError
 
 
 @dataclass(frozen=True)
@@ -13,15 +16,21 @@ class Home:
     # Everything that a store puts in its folder, as glob patterns.
     CONTENTS: ClassVar = (
         *("catalog.db*", "journals", "snapshots", "checkpoints", "experiments", "trials"),
-        *("environments", "rank-secret*"),
+        *("environments", "rank-secret*", "servers"),
     )
 
     root: Path
+    # Set where a server holds the store. `root` then has only what is on its way there.
+    url: str | None = None
 
     @classmethod
     def from_environment(cls) -> "Home":
         named = os.environ.get("UNDETERRED_HOME") or platformdirs.user_data_dir("undeterred")
-        return cls(Path(named).expanduser().resolve())
+        root = Path(named).expanduser().resolve()
+        if not (setting := os.environ.get("UNDETERRED_URL", "").strip()):
+            return cls(root)
+        url = _server_url(setting)
+        return cls(root / "servers" / urllib.parse.quote(url, safe=""), url)
 
     @property
     def catalog(self) -> Path:
@@ -50,3 +59,14 @@ class Home:
     def locate(self, location: str) -> Path:
         """Resolve a location from the catalog: relative ones lie inside the store."""
         return self.root / location
+
+
+def _server_url(setting: str) -> str:
+    """The message never repeats the setting, which may hold a token."""
+    parts = urllib.parse.urlsplit(setting if "://" in setting else f"http://{setting}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.username:
+        raise UndeterredError(
+            "UNDETERRED_URL must be only the server's address, such as http://127.0.0.1:8080. "
+            "The token goes in UNDETERRED_TOKEN."
+        )
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/')}"

@@ -80,7 +80,7 @@ def save(home: Home, listing: Listing) -> str:
     snapshot = hashlib.sha256(buffer.getbuffer()).hexdigest()
     if not archive(home, snapshot).exists():
         with writing_to(home.snapshots):
-            home.snapshots.mkdir(exist_ok=True)
+            home.snapshots.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=home.snapshots) as staging:
                 partial = Path(staging, "partial")
                 partial.write_bytes(gzip.compress(buffer.getbuffer(), compresslevel=1, mtime=0))

@@ -33,10 +33,13 @@ class Store:
     """Any number of processes on one host may open the same store."""
 
     def __init__(self, home: Home | None = None) -> None:
-        for setting in ("UNDETERRED_URL", "UNDETERRED_DATABASE"):
-            if os.environ.get(setting):
-                raise UndeterredError(f"{setting} is set, but only the local store is supported.")
+        if os.environ.get("UNDETERRED_DATABASE"):
+            raise UndeterredError("UNDETERRED_DATABASE is set, but only SQLite is supported.")
         self.home = home or Home.from_environment()
+        if self.home.url:
+            raise UndeterredError(
+                "This works only on a local store. Unset UNDETERRED_URL, or do it on the server."
+            )
         with writing_to(self.home.root):
             self.home.journals.mkdir(parents=True, exist_ok=True)
         self.database = Database(self.home.catalog)
