@@ -130,5 +130,15 @@ def _length(length: Any) -> str | None:
     return f"{count:,} {unit}"
 
 
-def _period(period: dict[str, int]) -> str:
-    return f"every {_length(period)}" if any(period.values()) else "at the end"
+def _period(period: dict[str, Any]) -> str:
+    ((unit, amount),) = period.items()
+    if isinstance(amount, list):
+        return f"after {unit} {', '.join(map(_points, amount))}"
+    return f"every {_length(period)}" if amount else "at the end"
+
+
+def _points(item: int | dict[str, Any]) -> str:
+    if isinstance(item, int):
+        return str(item)
+    until = "on" if item["end"] is None else f"until {item['end']}"
+    return f"every {item['step']} from {item['start']} {until}"
