@@ -74,3 +74,12 @@ def test_only_shared_temporary_paths_are_listed(warnings):
 @pytest.mark.parametrize("code", ["print '/tmp'", "'/tmp'\0", "'/tmp'" + "+a" * 100_000], ids=len)
 def test_a_file_that_does_not_parse_is_passed_over(warnings, code):
     assert warnings(f"{code}\n)") == []
+
+
+def test_keras_is_provided(warnings):
+    found = warnings("""
+        from determined import keras
+        from determined.keras.callbacks import EarlyStopping, Absent
+        names = keras.TFKerasTrial, keras.DeterminedCallback, keras.callbacks.TensorBoard
+    """)
+    assert found == ["lib/a.py:2: Undeterred does not provide determined.keras.callbacks.Absent"]

@@ -101,7 +101,7 @@ class TFKerasTrialController(TrialController):
             on_train_batch_begin=lambda index, logs: self._begin_batch(),
             on_train_batch_end=lambda index, logs: self._end_batch(logs),
         )
-        with contextlib.closing(self._feed):
+        with contextlib.closing(self._feed), contextlib.suppress(WorkerFinishedGracefully):
             self.model.fit(self._feed.for_keras(), callbacks=[hooks], shuffle=False, verbose=0)
 
     def _begin(self) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ class Feed:
         self._signature = signature
         self._for_keras: collections.deque[Any] = collections.deque()
         self._for_hooks: collections.deque[tuple[Any, Place]] = collections.deque()
+        self._open_dataset: Any = None
         if not self._load():
             raise InvalidExperimentException(f"The {what} data holds no batches.")
 
@@ -80,14 +82,19 @@ class Feed:
         dataset = tf.data.Dataset.from_generator(self._generate, output_signature=self._describe())
         options = tf.data.Options()
         options.experimental_optimization.inject_prefetch = False
-        return dataset.with_options(options)
+        self._open_dataset = dataset.with_options(options)
+        return self._open_dataset
 
     def close(self) -> None:
         self._batches.close()
+        if self._open_dataset is not None:
+            # Keras's iterator is garbage, and TensorFlow logs errors if it outlives its dataset.
+            gc.collect()
 
     def _generate(self) -> Iterator[Any]:
         while self._for_keras or self._load():
             yield self._for_keras.popleft()
+        self._open_dataset = None
 
     def _load(self) -> bool:
         with contextlib.suppress(StopIteration):

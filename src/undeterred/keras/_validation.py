@@ -15,18 +15,11 @@ def validate(
     model: keras.Model, source: Source, limit: int | None, trainer: Trainer, audience: Audience
 ) -> dict[str, Any]:
     """Return the metrics under the names that they are reported by."""
-    counts = [count for count in (limit, source.length) if count is not None]
     with contextlib.closing(Feed.for_validation(source, limit)) as feed:
         relay = _Relay(feed, trainer, audience)
         trainer.hooks.fire("on_validate_epoch_start", model)
         audience.tell("on_test_begin", {})
-        logs = model.evaluate(
-            feed.for_keras(),
-            steps=min(counts, default=None),
-            callbacks=[relay],
-            verbose=0,
-            return_dict=True,
-        )
+        logs = model.evaluate(feed.for_keras(), callbacks=[relay], verbose=0, return_dict=True)
     trainer.hooks.fire("on_validate_epoch_end", model, relay.outputs)
     reported = {f"val_{name}": value for name, value in logs.items()}
     audience.end_validation(logs, reported)

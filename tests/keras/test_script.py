@@ -1,0 +1,74 @@
+import keras
+import numpy as np
+import pytest
+
+from undeterred import client, core
+from undeterred.keras import DeterminedCallback, TensorBoard
+
+# Keras's own conversion of PyTorch's tensors.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+
+X = np.random.default_rng(0).normal(size=(10, 2)).astype("float32")
+Y = X.sum(axis=1, keepdims=True)
+
+
+def fit(epochs, checkpoint=None, continue_id="a", pause_after=None, leap=1, **options):
+    keras.utils.set_random_seed(1)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(0.1), "mse", steps_per_execution=leap)
+    with core.init() as context:
+
+        def pause(epoch, logs):
+            if epoch + 1 == pause_after:
+                flag = context._link.spec.preemption_flag
+                flag.parent.mkdir(parents=True, exist_ok=True)
+                flag.touch()
+
+        callbacks = [
+            keras.callbacks.LambdaCallback(on_epoch_end=pause),
+            DeterminedCallback(context, checkpoint, continue_id, **options),
+        ]
+        settings = {"batch_size": 4, "shuffle": False, "validation_data": (X, Y), "verbose": 0}
+        history = model.fit(X, Y, epochs=epochs, callbacks=callbacks, **settings).history
+    trial = client.get_trial(context.run.id)
+    return trial, history, {c.metadata["steps_completed"]: c for c in trial.list_checkpoints()}
+
+
+def test_a_script_reports_pauses_and_resumes_exactly(tmp_path):
+    trial, history, checkpoints = fit(4, checkpoint_epochs=3)
+    assert checkpoints.keys() == {9, 12}
+    for group, name in (("training", "loss"), ("validation", "val_loss")):
+        assert trial.series("loss", group).value.tolist() == history[name]
+        assert trial.series("batches", group).value.tolist() == [3, 6, 9, 12]
+        assert trial.series("epochs", group).value.tolist() == [1, 2, 3, 4]
+
+    _, before, checkpoints = fit(4, pause_after=2, checkpoint_epochs=0)
+    assert checkpoints.keys() == {6}
+    checkpoints[6].download(tmp_path / "paused")
+    names = {path.name for path in (tmp_path / "paused").iterdir()}
+    assert {"model_checkpoint.weights.h5", "callback_state"} <= names
+
+    resumed, after, _ = fit(4, checkpoints[6].uuid)
+    assert resumed.series("loss", "training").step.tolist() == [9, 12]
+    assert before["loss"] + after["loss"] == history["loss"]
+
+    forked, afresh, _ = fit(1, checkpoints[6].uuid, continue_id="b")
+    assert forked.series("loss", "training").step.tolist() == [3]
+    assert afresh["val_loss"][0] < history["val_loss"][1]
+
+
+def test_reports_follow_batches_even_when_keras_runs_several_at_once():
+    trial, _, checkpoints = fit(2, leap=2, train_metrics_report_period=2)
+    assert trial.series("loss", "training").step.tolist() == [2, 5, 6]
+    assert checkpoints.keys() == {3, 6}
+
+
+def test_bad_options_are_named_and_tensorboard_keeps_to_the_trial(caplog):
+    with core.init() as context:
+        for name, value in (("train_metrics_report_period", "batch"), ("checkpoint_epochs", -1)):
+            with pytest.raises(ValueError, match=name):
+                DeterminedCallback(context, None, 1, **{name: value})
+        board = TensorBoard(context, "elsewhere", write_graph=False)
+        assert board.log_dir == str(context.train.get_tensorboard_path())
+    assert not board.write_graph
+    assert "log_dir is ignored" in caplog.text
