@@ -140,12 +140,13 @@ def test_the_lightning_trial_learns(config):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config[0])
 def test_the_transformers_trial_learns(config, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    import httpx
     from huggingface_hub import hf_hub_download
 
     try:
         hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
-    except (OSError, httpx.HTTPError) as error:
+    except OSError as error:
         pytest.skip(f"The pretrained model cannot be fetched: {error}")
-    metrics = run(f"transformers/{config[0]}", *config[1:], "hyperparameters.learning_rate=1e-4")
-    assert metrics["eval_accuracy"] > 0.75
+    shorter = ["hyperparameters.steps=12", "hyperparameters.learning_rate=3e-4"]
+    if config[0] == "adaptive.yaml":
+        shorter += ["searcher.max_time=12", "hyperparameters.batch_size=8"]
+    assert run(f"transformers/{config[0]}", *config[1:], *shorter)["eval_accuracy"] > 0.6

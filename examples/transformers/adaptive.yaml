@@ -3,6 +3,7 @@ entrypoint: python3 train.py
 hyperparameters:
   learning_rate: {type: log, base: 10, minval: -5.5, maxval: -3}
   batch_size: {type: categorical, vals: [8, 16]}
+  steps: 48
 searcher:
   name: adaptive_asha
   metric: eval_accuracy
@@ -10,6 +11,6 @@ searcher:
   max_trials: 8
   max_concurrent_trials: 2
   mode: aggressive
-  # The script's max_steps. Trials are compared at 12 steps, its first evaluation.
+  # The same as steps. Trials are compared at 12 steps, the script's first evaluation.
   time_metric: batches
   max_time: 48

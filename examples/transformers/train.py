@@ -22,7 +22,7 @@ TOPICS = {
     "files": ["os", "pathlib", "shutil", "tarfile", "tempfile", "zipfile"],
     "networks": ["ftplib", "imaplib", "ipaddress", "poplib", "smtplib", "socket", "ssl"],
 }
-DEFAULTS = {"learning_rate": 1e-4, "batch_size": 16}
+DEFAULTS = {"learning_rate": 1e-4, "batch_size": 16, "steps": 48}
 
 
 def summaries(module_name):
@@ -31,8 +31,8 @@ def summaries(module_name):
     members = [value for name, value in vars(module).items() if not name.startswith("_")]
     classes = [m for m in members if inspect.isclass(m) and m.__module__ == module_name]
     methods = [value for cls in classes for value in vars(cls).values()]
-    documented = [m for m in members + methods if inspect.isroutine(m) and m.__doc__]
-    return [inspect.getdoc(member).partition("\n")[0] for member in documented + classes]
+    routines = [member for member in members + methods if inspect.isroutine(member)]
+    return [doc.partition("\n")[0] for doc in map(inspect.getdoc, routines + classes) if doc]
 
 
 def make_data(tokenizer):
@@ -56,7 +56,7 @@ def main(context):
     hparams = context.info.trial.hparams if context.info else DEFAULTS
     args = transformers.TrainingArguments(
         "output",
-        max_steps=48,
+        max_steps=hparams["steps"],
         learning_rate=hparams["learning_rate"],
         per_device_train_batch_size=hparams["batch_size"],
         per_device_eval_batch_size=80,

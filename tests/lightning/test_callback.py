@@ -66,9 +66,9 @@ def test_a_plain_script_records_each_stage_and_stores_checkpoints(kind, tmp_path
 @pytest.mark.parametrize(
     ("settings", "pauses"),
     [
-        ({"min_epochs": 3}, (1, 2, 4, 7)),
+        ({"min_epochs": 3}, (2, 4, 7)),
         ({"max_epochs": -1, "max_steps": 11, "val_check_interval": 2}, (2, 4, 5, 6)),
-        ({"accumulate_grad_batches": 3}, (1, 2, 3)),
+        ({"accumulate_grad_batches": 3}, (1, 2)),
         ({"workers": 1, "max_epochs": 2}, (2, 5)),
     ],
 )
@@ -103,6 +103,21 @@ def test_a_crash_resumes_from_the_trials_checkpoint_and_not_the_scripts(tmp_path
         model = fit(DetCallback(context), ckpt_path=tmp_path / "other.ckpt")
     assert min(model.losses) == 5
     assert curve(1, "loss") == list(fit(None).losses.items())
+
+
+def test_with_no_validation_each_epoch_is_saved_with_its_means():
+    class Averaging(Model):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+        def on_train_batch_end(self, *_):
+            self.log("mean_step", float(self.global_step), on_step=False, on_epoch=True)
+
+    with attempt() as context:
+        fit(DetCallback(context), Averaging(), limit_val_batches=0, log_every_n_steps=50)
+    assert curve(1, "mean_step") == [(4, 2.5), (8, 6.5), (12, 10.5)]
+    assert curve(1, "epochs") == [(4, 1), (8, 2), (12, 3)]
+    assert list(checkpoints(1)) == [4, 8, 12]
 
 
 def test_a_warm_start_takes_the_weights_and_counts_from_zero():

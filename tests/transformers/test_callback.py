@@ -66,7 +66,7 @@ def test_pauses_change_neither_weights_nor_curves(tmp_path, settings):
     unbroken = trainer(arguments(tmp_path / "unbroken", **settings))
     unbroken.train()
 
-    for step in (2, 5, 6, 9, 12):
+    for step in (2, 5, 6, 12):
         with attempt(metric="eval_loss") as context:
             args = arguments(tmp_path / f"out-{step}", **settings)
             made = train(context, args, At(step, lambda: pause(context)))

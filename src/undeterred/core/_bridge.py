@@ -8,6 +8,7 @@ from undeterred.core._preempt import PreemptContext, PreemptMode
 from undeterred.store.records import VALIDATION
 
 _COUNTS = ("batches", "epochs")
+_SEARCHED = ("metric", "time_metric")
 
 
 class Bridge:
@@ -22,7 +23,7 @@ class Bridge:
         self.is_preempted = False
         self._searcher = self.spec.config["searcher"] if self.spec.managed else {}
         # The names that the searcher reads in a validation.
-        self.searched = {self._searcher.get(key) for key in ("metric", "time_metric")} - {None}
+        self.searched = {name for key in _SEARCHED if (name := self._searcher.get(key))}
         # Ranks must stop at the same step, whichever mode the script chose for itself.
         self._preempt = PreemptContext(core._link, core.distributed, PreemptMode.WorkersAskChief)
         self._latest: dict[str, tuple[int, set[str]]] = {}
@@ -38,6 +39,7 @@ class Bridge:
 
     def require_length(self, lengths: Mapping[str, float], arguments: str) -> None:
         """`lengths` are the trainer's limits by unit, and `arguments` says how to set them."""
+        length: Any
         if self._searcher.get("time_metric") in _COUNTS:
             key, length = "max_time", {self._searcher["time_metric"]: self._searcher["max_time"]}
         else:

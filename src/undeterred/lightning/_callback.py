@@ -129,7 +129,7 @@ class DetCallback(BaseCallback):
     def _after_step(self, trainer: "Trainer") -> None:
         self._bridge.report_progress(trainer.global_step / self._total_steps)
         stops = self._bridge.should_stop()
-        ends_unvalidated_epoch = self._gaps.is_between_epochs() and not trainer.enable_validation
+        ends_unvalidated_epoch = _loop.is_between_epochs(trainer) and not trainer.enable_validation
         if stops or self._has_unsaved_validation or ends_unvalidated_epoch:
             self._save(trainer)
         if stops:

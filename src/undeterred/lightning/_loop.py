@@ -51,13 +51,22 @@ def resuming_from(trainer: "Trainer", path: Path) -> contextlib.AbstractContextM
     return wrapped(trainer._checkpoint_connector, "resume_start", load)
 
 
+def is_between_epochs(trainer: "Trainer") -> bool:
+    return bool(_epochs(trainer).started == _epochs(trainer).processed)
+
+
 def epochs_completed(trainer: "Trainer") -> float:
-    epochs = trainer.fit_loop.epoch_progress.current
+    whole = float(_epochs(trainer).processed)
+    if is_between_epochs(trainer):
+        return whole
     batches = trainer.fit_loop.epoch_loop.batch_progress
-    if epochs.started == epochs.processed:
-        return epochs.processed
     done = 1 if batches.is_last_batch else batches.current.completed / trainer.num_training_batches
-    return epochs.processed + done
+    return whole + done
+
+
+def _epochs(trainer: "Trainer") -> Any:
+    """Unlike `current_epoch`, `processed` counts an epoch before its means are logged."""
+    return trainer.fit_loop.epoch_progress.current
 
 
 class Gaps:
@@ -83,13 +92,9 @@ class Gaps:
             yield
 
     def draws(self) -> Draws:
-        if self.is_between_epochs():
+        if is_between_epochs(self._trainer):
             return Draws(capture_random_state(), None, None)
         return Draws(capture_random_state(), self._at_iterator, self._at_first_batch)
-
-    def is_between_epochs(self) -> bool:
-        epochs = self._loop.epoch_progress.current
-        return epochs.started == epochs.processed
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         if self._saved and self._saved.at_iterator is None:
