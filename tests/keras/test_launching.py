@@ -8,7 +8,7 @@ from pathlib import Path
 
 import keras
 import pytest
-from support import undeterred
+from support import printed, undeterred
 
 from undeterred import client
 from undeterred.keras import load_model_from_checkpoint_path
@@ -46,6 +46,8 @@ def test_a_search_stops_a_weak_script_written_for_determined(project):
     project.write(
         "train.py",
         """
+        import sys
+        print("torch" in sys.modules)
         import keras, numpy
         import determined as det
         from determined.keras.callbacks import EarlyStopping
@@ -69,6 +71,7 @@ def test_a_search_stops_a_weak_script_written_for_determined(project):
     trials = [client.get_trial(1), client.get_trial(2)]
     assert [trial.state for trial in trials] == [client.TrialState.COMPLETED] * 2
     assert [len(trial.series("loss", "training")) for trial in trials] == [3, 1]
+    assert printed(1)[0] == str(BACKEND == "torch" and sys.platform == "linux")  # A warm start.
 
 
 @pytest.mark.parametrize(

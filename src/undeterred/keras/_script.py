@@ -14,7 +14,7 @@ _MODEL_NAME = "model_checkpoint"
 _STATE_FILE = "callback_state"
 
 
-class DeterminedCallback(keras.callbacks.Callback):
+class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Reports metrics, stores checkpoints, and ends `fit` after an epoch when asked to stop.
 
     The model always starts from `checkpoint`, if there is one. The count of epochs and batches

@@ -164,7 +164,8 @@ class _TFDataset(_Stream):
 
     def _open(self, number: int) -> Iterator[Any]:
         is_native = keras.backend.backend() == "tensorflow"
-        return iter(self._data if is_native else self._data.as_numpy_iterator())
+        batches: Iterable[Any] = self._data if is_native else self._data.as_numpy_iterator()
+        return iter(batches)
 
 
 def source_of(data: Any, context: TFKerasTrialContext, origin: str, *, shuffle: bool) -> Source:

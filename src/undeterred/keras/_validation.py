@@ -26,7 +26,7 @@ def validate(
     return reported
 
 
-class _Relay(keras.callbacks.Callback):
+class _Relay(keras.callbacks.Callback):  # type: ignore[misc]
     def __init__(self, feed: Feed, trainer: Trainer, audience: Audience) -> None:
         super().__init__()
         self.outputs: list[Any] = []

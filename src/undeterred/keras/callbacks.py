@@ -10,7 +10,7 @@ __all__ = ["Callback", "EarlyStopping", "ReduceLROnPlateau", "TensorBoard"]
 logger = logging.getLogger("undeterred.keras")
 
 
-class Callback(keras.callbacks.Callback):
+class Callback(keras.callbacks.Callback):  # type: ignore[misc]
     """Its `on_test_end` is given the validation metrics as they are reported, with `val_`."""
 
     def on_train_workload_begin(
@@ -40,15 +40,15 @@ class _CountingValidations(Callback):
         self.test_end_count += 1
 
 
-class EarlyStopping(_CountingValidations, keras.callbacks.EarlyStopping):
+class EarlyStopping(_CountingValidations, keras.callbacks.EarlyStopping):  # type: ignore[misc]
     """Keras's, with `patience` counted in validations."""
 
 
-class ReduceLROnPlateau(_CountingValidations, keras.callbacks.ReduceLROnPlateau):
+class ReduceLROnPlateau(_CountingValidations, keras.callbacks.ReduceLROnPlateau):  # type: ignore[misc]
     """Keras's, with `patience` and `cooldown` counted in validations."""
 
 
-class TensorBoard(keras.callbacks.TensorBoard):
+class TensorBoard(keras.callbacks.TensorBoard):  # type: ignore[misc]
     """Keras's, writing into the trial's TensorBoard folder."""
 
     def __init__(self, log_dir: Any = None, *args: Any, **kwargs: Any) -> None:
