@@ -1,0 +1,137 @@
+"""Run an experiment's code again, under a config that its user has edited as text."""
+
+import copy
+import io
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from undeterred import search
+from undeterred._masking import MASK
+from undeterred.config import LoadedConfig, load_config, masked
+from undeterred.errors import InvalidConfigurationException, NotFoundException, UndeterredError
+from undeterred.orchestration import preflight, submit
+from undeterred.orchestration.machine import Machine
+from undeterred.store import snapshot
+from undeterred.store.rows import ExperimentRow
+from undeterred.store.store import Store
+from undeterred.store.workspaces import DEFAULT_NAME
+
+# Secrets, by their dotted key and the text that stands in for them. Places in lists do not count.
+_Hidden = dict[tuple[str, str], str]
+
+
+def draft(store: Store, experiment_id: int) -> str:
+    """The config as it was written, with its seed and its present names, and no secret."""
+    shown, _ = _hide(_config_of(_original(store, experiment_id)))
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 2**16
+    yaml.indent(sequence=4, offset=2)
+    yaml.dump(shown, text)
+    return text.getvalue()
+
+
+def clone(
+    store: Store, experiment_id: int, text: str | None, *, warn: Callable[[str], None]
+) -> int:
+    """Add a paused experiment and return its id. `text` is the draft, or an edit of it."""
+    original = _original(store, experiment_id)
+    # Checked while its secrets are hidden, so that no message can quote one.
+    edited = _checked(draft(store, experiment_id) if text is None else text, original, warn)
+    loaded = load_config(_reveal(edited, _hide(_config_of(original))[1]))
+    defaults = {"name": original.name, "reproducibility": {"experiment_seed": secrets.randbits(31)}}
+    columns = submit.settings(loaded, defaults)
+    return store.catalog.create_experiment(
+        **columns,
+        snapshot=original.snapshot,
+        origin=original.origin,
+        provenance={k: v for k, v in (original.provenance or {}).items() if k != "command"},
+        source_checkpoint=submit._source_checkpoint(store, loaded.config),
+        storage=submit.writable_storage(store, columns["config"]),
+        slots=original.slots,
+        planned_trials=search.preview(loaded.config).trials or 1,
+    )
+
+
+def _original(store: Store, experiment_id: int) -> ExperimentRow:
+    original = store.catalog.experiment(experiment_id)
+    if not original.managed or original.snapshot is None:
+        raise UndeterredError(
+            f"Experiment {experiment_id} was not started from a config, so it cannot be cloned."
+        )
+    if not snapshot.archive(store.home, original.snapshot).exists():
+        raise NotFoundException(f"The code of experiment {experiment_id} is missing.")
+    return original
+
+
+def _config_of(experiment: ExperimentRow) -> dict[str, Any]:
+    config = {"name": experiment.name, **experiment.written_config}
+    for key in ("name", "description", "labels", "workspace", "project"):
+        if (value := getattr(experiment, key)) and value != DEFAULT_NAME:
+            config[key] = value
+        else:
+            config.pop(key, None)
+    return {**config, "reproducibility": experiment.config["reproducibility"]}
+
+
+def _checked(text: str, original: ExperimentRow, warn: Callable[[str], None]) -> LoadedConfig:
+    """Messages give a place as `config:12`."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def plainly(message: object) -> str:
+            return str(message).replace(f"{folder}/", "")
+
+        path = Path(folder, "config")
+        path.write_text(text, encoding="utf-8")
+        try:
+            loaded = load_config(path)
+            findings = preflight.inspect(
+                loaded, Path(original.origin), original.slots, Machine.detect()
+            )
+            findings.refusals += _unknown_secrets(loaded, _hide(_config_of(original))[1])
+            findings.enforce(lambda warning: warn(plainly(warning)))
+        except UndeterredError as error:
+            raise InvalidConfigurationException(plainly(error)) from None
+    return loaded
+
+
+def _hide(config: dict[str, Any]) -> tuple[dict[str, Any], _Hidden]:
+    """Secrets under one key that would look alike are numbered, so that they can be reordered."""
+    shown = masked(config)
+    hidden: _Hidden = {}
+    for (key, holder, at), (_, source, _) in zip(_texts(shown), _texts(config), strict=True):
+        if MASK in holder[at]:
+            if (key, holder[at]) in hidden:
+                holder[at] += f" ({sum(other == key for other, _ in hidden) + 1})"
+            hidden[key, holder[at]] = source[at]
+    return shown, hidden
+
+
+def _reveal(loaded: LoadedConfig, hidden: _Hidden) -> dict[str, Any]:
+    config = copy.deepcopy(loaded.written)
+    for key, holder, at in _texts(config):
+        holder[at] = hidden.get((key, holder[at]), holder[at])
+    return config
+
+
+def _unknown_secrets(loaded: LoadedConfig, hidden: _Hidden) -> Iterator[str]:
+    for key, holder, at in _texts(loaded.written):
+        if MASK in holder[at] and (key, holder[at]) not in hidden:
+            yield (
+                f"{loaded.locate(key)}: {key} has a hidden value that was moved or changed; "
+                "put it back as it was, or write it out in full"
+            )
+
+
+def _texts(holder: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted key, the container and the place in it of every text in a config."""
+    for at, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        own = f"{key}.{at}".removeprefix(".") if isinstance(at, str) else key
+        if isinstance(value, dict | list):
+            yield from _texts(value, own)
+        elif isinstance(value, str):
+            yield own, holder, at
