@@ -27,6 +27,8 @@ from undeterred.harness import Batch
 from undeterred.tracking import scripts
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
+# Keras's own conversion of PyTorch's tensors.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
 TRIALS = Path(__file__).parent / "contract_trials"
 # Each trial's module, with the distribution that it needs and the start of that one's version.
