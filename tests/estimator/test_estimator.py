@@ -62,15 +62,28 @@ def linear(seed=1, **options):
     return tf.estimator.Estimator(model_fn, params={"rate": 0.1, "seed": seed}, **options)
 
 
-def fit(*, model=linear, train=shuffled, validate=None, exports=(), start=None, seed=7, **config):
+def fit(
+    *,
+    model=linear,
+    train=shuffled,
+    validate=None,
+    hooks=lambda estimator: (),
+    exports=(),
+    start=None,
+    seed=7,
+    **config,
+):
     """Train in this process, with a report every 2 batches and a checkpoint every 6."""
 
     class Trial(estimator.EstimatorTrial):
         def build_estimator(self):
-            return model()
+            self.estimator = model()
+            return self.estimator
 
         def build_train_spec(self):
-            return tf.estimator.TrainSpec(train) if callable(train) else train
+            if isinstance(train, tf.estimator.TrainSpec):
+                return train
+            return tf.estimator.TrainSpec(train, hooks=hooks(self.estimator))
 
         def build_validation_spec(self):
             return validate or tf.estimator.EvalSpec(in_order, steps=None)
@@ -227,6 +240,14 @@ def test_hooks_keep_files_and_stop_the_trial_at_the_next_report():
     )
     assert resumed.series("loss", "training").step.tolist() == [5, 6]
     assert diary.entries[2:] == ["loaded", "ended", "closed"]
+
+
+def test_tensorflows_early_stopping_sees_the_validations():
+    def hooks(model):
+        stop_if_lower = tf.estimator.experimental.stop_if_lower_hook
+        return [stop_if_lower(model, "loss", 1e9, run_every_secs=None, run_every_steps=1)]
+
+    assert len(curve(fit(hooks=hooks))) == 8  # The first report after the first validation.
 
 
 def test_settings_without_effect_are_named(tmp_path, caplog):
