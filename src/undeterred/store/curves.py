@@ -13,10 +13,11 @@ import sqlalchemy as sa
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.checkpoints import HAS_FILES
+from undeterred.store.chunk_columns import MICROSECONDS, STEPS, with_values
 from undeterred.store.database import Database
 from undeterred.store.downsampling import Outline, Points, outline
 from undeterred.store.rows import State, fetch, has_id
-from undeterred.store.series import Series, decode_chunk, decode_chunks
+from undeterred.store.series import Series, decode_chunk
 
 _MOST_POINTS_IN_ALL = 1_000_000
 # Enough to spread NumPy's cost for each call, and few enough to stay in the processor's cache.
@@ -189,15 +190,18 @@ def _curve(
         if not spans:
             return
         c = t.chunks.c
-        query = sa.select(c.data).where(c.series_id == series.series_id, ~c.hidden)
+        query = sa.select(c.points, c.data).where(c.series_id == series.series_id, ~c.hidden)
         if len(spans) < len(chunks):
             query = query.where(c.id.in_(sa.bindparam("ids", list(spans), literal_execute=True)))
-        for some in connection.scalars(query.order_by(c.id)).partitions(_CHUNKS_PER_BLOCK):
-            decoded = decode_chunks(some)
-            x = decoded.time - began if window.axis is Axis.TIME else decoded.step
-            points = Points(x, decoded.value)
-            is_cut = lowest < window.start or highest > window.end
-            yield points.take((x >= window.start) & (x <= window.end)) if is_cut else points
+        for some in connection.execute(query.order_by(c.id)).tuples().partitions(_CHUNKS_PER_BLOCK):
+            if window.axis is Axis.TIME:
+                microseconds, values = with_values(some, MICROSECONDS)
+                points = Points(microseconds / 1e6 - began, values)
+            else:
+                points = Points(*with_values(some, STEPS))
+            if lowest < window.start or highest > window.end:
+                points = points.take((points.x >= window.start) & (points.x <= window.end))
+            yield points
 
     first = max(window.start, 0.0 if window.axis is Axis.TIME else lowest)
     last = min(window.end, highest)

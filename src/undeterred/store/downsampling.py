@@ -43,10 +43,7 @@ class Means(msgspec.Struct, frozen=True):
 
 
 class Outline(msgspec.Struct, frozen=True):
-    """Without `means`, `x` and `value` are every finite point, in the order they were logged.
-
-    With them, they are each bucket's lowest and highest point, in the order of `x`.
-    """
+    """What stands for `points` points. It has `means` only if they were put in buckets."""
 
     points: int
     x: list[float]

@@ -1,7 +1,7 @@
 // Draw with plotly.js, in the page's theme and at the element's size.
 import { h } from "../dom.js";
 
-const COLOURS = 10;
+export const COLOURS = 10;
 const AXIS = {
   automargin: true,
   gridcolor: "var(--line)",

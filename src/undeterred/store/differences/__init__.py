@@ -1,0 +1,1 @@
+"""How trials differ: in their settings, their code and their data splits."""

@@ -1,0 +1,73 @@
+"""Differences in hyperparameters, configs and packages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from undeterred.config import masked
+from undeterred.store.hparam_index import leaves
+from undeterred.store.store import Store
+
+
+class Difference(msgspec.Struct, frozen=True):
+    """A dotted name, and its value by trial. A trial that lacks the name has no entry."""
+
+    name: str
+    values: dict[int, Any]
+
+
+class Differences(msgspec.Struct, frozen=True):
+    """Among `trial_ids`: the names whose values differ, and the value of each that does not."""
+
+    trial_ids: list[int]
+    different: list[Difference]
+    same: dict[str, Any]
+
+
+class SettingsComparison(msgspec.Struct, frozen=True):
+    """Secrets in configs are masked. A trial that recorded no packages is left out of those."""
+
+    hparams: Differences
+    config: Differences
+    packages: Differences
+
+
+def compare_settings(store: Store, trial_ids: Sequence[int]) -> SettingsComparison:
+    trials = [store.catalog.trial(trial_id) for trial_id in dict.fromkeys(trial_ids)]
+    experiments = map(store.catalog.experiment, {trial.experiment_id for trial in trials})
+    configs = {experiment.id: masked(experiment.config) for experiment in experiments}
+    packages = {
+        trial.id: attempt.packages
+        for trial in trials
+        for attempt in store.attempts.of_trial(trial.id)
+        if attempt.packages is not None
+    }
+    return SettingsComparison(
+        _among({trial.id: trial.hparams for trial in trials}),
+        _among({trial.id: configs[trial.experiment_id] for trial in trials}),
+        _among(packages),
+    )
+
+
+def _among(by_trial: Mapping[int, Mapping[str, Any]]) -> Differences:
+    by_name: dict[str, dict[int, Any]] = {}
+    for trial_id, section in by_trial.items():
+        for name, value in leaves(section):
+            by_name.setdefault(name, {})[trial_id] = value
+    found = Differences(list(by_trial), [], {})
+    for name, values in sorted(by_name.items()):
+        first, *others = values.values()
+        if len(values) == len(by_trial) and all(_is_same(first, other) for other in others):
+            found.same[name] = first
+        else:
+            found.different.append(Difference(name, values))
+    return found
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """NaN is the same as NaN, and 1 as 1.0, but not as True."""
+    if isinstance(one, bool) != isinstance(other, bool):
+        return False
+    return bool(one == other) or json.dumps(one) == json.dumps(other)
