@@ -4,50 +4,37 @@ import os
 import stat
 import tarfile
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from starlette.responses import FileResponse, Response, StreamingResponse
 
 from undeterred.errors import NotFoundException, StorageError
 from undeterred.server.responses import as_download
+from undeterred.store.folders import Files, Folder
 
 OPAQUE = "application/octet-stream"
 _BLOCK_BYTES = 2**20
 
 
-@dataclass(frozen=True)
-class Folder:
-    """Only `names` are ever sent, and only from inside `root`, which must be free of links.
-
-    The name of a folder ends with a slash. `title` names it in errors, and `stem` its archive.
-    """
-
-    root: Path
-    names: Collection[str]
-    title: str
-    stem: str
-
-    def download(self, path: str = "") -> Response:
-        """`path` is a file, a folder inside this one, or empty for everything."""
-        inside = path.rstrip("/")
-        if inside in self.names:
-            headers = as_download(PurePosixPath(inside).name)
-            return FileResponse(self._located(inside), media_type=OPAQUE, headers=headers)
-        chosen = [name for name in self.names if not path or name.startswith(f"{inside}/")]
-        if path and not chosen:
-            raise NotFoundException(f"There is no {path!r} in {self.title}.")
-        # Before the first byte, while a refusal can still be sent.
-        members = {name: self._located(name) for name in chosen}
-        headers = as_download(f"{PurePosixPath(inside).name or self.stem}.tar")
-        return StreamingResponse(_tar(members), media_type="application/x-tar", headers=headers)
-
-    def _located(self, name: str) -> Path:
-        path = Path(os.path.realpath(self.root / name))
-        is_there = path.is_dir() if name.endswith("/") else path.is_file()
-        if not (is_there and path.is_relative_to(self.root) and os.access(path, os.R_OK)):
-            raise NotFoundException(f"{name!r} is no longer in {self.title}, or cannot be read.")
-        return path
+def download(
+    files: Files, folder: Folder, names: Collection[str], path: str, stem: str
+) -> Response:
+    """Of `names`: the file `path`, those in the folder `path`, or with no `path` all."""
+    inside = path.rstrip("/")
+    is_file = inside in names
+    chosen = [inside] if is_file else [n for n in names if not path or n.startswith(f"{inside}/")]
+    if path and not chosen:
+        raise NotFoundException(f"There is no file or folder {path!r} in {stem}.")
+    # Everything is checked before the first byte, while a refusal can still be sent.
+    members, root = files.paths(folder, chosen), files.locate(folder)
+    for name, member in members.items():
+        if not (member.resolve().is_relative_to(root) and os.access(member, os.R_OK)):
+            raise NotFoundException(f"{name!r} leads out of {stem}, or cannot be read.")
+    own_name = PurePosixPath(inside).name
+    if is_file:
+        return FileResponse(members[inside], media_type=OPAQUE, headers=as_download(own_name))
+    headers = as_download(f"{own_name or stem}.tar")
+    return StreamingResponse(_tar(members), media_type="application/x-tar", headers=headers)
 
 
 def _tar(members: Mapping[str, Path]) -> Iterator[bytes]:

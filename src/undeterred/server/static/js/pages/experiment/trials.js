@@ -1,0 +1,58 @@
+// A search at a glance: its trials' curves, and their ranking.
+import { get } from "../../lib/api.js";
+import { MOST_TRIALS, curves } from "../../lib/charts/curves.js";
+import { fill, h, select } from "../../lib/dom.js";
+import { redraw, watch } from "../../lib/live.js";
+import * as state from "../../lib/state.js";
+import { trialTable } from "../../lib/trial-table.js";
+
+const BEST_FEW = [5, 20];
+const MOST_HPARAMS = 6;
+
+export default async function (panel, signal, experiment) {
+  const { id, metric } = experiment;
+  const chooser = h("span");
+  const view = curves({ signal, lead: metric && { group: "validation", name: metric }, pageSize: metric ? 1 : 3, tools: [chooser] });
+  let ranked = [];
+
+  function draw() {
+    const ranges = rangesOf(ranked.length);
+    const chosen = ranges.find(({ key }) => key === state.get("ranks")) ?? ranges[0];
+    const onChange = (key) => (state.set({ ranks: key === ranges[0].key ? null : key }), draw());
+    if (document.activeElement.parentNode?.parentNode !== chooser) {
+      redraw(chooser, ranges.length > 1 && select("Trials", ranges.map(({ key, label }) => [key, label]), chosen.key, onChange));
+    }
+    // By id, so that the legend stays still while trials overtake each other.
+    return view.show(ranked.slice(chosen.start, chosen.end).sort((a, b) => a.id - b.id));
+  }
+
+  fill(panel, view.element, h("h2", "Ranking"));
+  const load = () => get(`experiments/${id}/ranking`, { limit: 10000 });
+  await watch(experiment, load, ({ trials }) => ((ranked = trials), draw()), { signal });
+  const table = trialTable({ experimentId: id, signal, ...byBest(experiment, ranked) });
+  panel.append(table);
+  await table.ready;
+}
+
+/** The table's own choice of columns would show the metric's last value, and not the best. */
+function byBest({ metric, smaller_is_better, config }, trials) {
+  if (!metric) return {};
+  const spelt = (name) => (/^[\w./]+$/.test(name) ? name : `"${name.replace(/["\\]/g, "\\$&")}"`);
+  const best = `${smaller_is_better ? "min" : "max"}(validation.${spelt(metric)})`;
+  const names = [...new Set(trials.flatMap((trial) => Object.keys(trial.hparams)))];
+  const varies = (name) => new Set(trials.map((trial) => JSON.stringify(trial.hparams[name]))).size > 1;
+  const isSearched = (name) => (name.split(".").reduce((section, key) => section?.[key], config.hyperparameters)?.type ?? "const") !== "const";
+  const hparams = names.filter((name) => isSearched(name) || varies(name)).slice(0, MOST_HPARAMS);
+  return { sortBy: smaller_is_better ? best : `-${best}`, columns: [best, ...hparams.map((name) => `hparams.${spelt(name)}`)] };
+}
+
+/** One chart holds only so many curves, so a larger search is seen a range of ranks at a time. */
+function rangesOf(count) {
+  const range = (start, end, label) => ({ key: `${start + 1}-${end}`, start, end, label });
+  const ranges = [range(0, MOST_TRIALS, count > MOST_TRIALS ? `best ${MOST_TRIALS}` : "all")];
+  ranges.push(...BEST_FEW.filter((few) => few < count).map((few) => range(0, few, `best ${few}`)));
+  for (let start = MOST_TRIALS; start < count; start += MOST_TRIALS) {
+    ranges.push(range(start, start + MOST_TRIALS, `ranks ${start + 1} to ${Math.min(start + MOST_TRIALS, count)}`));
+  }
+  return ranges;
+}
