@@ -5,14 +5,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from undeterred.client import _copying
 from undeterred.client._file_names import file_name
 from undeterred.client._messages import InvalidRequest
 from undeterred.client._metrics import utc
-from undeterred.errors import NotFoundException, StorageError
+from undeterred.client._stores import opened
+from undeterred.errors import StorageError
 from undeterred.store import files
 from undeterred.store.artifact_kinds import ArtifactKind
 from undeterred.store.artifacts import ArtifactRow
 from undeterred.store.disk import writing_to
+from undeterred.store.folders import ArtifactFolder
 from undeterred.store.home import Home
 from undeterred.tracking.artifacts import is_url
 from undeterred.tracking.objects import FORMATS
@@ -49,11 +52,8 @@ class Artifact:
             return self.target if is_url(self.target) else Path(self.target)
         if self._row.kind not in FORMATS:
             return self.download(tempfile.mkdtemp(dir=_copies().name))
-        (name,) = self.files
-        path = self._folder() / name
-        if files.digest(path) != self._row.files[name]:
-            raise StorageError(f"{path} has changed since it was stored.")
-        return FORMATS[self._row.kind].read(path)
+        with tempfile.TemporaryDirectory(prefix="undeterred-artifact-") as folder:
+            return FORMATS[self._row.kind].read(self.download(folder))
 
     def download(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Copy its files into the folder `path`, by default `artifacts/<name>`.
@@ -63,17 +63,18 @@ class Artifact:
         """
         if self.target is not None:
             raise InvalidRequest(f"Artifact {self.name!r} only refers to {self.target}.")
-        source = self._folder()
+        _copying.require_inside(self._row.files)
+        source = ArtifactFolder(self.trial_id, self.name, self._row.location)
         target = (
             Path("artifacts", file_name(self.name)) if path is None else Path(path).expanduser()
         )
-        if target.resolve().is_relative_to(source.resolve()):
-            raise StorageError(
-                f"{target} is where artifact {self.name!r} is stored. Choose another."
-            )
-        with writing_to(target):
+        with opened(self._home) as store, writing_to(target):
+            if _copying.is_within(store.files, source, target):
+                raise StorageError(
+                    f"{target} is where artifact {self.name!r} is stored. Choose another."
+                )
             missing = {n: file for n, file in self._row.files.items() if not self._holds(target, n)}
-        files.copy_out(source, missing, target)
+            _copying.copy_sealed(store.files, source, missing, target)
         if self._row.kind in (ArtifactKind.FOLDER, ArtifactKind.GLOB):
             return target
         (name,) = self.files
@@ -90,15 +91,6 @@ class Artifact:
         raise StorageError(
             f"{path} is not that of artifact {self.name!r}. Choose another folder, or remove it."
         )
-
-    def _folder(self) -> Path:
-        folder = self._home.locate(self._row.location)
-        for path in (folder, *(folder / name for name in self._row.files)):
-            if not path.exists():
-                raise NotFoundException(
-                    f"Artifact {self.name!r} has lost {path}. If it was replaced, fetch it again."
-                )
-        return folder
 
 
 @functools.cache

@@ -63,11 +63,12 @@ class Checkpoint:
         Each file is checked against its recorded hash. A folder that holds a different
         checkpoint is refused, and left as it was.
         """
-        if DownloadMode(mode) is DownloadMode.MASTER:
-            warn_unused("there is no master, so the files are copied directly", mode=mode)
+        if DownloadMode(mode) is (DownloadMode.DIRECT if self._home.url else DownloadMode.MASTER):
+            warn_unused("files come through the server if there is one, else directly", mode=mode)
         target = Path("checkpoints", self.uuid) if path is None else Path(path).expanduser()
-        self.reload()
-        _download.download(self._home, self._row, target)
+        with opened(self._home) as store:
+            self._take(store.checkpoints.get(self.uuid))
+            _download.download(store.files, self._row, target)
         return str(target)
 
     def add_metadata(self, metadata: Mapping[str, Any]) -> None:

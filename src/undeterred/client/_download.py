@@ -3,18 +3,20 @@
 import json
 from pathlib import Path
 
+from undeterred.client import _copying
 from undeterred.errors import CheckpointNotFound, StorageError
 from undeterred.store import files
 from undeterred.store.disk import writing_to
-from undeterred.store.home import Home
+from undeterred.store.folders import CheckpointFolder, Files
 from undeterred.store.rows import CheckpointRow, CheckpointState
 
 
-def download(home: Home, row: CheckpointRow, target: Path) -> None:
+def download(stored: Files, row: CheckpointRow, target: Path) -> None:
     if row.state is CheckpointState.DELETED:
         raise CheckpointNotFound(f"Checkpoint {row.uuid} has been deleted.")
-    source = home.locate(row.location)
-    if target.resolve().is_relative_to(source.resolve()):
+    _copying.require_inside(row.files)
+    source = CheckpointFolder(row.uuid)
+    if _copying.is_within(stored, source, target):
         raise StorageError(f"{target} is where checkpoint {row.uuid} is stored. Choose another.")
     # The catalog's metadata may be newer than the stored file, so that one is written, not copied.
     contents = {name: file for name, file in row.files.items() if name != files.METADATA_FILE}
@@ -28,7 +30,7 @@ def download(home: Home, row: CheckpointRow, target: Path) -> None:
                 f"{clash or files.METADATA_FILE} is not that of checkpoint {row.uuid}. "
                 "Choose another folder, or empty this one."
             )
-        files.copy_out(source, missing, target)
+        _copying.copy_sealed(stored, source, missing, target)
         files.write_metadata(target / files.METADATA_FILE, row.metadata)
 
 

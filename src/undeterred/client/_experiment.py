@@ -1,11 +1,10 @@
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred.client import _sorting, _states
+from undeterred.client import _copying, _sorting, _states
 from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
@@ -16,8 +15,7 @@ from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.config import masked
 from undeterred.errors import NotFoundException
-from undeterred.store import snapshot
-from undeterred.store.disk import writing_to
+from undeterred.store.edits import ExperimentEdit
 from undeterred.store.home import Home
 from undeterred.store.rows import CheckpointRow, ExperimentRow
 from undeterred.store.store import Store
@@ -123,46 +121,40 @@ class Experiment(CheckpointOwner):
 
     def download_code(self, output_dir: str | os.PathLike[str] | None = None) -> str:
         """Save the code snapshot as `exp-<id>_code.tar.gz`, and return the file's path."""
-        if self._row.snapshot is None:
-            raise NotFoundException(f"Experiment {self.id} was recorded without its code.")
-        archive = snapshot.archive(self._home, self._row.snapshot)
-        if not archive.exists():
-            raise NotFoundException(f"Experiment {self.id} has lost its code, {archive}.")
         target = Path(output_dir or "", f"exp-{self.id}_code.tar.gz").expanduser()
-        with writing_to(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(archive, target)
+        with opened(self._home) as store:
+            _copying.save(store.files.read_code(self.id), target)
         return str(target)
 
     def set_name(self, name: str) -> None:
-        self._set(name=name)
+        self._edit(name=name)
 
     def set_description(self, description: str) -> None:
-        self._set(description=description)
+        self._edit(description=description)
 
     def set_notes(self, notes: str) -> None:
-        self._set(notes=notes)
+        self._edit(notes=notes)
 
     def set_labels(self, labels: Iterable[str]) -> None:
-        self._set(labels=names(labels))
+        self._edit(labels=names(labels))
 
     def add_label(self, label: str) -> None:
-        self._edit(lambda row: {"labels": names([*row.labels, label])})
+        self._edit(add_labels=names([label]))
 
     def remove_label(self, label: str) -> None:
-        self._edit(lambda row: {"labels": [other for other in row.labels if other != label]})
+        self._edit(remove_labels=[label])
 
     def move_to_project(self, workspace_name: str, project_name: str) -> None:
         with opened(self._home) as store:
             project = store.workspaces.project_named(workspace_name, project_name)
-        self._set(project_id=project.id)
+        self._edit(project_id=project.id)
 
     def archive(self) -> None:
         """Leave it out of `experiment list`. It must have ended, and nothing is deleted."""
-        self._set(archived=True)
+        self._edit(archived=True)
 
     def unarchive(self) -> None:
-        self._set(archived=False)
+        self._edit(archived=False)
 
     def set_max_slots(self, max_slots: int | None) -> None:
         """The most slots that its trials hold between them. None lifts the limit."""
@@ -211,15 +203,12 @@ class Experiment(CheckpointOwner):
         self.state = ExperimentState.DELETED
 
     def _keep_counts(self, counts: Mapping[str, int]) -> None:
-        def in_script_config(row: ExperimentRow) -> dict[str, Any]:
-            held = row.config.get("checkpoint_storage")
-            storage = {**(held if isinstance(held, dict) else {}), **counts}
-            return {"config": {**row.config, "checkpoint_storage": storage}}
-
         if self._row.managed:
             self._configure("checkpoint_storage", **counts)
         else:
-            self._edit(in_script_config)
+            with opened(self._home) as store:
+                store.retention.set_counts(self.id, counts)
+            self.reload()
 
     def _configure(self, section: str, **values: float | None) -> None:
         from undeterred.orchestration import control
@@ -232,12 +221,9 @@ class Experiment(CheckpointOwner):
             action(store, self.id)
         self.reload()
 
-    def _set(self, **changes: Any) -> None:
-        self._edit(lambda _: changes)
-
-    def _edit(self, edit: Callable[[ExperimentRow], Mapping[str, Any]]) -> None:
+    def _edit(self, **changes: Any) -> None:
         with opened(self._home) as store:
-            self._take(store.catalog.edit_experiment(self.id, edit))
+            self._take(store.catalog.edit_experiment(self.id, ExperimentEdit(**changes)))
 
     def _let_run(self, seconds: float) -> None:
         if self.state is ExperimentState.PAUSED:

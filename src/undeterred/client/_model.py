@@ -1,6 +1,6 @@
 """The model registry."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from undeterred.client import _metrics
@@ -9,6 +9,7 @@ from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import OrderBy
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
+from undeterred.store.edits import ModelEdit, VersionEdit
 from undeterred.store.home import Home
 from undeterred.store.rows import ModelRow, ModelVersionRow
 from undeterred.store.store import Store
@@ -30,10 +31,10 @@ class ModelVersion:
             self._take(store, store.registry.version(self.model_id, self.model_version))
 
     def set_name(self, name: str) -> None:
-        self._set(name=name)
+        self._edit(name=name)
 
     def set_notes(self, notes: str) -> None:
-        self._set(notes=notes)
+        self._edit(notes=notes)
 
     def delete(self) -> None:
         """The checkpoint stays, and the version's number is never used again."""
@@ -46,9 +47,11 @@ class ModelVersion:
 
     get_metrics = iter_metrics  # Determined's older name.
 
-    def _set(self, **changes: str) -> None:
+    def _edit(self, **changes: str) -> None:
         with opened(self._home) as store:
-            row = store.registry.edit_version(self.model_id, self.model_version, **changes)
+            row = store.registry.edit_version(
+                self.model_id, self.model_version, VersionEdit(**changes)
+            )
             self._take(store, row)
 
     def _take(self, store: Store, row: ModelVersionRow) -> None:
@@ -99,43 +102,37 @@ class Model:
 
     def add_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Set these keys and keep the others."""
-        self._edit(lambda row: {"metadata": {**row.metadata, **plain(dict(metadata))}})
+        self._edit(add_metadata=plain(dict(metadata)))
 
     def remove_metadata(self, keys: Iterable[str]) -> None:
-        gone = names(keys)
-        self._edit(
-            lambda row: {"metadata": {k: v for k, v in row.metadata.items() if k not in gone}}
-        )
+        self._edit(remove_metadata=names(keys))
 
     def set_labels(self, labels: Iterable[str]) -> None:
-        self._set(labels=names(labels))
+        self._edit(labels=names(labels))
 
     def set_description(self, description: str) -> None:
-        self._set(description=description)
+        self._edit(description=description)
 
     def move_to_workspace(self, workspace_name: str) -> None:
         with opened(self._home) as store:
             workspace = store.workspaces.get(workspace_name)
-        self._set(workspace_id=workspace.id)
+        self._edit(workspace_id=workspace.id)
 
     def archive(self) -> None:
         """An archived model keeps its versions, and takes no new ones."""
-        self._set(archived=True)
+        self._edit(archived=True)
 
     def unarchive(self) -> None:
-        self._set(archived=False)
+        self._edit(archived=False)
 
     def delete(self) -> None:
         """Its versions go too. Their checkpoints stay."""
         with opened(self._home) as store:
             store.registry.delete(self.model_id)
 
-    def _set(self, **changes: Any) -> None:
-        self._edit(lambda _: changes)
-
-    def _edit(self, edit: Callable[[ModelRow], Mapping[str, Any]]) -> None:
+    def _edit(self, **changes: Any) -> None:
         with opened(self._home) as store:
-            self._take(store.registry.edit(self.model_id, edit))
+            self._take(store.registry.edit(self.model_id, ModelEdit(**changes)))
 
     def _take(self, row: ModelRow) -> None:
         self._row = row

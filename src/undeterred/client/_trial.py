@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from undeterred._tables import Table
-from undeterred.client import _arguments, _logs, _metrics, _series, _states
+from undeterred.client import _arguments, _logs, _metrics, _series, _states, _working_files
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._messages import InvalidRequest, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._outputs import OutputOwner
 from undeterred.client._stores import opened
-from undeterred.client._working_files import TrialFolder
 from undeterred.errors import CheckpointNotFound
+from undeterred.store.folders import ModelFolder, WorkingFolder
 from undeterred.store.home import Home
 from undeterred.store.records import TRAINING, VALIDATION, Outcome, Split
 from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, TrialRow
@@ -94,8 +94,7 @@ class Trial(CheckpointOwner, OutputOwner):
         `include_code` adds those that are still as in the snapshot. Links are never listed.
         """
         with opened(self._home) as store:
-            code = store.catalog.experiment(self.experiment_id).snapshot
-        return TrialFolder.working(self._home, self.id).sizes(None if include_code else code)
+            return store.files.working(self.id, bool(include_code))
 
     def download_files(
         self,
@@ -106,20 +105,23 @@ class Trial(CheckpointOwner, OutputOwner):
     ) -> dict[str, int]:
         """Copy the listed files, or those that match a glob, to `path`. Return their sizes."""
         sizes = self.list_files(include_code=include_code)
-        folder = TrialFolder.working(self._home, self.id)
-        return folder.download(sizes, patterns, Path(path).expanduser())
+        folder, target = WorkingFolder(self.id), Path(path).expanduser()
+        with opened(self._home) as store:
+            return _working_files.download(store.files, folder, sizes, patterns, target)
 
     def list_model_dir(self) -> dict[str, int]:
         """The size of each file in the folder that callbacks know as `model_dir`, by path."""
-        return TrialFolder.model_dir(self._home, self.id).sizes()
+        with opened(self._home) as store:
+            return store.files.model_dir(self.id)
 
     def download_model_dir(
         self, path: str | os.PathLike[str], patterns: Iterable[str] | None = None
     ) -> dict[str, int]:
         """As `download_files`, for `model_dir`. The `latest` links to what is copied come too."""
-        folder, target = TrialFolder.model_dir(self._home, self.id), Path(path).expanduser()
-        copied = folder.download(folder.sizes(), patterns, target)
-        folder.copy_latest_links(copied, target)
+        sizes, folder, target = self.list_model_dir(), ModelFolder(self.id), Path(path).expanduser()
+        with opened(self._home) as store:
+            copied = _working_files.download(store.files, folder, sizes, patterns, target)
+            _working_files.link_latest(store.files.latest_folders(self.id), copied, target)
         return copied
 
     def series_names(self) -> list[tuple[str, str]]:

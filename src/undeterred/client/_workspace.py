@@ -1,12 +1,10 @@
 """Workspaces hold projects and models, and projects hold experiments."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from undeterred.client._experiment import Experiment
-from undeterred.client._messages import InvalidRequest
 from undeterred.client._stores import opened
-from undeterred.errors import NotFoundException
+from undeterred.store.edits import ProjectEdit
 from undeterred.store.home import Home
 from undeterred.store.rows import ProjectRow, WorkspaceRow
 
@@ -31,45 +29,31 @@ class Project:
         return [Experiment(self._home, row) for row in rows if row.project_id == self.id]
 
     def set_name(self, name: str) -> None:
-        self._set(name=name)
+        self._edit(name=name)
 
     def set_description(self, description: str) -> None:
-        self._set(description=description)
+        self._edit(description=description)
 
     def set_key(self, key: str) -> None:
         """A short name that no other project has."""
-        self._set(key=key)
+        self._edit(key=key)
 
     def archive(self) -> None:
         """An archived project keeps its experiments, and takes no new ones."""
-        self._set(archived=True)
+        self._edit(archived=True)
 
     def unarchive(self) -> None:
-        self._set(archived=False)
+        self._edit(archived=False)
 
     def add_note(self, name: str, contents: str) -> None:
-        def with_note(row: ProjectRow) -> dict[str, Any]:
-            if any(note["name"] == name for note in row.notes):
-                raise InvalidRequest(f"Project {row.name!r} already has a note {name!r}.")
-            return {"notes": [*row.notes, {"name": name, "contents": contents}]}
-
-        self._edit(with_note)
+        self._edit(add_notes={name: contents})
 
     def remove_note(self, name: str) -> None:
-        def without_note(row: ProjectRow) -> dict[str, Any]:
-            others = [note for note in row.notes if note["name"] != name]
-            if others == row.notes:
-                raise NotFoundException(f"Project {row.name!r} has no note {name!r}.")
-            return {"notes": others}
+        self._edit(remove_notes=[name])
 
-        self._edit(without_note)
-
-    def _set(self, **changes: Any) -> None:
-        self._edit(lambda _: changes)
-
-    def _edit(self, edit: Callable[[ProjectRow], Mapping[str, Any]]) -> None:
+    def _edit(self, **changes: Any) -> None:
         with opened(self._home) as store:
-            self._take(store.workspaces.edit_project(self.id, edit))
+            self._take(store.workspaces.edit_project(self.id, ProjectEdit(**changes)))
 
     def _take(self, row: ProjectRow) -> None:
         self._row = row

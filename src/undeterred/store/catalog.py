@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,6 +12,7 @@ from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredE
 from undeterred.store import hparam_index, workspaces
 from undeterred.store import schema as t
 from undeterred.store.database import Database
+from undeterred.store.edits import ExperimentEdit
 from undeterred.store.liveness import Process
 from undeterred.store.records import SYSTEM, TRAINING, VALIDATION
 from undeterred.store.rows import (
@@ -77,13 +78,10 @@ class Catalog:
         with self._database.reading() as connection:
             return _experiment(connection, experiment_id)
 
-    def edit_experiment(
-        self, experiment_id: int, edit: Callable[[ExperimentRow], Mapping[str, Any]]
-    ) -> ExperimentRow:
-        """`edit` turns the experiment as it stands into new values for some of its columns."""
+    def edit_experiment(self, experiment_id: int, edit: ExperimentEdit) -> ExperimentRow:
         with self._database.writing() as connection:
             experiment = _experiment(connection, experiment_id)
-            changes = dict(edit(experiment))
+            changes = edit.columns(experiment)
             if "name" in changes:
                 require_name("experiment's name", changes["name"])
             if "project_id" in changes:

@@ -1,13 +1,12 @@
-"""The folders that hold checkpoints and artifacts: sealing them, and copying them out whole."""
+"""The folders that hold checkpoints and artifacts: sealing them, and reading them as streams."""
 
 import hashlib
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from undeterred.errors import CheckpointNotFound, StorageError
 from undeterred.store.disk import sync_path, writing_to
@@ -24,6 +23,32 @@ def digest(path: Path) -> FileDigest:
             sha256.update(block)
             size += len(block)
     return FileDigest(size, sha256.hexdigest())
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from blocks_of(file)
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_BLOCK_BYTES), b"")
+
+
+def write(path: Path, content: Iterable[bytes]) -> FileDigest:
+    sha256 = hashlib.sha256()
+    with path.open("wb") as file:
+        for block in content:
+            sha256.update(block)
+            file.write(block)
+        return FileDigest(file.tell(), sha256.hexdigest())
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative path stays in its folder. That of a folder may end with a slash."""
+    return "\0" not in name and not {"", ".", ".."} & set(name.removesuffix("/").split("/"))
 
 
 def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:
@@ -66,24 +91,6 @@ def _replace_outward_links(folder: Path) -> None:
         if not target.is_relative_to(folder.resolve()):
             link.unlink()
             (shutil.copytree if target.is_dir() else shutil.copy)(target, link)
-
-
-def copy_out(source: Path, files: Mapping[str, FileDigest], target: Path) -> None:
-    """Copy a sealed folder's files, checking each. None is put in place until all have passed."""
-    require_present(source, files)
-    with writing_to(target):
-        target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target) as staging:
-            staged = {}
-            for index, name in enumerate(n for n in files if not n.endswith("/")):
-                staged[name] = Path(shutil.copy(source / name, Path(staging, str(index))))
-                if digest(staged[name]) != files[name]:
-                    raise StorageError(f"{source / name} has changed since it was stored.")
-            for name in files:
-                if name in staged:
-                    staged[name].replace(target / name)
-                else:
-                    (target / name).mkdir(exist_ok=True)
 
 
 def require_present(folder: Path, files: Mapping[str, FileDigest]) -> None:

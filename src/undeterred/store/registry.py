@@ -1,7 +1,7 @@
 """The model registry: named models, whose numbered versions are checkpoints."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +11,7 @@ from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredE
 from undeterred.store import checkpoints, files, workspaces
 from undeterred.store import schema as t
 from undeterred.store.database import Database
+from undeterred.store.edits import ModelEdit, VersionEdit
 from undeterred.store.home import Home
 from undeterred.store.rows import (
     CheckpointState,
@@ -67,10 +68,14 @@ class Registry:
         with self._database.reading() as connection:
             return fetch(connection, _MODELS.order_by(t.models.c.id), ModelRow)
 
-    def edit(self, model_id: int, edit: Callable[[ModelRow], Mapping[str, Any]]) -> ModelRow:
-        """`edit` turns the model as it stands into new values for some of its columns."""
+    def edit(self, model_id: int, edit: ModelEdit) -> ModelRow:
         with self._database.writing() as connection:
-            _update(connection, model_id, **edit(_model(connection, model_id)))
+            changes = edit.columns(_model(connection, model_id))
+            if (owner := changes.get("workspace_id")) is not None:
+                named = t.workspaces.select().where(has_id(t.workspaces.c.id, owner))
+                if not connection.execute(named).first():
+                    raise NotFoundException(f"There is no workspace {owner}.")
+            _update(connection, model_id, **changes)
             return _model(connection, model_id)
 
     def delete(self, model_id: int) -> None:
@@ -114,11 +119,13 @@ class Registry:
             _model(connection, model_id)
             return fetch(connection, query, ModelVersionRow)
 
-    def edit_version(self, model_id: int, number: int, **changes: str) -> ModelVersionRow:
+    def edit_version(self, model_id: int, number: int, edit: VersionEdit) -> ModelVersionRow:
         own = t.model_versions.update().filter_by(model_id=model_id, number=number)
         with self._database.writing() as connection:
-            connection.execute(own.values(changes))
-            _update(connection, model_id)
+            _version(connection, model_id, number)
+            if changes := edit.columns():
+                connection.execute(own.values(changes))
+                _update(connection, model_id)
             return _version(connection, model_id, number)
 
     def delete_version(self, model_id: int, number: int) -> None:

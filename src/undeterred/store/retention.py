@@ -44,6 +44,19 @@ class Retention:
         with self._database.reading() as connection:
             return _doomed(connection, experiment_id, trial_id, policy or {})
 
+    def set_counts(self, experiment_id: int, counts: Mapping[str, int]) -> None:
+        """For a script's experiment. A managed one's config is changed through its supervisor."""
+        with self._database.writing() as connection:
+            experiment = catalog.stored_experiment(connection, experiment_id)
+            if experiment.managed or counts.keys() - Policy.__struct_fields__:
+                raise UndeterredError(f"Experiment {experiment_id} cannot be given {dict(counts)}.")
+            _policy(connection, experiment_id, counts)
+            held = experiment.config.get("checkpoint_storage")
+            storage = {**(held if isinstance(held, dict) else {}), **counts}
+            config = {**experiment.config, "checkpoint_storage": storage}
+            own = t.experiments.update().filter_by(id=experiment_id)
+            connection.execute(own.values(config=config))
+
     def apply(self, experiment_id: int, trial_id: int | None = None) -> list[CheckpointRow]:
         with self._deletion.transaction() as connection:
             doomed = _doomed(connection, experiment_id, trial_id, {})

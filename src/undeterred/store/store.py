@@ -14,6 +14,7 @@ from undeterred.store.database import Database
 from undeterred.store.deletion import Deletion
 from undeterred.store.disk import writing_to
 from undeterred.store.finding import Finder
+from undeterred.store.folders import Files
 from undeterred.store.home import Home
 from undeterred.store.inbox import Inbox
 from undeterred.store.media import Media
@@ -50,6 +51,7 @@ class Store:
         self.results = Results(self.database)
         self.media = Media(self.database)
         self.artifacts = Artifacts(self.database)
+        self.files = Files(self.home, self.catalog, self.checkpoints, self.artifacts)
         self.finder = Finder(self.database)
         self.users = Users(self.database)
         self.workspaces = Workspaces(self.database)

@@ -1,7 +1,7 @@
 """Workspaces, and the projects in them that hold experiments."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,6 +10,7 @@ from undeterred._users import user_name
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.database import Database
+from undeterred.store.edits import ProjectEdit
 from undeterred.store.rows import ProjectRow, State, WorkspaceRow, fetch, has_id, require_name
 
 DEFAULT_NAME = "Uncategorized"
@@ -84,13 +85,10 @@ class Workspaces:
             owner = find_workspace(connection, workspace).id
             return _projects(connection, t.projects.c.workspace_id == owner)
 
-    def edit_project(
-        self, project_id: int, edit: Callable[[ProjectRow], Mapping[str, Any]]
-    ) -> ProjectRow:
-        """`edit` turns the project as it stands into new values for some of its columns."""
+    def edit_project(self, project_id: int, edit: ProjectEdit) -> ProjectRow:
         with self._writing() as connection:
             project = _project(connection, project_id)
-            changes = edit(project)
+            changes = edit.columns(project)
             if project.id == DEFAULT_ID and (changes.get("archived") or "name" in changes):
                 raise UndeterredError("The default project cannot be renamed or archived.")
             if changes.get("name", project.name) != project.name:
@@ -102,7 +100,7 @@ class Workspaces:
                     raise UndeterredError(
                         f"Project {holders[0].name!r} already has the key {changes['key']!r}."
                     )
-            connection.execute(t.projects.update().filter_by(id=project_id).values(dict(changes)))
+            connection.execute(t.projects.update().filter_by(id=project_id).values(changes))
             return _project(connection, project_id)
 
     def delete_project(self, workspace: str, name: str) -> None:

@@ -1,0 +1,168 @@
+"""The files that a store holds outside its catalog: listing them, and reading them as streams.
+
+A trial's links lead to data, so none in its own folders is listed or followed.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from undeterred.errors import CheckpointNotFound, NotFoundException, StorageError
+from undeterred.store import files, snapshot
+from undeterred.store.artifact_kinds import ArtifactKind
+from undeterred.store.artifacts import Artifacts
+from undeterred.store.catalog import Catalog
+from undeterred.store.checkpoints import Checkpoints
+from undeterred.store.home import Home
+
+MODEL_DIR = "model_dir"
+LATEST = "latest"
+
+
+class CheckpointFolder(msgspec.Struct, frozen=True, tag="checkpoint"):
+    uuid: str
+
+
+class ArtifactFolder(msgspec.Struct, frozen=True, tag="artifact"):
+    """`location` tells it from a later artifact of the same name."""
+
+    trial_id: int
+    name: str
+    location: str
+
+
+class WorkingFolder(msgspec.Struct, frozen=True, tag="work"):
+    trial_id: int
+
+
+class ModelFolder(msgspec.Struct, frozen=True, tag="model_dir"):
+    trial_id: int
+
+
+Folder = CheckpointFolder | ArtifactFolder | WorkingFolder | ModelFolder
+
+
+class FileFacts(msgspec.Struct, frozen=True):
+    mode: int
+    modified: int  # Nanoseconds.
+
+
+class Files:
+    def __init__(
+        self, home: Home, catalog: Catalog, checkpoints: Checkpoints, artifacts: Artifacts
+    ) -> None:
+        self._home = home
+        self._catalog = catalog
+        self._checkpoints = checkpoints
+        self._artifacts = artifacts
+
+    def working(self, trial_id: int, include_code: bool = False) -> dict[str, int]:
+        """Sizes by path. `include_code` adds the files that are still as in the snapshot."""
+        root, _ = self._open(WorkingFolder(trial_id))
+        found = _sizes(root)
+        code = self._catalog.experiment(self._catalog.trial(trial_id).experiment_id).snapshot
+        if code and found and not include_code:
+            for name, content in snapshot.read(self._home, code, found.__contains__):
+                if found[name] == len(content) and (root / name).read_bytes() == content:
+                    del found[name]
+        return found
+
+    def model_dir(self, trial_id: int) -> dict[str, int]:
+        """Sizes by path, in the folder that callbacks know by that name."""
+        return _sizes(self._open(ModelFolder(trial_id))[0])
+
+    def latest_folders(self, trial_id: int) -> list[str]:
+        """The folders in `model_dir` that a `latest` link beside them leads to."""
+        root, _ = self._open(ModelFolder(trial_id))
+        links = (Path(parent, LATEST) for parent, _, _ in os.walk(root))
+        targets = ((link, link.readlink()) for link in links if link.is_symlink())
+        return [
+            str((link.parent / to).relative_to(root)) for link, to in targets if to == Path(to.name)
+        ]
+
+    def locate(self, folder: Folder) -> str:
+        """Its path on the store's machine."""
+        return str(self._open(folder)[0].resolve())
+
+    def describe(self, folder: Folder, names: Sequence[str]) -> dict[str, FileFacts]:
+        """All of them must be there."""
+        found = {name: path.stat() for name, path in self.paths(folder, names).items()}
+        return {name: FileFacts(s.st_mode & 0o777, s.st_mtime_ns) for name, s in found.items()}
+
+    def read(self, folder: Folder, name: str) -> Iterator[bytes]:
+        return files.blocks(self.paths(folder, [name])[name])
+
+    def read_code(self, experiment_id: int) -> Iterator[bytes]:
+        """Its snapshot, as a `.tar.gz` file."""
+        if (code := self._catalog.experiment(experiment_id).snapshot) is None:
+            raise NotFoundException(f"Experiment {experiment_id} was recorded without its code.")
+        if not (archive := snapshot.archive(self._home, code)).exists():
+            raise NotFoundException(f"Experiment {experiment_id} has lost its code, {archive}.")
+        return files.blocks(archive)
+
+    def paths(self, folder: Folder, names: Sequence[str]) -> dict[str, Path]:
+        """Where some of a folder's files are. No name can lead anywhere else."""
+        root, sealed = self._open(folder)
+        for name in names:
+            if not files.is_inside(name) or (sealed is not None and name not in sealed):
+                raise _no_file(root, name)
+            if sealed is None and not _is_plain_file(root, name):
+                raise _no_file(root, name)
+            if not (root / name).exists():
+                raise _lost(folder, root / name)
+        return {name: root / name for name in names}
+
+    def _open(self, folder: Folder) -> tuple[Path, set[str] | None]:
+        """Its path and, if the catalog lists its files, their names."""
+        if isinstance(folder, CheckpointFolder):
+            checkpoint = self._checkpoints.get(folder.uuid)
+            return self._home.locate(checkpoint.location), set(checkpoint.files)
+        trial = self._home.trial(self._catalog.trial(folder.trial_id).id)
+        if isinstance(folder, ArtifactFolder):
+            row = self._artifacts.find(folder.trial_id, folder.name)
+            if not row or row.location != folder.location or row.kind is ArtifactKind.REFERENCE:
+                raise _lost(folder, folder.location)
+            return self._home.locate(row.location), set(row.files)
+        return trial / ("work" if isinstance(folder, WorkingFolder) else MODEL_DIR), None
+
+
+def _sizes(root: Path) -> dict[str, int]:
+    found = {}
+    for parent, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for path in (Path(parent, n) for n in names if not n.endswith((".pyc", ".pyo"))):
+            try:
+                status = path.lstat()
+            except FileNotFoundError:
+                continue  # A running trial has just removed it.
+            if stat.S_ISREG(status.st_mode):
+                found[str(path.relative_to(root))] = status.st_size
+    return dict(sorted(found.items()))
+
+
+def _is_plain_file(root: Path, name: str) -> bool:
+    path = root.resolve() / name
+    try:
+        return Path(os.path.realpath(path)) == path and path.is_file()
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            return False
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _no_file(root: Path, name: str) -> NotFoundException:
+    return NotFoundException(f"There is no file {name!r} in {root}.")
+
+
+def _lost(folder: Folder, path: Path | str) -> NotFoundException:
+    if isinstance(folder, CheckpointFolder):
+        return CheckpointNotFound(f"Checkpoint {folder.uuid} has lost {path}.")
+    if isinstance(folder, ArtifactFolder):
+        return NotFoundException(
+            f"Artifact {folder.name!r} has lost {path}. If it was replaced, fetch it again."
+        )
+    return NotFoundException(f"Trial {folder.trial_id} has just removed {path}.")
