@@ -29,7 +29,8 @@ hparams = {{"lr": 0.01, "note": HTML, "optimizer": {{"name": "sgd"}}}}
 with undeterred.init(project="vision", name=f"run {{HTML}}", tags=[HTML], hparams=hparams) as run:
     for step in range(300):
         loss = float("nan") if step == 150 else 1 / (step + 1)
-        run.log({{"loss": loss, "norm/gradient": step % 7, "norm/weights": step, HTML: 1}}, step=step)
+        norms = {{"norm/gradient": step % 7, "norm/weights": step}}
+        run.log({{"loss": loss, **norms, HTML: 1}}, step=step)
     for step in (100, 200):
         run.log({{"loss": 10 / step, "accuracy": step / 250}}, step=step, group="validation")
         run.log_image("samples", "worst", np.full((8, 8), step / 200), step=step)

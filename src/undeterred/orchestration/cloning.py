@@ -40,9 +40,10 @@ def clone(
 ) -> int:
     """Add a paused experiment and return its id. `text` is the draft, or an edit of it."""
     original = _original(store, experiment_id)
+    _, hidden = _hide(_config_of(original))
+    text = draft(store, experiment_id) if text is None else text
     # Checked while its secrets are hidden, so that no message can quote one.
-    edited = _checked(draft(store, experiment_id) if text is None else text, original, warn)
-    loaded = load_config(_reveal(edited, _hide(_config_of(original))[1]))
+    loaded = load_config(_reveal(_checked(text, hidden, original, warn), hidden))
     defaults = {"name": original.name, "reproducibility": {"experiment_seed": secrets.randbits(31)}}
     columns = submit.settings(loaded, defaults)
     return store.catalog.create_experiment(
@@ -78,7 +79,9 @@ def _config_of(experiment: ExperimentRow) -> dict[str, Any]:
     return {**config, "reproducibility": experiment.config["reproducibility"]}
 
 
-def _checked(text: str, original: ExperimentRow, warn: Callable[[str], None]) -> LoadedConfig:
+def _checked(
+    text: str, hidden: _Hidden, original: ExperimentRow, warn: Callable[[str], None]
+) -> LoadedConfig:
     """Messages give a place as `config:12`."""
     with tempfile.TemporaryDirectory() as folder:
 
@@ -92,7 +95,7 @@ def _checked(text: str, original: ExperimentRow, warn: Callable[[str], None]) ->
             findings = preflight.inspect(
                 loaded, Path(original.origin), original.slots, Machine.detect()
             )
-            findings.refusals += _unknown_secrets(loaded, _hide(_config_of(original))[1])
+            findings.refusals += _unknown_secrets(loaded, hidden)
             findings.enforce(lambda warning: warn(plainly(warning)))
         except UndeterredError as error:
             raise InvalidConfigurationException(plainly(error)) from None

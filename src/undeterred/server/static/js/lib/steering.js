@@ -12,7 +12,13 @@ const ENDINGS = {
 /** `experiment` has `id`, `name`, `state` and `managed`. Build them anew when its state changes. */
 export function steeringButtons(experiment, onChange) {
   const { id, name, state, managed } = experiment;
-  const ask = (verb) => post(`experiments/${id}/${verb}`).then(() => onChange());
+
+  async function ask(verb) {
+    await post(`experiments/${id}/${verb}`);
+    await onChange();
+    // The button that had the focus has been replaced.
+    if (document.activeElement === document.body) document.querySelector(".steering button")?.focus({ preventScroll: true });
+  }
 
   function button(label, waiting, act) {
     async function onclick({ target }) {

@@ -40,6 +40,7 @@ export default async function (main, id) {
 function versionsOf(model, versions) {
   if (!versions.length) return h(".card", empty("No versions yet", "Register a checkpoint to make the first."));
   const names = new Set(versions.flatMap((version) => Object.keys(version.validation)));
+  for (const counter of ["batches", "epochs", "records"]) names.delete(counter); // The step says as much.
   const metric = (name) => ({ label: name, above: "validation", number: true, cell: (row) => valueCell(row.validation[name]) });
   const columns = [
     { label: "Version", cell: ({ number, name }) => [h("strong", `v${number}`), name && ` ${name}`] },

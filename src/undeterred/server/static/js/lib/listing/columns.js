@@ -38,9 +38,10 @@ export function valueColumn(field, rows) {
   const [, group, name] = path.match(/^("(?:[^"\\]|\\.)*"|[^.]*)\.(.*)$/s);
   const unquoted = (text) => text.replace(/^"(.*)"$/s, (_, inner) => inner.replace(/\\(.)/gs, "$1"));
   const values = rows.map((row) => row.values[field]).filter((value) => value != null);
+  const [, section = "hparam", leaf] = unquoted(name).match(/^(?:(.+)\.)?(.*)$/s);
   return {
-    label: unquoted(name),
-    above: group === "hparams" ? "hparam" : `${statistic} ${unquoted(group)}`.trim(),
+    label: group === "hparams" ? leaf : unquoted(name),
+    above: group === "hparams" ? section : `${statistic} ${unquoted(group)}`.trim(),
     sort: field,
     number: values.every(isNumber),
     class: "value",

@@ -53,12 +53,13 @@ export function listing({ noun, layout, trialOf, nothing, note, experimentId, de
 
   async function reload() {
     element.setAttribute("aria-busy", true);
+    due = Infinity; // Until it is answered, and for good if what was asked is at fault.
     try {
       await refresh();
     } catch (error) {
       if (!(error instanceof Refusal)) throw error;
       filter.complain(error.message);
-      if (error.status === 400) due = Infinity; // Asking again would not help.
+      if (error.status !== 400) due = 0;
     }
     element.removeAttribute("aria-busy");
   }
@@ -68,7 +69,7 @@ export function listing({ noun, layout, trialOf, nothing, note, experimentId, de
     const rows = answer[path];
     if (signal?.aborted) return;
     if (!rows.length && page() > 1) return choose({ page: answer.total > PAGE && Math.ceil(answer.total / PAGE) });
-    const isLive = !rows.length || rows.some((row) => ["RUNNING", "QUEUED"].includes(row.state));
+    const isLive = rows.length ? rows.some((row) => ["RUNNING", "QUEUED"].includes(row.state)) : !isNarrowed();
     due = Date.now() + (isLive ? 0 : IDLE_SECONDS * 1000);
     shown = answer;
     show(rows, (page() - 1) * PAGE);
