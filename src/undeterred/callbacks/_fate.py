@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from undeterred.harness import Trainer
-from undeterred.store.home import Home
-from undeterred.store.link import AttemptSpec, briefly_open
+from undeterred.store.link import Link
 from undeterred.store.records import Outcome
-from undeterred.store.rows import TrialRow
 from undeterred.tracking.endings import ending
 
 FINISHED, RETRYING, FAILED = EVENTS = ("finished", "retrying", "failed")
@@ -24,8 +21,8 @@ def fate(trainer: Trainer, error: BaseException | None) -> str | None:
         return None
     if ended.outcome in (Outcome.COMPLETED, Outcome.INVALID_HP):
         return FINISHED
-    spec = trainer.context._core._link.spec
-    is_retried = ended.outcome is Outcome.FAILED and _may_restart(spec, ended.error or "")
+    link = trainer.context._core._link
+    is_retried = ended.outcome is Outcome.FAILED and _may_restart(link, ended.error or "")
     return RETRYING if is_retried else FAILED
 
 
@@ -36,22 +33,18 @@ def _is_interrupted(trainer: Trainer) -> bool:
     if not link.preemption_requested():
         return False
     # A searcher ends a trial by the same signal that pauses one.
-    stop_step = _row(link.spec).stop_step
+    stop_step = link.trial().stop_step
     return stop_step is None or trainer.global_step < stop_step
 
 
-def _may_restart(spec: AttemptSpec, error: str) -> bool:
+def _may_restart(link: Link, error: str) -> bool:
+    spec = link.spec
     if not spec.managed or any(_forbids_restart(p, error) for p in spec.config["log_policies"]):
         return False
-    return bool(_row(spec).restarts < spec.config["max_restarts"])
+    return bool(link.trial().restarts < spec.config["max_restarts"])
 
 
 def _forbids_restart(policy: Mapping[str, Any], error: str) -> bool:
     if policy.get("action") != "cancel_retries" or not policy.get("pattern"):
         return False
     return any(re.search(policy["pattern"], line) for line in error.splitlines())
-
-
-def _row(spec: AttemptSpec) -> TrialRow:
-    with briefly_open(Home(Path(spec.home))) as store:
-        return store.catalog.trial(spec.trial_id)

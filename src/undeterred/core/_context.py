@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
-import msgspec
-
 from undeterred.core._checkpoint import CheckpointContext
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._info import ClusterInfo
@@ -24,7 +22,7 @@ from undeterred.errors import (
     StorageError,
 )
 from undeterred.store import locations, records
-from undeterred.store.link import AttemptSpec, Link, managed_spec
+from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
 from undeterred.tracking import Run, capture, exiting, scripts
 from undeterred.tracking.endings import ending
 
@@ -61,7 +59,7 @@ class Context:
         *,
         _is_guest: bool = False,
     ) -> None:
-        self._link = link = Link(spec)
+        self._link = link = open_link(spec)
         self._pid = os.getpid()
         self._closed = _is_guest
         self._tensorboard = Tensorboard(link, distributed.rank, TensorboardMode(tensorboard_mode))
@@ -171,6 +169,5 @@ def open_context(
         )
     ranks = distributed or DistributedContext.alone()
     spec = spec or ranks.broadcast(begin() if ranks.rank == 0 else None)
-    if storage:
-        spec = msgspec.structs.replace(spec, storage=storage)
+    spec = scripts.with_storage(spec, "checkpoint_storage", storage=storage)
     return Context(spec, ranks, preempt_mode, tensorboard_mode)

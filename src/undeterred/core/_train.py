@@ -110,8 +110,7 @@ class TrainContext:
                 )
             del values[name]
         batches = None if batch_metrics is None else [self._storable(b) for b in batch_metrics]
-        self._link.append(records.Report(group, step, time.time(), values, batches, columns or {}))
-        self._link.awaits_verdict |= group == records.VALIDATION
+        self._link.report(records.Report(group, step, time.time(), values, batches, columns or {}))
         if group in (records.TRAINING, records.VALIDATION):
             self._last_step = step
         self._reported[group, step] = earlier | values

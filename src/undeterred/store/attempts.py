@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from undeterred.store import catalog, checkpoints, rollback
+from undeterred.store import catalog, checkpoints, leases, rollback
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.home import Home
 from undeterred.store.inbox import Inbox
+from undeterred.store.leases import Lease
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
 from undeterred.store.rows import AttemptRow, CheckpointState, Request, State, fetch
@@ -59,23 +60,39 @@ class Attempts:
         that no supervisor runs. `threads` is kept only from the trial's first attempt.
         """
         earlier = self.of_trial(trial_id)
-        row: dict[str, Any] = {
-            "uuid": str(uuid.uuid4()),
-            "trial_id": trial_id,
-            "number": len(earlier) + 1,
-            "processes": [script] if script else [],
-            "started": time.time(),
-        }
         transaction = (
             self._inbox.after_ingesting(earlier[-1].uuid) if earlier else self._database.writing()
         )
         with transaction as connection:
-            if earlier:
-                row |= self._supersede(connection, trial_id, roll_back=script is None)
-            connection.execute(t.attempts.insert(), row)
-            threads_kept = sa.func.coalesce(t.trials.c.threads, threads)
-            _move_trial(connection, trial_id, State.RUNNING, threads=threads_kept)
-            return _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
+            return self.start_in(connection, trial_id, threads=threads, script=script)
+
+    def start_in(
+        self,
+        connection: sa.Connection,
+        trial_id: int,
+        *,
+        threads: int | None = None,
+        script: Process | None = None,
+        **columns: Any,
+    ) -> AttemptRow:
+        """`start`, for a caller that has ingested what the earlier attempts wrote."""
+        earlier = connection.scalar(
+            sa.select(sa.func.count()).where(t.attempts.c.trial_id == trial_id)
+        )
+        row: dict[str, Any] = {
+            "uuid": str(uuid.uuid4()),
+            "trial_id": trial_id,
+            "number": (earlier or 0) + 1,
+            "processes": [script] if script else [],
+            "started": time.time(),
+            **columns,
+        }
+        if earlier:
+            row |= self._supersede(connection, trial_id, roll_back=script is None)
+        connection.execute(t.attempts.insert(), row)
+        threads_kept = sa.func.coalesce(t.trials.c.threads, threads)
+        _move_trial(connection, trial_id, State.RUNNING, threads=threads_kept)
+        return _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
 
     def record_processes(self, attempt: AttemptRow, processes: Sequence[Process]) -> None:
         with self._database.writing() as connection:
@@ -105,16 +122,23 @@ class Attempts:
             if self._close(connection, attempt, outcome, error):
                 _move_trial(connection, attempt.trial_id, trial_state, **changes)
 
-    def end_script(self, attempt_uuid: str, outcome: Outcome, error: str | None = None) -> None:
+    def end_script(
+        self, attempt_uuid: str, outcome: Outcome, error: str | None = None, at: float | None = None
+    ) -> None:
         """An error that any of its processes recorded counts over `outcome`."""
         with self._inbox.after_ingesting(attempt_uuid) as connection:
-            for attempt in _attempts(connection, t.attempts.c.uuid == attempt_uuid):
-                if attempt.outcome and attempt.error:
-                    outcome, error = attempt.outcome, attempt.error
-                if self._close(connection, attempt, outcome, error):
-                    done = {"progress": 1.0} if outcome is Outcome.COMPLETED else {}
-                    state = _STATES_OF_SCRIPTS.get(outcome, State.ERROR)
-                    _move_trial(connection, attempt.trial_id, state, **done)
+            _reopen_if_lapsed(connection, attempt_uuid)
+            own = t.attempts.c.uuid == attempt_uuid
+            for attempt in _attempts(connection, own, t.attempts.c.ended.is_(None)):
+                _end_script(connection, attempt, outcome, error, at or time.time())
+                self._discard_half_written(connection, attempt.trial_id)
+            leases.settle(connection, own)
+
+    def renew_lease(self, attempt_uuid: str) -> None:
+        with self._database.writing() as connection:
+            _reopen_if_lapsed(connection, attempt_uuid)
+            own = sa.select(t.attempts.c.id).filter_by(uuid=attempt_uuid)
+            leases.renew(connection, t.leases.c.attempt_id.in_(own))
 
     def release(self, experiment_id: int, state: State, dead_supervisor: Any = None) -> State:
         """End a supervisor's claim. Return the state that the experiment is left in."""
@@ -150,12 +174,29 @@ class Attempts:
         with self._database.reading() as connection:
             supervisors = connection.execute(supervised).all()
             open_attempts = fetch(connection, scripts, AttemptRow)
+            held = _leases(connection) if open_attempts else {}
         for attempt in open_attempts:
-            if not any(process.may_be_alive() for process in attempt.processes):
+            lease = held.get(attempt.id)
+            # What a remote script left is still to be delivered, even if it ran on this host.
+            is_local = not (lease and lease.server)
+            if is_local and any(process.runs_here() for process in attempt.processes):
+                continue
+            if is_local and not any(process.may_be_alive() for process in attempt.processes):
                 self.end_script(attempt.uuid, Outcome.LOST)
+            elif lease and lease.has_lapsed():
+                self._lapse(attempt)
         for experiment_id, supervisor in supervisors:
             if not msgspec.convert(supervisor, Process).may_be_alive():
                 self.release(experiment_id, State.PAUSED, supervisor)
+
+    def _lapse(self, attempt: AttemptRow) -> None:
+        """The script may only be cut off, so a checkpoint that it is writing is left alone."""
+        own = t.attempts.c.id == attempt.id
+        with self._inbox.after_ingesting(attempt.uuid) as connection:
+            if any(lease.has_lapsed() for lease in _leases(connection, own).values()):
+                _end_script(
+                    connection, _attempts(connection, own)[0], Outcome.LOST, None, time.time()
+                )
 
     def _supersede(
         self, connection: sa.Connection, trial_id: int, *, roll_back: bool
@@ -164,6 +205,7 @@ class Attempts:
             self._close(connection, attempt, Outcome.LOST, None)
         self._discard_half_written(connection, trial_id)
         connection.execute(t.attempts.update().filter_by(trial_id=trial_id).values(revoked=True))
+        leases.settle(connection, t.attempts.c.trial_id == trial_id)
         latest = checkpoints.latest(connection, trial_id)
         if roll_back:
             rollback.hide_after_checkpoint(connection, trial_id, latest)
@@ -186,10 +228,39 @@ class Attempts:
             shutil.rmtree(self._home.locate(location), ignore_errors=True)
 
 
+def _end_script(
+    connection: sa.Connection, attempt: AttemptRow, outcome: Outcome, error: str | None, at: float
+) -> None:
+    if attempt.outcome and attempt.error:
+        outcome, error = attempt.outcome, attempt.error
+    own = t.attempts.update().filter_by(id=attempt.id)
+    connection.execute(own.values(outcome=outcome, error=error, ended=at))
+    done = {"progress": 1.0} if outcome is Outcome.COMPLETED else {}
+    state = _STATES_OF_SCRIPTS.get(outcome, State.ERROR)
+    _move_trial(connection, attempt.trial_id, state, ended=at, **done)
+
+
+def _reopen_if_lapsed(connection: sa.Connection, attempt_uuid: str) -> None:
+    c = t.attempts.c
+    for attempt in _attempts(
+        connection, c.uuid == attempt_uuid, c.ended.is_not(None), leases.IS_UNSETTLED
+    ):
+        own_account = attempt.outcome if attempt.error else None
+        own = t.attempts.update().filter_by(id=attempt.id)
+        connection.execute(own.values(outcome=own_account, ended=None))
+        _move_trial(connection, attempt.trial_id, State.RUNNING)
+
+
+def _leases(connection: sa.Connection, *among: sa.ColumnElement[bool]) -> dict[int, Lease]:
+    """Those of open attempts, by attempt."""
+    query = sa.select(t.leases).join(t.attempts).where(t.attempts.c.ended.is_(None), *among)
+    return {lease.attempt_id: lease for lease in fetch(connection, query, Lease)}
+
+
 def _move_trial(connection: sa.Connection, trial_id: int, state: State, **changes: Any) -> None:
     """Change a trial's state. An experiment with no supervisor follows its trials."""
     trial = t.trials.update().where(t.trials.c.id == trial_id)
-    connection.execute(trial.values(**catalog.state_change(state), **changes))
+    connection.execute(trial.values(catalog.state_change(state) | changes))
     owner = sa.select(t.experiments.c.id).join(t.trials).where(t.trials.c.id == trial_id)
     experiment_id = connection.scalar(owner.where(~t.experiments.c.managed))
     if experiment_id is not None:
@@ -197,7 +268,11 @@ def _move_trial(connection: sa.Connection, trial_id: int, state: State, **change
         states = set(connection.scalars(of_trials))
         overall = next((s for s in (State.RUNNING, State.COMPLETED) if s.value in states), state)
         experiment = t.experiments.update().filter_by(id=experiment_id)
-        connection.execute(experiment.values(catalog.state_change(overall)))
+        change = catalog.state_change(overall)
+        if overall.is_final and "ended" in changes:
+            last = sa.select(sa.func.max(t.trials.c.ended)).filter_by(experiment_id=experiment_id)
+            change["ended"] = last.scalar_subquery()
+        connection.execute(experiment.values(change))
 
 
 def _open_attempts(connection: sa.Connection, trial_ids: Any) -> list[AttemptRow]:

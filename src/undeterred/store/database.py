@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,12 @@ class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._pid = os.getpid()
+        self._write_turn = threading.Lock()
         self._engine = sa.create_engine(
             sa.URL.create("sqlite", database=str(path)),
             # Transactions are begun by hand: the driver would begin them late, or not at all.
             connect_args={"timeout": _LOCK_WAIT_SECONDS, "isolation_level": None},
-            max_overflow=-1,  # A server's threads may all be waiting for the write lock.
+            max_overflow=-1,  # A server's threads may all be reading at once.
         )
         sa.event.listen(self._engine, "connect", _configure)
         if self._revision() != schema.REVISION:
@@ -34,19 +36,34 @@ class Database:
         """A consistent view, which neither waits for a writer nor holds one up."""
         return self._transaction("BEGIN")
 
-    def writing(self) -> contextlib.AbstractContextManager[sa.Connection]:
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
         """Takes the write lock at once: upgrading a read lock fails instead of waiting."""
-        return self._transaction("BEGIN IMMEDIATE")
+        self._leave_parents_state()
+        # SQLite waits by sleeping for up to 100 ms at a time, which leaves its lock idle and
+        # starves some who want it. So the threads of one process queue here.
+        turn = self._write_turn
+        if not turn.acquire(timeout=_LOCK_WAIT_SECONDS):
+            raise StorageError(f"Cannot use the catalog {self._path}: database is locked.")
+        try:
+            with self._transaction("BEGIN IMMEDIATE") as connection:
+                yield connection
+        finally:
+            turn.release()
 
     def disconnect(self) -> None:
         """Close idle connections. The next transaction opens a new one."""
         self._engine.dispose()
 
-    @contextlib.contextmanager
-    def _transaction(self, begin: str | None) -> Iterator[sa.Connection]:
+    def _leave_parents_state(self) -> None:
         if os.getpid() != self._pid:
             self._engine.dispose(close=False)
+            self._write_turn = threading.Lock()
             self._pid = os.getpid()
+
+    @contextlib.contextmanager
+    def _transaction(self, begin: str | None) -> Iterator[sa.Connection]:
+        self._leave_parents_state()
         try:
             with self._engine.begin() as connection:
                 if begin:

@@ -25,12 +25,18 @@ class Home:
 
     @classmethod
     def from_environment(cls) -> "Home":
-        named = os.environ.get("UNDETERRED_HOME") or platformdirs.user_data_dir("undeterred")
-        root = Path(named).expanduser().resolve()
-        if not (setting := os.environ.get("UNDETERRED_URL", "").strip()):
-            return cls(root)
-        url = _server_url(setting)
-        return cls(root / "servers" / urllib.parse.quote(url, safe=""), url)
+        if setting := os.environ.get("UNDETERRED_URL", "").strip():
+            return cls.for_server(_server_url(setting))
+        return cls(_local_root())
+
+    @classmethod
+    def for_server(cls, url: str) -> "Home":
+        return cls(_local_root() / "servers" / urllib.parse.quote(url, safe=""), url)
+
+    @classmethod
+    def of_all_servers(cls) -> list["Home"]:
+        spools = sorted((_local_root() / "servers").glob("http*"))
+        return [cls(spool, urllib.parse.unquote(spool.name)) for spool in spools]
 
     @property
     def catalog(self) -> Path:
@@ -56,9 +62,18 @@ class Home:
     def attempt_spec(self, trial_id: int, number: int) -> Path:
         return self.attempt(trial_id, number) / "attempt.msgpack"
 
+    def outbox(self, attempt_uuid: str) -> Path:
+        """In a spool, the files of an attempt whose trial may have no id yet."""
+        return self.root / "trials" / attempt_uuid
+
     def locate(self, location: str) -> Path:
         """Resolve a location from the catalog: relative ones lie inside the store."""
         return self.root / location
+
+
+def _local_root() -> Path:
+    named = os.environ.get("UNDETERRED_HOME") or platformdirs.user_data_dir("undeterred")
+    return Path(named).expanduser().resolve()
 
 
 def _server_url(setting: str) -> str:

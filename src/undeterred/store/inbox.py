@@ -1,8 +1,8 @@
 """Move journal files into the catalog, and delete those that are done with."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -10,10 +10,8 @@ from undeterred.store import ingest
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.home import Home
-from undeterred.store.journal import JournalFile
+from undeterred.store.journal import JournalFile, Stretch
 from undeterred.store.records import Closed
-
-logger = logging.getLogger(__name__)
 
 
 class Inbox:
@@ -45,7 +43,7 @@ class Inbox:
         for file in files:
             with contextlib.suppress(FileNotFoundError):
                 end = file.start + file.path.stat().st_size
-                if end != positions.get(file.writer, 0) or _writer_has_gone(file):
+                if end != positions.get(file.writer, 0) or file.writer_has_gone():
                     chosen.append(file)
         return chosen
 
@@ -58,9 +56,19 @@ class Inbox:
             file.path.unlink(missing_ok=True)
 
 
-def _writer_has_gone(file: JournalFile) -> bool:
-    process = file.writer_process()
-    return process is not None and not process.may_be_alive()
+def position_of(connection: sa.Connection, writer: str) -> int | None:
+    """How far a writer's stream has been ingested, if at all."""
+    position: int | None = connection.scalar(sa.select(t.writers.c.position).filter_by(uuid=writer))
+    return position
+
+
+def take(connection: sa.Connection, attempt: "sa.Row[Any]", writer: str, stretch: Stretch) -> None:
+    """Apply the records that follow a writer's position, and move it past them."""
+    ingest.apply(connection, attempt, stretch.records)
+    moved = t.writers.update().filter_by(uuid=writer).values(position=stretch.end)
+    if not connection.execute(moved).rowcount:
+        row = {"uuid": writer, "attempt_id": attempt.id, "position": stretch.end}
+        connection.execute(t.writers.insert(), row)
 
 
 def _ingest_file(connection: sa.Connection, file: JournalFile) -> bool:
@@ -68,30 +76,20 @@ def _ingest_file(connection: sa.Connection, file: JournalFile) -> bool:
     attempt = ingest.find_attempt(connection, file.attempt)
     if attempt is None:
         return True  # Its experiment was deleted.
-    writer = t.writers.c.uuid == file.writer
-    position = connection.scalar(sa.select(t.writers.c.position).where(writer))
+    position = position_of(connection, file.writer) or 0
     try:
         # Asked before reading: a writer that dies in between may have appended more.
-        gone = _writer_has_gone(file)
-        if (position or 0) < file.start and _has_predecessor(file):
+        gone = file.writer_has_gone()
+        if position < file.start and _has_predecessor(file):
             return False
-        stretch = file.read(position or 0)
+        stretch = file.read(position)
     except FileNotFoundError:
         return False  # Another process got there first.
 
     if stretch.records:
-        ingest.apply(connection, attempt, stretch.records)
-        if position is None:
-            connection.execute(
-                t.writers.insert(),
-                {"uuid": file.writer, "attempt_id": attempt.id, "position": stretch.end},
-            )
-        else:
-            connection.execute(t.writers.update().where(writer).values(position=stretch.end))
+        take(connection, attempt, file.writer, stretch)
     if stretch.damaged and gone:
-        kept = file.path.with_suffix(".damaged")
-        logger.warning("A journal is damaged, and its later records were not read: %s", kept)
-        kept.hardlink_to(file.path)
+        file.keep_as_damaged()
     return gone or (bool(stretch.records) and isinstance(stretch.records[-1], Closed))
 
 

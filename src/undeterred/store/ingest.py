@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from undeterred.store import artifacts, hparam_index, media, records, rollback
+from undeterred.store import artifacts, hparam_index, leases, media, records, rollback
 from undeterred.store import schema as t
 from undeterred.store.points import PointBuffer, SeriesKey
 from undeterred.store.rows import CheckpointState
@@ -264,7 +264,8 @@ class _Ingestion:
         replaces: sa.ColumnElement[bool] = c.outcome.is_(None)
         if record.error is not None:
             replaces = c.error.is_(None) | (c.outcome_time > record.time)
-        attempt = t.attempts.update().where(c.id == self._attempt.id, c.ended.is_(None), replaces)
+        is_open = c.ended.is_(None) | leases.IS_UNSETTLED
+        attempt = t.attempts.update().where(c.id == self._attempt.id, is_open, replaces)
         self._db.execute(
             attempt.values(outcome=record.outcome, outcome_time=record.time, error=record.error)
         )

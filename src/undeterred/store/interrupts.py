@@ -15,18 +15,34 @@ def deferred() -> Iterator[None]:
         yield
         return
 
-    was_interrupted = False
-
-    def note(_number: int, _frame: FrameType | None) -> None:
-        nonlocal was_interrupted
-        was_interrupted = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
+    note = _Note()
     signal.signal(signal.SIGINT, note)
     try:
         yield
     finally:
         if signal.getsignal(signal.SIGINT) is note:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        if was_interrupted:
+        if note.was_interrupted:
             raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def allowed() -> Iterator[None]:
+    """Within `deferred`, a wait that the first Ctrl-C must end."""
+    note = signal.getsignal(signal.SIGINT)
+    if not isinstance(note, _Note) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, note)
+
+
+class _Note:
+    was_interrupted = False
+
+    def __call__(self, _number: int, _frame: FrameType | None) -> None:
+        self.was_interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)

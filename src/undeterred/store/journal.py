@@ -5,6 +5,8 @@ A record is numbered by its byte position in that stream, and framed as a little
 length, a uint32 CRC-32 seeded with the position, and a MessagePack payload.
 """
 
+import contextlib
+import logging
 import os
 import struct
 import threading
@@ -20,6 +22,8 @@ from undeterred.store import liveness
 from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.liveness import Process
 from undeterred.store.records import Closed, Opened, Record
+
+logger = logging.getLogger(__name__)
 
 # A file is deleted once it is closed and ingested, so this bounds the disk that a long run's
 # journal takes, and the memory that ingesting one file does.
@@ -42,11 +46,16 @@ class Journal:
     _aside: "Journal | None"
 
     def __init__(
-        self, folder: Path, attempt: str, on_full_file: Callable[[], None] | None = None
+        self,
+        folder: Path,
+        attempt: str,
+        on_full_file: Callable[[], None] | None = None,
+        on_new_file: Callable[[], None] | None = None,
     ) -> None:
         self._folder = folder
         self._attempt = attempt
         self._on_full_file = on_full_file
+        self._on_new_file = on_new_file
         self._start_stream()
 
     def append(self, record: Record) -> None:
@@ -67,6 +76,8 @@ class Journal:
                         self._on_full_file()
                 if self._fd is None:
                     self._open_file()
+                    if self._on_new_file:
+                        self._on_new_file()
                 self._write(payload)
             finally:
                 self._is_mid_write = False
@@ -166,14 +177,29 @@ class JournalFile:
             records, _ = _sound_records(file.read(1024), self.start)
         return records[0].process if records and isinstance(records[0], Opened) else None
 
+    def writer_has_gone(self) -> bool:
+        process = self.writer_process()
+        return process is not None and not process.may_be_alive()
+
+    def is_closed(self) -> bool:
+        last = self.start + self.path.stat().st_size - _FRAME.size - len(_encode(Closed()))
+        return last >= self.start and self.read(last).records[:1] == [Closed()]
+
     def read(self, position: int) -> "Stretch":
         """Read the sound records from a position of the writer's stream to this file's end."""
         position = max(position, self.start)
+        return Stretch.of(self.bytes_from(position), position)
+
+    def bytes_from(self, position: int) -> bytes:
         with self.path.open("rb") as file:
             file.seek(position - self.start)
-            data = file.read()
-        records, length = _sound_records(data, position)
-        return Stretch(records, position + length, damaged=_holds_a_whole_frame(data[length:]))
+            return file.read()
+
+    def keep_as_damaged(self) -> None:
+        kept = self.path.with_suffix(".damaged")
+        logger.warning("A journal is damaged, and its later records were not read: %s", kept)
+        with contextlib.suppress(FileExistsError):
+            kept.hardlink_to(self.path)
 
 
 @dataclass(frozen=True)
@@ -182,6 +208,12 @@ class Stretch:
     end: int
     # A record that is all there but fails its checksum, as opposed to a torn tail.
     damaged: bool
+
+    @classmethod
+    def of(cls, data: bytes, position: int) -> "Stretch":
+        """The sound records in bytes that begin at a position of their writer's stream."""
+        records, length = _sound_records(data, position)
+        return cls(records, position + length, damaged=_holds_a_whole_frame(data[length:]))
 
 
 def _sound_records(data: bytes, position: int) -> tuple[list[Record], int]:

@@ -21,7 +21,7 @@ from undeterred.store.home import Home
 from undeterred.store.journal import Journal
 
 if TYPE_CHECKING:
-    from undeterred.store.rows import CheckpointRow
+    from undeterred.store.rows import CheckpointRow, TrialRow
     from undeterred.store.store import Store
 
 SPEC_VARIABLE = "UNDETERRED_ATTEMPT"
@@ -60,10 +60,16 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     test_mode: bool = False
     # A folder for new artifacts, in place of the trial's own.
     artifact_storage: str | None = None
+    # The URL of the server that holds the store. `home` is then the spool for that server, and
+    # the ids are 0 if it had not answered when the attempt began.
+    server: str | None = None
 
     @property
     def folder(self) -> Path:
-        return Home(Path(self.home)).attempt(self.trial_id, self.number)
+        home = Home(Path(self.home))
+        if self.server:
+            return home.outbox(self.uuid) / "attempt"
+        return home.attempt(self.trial_id, self.number)
 
     @property
     def preemption_flag(self) -> Path:
@@ -107,6 +113,26 @@ def briefly_open(home: Home) -> Iterator["Store"]:
             yield store
 
 
+def open_link(spec: AttemptSpec) -> "Link":
+    if spec.server is None:
+        return Link(spec)
+    from undeterred.store.remote.link import RemoteLink
+
+    return RemoteLink(spec)
+
+
+def end_script(
+    home: Home, attempt_uuid: str, outcome: records.Outcome, error: str | None = None
+) -> None:
+    if home.url:
+        from undeterred.store.remote import scripts
+
+        scripts.end(home, attempt_uuid, outcome, error)
+    else:
+        with briefly_open(home) as store:
+            store.attempts.end_script(attempt_uuid, outcome, error)
+
+
 def _overlaid(resolved: Any, written: Any) -> Any:
     if not (isinstance(resolved, dict) and isinstance(written, dict)):
         return resolved if written is None else written
@@ -119,14 +145,20 @@ class Link:
     def __init__(self, spec: AttemptSpec) -> None:
         self.spec = spec
         self._home = Home(Path(spec.home))
-        # A supervisor ingests for its trials. A script may have nobody else to do it.
-        on_full_file = None if spec.managed else self._ingest_in_background
-        self._journal = Journal(self._home.journals, spec.uuid, on_full_file)
+        self._journal = self._new_journal()
         self._preemption_flag = spec.preemption_flag
         self._uncommitted: set[Path] = set()
         self._artifact_names: set[str] = set()
         self.awaits_verdict = False
         self.append = self._journal.append
+
+    @property
+    def trial_id(self) -> int:
+        return self.spec.trial_id
+
+    def report(self, report: records.Report) -> None:
+        self.append(report)
+        self.awaits_verdict |= report.group == records.VALIDATION
 
     def close(self) -> None:
         self._journal.close()
@@ -184,8 +216,7 @@ class Link:
             store.delete.checkpoint(storage_id, asking_trial=self.spec.trial_id)
 
     def checkpoint(self, storage_id: str) -> "CheckpointRow":
-        with self._catching_up() as store:
-            row = store.checkpoints.get(storage_id)
+        row = self._checkpoint_row(storage_id)
         if row.state == "DELETED":
             raise CheckpointNotFound(f"Checkpoint {storage_id} has been deleted.")
         return row
@@ -207,14 +238,12 @@ class Link:
             if (foreign / files.METADATA_FILE).exists():
                 return foreign
             raise
-        folder = self._home.locate(row.location)
-        files.require_present(folder, row.files)
-        return folder
+        return self._folder_of(row)
 
     @contextlib.contextmanager
     def saving_artifact(self, name: str, kind: str, metadata: Mapping[str, Any]) -> Iterator[Path]:
         """Fill the folder that this gives. It is stored, durably, unless the block raises."""
-        inside = self._home.trial(self.spec.trial_id).relative_to(self._home.root) / "artifacts"
+        inside = self.trial_folder().relative_to(self._home.root) / "artifacts"
         location = f"{self.spec.artifact_storage or inside}/{uuid.uuid4()}"
         folder = self._home.locate(location)
         try:
@@ -228,8 +257,7 @@ class Link:
         self.append(records.ArtifactSaved(name, kind, time.time(), location, sealed, {**metadata}))
         self._journal.sync()
         if name in self._artifact_names:  # So that a model saved every epoch does not pile up.
-            with briefly_open(self._home) as store:
-                store.refresh()
+            self._remove_replaced_artifacts()
         self._artifact_names.add(name)
 
     def experiment_best(self) -> float | None:
@@ -247,8 +275,29 @@ class Link:
             return store.attempts.last_steps(self.spec.trial_id)
 
     def metadata(self) -> dict[str, Any]:
+        return self.trial().metadata
+
+    def trial(self) -> "TrialRow":
         with self._catching_up() as store:
-            return store.catalog.trial(self.spec.trial_id).metadata
+            return store.catalog.trial(self.spec.trial_id)
+
+    def _new_journal(self) -> Journal:
+        # A supervisor ingests for its trials. A script may have nobody else to do it.
+        on_full_file = None if self.spec.managed else self._ingest_in_background
+        return Journal(self._home.journals, self.spec.uuid, on_full_file)
+
+    def _checkpoint_row(self, storage_id: str) -> "CheckpointRow":
+        with self._catching_up() as store:
+            return store.checkpoints.get(storage_id)
+
+    def _folder_of(self, row: "CheckpointRow") -> Path:
+        folder = self._home.locate(row.location)
+        files.require_present(folder, row.files)
+        return folder
+
+    def _remove_replaced_artifacts(self) -> None:
+        with briefly_open(self._home) as store:
+            store.refresh()
 
     def _wait_for_supervisor(self, judging: int = 0) -> bytes | None:
         """Return its answer, the experiment's best as JSON, or nothing if it is not there."""

@@ -244,6 +244,12 @@ class Labels(_Record, tag=20):
     labels: list[str]
 
 
+class CheckpointUnwanted(_Record, tag=21):
+    """Asks a server to delete a checkpoint, after everything that came before."""
+
+    uuid: str
+
+
 Record = (
     Opened
     | Closed
@@ -265,4 +271,5 @@ Record = (
     | Provenance
     | Hparams
     | Labels
+    | CheckpointUnwanted
 )

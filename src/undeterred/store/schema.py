@@ -417,7 +417,11 @@ leases = sa.Table(
     "leases",
     tables,
     _owner("attempt_id", "attempts.id", index=False),
-    _required("expires", sa.Double),
+    # Null once the attempt has ended for good.
+    sa.Column("expires", sa.Double),
+    # Of an attempt that was begun through a server: whose it is, and the process that listens.
+    sa.Column("username", sa.Text),
+    sa.Column("server", Json),
     sa.PrimaryKeyConstraint("attempt_id"),
 )
 

@@ -1,19 +1,31 @@
 """Attempts of plain scripts, which have no supervisor to open and close them."""
 
 import secrets
+import time
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.store import catalog, workspaces
+from undeterred.store import catalog, leases, workspaces
 from undeterred.store import schema as t
 from undeterred.store.link import AttemptSpec
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
 from undeterred.store.rows import AttemptRow, State, fetch, has_id
 from undeterred.store.store import Store
+
+
+class Script(msgspec.Struct, frozen=True):
+    """Who an attempt is for. Only one that comes through a server has a `remote_user`."""
+
+    attempt_uuid: str = msgspec.field(default_factory=lambda: str(uuid.uuid4()))
+    process: Process = msgspec.field(default_factory=Process.current)
+    started: float = msgspec.field(default_factory=time.time)
+    remote_user: str | None = None
 
 
 def begin(
@@ -26,29 +38,50 @@ def begin(
     external_experiment_id: str | None = None,
     external_trial_id: str | None = None,
     resume: int | str | bool = False,
+    script: Script | None = None,
 ) -> AttemptSpec:
-    """Open an attempt for this process.
+    """Open an attempt for this process, or for `script` unless that has been done already.
 
     An external id names what to join or continue, as does `resume`: see `undeterred.init`.
     """
+    script = script or Script()
     if resume is not False or external_trial_id is not None:
         store.refresh()
+
+    def new_trial(connection: sa.Connection) -> int:
+        experiment_id = _find(connection, t.experiments, external_experiment_id)
+        if experiment_id is None:
+            experiment_id = catalog.add_experiment(
+                connection,
+                config,
+                managed=False,
+                snapshot=snapshot,
+                external_id=external_experiment_id,
+                created=script.started,
+            )
+        return _trial_in(
+            connection, experiment_id, external_trial_id, hparams, seed, script.started
+        )
+
     with store.database.writing() as connection:
-        if (trial_id := _to_continue(connection, config, resume)) is None:
-            experiment_id = _find(connection, t.experiments, external_experiment_id)
-            if experiment_id is None:
-                experiment_id = catalog.add_experiment(
-                    connection,
-                    config,
-                    managed=False,
-                    snapshot=snapshot,
-                    external_id=external_experiment_id,
-                )
-            trial_id = _trial_in(connection, experiment_id, external_trial_id, hparams, seed)
+        known = fetch(
+            connection, t.attempts.select().filter_by(uuid=script.attempt_uuid), AttemptRow
+        )
+        if known:
+            attempt = known[0]
+        else:
+            attempt = store.attempts.start_in(
+                connection,
+                _to_continue(connection, config, resume) or new_trial(connection),
+                script=script.process,
+                uuid=script.attempt_uuid,
+                started=script.started,
+            )
+            leases.grant(connection, attempt.id, script.remote_user)
+        trial_id = attempt.trial_id
         found = sa.select(t.trials.c.seed, t.experiments.c.id, t.experiments.c.config)
         found = found.join_from(t.trials, t.experiments).where(t.trials.c.id == trial_id)
         trial_seed, experiment_id, stored_config = connection.execute(found).one()
-    attempt = store.attempts.start(trial_id, script=Process.current())
     return AttemptSpec(
         home=str(store.home.root),
         experiment_id=experiment_id,
@@ -126,6 +159,7 @@ def _trial_in(
     external_id: str | None,
     hparams: Mapping[str, Any],
     seed: int | None,
+    created: float,
 ) -> int:
     siblings = t.trials.c.experiment_id == experiment_id
     if (trial_id := _find(connection, t.trials, external_id, siblings)) is not None:
@@ -133,7 +167,7 @@ def _trial_in(
     number = connection.execute(sa.select(sa.func.count()).where(siblings)).scalar_one()
     seed = secrets.randbits(31) if seed is None else seed
     return catalog.add_trial(
-        connection, experiment_id, number, hparams, seed, external_id=external_id
+        connection, experiment_id, number, hparams, seed, external_id=external_id, created=created
     )
 
 

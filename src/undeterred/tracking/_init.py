@@ -5,10 +5,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import msgspec
-
 from undeterred.store import interrupts, locations, records
-from undeterred.store.link import AttemptSpec, Link, managed_spec
+from undeterred.store.link import AttemptSpec, managed_spec, open_link
 from undeterred.tracking import _hparams, _ranks, exiting, scripts
 from undeterred.tracking import capture as capturing
 from undeterred.tracking._run import Run, logger
@@ -65,7 +63,7 @@ def init(
                     spec = scripts.begin(config, values, resume=resume)
             if spec is None:
                 return run
-            spec = msgspec.structs.replace(spec, artifact_storage=artifacts)
+            spec = scripts.with_storage(spec, "output_uri", artifact_storage=artifacts)
             run = if_interrupted.enter_context(_open(spec, switches))
         if_interrupted.pop_all()
 
@@ -88,7 +86,7 @@ def _ignored(given: Mapping[str, str], resume: object, spec: AttemptSpec) -> lis
 
 
 def _open(spec: AttemptSpec, switches: capturing.Switches) -> Run:
-    link = Link(spec)
+    link = open_link(spec)
     run = Run(spec.trial_id, link)
     run._outlives_failures = True
     if spec.number > 1:

@@ -5,17 +5,18 @@ from pathlib import Path
 
 from undeterred.errors import StorageError
 from undeterred.store.home import Home
-from undeterred.store.link import briefly_open
+from undeterred.store.link import end_script
 from undeterred.store.records import Outcome
 
 
-def main(home: str, attempt_uuid: str) -> None:
+def main(home: str, attempt_uuid: str, server: str = "") -> None:
     # Without a status the script was killed, and whoever opens the store next will see that.
     if status := sys.stdin.buffer.read(1):
         outcome = Outcome.FAILED if status[0] else Outcome.COMPLETED
         error = f"SystemExit: {status[0]}" if status[0] else None
         try:
-            with briefly_open(Home(Path(home))) as store:
-                store.attempts.end_script(attempt_uuid, outcome, error)
+            end_script(Home(Path(home), server or None), attempt_uuid, outcome, error)
+        except KeyboardInterrupt:
+            return  # It ended the wait for a server.
         except StorageError as failure:
             sys.exit(f"The end of the run was not recorded. {failure}")

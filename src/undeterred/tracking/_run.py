@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from undeterred._masking import Masker
-from undeterred.errors import StorageError
+from undeterred.errors import ServerUnreachable, StorageError
 from undeterred.store import interrupts, liveness, records
-from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.link import AttemptSpec, Link, open_link
 from undeterred.tracking import _hparams, _ranks
 from undeterred.tracking._device_queue import DeviceQueue, is_on_a_device
 from undeterred.tracking.values import checked_group, checked_step, one_number, plain, texts
@@ -33,7 +33,7 @@ class Run:
     """
 
     def __init__(self, trial_id: int, link: Link | None) -> None:
-        self.id = trial_id
+        self._id = trial_id
         self.name: str | None = link.spec.config.get("name") if link else None
         self.project: str | None = link.spec.config.get("project") if link else None
         self.closed = False
@@ -50,6 +50,15 @@ class Run:
         self._outlives_failures = False
         self._has_warned = False
         self._end: Callable[[BaseException | None], None] | None = None
+
+    @property
+    def id(self) -> int:
+        """0 while a run that began without its server has yet to reach it."""
+        return self._id or (self._own_link.trial_id if self._own_link else 0)
+
+    @id.setter
+    def id(self, trial_id: int) -> None:
+        self._id = trial_id
 
     def __repr__(self) -> str:
         return f"Run(id={self.id}, name={self.name!r})"
@@ -179,7 +188,7 @@ class Run:
         """The highest step of any series, from this process or another. It asks the store."""
         self.flush()
         if self._own_link:
-            with self._guarding():
+            with self._guarding(), contextlib.suppress(ServerUnreachable):
                 return max(_of_results(self._own_link.last_steps()), default=None)
         return self._latest_step if self._steps else None
 
@@ -283,7 +292,7 @@ def _media() -> Any:
 
 
 def _copy(trial_id: int, spec: AttemptSpec | None, next_steps: Mapping[str, int]) -> Run:
-    run = Run(trial_id, Link(spec) if spec else None)
+    run = Run(trial_id, open_link(spec) if spec else None)
     run._home_pid = None
     run._carry_on_from(next_steps)
     return run

@@ -17,10 +17,13 @@ from types import FrameType
 from typing import NoReturn
 
 from undeterred.errors import StorageError
-from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.home import Home
+from undeterred.store.link import AttemptSpec, open_link
 from undeterred.store.records import Ended, Outcome
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+# For delivering a stopped run: whoever sent the signal will soon send a harsher one.
+_LAST_DELIVERY_SECONDS = 5
 _libc = ctypes.CDLL(None)
 # Python tells exit handlers nothing of a `SystemExit`. glibc tells its own the exit status;
 # elsewhere the exception has to be seen being made.
@@ -46,7 +49,8 @@ def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object])
 
     def at_exit() -> None:
         cause = _worker_cause(worker) if worker else _cause(outermost)
-        close(cause)
+        with contextlib.suppress(KeyboardInterrupt):  # It only ends the wait for a server.
+            close(cause)
         if isinstance(cause, KeyboardInterrupt):
             # Python dies of SIGINT, which stops a shell's loop, only if the last text that it
             # evaluated ended in this error. Libraries evaluate text as they are used.
@@ -82,7 +86,11 @@ def finish_by_exit_status(spec: AttemptSpec) -> None:
     package_parent = str(Path(__file__).parents[2])
     program = f"import sys; sys.path[0] = {package_parent!r}; "
     program += "from undeterred.tracking._last_word import main; main(*sys.argv[1:])"
-    command = [sys.executable, "-c", program, spec.home, spec.uuid]
+    command = [sys.executable, "-c", program, spec.home, spec.uuid, spec.server or ""]
+    if spec.server:
+        from undeterred.store.remote import scripts
+
+        scripts.hand_over(Home(Path(spec.home), spec.server), spec.uuid)
     _libc.popen.restype = ctypes.c_void_p
     pipe = ctypes.c_void_p(_libc.popen(os.fsencode(shlex.join(command)), b"we"))
     if pipe:
@@ -146,12 +154,24 @@ def _swap_handlers(old: object, new: "signal._HANDLER") -> None:
 def _on_signal(number: int, _: FrameType | None) -> None:
     stopped = Ended(time.time(), Outcome.KILLED, f"Stopped by {signal.Signals(number).name}.")
     for spec in list(_open_scripts.values()):
-        with contextlib.suppress(StorageError):
-            Link(spec).append(stopped)
+        with contextlib.suppress(StorageError), contextlib.closing(open_link(spec)) as link:
+            link.append(stopped)
     # A later handler that calls this one, as Lightning's does, decides what happens next.
     if signal.getsignal(number) is _on_signal:
         signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
+        try:
+            for spec in list(_open_scripts.values()):
+                _deliver_if_remote(spec)
+        finally:
+            signal.raise_signal(number)
+
+
+def _deliver_if_remote(spec: AttemptSpec) -> None:
+    if spec.server:
+        from undeterred.store.remote import scripts
+
+        spool = Home(Path(spec.home), spec.server)
+        scripts.end(spool, spec.uuid, Outcome.KILLED, None, _LAST_DELIVERY_SECONDS)
 
 
 def _noting_exit(status: str | int | None = None, /) -> NoReturn:

@@ -1,7 +1,9 @@
 """Send requests to a server, and raise its refusals as the errors that they were there."""
 
 import contextlib
+import logging
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,17 @@ _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 300
 # From a reverse proxy whose server is down.
 _GATEWAY_FAILURES = (502, 503, 504)
+
+_this_thread = threading.local()
+
+
+def _is_not_about_ours(_: logging.LogRecord) -> bool:
+    return not getattr(_this_thread, "is_sending", False)
+
+
+# A script that logs at INFO would get a line for every request, and deliver that line too.
+for _name in ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy"):
+    logging.getLogger(_name).addFilter(_is_not_about_ours)
 
 
 class Connection:
@@ -32,6 +45,7 @@ class Connection:
 
     @contextlib.contextmanager
     def streaming(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        _this_thread.is_sending = True
         try:
             with self._client().stream(method, path, **options) as response:
                 if not response.is_success:
@@ -40,6 +54,8 @@ class Connection:
         except httpx.TransportError as error:
             reason = str(error) or type(error).__name__
             raise errors.ServerUnreachable(f"Cannot reach {self.url}: {reason}.") from error
+        finally:
+            _this_thread.is_sending = False
 
     def _client(self) -> httpx.Client:
         if liveness.own_pid not in self._clients:

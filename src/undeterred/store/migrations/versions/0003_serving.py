@@ -31,7 +31,9 @@ def upgrade() -> None:
     op.create_table(
         "leases",
         sa.Column("attempt_id", sa.Integer(), _owned_by("attempts.id"), primary_key=True),
-        sa.Column("expires", sa.Double(), nullable=False),
+        sa.Column("expires", sa.Double()),
+        sa.Column("username", sa.Text()),
+        sa.Column("server", sa.Text()),
     )
     op.create_table(
         "served_experiments",

@@ -1,0 +1,146 @@
+"""Files that a server has been sent for a trial, which wait by their hashes to be put in place.
+
+No sender names a path while it uploads. Folders are made of hard links afterwards, in a moment.
+"""
+
+import contextlib
+import gzip
+import hashlib
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from undeterred.store import snapshot
+from undeterred.store.disk import DiskFull, sync_path, writing_to
+from undeterred.store.home import Home
+from undeterred.store.records import FileDigest
+from undeterred.store.remote import messages
+from undeterred.store.remote.messages import BadDelivery, FolderChanges
+
+_MAX_SNAPSHOT_BYTES = 2 * snapshot.MAX_BYTES  # With the headers of its files.
+
+
+class Incoming:
+    def __init__(self, home: Home, trial_id: int) -> None:
+        self._home = home
+        self._trial = home.trial(trial_id)
+        self._folder = self._trial / "incoming"
+
+    @contextlib.contextmanager
+    def receiving(
+        self, expected: FileDigest, executable: bool
+    ) -> Iterator[Callable[[bytes], None]]:
+        """Call what this gives with each block. The file is kept only if they all add up."""
+        messages.require_form(expected.sha256, messages.SHA256, "a SHA-256 hash")
+        sha256 = hashlib.sha256()
+        with self._scratch() as partial:
+            if expected.size > shutil.disk_usage(self._folder).free:
+                raise DiskFull(self._home.root)
+            partial.touch(0o777 if executable else 0o666)
+            with partial.open("wb") as file:
+
+                def write(block: bytes) -> None:
+                    if file.tell() + len(block) > expected.size:
+                        raise BadDelivery(f"A file is longer than its {expected.size:,} bytes.")
+                    sha256.update(block)
+                    file.write(block)
+
+                yield write
+            if FileDigest(partial.stat().st_size, sha256.hexdigest()) != expected:
+                raise BadDelivery("A file does not match its hash.")
+            sync_path(partial)
+            partial.replace(self._folder / expected.sha256)
+
+    def missing(self, digests: Iterable[FileDigest]) -> list[str]:
+        return sorted({digest.sha256 for digest in digests if not self._holds(digest)})
+
+    def build(self, target: Path, files: Mapping[str, FileDigest]) -> None:
+        """Make a checkpoint's or an artifact's folder, durably, and whole or not at all."""
+        with self._scratch() as staged:
+            staged.mkdir()
+            for name, digest in files.items():
+                if name.endswith("/"):
+                    (staged / name).mkdir(parents=True, exist_ok=True)
+                else:
+                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                    (staged / name).hardlink_to(self._folder / digest.sha256)
+            for folder, _, _ in os.walk(staged):
+                sync_path(Path(folder))
+            target.parent.mkdir(exist_ok=True)
+            shutil.rmtree(target, ignore_errors=True)  # Built before a crash, and never listed.
+            staged.replace(target)
+            sync_path(target.parent)
+
+    def change_trial_folder(self, changes: FolderChanges) -> None:
+        with writing_to(self._trial):
+            for name in changes.removed:
+                path = self._in_trial_folder(name)
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    if path.is_symlink() or not path.is_dir():
+                        path.unlink()
+            for name, digest in changes.files.items():
+                with self._replacing(name) as new:
+                    new.hardlink_to(self._folder / digest.sha256)
+            for name, target in changes.links.items():
+                messages.require_inside(target)
+                messages.require_form(target, r"[^/]+", "a name beside the link")
+                with self._replacing(name) as new:
+                    new.symlink_to(target)
+
+    def keep_as_snapshot(self, archive: FileDigest, name: str) -> None:
+        """Later experiments with the same code would run whatever is stored under its name."""
+        path, sha256 = self._folder / archive.sha256, hashlib.sha256()
+        with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error), gzip.open(path) as tar:
+            while tar.tell() <= _MAX_SNAPSHOT_BYTES and (block := tar.read(2**20)):
+                sha256.update(block)
+        if sha256.hexdigest() != name:
+            raise BadDelivery(f"The code snapshot {name} does not match its hash.")
+        with writing_to(self._home.snapshots):
+            self._home.snapshots.mkdir(exist_ok=True)
+            path.replace(snapshot.archive(self._home, name))
+            sync_path(self._home.snapshots)
+
+    def discard(self, digests: Iterable[FileDigest]) -> None:
+        for digest in digests:
+            (self._folder / digest.sha256).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _holds(self, digest: FileDigest) -> bool:
+        try:
+            return (self._folder / digest.sha256).stat().st_size == digest.size
+        except FileNotFoundError:
+            return False
+
+    def _in_trial_folder(self, name: str) -> Path:
+        messages.require_inside(name)
+        top, _, rest = name.partition("/")
+        path = self._trial.resolve() / name
+        if top not in messages.TRIAL_FOLDERS or not rest:
+            raise BadDelivery(f"{name!r} is not in a folder that a trial may fill.")
+        if Path(os.path.realpath(path.parent)) != path.parent:
+            raise BadDelivery(f"{name!r} lies beyond a link.")
+        return path
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        path = self._in_trial_folder(name)
+        with self._scratch() as new:
+            yield new
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            new.replace(path)
+            sync_path(path.parent)
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """A free path, at which nothing is left afterwards."""
+        with writing_to(self._trial):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+                yield Path(folder, "new")

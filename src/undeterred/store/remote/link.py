@@ -1,0 +1,178 @@
+"""The link of an attempt whose store a server holds. It writes to a spool, and never waits."""
+
+import contextlib
+import math
+import os
+import shutil
+import tempfile
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredError
+from undeterred.store import files, forks, records, snapshot
+from undeterred.store.disk import writing_to
+from undeterred.store.home import Home
+from undeterred.store.journal import Journal
+from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.remote import courier, messages
+from undeterred.store.remote.courier import Courier
+from undeterred.store.remote.outbox import Outbox
+
+if TYPE_CHECKING:
+    from undeterred.store.rows import CheckpointRow, TrialRow
+
+# For a question in the training loop, which has an answer without the server too.
+_GLANCE_SECONDS = 1.0
+
+
+def outbox_of(spec: AttemptSpec) -> Outbox:
+    assert spec.server is not None
+    is_here = Path(spec.home).is_dir()  # A spec may have come from another host.
+    spool = Home(Path(spec.home), spec.server) if is_here else Home.for_server(spec.server)
+    return Outbox(spool, spec.uuid)
+
+
+class RemoteLink(Link):
+    def __init__(self, spec: AttemptSpec) -> None:
+        self._outbox = outbox_of(spec)
+        spool = self._outbox.spool
+        with writing_to(spool.root):
+            spool.journals.mkdir(parents=True, exist_ok=True)
+        super().__init__(msgspec.structs.replace(spec, home=str(spool.root)))
+        self._trial_id = spec.trial_id
+        self._best: float | None = None
+        self._unwanted: set[str] = set()
+
+    @property
+    def trial_id(self) -> int:
+        """0 until the server has answered."""
+        if not self._trial_id and (begun := self._outbox.begun):
+            self._trial_id = begun.trial_id
+        return self._trial_id or self._courier.dispatch.trial_id
+
+    def report(self, report: records.Report) -> None:
+        super().report(report)
+        if report.group == records.VALIDATION:
+            self._note_validation(report.metrics.get(self._searcher.get("metric", "")))
+
+    def experiment_best(self) -> float | None:
+        """Of this process's validations, and of the others as far as the server tells at once."""
+        beginning = self._outbox.beginning
+        is_alone = beginning and self.spec.number == 1 and not beginning.external_experiment_id
+        if not is_alone and self._courier.trouble is None:
+            with contextlib.suppress(UndeterredError):
+                sender = self._courier.dispatch.sender
+                self._note_validation(sender.call("GET", "/best", Any, timeout=_GLANCE_SECONDS))
+        return self._best
+
+    def trial_folder(self) -> Path:
+        return self._outbox.trial_folder
+
+    def extract_code(self, target: Path) -> None:
+        if self.spec.snapshot:
+            snapshot.extract(self._outbox.code, self.spec.snapshot, target)
+
+    def delete_checkpoint(self, storage_id: str) -> None:
+        self._unwanted.add(storage_id)
+        self.append(records.CheckpointUnwanted(storage_id))
+
+    def checkpoint_folder(self, storage_id: str) -> Path:
+        """A run can read its latest checkpoint from the spool, while the server is down."""
+        if storage_id in self._unwanted:
+            raise CheckpointNotFound(f"Checkpoint {storage_id} has been deleted.")
+        own, restored = self._outbox.checkpoints / storage_id, self._outbox.restored / storage_id
+        is_committed = (own / files.METADATA_FILE).exists() and own not in self._uncommitted
+        if "/" not in storage_id and is_committed:
+            # The courier may delete it at any moment, but only once the server has it.
+            with contextlib.suppress(UndeterredError), self._restoring(restored) as staged:
+                shutil.copytree(own, staged, copy_function=os.link)
+                if not own.exists():
+                    raise CheckpointNotFound(storage_id)
+            if restored.exists():
+                return restored
+        return super().checkpoint_folder(storage_id)
+
+    def automatic_splits(self, trial_id: int) -> dict[str, records.Split]:
+        return dict(self._ask(f"/splits/{trial_id}", dict[str, records.Split]))
+
+    def last_steps(self) -> dict[str, int]:
+        return dict(self._ask("/last-steps", dict[str, int]))
+
+    def trial(self) -> "TrialRow":
+        row: TrialRow = self._ask("/trial", _rows().TrialRow)
+        return row
+
+    @property
+    def _courier(self) -> Courier:
+        """Looked up each time, since a forked child has its own."""
+        return Courier.of(self._outbox)
+
+    @property
+    def _searcher(self) -> Mapping[str, Any]:
+        return self.spec.config.get("searcher") or {}
+
+    def _new_journal(self) -> Journal:
+        return Journal(self._home.journals, self.spec.uuid, on_new_file=self._wake_courier)
+
+    def _wake_courier(self) -> None:
+        self._courier.wake()
+
+    def _remove_replaced_artifacts(self) -> None:
+        """The server does."""
+
+    def _note_validation(self, value: Any) -> None:
+        if isinstance(value, int | float) and math.isfinite(value):
+            better = min if self._searcher.get("smaller_is_better", True) else max
+            self._best = float(value if self._best is None else better(value, self._best))
+
+    def _checkpoint_row(self, storage_id: str) -> "CheckpointRow":
+        path = f"/checkpoints/{urllib.parse.quote(storage_id, safe='')}"
+        row: CheckpointRow = self._ask(path, _rows().CheckpointRow)
+        return row
+
+    def _folder_of(self, row: "CheckpointRow") -> Path:
+        messages.require_inside(row.uuid)
+        messages.require_sound(row.files)
+        folder = self._outbox.restored / row.uuid
+        if not folder.exists():
+            with self._restoring(folder) as staged:
+                staged.mkdir()
+                for name, digest in row.files.items():
+                    if name.endswith("/"):
+                        (staged / name).mkdir(parents=True, exist_ok=True)
+                    else:
+                        (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                        self._courier.dispatch.sender.download(
+                            row.uuid, name, digest, staged / name
+                        )
+        return folder
+
+    @contextlib.contextmanager
+    def _restoring(self, folder: Path) -> Iterator[Path]:
+        """What is made at the path that this gives becomes `folder`, unless another rank's has."""
+        with writing_to(folder.parent):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                yield Path(scratch, "new")
+                try:
+                    Path(scratch, "new").rename(folder)
+                except OSError:
+                    if not folder.exists():
+                        raise
+
+    def _ask(self, path: str, kind: Any) -> Any:
+        """The answer takes in everything that has been written here."""
+        if trouble := self._courier.catch_up(courier.PATIENCE_SECONDS):
+            raise ServerUnreachable(f"Only the server can answer this. {trouble}")
+        return self._courier.dispatch.sender.call("GET", path, kind)
+
+
+def _rows() -> Any:
+    with forks.held_off:
+        from undeterred.store import rows  # It brings SQLAlchemy.
+
+    return rows

@@ -1,0 +1,132 @@
+"""What a spool holds for one attempt, besides its journals.
+
+```text
+beginning, ending    what the server is to be told; the heartbeat touches the first
+begun, ended         the server has been told
+mirrored             what the server has of folder/
+folder/              the trial's folder, with artifacts/ until they are delivered
+checkpoints/         those not delivered yet, and the latest one
+restored/            checkpoints that the attempt has read
+snapshots/           its code
+```
+"""
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+from typing import Any, TypeVar
+
+import msgspec
+
+from undeterred.store.disk import sync_path, writing_to
+from undeterred.store.home import Home
+from undeterred.store.journal import JournalFile
+from undeterred.store.link import AttemptSpec
+from undeterred.store.records import Outcome
+from undeterred.store.remote.messages import Beginning, Ending
+
+# Another host's process cannot be checked, and a job may be suspended for a long while.
+_PRESUMED_DEAD_SECONDS = 24 * 3600
+
+_Note = TypeVar("_Note")
+
+
+class Outbox:
+    def __init__(self, spool: Home, attempt_uuid: str) -> None:
+        self.spool = spool
+        self.uuid = attempt_uuid
+        self.root = spool.outbox(attempt_uuid)
+        self.trial_folder = self.root / "folder"
+        self.artifacts = self.trial_folder / "artifacts"
+        self.checkpoints = self.root / "checkpoints"
+        self.restored = self.root / "restored"
+        self.code = Home(self.root)
+
+    @classmethod
+    def all_in(cls, spool: Home) -> list["Outbox"]:
+        """In the order that their runs began, which is the order in which they get their ids."""
+        names = {file.attempt for file in JournalFile.all_in(spool.journals)}
+        names |= {path.name for path in spool.outbox("*").parent.glob("*")}
+        outboxes = [cls(spool, name) for name in sorted(names)]
+        return sorted(outboxes, key=lambda box: wish.time if (wish := box.beginning) else 0)
+
+    @property
+    def beginning(self) -> Beginning | None:
+        """Only where the attempt was begun, and not where a copy of its run has travelled to."""
+        return self.read("beginning", Beginning)
+
+    @property
+    def begun(self) -> AttemptSpec | None:
+        return self.read("begun", AttemptSpec)
+
+    def has(self, note: str) -> bool:
+        return (self.root / note).exists()
+
+    def read(self, note: str, kind: type[_Note]) -> _Note | None:
+        try:
+            return msgspec.msgpack.decode((self.root / note).read_bytes(), type=kind)
+        except FileNotFoundError:
+            return None
+
+    def write(self, note: str, value: Any) -> None:
+        partial = self.root / f".{uuid.uuid4().hex}"
+        with writing_to(self.root):
+            self.root.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(msgspec.msgpack.encode(value))
+            sync_path(partial)
+            partial.replace(self.root / note)
+            sync_path(self.root)
+
+    def journals(self) -> list[JournalFile]:
+        return JournalFile.all_in(self.spool.journals, self.uuid)
+
+    def show_life(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self.root / "beginning")
+
+    def is_abandoned(self) -> bool:
+        """Whether the script that began the attempt has gone."""
+        beginning = self.beginning
+        if beginning and (beginning.process.runs_here() or not beginning.process.may_be_alive()):
+            return not beginning.process.runs_here()
+        return self._last_alive() < time.time() - _PRESUMED_DEAD_SECONDS
+
+    def ending(self) -> Ending | None:
+        """The script's own, or the one for a script that has gone without a word."""
+        is_abandoned = self.is_abandoned()  # Asked first: it may end and exit in between.
+        if ending := self.read("ending", Ending):
+            return ending
+        if is_abandoned and self.has("beginning"):
+            return Ending(Outcome.LOST, None, self._last_alive())
+        return None
+
+    def is_delivered(self) -> bool:
+        return not self.journals() and (self.has("ended") or not self.has("beginning"))
+
+    def let_go_of(self, folder_name: str) -> None:
+        """Delete a delivered folder. A callback may still be reading the latest checkpoint."""
+        if (self.checkpoints / folder_name).exists():
+            if (earlier := self.read("latest", str)) not in (None, folder_name):
+                # Renamed first, so that a reader can tell whether it has seen the whole.
+                going = self.root / f".{uuid.uuid4().hex}"
+                with contextlib.suppress(FileNotFoundError):
+                    (self.checkpoints / str(earlier)).rename(going)
+                shutil.rmtree(going, ignore_errors=True)
+            self.write("latest", folder_name)
+        else:
+            shutil.rmtree(self.artifacts / folder_name, ignore_errors=True)
+
+    def remove(self) -> None:
+        # First, so that what a crash leaves is never taken for a run that has yet to begin.
+        (self.root / "beginning").unlink(missing_ok=True)
+        for file in self.journals():
+            file.path.unlink(missing_ok=True)
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def _last_alive(self) -> float:
+        for path in (self.root / "beginning", self.root):
+            with contextlib.suppress(FileNotFoundError):
+                return path.stat().st_mtime
+        return time.time()

@@ -1,0 +1,231 @@
+"""A server's side of remote runs: it takes what they send into its own store."""
+
+import contextlib
+import shutil
+import time
+import uuid
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from undeterred.errors import ForbiddenException, UndeterredError
+from undeterred.store import inbox, ingest, leases, locations, records, scripts, snapshot
+from undeterred.store import schema as t
+from undeterred.store.journal import Stretch
+from undeterred.store.link import AttemptSpec
+from undeterred.store.records import FileDigest
+from undeterred.store.remote import admission, messages
+from undeterred.store.remote.incoming import Incoming
+from undeterred.store.remote.messages import AttemptUnknown, BadDelivery, Receipt
+from undeterred.store.store import Store
+from undeterred.store.users import Role, TokenRow
+
+_BAD_VALUE = (
+    *(msgspec.MsgspecError, sa.exc.StatementError),
+    *(ValueError, TypeError, OverflowError, RecursionError),
+)
+_SENDERS = sa.select(
+    t.attempts.c.trial_id, t.trials.c.experiment_id, t.experiments.c.snapshot, t.leases.c.username
+).select_from(t.attempts.join(t.trials).join(t.experiments).outerjoin(t.leases))
+
+
+class _Searcher(msgspec.Struct):
+    metric: str | None = None
+    smaller_is_better: bool = True
+
+
+class _Listed(msgspec.Struct):
+    """The keys of a config that go into columns, where a wrong type would break every listing."""
+
+    name: str
+    description: str | None = None
+    labels: list[str] | None = None
+    searcher: _Searcher | None = None
+
+
+def start_listening(store: Store) -> None:
+    with store.database.writing() as connection:
+        leases.adopt(connection)
+
+
+def begin(
+    store: Store, attempt_uuid: str, caller: TokenRow, wish: messages.Beginning
+) -> AttemptSpec:
+    """The answer is the same however often it is asked for."""
+    messages.require_form(attempt_uuid, messages.UUID, "an attempt's UUID")
+    if wish.snapshot is not None:
+        messages.require_form(wish.snapshot, messages.SHA256, "a snapshot's name")
+    script = scripts.Script(attempt_uuid, wish.process, min(wish.time, time.time()), caller.user)
+    try:
+        msgspec.convert(wish.config, _Listed)
+        spec = scripts.begin(
+            store,
+            wish.config,
+            wish.hparams,
+            snapshot=wish.snapshot,
+            seed=wish.seed,
+            external_experiment_id=wish.external_experiment_id,
+            external_trial_id=wish.external_trial_id,
+            resume=wish.resume,
+            script=script,
+        )
+    except _BAD_VALUE as error:
+        raise BadDelivery(f"The run's settings are malformed: {_reason(error)}.") from None
+    Reception(store, attempt_uuid, caller)  # It may have been begun before, by someone else.
+    return msgspec.structs.replace(spec, home="")
+
+
+class Reception:
+    """For one attempt. Making it is the one check of who may write to that attempt."""
+
+    def __init__(self, store: Store, attempt_uuid: str, caller: TokenRow) -> None:
+        with store.database.reading() as connection:
+            row = connection.execute(_SENDERS.where(t.attempts.c.uuid == attempt_uuid)).first()
+        if row is None:
+            raise _unknown(attempt_uuid)
+        if row.username is None or (row.username != caller.user and caller.role is not Role.ADMIN):
+            raise ForbiddenException(
+                f"Trial {row.trial_id} is not a script that {caller.user} began on this server."
+            )
+        self.store = store
+        self.trial_id: int = row.trial_id
+        self.experiment_id: int = row.experiment_id
+        self.incoming = Incoming(store.home, row.trial_id)
+        self._uuid = attempt_uuid
+        self._snapshot: str | None = row.snapshot
+
+    def renew_lease(self) -> None:
+        self.store.attempts.renew_lease(self._uuid)
+
+    def end(self, ending: messages.Ending) -> None:
+        at = min(ending.time, time.time())
+        self.store.attempts.end_script(self._uuid, ending.outcome, ending.error, at)
+        self.incoming.clear()
+
+    def take_journal(
+        self, writer: str, file_start: int, start: int, data: bytes, lost: Collection[str]
+    ) -> Receipt:
+        """Ingest what is new in bytes of a writer's stream, once their files are all here.
+
+        `file_start` is the earliest position that the sender still has. `lost` names the folders
+        that it cannot send, whose records are passed over.
+        """
+        with self.store.database.reading() as connection:
+            known = inbox.position_of(connection, writer) or 0
+        position = max(known, file_start)
+        if position < start:
+            return Receipt(position)
+        try:
+            stretch = Stretch.of(data[position - start :], position)
+            if not stretch.records:
+                return Receipt(position)
+            return self._take(
+                writer, known, list(admission.checked(stretch.records)), stretch.end, lost
+            )
+        except _BAD_VALUE as error:
+            raise BadDelivery(f"A record is malformed: {_reason(error)}.") from None
+
+    def take_folder(self, changes: messages.FolderChanges) -> list[str]:
+        """Return the hashes of the files that must be sent first, if any."""
+        for digest in changes.files.values():
+            messages.require_form(digest.sha256, messages.SHA256, "a SHA-256 hash")
+        if not (missing := self.incoming.missing(changes.files.values())):
+            self.incoming.change_trial_folder(changes)
+            self.incoming.discard(changes.files.values())
+        return missing
+
+    def take_code(self, archive: FileDigest, name: str) -> list[str]:
+        """As `take_folder`. An experiment keeps only the snapshot that it was created with."""
+        messages.require_form(archive.sha256, messages.SHA256, "a SHA-256 hash")
+        if name != self._snapshot or snapshot.archive(self.store.home, name).exists():
+            return []
+        if not (missing := self.incoming.missing([archive])):
+            self.incoming.keep_as_snapshot(archive, name)
+        return missing
+
+    def _take(
+        self, writer: str, known: int, batch: list[records.Record], end: int, lost: Collection[str]
+    ) -> Receipt:
+        commits = [record for record in batch if admission.is_commit(record)]
+        warnings = [_loss(commit) for commit in commits if admission.folder_name(commit) in lost]
+        kept = [commit for commit in commits if admission.folder_name(commit) not in lost]
+        # Undone before the lock is given up, or it could undo another delivery's folders.
+        with self.store.database.writing() as connection, contextlib.ExitStack() as undoing:
+            if (attempt := ingest.find_attempt(connection, self._uuid)) is None:
+                raise _unknown(self._uuid)
+            if (position := inbox.position_of(connection, writer) or 0) != known:
+                return Receipt(position)  # Another process has delivered them meanwhile.
+            if missing := self.incoming.missing(_digests(kept)):
+                return Receipt(position, missing)
+            admitted: list[records.Record] = []
+            for record in batch:
+                if not admission.is_commit(record):
+                    admitted.append(record)
+                elif admission.folder_name(record) not in lost:
+                    admitted += self._placed(connection, record, undoing)
+            if warnings:
+                admitted.append(records.LogLines(time.time(), None, "stderr", warnings))
+            inbox.take(connection, attempt, writer, Stretch(admitted, end, damaged=False))
+            undoing.pop_all()
+        self.incoming.discard(_digests(kept))
+        warnings += self._delete_unwanted(batch)
+        if attempt.revoked:
+            warnings.append(
+                f"Trial {self.trial_id} has been continued by another run, so what this one "
+                "delivers now is hidden."
+            )
+        if any(isinstance(commit, records.ArtifactSaved) for commit in kept):
+            self.store.refresh()  # So that a model saved every epoch does not pile up.
+        return Receipt(end, stored=list(map(admission.folder_name, kept)), warnings=warnings)
+
+    def _placed(
+        self, connection: sa.Connection, commit: admission.Commit, undoing: contextlib.ExitStack
+    ) -> list[records.Record]:
+        """Put a commit's files where this store chooses, and return the records that say so."""
+        home = self.store.home
+        placed: list[records.Record]
+        if isinstance(commit, records.CheckpointSaved):
+            if connection.scalar(sa.select(t.checkpoints.c.id).filter_by(uuid=commit.uuid)):
+                raise BadDelivery(f"There is a checkpoint {commit.uuid} already.")
+            location = f"{locations.IN_THE_STORE}/{commit.uuid}"
+            placed = [records.CheckpointBegun(commit.uuid, location), commit]
+        else:
+            location = (
+                f"{home.trial(self.trial_id).relative_to(home.root)}/artifacts/{uuid.uuid4()}"
+            )
+            placed = [msgspec.structs.replace(commit, location=location, automatic=False)]
+        self.incoming.build(home.locate(location), commit.files)
+        undoing.callback(shutil.rmtree, home.locate(location), ignore_errors=True)
+        return placed
+
+    def _delete_unwanted(self, batch: Sequence[records.Record]) -> list[str]:
+        refusals = []
+        for record in batch:
+            if type(record) is records.CheckpointUnwanted:
+                try:
+                    self.store.delete.checkpoint(record.uuid, asking_trial=self.trial_id)
+                except UndeterredError as error:
+                    refusals.append(f"A checkpoint was not deleted. {error}")
+        return refusals
+
+
+def _digests(commits: Iterable[admission.Commit]) -> list[FileDigest]:
+    return [d for commit in commits for name, d in commit.files.items() if not name.endswith("/")]
+
+
+def _loss(commit: admission.Commit) -> str:
+    if isinstance(commit, records.CheckpointSaved):
+        what = f"Checkpoint {commit.uuid}"
+    else:
+        what = f"Artifact {commit.name!r}"
+    return f"{what} was not stored: its files were changed or removed before they were delivered."
+
+
+def _unknown(attempt_uuid: str) -> AttemptUnknown:
+    return AttemptUnknown(f"The server has no run {attempt_uuid}. It may have been deleted.")
+
+
+def _reason(error: Exception) -> Any:
+    return getattr(error, "orig", error)

@@ -1,0 +1,109 @@
+"""Deliver what earlier runs have left in a spool."""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+
+import msgspec
+
+from undeterred.errors import ServerUnreachable, UndeterredError
+from undeterred.store.disk import writing_to
+from undeterred.store.home import Home
+from undeterred.store.remote.dispatch import Dispatch
+from undeterred.store.remote.messages import AttemptUnknown
+from undeterred.store.remote.outbox import Outbox
+
+
+class Delivery(msgspec.Struct, frozen=True):
+    """What became of one run. With no `error`, the server has all that it has written so far."""
+
+    attempt: str
+    name: str | None
+    trial_id: int | None
+    bytes: int
+    running: bool
+    error: str | None
+    discarded: bool
+
+
+def waiting(spool: Home) -> list[Outbox]:
+    """The runs that the server does not have the whole of, and that have ended or gone."""
+    undelivered = (outbox for outbox in Outbox.all_in(spool) if not outbox.is_delivered())
+    return [outbox for outbox in undelivered if not _is_running(outbox)]
+
+
+def sync(spool: Home, *, discard_unknown: bool = False) -> list[Delivery]:
+    """Those that are running too: they may lack a good token."""
+    deliveries: list[Delivery] = []
+    unreachable = None
+    with _turn(spool, wait=True):
+        for outbox in Outbox.all_in(spool):
+            beginning, dispatch = outbox.beginning, Dispatch(outbox)
+            was_delivered, is_running = outbox.is_delivered(), _is_running(outbox)
+            trouble: UndeterredError | None = unreachable
+            try:
+                if trouble is None:
+                    _deliver(dispatch)
+            except UndeterredError as error:
+                trouble = error
+                unreachable = error if isinstance(error, ServerUnreachable) else None
+            if discarded := discard_unknown and isinstance(trouble, AttemptUnknown):
+                outbox.remove()
+            if not was_delivered:
+                begun = outbox.begun
+                deliveries.append(
+                    Delivery(
+                        attempt=outbox.uuid,
+                        name=beginning.config["name"] if beginning else None,
+                        trial_id=dispatch.trial_id or (begun.trial_id if begun else None),
+                        bytes=dispatch.delivered_bytes,
+                        running=is_running,
+                        error=str(trouble) if trouble else None,
+                        discarded=discarded,
+                    )
+                )
+    return deliveries
+
+
+def sweep(spool: Home) -> None:
+    """Deliver quietly for the runs that have gone, unless another process is at it."""
+    with contextlib.suppress(UndeterredError), _turn(spool, wait=False) as is_ours:
+        for outbox in Outbox.all_in(spool) if is_ours else []:
+            if outbox.is_abandoned() or not outbox.root.exists():
+                try:
+                    _deliver(Dispatch(outbox))
+                except ServerUnreachable:
+                    return
+                except UndeterredError:
+                    continue  # `sync` will tell.
+
+
+def _deliver(dispatch: Dispatch) -> None:
+    outbox = dispatch.outbox
+    is_abandoned = outbox.is_abandoned()
+    dispatch.deliver()
+    if is_abandoned and outbox.is_delivered():
+        outbox.remove()
+
+
+def _is_running(outbox: Outbox) -> bool:
+    if outbox.has("beginning"):
+        return outbox.ending() is None
+    with contextlib.suppress(FileNotFoundError):
+        return any(not (f.is_closed() or f.writer_has_gone()) for f in outbox.journals())
+    return True
+
+
+@contextlib.contextmanager
+def _turn(spool: Home, *, wait: bool) -> Iterator[bool]:
+    """This only saves sending things twice. Unlike `flock`, `lockf` is not inherited by forks."""
+    with writing_to(spool.root):
+        spool.root.mkdir(parents=True, exist_ok=True)
+        lock = (spool.root / "sync.lock").open("w")
+    with lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:
+            yield False
+        else:
+            yield True
