@@ -74,3 +74,9 @@ def test_a_mistake_names_its_line_and_adds_nothing(store, old, new, cause):
     with pytest.raises(UndeterredError, match=f"^config:{line}: .*{cause}"):
         cloned(store, draft.replace(old, new))
     assert len(store.catalog.experiments()) == 1
+
+
+@pytest.mark.parametrize("text", [" ", "# Nothing", "[1]", "word"])
+def test_text_that_is_no_config_is_refused(store, text):
+    with pytest.raises(UndeterredError, match="config:1: "):
+        cloned(store, text)

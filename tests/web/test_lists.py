@@ -1,6 +1,8 @@
 """The lists of experiments and trials, the models and the slots, in a browser."""
 
 import csv
+import os
+import signal
 
 import pytest
 from browser_support import logged_in, visit
@@ -10,6 +12,7 @@ from web_support import BASES, HTML, SECRET
 
 import undeterred
 from undeterred import client
+from undeterred.store.store import Store
 
 pytestmark = pytest.mark.heavy
 expect.set_options(timeout=60_000)
@@ -98,7 +101,7 @@ def test_an_empty_store_says_how_to_start_and_then_fills_live(browser, home):
         expect(column(page, "name")).to_have_text(["run 1", "run 0"])
 
 
-def test_a_clone_is_edited_started_paused_resumed_and_killed(page, served_store):
+def test_a_clone_is_edited_started_paused_resumed_and_killed(page, server, served_store):
     visit(page, "experiments/1")
     page.get_by_role("button", name="Clone").click()
     editor = page.get_by_role("textbox", name="Config")
@@ -128,6 +131,15 @@ def test_a_clone_is_edited_started_paused_resumed_and_killed(page, served_store)
         expect(page.get_by_role("button", name="Resume")).to_be_focused()
         page.keyboard.press("Enter")
         page.get_by_role("button", name="Pause").wait_for()
+
+        # As when the machine goes down: a server that starts would take it up again.
+        os.kill(Store().catalog.experiment(clone.id).supervisor.pid, signal.SIGKILL)
+        page.get_by_role("button", name="Resume").wait_for()
+        assert Store().catalog.interrupted_while_served() == [clone.id]
+        killed = server.http.post(f"/api/v1/trials/{clone.list_trials()[0].id}/kill")
+        assert killed.json() == {"state": "CANCELED"}
+        page.get_by_role("button", name="Resume").click()
+
         page.get_by_role("button", name="Kill").click()
         page.get_by_role("button", name="Keep it").click()
         clone.reload()

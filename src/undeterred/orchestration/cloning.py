@@ -1,22 +1,24 @@
 """Run an experiment's code again, under a config that its user has edited as text."""
 
 import copy
+import gzip
 import io
-import secrets
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from ruamel.yaml import YAML
 
-from undeterred import search
 from undeterred._masking import MASK
 from undeterred.config import LoadedConfig, load_config, masked
-from undeterred.errors import InvalidConfigurationException, NotFoundException, UndeterredError
+from undeterred.config._draft import Draft
+from undeterred.config._tree import Reading
+from undeterred.config._yaml import from_text
+from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.orchestration import preflight, submit
 from undeterred.orchestration.machine import Machine
 from undeterred.store import snapshot
+from undeterred.store.files import blocks_of
 from undeterred.store.rows import ExperimentRow
 from undeterred.store.store import Store
 from undeterred.store.workspaces import DEFAULT_NAME
@@ -27,7 +29,9 @@ _Hidden = dict[tuple[str, str], str]
 
 def draft(store: Store, experiment_id: int) -> str:
     """The config as it was written, with its seed and its present names, and no secret."""
-    shown, _ = _hide(_config_of(_original(store, experiment_id)))
+    original = store.catalog.experiment(experiment_id)
+    _require_code(store, original)
+    shown, _ = _hide(_config_of(original))
     yaml, text = YAML(), io.StringIO()
     yaml.width = 2**16
     yaml.indent(sequence=4, offset=2)
@@ -39,34 +43,29 @@ def clone(
     store: Store, experiment_id: int, text: str | None, *, warn: Callable[[str], None]
 ) -> int:
     """Add a paused experiment and return its id. `text` is the draft, or an edit of it."""
-    original = _original(store, experiment_id)
+    original = store.catalog.experiment(experiment_id)
+    archive = _require_code(store, original)
     _, hidden = _hide(_config_of(original))
     text = draft(store, experiment_id) if text is None else text
     # Checked while its secrets are hidden, so that no message can quote one.
     loaded = load_config(_reveal(_checked(text, hidden, original, warn), hidden))
-    defaults = {"name": original.name, "reproducibility": {"experiment_seed": secrets.randbits(31)}}
-    columns = submit.settings(loaded, defaults)
-    return store.catalog.create_experiment(
-        **columns,
-        snapshot=original.snapshot,
-        origin=original.origin,
-        provenance={k: v for k, v in (original.provenance or {}).items() if k != "command"},
-        source_checkpoint=submit._source_checkpoint(store, loaded.config),
-        storage=submit.writable_storage(store, columns["config"]),
-        slots=original.slots,
-        planned_trials=search.preview(loaded.config).trials or 1,
-    )
-
-
-def _original(store: Store, experiment_id: int) -> ExperimentRow:
-    original = store.catalog.experiment(experiment_id)
-    if not original.managed or original.snapshot is None:
-        raise UndeterredError(
-            f"Experiment {experiment_id} was not started from a config, so it cannot be cloned."
+    provenance = {k: v for k, v in (original.provenance or {}).items() if k != "command"}
+    source = snapshot.Source(original.origin, original.name, provenance)
+    with gzip.open(archive) as tar:
+        code = blocks_of(cast(IO[bytes], tar))
+        return submit.add(
+            store, loaded, source, code, slots=original.slots, project_id=None, test_mode=False
         )
-    if not snapshot.archive(store.home, original.snapshot).exists():
-        raise NotFoundException(f"The code of experiment {experiment_id} is missing.")
-    return original
+
+
+def _require_code(store: Store, experiment: ExperimentRow) -> Path:
+    if not experiment.managed or experiment.snapshot is None:
+        raise UndeterredError(
+            f"Experiment {experiment.id} was not started from a config, so it cannot be cloned."
+        )
+    if not (archive := snapshot.archive(store.home, experiment.snapshot)).exists():
+        raise NotFoundException(f"The code of experiment {experiment.id} is missing.")
+    return archive
 
 
 def _config_of(experiment: ExperimentRow) -> dict[str, Any]:
@@ -83,22 +82,13 @@ def _checked(
     text: str, hidden: _Hidden, original: ExperimentRow, warn: Callable[[str], None]
 ) -> LoadedConfig:
     """Messages give a place as `config:12`."""
-    with tempfile.TemporaryDirectory() as folder:
-
-        def plainly(message: object) -> str:
-            return str(message).replace(f"{folder}/", "")
-
-        path = Path(folder, "config")
-        path.write_text(text, encoding="utf-8")
-        try:
-            loaded = load_config(path)
-            findings = preflight.inspect(
-                loaded, Path(original.origin), original.slots, Machine.detect()
-            )
-            findings.refusals += _unknown_secrets(loaded, hidden)
-            findings.enforce(lambda warning: warn(plainly(warning)))
-        except UndeterredError as error:
-            raise InvalidConfigurationException(plainly(error)) from None
+    reading = Reading()
+    tree = from_text(text, lambda line: f"config:{line}", (), reading)
+    loaded = Draft(tree, reading.mistakes).load()
+    origin = Path(original.origin)
+    findings = preflight.inspect(loaded, origin, original.slots, Machine.detect(), served=True)
+    findings.refusals += _unknown_secrets(loaded, hidden)
+    findings.enforce(warn)
     return loaded
 
 

@@ -20,7 +20,7 @@ class Steered(msgspec.Struct):
     state: State
 
 
-class Draft(msgspec.Struct):
+class CloneDraft(msgspec.Struct):
     """A config as YAML, with its secrets hidden."""
 
     config: str
@@ -69,9 +69,9 @@ def kill_trial(store: CurrentStore, trial_id: int) -> Steered:
 
 
 @routes.get("/experiments/{experiment_id}/clone", Role.MEMBER)
-def draft_clone(store: CurrentStore, experiment_id: int) -> Draft:
+def draft_clone(store: CurrentStore, experiment_id: int) -> CloneDraft:
     """The config to edit and post back."""
-    return Draft(cloning.draft(store, experiment_id))
+    return CloneDraft(cloning.draft(store, experiment_id))
 
 
 @routes.post("/experiments/{experiment_id}/clone")

@@ -27,7 +27,7 @@ export default async function (main) {
     const [uses, { experiments }] = await Promise.all([get("slots"), get("experiments", query)]);
     const [present, waiting] = [uses.filter((use) => use.slot), uses.filter((use) => !use.slot)];
     const holder = ({ experiment_id: id, purpose }) =>
-      id ? h("a.name", { href: `experiments/${id}` }, experiments.find((one) => one.id === id)?.name ?? purpose) : purpose;
+      id ? h("a.name", { href: `experiments/${id}` }, experiments.find((one) => one.id === id)?.name ?? purpose) : withCode(purpose);
     const who = [{ label: "For", cell: holder }, { label: "User", cell: (use) => use.user }];
     slots.show([{ label: "Slot", cell: (use) => h("span.mono", use.slot) }, { label: "State", cell: stateOf }, ...who], present);
     queue.show([{ label: "Place", cell: (_, at) => at + 1 }, ...who, { label: "Slots needed", cell: (use) => use.amount }], waiting);
@@ -48,6 +48,9 @@ function section(title, otherwise) {
   }
   return { element: h("section.stack.part", h("h2", title), grid, none), show };
 }
+
+/** A command comes between backticks. */
+const withCode = (text) => text?.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
 
 function stateOf({ state, amount }) {
   const [word, tone] = STATES[state];
