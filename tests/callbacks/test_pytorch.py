@@ -12,6 +12,7 @@ from torch_support import Classifier, by_step, fit, network, on_ranks, same, sam
 from undeterred import client, pytorch
 from undeterred.callbacks import EarlyStopping, NonFiniteGuard, Throughput, _throughput
 from undeterred.errors import InvalidExperimentException
+from undeterred.harness._registration import PYTORCH_STOCK
 from undeterred.pytorch import Batch
 from undeterred.pytorch.callbacks import (
     LearningRates,
@@ -317,3 +318,7 @@ def test_two_ranks_agree_with_one_plain_loop():
     loss = nn.functional.cross_entropy(averages[-1](features), classes).item()
     expected = {2: norms[0]["gradient_norm"], 4: norms[1]["gradient_norm"]}
     assert results == [(4, pytest.approx(expected, rel=1e-5), pytest.approx(loss, rel=1e-5))] * 2
+
+
+def test_a_config_can_name_every_one():
+    assert list(PYTORCH_STOCK) == pytorch.callbacks.__all__

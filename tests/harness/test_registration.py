@@ -107,11 +107,27 @@ def test_check_finds_bad_entries_without_importing_the_users_code(code):
         "  - {class: EarlyStopping, args: {patiense: 1}}\n"
     )
     findings = preflight.check(load_config(code / "config.yaml"), code)
-    missing, misspelt = findings.refusals
+    misspelt, missing = findings.refusals
     assert missing.endswith("config.yaml:5: the callback counting:Countr is not in counting.py")
     assert "config.yaml:8: The callback EarlyStopping takes no argument 'patiense'" in misspelt
     assert any("run only if the script trains with a Trainer" in w for w in findings.warnings)
     assert "counting" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("Norm", "Did you mean 'Norms'?"),
+        ("{class: EarlyStopping, args: {patience: 0}}", "patience"),
+    ],
+)
+def test_a_bad_stock_entry_is_refused_before_there_is_an_experiment(code, entry, cause):
+    (code / "config.yaml").write_text(
+        f"entrypoint: python train.py\nsearcher: {{name: single, metric: m}}\ncallbacks: [{entry}]"
+    )
+    with pytest.raises(InvalidExperimentException, match=f"config.yaml:3: .*{cause}"):
+        client.create_experiment(code / "config.yaml", code)
+    assert not client.list_experiments()
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,10 @@ from typing import Any
 
 from undeterred._importing import load_qualified
 from undeterred.errors import InvalidExperimentException, suggestion
-from undeterred.harness._callback import Callback
 from undeterred.harness._hooks import blame
 
-# They lie in higher layers, so they are imported by name, and the second only if need be.
-_STOCK_MODULES = ("undeterred.callbacks", "undeterred.pytorch.callbacks")
+# Listed here, so that a config's names can be checked without importing PyTorch.
+PYTORCH_STOCK = ("LearningRates", "Norms", "ParameterCounts", "Profiler", "WeightAveraging")
 
 Callbacks = Mapping[str, Any] | Iterable[Any]
 _Entry = tuple[str | None, Any]
@@ -38,7 +37,22 @@ def gather(own: Callbacks, given: Callbacks, config: Mapping[str, Any]) -> dict[
     return named
 
 
-def configured_class(class_path: str, args: Mapping[str, Any]) -> Any:
+def build(class_path: str, args: Mapping[str, Any], name: str | None = None) -> Any:
+    """The callback that an entry in a config describes."""
+    callback_class = _configured_class(class_path, args)
+    try:
+        return callback_class(**args)
+    except (TypeError, ValueError) as error:
+        # As a refusal, since a restart would only meet the same arguments again.
+        raise InvalidExperimentException(
+            f"The callback {class_path} cannot be built from its args: {error}"
+        ) from error
+    except Exception as error:
+        blame(error, name or callback_class.__name__, "__init__")
+        raise
+
+
+def _configured_class(class_path: str, args: Mapping[str, Any]) -> Any:
     """The class that an entry in a config names, if it takes these arguments."""
     found = load_qualified(class_path) if ":" in class_path else _stock(class_path)
     if not isinstance(found, type):
@@ -73,39 +87,17 @@ def _configured(config: Mapping[str, Any]) -> Iterator[_Entry]:
     from undeterred.config._callbacks import callbacks_in  # Pydantic is slow to import.
 
     for entry in callbacks_in(config):
-        callback_class = configured_class(entry.class_path, entry.args)
-        try:
-            callback = callback_class(**entry.args)
-        except (TypeError, ValueError) as error:
-            # As a refusal, since a restart would only meet the same arguments again.
-            raise InvalidExperimentException(
-                f"The callback {entry.class_path} cannot be built from its args: {error}"
-            ) from error
-        except Exception as error:
-            blame(error, entry.name or callback_class.__name__, "__init__")
-            raise
-        yield entry.name, callback
+        yield entry.name, build(entry.class_path, entry.args, entry.name)
 
 
-def _stock(name: str) -> type[Callback]:
-    known: dict[str, type[Callback]] = {}
-    unseen = ""
-    for module_name in _STOCK_MODULES:
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            if error.name != "torch":
-                raise
-            unseen = " Those for PyTorch need it to be installed."
-            continue
-        known |= {
-            key: value
-            for key, value in inspect.getmembers(module, inspect.isclass)
-            if issubclass(value, Callback) and value is not Callback and key[0] != "_"
-        }
-        if name in known:
-            return known[name]
-    raise InvalidExperimentException(
-        f"There is no stock callback {name!r}; write your own as module:Class. "
-        f"{suggestion(name, known)}{unseen}"
-    )
+def _stock(name: str) -> Any:
+    # They lie in higher layers, so they are imported by name.
+    if name in PYTORCH_STOCK:
+        return getattr(importlib.import_module("undeterred.pytorch.callbacks"), name)
+    module = importlib.import_module("undeterred.callbacks")
+    if name not in module.__all__:
+        raise InvalidExperimentException(
+            f"There is no stock callback {name!r}; write your own as module:Class. "
+            + suggestion(name, [*module.__all__, *PYTORCH_STOCK])
+        )
+    return getattr(module, name)

@@ -1,16 +1,17 @@
 """What stands between a valid config and running it here."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
 from undeterred import search
 from undeterred.config import Length, LoadedConfig
+from undeterred.config._callbacks import CallbackEntry
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness._plan import COUNTS
-from undeterred.harness._registration import configured_class
+from undeterred.harness._registration import PYTORCH_STOCK, build
 from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.interpreter import Interpreter
@@ -56,8 +57,10 @@ class Findings:
             raise InvalidExperimentException("\n".join(self.refusals))
 
 
-def inspect(loaded: LoadedConfig, origin: Path, slots: int | None, machine: Machine) -> Findings:
-    """`origin` is the folder from which relative paths are read.
+def inspect(
+    loaded: LoadedConfig, origin: Path, slots: int | None, machine: Machine, *, served: bool = False
+) -> Findings:
+    """`origin` is the folder from which relative paths are read. `served` is for a remote user.
 
     A mount that cannot be made is raised at once: no trial could find its data on this machine.
     """
@@ -72,10 +75,14 @@ def inspect(loaded: LoadedConfig, origin: Path, slots: int | None, machine: Mach
         *_entrypoint(loaded),
         *_interpreter(loaded, origin),
         *_paths(loaded, origin),
+        *(_on_a_server(loaded, origin) if served else ()),
     ):
         (findings.refusals if is_refusal else findings.warnings).append(
             f"{loaded.locate(key)}: {text}"
         )
+    for place, entry in _callbacks(loaded):
+        if ":" not in entry.class_path and entry.class_path not in PYTORCH_STOCK:
+            findings.refusals += _unbuildable(place, entry)
     return findings
 
 
@@ -104,9 +111,14 @@ def inspect_code(listing: snapshot.Listing) -> Findings:
 def check(loaded: LoadedConfig, code: Path) -> Findings:
     """All that submitting this config and code would find, and callbacks that cannot be built."""
     findings = inspect(loaded, code.absolute(), None, Machine.detect())
-    findings.refusals += _callback_mistakes(loaded, code)
+    findings.refusals += callback_mistakes(loaded, code)
+    return with_code(findings, code, Paths.of(loaded.config, code).link_names)
+
+
+def with_code(findings: Findings, code: Path, linked: Collection[str]) -> Findings:
+    """Those about a config, followed by those about its code."""
     try:
-        listing = snapshot.list_code(code, linked=Paths.of(loaded.config, code).link_names)
+        listing = snapshot.list_code(code, linked=linked)
     except InvalidExperimentException as error:
         if not code.is_dir():
             raise
@@ -148,6 +160,23 @@ def _storage(loaded: LoadedConfig) -> Iterator[_Finding]:
         locations.for_checkpoints(loaded.config.resolved()["checkpoint_storage"])
     except InvalidExperimentException as error:
         yield _refusal("checkpoint_storage.type", str(error))
+
+
+def _on_a_server(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:
+    """It has neither the user's current folder nor, unless they share a disk, the code's."""
+    storage = loaded.config.resolved()["checkpoint_storage"]
+    name = {"shared_fs": "host_path", "directory": "container_path"}.get(storage.get("type"))
+    if name and not storage[name].startswith(("/", "~")):
+        key = f"checkpoint_storage.{name}"
+        yield _refusal(key, f"{key} is a folder on the server, so it must be an absolute path")
+    for share in Paths.of(loaded.config, origin).shares:
+        if share.source.is_relative_to(origin) and not origin.is_dir():
+            yield _refusal(
+                share.key,
+                f"the server has no {origin} to read a relative path from; give the data's "
+                "absolute path on the server",
+            )
+            return
 
 
 def _slots(loaded: LoadedConfig, slots: int | None, machine: Machine) -> Iterator[_Finding]:
@@ -196,10 +225,21 @@ def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:
         )
 
 
-def _callback_mistakes(loaded: LoadedConfig, code: Path) -> Iterator[str]:
-    """This may import PyTorch, which is why a run leaves it to its first trial."""
+def _callbacks(loaded: LoadedConfig) -> Iterator[tuple[str, CallbackEntry]]:
     for index, entry in enumerate(loaded.config.callbacks):
-        place = loaded._tree.locate(("callbacks", index))
+        yield loaded._tree.locate(("callbacks", index)), entry
+
+
+def _unbuildable(place: str, entry: CallbackEntry) -> Iterator[str]:
+    try:
+        build(entry.class_path, entry.args)
+    except InvalidExperimentException as error:
+        yield f"{place}: {error}"
+
+
+def callback_mistakes(loaded: LoadedConfig, code: Path) -> Iterator[str]:
+    """Those that take the code or PyTorch to find, which a run leaves to its first trial."""
+    for place, entry in _callbacks(loaded):
         module, _, name = entry.class_path.rpartition(":")
         if module:
             source = code.joinpath(*module.split(".")).with_suffix(".py")
@@ -207,11 +247,8 @@ def _callback_mistakes(loaded: LoadedConfig, code: Path) -> Iterator[str]:
             means = rf"\b{name.partition('.')[0]}\b|import\s*\*|__getattr__|globals\(".encode()
             if source.is_file() and not re.search(means, source.read_bytes()):
                 yield f"{place}: the callback {entry.class_path} is not in {source.name}"
-        elif not loaded.config.environment.python or find_spec("torch"):
-            try:
-                configured_class(name, entry.args)
-            except InvalidExperimentException as error:
-                yield f"{place}: {error}"
+        elif name in PYTORCH_STOCK and (not loaded.config.environment.python or find_spec("torch")):
+            yield from _unbuildable(place, entry)
 
 
 def _interpreter(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:
