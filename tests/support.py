@@ -1,6 +1,7 @@
 """Run experiments as a user does: a folder of code, a config, and the real command."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from undeterred.store.home import Home
 from undeterred.store.store import Store
 
 COMMAND = [sys.executable, "-m", "undeterred"]
@@ -31,6 +33,11 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "The condition never held."
         time.sleep(0.02)
     return value
+
+
+def local_store():
+    """The test's store itself, even while the client reaches it through a server."""
+    return Store(Home(Path(os.environ["UNDETERRED_HOME"]).resolve()))
 
 
 def printed(trial_id):

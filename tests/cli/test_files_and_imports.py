@@ -2,14 +2,14 @@ import json
 import uuid
 
 import pytest
+from support import local_store
 
 from undeterred.store import records, scripts, snapshot
 from undeterred.store.link import Link
-from undeterred.store.store import Store
 
 
 def record_attempt(*entries, code=None):
-    store = Store()
+    store = local_store()
     identity = {"external_experiment_id": "one", "external_trial_id": "one"}
     spec = scripts.begin(store, {"name": "test"}, {}, snapshot=code, **identity)
     link = Link(spec)
@@ -24,7 +24,9 @@ def record_attempt(*entries, code=None):
 def work(project, tmp_path):
     project.write("train.py", "pass")
     project.write("notes.txt", "before")
-    link = record_attempt(code=snapshot.save(Store().home, snapshot.list_code(project.folder)))
+    link = record_attempt(
+        code=snapshot.save(local_store().home, snapshot.list_code(project.folder))
+    )
     folder = link.trial_folder() / "work"
     link.extract_code(folder)
     written = {"notes.txt": "after!", "plots/a.png": "png", "__pycache__/train.pyc": "bytecode"}

@@ -85,10 +85,13 @@ def test_settings_reach_the_config_and_bad_ones_do_not(run, project):
     assert client.get_experiment(1).project_id == 2
 
 
-def test_test_mode_tries_one_batch_and_its_status_says_how_that_went(run, project):
+def test_test_mode_tries_one_batch_and_its_status_says_how_that_went(run, project, reached_by):
     extra = project.write("extra.py", "from undeterred.harness.noop import NoOpTrial")
     config = project.config(entrypoint="extra:NoOpTrial")
-    undeterred("e", "create", config, "-i", extra, "-t", "--local")
+    local = ["--local"]
+    if reached_by == "http":
+        assert "--local cannot" in run(f"e create {config} -t {local.pop()}", status=1)
+    undeterred("e", "create", config, "-i", extra, "-t", *local)
     assert client.get_trial(1).series("loss").step.tolist() == [1]
     assert json.loads(run("e ls --json")) == []
     failing = project.config(hyperparameters={"fail_at_step": 1})

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+from support import local_store
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
@@ -20,7 +21,6 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from undeterred import client
 from undeterred.client._tensorboard import import_tensorboard
-from undeterred.store.store import Store
 
 SAMPLE = Path(__file__).parents[1] / "store/released/version-1.undeterred"
 
@@ -90,12 +90,14 @@ def test_runs_become_trials_that_agree_with_tensorboard(run):
     expected = [(e.wall_time, e.step, e.value) for e in theirs.Scalars("loss/total")]
     np.testing.assert_array_equal(points(trial.series("loss/total")), expected)
     assert trial.hparams == {"lr": 0.5, "optimizer": "sgd"}
-    assert [row.text for row in Store().results.logs(1)] == ["note: first", "note: second"]
-    image, bars = Store().media.of_trial(1)
+    assert [row.text for row in local_store().results.logs(1)] == ["note: first", "note: second"]
+    image, bars = local_store().media.of_trial(1)
     (their_image,), (their_bars,) = theirs.Images("samples/cat"), theirs.Histograms("weights")
     assert (image.step, image.time) == (their_image.step, their_image.wall_time)
-    assert Store().media.data(image.id) == their_image.encoded_image_string
-    assert json.loads(Store().media.data(bars.id))["counts"] == their_bars.histogram_value.bucket
+    assert local_store().media.data(image.id) == their_image.encoded_image_string
+    assert (
+        json.loads(local_store().media.data(bars.id))["counts"] == their_bars.histogram_value.bucket
+    )
     for folder, group in (("train", "training"), ("validation", "validation")):
         tensors = EventAccumulator(f"logs/keras/{folder}").Reload().Tensors("epoch_loss")
         expected = [(e.wall_time, e.step, make_ndarray(e.tensor_proto)) for e in tensors]
@@ -109,7 +111,7 @@ def test_importing_again_adds_only_what_has_been_written_since(run, caplog):
     (first,) = import_tensorboard("logs", name="old runs", project="archive")
     assert (first.new_events, client.get_experiment(1).name) == (3, "old runs")
     assert "0 imported, 1 with nothing new" in run("import logs")
-    assert len(Store().attempts.of_trial(1)) == 1
+    assert len(local_store().attempts.of_trial(1)) == 1
     assert not caplog.text
 
     append("logs", data[-5:] + bytes(100))

@@ -1,8 +1,9 @@
 """Make results to read back, through the same parts that a script writes with."""
 
+from support import local_store
+
 from undeterred import core
 from undeterred.store import scripts
-from undeterred.store.store import Store
 
 
 def open_trial(
@@ -11,7 +12,7 @@ def open_trial(
     """A context whose search metric is `score`. Those that name one `experiment` share it."""
     searcher = {"metric": "score", "smaller_is_better": smaller_is_better}
     spec = scripts.begin(
-        Store(),
+        local_store(),
         {"name": "test", "searcher": searcher, **config},
         hparams or {},
         snapshot=snapshot,
@@ -41,7 +42,7 @@ def record_scores(scores, **options):
 
 def saved_steps(trial_id):
     """The steps of a trial's checkpoints, having checked that the disk agrees with the catalog."""
-    store = Store()
+    store = local_store()
     store.refresh()
     on_disk = {path.name for path in store.home.locate("checkpoints").glob("*")}
     listed = [c for e in store.catalog.experiments() for c in store.checkpoints.of_experiment(e.id)]
@@ -50,6 +51,6 @@ def saved_steps(trial_id):
 
 
 def uuid_at(trial_id, step):
-    store = Store()
+    store = local_store()
     store.refresh()
     return next(row.uuid for row in store.checkpoints.of_trial(trial_id) if row.step == step)

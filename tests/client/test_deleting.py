@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 from client.recording import open_trial, record_scores, save, saved_steps, uuid_at
+from support import local_store
 
 from undeterred import client
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.store import files, schema, snapshot
-from undeterred.store.store import Store
 
 
 def test_c1_a_checkpoint_removed_by_hand_is_warned_of_and_the_delete_finishes(home, caplog):
@@ -21,9 +21,9 @@ def test_c1_a_checkpoint_removed_by_hand_is_warned_of_and_the_delete_finishes(ho
     assert client.list_experiments() == [] and saved_steps(1) == []
 
 
-def test_an_experiment_leaves_nothing_behind_and_its_ids_are_not_reused(home, project):
+def test_an_experiment_leaves_nothing_behind_and_its_ids_are_not_reused(home, project, reached_by):
     project.write("train.py", "pass")
-    store = Store()
+    store = local_store()
     code = snapshot.save(store.home, snapshot.list_code(project.folder))
     for _ in range(2):
         record_scores([1], snapshot=code)
@@ -41,7 +41,8 @@ def test_an_experiment_leaves_nothing_behind_and_its_ids_are_not_reused(home, pr
     with store.database.reading() as connection:
         tables = schema.tables.tables.items()
         filled = {name for name, table in tables if connection.execute(sa.select(table)).first()}
-    assert filled == {"workspaces", "projects"}
+    accounts = ["users", "tokens"] if reached_by == "http" else []
+    assert filled == {"workspaces", "projects", *accounts}
     with pytest.raises(NotFoundException):
         client.get_trial(1)
     assert client.get_trial(record_scores([])).experiment_id == 3

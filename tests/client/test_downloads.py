@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 from client.recording import open_trial, save
+from support import local_store
 
 from undeterred import client
 from undeterred.errors import CheckpointNotFound, NotFoundException, StorageError
 from undeterred.store import snapshot
-from undeterred.store.store import Store
 
 
 def saved(step, files):
@@ -90,7 +90,9 @@ def test_damage_in_the_store_is_never_handed_on(tmp_path, home):
 def test_download_code(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "model.py").write_text("pass")
-    open_trial(snapshot=snapshot.save(Store().home, snapshot.list_code(tmp_path / "code"))).close()
+    open_trial(
+        snapshot=snapshot.save(local_store().home, snapshot.list_code(tmp_path / "code"))
+    ).close()
     with tarfile.open(client.get_experiment(1).download_code(tmp_path / "out")) as archive:
         assert archive.getnames() == ["model.py"]
     open_trial().close()

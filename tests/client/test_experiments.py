@@ -4,12 +4,13 @@ import threading
 
 import pytest
 from client.recording import open_trial, record_scores, save
+from store_contract import local_only
+from support import local_store
 
 from undeterred import client
 from undeterred.client import ExperimentSortBy, ExperimentState, OrderBy, TrialSortBy
 from undeterred.errors import NotFoundException
 from undeterred.store.rows import State
-from undeterred.store.store import Store
 
 
 def ids(found):
@@ -54,7 +55,7 @@ def test_wait_returns_the_final_state():
 
 
 def test_nothing_waits_for_what_will_never_come():
-    store = Store()
+    store = local_store()
     store.catalog.create_experiment({"name": "idle"}, written_config={}, snapshot="", storage="")
     experiment = client.get_experiment(1)
     for waiting in (experiment.wait, experiment.await_first_trial):
@@ -72,6 +73,7 @@ def test_credentials_are_hidden():
         assert config["checkpoint_storage"] == {"secret_key": "********"}
 
 
+@local_only("UNDETERRED_HOME does not choose the store while UNDETERRED_URL is set.")
 def test_the_store_is_the_one_named_at_the_call(tmp_path, monkeypatch):
     record_scores([0.5])
     determined = client.Determined()

@@ -11,19 +11,19 @@ import random
 import pytest
 from cli.conftest import run  # noqa: F401
 from store.conftest import Trial as SupervisedTrial
+from support import local_store
 
 from undeterred import client
 from undeterred.errors import InvalidFilter, UndeterredError
 from undeterred.store import catalog, filters, ingest, records
 from undeterred.store import schema as t
-from undeterred.store.store import Store
 
 ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 def add(*runs):
     """Trials from (config, hparams, {(group, name): values}), in one transaction for speed."""
-    with Store().database.writing() as connection:
+    with local_store().database.writing() as connection:
         for config, hparams, series in runs:
             experiment = catalog.add_experiment(connection, {"name": "x", **config}, managed=False)
             trial = catalog.add_trial(connection, experiment, 0, hparams, 0)
@@ -91,14 +91,16 @@ def test_order_and_pages(three):
     assert ids(sort_by="-hparams.lr") == ids(sort_by="hparams.lr", order_by="desc") == [2, 1, 3]
     assert ids(order_by=client.OrderBy.DESC, offset=1, limit=1) == [2]
     assert ids(sort_by=["state", "-name"], limit=10**30) == [3, 1, 2]
-    page = Store().finder.page("id < 3", columns=["name, min(validation.loss)"], offset=1, limit=5)
+    page = local_store().finder.page(
+        "id < 3", columns=["name, min(validation.loss)"], offset=1, limit=5
+    )
     assert (page.total, page.cells) == (2, {"name": ["Base-2"], "min(validation.loss)": [0.5]})
-    assert Store().finder.page(experiment_id=3).total == 1
-    counts = {column.name: column.trial_count for column in Store().finder.columns()}
+    assert local_store().finder.page(experiment_id=3).total == 1
+    counts = {column.name: column.trial_count for column in local_store().finder.columns()}
     assert (counts["id"], counts["validation.loss"], counts["hparams.opt.name"]) == (3, 2, 1)
     for name in counts:
-        assert Store().finder.page(f"{name} is null", columns=[name]).warnings == []
-    assert [c.name for c in Store().finder.columns(3) if c.kind == "series"] == ["system.cpu"]
+        assert local_store().finder.page(f"{name} is null", columns=[name]).warnings == []
+    assert [c.name for c in local_store().finder.columns(3) if c.kind == "series"] == ["system.cpu"]
     for options in (
         {"limit": -1},
         {"order_by": "up"},
@@ -119,7 +121,7 @@ def test_a_field_that_no_trial_has_is_pointed_out(three, caplog):
 
 
 def test_rolled_back_points_never_count():
-    trial = SupervisedTrial(Store())
+    trial = SupervisedTrial(local_store())
     writer = trial.attempt()
     writer.log(1, 5.0)
     writer.save(1)
@@ -188,7 +190,7 @@ def test_random_filters_agree_with_python():
         }
         known.append({field: v for field, v in values.items() if v is not None and v == v})
     add(*runs)
-    fields, finder = list(values), Store().finder
+    fields, finder = list(values), local_store().finder
 
     def comparison():
         field = rng.choice(fields)
@@ -227,7 +229,7 @@ def test_random_filters_agree_with_python():
 
 
 def test_garbled_filters_work_or_are_refused_cleanly(three):
-    rng, finder, worked = random.Random(0), Store().finder, 0
+    rng, finder, worked = random.Random(0), local_store().finder, 0
     fields = [*filters.ATTRIBUTES, "hparams.lr", "max(validation.loss)", "'a'.'b'"]
     signs = ["=", "!=", "<", "contains", "in (1,", "is not null", "not in ("]
     values = ["1e999", "-.5", "'0001-01-01'", "'x')", "true", '"\\"', "''"]

@@ -8,6 +8,7 @@ import pytest
 
 from undeterred import client
 from undeterred.errors import CheckpointNotFound, StorageError
+from undeterred.store import files
 
 CONFIG = {
     "name": "digits",
@@ -145,12 +146,12 @@ def test_an_original_that_lies_where_its_copy_would_go_is_left_alone(home):
 def test_a_failed_copy_leaves_nothing_and_can_be_repeated(source, home, monkeypatch):
     original = recent(source, 7, 100)
 
-    def fill_the_disk(_, target):
+    def fill_the_disk(target, _):
         target.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="full"):
-        patch.setattr(shutil, "copyfile", fill_the_disk)
+        patch.setattr(files, "write", fill_the_disk)
         client.import_checkpoints(source)
     assert list((home / "checkpoints").iterdir()) == []
 

@@ -2,13 +2,13 @@ import json
 import tarfile
 
 import pytest
+from support import local_store
 
 from undeterred import client
 from undeterred.client import ExperimentState, TrialState
 from undeterred.errors import InvalidConfigurationException
 from undeterred.store.liveness import Process
 from undeterred.store.rows import Request
-from undeterred.store.store import Store
 from undeterred.store.supervision import Supervision
 
 
@@ -38,7 +38,7 @@ def test_an_experiment_is_created_from_a_dict_with_code_and_a_project(project, t
 )
 def test_a_request_shows_until_the_supervisor_has_carried_it_out(project, request_, state):
     experiment = client.create_experiment(project.config(), paused=True)
-    store = Store()
+    store = local_store()
     store.catalog.claim(1, Process.current())
     store.attempts.start(store.catalog.add_trial(1, 0, {}, 0))
     Supervision(store, 1).request(request_)

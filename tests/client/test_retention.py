@@ -5,10 +5,11 @@ import sys
 import pytest
 import sqlalchemy as sa
 from client.recording import open_trial, record_scores, save, saved_steps, uuid_at
+from store_contract import local_only
+from support import local_store
 
 from undeterred import client
 from undeterred.errors import UndeterredError
-from undeterred.store.store import Store
 
 
 def keeping(experiment_best, trial_best, trial_latest):
@@ -113,7 +114,7 @@ def test_hidden_checkpoints_go(home):
 def test_judging_one_trial_takes_what_it_overtook_and_leaves_the_rest():
     for scores in ([3], [9], [1]):
         record_scores(scores, experiment="search", checkpoint_storage=keeping(1, 0, 0))
-    store = Store()
+    store = local_store()
     store.refresh()
     store.retention.apply(1, 3)
     assert [saved_steps(trial) for trial in (1, 2, 3)] == [[], [1], [1]]
@@ -125,7 +126,7 @@ def test_judging_one_trial_costs_the_same_however_many_there_are(experiment_best
         policy = keeping(experiment_best, 1, 1)
         for score in scores:
             record_scores([score, score + 0.5], experiment="search", checkpoint_storage=policy)
-        store, executed = Store(), []
+        store, executed = local_store(), []
         store.refresh()
 
         def count(connection, *_):
@@ -139,6 +140,7 @@ def test_judging_one_trial_costs_the_same_however_many_there_are(experiment_best
     assert 0 < instructions_after(range(4, 24)) <= with_few * 1.1
 
 
+@local_only("The crash is the client's, which removes no files of a server's.")
 def test_files_left_by_a_crash_go_when_the_store_is_next_opened(home):
     record_scores([1, 2, 3])
     dying = (

@@ -23,7 +23,9 @@ from undeterred.cli import (
     _running,
     _serving,
     _slots,
+    _syncing,
     _trials,
+    _users,
     _workspaces,
 )
 from undeterred.errors import UndeterredError
@@ -38,11 +40,13 @@ app = typer.Typer(
 for _command in (_running.run, _running.resume, _running.check, _running.preview_search):
     app.command()(_command)
 app.command()(_serving.serve)
+app.command()(_syncing.sync)
 app.command("export")(_importing.export_experiments)
 app.command("import")(_importing.import_results)
 app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)
 app.add_typer(_slots.command_app, name="cmd")
 app.add_typer(_slots.command_app, name="command", hidden=True)
+app.add_typer(_users.token_app, name="token")
 for _more in (_finding, _outputs, _provenance):
     _trials.app.add_typer(_more.app)
 for _noun, _verbs in (
@@ -53,6 +57,7 @@ for _noun, _verbs in (
     ("workspace", _workspaces),
     ("project", _projects),
     ("slot", _slots),
+    ("user", _users),
 ):
     app.add_typer(_verbs.app, name=_noun)
     app.add_typer(_verbs.app, name=_noun[0], hidden=True)
@@ -87,7 +92,10 @@ def _before_any_command(
         settings["DET_MASTER"] = os.environ.get("DET_MASTER")
     for name, value in settings.items():
         if value:
-            _output.warn(f"{name} has no effect: there is no server, only the local store.")
+            _output.warn(
+                f"{name} has no effect: the store is local, unless UNDETERRED_URL and "
+                "UNDETERRED_TOKEN name a server."
+            )
 
 
 def main() -> None:

@@ -45,7 +45,9 @@ def download(
     uuid: Uuid,
     output_dir: OutputDir = None,
     quiet: Quiet = False,
-    mode: Annotated[Mode, typer.Option(help="Files are always copied directly.")] = Mode.AUTO,
+    mode: Annotated[
+        Mode, typer.Option(help="Files come through the server, if there is one.")
+    ] = Mode.AUTO,
 ) -> None:
     """Copy a checkpoint out, by default to checkpoints/UUID."""
     from undeterred import client

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from undeterred.cli import _logs, _output, _running
+from undeterred.cli import _logs, _running
 from undeterred.cli._options import ExperimentId, get_experiment
 from undeterred.cli._running import ConfigFile, Overrides, Template
 from undeterred.errors import UndeterredError
@@ -41,14 +41,14 @@ def create(
         typer.Option("--test-mode", "--test", "-t", help="Try one batch, in the foreground."),
     ] = False,
     local: Annotated[
-        bool, typer.Option("--local", help="Accepted with --test-mode, which is always local.")
+        bool, typer.Option("--local", help="Accepted with --test-mode, where there is no server.")
     ] = False,
     template: Template = None,
 ) -> None:
     """Start an experiment in the background."""
-    from undeterred.config import load_config
-    from undeterred.orchestration.submit import submit
-    from undeterred.store.store import Store
+    from undeterred.client._submitting import submit
+    from undeterred.config._draft import Draft
+    from undeterred.store.home import Home
 
     if follow + paused + test_mode > 1:
         raise UndeterredError("Give only one of --follow-first-trial, --paused and --test-mode.")
@@ -56,20 +56,21 @@ def create(
         raise UndeterredError(
             "--local goes only with --test-mode. To train in the foreground, use: undeterred run"
         )
-    loaded = load_config(config, overrides or (), template)
-    store = Store()
+    home = Home.from_environment()
+    if local and home.url:
+        raise UndeterredError("--local cannot run on a server. Unset UNDETERRED_URL.")
     experiment_id = submit(
-        store,
-        loaded,
+        home,
+        Draft.read(config, overrides or ()),
         code,
+        template=template,
         includes=includes or (),
         project_id=project_id,
         test_mode=test_mode,
-        warn=_output.warn,
     )
     print(f"Created experiment {experiment_id}", flush=True)
     if test_mode:
-        _running.supervise_in_foreground(store, experiment_id)
+        _running.run_in_foreground(home, experiment_id)
     elif not paused:
         experiment = get_experiment(experiment_id)
         experiment.activate()

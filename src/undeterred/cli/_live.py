@@ -16,12 +16,11 @@ from rich.table import Table
 from rich.text import Text
 
 from undeterred.cli import _output, _summary
+from undeterred.client._facets.store import Facets
 from undeterred.errors import StorageError
 from undeterred.harness._plan import COUNTS
 from undeterred.orchestration.observer import Observer
 from undeterred.store.rows import ExperimentRow, State, TrialRow
-from undeterred.store.store import Store
-from undeterred.store.supervision import Supervision
 
 _PRINT_SECONDS = 0.2
 _QUIET_SECONDS = 15
@@ -31,7 +30,7 @@ _LEADERS_SHOWN = 5
 
 
 @contextlib.contextmanager
-def display(store: Store, experiment_id: int) -> Iterator[Observer]:
+def display(store: Facets, experiment_id: int) -> Iterator[Observer]:
     console = Console(markup=False, highlight=False)
     with contextlib.ExitStack() as stack:
         live = None
@@ -43,7 +42,7 @@ def display(store: Store, experiment_id: int) -> Iterator[Observer]:
 
 
 class _Display(Observer):
-    def __init__(self, store: Store, experiment: ExperimentRow, live: Live | None) -> None:
+    def __init__(self, store: Facets, experiment: ExperimentRow, live: Live | None) -> None:
         self._store = store
         self._experiment = experiment
         self._live = live
@@ -52,8 +51,7 @@ class _Display(Observer):
         self._warnings_shown: set[str] = set()
         self._last_progress = time.monotonic()
         self._was_waiting = False
-        self._log = Supervision(store, experiment.id)
-        self._cursor = self._log.validations_after(0)[1]
+        self._cursor = store.progress.validations_after(experiment.id, 0)[1]
         self._view: RenderableType = ""
         self._closing = threading.Event()
         # A pipe that nobody reads, or a frozen terminal, must not hold the supervisor up.
@@ -122,7 +120,9 @@ class _Display(Observer):
 
     def _note_validations(self) -> None:
         if not self._is_search:
-            validations, self._cursor = self._log.validations_after(self._cursor)
+            validations, self._cursor = self._store.progress.validations_after(
+                self._experiment.id, self._cursor
+            )
             for event in validations:
                 shown = _brief(event.metrics, first=self._experiment.metric)
                 self._lines.append(f"Validated at step {event.step}: {shown}")
@@ -133,8 +133,9 @@ class _Display(Observer):
         for header in ("Trial", "State", "Progress", "", "Step", f"Best {metric}", "Training"):
             table.add_column(Text(header), no_wrap=True)
         shown = {trial.id: trial for trial in trials[:_RUNNING_SHOWN]}
-        for trial_id in self._log.leaders(_LEADERS_SHOWN) if self._is_search else ():
-            shown.setdefault(trial_id, self._store.catalog.trial(trial_id))
+        if self._is_search:
+            for trial_id in self._store.progress.leaders(self._experiment.id, _LEADERS_SHOWN):
+                shown.setdefault(trial_id, self._store.catalog.trial(trial_id))
         for trial in shown.values():
             table.add_row(
                 str(trial.id),
@@ -148,7 +149,7 @@ class _Display(Observer):
         return Group(table, Text(self._tally())) if self._is_search else table
 
     def _tally(self) -> str:
-        counts = self._log.count_trials()
+        counts = self._store.progress.count_trials(self._experiment.id)
         parts = (f"{counts[state]} {state.value.lower()}" for state in State if state in counts)
         total = max(self._experiment.planned_trials, sum(counts.values()))
         return f"Of {total} trials: {', '.join(parts)}"

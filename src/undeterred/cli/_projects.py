@@ -74,7 +74,7 @@ def edit(
     given = {"name": new_name, "description": description, "key": key}
     if not (changes := {column: text for column, text in given.items() if text is not None}):
         raise typer.BadParameter("Give --new_name, --description or --key.")
-    project._set(**changes)
+    project._edit(**changes)
     _listings.projects([project]).show_one(as_json)
 
 

@@ -10,7 +10,8 @@ from undeterred.cli import _output
 from undeterred.errors import StorageError, UndeterredError
 
 if TYPE_CHECKING:
-    from undeterred.store.store import Store
+    from undeterred.orchestration.observer import Observer
+    from undeterred.store.home import Home
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
 CodeFolder = Annotated[
@@ -38,17 +39,16 @@ def run(
     detach: Detach = False,
 ) -> None:
     """Run an experiment. Ctrl-C checkpoints and pauses it."""
-    from undeterred.config import load_config
-    from undeterred.orchestration.submit import submit
-    from undeterred.store.store import Store
+    from undeterred.client._submitting import submit
+    from undeterred.config._draft import Draft
+    from undeterred.store.home import Home
 
     if executor != "local":
         raise UndeterredError(f"--executor {executor} is not available: the only one is local.")
-    loaded = load_config(config, overrides or (), template)
-    store = Store()
-    experiment_id = submit(store, loaded, code or config.parent, slots=slots, warn=_output.warn)
+    home, draft = Home.from_environment(), Draft.read(config, overrides or ())
+    experiment_id = submit(home, draft, code or config.parent, template=template, slots=slots)
     print(f"Created experiment {experiment_id}", flush=True)
-    _go_on(store, experiment_id, detach)
+    _go_on(home, experiment_id, detach)
 
 
 def resume(
@@ -56,16 +56,17 @@ def resume(
 ) -> None:
     """Carry on after a pause, a crash or a reboot."""
     from undeterred.cli import _summary
+    from undeterred.client._stores import opened
+    from undeterred.store.home import Home
     from undeterred.store.rows import State
-    from undeterred.store.store import Store
 
-    store = Store()
-    store.refresh()
-    # A crash may come just after the end, and whoever resumes cannot know that.
-    if store.catalog.experiment(experiment_id).state is State.COMPLETED:
-        _summary.print_results(store, experiment_id)
-    else:
-        _go_on(store, experiment_id, detach)
+    home = Home.from_environment()
+    with opened(home) as store:
+        # A crash may come just after the end, and whoever resumes cannot know that.
+        if store.catalog.experiment(experiment_id).state is State.COMPLETED:
+            _summary.print_results(store, experiment_id)
+            return
+    _go_on(home, experiment_id, detach)
 
 
 def check(
@@ -76,58 +77,80 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the resolved config.")] = False,
 ) -> None:
     """Check a config, and show what it would run."""
-    from undeterred.config import load_config, masked
-    from undeterred.orchestration import preflight
+    from undeterred.client import _submitting
+    from undeterred.config import ExperimentConfig, masked
+    from undeterred.config._draft import Draft
+    from undeterred.store.home import Home
 
-    loaded = load_config(config, overrides or (), template)
-    findings = preflight.check(loaded, code or config.parent)
+    home, draft = Home.from_environment(), Draft.read(config, overrides or ())
+    resolved, findings = _submitting.check(home, draft, code or config.parent, template)
     for warning in findings.warnings:
         _output.warn(warning)
     for refusal in findings.refusals:
         _output.warn(f"{refusal} (so `run` would refuse it)")
     if as_json:
-        _output.print_json(masked(loaded.config.resolved()))
+        _output.print_json(masked(resolved))
         return
     from undeterred.cli import _summary
 
     verdict = "valid, but cannot run here as it stands" if findings.refusals else "valid"
     print(f"{_output.printable(str(config))} is {verdict}.")
-    _summary.print_plan(loaded.config)
+    _summary.print_plan(ExperimentConfig.model_validate(resolved))
 
 
 def preview_search(config: ConfigFile) -> None:
     """Show how many trials a search would run, and for how long."""
     from undeterred.cli import _summary
-    from undeterred.config import load_config
+    from undeterred.client._stores import site
+    from undeterred.config import ExperimentConfig
+    from undeterred.config._draft import Draft
+    from undeterred.store.home import Home
 
-    _summary.print_plan(load_config(config).config)
-
-
-def _go_on(store: "Store", experiment_id: int, detach: bool) -> None:
-    from undeterred.orchestration import control
-
-    if detach:
-        control.activate(store, experiment_id)
-    else:
-        control.wait_for_pause(store, experiment_id)
-        supervise_in_foreground(store, experiment_id)
+    resolved = site(Home.from_environment()).resolve(Draft.read(config))
+    _summary.print_plan(ExperimentConfig.model_validate(resolved))
 
 
-def supervise_in_foreground(store: "Store", experiment_id: int) -> None:
-    from undeterred.cli import _live, _summary
-    from undeterred.orchestration.supervisor import supervise
+def _go_on(home: "Home", experiment_id: int, detach: bool) -> None:
+    from undeterred.client._stores import opened
+
+    with opened(home) as store:
+        if detach:
+            store.control.activate(experiment_id)
+            return
+        store.control.wait_for_pause(experiment_id)
+    run_in_foreground(home, experiment_id)
+
+
+def run_in_foreground(home: "Home", experiment_id: int) -> None:
+    """Supervise it in this process or, where a server does that, follow it."""
+    from undeterred.cli import _following, _live, _summary
+    from undeterred.client._stores import opened
     from undeterred.store.rows import State
 
     # Unlike other commands this one may run for weeks, so garbage must not be left to pile up.
     gc.freeze()
     gc.set_threshold(700)
-    if store.catalog.experiment(experiment_id).state is State.PAUSED:
-        store.catalog.set_served(experiment_id, False)  # Ctrl-C must leave it paused.
-    try:
-        with _live.display(store, experiment_id) as observer:
-            state = supervise(store, experiment_id, observer)
-    except StorageError as error:
-        raise StorageError(f"{error}\nTo carry on: undeterred resume {experiment_id}") from None
-    _summary.print_results(store, experiment_id)
+    with opened(home) as store:
+        try:
+            with _live.display(store, experiment_id) as observer:
+                if home.url:
+                    _following.follow(store, experiment_id, observer)
+                else:
+                    _supervise(home, experiment_id, observer)
+        except StorageError as error:
+            raise StorageError(f"{error}\nTo carry on: undeterred resume {experiment_id}") from None
+        state = store.catalog.experiment(experiment_id).state
+        _summary.print_results(store, experiment_id)
     if state is not State.COMPLETED:
         raise typer.Exit(1)
+
+
+def _supervise(home: "Home", experiment_id: int, observer: "Observer") -> None:
+    from undeterred.orchestration.supervisor import supervise
+    from undeterred.store.rows import State
+    from undeterred.store.store import Store
+
+    with Store.for_one_call(home) as store:
+        if store.catalog.experiment(experiment_id).state is State.PAUSED:
+            store.catalog.set_served(experiment_id, False)  # Ctrl-C must leave it paused.
+        supervise(store, experiment_id, observer)

@@ -1,7 +1,7 @@
 """See who holds the machine's slots, and hold some for a command."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -53,9 +53,10 @@ def list_slots(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show who holds each slot, and who is waiting."""
-    from undeterred.orchestration.machine import Machine
+    from undeterred.client._stores import site
+    from undeterred.store.home import Home
 
-    rows: list[dict[str, Any]] = Machine.detect().occupancy()
+    rows = site(Home.from_environment()).slots()
     if as_json:
         _output.print_json(rows)
     else:

@@ -6,10 +6,11 @@ from typing import Any
 
 from undeterred import client, search
 from undeterred.cli import _output
+from undeterred.client._facets.store import Facets
 from undeterred.config import ExperimentConfig
 from undeterred.errors import NotFoundException
+from undeterred.store.folders import CheckpointFolder
 from undeterred.store.rows import ExperimentRow, State, TrialRow
-from undeterred.store.store import Store
 
 _RANKED_SHOWN = 20
 
@@ -34,7 +35,7 @@ def print_plan(config: ExperimentConfig) -> None:
         _output.print_table(["Trials", f"End at ({preview.unit})"], preview.rows)
 
 
-def print_results(store: Store, experiment_id: int) -> None:
+def print_results(store: Facets, experiment_id: int) -> None:
     experiment = store.catalog.experiment(experiment_id)
     trials = store.catalog.trials(experiment_id)
     failed = [trial for trial in trials if trial.state is State.ERROR]
@@ -50,6 +51,9 @@ def print_results(store: Store, experiment_id: int) -> None:
         print(
             f"Experiment {experiment_id} is paused. To carry on: undeterred resume {experiment_id}"
         )
+        return
+    if not experiment.state.is_final:  # Someone else has resumed it already.
+        print(f"Experiment {experiment_id} is running again.")
         return
     ending = {State.COMPLETED: "completed", State.CANCELED: "was canceled", State.ERROR: "failed"}
     _output.print_heading(f"Experiment {experiment_id} {ending[experiment.state]}.")
@@ -102,7 +106,7 @@ def _flattened(hparams: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + name, value
 
 
-def _print_trial(store: Store, trial: TrialRow) -> None:
+def _print_trial(store: Facets, trial: TrialRow) -> None:
     fields: dict[str, Any] = {"Trial": trial.id, "Steps": trial.steps_completed}
     metrics = trial.latest_validation or {}
     try:
@@ -112,7 +116,8 @@ def _print_trial(store: Store, trial: TrialRow) -> None:
     else:
         metrics = checkpoint.validation or metrics
         label = "Best checkpoint" if checkpoint.validation else "Checkpoint"
-        fields[label] = f"{store.home.locate(checkpoint.location)} (step {checkpoint.step})"
+        folder = store.files.locate(CheckpointFolder(checkpoint.uuid))
+        fields[label] = f"{folder} (step {checkpoint.step})"
     if splits := store.results.splits(trial.id):
         sizes = ", ".join(f"{name} {len(split.ids):,}" for name, split in splits.items())
         fields["Splits"] = f"{sizes}: undeterred trial splits {trial.id}"

@@ -7,7 +7,6 @@ from pathlib import Path
 from undeterred.client._arguments import as_id
 from undeterred.client._messages import InvalidRequest
 from undeterred.client._stores import opened
-from undeterred.store.archive import exporting, importing
 from undeterred.store.archive.importing import ImportedExperiment
 from undeterred.store.home import Home
 
@@ -19,10 +18,10 @@ def export_experiments(ids: int | Iterable[int], path: str | os.PathLike[str]) -
     if not chosen:
         raise InvalidRequest("There are no experiments to export.")
     with opened(Home.from_environment()) as store:
-        exporting.export(store, chosen, Path(path).expanduser())
+        store.archives.export_to(chosen, Path(path).expanduser())
 
 
 def import_experiments(path: str | os.PathLike[str]) -> list[ImportedExperiment]:
     """Add an archive's experiments under new ids. Those that the store has stay as they are."""
     with opened(Home.from_environment()) as store:
-        return importing.import_archive(store, Path(path).expanduser())
+        return store.archives.import_from(Path(path).expanduser())

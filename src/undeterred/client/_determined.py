@@ -7,19 +7,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred._users import user_name
 from undeterred.client import _import, _metrics, _sorting, _states, _trial_list
 from undeterred.client._arguments import as_id, names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import ExperimentSortBy, ExperimentState, ModelSortBy, OrderBy
 from undeterred.client._experiment import Experiment
-from undeterred.client._messages import logger, warn_unused
+from undeterred.client._messages import warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model
-from undeterred.client._stores import opened
+from undeterred.client._stores import caller, opened
 from undeterred.client._trial import Trial
 from undeterred.client._workspace import Workspace
-from undeterred.config import load_config
+from undeterred.config._draft import Draft
 from undeterred.store.home import Home
 from undeterred.store.records import TRAINING, VALIDATION
 from undeterred.store.rows import ExperimentRow, ModelRow, State
@@ -28,7 +27,7 @@ from undeterred.tracking.values import plain
 
 @dataclasses.dataclass(frozen=True)
 class User:
-    """An account of the operating system."""
+    """The user of a server's token or, with no server, an account of the operating system."""
 
     username: str
     user_id: int
@@ -42,9 +41,9 @@ def login(
     cert_name: str | None = None,
     noverify: bool = False,
 ) -> None:
-    """The local store needs no login, so this only warns about the arguments that it is given."""
+    """Only warns about its arguments, which are those of a Determined master and not ours."""
     warn_unused(
-        "there is no server, only the local store",
+        "the store is local, unless UNDETERRED_URL and UNDETERRED_TOKEN name a server",
         master=master,
         user=user,
         password=password,
@@ -55,7 +54,7 @@ def login(
 
 
 class Determined:
-    """Works on the store that `UNDETERRED_HOME` names at the time of each call."""
+    """Works on the store that `UNDETERRED_URL` or `UNDETERRED_HOME` names at each call."""
 
     def __init__(
         self,
@@ -69,10 +68,11 @@ class Determined:
         login(master, user, password, cert_path, cert_name, noverify)
 
     def whoami(self) -> User:
-        return User(user_name(), os.getuid())
+        name, user_id, _ = caller(Home.from_environment())
+        return User(name, user_id)
 
     def logout(self) -> None:
-        """The local store has no sessions, so there is none to end."""
+        """The client has no session to end: a token is sent with each request."""
 
     def create_experiment(
         self,
@@ -88,19 +88,17 @@ class Determined:
 
         Its code is the contents of `model_dir`, and each of `includes` under its own name.
         """
-        from undeterred.orchestration.submit import submit
+        from undeterred.client._submitting import submit
 
         extras = [includes] if isinstance(includes, str | os.PathLike) else includes or ()
-        loaded = load_config(config, template=template)
-        with opened(Home.from_environment()) as store:
-            experiment_id = submit(
-                store,
-                loaded,
-                None if model_dir is None else Path(model_dir).expanduser(),
-                includes=[Path(extra).expanduser() for extra in extras],
-                project_id=None if project_id is None else as_id(project_id),
-                warn=logger.warning,
-            )
+        experiment_id = submit(
+            Home.from_environment(),
+            Draft.read(config),
+            None if model_dir is None else Path(model_dir).expanduser(),
+            template=template,
+            includes=[Path(extra).expanduser() for extra in extras],
+            project_id=None if project_id is None else as_id(project_id),
+        )
         experiment = self.get_experiment(experiment_id)
         if not paused:
             experiment.activate()

@@ -9,16 +9,17 @@ from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._enums import ExperimentState, OrderBy, TrialSortBy
-from undeterred.client._messages import InvalidRequest, logger, require_counts, warn_unused
+from undeterred.client._facets.control import Control
+from undeterred.client._messages import InvalidRequest, require_counts, warn_unused
 from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.config import masked
+from undeterred.config._draft import Draft
 from undeterred.errors import NotFoundException
 from undeterred.store.edits import ExperimentEdit
 from undeterred.store.home import Home
 from undeterred.store.rows import CheckpointRow, ExperimentRow
-from undeterred.store.store import Store
 
 
 class Experiment(CheckpointOwner):
@@ -40,27 +41,19 @@ class Experiment(CheckpointOwner):
 
     def activate(self) -> None:
         """Run a paused experiment in the background."""
-        from undeterred.orchestration import control
-
-        self._steer(control.activate)
+        self._steer(lambda control: control.activate(self.id))
 
     def pause(self) -> None:
         """Have its trials checkpoint and stop, until it is activated again."""
-        from undeterred.orchestration import control
-
-        self._steer(control.pause)
+        self._steer(lambda control: control.pause(self.id))
 
     def cancel(self) -> None:
         """Have its trials checkpoint, and end it."""
-        from undeterred.orchestration import control
-
-        self._steer(control.cancel)
+        self._steer(lambda control: control.cancel(self.id))
 
     def kill(self) -> None:
         """End it at once, without checkpoints."""
-        from undeterred.orchestration import control
-
-        self._steer(control.kill)
+        self._steer(lambda control: control.kill(self.id))
 
     def continue_training(
         self, overrides: Iterable[str] = (), *, config_file: str | os.PathLike[str] | None = None
@@ -69,13 +62,10 @@ class Experiment(CheckpointOwner):
 
         `config_file` replaces its config, and each of `overrides` is an `a.b=value` on top.
         """
-        from undeterred.orchestration import control
-
-        path = None if config_file is None else Path(config_file).expanduser()
+        changes = names(overrides)
+        draft = None if config_file is None else Draft.read(Path(config_file).expanduser(), changes)
         with opened(self._home) as store:
-            control.reopen(
-                store, self.id, config_file=path, overrides=names(overrides), warn=logger.warning
-            )
+            store.control.reopen(self.id, changes, draft)
         self.unarchive()
         self.activate()
 
@@ -211,14 +201,12 @@ class Experiment(CheckpointOwner):
             self.reload()
 
     def _configure(self, section: str, **values: float | None) -> None:
-        from undeterred.orchestration import control
-
         overrides = [f"{section}.{k}={'null' if v is None else v}" for k, v in values.items()]
-        self._steer(lambda store, experiment_id: control.configure(store, experiment_id, overrides))
+        self._steer(lambda control: control.configure(self.id, overrides))
 
-    def _steer(self, action: Callable[[Store, int], None]) -> None:
+    def _steer(self, action: Callable[[Control], None]) -> None:
         with opened(self._home) as store:
-            action(store, self.id)
+            action(store.control)
         self.reload()
 
     def _edit(self, **changes: Any) -> None:

@@ -1,6 +1,7 @@
 """Find checkpoints that Determined wrote, and read what they say without running any of it."""
 
 import dataclasses
+import hashlib
 import io
 import json
 import os
@@ -14,7 +15,7 @@ from typing import Any
 import msgspec
 
 from undeterred.config import masked
-from undeterred.store.files import METADATA_FILE
+from undeterred.store.files import METADATA_FILE, is_inside
 from undeterred.tracking.values import checked_step
 
 _LOAD_DATA_FILE = "load_data.json"
@@ -52,6 +53,19 @@ class ForeignCheckpoint:
     @property
     def uuid(self) -> str:
         return self.folder.name
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Of its experiment and its trial. Ids alone would mix up those of different clusters."""
+        trial = [self.trial_id, self.hparams] if self.trial_id or self.config else self.uuid
+        return _external_id([self.experiment_id, self.config]), _external_id(trial)
+
+    def require_sound(self) -> None:
+        """For one that was read on another machine."""
+        msgspec.convert(self.config, _Config)
+        checked_step(self.step)
+        if not (_is_uuid(self.uuid) and all(map(is_inside, self.names)) and 0 <= self.time < 2**37):
+            raise ValueError(f"{self.uuid!r} is not a checkpoint as Determined writes them")
 
 
 class _Searcher(msgspec.Struct):
@@ -102,6 +116,10 @@ def find(root: Path) -> tuple[list[ForeignCheckpoint], dict[Path, str]]:
         return skipped
 
     return found, visit(root)
+
+
+def _external_id(facts: Any) -> str:
+    return "determined:" + hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
 def _is_uuid(name: str) -> bool:

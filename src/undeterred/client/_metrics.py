@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from undeterred.client._facets.store import Facets
 from undeterred.client._stores import opened
 from undeterred.store.home import Home
 from undeterred.store.records import SYSTEM, TRAINING, VALIDATION
 from undeterred.store.rows import SeriesRow
-from undeterred.store.store import Store
 
 _SUMMARY_KEYS = {TRAINING: "avg_metrics", VALIDATION: "validation_metrics"}
 _JSON_TYPES = {
@@ -57,7 +57,7 @@ def iter_reports(home: Home, trial_ids: Iterable[int], group: str | None) -> Ite
             )
 
 
-def summarize(store: Store, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
+def summarize(store: Facets, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
     """Covers reported metrics, and the series that were only ever logged."""
     values: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
     for report in store.results.reports(trial_id):

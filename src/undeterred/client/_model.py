@@ -7,19 +7,19 @@ from undeterred.client import _metrics
 from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import OrderBy
+from undeterred.client._facets.store import Facets
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
 from undeterred.store.edits import ModelEdit, VersionEdit
 from undeterred.store.home import Home
 from undeterred.store.rows import ModelRow, ModelVersionRow
-from undeterred.store.store import Store
 from undeterred.tracking.values import plain
 
 
 class ModelVersion:
     """A checkpoint under a model's name. Nothing can delete the checkpoint while this exists."""
 
-    def __init__(self, store: Store, row: ModelVersionRow) -> None:
+    def __init__(self, store: Facets, row: ModelVersionRow) -> None:
         self._home = store.home
         self._take(store, row)
 
@@ -54,7 +54,7 @@ class ModelVersion:
             )
             self._take(store, row)
 
-    def _take(self, store: Store, row: ModelVersionRow) -> None:
+    def _take(self, store: Facets, row: ModelVersionRow) -> None:
         self._row = row
         self.model_id = row.model_id
         self.model_name = row.model_name

@@ -6,13 +6,13 @@ from typing import NoReturn
 import numpy as np
 
 from undeterred._tables import Table
+from undeterred.client._facets.store import Facets
 from undeterred.client._messages import InvalidRequest
 from undeterred.errors import NotFoundException, suggestion
 from undeterred.store.series import Series, join, make_series
-from undeterred.store.store import Store
 
 
-def one(store: Store, trial_id: int, name: str, group: str | None) -> Series:
+def one(store: Facets, trial_id: int, name: str, group: str | None) -> Series:
     groups = store.results.series_groups(trial_id, name)
     if group is None and len(groups) > 1:
         raise InvalidRequest(
@@ -24,7 +24,7 @@ def one(store: Store, trial_id: int, name: str, group: str | None) -> Series:
     return store.results.series(trial_id, group or groups[0], name)
 
 
-def table(store: Store, trial_id: int, names: Sequence[str] | None, group: str | None) -> Table:
+def table(store: Facets, trial_id: int, names: Sequence[str] | None, group: str | None) -> Table:
     """A row for each point. Lining series up by step would lose those whose steps repeat."""
     everything = store.results.series_summaries(trial_id)
     rows = [row for row in everything if group in (None, row.group)]
@@ -45,7 +45,7 @@ def table(store: Store, trial_id: int, names: Sequence[str] | None, group: str |
     return Table({"group": groups, "name": labels, **points._columns()})
 
 
-def _refuse(store: Store, trial_id: int, name: str, group: str | None) -> NoReturn:
+def _refuse(store: Facets, trial_id: int, name: str, group: str | None) -> NoReturn:
     if groups := store.results.series_groups(trial_id, name):
         raise NotFoundException(
             f"Trial {trial_id} has no series {name!r} in group {group!r}. Try {_either(groups)}."

@@ -13,10 +13,10 @@ from undeterred.client._enums import (
     OrderBy,
     TrialSortBy,
 )
+from undeterred.client._facets.store import Facets
 from undeterred.client._messages import InvalidRequest, logger
 from undeterred.errors import NotFoundException, suggestion
 from undeterred.store.rows import CheckpointRow, ExperimentRow, ModelRow, TrialRow
-from undeterred.store.store import Store
 
 _Row = TypeVar("_Row")
 _Key = Callable[[_Row], Any]
@@ -24,7 +24,7 @@ _field = operator.attrgetter
 
 
 def sort_experiments(
-    store: Store, rows: Sequence[ExperimentRow], sort_by: ExperimentSortBy, order_by: OrderBy
+    store: Facets, rows: Sequence[ExperimentRow], sort_by: ExperimentSortBy, order_by: OrderBy
 ) -> list[ExperimentRow]:
     checkpoints = store.checkpoints.of_experiment
     keys: dict[ExperimentSortBy, _Key[ExperimentRow]] = {
@@ -46,7 +46,7 @@ def sort_experiments(
 
 
 def sort_trials(
-    store: Store, experiment: ExperimentRow, sort_by: TrialSortBy, order_by: OrderBy
+    store: Facets, experiment: ExperimentRow, sort_by: TrialSortBy, order_by: OrderBy
 ) -> list[TrialRow]:
     def score(value: Any) -> float | None:
         """Ascending means best first, whichever way the search metric points."""

@@ -1,15 +1,53 @@
-"""Reach the store for one call at a time."""
+"""Reach the store for one call at a time. Only here does it matter whether a server holds it."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from undeterred._users import user_name
+from undeterred.client._facets.site import Site
+from undeterred.client._facets.store import Facets, LocalStore
 from undeterred.store.home import Home
 from undeterred.store.store import Store
+from undeterred.store.users import Role
+
+if TYPE_CHECKING:
+    from undeterred.client._facets.remote import RemoteStore
 
 
 @contextlib.contextmanager
-def opened(home: Home) -> Iterator[Store]:
+def opened(home: Home) -> Iterator[Facets]:
     """The store, caught up with everything that has been written to it."""
+    if home.url:
+        yield _remote(home)
+        return
     with Store.for_one_call(home) as store:
         store.refresh()
-        yield store
+        yield LocalStore(store)
+
+
+def site(home: Home) -> Site:
+    """Unlike opening the store, this never creates one."""
+    return _remote(home).site if home.url else Site()
+
+
+def caller(home: Home) -> tuple[str, int, Role]:
+    """The user's name, id and role. Whoever can open a store's folder can do anything to it."""
+    if not home.url:
+        return user_name(), os.getuid(), Role.ADMIN
+    token = _remote(home).users.caller()
+    return token.user, token.user_id, token.role
+
+
+def _remote(home: Home) -> "RemoteStore":
+    return _connected(home, os.environ.get("UNDETERRED_TOKEN"))
+
+
+@functools.lru_cache(maxsize=16)
+def _connected(home: Home, _token: str | None) -> "RemoteStore":
+    """A connection keeps the token that it began with, so another token needs another."""
+    from undeterred.client._facets.remote import RemoteStore
+
+    return RemoteStore(home)

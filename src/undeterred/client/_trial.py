@@ -44,10 +44,8 @@ class Trial(CheckpointOwner, OutputOwner):
 
     def kill(self) -> None:
         """End it at once, without a checkpoint. The rest of its search goes on."""
-        from undeterred.orchestration import control
-
         with opened(self._home) as store:
-            control.kill_trial(store, self.id)
+            store.control.kill_trial(self.id)
         self.reload()
 
     def get_experiment(self) -> "Experiment":

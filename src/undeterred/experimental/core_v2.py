@@ -55,7 +55,7 @@ def init_context(
     preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
     tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
 ) -> core.Context:
-    """A context for a `with` block. Every `client` reads the one local store, so any will do."""
+    """A context for a `with` block. Every `client` reads the same store, so any will do."""
     given = [vars(part) for part in (defaults, unmanaged, config) if part is not None]
     settings = {key: value for part in given for key, value in part.items() if value is not None}
     if settings and core.get_cluster_info() is not None:
@@ -95,8 +95,12 @@ def close() -> None:
 
 
 def url_reverse_webui_exp_view() -> str:
-    """There are no web pages, so this is the command that shows the experiment."""
-    return f"undeterred experiment describe {_open()._link.spec.experiment_id}"
+    """The experiment's page or, with no server, the command that shows the experiment."""
+    spec = _open()._link.spec
+    if spec.server is None:
+        return f"undeterred experiment describe {spec.experiment_id}"
+    # A run that began while its server was down has no id yet.
+    return f"{spec.server}/experiments/{spec.experiment_id}" if spec.experiment_id else spec.server
 
 
 def __getattr__(name: str) -> Any:

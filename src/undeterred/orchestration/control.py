@@ -1,6 +1,9 @@
 """Steer an experiment from outside its supervisor."""
 
+import contextlib
 import logging
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,12 +14,14 @@ from typing import Any
 
 from undeterred import search
 from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
+from undeterred.config._draft import Draft
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
 from undeterred.orchestration import preflight, submit
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.survivors import end_survivors
 from undeterred.store.disk import writing_to
+from undeterred.store.home import Home
 from undeterred.store.liveness import Process
 from undeterred.store.rows import ExperimentRow, Request, State
 from undeterred.store.store import Store
@@ -27,6 +32,7 @@ logger = logging.getLogger(__name__)
 # Long enough for most trials to stop; one with a slow step is left to do so in its own time.
 _WAIT_SECONDS = 10
 _POLL_SECONDS = 0.05
+_SIGNAL_SECONDS = 0.2  # Two signals that come closer together may be taken for one.
 
 
 def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
@@ -40,12 +46,14 @@ def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
     folder = store.home.experiment(experiment_id)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        log = (folder / "supervisor.log").open("ab")
+        log = supervisor_log(store.home, experiment_id).open("ab")
+    variables = {**environment.inherited(), "UNDETERRED_HOME": str(store.home.root)}
+    variables.pop("UNDETERRED_URL", None)  # It supervises on this store, whoever asked.
     with log:
         process = subprocess.Popen(
             [sys.executable, "-m", "undeterred.orchestration", str(experiment_id)],
             cwd=folder,
-            env={**environment.inherited(), "UNDETERRED_HOME": str(store.home.root)},
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -61,6 +69,10 @@ def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
         threading.Thread(target=process.wait, daemon=True).start()
 
 
+def supervisor_log(home: Home, experiment_id: int) -> Path:
+    return home.experiment(experiment_id) / "supervisor.log"
+
+
 def wait_for_pause(store: Store, experiment_id: int) -> None:
     """A supervisor that has been asked to pause must finish doing so before another starts."""
     if _managed(store, experiment_id).request is Request.PAUSE:
@@ -72,6 +84,17 @@ def wait_for_pause(store: Store, experiment_id: int) -> None:
 def pause(store: Store, experiment_id: int) -> None:
     if (state := _ask(store, experiment_id, Request.PAUSE)).is_final:
         raise UndeterredError(f"Experiment {experiment_id} has already ended, as {state.value}.")
+
+
+def interrupt(store: Store, experiment_id: int, *, is_impatient: bool) -> None:
+    """What Ctrl-C does to a supervisor in the foreground: pause, or pause without checkpoints."""
+    supervisor = _require_managed(store.catalog.experiment(experiment_id)).supervisor
+    Supervision(store, experiment_id).request(Request.PAUSE)
+    for _ in range(2 if is_impatient else 0):
+        if supervisor and supervisor.runs_here():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(supervisor.pid, signal.SIGINT)
+            time.sleep(_SIGNAL_SECONDS)
 
 
 def cancel(store: Store, experiment_id: int) -> None:
@@ -109,14 +132,21 @@ def reopen(
     *,
     config_file: Path | None = None,
     overrides: Sequence[str] = (),
+    replacement: Draft | None = None,
+    served: bool = False,
     warn: Callable[[str], None],
 ) -> None:
-    """Make an experiment that is not running ready to go on, from its trials' checkpoints."""
+    """Make an experiment that is not running ready to go on, from its trials' checkpoints.
+
+    `replacement` is a config that was read elsewhere, and has its overrides already.
+    """
     wait_for_pause(store, experiment_id)
     experiment = _managed(store, experiment_id)
-    loaded = load_config(config_file or experiment.written_config, overrides)
+    loaded = (replacement or Draft.read(config_file or experiment.written_config, overrides)).load()
     origin = Path(experiment.origin)
-    preflight.inspect(loaded, origin, experiment.slots, Machine.detect()).enforce(warn)
+    preflight.inspect(loaded, origin, experiment.slots, Machine.detect(), served=served).enforce(
+        warn
+    )
     columns = submit.settings(loaded, experiment.config)
     _require_same_search(experiment.config, columns["config"])
     if columns["config"]["checkpoint_storage"] != experiment.config["checkpoint_storage"]:

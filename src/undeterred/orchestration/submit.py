@@ -3,7 +3,7 @@
 import secrets
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +36,40 @@ def submit(
     """Add a paused experiment and return its id. Nothing is added if it could not run."""
     origin = (code or Path()).absolute()
     preflight.inspect(loaded, origin, slots, Machine.detect()).enforce(warn)
-    listing = snapshot.list_code(code, includes, Paths.of(loaded.config, origin).link_names)
+    linked, known = Paths.of(loaded.config, origin).link_names, secrets_of(loaded.config.resolved())
+    source, tar = gather(code, includes, linked, known, warn)
+    return add(store, loaded, source, tar, slots=slots, project_id=project_id, test_mode=test_mode)
+
+
+def gather(
+    code: Path | None,
+    includes: Sequence[Path],
+    linked: Collection[str],
+    known_secrets: Iterable[str],
+    warn: Callable[[str], None],
+) -> tuple[snapshot.Source, Iterator[bytes]]:
+    """The part that is done where the code is: checking it, describing it, and packing it."""
+    origin = (code or Path()).absolute()
+    listing = snapshot.list_code(code, includes, linked)
     preflight.inspect_code(listing).enforce(warn)
+    name = code.resolve().name if code else "experiment"
+    provenance = _provenance(Masker(known=known_secrets), origin, warn)
+    return snapshot.Source(str(origin), name, provenance), snapshot.packed(listing)
+
+
+def add(
+    store: Store,
+    loaded: LoadedConfig,
+    source: snapshot.Source,
+    code: Iterable[bytes],
+    *,
+    slots: int | None,
+    project_id: int | None,
+    test_mode: bool,
+) -> int:
+    """The part that is done where the store is, for a config that has passed its preflight."""
     defaults = {
-        "name": code.resolve().name if code else "experiment",
+        "name": source.name,
         "reproducibility": {"experiment_seed": secrets.randbits(31)},
     }
     columns = settings(loaded, defaults)
@@ -48,25 +78,26 @@ def submit(
         config = _for_one_batch(config)
     if project_id is not None:
         columns["project_id"] = project_id
-    source = _source_checkpoint(store, loaded.config)
+    checkpoint = _source_checkpoint(store, loaded.config)
     storage = writable_storage(store, config)
 
-    saved = snapshot.save(store.home, listing)
-    experiment_id = store.catalog.create_experiment(
-        config,
-        snapshot=saved,
-        origin=str(origin),
-        provenance=_provenance(loaded, origin, warn),
-        storage=storage,
-        slots=slots,
-        source_checkpoint=source,
-        planned_trials=1 if test_mode else search.preview(loaded.config).trials or 1,
-        test_mode=test_mode,
-        archived=test_mode,
-        **columns,
-    )
-    if not snapshot.archive(store.home, saved).exists():  # Its last other user was just deleted.
-        snapshot.save(store.home, listing)
+    with snapshot.received(code) as tar:
+        saved = snapshot.keep(store.home, tar)
+        experiment_id = store.catalog.create_experiment(
+            config,
+            snapshot=saved,
+            origin=source.origin,
+            provenance=source.provenance,
+            storage=storage,
+            slots=slots,
+            source_checkpoint=checkpoint,
+            planned_trials=1 if test_mode else search.preview(loaded.config).trials or 1,
+            test_mode=test_mode,
+            archived=test_mode,
+            **columns,
+        )
+        if not snapshot.archive(store.home, saved).exists():  # Its last other user has just gone.
+            snapshot.keep(store.home, tar)
     return experiment_id
 
 
@@ -89,9 +120,8 @@ def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
     return location
 
 
-def _provenance(loaded: LoadedConfig, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
+def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
     """Only now can git be asked, as trials run in copies of the code."""
-    masker = Masker(known=secrets_of(loaded.config.resolved()))
     known = {"command": facts.command(masker)}
     try:
         if description := git.describe(origin, masker):

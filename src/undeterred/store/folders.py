@@ -132,7 +132,7 @@ class Files:
 
 def _sizes(root: Path) -> dict[str, int]:
     found = {}
-    for parent, folders, names in os.walk(root):
+    for parent, folders, names in () if root.is_symlink() else os.walk(root):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for path in (Path(parent, n) for n in names if not n.endswith((".pyc", ".pyo"))):
             try:
@@ -145,7 +145,7 @@ def _sizes(root: Path) -> dict[str, int]:
 
 
 def _is_plain_file(root: Path, name: str) -> bool:
-    path = root.resolve() / name
+    path = root.parent.resolve() / root.name / name
     try:
         return Path(os.path.realpath(path)) == path and path.is_file()
     except OSError as error:

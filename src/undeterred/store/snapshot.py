@@ -1,27 +1,31 @@
 """Snapshots of a code folder: what goes in, and the archives, stored once by content."""
 
+import contextlib
 import gzip
 import hashlib
-import io
 import os
 import re
+import shutil
 import tarfile
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, Any
 
 import pathspec
 
 from undeterred.errors import InvalidExperimentException, NotFoundException
 from undeterred.store.disk import sync_path, writing_to
-from undeterred.store.files import METADATA_FILE
+from undeterred.store.files import METADATA_FILE, blocks_of, is_inside
 from undeterred.store.home import Home
 
 MAX_BYTES = 95 * 2**20
+MAX_TAR_BYTES = 2 * MAX_BYTES  # With the headers of its files.
 MAX_ENTRIES = 20_000
 IGNORE_FILE = ".detignore"
 
+_IN_MEMORY_BYTES = 2**22
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ALWAYS_IGNORED = (
     *("__pycache__/", "*.py[co]", "*$py.class"),
@@ -39,6 +43,15 @@ class Listing:
     sizes: dict[str, int] = field(default_factory=dict)
     linked: Collection[str] = ()
     left_out: dict[str, str] = field(default_factory=dict)  # With the reason for each.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where code came from: its folder, a name for it, and the command and commit behind it."""
+
+    origin: str
+    name: str
+    provenance: dict[str, Any]
 
 
 def list_code(
@@ -73,17 +86,49 @@ def list_code(
 
 def save(home: Home, listing: Listing) -> str:
     """Store a snapshot and return its name. The same code always gets the same name."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for name, path in listing.sources.items():
-            _add(tar, path, name)
-    snapshot = hashlib.sha256(buffer.getbuffer()).hexdigest()
+    with _as_tar(listing) as tar:
+        return keep(home, tar)
+
+
+def packed(listing: Listing) -> Iterator[bytes]:
+    """The code as a tar file, to be `received` where the store is."""
+    with _as_tar(listing) as tar:
+        yield from blocks_of(tar)
+
+
+@contextlib.contextmanager
+def received(content: Iterable[bytes]) -> Iterator[IO[bytes]]:
+    """A tar file to `keep`, once it is known to hold only what a listing could."""
+    with _scratch_file() as file:
+        for block in content:
+            file.write(block)
+        file.seek(0)
+        try:
+            with tarfile.open(fileobj=file, mode="r:") as tar:
+                for count, member in enumerate(tar, start=1):
+                    is_plain = member.type in (tarfile.REGTYPE, tarfile.DIRTYPE)
+                    if count > MAX_ENTRIES or not is_plain or not is_inside(member.name):
+                        raise tarfile.TarError(f"it cannot hold {member.name!r}")
+        except tarfile.TarError as error:
+            raise InvalidExperimentException(f"The code is no snapshot: {error}.") from None
+        yield file
+
+
+def keep(home: Home, tar: IO[bytes]) -> str:
+    """Store a tar file as a snapshot, unless the store has it, and return its name."""
+    tar.seek(0)
+    sha256 = hashlib.sha256()
+    for block in blocks_of(tar):
+        sha256.update(block)
+    snapshot = sha256.hexdigest()
     if not archive(home, snapshot).exists():
+        tar.seek(0)
         with writing_to(home.snapshots):
             home.snapshots.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=home.snapshots) as staging:
                 partial = Path(staging, "partial")
-                partial.write_bytes(gzip.compress(buffer.getbuffer(), compresslevel=1, mtime=0))
+                with partial.open("wb") as file, gzip.GzipFile("", "wb", 1, file, 0) as zipped:
+                    shutil.copyfileobj(tar, zipped)
                 sync_path(partial)
                 partial.replace(archive(home, snapshot))
             sync_path(home.snapshots)
@@ -114,6 +159,25 @@ def _opened(home: Home, snapshot: str) -> tarfile.TarFile:
         raise NotFoundException(f"The code snapshot {error.filename} is missing.") from None
 
 
+@contextlib.contextmanager
+def _scratch_file() -> Iterator[IO[bytes]]:
+    with (
+        writing_to(Path(tempfile.gettempdir())),
+        tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file,
+    ):
+        yield file
+
+
+@contextlib.contextmanager
+def _as_tar(listing: Listing) -> Iterator[IO[bytes]]:
+    with _scratch_file() as file:
+        with tarfile.open(fileobj=file, mode="w") as tar:
+            for name, path in listing.sources.items():
+                _add(tar, path, name)
+        file.seek(0)
+        yield file
+
+
 def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
     entry = tarfile.TarInfo(name)
     if name.endswith("/"):
@@ -121,11 +185,13 @@ def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
         tar.addfile(entry)
         return
     try:
-        content = path.read_bytes()
+        file = path.open("rb")
     except OSError as error:
         raise _unreadable(path, error) from None
-    entry.size, entry.mode = len(content), 0o755 if os.access(path, os.X_OK) else 0o644
-    tar.addfile(entry, io.BytesIO(content))
+    with file:
+        entry.size = os.fstat(file.fileno()).st_size
+        entry.mode = 0o755 if os.access(path, os.X_OK) else 0o644
+        tar.addfile(entry, file)
 
 
 def _ignore_rules(root: Path | None) -> pathspec.GitIgnoreSpec:

@@ -10,7 +10,7 @@ from undeterred.errors import UndeterredError
 from undeterred.store import catalog, checkpoints, hparam_index
 from undeterred.store import schema as t
 from undeterred.store.records import VALIDATION
-from undeterred.store.rows import Request, State, fetch
+from undeterred.store.rows import LogRow, Request, State, fetch
 from undeterred.store.store import Store
 
 
@@ -52,6 +52,21 @@ class Supervision:
                 return [], report_id
             query = _VALIDATIONS_AFTER.params(after=report_id, experiment=self._id)
             return fetch(connection, query, SearchEvent), newest
+
+    def newest_log_id(self) -> int:
+        with self._database.reading() as connection:
+            return connection.scalar(_NEWEST_LOG) or 0
+
+    def logs_after(self, log_id: int, limit: int) -> tuple[list[LogRow], int]:
+        """Its trials' lines that were stored since one, and the id to ask from next time."""
+        c = t.logs.c
+        own = (c.trial_id + 0).in_(sa.select(t.trials.c.id).where(self._trials))  # As below.
+        query = t.logs.select().where(c.id > log_id, own).order_by(c.id).limit(limit)
+        with self._database.reading() as connection:
+            lines = fetch(connection, query, LogRow)
+            return lines, lines[-1].id if len(lines) == limit else connection.scalar(
+                _NEWEST_LOG
+            ) or 0
 
     def record_search(
         self, events: Sequence[SearchEvent], created: Sequence[NewTrial], stops: Mapping[int, int]
@@ -143,6 +158,7 @@ class Supervision:
 
 
 _REVISION = sa.select(t.experiments.c.revision).filter_by(id=sa.bindparam("experiment"))
+_NEWEST_LOG = sa.select(sa.func.max(t.logs.c.id))
 _NEWEST_REPORT = sa.select(sa.func.max(t.reports.c.id))
 _VALIDATIONS_AFTER = (
     sa.select(

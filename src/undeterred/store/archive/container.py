@@ -114,15 +114,20 @@ class Writer:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[Writer]:
-    """The file appears, whole, only if the block succeeds."""
+    with new_file(path) as partial, partial.open("wb") as file:
+        writer = Writer(file)
+        yield writer
+        writer.finish()
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Gives a place to write to. The file appears, whole, only if the block succeeds."""
     if os.path.lexists(path):
         raise UndeterredError(f"{path} already exists. Remove it, or name another file.")
     with writing_to(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as own:
         partial = Path(own, "archive")
-        with partial.open("wb") as file:
-            writer = Writer(file)
-            yield writer
-            writer.finish()
+        yield partial
         sync_path(partial)
         path.touch(exist_ok=False)  # A rename alone would replace a file that has come since.
         partial.replace(path)

@@ -32,7 +32,8 @@ class ImportedExperiment:
     is_new: bool
 
 
-def import_archive(store: Store, path: Path) -> list[ImportedExperiment]:
+def import_archive(store: Store, path: Path, name: str = "") -> list[ImportedExperiment]:
+    """`name` is what messages call the file, if not its path."""
     try:
         with container.opening(path) as archive, _staging(store.home) as staged:
             unpacking.unpack_rows(archive, staged)
@@ -49,7 +50,7 @@ def import_archive(store: Store, path: Path) -> list[ImportedExperiment]:
                 imported.append(ImportedExperiment(ids[one.id], one.id, one.name, trials, is_new))
             return imported
     except BadArchive as error:
-        raise UndeterredError(f"Cannot import {path}: {error}.") from None
+        raise UndeterredError(f"Cannot import {name or path}: {error}.") from None
 
 
 def import_lock(home: Home) -> filelock.BaseFileLock:

@@ -44,7 +44,6 @@ _BAD_VALUE = (
     *(ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError),
 )
 _BAD_NAME = (FileExistsError, NotADirectoryError, IsADirectoryError)
-_MAX_SNAPSHOT_BYTES = 2 * snapshot.MAX_BYTES  # With the headers of its files.
 
 
 def unpack_rows(archive: Reader, staged: Store) -> None:
@@ -170,7 +169,7 @@ def _check_snapshot(path: Path, content_hash: str) -> None:
     sha256 = hashlib.sha256()
     try:
         with gzip.open(path) as tar:
-            while tar.tell() <= _MAX_SNAPSHOT_BYTES and (block := tar.read(2**20)):
+            while tar.tell() <= snapshot.MAX_TAR_BYTES and (block := tar.read(2**20)):
                 sha256.update(block)
     except (OSError, EOFError, zlib.error):
         raise BadArchive(f"its code snapshot {content_hash} is missing or malformed") from None

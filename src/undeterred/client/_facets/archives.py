@@ -1,0 +1,45 @@
+"""Archives, as files on the store's machine, and as streams to and from another."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from undeterred.store import files
+from undeterred.store.archive import exporting, importing
+from undeterred.store.archive.importing import ImportedExperiment
+from undeterred.store.disk import writing_to
+from undeterred.store.store import Store
+
+
+class Archives:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def export_to(self, experiment_ids: list[int], path: Path) -> None:
+        exporting.export(self._store, experiment_ids, path)
+
+    def import_from(self, path: Path) -> list[ImportedExperiment]:
+        return importing.import_archive(self._store, path)
+
+    def pack(self, experiment_ids: list[int]) -> Iterator[bytes]:
+        """The archive is whole before its first byte is sent, so no refusal can come later."""
+        with contextlib.ExitStack() as stack:
+            with self._scratch() as path:
+                self.export_to(experiment_ids, path)
+                file = stack.enter_context(path.open("rb"))
+            yield from files.blocks_of(file)
+
+    def unpack(self, name: str, content: Iterator[bytes]) -> list[ImportedExperiment]:
+        """`name` is what messages call the archive."""
+        with self._scratch() as path:
+            files.write(path, content)
+            return importing.import_archive(self._store, path, name)
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """Beside the catalog, since the system's temporary folder may be small, or be memory."""
+        home = self._store.home
+        prefix = f"{home.catalog.name}.transfer-"
+        with writing_to(home.root), tempfile.TemporaryDirectory("", prefix, home.root) as folder:
+            yield Path(folder, "archive")

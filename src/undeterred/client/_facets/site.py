@@ -1,0 +1,63 @@
+"""What the site file and the machine have to say, which takes no store."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from undeterred.config import LoadedConfig
+from undeterred.config._draft import Draft
+from undeterred.config._secrets import as_stored, secrets_of
+
+
+class Proposal(msgspec.Struct, frozen=True):
+    """`origin` is the code's folder on the user's machine, from which relative paths are read."""
+
+    draft: Draft
+    template: str | None
+    origin: str
+    slots: Annotated[int, msgspec.Meta(ge=1, le=2**16)] | None = None
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """`linked` stays out of the code's snapshot, and `secrets` out of its provenance."""
+
+    config: dict[str, Any]
+    refusals: list[str]
+    warnings: list[str]
+    linked: list[str]
+    secrets: list[str]
+
+
+class Site:
+    def __init__(self, *, served: bool = False) -> None:
+        self._served = served
+
+    def slots(self) -> list[dict[str, Any]]:
+        """Who holds each slot, and who is waiting."""
+        from undeterred.orchestration.machine import Machine
+
+        return Machine.detect().occupancy()
+
+    def resolve(self, draft: Draft) -> dict[str, Any]:
+        """A config with the site's defaults, and then the built-in ones."""
+        return as_stored(draft.load().config.resolved())
+
+    def inspect(self, proposal: Proposal, with_callbacks: bool = False) -> Verdict:
+        """What stands between a config and running it. Checking callbacks may import PyTorch."""
+        return self.judge(proposal.draft.load(proposal.template), proposal, with_callbacks)
+
+    def judge(self, loaded: LoadedConfig, proposal: Proposal, with_callbacks: bool) -> Verdict:
+        from undeterred.orchestration import preflight
+        from undeterred.orchestration.machine import Machine
+        from undeterred.orchestration.paths import Paths
+
+        origin, config = Path(proposal.origin), loaded.config.resolved()
+        found = preflight.inspect(
+            loaded, origin, proposal.slots, Machine.detect(), served=self._served
+        )
+        if with_callbacks:
+            found.refusals += preflight.callback_mistakes(loaded, origin)
+        linked = Paths.of(loaded.config, origin).link_names
+        secrets = list(secrets_of(config))
+        return Verdict(as_stored(config), found.refusals, found.warnings, linked, secrets)

@@ -1,0 +1,76 @@
+"""A store as the client sees it."""
+
+from typing import TYPE_CHECKING
+
+from undeterred.client._facets.archives import Archives
+from undeterred.client._facets.control import Control
+from undeterred.client._facets.imports import Imports
+from undeterred.client._facets.progress import Progress
+from undeterred.client._facets.site import Site
+from undeterred.store.artifacts import Artifacts
+from undeterred.store.attempts import Attempts
+from undeterred.store.catalog import Catalog
+from undeterred.store.checkpoints import Checkpoints
+from undeterred.store.deletion import Deletion
+from undeterred.store.finding import Finder
+from undeterred.store.folders import Files
+from undeterred.store.home import Home
+from undeterred.store.media import Media
+from undeterred.store.registry import Registry
+from undeterred.store.results import Results
+from undeterred.store.retention import Retention
+from undeterred.store.store import Store
+from undeterred.store.users import Users
+from undeterred.store.workspaces import Workspaces
+
+if TYPE_CHECKING:
+    from undeterred.store.remote.users import RemoteUsers
+
+
+class Facets:
+    """Of their methods, the client uses only those that `operations` lists."""
+
+    home: Home
+    archives: Archives
+    artifacts: Artifacts
+    attempts: Attempts
+    catalog: Catalog
+    checkpoints: Checkpoints
+    control: Control
+    delete: Deletion
+    files: Files
+    finder: Finder
+    imports: Imports
+    media: Media
+    progress: Progress
+    registry: Registry
+    results: Results
+    retention: Retention
+    site: Site
+    users: "Users | RemoteUsers"
+    workspaces: Workspaces
+
+
+class LocalStore(Facets):
+    """`served` says that the caller is a server, acting for a client that may be elsewhere."""
+
+    def __init__(self, store: Store, *, served: bool = False) -> None:
+        self.home = store.home
+        self.archives = Archives(store)
+        self.artifacts = store.artifacts
+        self.attempts = store.attempts
+        self.catalog = store.catalog
+        self.checkpoints = store.checkpoints
+        self.control = Control(store, served=served)
+        self.delete = store.delete
+        self.files = store.files
+        self.finder = store.finder
+        self.imports = Imports(store)
+        self.media = store.media
+        self.progress = Progress(store)
+        self.registry = store.registry
+        self.results = store.results
+        self.retention = store.retention
+        self.site = Site(served=served)
+        self.users = store.users
+        self.workspaces = store.workspaces

@@ -1,0 +1,44 @@
+"""Check and create experiments. The code is read here, and the config judged where it will run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from undeterred.client import _stores
+from undeterred.client._facets.site import Proposal
+from undeterred.client._messages import logger
+from undeterred.config._draft import Draft
+from undeterred.orchestration import preflight
+from undeterred.orchestration.preflight import Findings
+from undeterred.orchestration.submit import gather
+from undeterred.store.home import Home
+
+
+def submit(
+    home: Home,
+    draft: Draft,
+    code: Path | None,
+    *,
+    template: str | None = None,
+    includes: Sequence[Path] = (),
+    slots: int | None = None,
+    project_id: int | None = None,
+    test_mode: bool = False,
+) -> int:
+    """Add a paused experiment and return its id. Nothing is added if it could not run."""
+    proposal = Proposal(draft, template, str((code or Path()).absolute()), slots)
+    verdict = _stores.site(home).inspect(proposal)
+    Findings(verdict.refusals, verdict.warnings).enforce(logger.warning)
+    source, packed = gather(code, includes, verdict.linked, verdict.secrets, logger.warning)
+    with _stores.opened(home) as store:
+        return store.control.submit(proposal, source, packed, project_id, test_mode)
+
+
+def check(
+    home: Home, draft: Draft, code: Path, template: str | None
+) -> tuple[dict[str, Any], Findings]:
+    """The resolved config, and all that submitting it would find."""
+    proposal = Proposal(draft, template, str(code.absolute()))
+    verdict = _stores.site(home).inspect(proposal, with_callbacks=True)
+    found = Findings(verdict.refusals, verdict.warnings)
+    return verdict.config, preflight.with_code(found, code, verdict.linked)

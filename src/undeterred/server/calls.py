@@ -1,0 +1,135 @@
+"""Carry out one of the client's operations, believing nothing about its arguments."""
+
+import contextlib
+import contextvars
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from starlette.responses import Response, StreamingResponse
+
+from undeterred import __version__
+from undeterred.client._facets.operations import Operation
+from undeterred.client._facets.store import LocalStore
+from undeterred.config import masked
+from undeterred.errors import InvalidFilter, UndeterredError
+from undeterred.server import responses
+from undeterred.store.remote import wire
+from undeterred.store.rows import ExperimentRow
+from undeterred.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+# What values of the right types can still cause, such as an id beyond the catalog's integers.
+_BAD_VALUE = (OverflowError, RecursionError, ValueError, OSError)
+_CONFLICT = 409
+
+_warnings: contextvars.ContextVar[list[str]] = contextvars.ContextVar("warnings")
+
+
+class _ForTheCaller(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if (warnings := _warnings.get(None)) is not None:
+            warnings.append(record.getMessage())
+
+
+logging.getLogger("undeterred").addHandler(_ForTheCaller(logging.WARNING))
+
+
+def carry_out(
+    operation: Operation, store: Store, body: Iterator[bytes], version: str | None
+) -> Response:
+    """Called in a context of its own, so that it collects no other request's warnings."""
+    warnings: list[str] = []
+    _warnings.set(warnings)
+    try:
+        arguments = _arguments(operation, body, version)
+        store.refresh()
+        facet = getattr(LocalStore(store, served=True), operation.facet)
+        result = operation.function(facet, **arguments)
+        if operation.item_type("return"):
+            first = list(itertools.islice(result, 1))  # Until then, it can still be refused.
+            frames = itertools.chain([wire.Answer(None, warnings, __version__)], first, result)
+            return StreamingResponse(_until_broken(wire.framed(frames)), media_type=wire.STREAM)
+    except UndeterredError as error:
+        return _refusal(error, warnings)
+    except _BAD_VALUE as error:
+        cause = UndeterredError(f"{operation.name} cannot be done with these arguments: {error}.")
+        return _refusal(cause, warnings)
+    answer = wire.Answer(_without_secrets(result), warnings, __version__)
+    return Response(wire.encode(answer), media_type=wire.MESSAGE)
+
+
+def mismatch(problem: str, version: str | None) -> UndeterredError:
+    if version in (None, __version__):
+        return UndeterredError(problem)
+    return UndeterredError(
+        f"{problem} The server runs Undeterred {__version__}, and the client {version}: use the "
+        "same on both sides."
+    )
+
+
+def _arguments(operation: Operation, body: Iterator[bytes], version: str | None) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def checking() -> Iterator[None]:
+        try:
+            yield
+        except (msgspec.DecodeError, TypeError) as error:
+            raise mismatch(f"Wrong arguments for {operation.name}: {error}.", version) from None
+
+    def items(kind: Any) -> Iterator[Any]:
+        with checking():
+            yield from (wire.typed(frame, kind) for frame in frames)
+
+    with checking():
+        frames = wire.unframed(body) if operation.upload else map(wire.decode, body)
+        given = next(frames, None)
+        _require_json(given)
+        arguments = msgspec.structs.asdict(wire.typed(given, operation.arguments))
+    if operation.upload:
+        arguments[operation.upload] = items(operation.item_type(operation.upload))
+    return arguments
+
+
+def _require_json(value: Any) -> None:
+    """Metadata and the like may be anything, so long as the catalog can hold it."""
+    if isinstance(value, dict | list):
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            raise TypeError("a key is not text")
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_json(item)
+    elif not isinstance(value, str | int | float | None):
+        raise TypeError(f"{type(value).__name__} is not among JSON's types")
+
+
+def _without_secrets(result: Any) -> Any:
+    """Trials need some secrets, so configs are stored with those. No client does."""
+    if isinstance(result, ExperimentRow):
+        shown = {"config": masked(result.config), "written_config": masked(result.written_config)}
+        return msgspec.structs.replace(result, **shown)
+    return [*map(_without_secrets, result)] if isinstance(result, list) else result
+
+
+def _until_broken(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """The client notices that the stream lacks its last frame."""
+    try:
+        yield from chunks
+    except UndeterredError as error:
+        logger.warning("A download was cut short. %s", error)
+
+
+def _refusal(error: UndeterredError, warnings: list[str]) -> Response:
+    """What the store cannot do, such as write to a folder that a config names, is no crash."""
+    status = responses.status_of(error)
+    answer = {
+        "error": str(error),
+        "kinds": [kind.__name__ for kind in type(error).__mro__ if issubclass(kind, Exception)],
+        "warnings": warnings,
+        "details": error.args if isinstance(error, InvalidFilter) else None,
+    }
+    # Unlike msgspec's, this encoder takes the surrogates that a file's name can bring.
+    body = json.dumps(answer)
+    return Response(body, _CONFLICT if status == 500 else status, media_type="application/json")
