@@ -1,7 +1,6 @@
 """Send a folder's listed files: one by itself, or several as a tar that is never held whole."""
 
 import os
-import stat
 import tarfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
@@ -38,26 +37,30 @@ def download(
 
 
 def _tar(members: Mapping[str, Path]) -> Iterator[bytes]:
-    """`tarfile` would write a whole member in one call, with no way to yield in between."""
+    """`tarfile` would write a whole member in one call, with no way to yield in between.
+
+    If a file goes or shrinks meanwhile, the download breaks off, and so cannot pass for whole.
+    """
     for name, path in members.items():
-        entry, status = tarfile.TarInfo(name), path.stat()
-        entry.mode, entry.mtime = status.st_mode & 0o755, int(status.st_mtime)
-        if stat.S_ISDIR(status.st_mode):
-            entry.type = tarfile.DIRTYPE
+        entry = tarfile.TarInfo(name)
+        if name.endswith("/"):
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o755
             yield entry.tobuf()
         else:
-            entry.size = status.st_size
-            yield entry.tobuf()
-            yield from _first_bytes(path, entry.size)
-            yield bytes(-entry.size % tarfile.BLOCKSIZE)
+            yield from _file(entry, path)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _first_bytes(path: Path, count: int) -> Iterator[bytes]:
-    """A running trial's file may grow meanwhile. An error breaks the download off, visibly."""
+def _file(entry: tarfile.TarInfo, path: Path) -> Iterator[bytes]:
+    """As it was when it was opened: a running trial may add to it, or replace it."""
     with path.open("rb") as file:
-        while count:
-            if not (block := file.read(min(count, _BLOCK_BYTES))):
+        status = os.fstat(file.fileno())
+        entry.size = left = status.st_size
+        entry.mode, entry.mtime = status.st_mode & 0o755, int(status.st_mtime)
+        yield entry.tobuf()
+        while left:
+            if not (block := file.read(min(left, _BLOCK_BYTES))):
                 raise StorageError(f"{path} shrank while it was being sent.")
-            count -= len(block)
+            left -= len(block)
             yield block
+    yield bytes(-entry.size % tarfile.BLOCKSIZE)

@@ -176,8 +176,7 @@ def get_media(store: StoreAsItIs, media_id: int) -> Response:
     data = store.media.data(media_id)
     is_image = data.startswith(_PNG_SIGNATURE)
     suffix, media_type = ("png", "image/png") if is_image else ("json", "application/json")
-    # An item never changes, and a slider asks for the same ones again and again.
-    headers = as_download(f"media-{media_id}.{suffix}") | {"Cache-Control": "private, max-age=600"}
+    headers = as_download(f"media-{media_id}.{suffix}")
     return Response(data, media_type=media_type, headers=headers)
 
 

@@ -2,8 +2,6 @@
 import * as format from "../../lib/format.js";
 
 const MOST_TICKS = 12;
-// Values that span this many powers of ten would pile up at one end of a linear axis.
-const LOG_DECADES = 2;
 
 /**
  * `place(trial)` is a trial's coordinate, between `low` and `high`, or null if it has none.
@@ -20,7 +18,8 @@ export const labelOf = (value) => (typeof value === "string" ? value : JSON.stri
 
 function numeric(values, isLogarithmic) {
   const [least, most] = [Math.min(...values), Math.max(...values)];
-  const isLog = least > 0 && (isLogarithmic || most / least >= 10 ** LOG_DECADES);
+  const wouldPileUp = most >= 100 * least && values.filter((value) => value <= most / 10).length >= values.length / 2;
+  const isLog = least > 0 && (isLogarithmic || wouldPileUp);
   const coordinate = isLog ? Math.log10 : Number;
   const distinct = [...new Set(values)];
   const marked = distinct.length <= 4 ? distinct : (isLog ? logTicks : linearTicks)(least, most, distinct.every(Number.isInteger));

@@ -126,7 +126,7 @@ function row({ id, attempt, time, rank, stream, text }, search) {
     "div",
     { class: stream === "stderr" && "stderr", "data-id": id },
     h(search ? "button.time" : "span.time", { title }, clock.format(time * 1000)),
-    rank > 0 && h("span.time", `rank ${rank}`),
+    h("span.time.of-rank", { class: rank > 0 && "other" }, rank !== null && `rank ${rank}`),
     h("span.text", styled(shown).map(([piece, style]) => (style ? h("span", { class: style }, marked(piece, search)) : marked(piece, search)))),
   );
 }
