@@ -50,6 +50,7 @@ def test_a_bare_import_reaches_the_same_objects_without_torch(script, path):
         import undeterred as ours
 
         assert det.__version__ == "0.38.1"
+        assert not {"init", "callbacks", "lightning"} & globals().keys()
         assert det.InvalidHP is InvalidHP is det.errors.InvalidHP is ours.InvalidHP
         assert det.core.init is ours.core.init
         assert det.util.make_metrics is ours.util.make_metrics
