@@ -2,16 +2,18 @@
 
 import importlib.util
 
-from undeterred.errors import UndeterredError
+from undeterred.errors import InvalidExperimentException
 
 
-class MissingExtra(UndeterredError, ModuleNotFoundError):
-    """An optional dependency is not installed."""
+class MissingExtra(InvalidExperimentException, ModuleNotFoundError):
+    """An optional dependency is not installed. No restart can mend that, so it is a refusal."""
 
 
 def require(module: str, purpose: str, extra: str | None = None) -> None:
     """Call it before importing `module`. The extra has the module's name, unless one is given."""
     if importlib.util.find_spec(module) is None:
-        command = f'pip install ".[{extra or module}]"'
-        message = f"{purpose} needs {module}. In your clone of Undeterred, run: {command}"
-        raise MissingExtra(message, name=module)
+        raise MissingExtra(f"{purpose} needs {module}. {advice(extra or module)}", name=module)
+
+
+def advice(extra: str) -> str:
+    return f'In your clone of Undeterred, run: pip install ".[{extra}]"'

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from undeterred._extras import MissingExtra
 from undeterred.errors import InvalidExperimentException
 
 _QUALIFIED_NAME = re.compile(r"\.*\w+(\.\w+)*:\w+(\.\w+)*")
@@ -25,6 +26,8 @@ def load_qualified(name: str) -> Any:
     module_name, _, attribute = name.lstrip(".").partition(":")
     try:
         module = importlib.import_module(module_name)
+    except MissingExtra as error:
+        raise error.with_traceback(None) from None  # The user's import line is not at fault.
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from undeterred import client
+
 TOO_NEW = "types.ModuleType('tensorflow'); tf.__spec__ = object(); tf.__version__ = '2.16.1'"
 
 
@@ -16,3 +18,13 @@ def test_an_unfit_tensorflow_is_explained_in_one_line(tensorflow, cause):
     message = result.stderr.splitlines()[-1]
     assert cause in message
     assert message.endswith('pip install ".[estimator]"')
+
+
+def test_a_trial_class_is_refused_with_that_line_alone(project):
+    code = f"import sys, types\nsys.modules['tensorflow'] = tf = {TOO_NEW}\n"
+    project.write("model_def.py", code + "from determined.estimator import EstimatorTrial\n")
+    done = project.run(entrypoint="model_def:Trial", max_restarts=3, check=False)
+    logs = "\n".join(client.get_trial(1).logs())
+    assert done.returncode != 0
+    assert logs.count("2.16.1 has no Estimator") == 1
+    assert "Traceback" not in logs + done.stdout + done.stderr

@@ -110,7 +110,7 @@ def test_a_missing_optuna_gets_an_install_line(configure, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     config = configure("random", max_trials=1, sampler="tpe")
     for use in (preview, lambda config: Search(config, 0)):
-        with pytest.raises(InvalidExperimentException, match=r"pip install 'undeterred\[optuna\]'"):
+        with pytest.raises(InvalidExperimentException, match=r'pip install "\.\[optuna\]"'):
             use(config)
 
 

@@ -2,15 +2,14 @@
 
 import importlib
 
-from undeterred._extras import MissingExtra, require
+from undeterred._extras import MissingExtra, advice, require
 
 require("tensorflow", "undeterred.estimator", "estimator")
 
 _tensorflow = importlib.import_module("tensorflow")
 if not hasattr(_tensorflow, "estimator"):
     raise MissingExtra(
-        f"undeterred.estimator needs TensorFlow 2.15, as {_tensorflow.__version__} has no "
-        "Estimator. In your clone of Undeterred, on Python 3.11 or older, run: "
-        'pip install ".[estimator]"',
+        "undeterred.estimator needs TensorFlow 2.15 and so Python 3.11 or older, as "
+        f"{_tensorflow.__version__} has no Estimator. {advice('estimator')}",
         name="tensorflow.estimator",
     )

@@ -1,6 +1,6 @@
 """Import Keras, and say what to do if it or its backend is missing."""
 
-from undeterred._extras import MissingExtra, require
+from undeterred._extras import MissingExtra, advice, require
 
 
 def require_keras() -> None:
@@ -18,7 +18,6 @@ def require_keras() -> None:
         ) from None
     if keras.__version__.startswith("2."):
         raise MissingExtra(
-            f"undeterred.keras needs Keras 3, not {keras.__version__}. "
-            'In your clone of Undeterred, run: pip install ".[keras]"',
+            f"undeterred.keras needs Keras 3, not {keras.__version__}. {advice('keras')}",
             name="keras",
         )

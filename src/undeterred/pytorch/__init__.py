@@ -1,9 +1,10 @@
 """Subclass `PyTorchTrial`, then name the class in a config or give it to a `Trainer`."""
 
-import importlib.util
+# ruff: noqa: E402
 
-if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError("undeterred.pytorch needs PyTorch: pip install torch", name="torch")
+from undeterred._extras import require
+
+require("torch", "undeterred.pytorch")
 
 from undeterred.harness import Batch, Epoch, TrainUnit
 from undeterred.pytorch import samplers

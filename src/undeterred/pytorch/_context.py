@@ -1,6 +1,5 @@
 """The context that a `PyTorchTrial` builds itself with, and trains through."""
 
-import importlib.util
 import logging
 import sys
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from undeterred import check, core
+from undeterred._extras import require
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Callback, TrialContext
 from undeterred.pytorch import _callback, _forward
@@ -263,5 +263,4 @@ class PyTorchTrialContext(TrialContext):
 
 
 def _require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise InvalidExperimentException("A TensorBoard writer needs: pip install tensorboard")
+    require("tensorboard", "A TensorBoard writer")

@@ -1,9 +1,7 @@
 """What can be said about TPE without paying for Optuna's import."""
 
-import importlib.util
-
 from undeterred import config
-from undeterred.errors import InvalidExperimentException
+from undeterred._extras import require
 
 STARTUP_TRIALS = 10
 """Trials are drawn at random until this many have ended."""
@@ -14,7 +12,4 @@ def uses_tpe(settings: config.Searcher) -> bool:
 
 
 def require_optuna() -> None:
-    if importlib.util.find_spec("optuna") is None:
-        raise InvalidExperimentException(
-            "searcher.sampler: tpe needs Optuna: pip install 'undeterred[optuna]'"
-        )
+    require("optuna", "searcher.sampler: tpe")
