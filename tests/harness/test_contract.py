@@ -11,18 +11,22 @@ Each framework has a module in `contract_trials/`, which imports nothing from th
 """
 
 import importlib.metadata
+import math
 import os
+import re
 import runpy
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import hook_table
 import msgspec
 import numpy as np
 import pytest
 
 import undeterred
-from undeterred import client, core, harness, workload
+from undeterred import callbacks, client, core, harness, workload
+from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch
 from undeterred.tracking import scripts
 
@@ -101,7 +105,7 @@ class Framework:
         self.trial_class, self.metric = module["Trial"], module["METRIC"]
         self.tolerance = module["RESUME_TOLERANCE"]
 
-    def fit(self, outcome=None, *, at=None, do=None, start=None):
+    def fit(self, outcome=None, *, at=None, do=None, start=None, rate=HPARAMS["rate"], **named):
         """Train in this process, reporting every 2 batches and validating every 6."""
         outcome = outcome or Outcome()
 
@@ -114,10 +118,11 @@ class Framework:
             trial_controller_class = Controller
 
             def build_callbacks(self):
-                return {"meddler": Meddler(outcome, at, do)}
+                return {"meddler": Meddler(outcome, at, do), **named}
 
         config = {"searcher": {"metric": self.metric}}
-        spec = msgspec.structs.replace(scripts.begin(config, HPARAMS), seed=7)
+        hparams = {**HPARAMS, "rate": rate}
+        spec = msgspec.structs.replace(scripts.begin(config, hparams), seed=7)
         plan = harness.Plan(
             max_length=Batch(STEPS),
             reporting_period=Batch(2),
@@ -126,9 +131,9 @@ class Framework:
         )
         try:
             with core.Context(spec, core.DistributedContext.alone()) as core_context:
-                env = harness.EnvContext(HPARAMS, config, spec.seed, managed_training=False)
+                env = harness.EnvContext(hparams, config, spec.seed, managed_training=False)
                 Controller.pre_execute_hook(env, None)
-                context = Trial.trial_context_class(core_context, HPARAMS, config)
+                context = Trial.trial_context_class(core_context, hparams, config)
                 harness.Trainer(Trial(context), context)._carry_out(plan, start)
         finally:
             outcome.trial = client.get_trial(spec.trial_id)
@@ -161,7 +166,7 @@ def test_each_workload_is_answered_once_and_the_trial_terminates(framework):
     assert done.answers in (work, done.orders)  # The answer to TERMINATE is optional.
     assert done.hooks == ["end after 6 reports", "finalize"]
     assert done.trial.state is client.TrialState.COMPLETED
-    assert done.trial.series("loss").step.tolist() == list(range(1, STEPS + 1))
+    assert done.trial.series("loss", "training").step.tolist() == list(range(1, STEPS + 1))
     validation = done.trial.series(framework.metric, "validation")
     assert validation.step.tolist() == [6, 12]
     assert validation.value[1] < validation.value[0]
@@ -173,7 +178,7 @@ def test_a_stop_request_checkpoints_and_completes(framework):
     assert done.orders == ["T0", "T2", "C4", "X4"]
     assert done.hooks == ["end after 2 reports", "finalize"]
     assert done.trial.state is client.TrialState.COMPLETED
-    assert (len(done.trial.series("loss")), done.checkpoints().keys()) == (4, {4})
+    assert (len(done.trial.series("loss", "training")), done.checkpoints().keys()) == (4, {4})
 
 
 def test_an_error_reaches_the_caller_and_the_callbacks(framework):
@@ -197,6 +202,57 @@ def test_pause_then_resume_keeps_steps_optimizer_state_and_curves(framework):
         assert [step for part in parts for step in part.step] == whole.step.tolist()
         joined = np.concatenate([part.value for part in parts])
         np.testing.assert_allclose(joined, whole.value, rtol=framework.tolerance)
+
+
+def test_hooks_fire_as_documented_and_the_others_are_warned_about(framework, caplog):
+    fired = []
+
+    def recorder(hook):
+        return lambda self, *args: fired.append(hook) or {}
+
+    documented = hook_table.order(without=("Load", "Error"))
+    Recorder = type("Recorder", (undeterred.Callback,), {h: recorder(h) for h in documented})
+    framework.fit(recorder=Recorder(), throughput=callbacks.Throughput())
+
+    inside_steps = [h for h in documented if re.search("ward|optimizer|scheduler", h)]
+    starred = [h for h in documented if h not in hook_table.order(without=("*",))]
+    unfired = {"pytorch_trial": [], "keras_trial": inside_steps}.get(framework.path.stem, starred)
+    warned = [text for text in caplog.messages if "never calls" in text]
+    assert re.findall(r"\bon_\w+", " ".join(warned)) == unfired
+    assert all("'recorder'" in text for text in warned)
+    if unfired:  # PyTorch's order is tested with a scheduler, which this trial lacks.
+        expected = [hook for hook in documented if hook not in unfired]
+        assert set(fired) == set(expected)
+        # The first epoch ends after the first report.
+        in_order = [hook for hook in expected if hook != "on_train_epoch_end"]
+        assert sorted(in_order, key=fired.index) == in_order
+
+
+def test_stock_callbacks_work_and_resume(framework):
+    def stock():
+        return {
+            "guard": callbacks.NonFiniteGuard(),
+            "throughput": callbacks.Throughput(),
+            "early": callbacks.EarlyStopping(patience=1, min_delta=1e9),
+        }
+
+    paused = framework.fit(at=8, do=ask_to_pause, **stock())
+    batches, samples = (
+        paused.trial.series(f"{unit}_per_second/overall") for unit in ("batches", "samples")
+    )
+    assert batches.step.tolist() == [2, 4, 6, 8]
+    np.testing.assert_allclose(samples.value, 4 * batches.value)
+    resumed = stock()
+    framework.fit(start=paused.checkpoints()[8], **resumed)
+    best = paused.trial.series(framework.metric, "validation").value[0]
+    assert resumed["early"].state_dict() == {"best": pytest.approx(best), "misses": 1}
+
+
+def test_the_guard_ends_a_trial_that_diverges(framework):
+    done = Outcome()
+    with pytest.raises(InvalidExperimentException, match="Training diverged"):
+        framework.fit(done, rate=math.nan, guard=callbacks.NonFiniteGuard())
+    assert not done.checkpoints()
 
 
 def test_an_asha_search_stops_weak_trials(framework, project):
@@ -224,5 +280,5 @@ def test_an_asha_search_stops_weak_trials(framework, project):
     at_rung = [trial.series(framework.metric, "validation").value[0] for trial in trials]
     passed = [value == min(at_rung[: n + 1]) for n, value in enumerate(at_rung)]
     assert not all(passed)
-    lengths = [len(trial.series("loss")) for trial in trials]
+    lengths = [len(trial.series("loss", "training")) for trial in trials]
     assert lengths == [STEPS if has_passed else STEPS // 3 for has_passed in passed]

@@ -33,6 +33,12 @@ class NonFiniteGuard(Callback):
             if value is not None and not math.isfinite(value):
                 raise self._ending(f"Training diverged: {self._metric} is {value} at step {step}.")
 
+    def on_train_exception(self, trainer: Trainer, exception: BaseException) -> None:
+        """An Estimator raises at a NaN before any report, and would be restarted."""
+        if type(exception).__name__ == "NanLossDuringTrainingError":
+            message = f"Training diverged: loss is nan after step {trainer.global_step}."
+            raise self._ending(message) from None
+
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
         """No loss has yet been computed from the last update's weights."""
         for name, weight in _trained_weights(trainer):

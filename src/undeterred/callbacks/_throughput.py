@@ -31,6 +31,8 @@ class Throughput(Callback):
     checkpoints and the time between attempts are not counted.
     """
 
+    _optional_hooks = ("on_train_batch_start", "on_train_batch_end")
+
     def __init__(self, *, smoothing: float = 0.6) -> None:
         self._smoothing = _arguments.number("smoothing", smoothing, least=0, below=1)
         self._rates: dict[str, dict[str, float]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from undeterred.harness._loops import TrainingLoop, ValidationLoop
@@ -18,6 +18,9 @@ class Callback:
     onto a `stack` is unwound when that phase ends, even by an error. `batch_idx` counts within
     the segment or validation, and `trainer.global_step` counts all batches completed.
     """
+
+    # Hooks that it overrides but can do without, under a controller that never calls them.
+    _optional_hooks: ClassVar[tuple[str, ...]] = ()
 
     def state_dict(self) -> dict[str, Any]:
         """What to keep in a checkpoint, so that a resumed trial carries on exactly."""

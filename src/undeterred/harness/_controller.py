@@ -17,6 +17,7 @@ import numpy as np
 
 from undeterred import core, errors, workload
 from undeterred.harness._context import TrialContext
+from undeterred.harness._hooks import AROUND_BATCHES, INSIDE_STEPS
 from undeterred.harness._position import Position
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class TrialController(abc.ABC):
     train_dataloader: Any = None
     val_dataloader: Any = None
     epoch_length: int | None = None
+
+    _unfired_hooks: ClassVar[frozenset[str]] = AROUND_BATCHES | INSIDE_STEPS
 
     def __init__(
         self,

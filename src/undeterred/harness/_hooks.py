@@ -1,8 +1,9 @@
 """Call a trial's callbacks, and keep their state."""
 
 import logging
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,6 +16,13 @@ logger = logging.getLogger("undeterred.harness")
 _METHODS = [name for name in vars(Callback) if name[0] != "_"]
 _NOT_FIRED = ("state_dict", "load_state_dict", "finalize")
 HOOK_NAMES = [name for name in _METHODS if name not in _NOT_FIRED]
+# Only a controller can fire these two kinds. All other hooks are fired for it.
+AROUND_BATCHES = frozenset(
+    filter(re.compile("on_(train|validate)_(epoch|batch|step)").match, _METHODS)
+)
+INSIDE_STEPS = frozenset(
+    filter(re.compile("forward|backward|optimizer|scheduler").search, _METHODS)
+)
 
 
 class Hooks:
@@ -43,6 +51,17 @@ class Hooks:
             except Exception as error:
                 blame(error, name, hook)
                 raise
+
+    def warn_of_idle(self, unfired: Collection[str], controller_name: str) -> None:
+        for name, callback in self._callbacks.items():
+            needed = (h for h in self.active if h in unfired and h not in callback._optional_hooks)
+            if idle := [hook for hook in needed if overrides(callback, Callback, hook)]:
+                logger.warning(
+                    "%s never calls these hooks of the callback %r: %s.",
+                    controller_name,
+                    name,
+                    ", ".join(idle),
+                )
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["callbacks"] = {name: self._call(name, "state_dict") for name in self._callbacks}

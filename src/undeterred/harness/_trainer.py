@@ -88,6 +88,8 @@ class Trainer:
             self.hooks.finalize_with(stack)
             for name in ("pre_setup", "setup", "post_setup"):
                 self.hooks.fire(name)
+            if self.context.distributed.rank == 0:
+                self.hooks.warn_of_idle(controller_class._unfired_hooks, controller_class.__name__)
             sequencer = Sequencer(self, plan, position, load_path)
             self.controller = controller_class.from_trial(
                 self.trial,

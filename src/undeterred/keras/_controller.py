@@ -5,7 +5,6 @@ import dataclasses
 import json
 import logging
 import pickle
-import re
 import sys
 import time
 from pathlib import Path
@@ -20,6 +19,7 @@ from undeterred.errors import (
     WorkerFinishedGracefully,
 )
 from undeterred.harness import EnvContext, Trainer, TrialController
+from undeterred.harness._hooks import INSIDE_STEPS
 from undeterred.keras import _rng, _state, callbacks
 from undeterred.keras._audience import Audience
 from undeterred.keras._context import TFKerasTrialContext
@@ -31,7 +31,6 @@ from undeterred.tracking.values import plain
 logger = logging.getLogger("undeterred.keras")
 
 _Kind = workload.Workload.Kind
-_INSIDE_A_STEP = re.compile("forward|backward|optimizer|scheduler")
 
 
 @dataclasses.dataclass
@@ -52,6 +51,7 @@ class TFKerasTrialController(TrialController):
 
     context: TFKerasTrialContext
     _training: _Training
+    _unfired_hooks = INSIDE_STEPS
 
     def __init__(self, trial: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -250,8 +250,6 @@ class TFKerasTrialController(TrialController):
             self.model.steps_per_execution = 1
         if hasattr(self.trial, "session_config"):
             logger.warning("session_config is ignored: Keras 3 has no sessions.")
-        if unreachable := list(filter(_INSIDE_A_STEP.search, self._trainer.hooks.active)):
-            logger.warning("Under Keras these hooks are not called: %s.", ", ".join(unreachable))
 
 
 def _as_tensor(value: Any) -> Any:

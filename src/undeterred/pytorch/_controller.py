@@ -39,6 +39,8 @@ class PyTorchTrialController(CallbackTrialController):
 
     context: PyTorchTrialContext
 
+    _unfired_hooks = frozenset()
+
     def __init__(self, trial: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         context = self.context

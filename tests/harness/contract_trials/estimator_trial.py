@@ -7,17 +7,7 @@ METRIC = "error"
 RESUME_TOLERANCE = 0
 
 
-class Controller(EstimatorTrial.trial_controller_class):
-    def _validate(self):
-        """The suite reads `loss` without naming a group, and Estimator validates with one too."""
-        answer = super()._validate()
-        del answer["metrics"]["validation_metrics"]["loss"]
-        return answer
-
-
 class Trial(EstimatorTrial):
-    trial_controller_class = Controller
-
     def build_estimator(self):
         def model_fn(features, labels, mode):
             slope = tf.compat.v1.get_variable("slope", initializer=0.0)
