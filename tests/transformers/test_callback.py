@@ -94,6 +94,20 @@ def test_a_crash_goes_back_to_the_stored_checkpoint_and_not_a_later_folder(tmp_p
     assert [step for step, _ in curve(1, "eval_loss", "validation")] == [5, 10, 12]
 
 
+@pytest.mark.parametrize("steps", [5, 7], ids=["between epochs", "within an epoch"])
+def test_a_restart_from_the_last_step_trains_no_more(tmp_path, steps):
+    with attempt(metric="eval_loss") as context:
+        first = train(context, arguments(tmp_path, max_steps=steps))
+    before = reports("training"), reports("validation")
+    with attempt(metric="eval_loss") as context:
+        again = train(context, arguments(tmp_path, max_steps=steps))
+    assert again.state.global_step == steps
+    torch.testing.assert_close(again.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+    assert curve(1, "train_loss") == logged(first, "train_loss")
+    assert (reports("training"), reports("validation")) == before
+    assert "get_batch_samples" not in vars(again)
+
+
 def test_a_filter_spares_the_search_metric_of_any_data_set(tmp_path):
     args = arguments(tmp_path, max_steps=-1, num_train_epochs=2)
     wanted = ["learning"]

@@ -47,6 +47,7 @@ class DetCallback(TrainerCallback):
         json.dumps(user_data)  # Better to fail now than at the first checkpoint.
         self._is_training = False
         self._is_saved = False
+        self._was_finished = False
 
         bridge.require_ranks(args.world_size)
         bridge.require_length(
@@ -70,6 +71,11 @@ class DetCallback(TrainerCallback):
                 "Training starts again from step 0. To resume, call "
                 "trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)."
             )
+        self._was_finished = state.global_step >= state.max_steps
+        if self._was_finished:
+            # Within an epoch the trainer looks at its limit only after a step, so it gets no batch.
+            vars(_calling_trainer())["get_batch_samples"] = lambda *_: ([], None)
+            control.should_training_stop = True
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -84,6 +90,8 @@ class DetCallback(TrainerCallback):
         logs = kwargs["logs"]
         # A pause leaves no mark on the curves, from the trainer's summary or what follows it.
         if self._bridge.is_preempted and ("train_loss" in logs or not self._is_training):
+            return
+        if self._was_finished and "train_loss" in logs:  # A summary of no steps.
             return
         metrics = {name: value for name, value in logs.items() if self._is_wanted(name)}
         if any(name.startswith("eval_") for name in logs):
@@ -127,6 +135,8 @@ class DetCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._is_training = False
+        if self._was_finished:
+            del _calling_trainer().get_batch_samples
         self._bridge.require_searched_metrics()
 
     def _stop_if_asked(self, state: TrainerState, control: TrainerControl) -> None:
