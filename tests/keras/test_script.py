@@ -57,6 +57,16 @@ def test_a_script_reports_pauses_and_resumes_exactly(tmp_path):
     assert afresh["val_loss"][0] < history["val_loss"][1]
 
 
+def test_a_later_evaluation_does_not_replace_the_last_validation():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with core.init() as context:
+        options = {"callbacks": [DeterminedCallback(context, None, 1)], "verbose": 0}
+        history = model.fit(X, Y, validation_data=(X, Y), **options).history
+        model.evaluate(X, Y + 100, **options)
+    assert client.get_trial(1).series("loss", "validation").value.tolist() == history["val_loss"]
+
+
 def test_reports_follow_batches_even_when_keras_runs_several_at_once():
     trial, _, checkpoints = fit(2, leap=2, train_metrics_report_period=2)
     assert trial.series("loss", "training").step.tolist() == [2, 5, 6]

@@ -7,8 +7,10 @@ from typing import Any
 import keras
 
 from undeterred import core
+from undeterred.core._bridge import Bridge
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
 from undeterred.keras import _rng, _state, callbacks
+from undeterred.store.records import TRAINING, VALIDATION
 
 _MODEL_NAME = "model_checkpoint"
 _STATE_FILE = "callback_state"
@@ -42,6 +44,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise ValueError(
                 f"checkpoint_epochs must be a whole number, 0 or more, not {checkpoint_epochs!r}."
             )
+        self._bridge = Bridge(core_context)
         if (ranks := core_context.distributed.size) > 1:
             raise InvalidConfigurationException(
                 f"DeterminedCallback runs in one process, but this trial has {ranks} ranks."
@@ -92,16 +95,16 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         done = min(batch + 1, self.params.get("steps") or batch + 1)
         before, self._steps = self._steps, self._epoch_start + done
         if (period := self._report_batches) and self._steps // period > before // period:
-            self._core.train.report_training_metrics(self._steps, self._with_counts(logs))
+            self._report(TRAINING, logs)
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._core.train.report_validation_metrics(self._steps, self._with_counts(logs))
+        self._report(VALIDATION, logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._report_batches is None:
             own = {name: value for name, value in logs.items() if not name.startswith("val_")}
-            self._core.train.report_training_metrics(self._steps, self._with_counts(own))
-        self._core.train.report_progress(self._epochs / self.params["epochs"])
+            self._report(TRAINING, own)
+        self._bridge.report_progress(self._epochs / self.params["epochs"])
         # With training done, finishing is no slower than pausing.
         goes_on = self._epochs < self.params["epochs"] and not self.model.stop_training
         is_preempted = goes_on and self._core.preempt.should_preempt(auto_ack=False)
@@ -117,8 +120,8 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._steps > self._saved_steps:
             self._save()
 
-    def _with_counts(self, logs: Any) -> dict[str, Any]:
-        return {"epochs": self._epochs, "batches": self._steps, **logs}
+    def _report(self, group: str, logs: Any) -> None:
+        self._bridge.report(group, self._steps, self._epochs, logs)
 
     def _save(self) -> None:
         metadata = {"steps_completed": self._steps, "framework": f"keras-{keras.__version__}"}
