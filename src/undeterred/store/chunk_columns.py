@@ -28,7 +28,7 @@ def with_values(
 
 def _add_up(deltas: NDArray[np.uint8], out: NDArray[np.int64]) -> None:
     """Steps are nearly always evenly spaced, which is far quicker to see than to decode."""
-    if len(out) > 1 and deltas[:, 1:-1].tobytes() == deltas[:, 2:].tobytes():
+    if len(out) > 1 and (deltas[:, 1:].min(axis=1) == deltas[:, 1:].max(axis=1)).all():
         first, stride = _interleaved(deltas[:, :2], "<i8")
         np.multiply(np.arange(len(out)), stride, out=out)
         out += first

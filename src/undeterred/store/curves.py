@@ -21,7 +21,7 @@ from undeterred.store.series import Series, decode_chunk
 
 _MOST_POINTS_IN_ALL = 1_000_000
 # Enough to spread NumPy's cost for each call, and few enough to stay in the processor's cache.
-_CHUNKS_PER_BLOCK = 8
+_CHUNKS_PER_BLOCK = 4
 _SHOWN = t.series.join(t.chunks, (t.chunks.c.series_id == t.series.c.id) & ~t.chunks.c.hidden)
 
 
@@ -127,15 +127,15 @@ class Curves:
     def milestones(self, trial_id: int) -> list[Milestone]:
         """Its restarts and the checkpoints that it still has, in the order of time."""
         a, c = t.attempts.c, t.checkpoints.c
-        restarts = sa.select(sa.literal("restart"), sa.func.coalesce(a.resumed_step, 0), a.started)
+        restarts = sa.select(sa.func.coalesce(a.resumed_step, 0), a.started)
         restarts = restarts.where(a.trial_id == trial_id, a.number > 1)
-        saves = sa.select(sa.literal("checkpoint"), c.step, c.time)
+        saves = sa.select(c.step, c.time)
         saves = saves.where(c.trial_id == trial_id, HAS_FILES, ~c.hidden)
         with self._database.reading() as connection:
             _states(connection, [trial_id])
             began = _beginning(connection, trial_id)
-            rows = connection.execute(restarts.union_all(saves))
-            found = [Milestone(kind, step, time - began) for kind, step, time in rows]
+            found = [Milestone("restart", n, at - began) for n, at in connection.execute(restarts)]
+            found += [Milestone("checkpoint", n, at - began) for n, at in connection.execute(saves)]
         return sorted(found, key=lambda milestone: milestone.seconds)
 
     def pieces(self, trial_id: int, group: str, name: str) -> Iterator[Series]:
@@ -172,7 +172,7 @@ def _beginning(connection: sa.Connection, trial_id: int) -> float:
 
 
 def _curve(
-    connection: sa.Connection, chunks: Sequence["sa.Row[Any]"], window: Window, most_points: int
+    connection: sa.Connection, chunks: Sequence[Any], window: Window, most_points: int
 ) -> Curve:
     """Chunks whose summaries put them outside the window are never read."""
     series, began = chunks[0], 0.0
@@ -193,7 +193,7 @@ def _curve(
         query = sa.select(c.points, c.data).where(c.series_id == series.series_id, ~c.hidden)
         if len(spans) < len(chunks):
             query = query.where(c.id.in_(sa.bindparam("ids", list(spans), literal_execute=True)))
-        for some in connection.execute(query.order_by(c.id)).tuples().partitions(_CHUNKS_PER_BLOCK):
+        for some in connection.execute(query.order_by(c.id)).partitions(_CHUNKS_PER_BLOCK):
             if window.axis is Axis.TIME:
                 microseconds, values = with_values(some, MICROSECONDS)
                 points = Points(microseconds / 1e6 - began, values)

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-_NOT_FINITE = ((math.nan, np.isnan), (math.inf, np.isposinf), (-math.inf, np.isneginf))
+_NOT_FINITE = (math.nan, math.inf, -math.inf)
 
 
 class Points(NamedTuple):
@@ -102,18 +102,17 @@ class _Runs(NamedTuple):
 class _Extremes:
     """The lowest or the highest point of each bucket."""
 
-    def __init__(self, pick: np.ufunc, worst: float, count: int, dtype: np.dtype[Any]) -> None:
-        self._pick = pick
+    def __init__(self, count: int, dtype: np.dtype[Any], *, highest: bool) -> None:
+        self._find = np.ndarray.argmax if highest else np.ndarray.argmin
+        self._beats = np.greater if highest else np.less
         self.x = np.zeros(count, dtype)
-        self.value = np.full(count, worst)
+        self.value = np.full(count, -math.inf if highest else math.inf)
 
     def add(self, points: Points, runs: _Runs) -> None:
-        best = self._pick.reduceat(points.value, runs.starts)
-        reached = np.flatnonzero(points.value == best.repeat(runs.sizes))
-        places = points.x[reached[reached.searchsorted(runs.starts)]]
-        known = self.value[runs.buckets]
-        wins = self._pick(known, best) != known
-        self.x[runs.buckets[wins]], self.value[runs.buckets[wins]] = places[wins], best[wins]
+        spans = zip(runs.starts.tolist(), (runs.starts + runs.sizes).tolist(), strict=True)
+        best = points.take(runs.starts + [self._find(points.value[a:b]) for a, b in spans])
+        wins = self._beats(best.value, self.value[runs.buckets])
+        self.x[runs.buckets[wins]], self.value[runs.buckets[wins]] = best.take(wins)
 
 
 class _Buckets:
@@ -122,8 +121,8 @@ class _Buckets:
         self._edges = edges
         self._points = 0
         self._first_and_last: list[Points] = []
-        self._lows = _Extremes(np.minimum, math.inf, count, edges.dtype)
-        self._highs = _Extremes(np.maximum, -math.inf, count, edges.dtype)
+        self._lows = _Extremes(count, edges.dtype, highest=False)
+        self._highs = _Extremes(count, edges.dtype, highest=True)
         self._sizes = np.zeros(count, np.int64)
         self._x_sums, self._value_sums = np.zeros(count), np.zeros(count)
         # By bucket, and by place in `_NOT_FINITE`.
@@ -174,8 +173,8 @@ class _Buckets:
             yield from ((x[end].item(), value[end].item()) for end in (x.argmin(), x.argmax()))
 
     def _mark(self, points: Points) -> None:
-        for kind, (value, is_kind) in enumerate(_NOT_FINITE):
-            x = points.x[is_kind(points.value)]
+        for kind, value in enumerate(_NOT_FINITE):
+            x = points.x[np.isclose(points.value, value, equal_nan=True)]
             runs = _Runs.of(x, self._edges)
             found = (runs.buckets.tolist(), x[runs.starts].tolist(), runs.sizes.tolist())
             for bucket, place, size in zip(*found, strict=True):

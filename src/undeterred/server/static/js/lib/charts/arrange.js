@@ -3,15 +3,18 @@ import { colour } from "./plot.js";
 import { unitOf } from "./units.js";
 
 const MOST_LINES = 10;
+// Every report of a trial class has these, and they say nothing of how it went.
+const COUNTERS = ["batches", "epochs"];
 
 /**
  * A plan for each chart: its `key`, `title`, `note`, `unit`, the `series` in it, and its `lines`.
  * A line's `members` name the curves that it is drawn from.
  */
 export function arrange(series, trials, { overlay, lead }) {
-  if (!overlay) return byTitle(series, trials[0]);
+  const isCounter = ({ name }) => COUNTERS.includes(name);
+  if (!overlay) return byTitle(series.toSorted((a, b) => isCounter(a) - isCounter(b)), trials[0]);
   const isLead = ({ group, name }) => group === lead?.group && name === lead?.name;
-  const rank = (one) => (isLead(one) ? 0 : one.group === "validation" ? 1 : 2);
+  const rank = (one) => (isLead(one) ? 0 : isCounter(one) ? 3 : one.group === "validation" ? 1 : 2);
   const lines = linesOfTrials(trials);
   return series.toSorted((a, b) => rank(a) - rank(b)).map((one) => ({
     key: `${one.group}:${one.name}`,

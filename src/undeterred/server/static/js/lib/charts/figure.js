@@ -4,11 +4,12 @@ import { meanAndSpread, smoothed } from "./statistics.js";
 import { placeTicks, valueTicks } from "./units.js";
 
 const FEW_POINTS = 40;
-const FAINT = 0.22;
+const FAINT = 0.28;
 const PIXELS_PER_TICK = 75;
 const SYMBOLS = { NaN: "x", Infinity: "triangle-up", "-Infinity": "triangle-down" };
 // Marks sit on an axis of their own, from 0 at the bottom to 1 at the top.
 const MARK_AXIS = { overlaying: "y", range: [0, 1], visible: false, fixedrange: true };
+const CROSSHAIR = { showspikes: true, spikemode: "across", spikedash: "dot", spikethickness: 1, spikecolor: "var(--muted)" };
 const MARK = { mode: "markers", yaxis: "y2", cliponaxis: false, hoverinfo: "none" };
 
 /**
@@ -31,6 +32,7 @@ export function figure(lines, milestones, { axis, isLog, smoothing, zoom, unit, 
   ];
   const yRange = zoom?.y && (isLog ? zoom.y[0] > 0 && zoom.y.map(Math.log10) : zoom.y);
   const layout = {
+    plot_bgcolor: "var(--surface)", // The crosshair is edged with it.
     hovermode: "closest",
     hoverdistance: -1,
     margin: { l: 48, r: 14, t: 10, b: 24 },
@@ -43,9 +45,19 @@ export function figure(lines, milestones, { axis, isLog, smoothing, zoom, unit, 
       ticks: "outside",
       ticklen: 4,
       tickcolor: "var(--strong-line)",
+      layer: "below traces",
+      ...CROSSHAIR,
       ...placeTicks(range, axis, Math.max(width / PIXELS_PER_TICK, 3)),
     },
-    yaxis: { type: isLog ? "log" : "linear", nticks: 7, minorloglabels: "complete", ...valueTicks(unit), ...(yRange ? { range: [...yRange] } : { autorange: true }) },
+    yaxis: {
+      type: isLog ? "log" : "linear",
+      nticks: 7,
+      minorloglabels: "complete",
+      showline: false,
+      ticklabelstandoff: 4,
+      ...valueTicks(unit),
+      ...(yRange ? { range: [...yRange] } : { autorange: true }),
+    },
     yaxis2: MARK_AXIS,
   };
   return { traces, layout, readings, range, warnings: warnings(curves, isLog) };
@@ -77,12 +89,12 @@ function backdrop({ line, x, value, spread, isSmoothed }, style, isLog) {
 
 function stroke(curve, color, { range, isCrowded }) {
   const { x, y, points } = within(curve, range);
-  const hasDots = points <= (isCrowded ? 1 : FEW_POINTS) || x.includes(null);
+  const hasDots = points <= (isCrowded ? 1 : FEW_POINTS) || x.filter((place) => place === null).length > points / 10;
   return {
     x,
     y,
     mode: hasDots ? "lines+markers" : "lines",
-    line: { color, width: isCrowded || points > 500 ? 1.1 : 1.7, simplify: false },
+    line: { color, width: isCrowded || points > 500 ? 1.2 : 1.7, simplify: false },
     marker: { color, size: points === 1 ? 7 : points <= FEW_POINTS ? 4.5 : 2.5 },
   };
 }

@@ -31,7 +31,8 @@ export function showTip({ points: [point], event }, readings, { axis, unit }) {
 }
 
 function rowAt({ line, x, value, spread, trials, isSmoothed }, point) {
-  if (!x.length) return [];
+  const reaches = x.some((place) => place <= point.x) && x.some((place) => place >= point.x);
+  if (!reaches && (line.key !== point.data.meta.line || !x.length)) return [];
   const index = nearestIndex(x, point.x);
   if (spread) return { line, x: x[index], value: value[index], spread: spread[index], trials: trials[index] };
   // A step may hold several values, and the pointer is at one of them.

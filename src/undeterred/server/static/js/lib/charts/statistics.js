@@ -12,6 +12,7 @@ export function smoothed(curve, weight) {
   let [average, mass] = [0, 0];
   const averages = value.map((next, index) => {
     const kept = weight ** (curve.means?.points[index] ?? 1);
+    if (x[index] < x[index - 1]) mass = 0; // Steps have gone back, and a new line begins.
     mass = kept * mass + (1 - kept);
     const share = (1 - kept) / mass;
     return (average = (1 - share) * average + share * next);

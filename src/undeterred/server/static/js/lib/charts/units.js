@@ -17,10 +17,14 @@ export const unitOf = ({ group, name }) =>
 
 export const valueText = (value, unit) => (UNITS[unit]?.text ?? format.value)(value);
 
-export const valueTicks = (unit) =>
-  unit ? { ticksuffix: UNITS[unit].suffix, tickformat: unit === "percent" ? "" : ".3~s", rangemode: "tozero" } : { exponentformat: "e" };
+/** An axis with a unit spans at least 0 to 5, so that an idle disk is not measured in millibytes. */
+export function valueTicks(unit) {
+  if (!unit) return { exponentformat: "e" };
+  const tickformat = unit === "percent" ? "" : ".3~s";
+  return { ticksuffix: UNITS[unit].suffix, tickformat, rangemode: "tozero", autorangeoptions: { include: 5 } };
+}
 
-export const placeText = (x, axis) => (axis === "time" ? `After ${clock(x)}` : `Step ${format.count(Math.round(x))}`);
+export const placeText = (x, axis) => (axis === "time" ? `After ${clock(x < 60 ? x : Number(x.toFixed(1)))}` : `Step ${format.count(Math.round(x))}`);
 
 /** About `count` round places between `start` and `end`. Steps are never split. */
 export function placeTicks([start, end], axis, count) {

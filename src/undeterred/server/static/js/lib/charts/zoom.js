@@ -16,7 +16,7 @@ export function readZoom(choices, key) {
 export function writeZoom(choices, key, zoom) {
   const others = choices.getAll("zoom").filter((one) => keyOf(one) !== key);
   const spelt = (range) => range?.map((end) => Number(end.toPrecision(12))) ?? ["", ""];
-  choices.set({ zoom: [...others, zoom && [...spelt(zoom.x), ...spelt(zoom.y), key].join("_")] });
+  choices.set({ zoom: [...others, (zoom?.x || zoom?.y) && [...spelt(zoom.x), ...spelt(zoom.y), key].join("_")] });
 }
 
 /** The zoom after plotly's account of a drag. */

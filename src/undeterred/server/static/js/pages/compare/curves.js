@@ -8,7 +8,7 @@ import * as state from "../../lib/state.js";
 
 export async function showCurves(panel, signal, selection) {
   const [chooser, palette] = [h("div"), new Palette()];
-  const note = h("p.muted", "Each line is a group's mean, within a band of one standard deviation, over the trials that reach that far.");
+  const note = h("p.muted.grouping", "Each line is a group's mean, within a band of one standard deviation, over the trials that reach that far.");
   const view = curves({ signal, tools: [chooser] });
   const compare = newestOnly(() => get("comparisons/settings", { trial: selection.ids }));
   let groupings = new Map();

@@ -7,6 +7,7 @@ import * as format from "../../lib/format.js";
 
 const MOST_LISTED = 8;
 const PAUSE_MS = 200;
+const HPARAM = "hparams.";
 
 /** Numbers are ids, anything with an operator is a filter, and the rest is part of a name. */
 function filterFor(text) {
@@ -54,7 +55,7 @@ export function picker(selection) {
   }
 
   function result(trial) {
-    const values = Object.entries(trial.values).map(([name, value]) => `${name.split(".").at(-1)} ${format.value(value)}`);
+    const values = Object.entries(trial.values).flatMap(([name, value]) => (name.startsWith(HPARAM) ? `${name.slice(HPARAM.length)} ${format.value(value)}` : []));
     const parts = [h("span.muted", `#${trial.id}`), h("span.label", trial.name), h("span.label.muted.wide-only", values.join(" · ")), badge(trial.state)];
     return h("button", { onclick: () => add([trial]) }, parts);
   }

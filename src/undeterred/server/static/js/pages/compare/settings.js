@@ -32,7 +32,7 @@ function section(heading, { trial_ids: ids, different, same }, chosen) {
   );
 }
 
-/** Values that are not the first trial's stand out. */
+/** Values that are not the first trial's stand out. Names that some merely lack come last. */
 function table(heading, different, trials) {
   const row = ({ name, values }) => {
     const exact = trials.map((trial) => JSON.stringify(values[trial.id]));
@@ -41,8 +41,10 @@ function table(heading, different, trials) {
     const cells = shown.map((text, index) => h("td", { class: exact[index] !== exact[0] && "changed", title: exact[index] ?? "Not set" }, text));
     return h("tr", h("th", { scope: "row", title: name }, name), cells);
   };
+  const isDisputed = ({ values }) => new Set(Object.values(values).map((value) => JSON.stringify(value))).size > 1;
+  const rows = different.toSorted((a, b) => isDisputed(b) - isDisputed(a)).map(row);
   const head = h("tr", h("th", h("span.unseen", "Name")), trials.map((trial) => h("th", { scope: "col" }, trialLink(trial))));
-  return h(".table-frame", { tabindex: 0, role: "region", "aria-label": heading }, h("table", h("thead", head), h("tbody", different.map(row))));
+  return h(".table-frame", { tabindex: 0, role: "region", "aria-label": heading }, h("table", h("thead", head), h("tbody", rows)));
 }
 
 const whole = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));
