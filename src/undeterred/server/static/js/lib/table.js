@@ -5,7 +5,7 @@ import * as format from "./format.js";
 
 /**
  * A column is `{label, cell(row, index), number, sort, above}`. `sort` is the field that its heading
- * sorts by, and `above` a small line over the label.
+ * gives to `onSort`, and `above` a small line over the label.
  *
  * Returns the element, with `show(columns, rows, sort)`. A sort is a field, with `-` to reverse it.
  */
@@ -49,7 +49,7 @@ function headingOf(column, sort, onSort) {
   const attributes = { scope: "col", class: classOf(column) };
   if (!column.sort || !onSort) return h("th", attributes, text);
   const direction = { [column.sort]: "ascending", [`-${column.sort}`]: "descending" }[sort];
-  const onclick = () => onSort(direction === "ascending" ? `-${column.sort}` : column.sort);
+  const onclick = () => onSort(column.sort);
   return h("th", { ...attributes, "aria-sort": direction }, h("button", { onclick, title: `Sort by ${column.sort}` }, text));
 }
 

@@ -23,7 +23,7 @@ export function listing({ noun, layout, trialOf, nothing, note, experimentId, de
   const path = `${noun}s`;
   const filter = filterBox(choose, note);
   const ticked = ticks(trialOf);
-  const grid = table(`List of ${path}`, { onSort: (sort) => choose({ sort }) });
+  const grid = table(`List of ${path}`, { onSort });
   const [menus, warnings, instead, range] = [h("div"), h(".stack.tight"), h(".card"), h("span.muted", { role: "status" })];
   const turn = (label, by) => h("button", { onclick: () => choose({ page: page() + by > 1 && page() + by }) }, label);
   const [previous, next] = [turn("Previous", -1), turn("Next", 1)];
@@ -45,6 +45,10 @@ export function listing({ noun, layout, trialOf, nothing, note, experimentId, de
   function choose(changes) {
     state.set({ page: null, ...changes });
     return reload();
+  }
+
+  function onSort(field) {
+    choose({ sort: selection().sort === field ? `-${field}` : field });
   }
 
   function chooseColumns(names) {
