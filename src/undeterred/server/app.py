@@ -1,7 +1,6 @@
 """Put the routes, the pages and the gate together."""
 
 import functools
-import os
 from typing import Any
 
 import fastapi
@@ -40,8 +39,8 @@ def create_app(store: Store, address: Address) -> fastapi.FastAPI:
 
 
 class _Static(StaticFiles):
-    def file_response(self, path: "str | os.PathLike[str]", *args: Any, **kwargs: Any) -> Response:
-        response = super().file_response(path, *args, **kwargs)
+    def file_response(self, *args: Any, **kwargs: Any) -> Response:
+        response = super().file_response(*args, **kwargs)
         response.headers["Cache-Control"] = "no-cache"  # Kept, but checked: it may be upgraded.
         return response
 
