@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 from server_support import Server
@@ -103,6 +104,7 @@ def test_runs_outlast_a_server_that_is_killed(server, store, start, home, monkey
         listed = undeterred("sync", "--json", check=False)
     assert (listed.returncode, json.loads(listed.stdout)) == (1, [{"url": server.url, "runs": 1}])
 
+    restarted = time.time()
     server.start()
     assert trial_named(store, "lasting").state is State.RUNNING
     train(3)
@@ -114,18 +116,12 @@ def test_runs_outlast_a_server_that_is_killed(server, store, start, home, monkey
 
     late = trial_named(store, "script")
     assert (late.state, values(store, late)) == (State.COMPLETED, [1])
-    assert late.created < late.ended < server_started(server)
+    assert late.created < late.ended < restarted
     (checkpoint,) = store.checkpoints.of_trial(late.id)
     assert (store.home.locate(checkpoint.location) / "weights").read_text() == "weights"
     (vocab,) = store.home.locate(store.artifacts.find(late.id, "vocab").location).iterdir()
     assert vocab.read_bytes() == b"words"
     assert spooled(home) == []
-
-
-def server_started(server):
-    import psutil
-
-    return psutil.Process(server.process.pid).create_time() + 1  # It counts in whole seconds.
 
 
 @pytest.mark.heavy
@@ -155,7 +151,7 @@ def test_the_final_state_is_true(store, start, ending, status, state, error):
     assert error in attempt.error if error else attempt.error is None
 
 
-def test_a_new_run_delivers_for_a_killed_one_and_for_its_own_copies(store, start, home):
+def test_a_new_run_delivers_for_a_killed_one_and_for_its_own_copies(store, start):
     killed = start("""
         undeterred.init(name="killed", capture=False).log({"loss": 1})
         os.kill(os.getpid(), signal.SIGKILL)
@@ -180,6 +176,24 @@ def test_a_new_run_delivers_for_a_killed_one_and_for_its_own_copies(store, start
 
 
 @pytest.mark.heavy
+def test_a_task_and_a_lightning_logger_write_to_the_server(store, start):
+    script = start("""
+        from undeterred.clearml import Task
+        from undeterred.lightning import Logger
+
+        task = Task.init("project", "task")
+        task.get_logger().report_scalar("title", "series", 1, iteration=0)
+        task.close()
+        Logger("project", "logger").log_metrics({"loss": 2}, step=0)
+    """)
+    _, said = script.communicate()
+    assert script.returncode == 0, said
+    task, logger = trial_named(store, "task"), trial_named(store, "logger")
+    assert (task.state, values(store, task, "title/series")) == (State.COMPLETED, [1])
+    assert (logger.state, values(store, logger)) == (State.COMPLETED, [2])
+
+
+@pytest.mark.heavy
 def test_a_pytorch_script_sends_its_code_and_resumes_from_the_server(store, start):
     code = """
         import torch
@@ -189,7 +203,8 @@ def test_a_pytorch_script_sends_its_code_and_resumes_from_the_server(store, star
             def __init__(self, context):
                 self.context = context
                 self.model = context.wrap_model(torch.nn.Linear(1, 1))
-                self.optimizer = context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), 0.1))
+                descent = torch.optim.SGD(self.model.parameters(), 0.1)
+                self.optimizer = context.wrap_optimizer(descent)
 
             def train_batch(self, batch, epoch_idx, batch_idx):
                 loss = self.model(batch).square().mean()
@@ -209,7 +224,7 @@ def test_a_pytorch_script_sends_its_code_and_resumes_from_the_server(store, star
             with pytorch.init(exp_conf={"name": name, "searcher": {"metric": "loss"}}) as context:
                 trainer = pytorch.Trainer(Trial(context), context)
                 trainer.fit(max_length=pytorch.Batch(batches), latest_checkpoint=checkpoint)
-            return trainer.checkpoint_uuid
+            return context._core._link._outbox.read("latest", str)
 
         fit("resumed", 6, fit("fitted", 4))
     """

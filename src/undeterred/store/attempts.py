@@ -1,5 +1,6 @@
 """The life of an attempt: starting it, ending it, and clearing up after one that vanished."""
 
+import contextlib
 import shutil
 import time
 import uuid
@@ -52,47 +53,37 @@ class Attempts:
             return dict(connection.execute(query).all())
 
     def start(
-        self, trial_id: int, *, threads: int | None = None, script: Process | None = None
-    ) -> AttemptRow:
-        """Begin a trial's next attempt from its latest checkpoint, and revoke those before it.
-
-        What the trial recorded past that checkpoint is hidden, unless the attempt is a `script`
-        that no supervisor runs. `threads` is kept only from the trial's first attempt.
-        """
-        earlier = self.of_trial(trial_id)
-        transaction = (
-            self._inbox.after_ingesting(earlier[-1].uuid) if earlier else self._database.writing()
-        )
-        with transaction as connection:
-            return self.start_in(connection, trial_id, threads=threads, script=script)
-
-    def start_in(
         self,
-        connection: sa.Connection,
         trial_id: int,
         *,
         threads: int | None = None,
         script: Process | None = None,
+        within: sa.Connection | None = None,
         **columns: Any,
     ) -> AttemptRow:
-        """`start`, for a caller that has ingested what the earlier attempts wrote."""
-        earlier = connection.scalar(
-            sa.select(sa.func.count()).where(t.attempts.c.trial_id == trial_id)
-        )
-        row: dict[str, Any] = {
-            "uuid": str(uuid.uuid4()),
-            "trial_id": trial_id,
-            "number": (earlier or 0) + 1,
-            "processes": [script] if script else [],
-            "started": time.time(),
-            **columns,
-        }
-        if earlier:
-            row |= self._supersede(connection, trial_id, roll_back=script is None)
-        connection.execute(t.attempts.insert(), row)
-        threads_kept = sa.func.coalesce(t.trials.c.threads, threads)
-        _move_trial(connection, trial_id, State.RUNNING, threads=threads_kept)
-        return _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
+        """Begin a trial's next attempt from its latest checkpoint, and revoke those before it.
+
+        What the trial recorded past that checkpoint is hidden, unless the attempt is a `script`
+        that no supervisor runs. `threads` is kept only from the trial's first attempt. `within`
+        is the transaction of a caller that has ingested what the earlier attempts wrote.
+        """
+        transaction = contextlib.nullcontext(within) if within else self._caught_up_on(trial_id)
+        with transaction as connection:
+            earlier = _attempts(connection, t.attempts.c.trial_id == trial_id)
+            row: dict[str, Any] = {
+                "uuid": str(uuid.uuid4()),
+                "trial_id": trial_id,
+                "number": len(earlier) + 1,
+                "processes": [script] if script else [],
+                "started": time.time(),
+                **columns,
+            }
+            if earlier:
+                row |= self._supersede(connection, trial_id, roll_back=script is None)
+            connection.execute(t.attempts.insert(), row)
+            threads_kept = sa.func.coalesce(t.trials.c.threads, threads)
+            _move_trial(connection, trial_id, State.RUNNING, threads=threads_kept)
+            return _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
 
     def record_processes(self, attempt: AttemptRow, processes: Sequence[Process]) -> None:
         with self._database.writing() as connection:
@@ -188,6 +179,12 @@ class Attempts:
         for experiment_id, supervisor in supervisors:
             if not msgspec.convert(supervisor, Process).may_be_alive():
                 self.release(experiment_id, State.PAUSED, supervisor)
+
+    def _caught_up_on(self, trial_id: int) -> contextlib.AbstractContextManager[sa.Connection]:
+        earlier = self.of_trial(trial_id)
+        return (
+            self._inbox.after_ingesting(earlier[-1].uuid) if earlier else self._database.writing()
+        )
 
     def _lapse(self, attempt: AttemptRow) -> None:
         """The script may only be cut off, so a checkpoint that it is writing is left alone."""

@@ -13,6 +13,10 @@ from undeterred.store.home import Home
 from undeterred.store.journal import JournalFile, Stretch
 from undeterred.store.records import Closed
 
+_OF_WRITER = t.writers.c.uuid == sa.bindparam("writer")
+_POSITION = sa.select(t.writers.c.position).where(_OF_WRITER)
+_MOVE = t.writers.update().where(_OF_WRITER)
+
 
 class Inbox:
     """Any number of processes may ingest at once: each writer's position moves in the same
@@ -58,15 +62,14 @@ class Inbox:
 
 def position_of(connection: sa.Connection, writer: str) -> int | None:
     """How far a writer's stream has been ingested, if at all."""
-    position: int | None = connection.scalar(sa.select(t.writers.c.position).filter_by(uuid=writer))
+    position: int | None = connection.scalar(_POSITION, {"writer": writer})
     return position
 
 
 def take(connection: sa.Connection, attempt: "sa.Row[Any]", writer: str, stretch: Stretch) -> None:
     """Apply the records that follow a writer's position, and move it past them."""
     ingest.apply(connection, attempt, stretch.records)
-    moved = t.writers.update().filter_by(uuid=writer).values(position=stretch.end)
-    if not connection.execute(moved).rowcount:
+    if not connection.execute(_MOVE, {"writer": writer, "position": stretch.end}).rowcount:
         row = {"uuid": writer, "attempt_id": attempt.id, "position": stretch.end}
         connection.execute(t.writers.insert(), row)
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from undeterred.store import artifacts, hparam_index, leases, media, records, rollback
 from undeterred.store import schema as t
 from undeterred.store.points import PointBuffer, SeriesKey
-from undeterred.store.rows import CheckpointState
+from undeterred.store.rows import CheckpointState, batches
 from undeterred.store.series import (
     CHUNK_POINTS,
     Series,
@@ -20,12 +20,30 @@ from undeterred.store.series import (
     join,
 )
 
+# Every delivery runs these, and building a statement takes longer than running it.
+_ATTEMPT: "sa.Select[Any]" = (
+    sa.select(
+        *t.attempts.c["id", "trial_id", "number", "revoked"],
+        t.trials.c.experiment_id,
+        *t.experiments.c["metric", "smaller_is_better"],
+    )
+    .select_from(t.attempts.join(t.trials).join(t.experiments))
+    .where(t.attempts.c.uuid == sa.bindparam("uuid"))
+)
+_SERIES = t.series.select().where(t.series.c.trial_id == sa.bindparam("trial_id"))
+_UNFILLED_CHUNKS = sa.select(*t.chunks.c["series_id", "id"]).where(
+    t.chunks.c.attempt_id == sa.bindparam("attempt_id"),
+    t.chunks.c.hidden == sa.bindparam("hidden"),
+    t.chunks.c.points < CHUNK_POINTS,
+)
+_CHUNK_DATA = sa.select(*t.chunks.c["id", "data"]).where(
+    t.chunks.c.id.in_(sa.bindparam("ids", expanding=True))
+)
+_GROW_CHUNK = t.chunks.update().where(t.chunks.c.id == sa.bindparam("tail"))
+
 
 def find_attempt(connection: sa.Connection, uuid: str) -> "sa.Row[Any] | None":
-    columns = (t.trials.c.experiment_id, t.experiments.c.metric, t.experiments.c.smaller_is_better)
-    query = sa.select(t.attempts, *columns)
-    joined = t.attempts.join(t.trials).join(t.experiments)
-    return connection.execute(query.select_from(joined).where(t.attempts.c.uuid == uuid)).first()
+    return connection.execute(_ATTEMPT, {"uuid": uuid}).first()
 
 
 def apply(
@@ -195,32 +213,31 @@ class _Ingestion:
 
     def _write_points(self, columns: dict[SeriesKey, Series]) -> None:
         ids = self._series_ids(columns)
-        unfilled = sa.select(t.chunks.c.series_id, t.chunks.c.id).where(
-            t.chunks.c.attempt_id == self._attempt.id,
-            t.chunks.c.hidden == self._attempt.revoked,
-            t.chunks.c.points < CHUNK_POINTS,
-        )
-        tails = {row.series_id: row.id for row in self._db.execute(unfilled)}
-        read_tail = sa.select(t.chunks.c.data).where(t.chunks.c.id == sa.bindparam("tail"))
+        tails = {row.series_id: row.id for row in self._db.execute(_UNFILLED_CHUNKS, self._owner)}
+        growing = [tails[ids[key]] for key in columns if ids[key] in tails]
+        stored = {
+            row.id: row.data
+            for some in batches(growing)
+            for row in self._db.execute(_CHUNK_DATA, {"ids": some})
+        }
         grown, new = [], []
         for key, series in columns.items():
             if (tail := tails.get(ids[key])) is not None:
-                data = self._db.execute(read_tail, {"tail": tail}).scalar_one()
-                series = join([decode_chunk(data), series])
+                series = join([decode_chunk(stored.pop(tail)), series])
             starts = range(0, len(series), CHUNK_POINTS)
             chunks = [encode_chunk(series[start : start + CHUNK_POINTS]) for start in starts]
             if tail is not None:
                 grown.append({**chunks.pop(0), "tail": tail})
             new += [{**chunk, **self._owner, "series_id": ids[key]} for chunk in chunks]
         if grown:
-            self._db.execute(t.chunks.update().where(t.chunks.c.id == sa.bindparam("tail")), grown)
+            self._db.execute(_GROW_CHUNK, grown)
         if new:
             self._db.execute(t.chunks.insert(), new)
 
     def _series_ids(self, keys: Iterable[SeriesKey]) -> dict[SeriesKey, int]:
         trial_id = self._attempt.trial_id
-        query = t.series.select().where(t.series.c.trial_id == trial_id)
-        ids = {(row.group, row.name): row.id for row in self._db.execute(query)}
+        known = self._db.execute(_SERIES, {"trial_id": trial_id})
+        ids = {(row.group, row.name): row.id for row in known}
         free = self.points.free_steps
         missing = [
             {"trial_id": trial_id, "group": key[0], "name": key[1], "free_steps": key in free}

@@ -70,10 +70,10 @@ def begin(
         if known:
             attempt = known[0]
         else:
-            attempt = store.attempts.start_in(
-                connection,
+            attempt = store.attempts.start(
                 _to_continue(connection, config, resume) or new_trial(connection),
                 script=script.process,
+                within=connection,
                 uuid=script.attempt_uuid,
                 started=script.started,
             )

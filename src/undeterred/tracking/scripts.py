@@ -59,7 +59,8 @@ def with_storage(spec: AttemptSpec, argument: str, **folders: str | None) -> Att
 def finish(spec: AttemptSpec, outcome: Outcome, error: BaseException | None = None) -> None:
     heartbeat.stop(spec.uuid)
     if isinstance(error, exiting.UnknownExit):
-        exiting.finish_by_exit_status(spec)
+        with forks.held_off:  # A last beat must not be cut off while it holds the catalog.
+            exiting.finish_by_exit_status(spec)
     else:
         end_script(Home(Path(spec.home), spec.server), spec.uuid, outcome)
 

@@ -63,7 +63,7 @@ class Connection:
             token = os.environ.get("UNDETERRED_TOKEN", "").strip()
             self._clients[liveness.own_pid] = httpx.Client(
                 base_url=f"{self.url}/api/v1",
-                headers={"Authorization": f"Bearer {token}".encode()} if token else {},
+                headers={b"Authorization": f"Bearer {token}".encode()} if token else {},
                 timeout=httpx.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
             )
         return self._clients[liveness.own_pid]

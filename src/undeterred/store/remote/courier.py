@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1.0
 PATIENCE_SECONDS = 30.0
+_LONGEST_PAUSE_SECONDS = 10.0
 _FOLDER_SECONDS = 30.0
 _RETRY_SECONDS = 0.5
 
@@ -56,6 +57,7 @@ class Courier:
         self._errands: queue.SimpleQueue[_Errand] = queue.SimpleQueue()
         self._running = threading.Lock()
         self._folder_due = time.monotonic() + _FOLDER_SECONDS
+        self._pause = ROUND_SECONDS
         self._warned_of: set[type] = set()
         self._has_left_it = False
 
@@ -135,7 +137,7 @@ class Courier:
             try:
                 while self._has_work():
                     with contextlib.suppress(queue.Empty):
-                        self._errands.put(self._errands.get(timeout=ROUND_SECONDS))
+                        self._errands.put(self._errands.get(timeout=self._pause))
                     if not (self._errands.empty() and self._is_relieved()):
                         self._round()
             finally:
@@ -155,9 +157,13 @@ class Courier:
         else:
             self.trouble = None
             _given_up_on.discard(self._url)
-            if with_folder:  # A large file that keeps changing must not take up the line.
-                now = time.monotonic()
-                self._folder_due = now + max(_FOLDER_SECONDS, 10 * (now - began))
+            # A delivery costs a server much the same whatever its size, so a busy one gets fewer.
+            # Nor may a large file that keeps changing take up the line.
+            now = time.monotonic()
+            rest = 10 * (now - began)
+            self._pause = min(max(ROUND_SECONDS, rest), _LONGEST_PAUSE_SECONDS)
+            if with_folder:
+                self._folder_due = now + max(_FOLDER_SECONDS, rest)
         for errand in errands:
             errand.done.set()
 

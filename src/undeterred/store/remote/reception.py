@@ -26,9 +26,16 @@ _BAD_VALUE = (
     *(msgspec.MsgspecError, sa.exc.StatementError),
     *(ValueError, TypeError, OverflowError, RecursionError),
 )
-_SENDERS = sa.select(
-    t.attempts.c.trial_id, t.trials.c.experiment_id, t.experiments.c.snapshot, t.leases.c.username
-).select_from(t.attempts.join(t.trials).join(t.experiments).outerjoin(t.leases))
+_SENDER = (
+    sa.select(
+        t.attempts.c.trial_id,
+        t.trials.c.experiment_id,
+        t.experiments.c.snapshot,
+        t.leases.c.username,
+    )
+    .select_from(t.attempts.join(t.trials).join(t.experiments).outerjoin(t.leases))
+    .where(t.attempts.c.uuid == sa.bindparam("uuid"))
+)
 
 
 class _Searcher(msgspec.Struct):
@@ -82,7 +89,7 @@ class Reception:
 
     def __init__(self, store: Store, attempt_uuid: str, caller: TokenRow) -> None:
         with store.database.reading() as connection:
-            row = connection.execute(_SENDERS.where(t.attempts.c.uuid == attempt_uuid)).first()
+            row = connection.execute(_SENDER, {"uuid": attempt_uuid}).first()
         if row is None:
             raise _unknown(attempt_uuid)
         if row.username is None or (row.username != caller.user and caller.role is not Role.ADMIN):
