@@ -27,6 +27,8 @@ _NO_TELEMETRY = {
     "WANDB_MODE": "offline",
 }
 
+_NAMESPACE_VARIABLE = "BENCHMARK_NAMESPACE"
+_OWN_NAMESPACE = Path("/proc/self/ns/net")
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 
@@ -37,6 +39,12 @@ def without_telemetry(home: Path) -> dict[str, str]:
     # Without this file Ray asks cloud metadata addresses where it runs, even with statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {**_NO_TELEMETRY, "HOME": str(home)}
+
+
+def is_in_namespace() -> bool:
+    """Whether this process, or an ancestor, was started with `command_prefix`."""
+    made = os.environ.get(_NAMESPACE_VARIABLE)
+    return made is not None and made == str(_OWN_NAMESPACE.readlink())
 
 
 @functools.cache
@@ -52,4 +60,5 @@ def command_prefix() -> list[str]:
 if __name__ == "__main__":
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    os.environ[_NAMESPACE_VARIABLE] = str(_OWN_NAMESPACE.readlink())
     os.execvp(sys.argv[1], sys.argv[1:])

@@ -17,6 +17,14 @@ def median_ratio(values: Sequence[float], baseline: Sequence[float]) -> float:
     return statistics.median(value / base for value, base in zip(values, baseline, strict=True))
 
 
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.1f} µs"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f} ms"
+
+
 def target(wording: str, is_met: bool) -> str:
     return f"{wording}: {'met' if is_met else '**missed**'}"
 

@@ -61,8 +61,8 @@ class Workspace:
         self, module: str, *arguments: object, python: Path | None = None
     ) -> subprocess.Popen[bytes]:
         """With a peer's `python`, the process is also cut off from the network."""
-        if python is None:
-            return self._start([sys.executable, "-m", module, *arguments])
+        if python is None or offline.is_in_namespace():
+            return self._start([python or sys.executable, "-m", module, *arguments])
         return self._start([*offline.command_prefix(), python, "-m", module, *arguments])
 
     def wait(self, process: subprocess.Popen[bytes]) -> None:

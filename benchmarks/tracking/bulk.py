@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 from benchmarks.tracking import work
 from undeterred.store import catalog, ingest, records, schema
@@ -10,22 +10,29 @@ from undeterred.store.home import Home
 from undeterred.store.link import briefly_open
 from undeterred.store.rows import State
 
+Run = tuple[str, Mapping[str, float | str], Iterable[records.Record]]  # Name, hparams, journal.
+
 
 def add_trials(trials: Iterable[work.Trial]) -> None:
+    add_runs((trial.name, trial.hparams, _validations(trial)) for trial in trials)
+
+
+def add_runs(runs: Iterable[Run]) -> None:
     with briefly_open(Home.from_environment()) as store, store.database.writing() as connection:
-        for trial in trials:
-            config = {"name": trial.name, "project": work.PROJECT}
+        for name, hparams, journal in runs:
+            config = {"name": name, "project": work.PROJECT}
             experiment_id = catalog.add_experiment(connection, config, managed=False)
-            trial_id = catalog.add_trial(connection, experiment_id, 0, trial.hparams, 0)
+            trial_id = catalog.add_trial(connection, experiment_id, 0, hparams, 0)
             attempt = _finished_attempt(trial_id)
             connection.execute(schema.attempts.insert(), attempt)
-            points = [
-                records.Scalars(records.VALIDATION, step, time.time(), {"loss": loss})
-                for step, loss in enumerate(trial.validation_losses)
-            ]
-            ingest.apply(connection, ingest.find_attempt(connection, attempt["uuid"]), points)
+            ingest.apply(connection, ingest.find_attempt(connection, attempt["uuid"]), journal)
         for table in (schema.trials, schema.experiments):
             connection.execute(table.update().values(catalog.state_change(State.COMPLETED)))
+
+
+def _validations(trial: work.Trial) -> Iterator[records.Record]:
+    for step, loss in enumerate(trial.validation_losses):
+        yield records.Scalars(records.VALIDATION, step, time.time(), {"loss": loss})
 
 
 def _finished_attempt(trial_id: int) -> dict[str, object]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from benchmarks.support import report
+from benchmarks.support.report import microseconds, milliseconds
 from benchmarks.tracking import work
 from benchmarks.tracking.contenders import (
     FLOOR,
@@ -52,9 +53,9 @@ def log(effort: Effort) -> None:
     results = _logging(effort)
     columns = {
         "Calls": _sizes(effort.scaled(LOG_CALLS)),
-        "Mean": _medians(results, "mean", _microseconds),
-        "99th percentile": _medians(results, "percentile_99", _microseconds),
-        "Longest": _medians(results, "longest", _milliseconds),
+        "Mean": _medians(results, "mean", microseconds),
+        "99th percentile": _medians(results, "percentile_99", microseconds),
+        "Longest": _medians(results, "longest", milliseconds),
     }
     _print(results, columns, "mean", 6, f"One `log()` of {len(work.METRICS)} scalars.")
 
@@ -84,7 +85,7 @@ def read(effort: Effort) -> None:
     results = compete("reading", points, effort.rounds)
     columns = {
         "Points read": _sizes(points),
-        "For a million": _medians(results, "seconds_a_point", lambda s: _milliseconds(s * 10**6)),
+        "For a million": _medians(results, "seconds_a_point", lambda s: milliseconds(s * 10**6)),
     }
     _print(results, columns, "seconds_a_point", 40, "Reading one whole series.")
 
@@ -93,7 +94,7 @@ def find(effort: Effort) -> None:
     trials = effort.scaled(TRIALS)
     # Turns cost little beside filling the stores.
     results = compete("filtering", trials, 2 * effort.rounds + 1)
-    columns = {"Trials": _sizes(trials), "Time": _medians(results, "seconds", _milliseconds)}
+    columns = {"Trials": _sizes(trials), "Time": _medians(results, "seconds", milliseconds)}
     limit = MOST_GROWTH * trials[OURS_AT_SCALE] / trials[OURS]
     is_linear = _ratio(results, OURS_AT_SCALE, "seconds") <= limit
     linearity = {OURS_AT_SCALE: report.target(f"at most {limit:g}x", is_linear)}
@@ -105,8 +106,8 @@ def start(effort: Effort) -> None:
     first = {tracker: turns[:1] for tracker, turns in results.items()}
     later = {tracker: turns[1:] for tracker, turns in results.items()}
     columns = {
-        "In a new store": _medians(first, "seconds", _milliseconds),
-        "Later runs": _medians(later, "seconds", _milliseconds),
+        "In a new store": _medians(first, "seconds", milliseconds),
+        "Later runs": _medians(later, "seconds", milliseconds),
     }
     _print(later, columns, "seconds", 1, "From starting Python to an open run.")
 
@@ -155,11 +156,3 @@ def _values(turns: Sequence[Mapping[str, float]], key: str) -> list[float]:
 
 def _sizes(sizes: Mapping[Tracker, int]) -> Column:
     return {tracker: f"{count:,}" for tracker, count in sizes.items()}
-
-
-def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.1f} µs"
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.1f} ms"

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,7 +9,8 @@ from mlflow.entities import Metric, Param
 
 from benchmarks.tracking import work
 
-mlflow.set_tracking_uri(f"sqlite:///{work.STORE / 'mlflow.db'}")
+DATABASE = work.STORE / "mlflow.db"
+mlflow.set_tracking_uri(os.environ.get("MLFLOW_TRACKING_URI", f"sqlite:///{DATABASE}"))
 _DEFAULT_EXPERIMENT = "0"
 _client = functools.cache(mlflow.MlflowClient)
 
