@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+from bridge_support import attempt
 
 from undeterred import client, core
 from undeterred.keras import DeterminedCallback, TensorBoard
@@ -65,6 +66,15 @@ def test_a_later_evaluation_does_not_replace_the_last_validation():
         history = model.fit(X, Y, validation_data=(X, Y), **options).history
         model.evaluate(X, Y + 100, **options)
     assert client.get_trial(1).series("loss", "validation").value.tolist() == history["val_loss"]
+
+
+def test_a_search_is_not_left_without_its_metric():
+    searcher = {"judged": True, "metric": "val_loss"}
+    with (
+        attempt(**searcher) as context,
+        pytest.raises(ValueError, match="only: batches, epochs, loss"),
+    ):
+        DeterminedCallback(context, None, 1).on_test_end({"loss": 1.0})
 
 
 def test_reports_follow_batches_even_when_keras_runs_several_at_once():

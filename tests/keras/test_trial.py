@@ -8,7 +8,7 @@ import pytest
 import undeterred
 from undeterred import client, core, errors, harness
 from undeterred.harness import Batch
-from undeterred.keras import TFKerasTrial, callbacks
+from undeterred.keras import InputData, TFKerasTrial, callbacks
 from undeterred.tracking import scripts
 
 # Keras's own conversion of PyTorch's tensors.
@@ -36,7 +36,7 @@ class Line(TFKerasTrial):
         self.model.compile(optimizer, "mse", metrics=["mae", keras.metrics.RootMeanSquaredError()])
         return self.model
 
-    def build_training_data_loader(self):
+    def build_training_data_loader(self) -> InputData:
         return self.context.wrap_dataset((X, Y))
 
     def build_validation_data_loader(self):

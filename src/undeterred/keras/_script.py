@@ -99,6 +99,8 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_test_end(self, logs: Any = None) -> None:
         self._report(VALIDATION, logs)
+        if self._bridge.spec.is_judged:
+            self._bridge.require_searched_metrics()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._report_batches is None:

@@ -2,13 +2,16 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 
 from undeterred.harness import Trial
 from undeterred.keras._context import TFKerasTrialContext
 from undeterred.keras._controller import TFKerasTrialController
+
+# For annotations. Naming the kinds of data would mean importing every backend.
+InputData: TypeAlias = Any
 
 
 class TFKerasTrial(Trial, abc.ABC):
@@ -24,10 +27,10 @@ class TFKerasTrial(Trial, abc.ABC):
         """Return the model, compiled."""
 
     @abc.abstractmethod
-    def build_training_data_loader(self) -> Any: ...
+    def build_training_data_loader(self) -> InputData: ...
 
     @abc.abstractmethod
-    def build_validation_data_loader(self) -> Any: ...
+    def build_validation_data_loader(self) -> InputData: ...
 
     def keras_callbacks(self) -> Sequence[keras.callbacks.Callback]:
         return []
