@@ -63,6 +63,10 @@ def test_run_follows_to_the_end_and_ctrl_c_pauses(server, project, tmp_path):
     shown = running.communicate()[0]
     assert running.returncode == 1 and "Experiment 2 is paused" in shown and "Pausing at" in shown
     assert trial.list_checkpoints() and server.store.catalog.interrupted_while_served() == []
+
+    failed = project.run(check=False, hyperparameters={"fail_at_step": 1})
+    assert failed.returncode == 1 and "Experiment 3 failed." in failed.stdout
+    assert "Trial 3 failed: " in failed.stdout and "Traceback" in failed.stderr
     assert not (tmp_path / "laptop").exists()
 
 
@@ -120,3 +124,20 @@ def test_a_200_mb_checkpoint_moves_each_way_in_flat_memory(server, tmp_path):
     print(watch.growth)
     assert max(watch.growth) < 80, watch.growth
     assert filecmp.cmp(source / "weights", Path(copy, "weights"), shallow=False)
+
+
+def test_run_outlasts_a_restart_and_a_second_ctrl_c_does_not_wait(server, project):
+    project.write("deaf.py", "import time\nprint('started', flush=True)\ntime.sleep(1000)")
+    running = project.start(entrypoint="python deaf.py")
+
+    def shows(text):
+        return any(text in line for line in running.stdout)
+
+    assert shows("started")
+    server.stop()
+    assert shows("goes on without it")
+    server.start()
+    running.send_signal(signal.SIGINT)
+    assert shows("Press Ctrl-C again")
+    running.send_signal(signal.SIGINT)
+    assert shows("Experiment 1 is paused") and running.wait() == 1
