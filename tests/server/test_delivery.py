@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import socket
+import threading
 import time
 import uuid
 
@@ -249,7 +250,27 @@ def lapse(store):
         connection.execute(t.leases.update().where(t.leases.c.expires > 0).values(expires=1))
 
 
-def test_a_silent_run_is_an_error_until_it_is_heard_from(store, monkeypatch):
+def test_the_lease_is_renewed_while_an_upload_takes_long(store, monkeypatch):
+    monkeypatch.setattr("undeterred.store.heartbeat.BEAT_SECONDS", 0.05)
+    upload, uploading, may_go_on = sender.Sender.upload, threading.Event(), threading.Event()
+
+    def slowly(*arguments):
+        uploading.set()
+        may_go_on.wait(60)
+        upload(*arguments)
+
+    monkeypatch.setattr(sender.Sender, "upload", slowly)
+    with begin() as run:
+        run.log_artifact("large", b"large")
+        assert uploading.wait(60)
+        lapse(store)
+        wait_until(lambda: state(store, run.id) is State.RUNNING)
+        assert store.artifacts.of_trial(run.id) == []
+        may_go_on.set()
+    assert [row.name for row in store.artifacts.of_trial(run.id)] == ["large"]
+
+
+def test_a_silent_run_is_an_error_until_it_is_heard_from(store):
     with begin() as run:
         for _ in range(2):
             lapse(store)

@@ -59,6 +59,7 @@ class Courier:
         self._folder_due = time.monotonic() + _FOLDER_SECONDS
         self._pause = ROUND_SECONDS
         self._warned_of: set[type] = set()
+        self._is_finishing = False
         self._has_left_it = False
 
     @classmethod
@@ -99,7 +100,7 @@ class Courier:
         if patience is None:
             patience = ROUND_SECONDS if self._url in _given_up_on else PATIENCE_SECONDS
         deadline = time.monotonic() + patience
-        is_delivered = False
+        self._is_finishing, is_delivered, trouble = True, False, None
         try:
             with interrupts.allowed():
                 while trouble := self.catch_up(deadline - time.monotonic(), with_folder=True):
@@ -110,11 +111,14 @@ class Courier:
                     time.sleep(_RETRY_SECONDS)
             is_delivered = True
         finally:
+            self._is_finishing = False
             if not is_delivered:
                 self._has_left_it = True
+                is_news = trouble is not None and type(trouble) not in self._warned_of
                 logger.warning(
-                    "Not all of this run has reached %s. The rest is safe in %s, and "
+                    "%sNot all of this run has reached %s. The rest is safe in %s, and "
                     "`undeterred sync` will deliver it.",
+                    f"{trouble} " if is_news else "",
                     self._url,
                     self._outbox.spool.root,
                 )
@@ -125,7 +129,7 @@ class Courier:
 
     def note(self, trouble: UndeterredError) -> None:
         self.trouble = trouble
-        if type(trouble) not in self._warned_of:
+        if not self._is_finishing and type(trouble) not in self._warned_of:
             self._warned_of.add(type(trouble))
             logger.warning(
                 "%s Training goes on, and its results are kept until they can be delivered.",
