@@ -28,6 +28,14 @@ class Account:
     closed: float = 0.0
     call_seconds: list[float] = dataclasses.field(default_factory=list)
     errors: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.errors.append(f"{type(error).__name__}: {error}")
 
 
 def accounts_in(folder: Path) -> list[Account]:
@@ -35,38 +43,30 @@ def accounts_in(folder: Path) -> list[Account]:
     return [Account(**json.loads(path.read_text())) for path in paths]
 
 
-class _Errors(logging.Handler):
-    """Warnings count too, since that is how a tracker that never raises tells of trouble."""
+class _Warnings(logging.Handler):
+    """They are how a tracker that never raises tells of trouble."""
 
     def __init__(self, messages: list[str]) -> None:
         super().__init__(logging.WARNING)
         self._messages = messages
-        for library in ("undeterred", "mlflow"):
-            logging.getLogger(library).addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._messages.append(record.getMessage())
 
-    @contextlib.contextmanager
-    def noted(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._messages.append(f"{type(error).__name__}: {error}")
-
 
 def _client(tracker: ModuleType, number: int, calls: int, all_open: Barrier) -> None:
     account, log = Account(), None
-    errors = _Errors(account.errors)
+    for library in ("undeterred", "mlflow"):
+        logging.getLogger(library).addHandler(_Warnings(account.warnings))
     columns = contents.client_values(number, calls).values()
-    with errors.noted(), contextlib.ExitStack() as run:
-        with errors.noted():
+    with account.noting_errors(), contextlib.ExitStack() as run:
+        with account.noting_errors():
             log = run.enter_context(tracker.opened(contents.client_name(number)))
         all_open.wait(_LONGEST_OPENING_SECONDS)
         account.began = time.monotonic()
         for step, row in enumerate(zip(*columns, strict=True) if log else ()):
             values = dict(zip(work.METRICS, row, strict=True))
-            with errors.noted():
+            with account.noting_errors():
                 called = time.perf_counter()
                 log(values, step)
                 account.call_seconds.append(time.perf_counter() - called)

@@ -83,7 +83,7 @@ def clients(ours: Server, mlflow: Server, effort: Effort) -> None:
     mlflow_row, _ = _crowd_row(mlflow, effort.mlflow_calls)
     rows = [[*ours_row, report.target("nothing lost", is_whole)], [*mlflow_row, ""]]
     header = ["Server", "Points", "Points a second", "Median call", "99th percentile", "Longest"]
-    header += ["Errors", "Lost", "Extra", "Target"]
+    header += ["Errors", "Warnings", "Lost", "Extra", "Target"]
     note = f"{contents.CLIENTS} clients at once. Each call logs {len(work.METRICS)} scalars."
     report.print_table(header, rows, note, peers.MLFLOW)
 
@@ -128,8 +128,9 @@ def _crowd_row(server: Server, calls: int) -> tuple[list[str], bool]:
     points = contents.CLIENTS * calls * len(work.METRICS)
     lost, extra = _lost_and_extra(server, ids, calls)
     errors = Counter(error for account in accounts for error in account.errors)
-    for error, count in errors.most_common(3):
-        print(f"{server.name}, {count} times: {error}", file=sys.stderr)
+    warnings = Counter(warning for account in accounts for warning in account.warnings)
+    for message, count in (*errors.most_common(3), *warnings.most_common(3)):
+        print(f"{server.name}, {count} times: {message}", file=sys.stderr)
     blocked = [call for account in accounts for call in account.call_seconds]
     cuts = statistics.quantiles(blocked, n=100, method="inclusive")
     row = [
@@ -137,7 +138,7 @@ def _crowd_row(server: Server, calls: int) -> tuple[list[str], bool]:
         f"{points:,}",
         f"{(points - lost) / seconds:,.0f}",
         *(f"{call * 1e3:,.3f} ms" for call in (cuts[49], cuts[98], max(blocked))),
-        *(f"{count:,}" for count in (errors.total(), lost, extra)),
+        *(f"{count:,}" for count in (errors.total(), warnings.total(), lost, extra)),
     ]
     return row, not lost and not extra
 
