@@ -149,10 +149,12 @@ def project_for(
 
 
 def require_open(connection: sa.Connection, project_id: int) -> None:
-    if (project := _project(connection, project_id)).archived:
+    # Asked for every new run, so without the totals that `_project` counts.
+    is_open = sa.select(~t.projects.c.archived).where(has_id(t.projects.c.id, project_id))
+    if not connection.scalar(is_open):
+        name = _project(connection, project_id).name
         raise UndeterredError(
-            f"Project {project.name!r} is archived, and takes no experiments until it is "
-            "unarchived."
+            f"Project {name!r} is archived, and takes no experiments until it is unarchived."
         )
 
 
