@@ -20,7 +20,7 @@ from undeterred.client import _copying
 from undeterred.client._facets.operations import OPERATIONS
 from undeterred.client._facets.site import Proposal
 from undeterred.client._stores import opened
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.errors import (
     ForbiddenException,
     InvalidConfigurationException,
@@ -163,6 +163,15 @@ def test_no_name_leads_out_of_a_folder(store, home, tmp_path):
         for name in ("link", "up/private", "../../catalog.db", str(tmp_path / "private"), ""):
             with pytest.raises(NotFoundException, match="no file"):
                 store.files.read(folder, name)
+    sealed = store.checkpoints.get(uuid_at(1, 1))
+    swapped = home / sealed.location / "metadata.json"
+    swapped.unlink()
+    swapped.symlink_to(tmp_path / "private")
+    with pytest.raises(NotFoundException, match="leads out"):
+        store.files.read(CheckpointFolder(sealed.uuid), swapped.name)
+    (tmp_path / "latest").symlink_to("private")
+    (home / "trials/1/model_dir").symlink_to(tmp_path)
+    assert (store.files.model_dir(1), store.files.latest_folders(1)) == ({}, [])
     with pytest.raises(StorageError, match="leads out"):
         _copying.copy_loose(types.SimpleNamespace(), WorkingFolder(1), ["../a"], tmp_path / "out")
 

@@ -16,6 +16,7 @@ from support import wait_until
 
 import undeterred
 from undeterred import errors
+from undeterred.clearml import Task
 from undeterred.experimental import core_v2
 from undeterred.store import journal, liveness, records
 from undeterred.store import schema as t
@@ -187,6 +188,22 @@ def test_a_run_begins_without_its_server_and_learns_its_id(store, outage, caplog
     assert [row.uuid for row in store.checkpoints.of_trial(context.run.id)] == [kept]
     assert caplog.text.count("Training goes on") == 1
     assert f"Checkpoint {spoilt} was not stored" in caplog.text
+
+
+def test_a_task_that_begins_without_its_server_learns_its_id(store, outage):
+    task = Task.init("project", "unseen")
+    assert task.id == "0"
+    outage.clear()
+    task.close()
+    (row,) = (one for one in store.catalog.experiments() if one.name == "unseen")
+    assert task.id == task.task_id == str(store.catalog.trials(row.id)[0].id)
+
+
+def test_a_token_of_two_lines_is_never_quoted(use_token, server):
+    use_token(f"shown once:\n{server.token}")
+    with pytest.raises(errors.UnauthenticatedException, match="on one line") as refusal:
+        Connection(server.url).request("GET", "/me")
+    assert server.token not in str(refusal.value)
 
 
 def test_closing_waits_once_and_the_first_ctrl_c_ends_the_wait(outage, monkeypatch, caplog):

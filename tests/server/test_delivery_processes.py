@@ -129,13 +129,14 @@ def test_runs_outlast_a_server_that_is_killed(server, store, start, home, monkey
     ("ending", "status", "state", "error"),
     [
         ("pass", 0, State.COMPLETED, None),
+        ("run.close(); run.log({'late': 1})", 0, State.COMPLETED, None),
         ("1 / 0", 1, State.ERROR, "ZeroDivisionError"),
         ("sys.exit(0)", 0, State.COMPLETED, None),
         ("sys.exit(3)", 3, State.ERROR, "SystemExit: 3"),
         ("os.kill(os.getpid(), 15)", -signal.SIGTERM, State.CANCELED, "SIGTERM"),
     ],
 )
-def test_the_final_state_is_true(store, start, ending, status, state, error):
+def test_the_final_state_is_true(store, start, home, ending, status, state, error):
     script = start(f"""
         run = undeterred.init(name={ending!r})
         run.log({{"loss": 1}})
@@ -149,6 +150,7 @@ def test_the_final_state_is_true(store, start, ending, status, state, error):
     assert (trial.state, values(store, trial)) == (state, [1])
     (attempt,) = store.attempts.of_trial(trial.id)
     assert error in attempt.error if error else attempt.error is None
+    assert not list(home.rglob("*.journal"))
 
 
 def test_a_new_run_delivers_for_a_killed_one_and_for_its_own_copies(store, start):

@@ -146,6 +146,15 @@ def test_an_oversize_request_is_refused_before_it_is_sent(server):
     assert server.http.post("/api/v1/users", content=chunks).status_code == 413
 
 
+def test_a_request_that_is_cut_short_is_no_crash(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /login HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\na")
+        connection.shutdown(socket.SHUT_WR)
+        connection.recv(1)
+    server.get("me")
+    assert "Traceback" not in server.errors()
+
+
 def test_mistakes_are_named(server):
     wrong = server.http.post("/api/v1/users", json={"name": "x", "role": "boss"})
     assert (wrong.status_code, "body.role" in wrong.json()["error"]) == (400, True)

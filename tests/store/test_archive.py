@@ -150,7 +150,7 @@ def test_every_row_and_file_arrives_under_new_ids(home, switch, tmp_path, caplog
     left_out = {"writers", "removals", "users", "tokens", "leases", "served_experiments"}
     assert {name for name, rows in arrived.items() if not rows} == left_out
     assert {table.name for table in tables.LEFT_OUT} == left_out
-    assert arrived == sent | {"writers": []}
+    assert arrived == sent | {"writers": [], "leases": []}
     assert {row["hidden"] for row in arrived["chunks"]} == {0, 1}
 
     artifacts = {row.name: target / row.location for row in Store().artifacts.of_trial(6)}

@@ -46,12 +46,20 @@ class Artifact:
 
 class StoredTask:
     def __init__(self, trial_id: int, project: str | None, name: str | None) -> None:
-        self.id = self.task_id = str(trial_id)
+        self._trial_id = trial_id
         self.name = name
         self._project = project
 
     def __repr__(self) -> str:
         return f"Task(id={self.id!r}, name={self.name!r})"
+
+    @property
+    def id(self) -> str:
+        return str(self._trial_id)
+
+    @property
+    def task_id(self) -> str:
+        return self.id
 
     @property
     def artifacts(self) -> dict[str, Artifact]:
@@ -122,7 +130,9 @@ class StoredTask:
         from undeterred import client
 
         if not int(self.id):
-            raise UndeterredError("Only rank 0 has a trial to read from.")
+            raise UndeterredError(
+                "Only rank 0 has a trial to read from, once its server (if any) has answered."
+            )
         return client.get_trial(int(self.id))
 
 

@@ -46,6 +46,11 @@ class Task(_stored.StoredTask):
         if self._run is not None and Task._current is None and self._pid == os.getppid():
             Task._current = self
 
+    @property
+    def id(self) -> str:
+        """A run that began without its server learns its id later."""
+        return super().id if self._run is None else str(self._run.id)
+
     @classmethod
     def init(
         cls,

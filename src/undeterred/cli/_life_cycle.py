@@ -47,7 +47,7 @@ def create(
 ) -> None:
     """Start an experiment in the background."""
     from undeterred.client._submitting import submit
-    from undeterred.config._draft import Draft
+    from undeterred.config._load import Draft
     from undeterred.store.home import Home
 
     if follow + paused + test_mode > 1:

@@ -40,7 +40,7 @@ def run(
 ) -> None:
     """Run an experiment. Ctrl-C checkpoints and pauses it."""
     from undeterred.client._submitting import submit
-    from undeterred.config._draft import Draft
+    from undeterred.config._load import Draft
     from undeterred.store.home import Home
 
     if executor != "local":
@@ -79,7 +79,7 @@ def check(
     """Check a config, and show what it would run."""
     from undeterred.client import _submitting
     from undeterred.config import ExperimentConfig, masked
-    from undeterred.config._draft import Draft
+    from undeterred.config._load import Draft
     from undeterred.store.home import Home
 
     home, draft = Home.from_environment(), Draft.read(config, overrides or ())
@@ -103,7 +103,7 @@ def preview_search(config: ConfigFile) -> None:
     from undeterred.cli import _summary
     from undeterred.client._stores import site
     from undeterred.config import ExperimentConfig
-    from undeterred.config._draft import Draft
+    from undeterred.config._load import Draft
     from undeterred.store.home import Home
 
     resolved = site(Home.from_environment()).resolve(Draft.read(config))

@@ -18,7 +18,7 @@ from undeterred.client._model import Model
 from undeterred.client._stores import caller, opened
 from undeterred.client._trial import Trial
 from undeterred.client._workspace import Workspace
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.store.home import Home
 from undeterred.store.records import TRAINING, VALIDATION
 from undeterred.store.rows import ExperimentRow, ModelRow, State

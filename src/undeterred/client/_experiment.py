@@ -15,7 +15,7 @@ from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.config import masked
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.errors import NotFoundException
 from undeterred.store.edits import ExperimentEdit
 from undeterred.store.home import Home

@@ -7,7 +7,7 @@ from typing import Any
 from undeterred.client import _stores
 from undeterred.client._facets.site import Proposal
 from undeterred.client._messages import logger
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.orchestration import preflight
 from undeterred.orchestration.preflight import Findings
 from undeterred.orchestration.submit import gather

@@ -31,6 +31,44 @@ class LoadedConfig:
         return self._tree.locate(tuple(dotted_key.split(".")))
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A config that is read on one machine, and may be checked with another's site file.
+
+    Every value knows its file and line, so that mistakes are located wherever they are found.
+    """
+
+    tree: Node
+    mistakes: list[str]
+
+    @classmethod
+    def read(
+        cls, source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+    ) -> "Draft":
+        reading = Reading()
+        if isinstance(source, Mapping):
+            tree = from_python(source, "config", (), reading)
+        else:
+            tree = from_file(source, reading)
+        for override in overrides:
+            tree = overridden(tree, override, reading)
+        return cls(tree, reading.mistakes)
+
+    def load(self, template: str | None = None) -> LoadedConfig:
+        reading, site = Reading(mistakes=[*self.mistakes]), load_site()
+        tree = site.beneath(self.tree, template)
+        written = tree.plain()
+        try:
+            config = ExperimentConfig.model_validate(written)
+        except ValidationError as error:
+            for problem in _in_written_order(problems_in(error), tree):
+                text = _misplacement(problem, written) or problem.text
+                reading.report(tree.locate(problem.path), problem.path, text)
+        if reading.mistakes:
+            raise reading.refusal()
+        return LoadedConfig(config, written, tuple(warnings_about(config, tree, site)), tree)
+
+
 def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any],
     overrides: Sequence[str] = (),
@@ -41,25 +79,7 @@ def load_config(
     The site's template of that name, and then its defaults, fill in what the config leaves out.
     Raises `InvalidConfigurationException`, whose message lists every mistake found.
     """
-    reading = Reading()
-    if isinstance(source, Mapping):
-        tree = from_python(source, "config", (), reading)
-    else:
-        tree = from_file(source, reading)
-    for override in overrides:
-        tree = overridden(tree, override, reading)
-    site = load_site()
-    tree = site.beneath(tree, template)
-    written = tree.plain()
-    try:
-        config = ExperimentConfig.model_validate(written)
-    except ValidationError as error:
-        for problem in _in_written_order(problems_in(error), tree):
-            text = _misplacement(problem, written) or problem.text
-            reading.report(tree.locate(problem.path), problem.path, text)
-    if reading.mistakes:
-        raise reading.refusal()
-    return LoadedConfig(config, written, tuple(warnings_about(config, tree, site)), tree)
+    return Draft.read(source, overrides).load(template)
 
 
 def _in_written_order(problems: list[Problem], tree: Node) -> list[Problem]:

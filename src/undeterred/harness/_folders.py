@@ -15,9 +15,8 @@ from typing import Any
 from undeterred import core
 from undeterred.harness._loops import TrainingLoop, ValidationLoop
 from undeterred.store.disk import writing_to
+from undeterred.store.folders import LATEST
 
-MODEL_DIR = "model_dir"
-LATEST = "latest"
 _LOGS = "logs"
 
 _of_this_attempt: ContextVar[Path | None] = ContextVar("artifact_dir", default=None)

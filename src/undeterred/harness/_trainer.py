@@ -15,13 +15,14 @@ from undeterred.errors import (
 )
 from undeterred.harness._context import TrialContext
 from undeterred.harness._controller import EnvContext, TrialController, hvd_config
-from undeterred.harness._folders import MODEL_DIR, Executor, attempt_folders
+from undeterred.harness._folders import Executor, attempt_folders
 from undeterred.harness._hooks import Hooks
 from undeterred.harness._loops import TrainingLoop, ValidationLoop
 from undeterred.harness._plan import Plan
 from undeterred.harness._position import Position
 from undeterred.harness._registration import Callbacks, gather
 from undeterred.harness._sequencer import Sequencer
+from undeterred.store.folders import MODEL_DIR
 from undeterred.store.link import AttemptSpec
 
 logger = logging.getLogger("undeterred.harness")

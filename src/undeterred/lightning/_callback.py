@@ -115,7 +115,7 @@ class DetCallback(BaseCallback):
         if metrics and step is None and self in trainer.callbacks:  # type: ignore[attr-defined]
             epochs = _loop.epochs_completed(trainer)
             self._bridge.report(group_of(trainer), trainer.global_step, epochs, metrics)
-            trial_id = self._bridge.spec.trial_id
+            trial_id = self._bridge.core.run.id
             trainer.loggers = [
                 each
                 for each in loggers

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 
 from undeterred._masking import MASK
 from undeterred.config import LoadedConfig, load_config, masked
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.config._tree import Reading
 from undeterred.config._yaml import from_text
 from undeterred.errors import NotFoundException, UndeterredError

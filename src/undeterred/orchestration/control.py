@@ -14,7 +14,7 @@ from typing import Any
 
 from undeterred import search
 from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
 from undeterred.orchestration import preflight, submit

@@ -6,6 +6,7 @@ from typing import Any
 import fastapi
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
@@ -31,7 +32,7 @@ def create_app(store: Store, address: Address) -> fastapi.FastAPI:
     document = functools.cache(lambda: openapi.document(app, api.ALL))
     for path in ("/openapi.json", f"{PREFIX}/openapi.json"):
         app.add_route(path, lambda _: responses.as_json(document()), include_in_schema=False)
-    for kind in (UndeterredError, RequestValidationError, HTTPException):
+    for kind in (UndeterredError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
     limits = [limit for routes in api.ALL for limit in routes.body_limits]
     app.add_middleware(Gate, store=store, address=address, body_limits=limits)
@@ -52,6 +53,8 @@ def _refuse(request: fastapi.Request, error: Exception) -> Response:
     elif isinstance(error, RequestValidationError):
         problems = (f"{'.'.join(map(str, p['loc']))}: {p['msg']}." for p in error.errors())
         error = UndeterredError(" ".join(problems))
+    elif isinstance(error, ClientDisconnect):
+        error = UndeterredError("The request was cut short.")
     elif isinstance(error, HTTPException):
         status = error.status_code
         missing = NotFoundException(f"There is nothing at {request.scope['path']}.")

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import itertools
-import json
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from undeterred import __version__
 from undeterred.client._facets.operations import Operation
 from undeterred.client._facets.store import LocalStore
 from undeterred.config import masked
-from undeterred.errors import InvalidFilter, UndeterredError
+from undeterred.errors import UndeterredError
 from undeterred.server import responses
 from undeterred.store.remote import wire
 from undeterred.store.rows import ExperimentRow
@@ -124,12 +123,4 @@ def _until_broken(chunks: Iterator[bytes]) -> Iterator[bytes]:
 def _refusal(error: UndeterredError, warnings: list[str]) -> Response:
     """What the store cannot do, such as write to a folder that a config names, is no crash."""
     status = responses.status_of(error)
-    answer = {
-        "error": str(error),
-        "kinds": [kind.__name__ for kind in type(error).__mro__ if issubclass(kind, Exception)],
-        "warnings": warnings,
-        "details": error.args if isinstance(error, InvalidFilter) else None,
-    }
-    # Unlike msgspec's, this encoder takes the surrogates that a file's name can bring.
-    body = json.dumps(answer)
-    return Response(body, _CONFLICT if status == 500 else status, media_type="application/json")
+    return responses.as_error(error, _CONFLICT if status == 500 else status, warnings)

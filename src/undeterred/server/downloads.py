@@ -25,10 +25,7 @@ def download(
     if path and not chosen:
         raise NotFoundException(f"There is no file or folder {path!r} in {stem}.")
     # Everything is checked before the first byte, while a refusal can still be sent.
-    members, root = files.paths(folder, chosen), files.locate(folder)
-    for name, member in members.items():
-        if not (member.resolve().is_relative_to(root) and os.access(member, os.R_OK)):
-            raise NotFoundException(f"{name!r} leads out of {stem}, or cannot be read.")
+    members = files.paths(folder, chosen)
     own_name = PurePosixPath(inside).name
     if is_file:
         return FileResponse(members[inside], media_type=OPAQUE, headers=as_download(own_name))

@@ -1,7 +1,9 @@
 """How values and errors become responses."""
 
+import json
 import math
 import urllib.parse
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -33,10 +35,17 @@ def as_json(value: Any, status: int = 200) -> Response:
     return Response(body, status, media_type="application/json")
 
 
-def as_error(error: Exception, status: int | None = None) -> Response:
+def as_error(error: Exception, status: int | None = None, warnings: Sequence[str] = ()) -> Response:
     """`kinds` names the error's classes, by which our client raises the same one."""
     kinds = [kind.__name__ for kind in type(error).__mro__ if issubclass(kind, Exception)]
-    response = as_json({"error": str(error), "kinds": kinds}, status or status_of(error))
+    answer: dict[str, Any] = {"error": str(error), "kinds": kinds}
+    if warnings:
+        answer["warnings"] = warnings
+    if isinstance(error, errors.InvalidFilter):
+        answer["details"] = error.args
+    # Unlike msgspec's, this encoder takes the surrogates that a file's name can bring.
+    body = json.dumps(answer)
+    response = Response(body, status or status_of(error), media_type="application/json")
     if response.status_code == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -6,18 +6,21 @@ A trial's links lead to data, so none in its own folders is listed or followed.
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from undeterred.errors import CheckpointNotFound, NotFoundException, StorageError
 from undeterred.store import files, snapshot
 from undeterred.store.artifact_kinds import ArtifactKind
-from undeterred.store.artifacts import Artifacts
-from undeterred.store.catalog import Catalog
-from undeterred.store.checkpoints import Checkpoints
 from undeterred.store.home import Home
+
+if TYPE_CHECKING:  # They bring SQLAlchemy, and every trial imports this module.
+    from undeterred.store.artifacts import Artifacts
+    from undeterred.store.catalog import Catalog
+    from undeterred.store.checkpoints import Checkpoints
 
 MODEL_DIR = "model_dir"
 LATEST = "latest"
@@ -53,7 +56,7 @@ class FileFacts(msgspec.Struct, frozen=True):
 
 class Files:
     def __init__(
-        self, home: Home, catalog: Catalog, checkpoints: Checkpoints, artifacts: Artifacts
+        self, home: Home, catalog: "Catalog", checkpoints: "Checkpoints", artifacts: "Artifacts"
     ) -> None:
         self._home = home
         self._catalog = catalog
@@ -78,7 +81,7 @@ class Files:
     def latest_folders(self, trial_id: int) -> list[str]:
         """The folders in `model_dir` that a `latest` link beside them leads to."""
         root, _ = self._open(ModelFolder(trial_id))
-        links = (Path(parent, LATEST) for parent, _, _ in os.walk(root))
+        links = (Path(parent, LATEST) for parent, _, _ in _walk(root))
         targets = ((link, link.readlink()) for link in links if link.is_symlink())
         return [
             str((link.parent / to).relative_to(root)) for link, to in targets if to == Path(to.name)
@@ -107,6 +110,7 @@ class Files:
     def paths(self, folder: Folder, names: Sequence[str]) -> dict[str, Path]:
         """Where some of a folder's files are. No name can lead anywhere else."""
         root, sealed = self._open(folder)
+        real_root = root.resolve()
         for name in names:
             if not files.is_inside(name) or (sealed is not None and name not in sealed):
                 raise _no_file(root, name)
@@ -114,6 +118,11 @@ class Files:
                 raise _no_file(root, name)
             if not (root / name).exists():
                 raise _lost(folder, root / name)
+            # A sealed folder may hold links within itself, and any file may have become one since.
+            if not (root / name).resolve().is_relative_to(real_root):
+                raise NotFoundException(f"{name!r} has become a link that leads out of {root}.")
+            if not os.access(root / name, os.R_OK):
+                raise NotFoundException(f"{name!r} in {root} cannot be read.")
         return {name: root / name for name in names}
 
     def _open(self, folder: Folder) -> tuple[Path, set[str] | None]:
@@ -130,9 +139,13 @@ class Files:
         return trial / ("work" if isinstance(folder, WorkingFolder) else MODEL_DIR), None
 
 
+def _walk(root: Path) -> Iterable[tuple[str, list[str], list[str]]]:
+    return () if root.is_symlink() else os.walk(root)
+
+
 def _sizes(root: Path) -> dict[str, int]:
     found = {}
-    for parent, folders, names in () if root.is_symlink() else os.walk(root):
+    for parent, folders, names in _walk(root):
         folders[:] = [name for name in folders if name != "__pycache__"]
         for path in (Path(parent, n) for n in names if not n.endswith((".pyc", ".pyo"))):
             try:

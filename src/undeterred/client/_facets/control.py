@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from undeterred.client._facets.site import Proposal, Site
 from undeterred.client._messages import logger
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.snapshot import Source
 from undeterred.store.store import Store

@@ -14,14 +14,13 @@ import msgspec
 from undeterred._version import __version__
 from undeterred.client._facets.operations import OPERATIONS, Operation
 from undeterred.client._facets.store import Facets
-from undeterred.client._messages import logger
-from undeterred.errors import InvalidFilter, UndeterredError
+from undeterred.errors import UndeterredError
 from undeterred.store import files
 from undeterred.store.archive import container
 from undeterred.store.archive.importing import ImportedExperiment
 from undeterred.store.home import Home
 from undeterred.store.remote import wire
-from undeterred.store.remote.connection import Connection
+from undeterred.store.remote.connection import Connection, pass_on
 from undeterred.store.remote.users import RemoteUsers
 from undeterred.store.users import Role
 
@@ -35,7 +34,7 @@ class RemoteStore(Facets):
     def __init__(self, home: Home) -> None:
         assert home.url
         self.home = home
-        self._connection = _Connection(home.url)
+        self._connection = Connection(home.url)
         for operation in OPERATIONS:
             facet = vars(self).setdefault(operation.facet, types.SimpleNamespace())
             setattr(facet, operation.method, functools.partial(self._call, operation))
@@ -64,7 +63,7 @@ class RemoteStore(Facets):
         content = self._connection.request("POST", operation.path, **options).content
         with self._understanding():
             answer = wire.typed(wire.decode(content), wire.Answer)
-        _warn(answer.warnings)
+        pass_on(answer.warnings)
         with self._understanding(answer.version):
             return wire.typed(answer.result, operation.types["return"])
 
@@ -73,7 +72,7 @@ class RemoteStore(Facets):
             frames = wire.unframed(response.iter_bytes())
             with self._understanding():
                 answer = wire.typed(next(frames, None), wire.Answer)
-            _warn(answer.warnings)
+            pass_on(answer.warnings)
             yield None
             with self._understanding(answer.version):
                 yield from (wire.typed(item, operation.item_type("return")) for item in frames)
@@ -94,20 +93,3 @@ class RemoteStore(Facets):
 
     def _import_from(self, path: Path) -> list[ImportedExperiment]:
         return self.archives.unpack(str(path), files.blocks(path))
-
-
-class _Connection(Connection):
-    def _refusal(self, response: httpx.Response) -> Exception:
-        """That of an operation also has what was logged before it, and where a filter is wrong."""
-        error = super()._refusal(response)
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            answer = response.json()
-            _warn(answer["warnings"])
-            if isinstance(error, InvalidFilter):
-                return InvalidFilter(*answer["details"])
-        return error
-
-
-def _warn(warnings: list[str]) -> None:
-    for warning in warnings:
-        logger.warning("%s", warning)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from undeterred.config import LoadedConfig
-from undeterred.config._draft import Draft
+from undeterred.config._load import Draft
 from undeterred.config._secrets import as_stored, secrets_of
 
 

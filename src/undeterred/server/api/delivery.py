@@ -9,15 +9,15 @@ import anyio
 import anyio.to_thread
 import fastapi
 import msgspec
-from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, Response
 
 from undeterred.errors import CheckpointNotFound
 from undeterred.server import responses
 from undeterred.server.routing import Caller, Routes, StoreAsItIs
+from undeterred.store.folders import CheckpointFolder
 from undeterred.store.records import FileDigest
 from undeterred.store.remote import messages, reception
-from undeterred.store.remote.messages import BadDelivery, decoded
+from undeterred.store.remote.messages import decoded
 from undeterred.store.remote.reception import Reception
 from undeterred.store.users import Role
 
@@ -55,14 +55,11 @@ async def _body(request: fastapi.Request) -> bytes:
 
 async def _blocks(request: fastapi.Request) -> AsyncIterator[bytes]:
     gathered = bytearray()
-    try:
-        async for piece in request.stream():
-            gathered += piece
-            if len(gathered) >= _BLOCK_BYTES:
-                yield bytes(gathered)
-                gathered.clear()
-    except ClientDisconnect:
-        raise BadDelivery("The request was cut short.") from None
+    async for piece in request.stream():
+        gathered += piece
+        if len(gathered) >= _BLOCK_BYTES:
+            yield bytes(gathered)
+            gathered.clear()
     yield bytes(gathered)
 
 
@@ -158,8 +155,7 @@ def checkpoint_to_restore(own: _Own, uuid: str) -> Response:
 
 @routes.get(f"{_ATTEMPT}/checkpoints/{{uuid}}/file", Role.MEMBER)
 def file_to_restore(own: _Own, uuid: str, name: str) -> Response:
-    row = own.store.checkpoints.get(uuid)
-    path = own.store.home.locate(row.location) / name
-    if name not in row.files or not path.is_file():
+    path = own.store.files.paths(CheckpointFolder(uuid), [name])[name]
+    if not path.is_file():
         raise CheckpointNotFound(f"Checkpoint {uuid} has no file {name!r}.")
     return FileResponse(path, headers=responses.as_download(path.name))

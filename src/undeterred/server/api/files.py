@@ -144,10 +144,8 @@ def download_code(store: CurrentStore, experiment_id: int, path: str = "") -> Re
 
 
 def _own_files(store: Store, trial_id: int, folder: str) -> dict[str, int]:
-    """A folder that is itself a link leads out of the trial's, and JSON holds only UTF-8."""
+    """JSON holds only UTF-8."""
     sizes = (store.files.working if folder == "work" else store.files.model_dir)(trial_id)
-    if (store.home.trial(trial_id) / folder).is_symlink():
-        return {}
     return {name: size for name, size in sizes.items() if is_utf8(name)}
 
 

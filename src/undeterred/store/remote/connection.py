@@ -12,6 +12,8 @@ import httpx
 from undeterred import errors
 from undeterred.store import liveness
 
+logger = logging.getLogger(__name__)
+
 _CONNECT_SECONDS = 5
 # Longer than the catalog may keep a request waiting for its write lock.
 _ANSWER_SECONDS = 300
@@ -61,6 +63,10 @@ class Connection:
         if liveness.own_pid not in self._clients:
             # Read here and never stored, so that no spec, journal or pickle holds it.
             token = os.environ.get("UNDETERRED_TOKEN", "").strip()
+            if not token.isprintable():  # httpx would quote it in its refusal.
+                raise errors.UnauthenticatedException(
+                    "UNDETERRED_TOKEN must be only the token, on one line."
+                )
             self._clients[liveness.own_pid] = httpx.Client(
                 base_url=f"{self.url}/api/v1",
                 headers={b"Authorization": f"Bearer {token}".encode()} if token else {},
@@ -79,10 +85,19 @@ class Connection:
                 f"{self.url} answered {response.status_code} {response.reason_phrase}, and not "
                 "as an Undeterred server does."
             )
+        pass_on(answer.get("warnings", []))
         known = _subclasses(errors.UndeterredError)
         kind = next((known[name] for name in kinds if name in known), errors.UndeterredError)
+        if kind is errors.InvalidFilter and answer.get("details"):
+            return errors.InvalidFilter(*answer["details"])
         # Some take other arguments than the message that they end up with.
         return kind.__new__(kind, message)
+
+
+def pass_on(warnings: list[str]) -> None:
+    """Log here what the server logged while it answered."""
+    for warning in warnings:
+        logger.warning("%s", warning)
 
 
 def _subclasses(kind: type[Exception]) -> dict[str, type[Exception]]:

@@ -12,6 +12,7 @@ import time
 
 from undeterred.errors import ServerUnreachable, StorageError, UndeterredError
 from undeterred.store import interrupts, liveness
+from undeterred.store.journal import Journal
 from undeterred.store.remote.dispatch import Dispatch
 from undeterred.store.remote.outbox import Outbox
 
@@ -22,6 +23,7 @@ PATIENCE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 10.0
 _FOLDER_SECONDS = 30.0
 _RETRY_SECONDS = 0.5
+_LAST_ROUNDS = 3
 
 _couriers: dict[str, "Courier"] = {}
 # Servers that a closing run has waited for in vain, so that the next does not wait again.
@@ -55,6 +57,7 @@ class Courier:
         # Whether the outbox goes when this process exits.
         self.clears_up = self._is_scripts_own
         self._errands: queue.SimpleQueue[_Errand] = queue.SimpleQueue()
+        self._journals: set[Journal] = set()
         self._running = threading.Lock()
         self._folder_due = time.monotonic() + _FOLDER_SECONDS
         self._pause = ROUND_SECONDS
@@ -69,6 +72,11 @@ class Courier:
                 _finish_all_as_a_worker_exits()
             _couriers.setdefault(outbox.uuid, cls(outbox))
         return _couriers[outbox.uuid]
+
+    def follow(self, journal: Journal) -> None:
+        """One of this process's, which has opened a file."""
+        self._journals.add(journal)
+        self.wake()
 
     def wake(self) -> bool:
         """Return False if there can be no thread, as when Python is shutting down."""
@@ -95,6 +103,7 @@ class Courier:
 
     def finish(self, patience: float | None = None) -> None:
         """Deliver everything, trying again for as long as the server may be coming back."""
+        self._close_journals()
         if self._has_left_it:
             return
         if patience is None:
@@ -103,7 +112,7 @@ class Courier:
         self._is_finishing, is_delivered, trouble = True, False, None
         try:
             with interrupts.allowed():
-                while trouble := self.catch_up(deadline - time.monotonic(), with_folder=True):
+                while trouble := self._last_rounds(deadline):
                     is_passing = isinstance(trouble, StorageError)
                     if not is_passing or time.monotonic() + 2 * _RETRY_SECONDS > deadline:
                         _given_up_on.add(self._url)
@@ -135,6 +144,22 @@ class Courier:
                 "%s Training goes on, and its results are kept until they can be delivered.",
                 trouble,
             )
+
+    def _close_journals(self) -> None:
+        """An open file could grow, and so stays in the spool. A later record opens another."""
+        with contextlib.suppress(KeyError):  # Another thread may take the last.
+            for _ in range(len(self._journals)):
+                with contextlib.suppress(StorageError):
+                    self._journals.pop().close()
+
+    def _last_rounds(self, deadline: float) -> UndeterredError | None:
+        """Other threads may still be writing, and may never stop."""
+        for _ in range(_LAST_ROUNDS):
+            trouble = self.catch_up(deadline - time.monotonic(), with_folder=True)
+            if trouble or not self._journals:
+                return trouble
+            self._close_journals()
+        return None
 
     def _run(self) -> None:
         while True:

@@ -116,10 +116,10 @@ class RemoteLink(Link):
         return self.spec.config.get("searcher") or {}
 
     def _new_journal(self) -> Journal:
-        return Journal(self._home.journals, self.spec.uuid, on_new_file=self._wake_courier)
+        return Journal(self._home.journals, self.spec.uuid, on_new_file=self._tell_courier)
 
-    def _wake_courier(self) -> None:
-        self._courier.wake()
+    def _tell_courier(self) -> None:
+        self._courier.follow(self._journal)
 
     def _remove_replaced_artifacts(self) -> None:
         """The server does."""
