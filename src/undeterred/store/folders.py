@@ -136,7 +136,12 @@ class Files:
             if not row or row.location != folder.location or row.kind is ArtifactKind.REFERENCE:
                 raise _lost(folder, folder.location)
             return self._home.locate(row.location), set(row.files)
-        return trial / ("work" if isinstance(folder, WorkingFolder) else MODEL_DIR), None
+        if isinstance(folder, ModelFolder):
+            return trial / MODEL_DIR, None
+        # With a startup hook it is a link of ours, to the latest attempt's folder.
+        work = Path(os.path.realpath(trial / "work"))
+        is_ours = work.name == "work" and work.is_relative_to(trial.resolve())
+        return work if is_ours else trial / "work", None
 
 
 def _walk(root: Path) -> Iterable[tuple[str, list[str], list[str]]]:
