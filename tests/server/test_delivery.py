@@ -199,6 +199,31 @@ def test_a_task_that_begins_without_its_server_learns_its_id(store, outage):
     assert task.id == task.task_id == str(store.catalog.trials(row.id)[0].id)
 
 
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_lightning_logs_no_validation_twice_once_the_id_is_known(store, outage, tmp_path):
+    import lightning
+    from lightning_trial_support import QUIET, Fragile, loaders
+
+    from undeterred.lightning import DetCallback, Logger
+
+    class Model(Fragile, lightning.LightningModule):
+        pass
+
+    def come_back():
+        outage.clear()
+        wait_until(lambda: logger.run.id)
+
+    logger = Logger(save_dir=tmp_path, auto_connect_frameworks=False)
+    model = Model({3: come_back})
+    settings = {**QUIET, "max_epochs": 2, "logger": logger}
+    lightning.Trainer(callbacks=DetCallback(), **settings).fit(model, *loaders())
+    logger.run.close()
+    errors = store.results.series(logger.run.id, "validation", "error")
+    assert errors.value.tolist() == list(model.errors.values())
+    assert ("training", "error") not in store.results.series_names(logger.run.id)
+
+
 def test_a_token_of_two_lines_is_never_quoted(use_token, server):
     use_token(f"shown once:\n{server.token}")
     with pytest.raises(errors.UnauthenticatedException, match="on one line") as refusal:

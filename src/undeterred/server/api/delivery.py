@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import anyio
 import anyio.to_thread
 import fastapi
 import msgspec
+from fastapi.concurrency import contextmanager_in_threadpool
 from starlette.responses import FileResponse, Response
 
 from undeterred.errors import CheckpointNotFound
@@ -107,12 +108,11 @@ async def upload_file(
     request: fastapi.Request, own: _Own, sha256: str, size: _Position, executable: bool = False
 ) -> None:
     """A file that a later request will refer to by its hash."""
-    with contextlib.ExitStack() as stack:
-        receiving = own.incoming.receiving(FileDigest(size, sha256), executable)
-        write: Callable[[bytes], None] = stack.enter_context(receiving)
+    # Entering and leaving wait for the disk too, as when half of a large file is deleted.
+    receiving = own.incoming.receiving(FileDigest(size, sha256), executable)
+    async with contextmanager_in_threadpool(receiving) as write:
         async for block in _blocks(request):
             await anyio.to_thread.run_sync(write, block)
-        await anyio.to_thread.run_sync(stack.close)  # It waits for the disk.
 
 
 @routes.add("POST", f"{_ATTEMPT}/folder", max_bytes=_MAX_MESSAGE_BYTES)

@@ -80,10 +80,13 @@ class Connection:
             answer = response.json()
             message, kinds = answer["error"], answer["kinds"]
         except (ValueError, KeyError, TypeError):
-            is_down = response.status_code in _GATEWAY_FAILURES
-            return (errors.ServerUnreachable if is_down else errors.StorageError)(
-                f"{self.url} answered {response.status_code} {response.reason_phrase}, and not "
-                "as an Undeterred server does."
+            status = f"{response.status_code} {response.reason_phrase}"
+            if response.status_code in _GATEWAY_FAILURES:
+                return errors.ServerUnreachable(
+                    f"Cannot reach {self.url}: its proxy answered {status}."
+                )
+            return errors.StorageError(
+                f"{self.url} answered {status}, and not as an Undeterred server does."
             )
         pass_on(answer.get("warnings", []))
         known = _subclasses(errors.UndeterredError)
