@@ -95,7 +95,7 @@ class Catalog:
 
     def experiments(self) -> list[ExperimentRow]:
         with self._database.reading() as connection:
-            return fetch(connection, _EXPERIMENTS.order_by(t.experiments.c.id), ExperimentRow)
+            return fetch(connection, EXPERIMENTS.order_by(t.experiments.c.id), ExperimentRow)
 
     def trial(self, trial_id: int) -> TrialRow:
         found = self._trials(has_id(t.trials.c.id, trial_id))
@@ -174,7 +174,7 @@ def stored_experiment(connection: sa.Connection, experiment_id: int) -> "sa.Row[
 
 
 def _experiment(connection: sa.Connection, experiment_id: int) -> ExperimentRow:
-    query = _EXPERIMENTS.where(has_id(t.experiments.c.id, experiment_id))
+    query = EXPERIMENTS.where(has_id(t.experiments.c.id, experiment_id))
     found = fetch(connection, query, ExperimentRow)
     if not found:
         raise NotFoundException(f"There is no experiment {experiment_id}.")
@@ -232,7 +232,7 @@ STEPS_COMPLETED = sa.func.coalesce(
     _last_logged_step(t.series.c.group != SYSTEM),
     0,
 )
-_EXPERIMENTS = sa.select(
+EXPERIMENTS = sa.select(
     t.experiments,
     t.projects.c.name.label("project"),
     t.projects.c.workspace_id,
@@ -243,7 +243,6 @@ _EXPERIMENTS = sa.select(
     sa.case((_STARTED == 1, _over_trials(STEPS_COMPLETED))).label("steps_completed"),
 ).select_from(t.experiments.join(t.projects).join(t.workspaces))
 
-TRIALS_IN_PROJECTS = t.trials.join(t.experiments).join(t.projects).join(t.workspaces)
 TRIALS = sa.select(
     t.trials,
     STEPS_COMPLETED.label("steps_completed"),
@@ -257,4 +256,4 @@ TRIALS = sa.select(
     t.experiments.c.labels,
     t.experiments.c.task_type,
     t.experiments.c.username.label("user"),
-).select_from(TRIALS_IN_PROJECTS)
+).select_from(t.trials.join(t.experiments).join(t.projects).join(t.workspaces))

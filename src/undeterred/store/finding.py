@@ -8,15 +8,14 @@ import msgspec
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError, suggestion
-from undeterred.store import catalog, filter_sql, filters, hparam_index
+from undeterred.store import catalog, filters, hparam_index
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.filters import Attribute, Field, Hparam, Metric, SortKey
+from undeterred.store.matching import Matcher, rows_in_order
 from undeterred.store.records import SYSTEM
 from undeterred.store.results import SERIES_SHOWS, series_statistic
-from undeterred.store.rows import TrialRow, batches, fetch, has_id
-
-_MAX_SORT_KEYS = 8
+from undeterred.store.rows import TrialRow, batches, has_id
 
 
 class TrialPage(msgspec.Struct, frozen=True):
@@ -54,29 +53,23 @@ class Finder:
         """Some of the trials that match, and how many do. Ties go by id."""
         if min(offset, limit or 0) < 0:
             raise UndeterredError("A page's limit and offset cannot be negative.")
-        tree, keys, shown = filters.parse_filter(filter), _keys(sort_by), _fields(columns)
-        order = [
-            term
-            for field, reverse in keys
-            for term in filter_sql.ordering(SortKey(field, reverse or descending))
-        ]
+        tree, shown = filters.parse_filter(filter), _fields(columns)
+        keys = [SortKey(field, reverse or descending) for field, reverse in _keys(sort_by)]
+        scope = [] if experiment_id is None else [_within(experiment_id)]
         with self._database.reading() as connection:
-            # Only ids are sorted, so a trial that is not on the page costs next to nothing.
-            query = sa.select(t.trials.c.id).select_from(catalog.TRIALS_IN_PROJECTS)
-            query = query.where(filter_sql.Compiler(connection).condition(tree))
-            query = query.where(_within(experiment_id)).order_by(*order, t.trials.c.id)
-            ids = connection.scalars(query).all()
-            trials = _trials(connection, ids[offset:][:limit])
+            total, ids = Matcher(connection).ids(tree, scope, keys, limit, offset)
+            trials = rows_in_order(connection, catalog.TRIALS, ids, TrialRow)
             named = [*filters.fields_in(tree), *(key.field for key in keys), *shown]
-            cells = _cells(connection, trials, shown) if shown else {}
-            return TrialPage(len(ids), trials, cells, _warnings(connection, named))
+            cells = cells_of(connection, trials, shown) if shown else {}
+            return TrialPage(total, trials, cells, warnings_about(connection, named))
 
     def table(self, trials: Sequence[TrialRow], columns: Sequence[str] | None = None) -> TrialPage:
         """By default, every hyperparameter and latest result that any of them has."""
         shown = None if columns is None else _fields(columns)
         with self._database.reading() as connection:
-            cells = _cells(connection, trials, shown)
-            return TrialPage(len(trials), list(trials), cells, _warnings(connection, shown or ()))
+            cells = cells_of(connection, trials, shown)
+            warnings = warnings_about(connection, shown or ())
+        return TrialPage(len(trials), list(trials), cells, warnings)
 
     def columns(self, experiment_id: int | None = None) -> list[ColumnRow]:
         """What can be filtered on, sorted by and shown, with how many trials have each."""
@@ -89,8 +82,6 @@ class Finder:
 
 def _keys(sort_by: Sequence[str]) -> list[SortKey]:
     keys = [key for text in sort_by for key in filters.parse_sort(text)]
-    if len(keys) > _MAX_SORT_KEYS:
-        raise UndeterredError(f"Trials can be sorted by at most {_MAX_SORT_KEYS} fields.")
     return keys or [SortKey(Attribute("id"), descending=False)]
 
 
@@ -102,13 +93,7 @@ def _within(experiment_id: int | None) -> sa.ColumnElement[bool]:
     return sa.true() if experiment_id is None else has_id(t.trials.c.experiment_id, experiment_id)
 
 
-def _trials(connection: sa.Connection, ids: Sequence[int]) -> list[TrialRow]:
-    queries = (catalog.TRIALS.where(t.trials.c.id.in_(some)) for some in batches(ids))
-    by_id = {row.id: row for query in queries for row in fetch(connection, query, TrialRow)}
-    return [by_id[trial_id] for trial_id in ids]
-
-
-def _cells(
+def cells_of(
     connection: sa.Connection, trials: Sequence[TrialRow], fields: Sequence[Field] | None
 ) -> dict[str, list[Any]]:
     ids = [trial.id for trial in trials]
@@ -168,7 +153,7 @@ def _recorded(connection: sa.Connection, experiment_id: int | None) -> list[Colu
     return columns + [ColumnRow(str(Metric(r.group, r.name)), "series", r.trials) for r in series]
 
 
-def _warnings(connection: sa.Connection, fields: Iterable[Field]) -> list[str]:
+def warnings_about(connection: sa.Connection, fields: Iterable[Field]) -> list[str]:
     """Not errors, because a script may ask for a result before any trial has reported it."""
     unknown = [field for field in dict.fromkeys(fields) if not _exists(connection, field)]
     known = [column.name for column in _recorded(connection, None)] if unknown else []

@@ -14,17 +14,17 @@ import sqlalchemy as sa
 from sqlalchemy.sql import visitors
 
 from undeterred.errors import UndeterredError
-from undeterred.store import catalog, default_columns, filter_sql, filters
+from undeterred.store import catalog, default_columns, filters
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.filters import Attribute, Comparison, Field, Filter, SortKey
-from undeterred.store.finding import Finder
-from undeterred.store.rows import ExperimentRow, State, TrialRow, batches, fetch, has_id
+from undeterred.store.finding import cells_of, warnings_about
+from undeterred.store.matching import Matcher, rows_in_order, with_places
+from undeterred.store.rows import ExperimentRow, State, TrialRow, batches, has_id
 
 _Row = TypeVar("_Row", ExperimentRow, TrialRow)
 _Condition = sa.ColumnElement[bool]
 
-_MAX_SORT_KEYS = 8
 _MAX_COLUMNS = 100
 # Default columns suit this many of the newest, so that sorting and paging never change them.
 _SAMPLE = 50
@@ -61,20 +61,8 @@ class Page(Generic[_Row]):
     warnings: list[str]
 
 
-class _Trials(filter_sql.Compiler):
-    """How the filter language reads a trial."""
-
-    id: sa.Column[int] = t.trials.c.id
-
-    def ordering(self, key: SortKey) -> list[sa.ColumnElement[Any]]:
-        return filter_sql.ordering(key)
-
-    def tables(self, fields: Sequence[Field]) -> sa.FromClause:
-        return catalog.TRIALS_IN_PROJECTS
-
-
-class _Experiments(_Trials):
-    """The same, but with an experiment's own id, state and times, as it may have no trial yet."""
+class _ExperimentMatcher(Matcher):
+    """It reads an experiment's own id, state and times, as there may be no trial yet."""
 
     id = t.experiments.c.id
 
@@ -86,41 +74,37 @@ class _Experiments(_Trials):
         return [_as_own(key.field, term) for term in super().ordering(key)]
 
     def tables(self, fields: Sequence[Field]) -> sa.FromClause:
-        own = t.experiments.join(t.projects).join(t.workspaces)
+        own = with_places(t.experiments, fields)
         return own if all(map(_is_own, fields)) else own.outerjoin(t.trials, _IS_LEADING)
 
 
 class Listings:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._finder = Finder(database)
 
     def trials(self, selection: Selection, limit: int | None, offset: int) -> Page[TrialRow]:
         with self._database.reading() as connection:
-            query = _Query(connection, _Trials(connection), selection)
+            query = _Query(connection, Matcher(connection), selection)
             total, ids = query.ids(limit, offset)
-            rows = _rows(connection, catalog.TRIALS, t.trials.c.id, ids, TrialRow)
-            columns = query.columns()
-        values = self._values(rows, columns)
-        entries = [Entry(row, row.id, values[row.id]) for row in rows]
-        return Page(total, entries, [*map(str, columns)], self._warnings([*query.fields, *columns]))
+            rows = rows_in_order(connection, catalog.TRIALS, ids, TrialRow)
+            values = query.values(rows)
+            return query.page(total, [Entry(row, row.id, values[row.id]) for row in rows])
 
     def experiments(
         self, selection: Selection, limit: int | None, offset: int
     ) -> Page[ExperimentRow]:
         with self._database.reading() as connection:
-            query = _Query(connection, _Experiments(connection), selection)
+            query = _Query(connection, _ExperimentMatcher(connection), selection)
             total, ids = query.ids(limit, offset)
-            rows = _rows(connection, catalog._EXPERIMENTS, t.experiments.c.id, ids, ExperimentRow)
+            rows = rows_in_order(connection, catalog.EXPERIMENTS, ids, ExperimentRow)
             leading = _leading_trials(connection, ids)
-            trials = _rows(connection, catalog.TRIALS, t.trials.c.id, [*leading.values()], TrialRow)
-            columns = query.columns()
-        values = self._values(trials, columns)
-        entries = [
-            Entry(row, trial_id, {} if trial_id is None else values[trial_id])
-            for row, trial_id in zip(rows, map(leading.get, ids), strict=True)
-        ]
-        return Page(total, entries, [*map(str, columns)], self._warnings([*query.fields, *columns]))
+            trials = rows_in_order(connection, catalog.TRIALS, [*leading.values()], TrialRow)
+            values = query.values(trials)
+            entries = [
+                Entry(row, trial_id, {} if trial_id is None else values[trial_id])
+                for row, trial_id in zip(rows, map(leading.get, ids), strict=True)
+            ]
+            return query.page(total, entries)
 
     def labels(self) -> Counter[str]:
         """How many experiments have each."""
@@ -138,41 +122,36 @@ class Listings:
         with self._database.reading() as connection:
             return {by["pid"]: own for own, by in connection.execute(query) if by}
 
-    def _values(self, trials: list[TrialRow], columns: list[Field]) -> dict[int, dict[str, Any]]:
-        cells = self._finder.table(trials, [*map(str, columns)]).cells
+
+class _Query:
+    def __init__(self, connection: sa.Connection, matcher: Matcher, selection: Selection) -> None:
+        self._connection, self._matcher, self._selection = connection, matcher, selection
+        self._tree = filters.parse_filter(selection.filter)
+        self._keys = filters.parse_sort(selection.sort.strip() or "-id")
+        self._scope = _scope(matcher, selection)
+        self._columns = self._chosen_columns()
+
+    def ids(self, limit: int | None, offset: int) -> tuple[int, Sequence[int]]:
+        scope = [*self._scope]
+        if states := tuple(state.value for state in self._selection.states):
+            scope.append(self._matcher.condition(Comparison(Attribute("state"), "in", states, 0)))
+        return self._matcher.ids(self._tree, scope, self._keys, limit, offset)
+
+    def values(self, trials: list[TrialRow]) -> dict[int, dict[str, Any]]:
+        cells = cells_of(self._connection, trials, self._columns)
         return {
             trial.id: {name: cell[at] for name, cell in cells.items() if cell[at] is not None}
             for at, trial in enumerate(trials)
         }
 
-    def _warnings(self, fields: list[Field]) -> list[str]:
-        return self._finder.table([], [*map(str, fields)]).warnings
+    def page(self, total: int, entries: list[Entry[_Row]]) -> Page[_Row]:
+        named = [*filters.fields_in(self._tree), *(key.field for key in self._keys)]
+        if self._selection.columns is not None:  # Default columns are known to exist.
+            named += self._columns
+        warnings = warnings_about(self._connection, named)
+        return Page(total, entries, [*map(str, self._columns)], warnings)
 
-
-class _Query:
-    def __init__(self, connection: sa.Connection, subject: _Trials, selection: Selection) -> None:
-        self._connection, self._subject, self._selection = connection, subject, selection
-        self._tree = filters.parse_filter(selection.filter)
-        self._keys = filters.parse_sort(selection.sort.strip() or "-id")
-        if len(self._keys) > _MAX_SORT_KEYS:
-            raise UndeterredError(f"A list can be sorted by at most {_MAX_SORT_KEYS} fields.")
-        self._scope = _scope(subject, selection)
-        self.fields = [*filters.fields_in(self._tree), *(key.field for key in self._keys)]
-
-    def ids(self, limit: int | None, offset: int) -> tuple[int, Sequence[int]]:
-        """How many match, and a page of them. Ties go by id."""
-        subject, states = self._subject, tuple(state.value for state in self._selection.states)
-        conditions = [*self._scope, subject.condition(self._tree)]
-        if states:
-            conditions.append(subject.condition(Comparison(Attribute("state"), "in", states, 0)))
-        count = sa.select(_COUNT).select_from(subject.tables([*filters.fields_in(self._tree)]))
-        order = [term for key in self._keys for term in subject.ordering(key)]
-        page = sa.select(subject.id).select_from(subject.tables(self.fields)).where(*conditions)
-        page = page.order_by(*order, subject.id).limit(limit).offset(offset)
-        total = self._connection.execute(count.where(*conditions)).scalar_one()
-        return total, self._connection.scalars(page).all()
-
-    def columns(self) -> list[Field]:
+    def _chosen_columns(self) -> list[Field]:
         if (text := self._selection.columns) is None:
             return default_columns.choose(self._connection, self._newest_trials())
         columns = [*dict.fromkeys(filters.parse_columns(text))] if text.strip() else []
@@ -183,35 +162,23 @@ class _Query:
         return columns
 
     def _newest_trials(self) -> Sequence[int]:
-        subject = self._subject
-        query = sa.select(subject.id).select_from(subject.tables([])).where(*self._scope)
-        ids = self._connection.scalars(query.order_by(subject.id.desc()).limit(_SAMPLE)).all()
-        if isinstance(subject, _Experiments):
+        matcher = self._matcher
+        query = sa.select(matcher.id).select_from(matcher.tables([])).where(*self._scope)
+        ids = self._connection.scalars(query.order_by(matcher.id.desc()).limit(_SAMPLE)).all()
+        if isinstance(matcher, _ExperimentMatcher):
             return [*_leading_trials(self._connection, ids).values()]
         return ids
 
 
-def _scope(subject: _Trials, selection: Selection) -> list[_Condition]:
+def _scope(matcher: Matcher, selection: Selection) -> list[_Condition]:
     c = t.experiments.c
     ids = [(c.id, selection.experiment_id), (c.project_id, selection.project_id)]
     labels = (Comparison(Attribute("labels"), "in", (label,), 0) for label in selection.labels)
     return [
         *(has_id(column, given) for column, given in ids if given is not None),
-        *map(subject.condition, labels),
+        *map(matcher.condition, labels),
         *([] if selection.archived is None else [c.archived == selection.archived]),
     ]
-
-
-def _rows(
-    connection: sa.Connection,
-    query: "sa.Select[Any]",
-    key: sa.Column[int],
-    ids: Sequence[int],
-    kind: type[_Row],
-) -> list[_Row]:
-    queries = (query.where(key.in_(some)) for some in batches(ids))
-    by_id = {row.id: row for each in queries for row in fetch(connection, each, kind)}
-    return [by_id[wanted] for wanted in ids]
 
 
 def _leading_trials(connection: sa.Connection, experiment_ids: Sequence[int]) -> dict[int, int]:
