@@ -13,11 +13,10 @@ import sqlalchemy as sa
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.checkpoints import HAS_FILES
-from undeterred.store.chunk_columns import MICROSECONDS, STEPS, with_values
 from undeterred.store.database import Database
 from undeterred.store.downsampling import Outline, Points, outline
 from undeterred.store.rows import State, fetch, has_id
-from undeterred.store.series import Series, decode_chunk
+from undeterred.store.series import MICROSECONDS, STEPS, Series, decode_chunk, decode_with_values
 
 _MOST_POINTS_IN_ALL = 1_000_000
 # Enough to spread NumPy's cost for each call, and few enough to stay in the processor's cache.
@@ -195,10 +194,10 @@ def _curve(
             query = query.where(c.id.in_(sa.bindparam("ids", list(spans), literal_execute=True)))
         for some in connection.execute(query.order_by(c.id)).partitions(_CHUNKS_PER_BLOCK):
             if window.axis is Axis.TIME:
-                microseconds, values = with_values(some, MICROSECONDS)
+                microseconds, values = decode_with_values(some, MICROSECONDS)
                 points = Points(microseconds / 1e6 - began, values)
             else:
-                points = Points(*with_values(some, STEPS))
+                points = Points(*decode_with_values(some, STEPS))
             if lowest < window.start or highest > window.end:
                 points = points.take((points.x >= window.start) & (points.x <= window.end))
             yield points

@@ -18,6 +18,8 @@ from undeterred.store.records import Column
 
 CHUNK_POINTS = 8192
 _FEW_POINTS = 512
+# Each column's byte planes.
+STEPS, MICROSECONDS, _VALUES = slice(0, 8), slice(8, 16), slice(16, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +102,36 @@ def decode_chunks(chunks: Sequence[bytes]) -> Series:
     for data, size in zip(chunks, sizes, strict=True):
         planes = np.frombuffer(decompressor.decompress(data[1:]), np.uint8).reshape(-1, size)
         place = slice(start, start + size)
-        _interleaved(planes[:8], "<i8").cumsum(out=series.step[place])
-        np.divide(_interleaved(planes[8:16], "<i8").cumsum(), 1e6, out=series.time[place])
-        series.value[place] = _interleaved(planes[16:], f"<f{data[0]}")
+        _interleaved(planes[STEPS], "<i8").cumsum(out=series.step[place])
+        np.divide(_interleaved(planes[MICROSECONDS], "<i8").cumsum(), 1e6, out=series.time[place])
+        series.value[place] = _interleaved(planes[_VALUES], f"<f{data[0]}")
         start += size
     return series
+
+
+def decode_with_values(
+    chunks: Sequence[tuple[int, bytes]], column: slice
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Just the two columns that a chart needs, from each chunk's number of points and data."""
+    total = sum(size for size, _ in chunks)
+    places, values = np.empty(total, "<i8"), np.empty(total, "<f8")
+    decompressor, start = zstandard.ZstdDecompressor(), 0
+    for size, data in chunks:
+        planes = np.frombuffer(decompressor.decompress(data[1:]), np.uint8).reshape(-1, size)
+        _add_up(planes[column], places[start : start + size])
+        values[start : start + size] = _interleaved(planes[_VALUES], f"<f{data[0]}")
+        start += size
+    return places, values
+
+
+def _add_up(deltas: NDArray[np.uint8], out: NDArray[np.int64]) -> None:
+    """Steps are nearly always evenly spaced, which is far quicker to see than to decode."""
+    if len(out) > 1 and (deltas[:, 1:].min(axis=1) == deltas[:, 1:].max(axis=1)).all():
+        first, stride = _interleaved(deltas[:, :2], "<i8")
+        np.multiply(np.arange(len(out)), stride, out=out)
+        out += first
+    else:
+        _interleaved(deltas, "<i8").cumsum(out=out)
 
 
 def _interleaved(planes: NDArray[np.uint8], dtype: str) -> NDArray[Any]:
