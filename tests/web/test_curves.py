@@ -85,6 +85,9 @@ def test_a_long_curve_shows_its_spike_and_zooming_fetches_detail(page, server):
     raw, smooth, nans = drawn(page, "loss")
     assert (raw["x"][raw["y"].index(50)], nans["x"]) == (123_457, [170_001])
     assert max(smooth["y"]) == pytest.approx(1 + 48 / 200)
+    area, mark = (chart(page, "loss").locator(s).bounding_box() for s in (".nsewdrag", ".point"))
+    for height in (place_on_screen(page, "loss", 123_457, 50)[1], mark["y"] + mark["height"] / 2):
+        assert area["y"] <= height < area["y"] + area["height"] / 2
 
     page.mouse.move(*place_on_screen(page, "loss", 120_000, 25))
     page.mouse.down()

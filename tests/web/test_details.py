@@ -152,6 +152,17 @@ def test_a_figure_neither_fetches_nor_links_nor_needs_webgl(page, server):
     assert address not in requests
 
 
+def test_a_tab_that_is_opened_while_the_server_is_away_appears_on_its_return(page):
+    page.clock.install()
+    visit(page, "trials/7?tab=parameters")
+    page.context.set_offline(True)
+    expect(open_tab(page, "Logs")).to_contain_text("Waiting for the server")
+    page.context.set_offline(False)
+    page.clock.run_for(2000)
+    expect(page.get_by_role("tabpanel")).to_contain_text("warm-up done")
+    page.complaints = [text for text in page.complaints if "INTERNET_DISCONNECTED" not in text]
+
+
 def test_a_search_is_watched_from_before_its_first_trial(page, server, served_store, project):
     grid = {"metrics_base": {"type": "categorical", "vals": [0.5, 0.9]}}
     config = project.config(hyperparameters=grid, searcher={"name": "grid"})

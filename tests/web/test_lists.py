@@ -78,13 +78,19 @@ def test_trials_are_filtered_sorted_and_compared_and_the_url_remembers(page):
     expect(page.get_by_role("link", name=f"run {HTML}")).to_be_visible()
 
 
-def test_an_empty_store_says_how_to_start_and_then_fills_live(browser, home):
+def test_an_empty_store_under_a_prefix_says_how_to_start_and_then_fills_live(browser, home):
     narrow = {"viewport": {"width": 390, "height": 800}}
-    with Server(home) as server, logged_in(browser, server.link, **narrow) as page:
+    with (
+        Server(home, "--public-url", "http://127.0.0.1/a/b") as server,
+        logged_in(browser, f"{server.url}/a/b/login?token={server.token}", **narrow) as page,
+    ):
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
         visit(page, "./")
         expect(page.get_by_text("undeterred.init(")).to_be_visible()
+        catalog = Store().catalog
         for number in range(51):
-            undeterred.init(name=f"run {number}", capture=False).close()
+            catalog.create_experiment({"name": f"run {number}"})
         with undeterred.init(name="live", capture=False) as run:
             run.log({"loss": 0.5})
             page.wait_for_selector("td:has-text('0.5')")
@@ -99,6 +105,7 @@ def test_an_empty_store_says_how_to_start_and_then_fills_live(browser, home):
         expect(column(page, "name")).to_have_text(["run 1", "run 0"])
         visit(page, "./?page=9")
         expect(column(page, "name")).to_have_text(["run 1", "run 0"])
+        assert [url for url in requests if not url.startswith(f"{server.url}/a/b/")] == []
 
 
 def test_a_clone_is_edited_started_paused_resumed_and_killed(page, server, served_store):
@@ -136,8 +143,12 @@ def test_a_clone_is_edited_started_paused_resumed_and_killed(page, server, serve
         os.kill(Store().catalog.experiment(clone.id).supervisor.pid, signal.SIGKILL)
         page.get_by_role("button", name="Resume").wait_for()
         assert Store().catalog.interrupted_while_served() == [clone.id]
-        killed = server.http.post(f"/api/v1/trials/{clone.list_trials()[0].id}/kill")
-        assert killed.json() == {"state": "CANCELED"}
+        visit(page, f"trials/{clone.list_trials()[0].id}?tab=parameters")
+        page.get_by_role("button", name="Kill").click()
+        page.get_by_role("button", name="Kill trial").click()
+        expect(page.locator(".subject .badge")).to_have_text("Canceled")
+        expect(page.get_by_role("button", name="Kill")).to_have_count(0)
+        page.go_back()
         page.get_by_role("button", name="Resume").click()
 
         page.get_by_role("button", name="Kill").click()

@@ -37,7 +37,7 @@ class Attempt(msgspec.Struct):
 
 
 class TrialDetail(msgspec.Struct):
-    """`name`, `labels` and `metric` are its experiment's. `status` is the trial's own text."""
+    """`name`, `labels`, `managed` and `metric` are its experiment's. `status` is its own text."""
 
     id: int
     experiment_id: int
@@ -46,6 +46,7 @@ class TrialDetail(msgspec.Struct):
     project: str
     labels: list[str]
     user: str
+    managed: bool
     state: State
     status: str | None
     progress: float
@@ -115,6 +116,7 @@ def get_trial(store: CurrentStore, trial_id: int) -> TrialDetail:
     row = store.catalog.trial(trial_id)
     experiment = store.catalog.experiment(row.experiment_id)
     joined = {
+        "managed": experiment.managed,
         "metric": experiment.metric,
         "smaller_is_better": experiment.smaller_is_better,
         "attempts": store.attempts.of_trial(trial_id),

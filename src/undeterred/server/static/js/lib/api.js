@@ -27,14 +27,28 @@ export const post = (path, body = {}) =>
     body: JSON.stringify(body),
   });
 
+let removeWarning = null;
+
 async function request(address, options) {
   const response = await fetch(address, options).catch(() => {
     throw new Refusal("The server does not answer.", 0);
   });
   if (response.status === 401) location.reload(); // Which shows the login form.
-  if (response.ok) return response.status === 204 ? null : response.json();
+  if (response.ok) {
+    removeWarning?.();
+    removeWarning = null;
+    return response.status === 204 ? null : response.json();
+  }
   const refusal = await response.json().catch(() => ({ error: response.statusText }));
   throw new Refusal(refusal.error, response.status);
+}
+
+/** Whether the server is away. If so, the page reloads on its return, unless `signal` has aborted. */
+export async function reloadsOnReturn(signal) {
+  const ask = () => get("labels", { limit: 0 });
+  const isAway = await ask().then(() => false, () => true);
+  if (isAway) poll(() => ask().then(() => location.reload()), { signal });
+  return isAway;
 }
 
 /** Wrap `load` so that a slow answer cannot overwrite a newer one: it then never settles. */
@@ -51,8 +65,6 @@ export function newestOnly(load) {
   };
 }
 
-let removeWarning = null;
-
 /** Call `refresh` every few seconds while the page is in view, until `signal` aborts. */
 export function poll(refresh, { seconds = 2, signal } = {}) {
   const tick = async () => {
@@ -61,8 +73,6 @@ export function poll(refresh, { seconds = 2, signal } = {}) {
       if (!document.hidden) {
         // A refresh that a newer request has overtaken never settles.
         await Promise.race([refresh(), new Promise((resolve) => setTimeout(resolve, 15000))]);
-        removeWarning?.();
-        removeWarning = null;
       }
     } catch (error) {
       if (!(error instanceof Refusal)) throw error;

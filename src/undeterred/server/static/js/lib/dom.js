@@ -46,6 +46,17 @@ export function select(label, options, chosen, onChange) {
   return h("label.inline", label, h("select", { onchange }, items));
 }
 
+/** Returns a function that calls `act` once typing has paused. Its `cancel` drops such a call. */
+export function afterTyping(act) {
+  let timer = null;
+  const cancel = () => clearTimeout(timer);
+  const restart = () => {
+    cancel();
+    timer = setTimeout(act, 200);
+  };
+  return Object.assign(restart, { cancel });
+}
+
 /** Returns a function that removes it. */
 export function toast(text, { seconds = 6 } = {}) {
   const notice = h("p.notice.error", text);

@@ -36,8 +36,6 @@ export function failure(text) {
 export const download = (href, what, label = "Download") =>
   h("a.button.small", { href, download: true, "aria-label": `Download ${what}` }, label);
 
-export const table = (headings, rows) => h(".table-frame", h("table", h("thead", h("tr", headings)), h("tbody", rows)));
-
 /**
  * A long list, drawn `count` items at a time by `draw(someItems)`. Returns a function that takes
  * the items, and a button for more.

@@ -1,13 +1,27 @@
-// The buttons that pause, resume, end and clone an experiment.
+// The buttons that pause, resume, end and clone an experiment, and the one that kills a trial.
 import { Refusal, mayChange, post } from "./api.js";
 import { cloneDialog } from "./clone.js";
 import { dialog } from "./dialog.js";
 import { h, toast } from "./dom.js";
+import { isLive } from "./live.js";
 
 const ENDINGS = {
   cancel: ["Cancel", "Its running trials save a checkpoint, and then it ends."],
   kill: ["Kill", "Its running trials end at once, and lose their training since the last checkpoint."],
 };
+
+export function killButton(trial, onChange) {
+  const options = {
+    title: `Kill trial ${trial.id}?`,
+    body: h("p", "It ends at once, and loses its training since the last checkpoint. Any other trials go on."),
+    action: "Kill trial",
+    dismiss: "Keep it",
+    danger: true,
+    submit: () => post(`trials/${trial.id}/kill`).then(onChange),
+  };
+  const canBeKilled = mayChange && trial.managed && (isLive(trial) || trial.state === "PAUSED");
+  return canBeKilled && h("button.danger", { onclick: () => dialog(options) }, "Kill");
+}
 
 /** `experiment` has `id`, `name`, `state` and `managed`. Build them anew when its state changes. */
 export function steeringButtons(experiment, onChange) {

@@ -1,27 +1,35 @@
-// A table that can be shown again and again: only cells that differ are touched, so focus,
-// selection and scrolling survive.
+// Tables, and the cells that many of them have.
 import { h } from "./dom.js";
 import * as format from "./format.js";
+import { redraw } from "./live.js";
+
+/** A table that is drawn once, in a frame that the keyboard can scroll. */
+export const plainTable = (label, headings, rows) =>
+  h(".table-frame", { role: "region", "aria-label": label, tabindex: 0 }, h("table", { "aria-label": label }, h("thead", h("tr", headings)), h("tbody", rows)));
 
 /**
+ * One that can be shown again and again: only cells that differ are touched, so focus, selection
+ * and scrolling survive.
+ *
  * A column is `{label, cell(row, index), number, sort, above}`. `sort` is the field that its heading
  * gives to `onSort`, and `above` a small line over the label.
  *
  * Returns the element, with `show(columns, rows, sort)`. A sort is a field, with `-` to reverse it.
  */
 export function table(label, { keyOf = (row, index) => row.id ?? index, onSort } = {}) {
-  const [head, body] = [h("tr"), h("tbody")];
+  const element = plainTable(label, [], []);
+  const [head, body] = element.querySelectorAll("tr, tbody");
   let lines = new Map();
 
   function show(columns, rows, sort = "") {
     const focused = document.activeElement;
     const heading = head.contains(focused) ? focused.closest("th").cellIndex : null;
-    update(head, columns.map((column) => headingOf(column, sort, onSort)));
+    redraw(head, columns.map((column) => headingOf(column, sort, onSort)));
     lines = new Map(rows.map(keyOf).map((key) => [key, lines.get(key) ?? h("tr")]));
     const wanted = [...lines.values()];
     for (const line of [...body.rows]) if (!wanted.includes(line)) line.remove();
     wanted.forEach((line, index) => {
-      update(line, columns.map((column) => h("td", { class: classOf(column) }, column.cell(rows[index], index))));
+      redraw(line, columns.map((column) => h("td", { class: classOf(column) }, column.cell(rows[index], index))));
       if (body.rows[index] !== line) body.insertBefore(line, body.rows[index] ?? null);
     });
     const again = focused.isConnected ? focused : head.cells[heading]?.querySelector("button");
@@ -29,9 +37,7 @@ export function table(label, { keyOf = (row, index) => row.id ?? index, onSort }
     return element;
   }
 
-  const inner = h("table", { "aria-label": label }, h("thead", head), body);
-  const element = Object.assign(h(".table-frame", { role: "region", "aria-label": label, tabindex: 0 }, inner), { show });
-  return element;
+  return Object.assign(element, { show });
 }
 
 /** Short, with the whole value on hover. */
@@ -51,12 +57,4 @@ function headingOf(column, sort, onSort) {
   const direction = { [column.sort]: "ascending", [`-${column.sort}`]: "descending" }[sort];
   const onclick = () => onSort(column.sort);
   return h("th", { ...attributes, "aria-sort": direction }, h("button", { onclick, title: `Sort by ${column.sort}` }, text));
-}
-
-function update(line, cells) {
-  while (line.cells.length > cells.length) line.lastChild.remove();
-  cells.forEach((cell, index) => {
-    if (!line.cells[index]) line.append(cell);
-    else if (!line.cells[index].isEqualNode(cell)) line.cells[index].replaceWith(cell);
-  });
 }

@@ -1,5 +1,5 @@
 // Tabs that follow the arrow keys, and keep their choice in the URL.
-import { Refusal } from "./api.js";
+import { Refusal, reloadsOnReturn } from "./api.js";
 import { empty, fill, h } from "./dom.js";
 import * as state from "./state.js";
 
@@ -15,7 +15,7 @@ export function tabs(views) {
 
   async function open(index) {
     leaving?.abort();
-    leaving = new AbortController();
+    const { signal } = (leaving = new AbortController());
     buttons.forEach((button, other) => {
       button.setAttribute("aria-selected", other === index);
       button.tabIndex = other === index ? 0 : -1;
@@ -24,8 +24,10 @@ export function tabs(views) {
     const panel = h(".stack", { role: "tabpanel", "aria-label": labels[index], "aria-busy": true });
     fill(holder, panel);
     try {
-      await views[labels[index]](panel, leaving.signal);
+      await views[labels[index]](panel, signal);
     } catch (error) {
+      // Only a reload will do, as a browser never asks again for a module that failed to load.
+      if (await reloadsOnReturn(signal)) return fill(panel, empty("Waiting for the server", "This appears when it answers again."));
       fill(panel, empty("This cannot be shown", error.message));
       if (!(error instanceof Refusal)) throw error;
     } finally {

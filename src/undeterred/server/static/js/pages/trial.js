@@ -2,6 +2,7 @@
 import { fill, h, setTitle } from "../lib/dom.js";
 import { keepCurrent, redraw } from "../lib/live.js";
 import { crumbs, failure, heading, keyValues, timing } from "../lib/parts.js";
+import { killButton } from "../lib/steering.js";
 import { tabs } from "../lib/tabs.js";
 import { errorOf, loadTrial, results } from "./trial/summary.js";
 import { trialViews } from "./trial/views.js";
@@ -16,12 +17,12 @@ export default async function (main, id) {
     redraw(
       header,
       crumbs(trial.project, experiment, `Trial ${id}`),
-      redraw(title, heading(trial), h("a.button", { href: `compare?trial=${id}` }, "Compare")),
+      redraw(title, heading(trial), h("a.button", { href: `compare?trial=${id}` }, "Compare"), killButton(trial, () => refresh())),
       keyValues([...results(trial), ...timing(trial)]),
       failure(errorOf(trial)),
     );
   };
   draw();
-  keepCurrent(trial, load, draw);
+  const refresh = keepCurrent(trial, load, draw);
   fill(main, header, tabs(trialViews(trial)));
 }

@@ -1,6 +1,7 @@
 // One chart's card. It fetches and draws only while it is in view.
 import { get, Refusal, url } from "../api.js";
 import { fill, h } from "../dom.js";
+import { menu } from "../menu.js";
 import { figure } from "./figure.js";
 import { hideTip, showTip } from "./hover.js";
 import { legend } from "./legend.js";
@@ -22,17 +23,18 @@ export class Chart {
   #title = h("h3");
   #warnings = h("span.warnings");
   #legend = h("div");
-  #downloads = h(".menu");
+  #downloads = h(".downloads");
   #problem = h("p.notice.error", { hidden: true });
-  #reset = h("button.quiet", { hidden: true, onclick: () => this.#resetByButton() }, "Reset zoom");
-  #widen = h("button.quiet.widen", { onclick: () => this.#choices.toggle("resized", this.#plan.key) });
+  #reset = h("button.quiet.reset", { hidden: true, onclick: () => this.#resetByButton() }, "Reset zoom");
+  #widen = h("button.quiet", { onclick: () => this.#choices.toggle("resized", this.#plan.key) });
   #plot = h(".plot", { tabindex: 0, role: "group", "aria-description": KEYS_HELP, onkeydown: (event) => this.#onKey(event), onpointerleave: hideTip });
   #observer = new IntersectionObserver((entries) => this.#onView(entries.at(-1)), { rootMargin: "150px" });
 
   constructor(plan, choices) {
     [this.#plan, this.#choices] = [plan, choices];
-    const csv = h("details", { name: "chart-downloads", ontoggle: () => this.#listDownloads() }, h("summary", { title: "Download every point" }, "CSV"), this.#downloads);
-    const header = h("header", this.#title, this.#warnings, this.#reset, csv, this.#widen);
+    const [csv] = menu("CSV", this.#downloads, () => this.#listDownloads());
+    Object.assign(csv, { className: "quiet", title: "Download every point" });
+    const header = h("header", this.#title, this.#warnings, this.#reset, csv, this.#downloads, this.#widen);
     this.element = h("section.card.chart", header, this.#problem, this.#plot, this.#legend);
     this.#observer.observe(this.element);
   }

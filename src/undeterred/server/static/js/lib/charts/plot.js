@@ -1,4 +1,5 @@
 // Draw with plotly.js, in the page's theme and at the element's size.
+import { Refusal } from "../api.js";
 import { h } from "../dom.js";
 
 export const COLOURS = 10;
@@ -35,14 +36,18 @@ export const escape = (text) => String(text).replace(/[&<>%]/g, (sign) => `&#${s
 /** Draw or redraw. The element needs a height, such as the class `plot` gives it if it has none. */
 export async function plot(element, traces, layout = {}, config = {}) {
   figures.set(element, { traces, layout, config });
-  library ??= new Promise((onload, onerror) =>
-    document.head.append(h("script", { src: "static/plotly.min.js", onload, onerror })),
-  );
-  await library;
+  await (library ??= loadLibrary());
   element.classList.add("plot");
   await draw(element);
   sizes.observe(element);
   return element;
+}
+
+function loadLibrary() {
+  return new Promise((onload, onerror) => document.head.append(h("script", { src: "static/plotly.min.js", onload, onerror }))).catch(() => {
+    library = null; // The next drawing tries again.
+    throw new Refusal("The server does not answer.", 0);
+  });
 }
 
 /** Free what a chart holds, once it has left the page for good. */

@@ -1,15 +1,15 @@
 // Choose the hyperparameters and series that a list shows.
 import { Refusal, get, newestOnly } from "../api.js";
-import { fill, h } from "../dom.js";
+import { afterTyping, fill, h } from "../dom.js";
 import { count } from "../format.js";
-import { menu } from "./menu.js";
+import { menu } from "../menu.js";
 
 /** `current()` gives the columns that show. `onChange` gets others, or null for the default. */
 export function columnChooser(experimentId, current, onChange) {
   const list = h(".choices");
   const find = newestOnly((search) => get("columns", { experiment_id: experimentId, search }));
   let chosen = [];
-  let typing = null;
+  const oninput = afterTyping(search);
 
   function toggle(name) {
     chosen = chosen.includes(name) ? chosen.filter((other) => other !== name) : [...chosen, name];
@@ -48,11 +48,6 @@ export function columnChooser(experimentId, current, onChange) {
       if (!(error instanceof Refusal)) throw error;
       fill(list, h("p.notice.error", error.message));
     }
-  }
-
-  function oninput() {
-    clearTimeout(typing);
-    typing = setTimeout(search, 200);
   }
 
   function reset() {

@@ -22,10 +22,10 @@ export const STATE = {
   ],
 };
 
-export const CREATED = { label: "Started", sort: "created", cell: (row) => timeCell(row.created) };
+export const CREATED = { label: "Created", sort: "created", cell: (row) => timeCell(row.created) };
 
 export const DURATION = {
-  label: "Took",
+  label: "Duration",
   number: true,
   cell: ({ created, ended }) => ended != null && h("span.muted", format.duration(ended - created)),
 };

@@ -1,7 +1,7 @@
 // The box for the filter language, with its mistakes shown under it and its help at hand.
 import { fill, h } from "../dom.js";
 import * as state from "../state.js";
-import { menu } from "./menu.js";
+import { menu } from "../menu.js";
 
 const EXAMPLES = [
   ["validation.loss < 0.3", "The value logged last"],

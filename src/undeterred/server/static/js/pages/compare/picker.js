@@ -2,11 +2,10 @@
 import { get, newestOnly, Refusal } from "../../lib/api.js";
 import { MOST_TRIALS } from "../../lib/charts/curves.js";
 import { swatch } from "../../lib/charts/legend.js";
-import { badge, fill, h } from "../../lib/dom.js";
+import { afterTyping, badge, fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 
 const MOST_LISTED = 8;
-const PAUSE_MS = 200;
 const HPARAM = "hparams.";
 
 /** Numbers are ids, anything with an operator is a filter, and the rest is part of a name. */
@@ -20,6 +19,7 @@ function filterFor(text) {
 export function picker(selection) {
   const find = newestOnly(() => get("trials", { filter: filterFor(input.value.trim()), limit: MOST_TRIALS }));
   const results = h(".picker-results", { hidden: true, onmousedown: (event) => event.preventDefault() });
+  const searchSoon = afterTyping(search);
   const input = h("input", {
     type: "search",
     placeholder: "Add trials by id, name, or a filter such as hparams.lr < 0.01",
@@ -27,16 +27,10 @@ export function picker(selection) {
     oninput: searchSoon,
     onclick: searchSoon,
   });
-  let timer = null;
-
-  function searchSoon() {
-    clearTimeout(timer);
-    timer = setTimeout(search, PAUSE_MS);
-  }
 
   /** Returns the trials that it lists. */
   async function search() {
-    clearTimeout(timer);
+    searchSoon.cancel();
     const page = await find().catch((error) => {
       if (!(error instanceof Refusal)) throw error;
       return { total: 0, trials: [], warnings: [error.message] };

@@ -2,6 +2,7 @@
 import { get, newestOnly } from "../../lib/api.js";
 import { facts, fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
+import { plainTable } from "../../lib/table.js";
 import { trialLink } from "./picker.js";
 
 export const showConfig = showing({ hparams: "Hyperparameters", config: "Config" });
@@ -43,8 +44,7 @@ function table(heading, different, trials) {
   };
   const isDisputed = ({ values }) => new Set(Object.values(values).map((value) => JSON.stringify(value))).size > 1;
   const rows = different.toSorted((a, b) => isDisputed(b) - isDisputed(a)).map(row);
-  const head = h("tr", h("th", h("span.unseen", "Name")), trials.map((trial) => h("th", { scope: "col" }, trialLink(trial))));
-  return h(".table-frame", { tabindex: 0, role: "region", "aria-label": heading }, h("table", h("thead", head), h("tbody", rows)));
+  return plainTable(heading, [h("th", h("span.unseen", "Name")), trials.map((trial) => h("th", { scope: "col" }, trialLink(trial)))], rows);
 }
 
 const whole = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));

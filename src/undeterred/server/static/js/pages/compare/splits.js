@@ -2,6 +2,7 @@
 import { get, newestOnly } from "../../lib/api.js";
 import { empty, fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
+import { plainTable } from "../../lib/table.js";
 import { trialLink } from "./picker.js";
 
 const MOST_NAMED = 3;
@@ -65,7 +66,6 @@ function section(name, splits, trials) {
       h("td.number", shared(split)),
       isLeaky && trainedOn(split),
     );
-  const head = h("tr", h("th", "Trial"), h("th", "Dataset"), h("th.number", "Samples"), h("th.number", `Shared with #${first.trial_id}`), isLeaky && h("th", "Trained on"));
-  const frame = h(".table-frame", { tabindex: 0, role: "region", "aria-label": name }, h("table", h("thead", head), h("tbody", splits.map(row))));
-  return h("section.stack.differences", h("h2", name), frame);
+  const headings = [h("th", "Trial"), h("th", "Dataset"), h("th.number", "Samples"), h("th.number", `Shared with #${first.trial_id}`), isLeaky && h("th", "Trained on")];
+  return h("section.stack.differences", h("h2", name), plainTable(name, headings, splits.map(row)));
 }

@@ -1,6 +1,7 @@
 // A search at a glance: its trials' curves, and their ranking.
 import { get } from "../../lib/api.js";
 import { MOST_TRIALS, curves } from "../../lib/charts/curves.js";
+import { Palette } from "../../lib/charts/palette.js";
 import { fill, h, select } from "../../lib/dom.js";
 import { redraw, watch } from "../../lib/live.js";
 import * as state from "../../lib/state.js";
@@ -11,7 +12,7 @@ const MOST_HPARAMS = 6;
 
 export default async function (panel, signal, experiment) {
   const { id, metric } = experiment;
-  const chooser = h("span");
+  const [chooser, palette] = [h("span"), new Palette()];
   const view = curves({ signal, lead: metric && { group: "validation", name: metric }, pageSize: metric ? 1 : 3, tools: [chooser] });
   let ranked = [];
 
@@ -22,8 +23,10 @@ export default async function (panel, signal, experiment) {
     if (document.activeElement.parentNode?.parentNode !== chooser) {
       redraw(chooser, ranges.length > 1 && select("Trials", ranges.map(({ key, label }) => [key, label]), chosen.key, onChange));
     }
+    const ids = ranked.slice(chosen.start, chosen.end).map((trial) => trial.id);
+    const colours = palette.assign(ids);
     // By id, so that the legend stays still while trials overtake each other.
-    return view.show(ranked.slice(chosen.start, chosen.end).sort((a, b) => a.id - b.id));
+    return view.show(ids.sort((a, b) => a - b).map((id) => ({ id, colour: colours.get(id) })));
   }
 
   fill(panel, view.element, h("h2", "Ranking"));

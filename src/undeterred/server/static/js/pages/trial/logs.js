@@ -1,6 +1,6 @@
 // A window onto a trial's log, which may hold millions of lines.
 import { get, newestOnly } from "../../lib/api.js";
-import { empty, fill, h, select, toast } from "../../lib/dom.js";
+import { afterTyping, empty, fill, h, select, toast } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 import { whileLive } from "../../lib/live.js";
 import * as state from "../../lib/state.js";
@@ -84,11 +84,10 @@ export default async function (panel, signal, trial) {
     follow.checked = isAtEnd && later.hidden;
   }
 
-  let typing = null;
+  const showSoon = afterTyping(reported(() => show()));
   function choose(changes) {
     state.set(changes);
-    clearTimeout(typing);
-    typing = setTimeout(reported(() => show()), 200);
+    showSoon();
   }
 
   const search = h("input.grow", { type: "search", placeholder: "Search the whole log", "aria-label": "Search the log", maxlength: 1000, value: state.get("search"), oninput: () => choose({ search: search.value }) });

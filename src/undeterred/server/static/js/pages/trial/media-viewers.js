@@ -3,7 +3,8 @@ import { Refusal, get, newestOnly, url } from "../../lib/api.js";
 import { colour, escape, plot } from "../../lib/charts/plot.js";
 import { fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
-import { inPortions, table } from "../../lib/parts.js";
+import { inPortions } from "../../lib/parts.js";
+import { plainTable } from "../../lib/table.js";
 import { confined } from "./figures.js";
 
 const MOST_IMAGES_AT_A_STEP = 64;
@@ -73,7 +74,7 @@ function rowsOfTable(body, { columns, rows }) {
     const value = untagged(given);
     return h("td", { class: isNumeric[index] && "number", title: typeof value === "object" ? format.value(value) : String(value) }, format.value(value));
   };
-  const frame = table(columns.map((name, index) => h("th", { class: isNumeric[index] && "number" }, name)), []);
+  const frame = plainTable("Logged table", columns.map((name, index) => h("th", { class: isNumeric[index] && "number" }, name)), []);
   const [show, more] = inPortions(200, (some) => fill(frame.querySelector("tbody"), some.map((row) => h("tr", row.map(cell)))));
   show(rows);
   frame.append(more);

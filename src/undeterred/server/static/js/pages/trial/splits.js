@@ -3,7 +3,8 @@ import { get, url } from "../../lib/api.js";
 import { empty, fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 import { watch } from "../../lib/live.js";
-import { download, table } from "../../lib/parts.js";
+import { download } from "../../lib/parts.js";
+import { plainTable } from "../../lib/table.js";
 
 export default async function (panel, signal, trial) {
   const address = (name) => url(`trials/${trial.id}/splits/download`, { name });
@@ -29,7 +30,7 @@ function view(splits, address) {
       others.map((other) => (other.name === name ? h("td") : shared(overlap[other.name]))),
       h("td.number", download(address(name), name, "CSV")),
     );
-  return [leaks.length > 0 && h("p.notice", leaks.join("\n")), table(headings, splits.map(row))];
+  return [leaks.length > 0 && h("p.notice", leaks.join("\n")), plainTable("Splits", headings, splits.map(row))];
 }
 
 function shared(count) {

@@ -3,7 +3,7 @@ import { get } from "../../lib/api.js";
 import { card, fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 import { redraw, watch } from "../../lib/live.js";
-import { table } from "../../lib/parts.js";
+import { plainTable } from "../../lib/table.js";
 
 const PHASES = {
   queued: ["Queued", "Before the first attempt, including any pause"],
@@ -53,5 +53,5 @@ function totals(spans) {
     const seconds = spans.reduce((sum, span) => sum + (span.seconds[phase] ?? 0), 0);
     return seconds > 0 && h("tr", h("th", { scope: "row" }, swatch(phase), name), h("td.number", format.duration(seconds)), h("td.number", `${((100 * seconds) / whole).toFixed(1)}%`), h("td.muted.meaning", meaning));
   });
-  return table([h("th", "Phase"), h("th.number", "Time"), h("th.number", "Share"), h("th.meaning", "How it is told")], rows);
+  return plainTable("Phases", [h("th", "Phase"), h("th.number", "Time"), h("th.number", "Share"), h("th.meaning", "How it is told")], rows);
 }

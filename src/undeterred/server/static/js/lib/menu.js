@@ -1,5 +1,5 @@
 // A button with a panel under it, which Escape or a click elsewhere closes.
-import { h } from "../dom.js";
+import { h } from "./dom.js";
 
 export function menu(label, panel, onOpen) {
   const button = h("button", { type: "button" }, label);
