@@ -19,6 +19,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import wait_until
 
 import undeterred
 from undeterred import client
@@ -385,17 +386,15 @@ def test_a_bad_argument_is_named_and_leaves_no_run(options, message):
     assert client.list_experiments() == []
 
 
-def test_a_long_run_ingests_its_own_journal_as_it_goes(home, monkeypatch):
-    monkeypatch.setattr(journal, "ROTATE_BYTES", 10_000)
+def test_a_long_run_ingests_its_own_journal_as_it_goes(home):
     with begin() as run:
-        for step in range(2000):
-            run.log({"loss": 1.0}, step=step)
-        for thread in threading.enumerate():
-            if thread.name == "undeterred-ingest":
-                thread.join()
-        assert len(list((home / "journals").iterdir())) == 1
+        run.log({"loss": 1.0})
+        (first,) = (home / "journals").iterdir()
+        run.log_text("x" * journal.ROTATE_BYTES)
+        run.log({"loss": 2.0})
+        wait_until(lambda: not first.exists())
     assert list((home / "journals").iterdir()) == []
-    assert len(points(run, "loss")) == 2000
+    assert points(run, "loss") == [(0, 1.0), (1, 2.0)]
 
 
 def test_a_trial_with_ten_thousand_names_stays_usable():

@@ -49,7 +49,7 @@ class Journal:
         self,
         folder: Path,
         attempt: str,
-        on_full_file: Callable[[], None] | None = None,
+        on_full_file: Callable[[int], None] | None = None,
         on_new_file: Callable[[], None] | None = None,
     ) -> None:
         self._folder = folder
@@ -70,10 +70,10 @@ class Journal:
                 return
             try:
                 self._is_mid_write = True
-                if self._position - self._file_start > ROTATE_BYTES:
+                if (size := self._position - self._file_start) > ROTATE_BYTES:
                     self._close_file()
                     if self._on_full_file:
-                        self._on_full_file()
+                        self._on_full_file(size)
                 if self._fd is None:
                     self._open_file()
                     if self._on_new_file:

@@ -5,7 +5,6 @@ import copy
 import os
 import shutil
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -14,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from undeterred.errors import CheckpointNotFound, StorageError
+from undeterred.errors import CheckpointNotFound
 from undeterred.store import files, forks, interrupts, locations, records, snapshot
+from undeterred.store.background import BackgroundIngestion
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.journal import Journal
@@ -145,6 +145,7 @@ class Link:
     def __init__(self, spec: AttemptSpec) -> None:
         self.spec = spec
         self._home = Home(Path(spec.home))
+        self._ingestion = BackgroundIngestion(self._home)
         self._journal = self._new_journal()
         self._preemption_flag = spec.preemption_flag
         self._uncommitted: set[Path] = set()
@@ -162,6 +163,7 @@ class Link:
 
     def close(self) -> None:
         self._journal.close()
+        self._ingestion.wait()
 
     def preemption_requested(self) -> bool:
         """After a validation this waits for the searcher, so a stop never depends on timing."""
@@ -283,7 +285,7 @@ class Link:
 
     def _new_journal(self) -> Journal:
         # A supervisor ingests for its trials. A script may have nobody else to do it.
-        on_full_file = None if self.spec.managed else self._ingest_in_background
+        on_full_file = None if self.spec.managed else self._ingestion.note_full_file
         return Journal(self._home.journals, self.spec.uuid, on_full_file)
 
     def _checkpoint_row(self, storage_id: str) -> "CheckpointRow":
@@ -307,15 +309,6 @@ class Link:
                 supervisor.sendall(judging.to_bytes(8, "little"))
                 return supervisor.recv(64, socket.MSG_WAITALL)
         return None
-
-    def _ingest_in_background(self) -> None:
-        def ingest() -> None:
-            # What is not ingested now stays in the journal, so there is nothing to report.
-            with contextlib.suppress(StorageError), self._catching_up():
-                pass
-
-        with contextlib.suppress(RuntimeError):  # No thread starts once Python is shutting down.
-            threading.Thread(target=ingest, name="undeterred-ingest", daemon=True).start()
 
     @contextlib.contextmanager
     def _catching_up(self) -> Iterator["Store"]:

@@ -253,7 +253,7 @@ class Run:
         self._media_steps[key] = step
 
     def _append(self, record: records.Record) -> None:
-        if link := self._link:
+        if link := (self._own_link if liveness.own_pid == self._home_pid else self._link):
             try:
                 link.append(record)
             except StorageError:  # `log` is too hot a path to enter the guard beforehand.
@@ -272,7 +272,7 @@ class Run:
                 logger.warning("Training goes on, but some of it is not being tracked. %s", error)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
+@functools.lru_cache(maxsize=1024)
 def _layout(group: str, *names: Any) -> tuple[bytes, Callable[..., bytes]]:
     """A loop logs the same names every time, so they are checked and encoded once."""
     checked_group(group)

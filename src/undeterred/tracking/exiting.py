@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
+from undeterred._programs import command_for
 from undeterred.errors import StorageError
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec, open_link
@@ -83,10 +84,7 @@ def finish_by_exit_status(spec: AttemptSpec) -> None:
     No Python runs by the time that the status is known. But `on_exit` calls a function with the
     status and a pointer, which is just what `fputc` takes.
     """
-    package_parent = str(Path(__file__).parents[2])
-    program = f"import sys; sys.path[0] = {package_parent!r}; "
-    program += "from undeterred.tracking._last_word import main; main(*sys.argv[1:])"
-    command = [sys.executable, "-c", program, spec.home, spec.uuid, spec.server or ""]
+    command = command_for(f"{__package__}._last_word", spec.home, spec.uuid, spec.server or "")
     if spec.server:
         from undeterred.store.remote import scripts
 
