@@ -36,8 +36,8 @@ class TrialList(Tabular, list[Trial]):
 
     def _table(self, columns: Iterable[str] | None) -> tuple[Table, list[str]]:
         with opened(self[0]._home if self else Home.from_environment()) as store:
-            rows = [trial._row for trial in self]
-            page = store.finder.table(rows, None if columns is None else names(columns))
+            ids = [trial.id for trial in self]
+            page = store.finder.table(ids, None if columns is None else names(columns))
         for name in page.cells.keys() & {"created", "ended"}:
             page.cells[name] = [None if when is None else utc(when) for when in page.cells[name]]
         return Table(page.cells), page.warnings

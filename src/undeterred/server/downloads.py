@@ -1,15 +1,19 @@
 """Send a folder's listed files: one by itself, or several as a tar that is never held whole."""
 
+import logging
 import os
 import tarfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from starlette.responses import FileResponse, Response, StreamingResponse
+from starlette.types import Send
 
 from undeterred.errors import NotFoundException, StorageError
 from undeterred.server.responses import as_download
 from undeterred.store.folders import Files, Folder
+
+logger = logging.getLogger(__name__)
 
 OPAQUE = "application/octet-stream"
 _BLOCK_BYTES = 2**20
@@ -30,7 +34,15 @@ def download(
     if is_file:
         return FileResponse(members[inside], media_type=OPAQUE, headers=as_download(own_name))
     headers = as_download(f"{own_name or stem}.tar")
-    return StreamingResponse(_tar(members), media_type="application/x-tar", headers=headers)
+    return _MayBreakOff(_tar(members), media_type="application/x-tar", headers=headers)
+
+
+class _MayBreakOff(StreamingResponse):
+    async def stream_response(self, send: Send) -> None:
+        try:
+            await super().stream_response(send)
+        except (FileNotFoundError, StorageError) as error:
+            logger.warning("A download broke off, as its files changed. %s", error)
 
 
 def _tar(members: Mapping[str, Path]) -> Iterator[bytes]:

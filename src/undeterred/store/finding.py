@@ -63,13 +63,14 @@ class Finder:
             cells = cells_of(connection, trials, shown) if shown else {}
             return TrialPage(total, trials, cells, warnings_about(connection, named))
 
-    def table(self, trials: Sequence[TrialRow], columns: Sequence[str] | None = None) -> TrialPage:
-        """By default, every hyperparameter and latest result that any of them has."""
+    def table(self, trial_ids: Sequence[int], columns: Sequence[str] | None = None) -> TrialPage:
+        """Only their cells: by default, every hyperparameter and latest result that any has."""
         shown = None if columns is None else _fields(columns)
         with self._database.reading() as connection:
+            trials = rows_in_order(connection, catalog.TRIALS, trial_ids, TrialRow)
             cells = cells_of(connection, trials, shown)
             warnings = warnings_about(connection, shown or ())
-        return TrialPage(len(trials), list(trials), cells, warnings)
+        return TrialPage(len(trials), [], cells, warnings)
 
     def columns(self, experiment_id: int | None = None) -> list[ColumnRow]:
         """What can be filtered on, sorted by and shown, with how many trials have each."""

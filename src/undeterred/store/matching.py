@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from undeterred.errors import UndeterredError
+from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import filter_sql, filters
 from undeterred.store import schema as t
 from undeterred.store.filters import Attribute, Field, Filter, SortKey
-from undeterred.store.rows import ExperimentRow, TrialRow, batches, fetch
+from undeterred.store.rows import MAX_ID, ExperimentRow, TrialRow, batches, fetch
 
 _Row = TypeVar("_Row", ExperimentRow, TrialRow)
 
@@ -65,6 +65,9 @@ def with_places(tables: sa.FromClause, fields: Sequence[Field]) -> sa.FromClause
 def rows_in_order(
     connection: sa.Connection, query: "sa.Select[Any]", ids: Sequence[int], kind: type[_Row]
 ) -> list[_Row]:
-    queries = (query.where(query.selected_columns.id.in_(some)) for some in batches(ids))
+    possible = [wanted for wanted in ids if abs(wanted) <= MAX_ID]
+    queries = (query.where(query.selected_columns.id.in_(some)) for some in batches(possible))
     by_id = {row.id: row for each in queries for row in fetch(connection, each, kind)}
+    if missing := set(ids) - by_id.keys():
+        raise NotFoundException(f"There is no longer anything with the id {min(missing)}.")
     return [by_id[wanted] for wanted in ids]

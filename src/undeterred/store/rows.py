@@ -231,13 +231,13 @@ class ModelVersionRow(msgspec.Struct, frozen=True):
 
 
 _Row = TypeVar("_Row")
-_MAX_ID = 2**31 - 1
+MAX_ID = 2**31 - 1
 _BATCH = 5000
 
 
 def has_id(column: sa.ColumnElement[int], given: int) -> sa.ColumnElement[bool]:
     """A huge id would overflow the database's integers instead of simply matching nothing."""
-    return column == given if abs(given) <= _MAX_ID else sa.false()
+    return column == given if abs(given) <= MAX_ID else sa.false()
 
 
 def batches(values: Sequence[_Row]) -> Iterator[Sequence[_Row]]:

@@ -29,7 +29,6 @@ _LARGER_BODIES = {
     "site.inspect": _MAX_CONFIG_BYTES,
     "site.resolve": _MAX_CONFIG_BYTES,
     "files.describe": 2**24,
-    "finder.table": 2**27,
 }
 
 
