@@ -158,6 +158,10 @@ def test_a_request_that_is_cut_short_is_no_crash(server):
 def test_mistakes_are_named(server):
     wrong = server.http.post("/api/v1/users", json={"name": "x", "role": "boss"})
     assert (wrong.status_code, "body.role" in wrong.json()["error"]) == (400, True)
+    as_json = {"Content-Type": "application/json"}
+    torn = server.http.post("/api/v1/users", content=r'{"name": "\ud83d"}', headers=as_json)
+    assert (torn.status_code, "not valid Unicode" in torn.text) == (400, True)
+    assert "at most 4,096" in server.http.get(f"/trials/{'9' * 5000}").json()["error"]
     missing = server.http.get("/nowhere", headers=AS_A_BROWSER)
     assert (missing.status_code, "nothing at /nowhere" in missing.text) == (404, True)
     taken = undeterred("serve", "--port", server.port, check=False)

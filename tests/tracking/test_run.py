@@ -150,6 +150,14 @@ def test_d2_a_continued_run_keeps_everything_and_shifts_nothing(way):
     assert (trial.hparams, trial.labels) == ({"lr": 1, "epochs": 2}, {"a", "b"})
 
 
+def test_a_continued_run_keeps_its_type_and_says_so(caplog):
+    with begin(task_type="testing") as first:
+        pass
+    for task_type in ("testing", "inference"):
+        begin(resume=first.id, task_type=task_type).close()
+    assert caplog.messages == [f"This is trial {first.id}, so init ignores: task_type."]
+
+
 def test_a_name_that_is_used_again_starts_a_new_run():
     with begin("p", "same", resume=True) as first:
         first.log({"loss": 1.0})

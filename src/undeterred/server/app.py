@@ -32,7 +32,13 @@ def create_app(store: Store, address: Address) -> fastapi.FastAPI:
     document = functools.cache(lambda: openapi.document(app, api.ALL))
     for path in ("/openapi.json", f"{PREFIX}/openapi.json"):
         app.add_route(path, lambda _: responses.as_json(document()), include_in_schema=False)
-    for kind in (UndeterredError, RequestValidationError, HTTPException, ClientDisconnect):
+    for kind in (
+        UndeterredError,
+        RequestValidationError,
+        UnicodeEncodeError,
+        HTTPException,
+        ClientDisconnect,
+    ):
         app.add_exception_handler(kind, _refuse)
     limits = [limit for routes in api.ALL for limit in routes.body_limits]
     app.add_middleware(Gate, store=store, address=address, body_limits=limits)
@@ -55,6 +61,8 @@ def _refuse(request: fastapi.Request, error: Exception) -> Response:
         error = UndeterredError(" ".join(problems))
     elif isinstance(error, ClientDisconnect):
         error = UndeterredError("The request was cut short.")
+    elif isinstance(error, UnicodeEncodeError):  # JSON can spell half a character.
+        error = UndeterredError("The request holds text that is not valid Unicode.")
     elif isinstance(error, HTTPException):
         status = error.status_code
         missing = NotFoundException(f"There is nothing at {request.scope['path']}.")

@@ -22,6 +22,7 @@ from undeterred.store.store import Store
 from undeterred.store.users import TokenRow
 
 MAX_BODY_BYTES = 2**20
+_MAX_PATH_LENGTH = 2**12
 _MAX_LOGIN_BYTES = 2**12
 _OPEN_TO_ALL = re.compile(r"/login|/static/.*")
 _SAFE_METHODS = ("GET", "HEAD")
@@ -64,6 +65,8 @@ class Gate:
         limit = next((n for p, n in self._body_limits if p.match(scope["path"])), MAX_BODY_BYTES)
         try:
             self._require_own_site(request)
+            if len(scope["path"]) > _MAX_PATH_LENGTH:
+                raise UndeterredError(f"A path is at most {_MAX_PATH_LENGTH:,} characters.")
             if int(request.headers.get("content-length", 0)) > limit:
                 raise _too_large(limit)
             if not _OPEN_TO_ALL.fullmatch(scope["path"]):

@@ -67,6 +67,8 @@ def init(
             run = if_interrupted.enter_context(_open(spec, switches))
         if_interrupted.pop_all()
 
+    if task_type != "training":
+        given["task_type"] = task_type
     if ignored := _ignored(given, resume, spec):
         logger.warning("This is trial %d, so init ignores: %s.", spec.trial_id, ", ".join(ignored))
     if spec.managed or spec.number > 1:
