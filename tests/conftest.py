@@ -1,10 +1,13 @@
 import os
+import signal
 
 import pytest
 from support import Project
 
 # Tests run side by side, and threads that spin on shared cores slow every one of them.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # An empty site file, in place of the one that this machine may have.
 os.environ["UNDETERRED_SITE"] = os.devnull
 
