@@ -78,7 +78,7 @@ class Routes:
                 self.result_types[documented_path, method.lower()] = result
             self.router.add_api_route(
                 path,
-                _responding(endpoint),
+                _responding(endpoint, is_empty),
                 methods=[method],
                 response_model=None,
                 status_code=204 if is_empty else 200,
@@ -90,9 +90,7 @@ class Routes:
         return register
 
 
-def _responding(endpoint: Callable[..., Any]) -> Callable[..., Any]:
-    is_empty = typing.get_type_hints(endpoint)["return"] is type(None)
-
+def _responding(endpoint: Callable[..., Any], is_empty: bool) -> Callable[..., Any]:
     def as_response(result: Any) -> Response:
         if is_empty:
             return Response(status_code=204)
