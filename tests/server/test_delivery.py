@@ -50,7 +50,11 @@ def use_token(server, monkeypatch):
     monkeypatch.setattr(courier, "_couriers", {})
     monkeypatch.setattr(courier, "_given_up_on", set())
     use(server.token)
-    return use
+    yield use
+    # One that lingered would share the next test's token, and add its warnings to that test's.
+    for lingering in list(courier._couriers.values()):
+        lingering._has_work = lambda: False
+        wait_until(lambda lingering=lingering: not lingering._running.locked())
 
 
 @pytest.fixture
