@@ -27,6 +27,17 @@ if TYPE_CHECKING:
 SPEC_VARIABLE = "UNDETERRED_ATTEMPT"
 
 
+class Placement(msgspec.Struct, frozen=True):
+    """The nodes that an attempt spans, the chief's first, and which of them this one is."""
+
+    node: int
+    addresses: list[str]
+    slot_counts: list[int]
+    # Free on the chief's node: one for `torch.distributed`, and one for the Core API.
+    ports: tuple[int, int]
+    secret: str
+
+
 class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     """Everything that a process needs to know to carry out an attempt."""
 
@@ -63,6 +74,16 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     # The URL of the server that holds the store. `home` is then the spool for that server, and
     # the ids are 0 if it had not answered when the attempt began.
     server: str | None = None
+    # What a managed attempt shows that server. It is good for this attempt alone.
+    token: str | None = None
+    # Set on a cluster's node, where `slots` and `gpu_uuids` are that node's. Without a `server`,
+    # `home` is then on a shared disk, and its catalog must not be opened.
+    placement: Placement | None = None
+
+    @property
+    def trial_folder(self) -> Path:
+        home = Home(Path(self.home))
+        return home.outbox(self.uuid) if self.server else home.trial(self.trial_id)
 
     @property
     def folder(self) -> Path:
@@ -87,8 +108,11 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     def save(self) -> Path:
         path = Home(Path(self.home)).attempt_spec(self.trial_id, self.number)
+        if self.placement:
+            path = self.folder / f"node-{self.placement.node}.msgpack"
         with writing_to(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
+            path.touch(mode=0o600 if self.placement else 0o666)  # There it holds secrets.
             path.write_bytes(msgspec.msgpack.encode(self))
         return path
 

@@ -100,6 +100,7 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     best_validation: float | None
     # Of its trial, if it has exactly one.
     steps_completed: int | None
+    executor: str | None = None
 
 
 class TrialRow(msgspec.Struct, frozen=True):

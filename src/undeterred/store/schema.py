@@ -9,7 +9,7 @@ import zstandard
 
 from undeterred.store.locations import IN_THE_STORE
 
-REVISION = "0003"
+REVISION = "0004"
 
 # Twice as fast as `json.loads` on short values, as it looks for no space around them.
 _decode_json = json.JSONDecoder().raw_decode
@@ -121,6 +121,8 @@ experiments = sa.Table(
     sa.Column("provenance", Json),
     # Copied from the config, where SQL cannot reach it.
     sa.Column("task_type", sa.Text),
+    # Where its trials run. Null for the supervisor's own machine.
+    sa.Column("executor", sa.Text),
     _required("created", sa.Double),
     sa.Column("ended", sa.Double),
     sqlite_autoincrement=True,
@@ -422,6 +424,15 @@ leases = sa.Table(
     # Of an attempt that was begun through a server: whose it is, and the process that listens.
     sa.Column("username", sa.Text),
     sa.Column("server", Json),
+    sa.PrimaryKeyConstraint("attempt_id"),
+)
+
+# The hash of the token with which a managed attempt on another host reports.
+attempt_tokens = sa.Table(
+    "attempt_tokens",
+    tables,
+    _owner("attempt_id", "attempts.id", index=False),
+    _required("sha256", sa.Text, unique=True),
     sa.PrimaryKeyConstraint("attempt_id"),
 )
 

@@ -16,7 +16,10 @@ Row = dict[str, Any]
 # What experiments share travels with any that refers to it, and is known by these columns.
 SHARED = {t.workspaces: ("name",), t.projects: ("workspace_id", "name"), t.models: ("name",)}
 # These describe one store's own business: its journals, files to remove, and its server.
-LEFT_OUT = (t.writers, t.removals, t.users, t.tokens, t.leases, t.served_experiments)
+LEFT_OUT = (
+    *(t.writers, t.removals),
+    *(t.users, t.tokens, t.attempt_tokens, t.leases, t.served_experiments),
+)
 # Each comes after those that it refers to, even `search_events`, which has no key to `reports`.
 CARRIED = sorted(
     (table for table in t.tables.sorted_tables if table not in LEFT_OUT),

@@ -1,0 +1,1 @@
+"""Real servers for the tests marked `cluster`. Each listens on loopback only."""
