@@ -10,6 +10,11 @@ from undeterred.errors import InvalidExperimentException, UndeterredError
 IN_THE_STORE = "checkpoints"
 
 
+def is_url(location: str) -> bool:
+    """Whether a location in the catalog lies in a bucket. Any other is a folder's path."""
+    return location.startswith(("s3://", "gs://", "az://"))
+
+
 def for_checkpoints(setting: str | os.PathLike[str] | Mapping[str, Any]) -> str:
     """An absolute path, or one relative to the store."""
     if isinstance(setting, Mapping):
