@@ -46,6 +46,10 @@ class ServerUnreachable(StorageError):
     """The server did not answer. Trying again later may work."""
 
 
+class CatalogUnreachable(StorageError):
+    """PostgreSQL did not answer, or went away during a transaction, which then has no effect."""
+
+
 class UnauthenticatedException(UndeterredError):
     """The server was given no token, or one that it does not know."""
 
