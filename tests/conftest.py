@@ -4,6 +4,8 @@ import signal
 import pytest
 from support import Project
 
+pytest_plugins = ["services.ray", "services.slurm"]
+
 # Tests run side by side, and threads that spin on shared cores slow every one of them.
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.

@@ -2,13 +2,16 @@ import dataclasses
 import signal
 import subprocess
 import sys
+import types
 
+import msgspec
 import pytest
 from support import wait_until
 
 from undeterred import client
 from undeterred.config import load_config
 from undeterred.orchestration import slots
+from undeterred.orchestration.briefing import Briefing
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.recipe import Recipe
 from undeterred.orchestration.slots import SlotQueue, Terms
@@ -164,9 +167,11 @@ def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monk
 
     trial_id = store.catalog.add_trial(experiment.id, 0, {}, 1)
     store.attempts.start(trial_id, threads=4)
-    recipe = Recipe(store.home, experiment, loaded.config, machine, 1, Search(loaded.config, 0))
-    later = store.attempts.start(trial_id, threads=recipe.threads)
-    trial = store.catalog.trial(trial_id)
-    ranks = recipe.environments(recipe.spec(trial, later, ["GPU-c", "GPU-a"]), trial)
+    briefing = Briefing(store.home, experiment, loaded.config, Search(loaded.config, 0), "")
+    reservation = types.SimpleNamespace(slots=2, on_gpus=True, threads=1)
+    later = store.attempts.start(trial_id, threads=briefing.threads(reservation))
+    order = briefing.order(store.catalog.trial(trial_id), later, reservation)
+    spec = msgspec.structs.replace(order.spec, gpu_uuids=["GPU-c", "GPU-a"])
+    ranks = Recipe(store.home, experiment, True, 1).environments(spec, order.trial_uuid)
     seen = [(r["CUDA_VISIBLE_DEVICES"], r["LOCAL_RANK"], r["OMP_NUM_THREADS"]) for r in ranks]
     assert seen == [("GPU-c,GPU-a", "0", "4"), ("GPU-c,GPU-a", "1", "4")]

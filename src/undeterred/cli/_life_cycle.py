@@ -44,6 +44,7 @@ def create(
         bool, typer.Option("--local", help="Accepted with --test-mode, where there is no server.")
     ] = False,
     template: Template = None,
+    executor: _running.Executor = None,
 ) -> None:
     """Start an experiment in the background."""
     from undeterred.client._submitting import submit
@@ -56,6 +57,8 @@ def create(
         raise UndeterredError(
             "--local goes only with --test-mode. To train in the foreground, use: undeterred run"
         )
+    if local and executor:
+        raise UndeterredError("Give only one of --local and --executor.")
     home = Home.from_environment()
     if local and home.url:
         raise UndeterredError("--local cannot run on a server. Unset UNDETERRED_URL.")
@@ -67,6 +70,7 @@ def create(
         includes=includes or (),
         project_id=project_id,
         test_mode=test_mode,
+        executor="local" if local else executor,
     )
     print(f"Created experiment {experiment_id}", flush=True)
     if test_mode:

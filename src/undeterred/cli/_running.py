@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from undeterred.cli import _output
-from undeterred.errors import StorageError, UndeterredError
+from undeterred.errors import StorageError
 
 if TYPE_CHECKING:
     from undeterred.orchestration.observer import Observer
@@ -24,6 +24,12 @@ Overrides = Annotated[
 Template = Annotated[
     str | None, typer.Option(metavar="NAME", help="Fill in settings from the site's template.")
 ]
+Executor = Annotated[
+    str | None,
+    typer.Option(
+        metavar="local|ray|slurm", help="Where trials run. Default: local, or the site's."
+    ),
+]
 Detach = Annotated[bool, typer.Option("--detach", help="Run in the background and return at once.")]
 
 
@@ -35,7 +41,7 @@ def run(
     slots: Annotated[
         int | None, typer.Option(min=1, help="The most GPUs, or CPU cores, to use in all.")
     ] = None,
-    executor: Annotated[str, typer.Option(help="Where trials run.")] = "local",
+    executor: Executor = None,
     detach: Detach = False,
 ) -> None:
     """Run an experiment. Ctrl-C checkpoints and pauses it."""
@@ -43,10 +49,10 @@ def run(
     from undeterred.config._load import Draft
     from undeterred.store.home import Home
 
-    if executor != "local":
-        raise UndeterredError(f"--executor {executor} is not available: the only one is local.")
     home, draft = Home.from_environment(), Draft.read(config, overrides or ())
-    experiment_id = submit(home, draft, code or config.parent, template=template, slots=slots)
+    experiment_id = submit(
+        home, draft, code or config.parent, template=template, slots=slots, executor=executor
+    )
     print(f"Created experiment {experiment_id}", flush=True)
     _go_on(home, experiment_id, detach)
 
@@ -75,6 +81,7 @@ def check(
     overrides: Overrides = None,
     template: Template = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the resolved config.")] = False,
+    executor: Executor = None,
 ) -> None:
     """Check a config, and show what it would run."""
     from undeterred.client import _submitting
@@ -83,7 +90,7 @@ def check(
     from undeterred.store.home import Home
 
     home, draft = Home.from_environment(), Draft.read(config, overrides or ())
-    resolved, findings = _submitting.check(home, draft, code or config.parent, template)
+    resolved, findings = _submitting.check(home, draft, code or config.parent, template, executor)
     for warning in findings.warnings:
         _output.warn(warning)
     for refusal in findings.refusals:

@@ -24,9 +24,10 @@ def submit(
     slots: int | None = None,
     project_id: int | None = None,
     test_mode: bool = False,
+    executor: str | None = None,
 ) -> int:
     """Add a paused experiment and return its id. Nothing is added if it could not run."""
-    proposal = Proposal(draft, template, str((code or Path()).absolute()), slots)
+    proposal = Proposal(draft, template, str((code or Path()).absolute()), slots, executor)
     verdict = _stores.site(home).inspect(proposal)
     Findings(verdict.refusals, verdict.warnings).enforce(logger.warning)
     source, packed = gather(code, includes, verdict.linked, verdict.secrets, logger.warning)
@@ -35,10 +36,10 @@ def submit(
 
 
 def check(
-    home: Home, draft: Draft, code: Path, template: str | None
+    home: Home, draft: Draft, code: Path, template: str | None, executor: str | None = None
 ) -> tuple[dict[str, Any], Findings]:
     """The resolved config, and all that submitting it would find."""
-    proposal = Proposal(draft, template, str(code.absolute()))
+    proposal = Proposal(draft, template, str(code.absolute()), executor=executor)
     verdict = _stores.site(home).inspect(proposal, with_callbacks=True)
     found = Findings(verdict.refusals, verdict.warnings)
     return verdict.config, preflight.with_code(found, code, verdict.linked)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, ValidationError
 
@@ -25,11 +26,16 @@ class _SiteFile(Section):
     images: dict[str, Text] = Field({})
     templates: dict[str, dict[str, JsonValue]] = Field({})
     slots_per_user: PositiveCount | None = None
+    executor: Literal["local", "ray", "slurm"] = "local"
+    server_url: Annotated[str, Field(pattern=r"^https?://[^\s?#@]+$")] | None = None
 
 
 @dataclass(frozen=True)
 class Site:
     slots_per_user: int | None
+    executor: str
+    # Where a cluster's nodes reach the `undeterred serve` of this machine's store.
+    server_url: str | None
     _tree: Node
 
     def beneath(self, config: Node, template: str | None) -> Node:
@@ -78,16 +84,17 @@ def load_site() -> Site:
     else:
         tree = from_python({}, str(DEFAULT_FILE), (), reading)
     problems = list(_problems_in_partial_configs(tree))
-    slots_per_user = None
+    settings = _SiteFile()
     try:
-        slots_per_user = _SiteFile.model_validate(tree.plain()).slots_per_user
+        settings = _SiteFile.model_validate(tree.plain())
     except ValidationError as error:
         problems += problems_in(error)
     for path, text in problems:
         reading.report(tree.locate(path), path, text)
     if reading.mistakes:
         raise reading.refusal()
-    return Site(slots_per_user, tree)
+    server_url = settings.server_url and settings.server_url.rstrip("/")
+    return Site(settings.slots_per_user, settings.executor, server_url, tree)
 
 
 def _problems_in_partial_configs(site: Node) -> Iterator[Problem]:

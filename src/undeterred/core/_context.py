@@ -162,9 +162,9 @@ def open_context(
     """`begin` makes the attempt of a plain script, and is called on its chief alone."""
     storage = locations.for_checkpoints(checkpoint_storage) if checkpoint_storage else None
     spec = managed_spec()
-    if spec and len(spec.slots) > 1 and distributed is None:
+    if spec and spec.total_slots > 1 and distributed is None:
         raise InvalidConfigurationException(
-            f"This trial has {len(spec.slots)} slots, so core.init needs a DistributedContext, "
+            f"This trial has {spec.total_slots} slots, so core.init needs a DistributedContext, "
             "such as distributed=DistributedContext.from_torch_distributed()."
         )
     ranks = distributed or DistributedContext.alone()

@@ -15,6 +15,8 @@ from undeterred.core._star import Address, Star
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.home import Home
 
+PORT_VARIABLE = "UNDETERRED_RANK_PORT"
+SECRET_VARIABLE = "UNDETERRED_RANK_SECRET"
 _DEFAULT_PORT = 12360
 _MAX_SOCKET_PATH_BYTES = 100
 
@@ -53,6 +55,8 @@ class DistributedContext:
         self.local_rank, self.local_size = local_rank, local_size
         self.cross_rank, self.cross_size = cross_rank, cross_size
 
+        if pub_port == _DEFAULT_PORT:  # Several trials' chiefs may share a node.
+            pub_port = int(os.environ.get(PORT_VARIABLE, pub_port))
         port = pub_port + port_offset
         address: Address | None = None
         if size > 1 and (cross_size > 1 or force_tcp):
@@ -178,7 +182,7 @@ def _socket_path(name: str) -> Path:
 
 
 def _rank_secret() -> bytes:
-    if given := os.environ.get("UNDETERRED_RANK_SECRET"):
+    if given := os.environ.get(SECRET_VARIABLE):
         return given.encode()
     path = Home.from_environment().root / "rank-secret"
     path.parent.mkdir(parents=True, exist_ok=True)

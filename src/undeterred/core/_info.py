@@ -28,7 +28,6 @@ class ClusterInfo:
     session_token = ""
     master_cert_name: str | None = None
     master_cert_file: str | None = None
-    container_rank = 0
 
     def __init__(self, spec: AttemptSpec) -> None:
         self.trial = TrialInfo(spec)
@@ -39,8 +38,10 @@ class ClusterInfo:
         self.allocation_id = f"{self.task_id}.{spec.number}"
         self.slot_ids = list(spec.slots)
         self.gpu_uuids = list(spec.gpu_uuids)
-        self.container_addrs = ["127.0.0.1"]
-        self.container_slot_counts = [len(spec.slots)]
+        placement = spec.placement
+        self.container_rank = placement.node if placement else 0
+        self.container_addrs = [*placement.addresses] if placement else ["127.0.0.1"]
+        self.container_slot_counts = [*placement.slot_counts] if placement else [len(spec.slots)]
 
 
 def get_cluster_info() -> ClusterInfo | None:

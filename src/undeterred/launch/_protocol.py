@@ -1,4 +1,4 @@
-"""What an executor and its fork server say to each other."""
+"""What a spawner and its fork server say to each other."""
 
 import os
 import socket

@@ -11,13 +11,15 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
+import msgspec
+
 from undeterred import gpus
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.launch import environment, exits
 from undeterred.launch.entrypoint import LauncherArguments
 from undeterred.launch.exits import Exit, LastWords
 from undeterred.launch.output import LineReader, tagged
-from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Link
+from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement, open_link
 from undeterred.store.records import Ended, Outcome
 
 _POLL_SECONDS = 0.02
@@ -38,20 +40,27 @@ def launch(argv: Sequence[str], variables: Mapping[str, str] | None = None) -> i
         print(f"WARNING: The launcher ignores {shlex.join(unknown)}.", file=sys.stderr)
 
     spec = AttemptSpec.load(path) if (path := os.environ.get(SPEC_VARIABLE)) else None
-    size = known.nproc_per_node or len(spec.slots if spec else gpus.visible()) or 1
     command = arguments.command
     if arguments.trial_class:
         command = [sys.executable, "-m", "undeterred.launch._trial", arguments.trial_class]
     shared = {"PYTHONUNBUFFERED": "1", **os.environ, **(variables or {})}
-    failure, last_words = run_tagged(command, environment.for_ranks(size, shared))
+    environments = environment.for_ranks(shared, _where(spec, known.nproc_per_node))
+    failure, last_words = run_tagged(command, environments, int(environments[0]["RANK"]))
     if failure is None:
         return 0
     print(failure, file=sys.stderr)
     if spec is not None:
         # A rank's own account, if it left one, is earlier and so takes the place of this.
         with contextlib.suppress(StorageError):
-            Link(spec).append(Ended(time.time(), Outcome.FAILED, last_words.explain(failure)))
+            open_link(spec).append(Ended(time.time(), Outcome.FAILED, last_words.explain(failure)))
     return failure.shell_status
+
+
+def _where(spec: AttemptSpec | None, each: int | None) -> Placement | int:
+    if spec is None or spec.placement is None:
+        return each or len(spec.slots if spec else gpus.visible()) or 1
+    counts = [each or count or 1 for count in spec.placement.slot_counts]
+    return msgspec.structs.replace(spec.placement, slot_counts=counts)
 
 
 def run_tagged(

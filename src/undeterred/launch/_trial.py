@@ -9,7 +9,7 @@ from undeterred import LOG_FORMAT
 from undeterred._importing import load_qualified
 from undeterred.errors import StorageError
 from undeterred.harness._trainer import run_trial_class
-from undeterred.store.link import Link, managed_spec
+from undeterred.store.link import managed_spec, open_link
 from undeterred.tracking.endings import ending
 
 
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
             raise
         # The supervisor logs the error that came first, and not each rank's echo of it.
         try:
-            Link(spec).append(ended)
+            open_link(spec).append(ended)
         except StorageError:
             print(ended.error, file=sys.stderr)
         return 1

@@ -1,5 +1,6 @@
 """The variables that a trial's processes start with."""
 
+import contextlib
 import json
 import os
 import socket
@@ -8,13 +9,21 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import psutil
+
 from undeterred.core import ClusterInfo
+from undeterred.core._distributed import PORT_VARIABLE, SECRET_VARIABLE
 from undeterred.launch.layer import SHIMS, Layer
-from undeterred.store.link import SPEC_VARIABLE, AttemptSpec
+from undeterred.store.home import Home
+from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
 
 # Linux refuses to start a program with a longer variable.
 _MAX_VARIABLE_BYTES = 128_000
-_OF_AN_OUTER_JOB = (SPEC_VARIABLE, "RANK", "WORLD_SIZE", "LOCAL_RANK", "DET_LATEST_CHECKPOINT")
+_OF_AN_OUTER_JOB = (
+    *(SPEC_VARIABLE, PORT_VARIABLE),
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "DET_LATEST_CHECKPOINT"),
+)
+_LOOPBACK = "127.0.0.1"
 
 
 def inherited() -> dict[str, str]:
@@ -24,6 +33,12 @@ def inherited() -> dict[str, str]:
         absolute = (str(Path(path).absolute()) for path in paths.split(os.pathsep))
         variables["PYTHONPATH"] = os.pathsep.join(absolute)
     return variables
+
+
+def for_own_process(home: Home) -> dict[str, str]:
+    """For a process of ours that works on this store, whichever server the user has named."""
+    variables = {name: value for name, value in inherited().items() if name != "UNDETERRED_URL"}
+    return {**variables, "UNDETERRED_HOME": str(home.root)}
 
 
 def for_experiment(
@@ -61,25 +76,54 @@ def for_attempt(spec: AttemptSpec, spec_path: Path) -> dict[str, str]:
         "DET_HPARAMS": json.dumps(spec.hparams),
         "DET_EXPERIMENT_CONFIG": json.dumps(spec.config),
     }
+    if (placement := spec.placement) and len(placement.addresses) > 1:
+        variables["DET_CHIEF_IP"] = placement.addresses[0]
+        variables |= {PORT_VARIABLE: str(placement.ports[1]), SECRET_VARIABLE: placement.secret}
     if spec.latest_checkpoint:
         variables["DET_LATEST_CHECKPOINT"] = spec.latest_checkpoint
     return {name: value for name, value in variables.items() if len(value) < _MAX_VARIABLE_BYTES}
 
 
-def for_ranks(size: int, base: Mapping[str, str]) -> list[dict[str, str]]:
-    """What torchrun would add for each rank of one machine. They talk over loopback only."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
+def for_ranks(base: Mapping[str, str], where: Placement | int) -> list[dict[str, str]]:
+    """What torchrun would add for each of this node's ranks. `where` may be just their number.
+
+    Those of one machine talk over loopback only.
+    """
+    node, counts = (0, [where]) if isinstance(where, int) else (where.node, where.slot_counts)
+    own = chief = _LOOPBACK
+    if isinstance(where, Placement) and len(counts) > 1:
+        own, chief, port = where.addresses[node], where.addresses[0], where.ports[0]
+    else:
+        (port,) = free_ports(1)
     shared = {
-        "GLOO_SOCKET_IFNAME": loopback,
+        **_gloo_interface(own),
         **base,
-        "MASTER_ADDR": "127.0.0.1",
+        **dict.fromkeys(("MASTER_ADDR", "DET_CHIEF_IP"), chief),
         "MASTER_PORT": str(port),
-        "DET_CHIEF_IP": "127.0.0.1",
         "USE_TORCH_DISTRIBUTED": "True",
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(size)),
-        **dict.fromkeys(("GROUP_WORLD_SIZE", "CROSS_SIZE"), "1"),
-        **dict.fromkeys(("GROUP_RANK", "CROSS_RANK"), "0"),
+        "WORLD_SIZE": str(sum(counts)),
+        **dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(counts[node])),
+        **dict.fromkeys(("GROUP_WORLD_SIZE", "CROSS_SIZE"), str(len(counts))),
+        **dict.fromkeys(("GROUP_RANK", "CROSS_RANK"), str(node)),
     }
-    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
+    first = sum(counts[:node])
+    return [
+        {**shared, "RANK": str(first + rank), "LOCAL_RANK": str(rank)}
+        for rank in range(counts[node])
+    ]
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind(("", 0))  # Never listened on.
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def _gloo_interface(address: str) -> dict[str, str]:
+    """By itself Gloo goes by the host's name, which on many machines means loopback."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return {"GLOO_SOCKET_IFNAME": name}
+    return {}

@@ -4,27 +4,22 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from undeterred.core._profiler import profiled_flag
 from undeterred.errors import StorageError
 from undeterred.launch import exits
-from undeterred.launch.local import Launch, LocalExecutor
 from undeterred.launch.output import untagged
+from undeterred.orchestration.briefing import Briefing
+from undeterred.orchestration.executors import messages
+from undeterred.orchestration.executors.base import Reservation
 from undeterred.orchestration.observer import Observer
-from undeterred.orchestration.recipe import Recipe
 from undeterred.store.disk import writing_to
 from undeterred.store.journal import Journal
-from undeterred.store.liveness import Process
-from undeterred.store.records import LogLines, Outcome, Packages, Provenance, Scalars, Status
+from undeterred.store.records import LogLines, Outcome, Packages, Provenance, Status
 from undeterred.store.rows import TrialRow
 from undeterred.store.store import Store
-from undeterred.tracking.capture import resources
 
 _NOT_PREPARED = "The startup hook, or building the environment for it, did not finish."
-# A shorter attempt is not measured, so that a search of many quick trials pays nothing.
-_UNMEASURED_SECONDS = 9
 
 
 @dataclass(frozen=True)
@@ -37,68 +32,66 @@ class RunningAttempt:
     def __init__(
         self,
         store: Store,
-        executor: LocalExecutor,
-        recipe: Recipe,
+        briefing: Briefing,
         observer: Observer,
         trial: TrialRow,
-        slots: Sequence[str],
+        reservation: Reservation,
     ) -> None:
         self._store = store
-        self._executor = executor
-        self._recipe = recipe
+        self._briefing = briefing
         self._observer = observer
         self.trial = trial
-        self.slots = slots
-        self._is_prepared = self.has_overstayed = self.forbids_restarts = False
+        self.reservation = reservation
+        self.is_prepared = self.has_overstayed = self.forbids_restarts = False
+        # Whether one of its nodes is about to be taken away.
+        self.must_move = False
+        self._was_killed = False
         self._kill_at = math.inf
         self._last_words = exits.LastWords()
-        self._monitor: resources.Monitor | None = None
+        self._finished: messages.Finished | None = None
         self.storage_error: StorageError | None = None
 
-        self.row = store.attempts.start(trial.id, threads=recipe.threads)
+        self.row = store.attempts.start(trial.id, threads=briefing.threads(reservation))
         self._journal = Journal(store.home.journals, self.row.uuid)
-        self._spec = recipe.spec(trial, self.row, slots)
-        launch = Launch(
-            argv=recipe.argv(self._spec),
-            cwd=recipe.working_folder(self._spec),
-            environments=recipe.environments(self._spec, trial),
-            warm=recipe.is_warm,
-            on_output=self._take_output,
-            on_started=self._note_start,
-        )
-        self._journal.append(Provenance({"machine": recipe.machine_facts(self._spec)}))
-        self.job = executor.start(launch)
+        order = briefing.order(trial, self.row, reservation)
+        self._spec = order.spec
+        reservation.start(order, self.row, self._hear)
 
-    def is_prepared(self) -> bool:
-        """Whether it is past its startup hook. Its packages are recorded when it first is."""
-        if not self._is_prepared and (not self._recipe.layer or self._spec.prepared_flag.exists()):
-            self._is_prepared = True
-            self._journal.append(Packages(self._recipe.packages))
-        return self._is_prepared
+    @property
+    def has_finished(self) -> bool:
+        return self._finished is not None
 
     def preempt(self, timeout: float) -> None:
         """Ask the trial to checkpoint and exit. A call after the timeout kills it."""
         if self._kill_at == math.inf:
             self._kill_at = time.monotonic() + timeout
-            with writing_to(self._spec.folder):
+            with writing_to(self._spec.folder):  # A verdict is read from this one, on any node.
                 self._spec.preemption_flag.touch()
-        elif time.monotonic() > self._kill_at and not self.job.was_killed:
+            self.reservation.preempt()
+        elif time.monotonic() > self._kill_at and not self._was_killed:
             self._log("WARNING: The trial is killed, as it did not stop within preemption_timeout.")
             self.has_overstayed = True
             self.kill()
 
     def kill(self) -> None:
-        self._executor.kill(self.job)
+        if not self._was_killed and not self.has_finished:
+            self._was_killed = True
+            self.reservation.kill()
 
     def judge(self) -> Ending:
-        """Call this once its job has ended."""
-        if self._monitor is not None:
-            self._monitor.stop()
-        is_prepared = self.is_prepared()
+        """Call this once it has finished."""
+        finished = self._finished
+        assert finished is not None
         account = self._store.attempts.account(self.row)
-        failure = exits.cause(self.job.exits)
-        ending = Ending(Outcome.KILLED if self.job.was_killed else Outcome.COMPLETED)
-        if not is_prepared and not self.job.was_killed:
+        failure = exits.cause(finished.exits)
+        ending = Ending(Outcome.KILLED if self._was_killed else Outcome.COMPLETED)
+        if finished.loss or (self.must_move and failure and failure.status < 0):
+            ending = Ending(Outcome.LOST, finished.loss or "Its node was taken away.")
+            self._log(f"WARNING: {ending.error}")
+        elif finished.refusal:
+            ending = Ending(Outcome.REFUSED, finished.refusal)
+            self._log(f"ERROR: {finished.refusal}")
+        elif not self.is_prepared and not self._was_killed:
             cause = self._last_words.explain(failure or exits.Exit(None, 0))
             ending = Ending(Outcome.FAILED, f"{_NOT_PREPARED}\n{cause}")
             self._log(f"ERROR: {_NOT_PREPARED}")
@@ -108,7 +101,7 @@ class RunningAttempt:
         elif failure and account.outcome and account.error and account.outcome_time != math.inf:
             ending = Ending(account.outcome, account.error)
             # A script has printed its own traceback.
-            self._log(f"ERROR: {account.error if self._recipe.runs_a_class else failure}")
+            self._log(f"ERROR: {account.error if self._briefing.runs_a_class else failure}")
         elif failure:
             ending = Ending(Outcome.FAILED, self._last_words.explain(failure))
             self._log(f"ERROR: {failure}")
@@ -117,41 +110,41 @@ class RunningAttempt:
         self._journal.close()
         return ending
 
-    def _note_start(self, processes: list[Process]) -> None:
-        self._store.attempts.record_processes(self.row, processes)
-        pids, spec = [process.pid for process in processes], self._spec
-        self._monitor = resources.Monitor(
-            self._keep_resource_use,
-            lambda: resources.Meter(pids, spec.gpu_uuids, spec.home),
-            resources.SECONDS_BETWEEN_REPORTS,
-            first_step=0 if spec.number == 1 else round(time.time() - self.trial.created),
-            delay=_UNMEASURED_SECONDS,
-            first_interval=1,
-        )
-
-    def _keep_resource_use(self, use: Scalars) -> None:
-        if not profiled_flag(self._spec).exists():
-            self._journal.append(use)
+    def _hear(self, event: messages.Event) -> None:
+        match event:
+            case messages.Printed():
+                self._take_output(event)
+            case messages.Started(processes, machine):
+                self._store.attempts.record_processes(self.row, processes)
+                self._journal.append(Provenance({"machine": machine}))
+            case messages.Prepared(packages) if not self.is_prepared:
+                self.is_prepared = True
+                self._journal.append(Packages(packages))
+            case messages.Measured(use):
+                self._journal.append(use)
+            case messages.Leaving():
+                self.must_move = True
+            case messages.Finished():
+                self._finished = event
 
     def _log(self, text: str) -> None:
         self._keep(None, "stderr", text.splitlines())
 
     def _keep(self, rank: int | None, stream: str, lines: list[str]) -> None:
         self._journal.append(LogLines(time.time(), rank, stream, lines))
-        for policy in self._recipe.log_policies:
+        for policy in self._briefing.log_policies:
             if policy.pattern and any(re.search(policy.pattern, line) for line in lines):
                 self.forbids_restarts |= policy.action == "cancel_retries"
                 self._journal.append(Status(policy.name or f"log matched {policy.pattern}"))
 
-    def _take_output(self, source: tuple[int | None, str], lines: Sequence[str]) -> None:
-        own_rank, stream = source
-        is_parallel = len(self.slots) > 1
-        for tag, group in itertools.groupby(map(untagged, lines), key=lambda line: line[0]):
-            rank = own_rank if tag is None else tag
-            texts = [self._recipe.masker.text(text) for _, text in group]
-            self._last_words.keep(own_rank, stream, texts)
+    def _take_output(self, printed: messages.Printed) -> None:
+        is_parallel = len(self._spec.slots) > 1
+        for tag, group in itertools.groupby(map(untagged, printed.lines), key=lambda line: line[0]):
+            rank = printed.rank if tag is None else tag
+            texts = [text for _, text in group]
+            self._last_words.keep(printed.rank, printed.stream, texts)
             self._observer.output(self.trial.id, rank if is_parallel else None, texts)
             try:
-                self._keep(0 if rank is None and not is_parallel else rank, stream, texts)
+                self._keep(0 if rank is None and not is_parallel else rank, printed.stream, texts)
             except StorageError as error:
                 self.storage_error = error

@@ -54,7 +54,14 @@ def clone(
     with gzip.open(archive) as tar:
         code = blocks_of(cast(IO[bytes], tar))
         return submit.add(
-            store, loaded, source, code, slots=original.slots, project_id=None, test_mode=False
+            store,
+            loaded,
+            source,
+            code,
+            slots=original.slots,
+            project_id=None,
+            test_mode=False,
+            executor=original.executor,
         )
 
 
@@ -86,7 +93,9 @@ def _checked(
     tree = from_text(text, lambda line: f"config:{line}", (), reading)
     loaded = Draft(tree, reading.mistakes).load()
     origin = Path(original.origin)
-    findings = preflight.inspect(loaded, origin, original.slots, Machine.detect(), served=True)
+    findings = preflight.inspect(
+        loaded, origin, original.slots, Machine.detect(), executor=original.executor, served=True
+    )
     findings.refusals += _unknown_secrets(loaded, hidden)
     findings.enforce(warn)
     return loaded

@@ -47,13 +47,11 @@ def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         log = supervisor_log(store.home, experiment_id).open("ab")
-    variables = {**environment.inherited(), "UNDETERRED_HOME": str(store.home.root)}
-    variables.pop("UNDETERRED_URL", None)  # It supervises on this store, whoever asked.
     with log:
         process = subprocess.Popen(
             [sys.executable, "-m", "undeterred.orchestration", str(experiment_id)],
             cwd=folder,
-            env=variables,
+            env=environment.for_own_process(store.home),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -144,9 +142,14 @@ def reopen(
     experiment = _managed(store, experiment_id)
     loaded = (replacement or Draft.read(config_file or experiment.written_config, overrides)).load()
     origin = Path(experiment.origin)
-    preflight.inspect(loaded, origin, experiment.slots, Machine.detect(), served=served).enforce(
-        warn
-    )
+    preflight.inspect(
+        loaded,
+        origin,
+        experiment.slots,
+        Machine.detect(),
+        executor=experiment.executor,
+        served=served,
+    ).enforce(warn)
     columns = submit.settings(loaded, experiment.config)
     _require_same_search(experiment.config, columns["config"])
     if columns["config"]["checkpoint_storage"] != experiment.config["checkpoint_storage"]:

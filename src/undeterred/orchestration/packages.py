@@ -49,9 +49,12 @@ def layer_for(
         variables,
         sorted(inputs.items()),
     )
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     lists = (text for name, text in inputs.items() if name.endswith(_READ_ON))
     is_private = any(map(_INSTALLS_LOCAL_CODE.search, lists))
+    # A node may run experiments from several stores, whose ids are alike.
+    name = hashlib.sha256(repr((identity, is_private and experiment.uuid)).encode()).hexdigest()[
+        :16
+    ]
     parent = home.experiment(experiment.id) if is_private else home.root
     return Layer(parent / "environments" / name, base)
 

@@ -16,7 +16,7 @@ from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.interpreter import Interpreter
 from undeterred.launch.layer import STARTUP_HOOK
-from undeterred.orchestration import code_scan
+from undeterred.orchestration import code_scan, executors
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.paths import CONTAINER_FOLDER, Paths, why_no_bubblewrap
 from undeterred.store import locations, snapshot
@@ -34,6 +34,12 @@ _NOT_CARRIED_OUT = {
     "profiling.begin_on_batch": "the whole trial is profiled",
     "profiling.end_after_batch": "the whole trial is profiled",
     "profiling.sync_timings": "only the machine is profiled",
+}
+_FOR_ONE_EXECUTOR = {
+    "slurm": "slurm",
+    "resources.resource_pool": "slurm",
+    "resources.priority": executors.LOCAL,
+    "resources.weight": executors.LOCAL,
 }
 # The loop of a class entrypoint reads these; a script has to read them itself.
 _FOR_CLASSES_ONLY = (
@@ -58,7 +64,13 @@ class Findings:
 
 
 def inspect(
-    loaded: LoadedConfig, origin: Path, slots: int | None, machine: Machine, *, served: bool = False
+    loaded: LoadedConfig,
+    origin: Path,
+    slots: int | None,
+    machine: Machine,
+    *,
+    executor: str | None = None,
+    served: bool = False,
 ) -> Findings:
     """`origin` is the folder from which relative paths are read. `served` is for a remote user.
 
@@ -71,10 +83,11 @@ def inspect(
     for key, text, is_refusal in (
         *_searcher(loaded),
         *_storage(loaded),
-        *_slots(loaded, slots, machine),
+        *_slots(loaded, slots, None if executor else machine),
+        *_scheduling(loaded, executor),
         *_entrypoint(loaded),
-        *_interpreter(loaded, origin),
-        *_paths(loaded, origin),
+        # A node may have what this machine lacks, and checks for itself.
+        *(() if executor else (*_interpreter(loaded, origin), *_paths(loaded, origin))),
         *(_on_a_server(loaded, origin) if served else ()),
     ):
         (findings.refusals if is_refusal else findings.warnings).append(
@@ -152,7 +165,7 @@ def _searcher(loaded: LoadedConfig) -> Iterator[_Finding]:
     except InvalidExperimentException as error:
         yield _refusal("searcher", str(error))
     if any(policy.action == "exclude_node" for policy in loaded.config.log_policies):
-        yield _warning("log_policies", "exclude_node is ignored: there is only this machine")
+        yield _warning("log_policies", "exclude_node is ignored: a restart may use any node")
 
 
 def _storage(loaded: LoadedConfig) -> Iterator[_Finding]:
@@ -179,11 +192,13 @@ def _on_a_server(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:
             return
 
 
-def _slots(loaded: LoadedConfig, slots: int | None, machine: Machine) -> Iterator[_Finding]:
+def _slots(loaded: LoadedConfig, slots: int | None, machine: Machine | None) -> Iterator[_Finding]:
     key = "resources.slots_per_trial"
     each = loaded.config.resources.slots_per_trial
     if slots is not None and each > slots:
         yield _refusal(key, f"{key} is {each}, which is more than --slots {slots}")
+    if machine is None:
+        return
     if machine.slots_per_user is not None and each > machine.slots_per_user:
         yield _refusal(key, f"{key} is {each}, but a user may hold {machine.slots_per_user} here")
     wanted, name = (slots, "--slots") if slots else (each, key)
@@ -191,6 +206,12 @@ def _slots(loaded: LoadedConfig, slots: int | None, machine: Machine) -> Iterato
         yield _refusal(key, f"{name} is {wanted}, but only {machine.slots} GPUs are visible")
     elif wanted > machine.cores and not machine.gpus:
         yield _warning(key, f"{name} is {wanted}, so the {machine.cores} CPU cores are shared")
+
+
+def _scheduling(loaded: LoadedConfig, executor: str | None) -> Iterator[_Finding]:
+    for key, reader in _FOR_ONE_EXECUTOR.items():
+        if reader != (executor or executors.LOCAL) and _is_written(loaded, key):
+            yield _warning(key, f"{key} is ignored: it applies only with --executor {reader}")
 
 
 def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:

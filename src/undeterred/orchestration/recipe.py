@@ -17,15 +17,13 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.launch import environment
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.layer import STARTUP_HOOK
-from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.packages import layer_for
 from undeterred.orchestration.paths import Paths
-from undeterred.search import Search
 from undeterred.store import snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
-from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
+from undeterred.store.rows import ExperimentRow
 from undeterred.tracking.capture import facts
 
 _ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", *_tensorboard.MODULES)
@@ -44,31 +42,15 @@ _SETS_IMPORT_TIME_VARIABLE = re.compile(
 class Recipe:
     """`is_warm` says whether trials are forked from a server that has imported `preload`."""
 
-    def __init__(
-        self,
-        home: Home,
-        experiment: ExperimentRow,
-        config: ExperimentConfig,
-        machine: Machine,
-        threads: int,
-        search: Search,
-    ) -> None:
+    def __init__(self, home: Home, experiment: ExperimentRow, has_gpus: bool, threads: int) -> None:
+        config = ExperimentConfig.model_validate(experiment.config)
         assert config.entrypoint is not None
         assert experiment.snapshot is not None
         self._home = home
-        self._experiment = experiment
         self._code = experiment.snapshot
-        self._machine = machine
+        self._has_gpus = has_gpus
         self._entrypoint = Entrypoint.parse(config.entrypoint)
-        self.runs_a_class = self._entrypoint.trial_class is not None
-        self.log_policies = config.log_policies
-        self.supervisor_socket: str | None = None
-        self._is_judged = search.stops_trials
-        # ASHA's older form validated at the rungs unasked, and with no period nothing else would.
-        is_older_form = "time_metric" not in experiment.written_config["searcher"]
-        self._milestones = (
-            [*search.milestones] if is_older_form or not config.min_validation_period.value else []
-        )
+        self._runs_a_class = self._entrypoint.trial_class is not None
 
         sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
         self._has_hook = STARTUP_HOOK in sources
@@ -77,21 +59,18 @@ class Recipe:
         for _, mistake in self._paths.mistakes():
             raise InvalidExperimentException(f"{mistake}.")
 
-        self._on_gpus = bool(machine.gpus and config.resources.slots_per_trial)
-        self._configured = configured = config.environment.variables(
-            "cuda" if self._on_gpus else "cpu"
-        )
+        device = "cuda" if has_gpus and config.resources.slots_per_trial else "cpu"
+        self._configured = configured = config.environment.variables(device)
         self.environment = environment.for_experiment(home.root, configured, self.layer)
-        if "TMPDIR" not in configured:  # The executor gives each attempt its own.
+        if "TMPDIR" not in configured:  # The spawner gives each attempt its own.
             self.environment.pop("TMPDIR", None)
-        asked = self.environment.setdefault("OMP_NUM_THREADS", str(threads))
-        self.threads = int(asked) if asked.isdecimal() else threads
+        self.environment.setdefault("OMP_NUM_THREADS", str(threads))
 
         self.masker = Masker(self.environment)
         self._gpu_name = functools.cache(gpus.name)
 
         self.is_warm = (
-            (self.runs_a_class or bool(self._entrypoint.python_arguments))
+            (self._runs_a_class or bool(self._entrypoint.python_arguments))
             and sys.platform == "linux"  # Forking is unsafe on macOS.
             and not (self.layer or self._paths.mounts)
             and "PYTHONPATH" not in configured  # It may be relative to the trial's folder.
@@ -112,7 +91,7 @@ class Recipe:
         if not is_on_torch or not any(map(_USES_KERAS.search, sources)):
             return ()
         # Importing Keras starts CUDA to pick a device, and may bring in TensorFlow or JAX.
-        if self._machine.gpus or any(map(importlib.util.find_spec, ("tensorflow", "jax"))):
+        if self._has_gpus or any(map(importlib.util.find_spec, ("tensorflow", "jax"))):
             return ("torch",)
         return ("torch", "undeterred.keras")
 
@@ -122,7 +101,7 @@ class Recipe:
             self._entrypoint.command,
             self.layer,
         )
-        if trial_class and layer and len(spec.slots) > 1:  # The ranks start after the one hook.
+        if trial_class and layer and spec.total_slots > 1:  # The ranks start after the one hook.
             launcher = "undeterred.launch.torch_distributed"
             command = [str(layer.python), "-m", launcher, "--trial", trial_class]
         elif trial_class:
@@ -143,58 +122,39 @@ class Recipe:
     def machine_facts(self, spec: AttemptSpec) -> dict[str, Any]:
         return facts.machine([self._gpu_name(uuid) for uuid in spec.gpu_uuids])
 
-    def spec(self, trial: TrialRow, attempt: AttemptRow, slots: Sequence[str]) -> AttemptSpec:
-        experiment, checkpoint = self._experiment, attempt.checkpoint_uuid
-        return AttemptSpec(
-            home=str(self._home.root),
-            experiment_id=experiment.id,
-            trial_id=trial.id,
-            uuid=attempt.uuid,
-            number=attempt.number,
-            managed=True,
-            seed=trial.seed,
-            hparams=trial.hparams,
-            config=experiment.config,
-            written_config={} if experiment.test_mode else experiment.written_config,
-            snapshot=experiment.snapshot,
-            storage=experiment.storage,
-            latest_checkpoint=checkpoint or experiment.source_checkpoint,
-            steps_completed=attempt.resumed_step or 0,
-            slots=list(range(len(slots))),
-            gpu_uuids=list(slots) if self._on_gpus else [],
-            threads=trial.threads or self.threads,
-            supervisor_socket=self.supervisor_socket,
-            is_judged=self._is_judged,
-            milestones=self._milestones,
-            is_continued=checkpoint is not None and checkpoint == trial.continued_from,
-            is_warm_start=checkpoint is None and experiment.source_checkpoint is not None,
-            test_mode=experiment.test_mode,
-        )
+    def starts_each_rank(self, spec: AttemptSpec) -> bool:
+        """If not, one process is started, which may be a launcher."""
+        return self._runs_a_class and not self.layer and spec.total_slots > 1
 
-    def environments(self, spec: AttemptSpec, trial: TrialRow) -> list[dict[str, str]]:
+    def environments(self, spec: AttemptSpec, trial_uuid: str) -> list[dict[str, str]]:
         """One for each process to start."""
         variables = {**self.environment, **environment.for_attempt(spec, spec.save())}
         variables["OMP_NUM_THREADS"] = str(spec.threads)
         # A trial that logs to Weights & Biases keeps one run there, through all its attempts.
         for name, value in (
-            ("WANDB_RUN_ID", trial.uuid.replace("-", "")),
+            ("WANDB_RUN_ID", trial_uuid.replace("-", "")),
             ("WANDB_RESUME", "allow"),
         ):
             variables[name] = self._configured.get(name, value)
-        if self._machine.gpus:
+        if self._has_gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu_uuids)
-        if self.runs_a_class and not self.layer and len(spec.slots) > 1:
-            return environment.for_ranks(len(spec.slots), variables)
+        if self.starts_each_rank(spec):
+            return environment.for_ranks(variables, spec.placement or len(spec.slots))
         return [variables]
 
     def working_folder(self, spec: AttemptSpec) -> Path:
         """A copy of the code, which is kept afterwards, and which a trial's attempts share.
 
         A startup hook's `git clone` or `mkdir` would fail the second time. So with a hook each
-        attempt has a copy of its own, and the trial's folder is a link to the latest.
+        attempt has a copy of its own, and the trial's folder is a link to the latest. Nodes other
+        than the chief's have their own too, as they would without a shared disk.
         """
-        own = self._home.trial(spec.trial_id) / "work"
+        own = spec.trial_folder / "work"
         folder = spec.folder / "work" if self._has_hook else own
+        if spec.placement and spec.placement.node:
+            own = folder = spec.folder / f"work-{spec.placement.node}"
+        elif spec.server:  # A spool's folders last for one attempt in any case.
+            folder = own
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)

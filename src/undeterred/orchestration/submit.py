@@ -66,6 +66,7 @@ def add(
     slots: int | None,
     project_id: int | None,
     test_mode: bool,
+    executor: str | None = None,
 ) -> int:
     """The part that is done where the store is, for a config that has passed its preflight."""
     defaults = {
@@ -90,6 +91,7 @@ def add(
             provenance=source.provenance,
             storage=storage,
             slots=slots,
+            executor=executor,
             source_checkpoint=checkpoint,
             planned_trials=1 if test_mode else search.preview(loaded.config).trials or 1,
             test_mode=test_mode,

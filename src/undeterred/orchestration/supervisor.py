@@ -7,15 +7,17 @@ import signal
 import time
 from collections.abc import Iterator
 
+from undeterred._importing import load_qualified
 from undeterred.config import ExperimentConfig
-from undeterred.errors import StorageError, UndeterredError
-from undeterred.launch.local import Job, LocalExecutor
+from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
+from undeterred.orchestration import executors
 from undeterred.orchestration.attempt import Ending, RunningAttempt
-from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.briefing import Briefing
+from undeterred.orchestration.executors.base import Executor
+from undeterred.orchestration.executors.local import LocalExecutor
+from undeterred.orchestration.executors.provider import Demand
 from undeterred.orchestration.observer import Observer
-from undeterred.orchestration.recipe import Recipe
 from undeterred.orchestration.search_driver import SearchDriver, SearcherFailed
-from undeterred.orchestration.slots import SlotQueue
 from undeterred.orchestration.survivors import end_survivors
 from undeterred.orchestration.waiting_room import WaitingRoom
 from undeterred.store.liveness import Process
@@ -27,6 +29,7 @@ from undeterred.store.supervision import Supervision
 _TICK_SECONDS = 0.1
 _REFRESH_SECONDS = 0.5
 _DEFAULT_PREEMPTION_SECONDS = 3600
+_MOST_FRUITLESS_MOVES = 10
 _UNFINISHED = [state for state in State if not state.is_final]
 
 
@@ -36,8 +39,7 @@ def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
     with _counting_interrupts() as interrupts:
         store.catalog.claim(experiment_id, Process.current())
         try:
-            with contextlib.ExitStack() as stack:
-                state = _Supervisor(store, experiment_id, observer, interrupts, stack).run()
+            state = _run_through_outages(store, experiment_id, observer, interrupts)
         except SearcherFailed as error:
             Supervision(store, experiment_id).record_error(f"The searcher failed:\n{error}")
             state = State.ERROR
@@ -49,6 +51,31 @@ def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
             raise
         store.retention.apply(experiment_id)
         return store.attempts.release(experiment_id, state)
+
+
+def _run_through_outages(
+    store: Store, experiment_id: int, observer: Observer, interrupts: list[int]
+) -> State:
+    """Nobody knows whether a transaction that was cut has committed, so it all starts afresh."""
+    store.database.is_patient = True
+    while True:
+        try:
+            with contextlib.ExitStack() as stack:
+                return _Supervisor(store, experiment_id, observer, interrupts, stack).run()
+        except CatalogUnreachable as error:
+            if interrupts:
+                raise
+            observer.notice(f"{error} Trials will go on from their checkpoints once it is back.")
+            store.database.wait_until_reachable(lambda: not interrupts)
+
+
+def _executor_for(store: Store, demand: Demand, concurrent_trials: int) -> Executor:
+    if demand.experiment.executor is None:
+        return LocalExecutor(demand, concurrent_trials)
+    from undeterred.orchestration.executors.cluster import ClusterExecutor
+
+    provider = load_qualified(executors.provider_path(demand.experiment.executor))
+    return ClusterExecutor(store, demand, provider)
 
 
 class _Supervisor:
@@ -64,73 +91,66 @@ class _Supervisor:
         self._observer = observer
         self._interrupts = interrupts
         self._log = Supervision(store, experiment_id)
-        self._machine = machine = Machine.detect()
         self._experiment = experiment = store.catalog.experiment(experiment_id)
         self._config = config = ExperimentConfig.model_validate(experiment.config)
-        terms = machine.terms(config, experiment.slots)
-        if terms.slots_per_trial > terms.most:
-            raise UndeterredError(
-                f"A trial needs {terms.slots_per_trial} slots, but only {terms.most} can be had."
-            )
         end_survivors(store, experiment_id)
         self._driver = SearchDriver(store, experiment, config, stack)
         search = self._driver.search
         self._most_running = search.max_concurrent
-        if not terms.slots_per_trial and experiment.slots:
+        if not config.resources.slots_per_trial and experiment.slots:
             self._most_running = min(self._most_running, experiment.slots)
-        threads = machine.threads(terms, min(self._most_running, search.planned_trials or 2**31))
-        self._recipe = Recipe(store.home, experiment, config, machine, threads, search)
 
-        # The slots are given back last, once nothing runs on them.
-        self._slots = SlotQueue(f"experiment {experiment_id}", terms)
-        stack.callback(self._slots.close)
-        self._executor = LocalExecutor(self._recipe.environment, self._recipe.preload)
+        together = min(self._most_running, search.planned_trials or 2**31)
+        self._executor = _executor_for(store, Demand(store.home, experiment, config), together)
         stack.callback(self._executor.close)
         best = functools.partial(store.results.best_validation, experiment_id)
         self._waiting = WaitingRoom(self._executor.scratch / "supervisor", best)
         stack.callback(self._waiting.close)
-        self._recipe.supervisor_socket = self._waiting.path
+        self._briefing = Briefing(store.home, experiment, config, search, self._waiting.path)
 
         self._queue = collections.deque(
             t.id for t in store.catalog.trials(experiment_id, _UNFINISHED)
         )
-        self._running: dict[Job, RunningAttempt] = {}
+        self._running: list[RunningAttempt] = []
+        self._moves: collections.Counter[tuple[int, int | None]] = collections.Counter()
+        self._shown_waiting: tuple[int, str] | None = None
         self._doomed: set[int] = set()
         self._revision = -1
         self._request: Request | None = None
         self._refreshed = 0.0
         # Until one trial is past the startup hook, no other starts, and its failure ends them all.
-        self._hook_has_worked = self._recipe.layer is None
+        self._hook_has_worked = not self._briefing.needs_preparing
         self._hook_has_failed = False
 
     def run(self) -> State:
-        ended: list[Job] = []
         while True:
             with self._waiting.holding() as waiting:
                 self._read_requests()
-                for job in ended:
-                    self._settle(self._running.pop(job))
+                for attempt in [a for a in self._running if a.has_finished]:
+                    self._running.remove(attempt)
+                    self._settle(attempt)
                 is_due = time.monotonic() - self._refreshed > _REFRESH_SECONDS
                 if waiting or is_due:
                     self._store.inbox.ingest()
                 if self._request not in (Request.CANCEL, Request.KILL):
-                    trials = (attempt.trial for attempt in self._running.values())
+                    trials = (attempt.trial for attempt in self._running)
                     self._queue += self._driver.advance([t for t in trials if t.id in waiting])
-                for attempt in self._running.values():
+                for attempt in self._running:
                     self._steer(attempt)
             self._start_what_fits()
             if not self._running and (self._request or not self._queue):
+                self._show_waiting(None)
                 return self._final_state()
             if is_due:
                 self._refresh()
-            ended = self._executor.wait(_TICK_SECONDS, also=[self._waiting.fileno()])
+            self._executor.wait(_TICK_SECONDS, also=[self._waiting.fileno()])
 
     def _read_requests(self) -> None:
         if self._log.revision() != self._revision:
             self._experiment = experiment = self._store.catalog.experiment(self._experiment.id)
             self._revision = experiment.revision
             self._config = ExperimentConfig.model_validate(experiment.config)
-            self._slots.set_terms(self._machine.terms(self._config, experiment.slots))
+            self._executor.follow(self._config)
             self._request = experiment.request or self._request
             unfinished = self._store.catalog.trials(experiment.id, _UNFINISHED)
             self._doomed = {trial.id for trial in unfinished if trial.kill_requested}
@@ -147,32 +167,32 @@ class _Supervisor:
     def _steer(self, attempt: RunningAttempt) -> None:
         if attempt.storage_error:
             raise attempt.storage_error
-        self._hook_has_worked |= attempt.is_prepared()
+        self._hook_has_worked |= attempt.is_prepared
         is_impatient = self._request is Request.KILL or len(self._interrupts) > 1
         if is_impatient or attempt.trial.id in self._doomed:
             attempt.kill()
-        elif self._request or self._driver.has_stopped(attempt.trial):
+        elif self._request or attempt.must_move or self._driver.has_stopped(attempt.trial):
             timeout = self._config.preemption_timeout
             attempt.preempt(_DEFAULT_PREEMPTION_SECONDS if timeout is None else timeout)
 
     def _start_what_fits(self) -> None:
         most = self._most_running if self._hook_has_worked else 1
-        while self._queue and not self._request and len(self._running) < most:
-            if (slots := self._slots.try_to_take()) is None:
-                return
+        while reservation := self._executor.reserve(
+            0 if self._request else max(min(len(self._queue), most - len(self._running)), 0)
+        ):
+            self._show_waiting(None)
             trial = self._store.catalog.trial(self._queue[0])
             if self._is_finished_already(trial):
-                self._slots.give_back(slots)
+                reservation.give_back()
                 self._end_unstarted(trial, State.COMPLETED)
                 self._queue += self._driver.advance()
                 continue
             self._queue.popleft()
             attempt = RunningAttempt(
-                self._store, self._executor, self._recipe, self._observer, trial, slots
+                self._store, self._briefing, self._observer, trial, reservation
             )
             self._driver.note_start(trial, attempt.row.resumed_step or 0)
-            self._running[attempt.job] = attempt
-        self._slots.stop_waiting()
+            self._running.append(attempt)
 
     def _is_finished_already(self, trial: TrialRow) -> bool:
         """Whether the searcher stopped it at a step that it has a checkpoint for, or at none."""
@@ -188,10 +208,10 @@ class _Supervisor:
 
     def _settle(self, attempt: RunningAttempt) -> None:
         trial, ending = attempt.trial, attempt.judge()
-        self._slots.give_back(attempt.slots)
+        attempt.reservation.give_back()
         if ending.outcome is Outcome.DISK_FULL:
             raise StorageError(ending.error)
-        self._hook_has_worked |= attempt.is_prepared()
+        self._hook_has_worked |= attempt.is_prepared
         if ending.outcome is Outcome.FAILED and not self._hook_has_worked:
             self._hook_has_failed, self._request = True, Request.KILL
         state = self._state_after(attempt, ending)
@@ -210,6 +230,18 @@ class _Supervisor:
             self._store.retention.apply(self._experiment.id, trial.id)
         else:
             self._queue.appendleft(trial.id)
+            if ending.outcome is Outcome.LOST or attempt.must_move:
+                self._note_move(attempt, ending.error or "Its node is about to be taken away.")
+
+    def _note_move(self, attempt: RunningAttempt, cause: str) -> None:
+        """Moves are no restarts. But a trial that takes its node down must not do so for ever."""
+        trial_id, start = attempt.trial.id, attempt.row.resumed_step
+        self._moves[trial_id, start] += 1
+        if self._moves[trial_id, start] > _MOST_FRUITLESS_MOVES:
+            raise UndeterredError(
+                f"Trial {trial_id} keeps losing its node before it reaches a checkpoint. {cause}"
+            )
+        self._observer.notice(f"Trial {trial_id} will go on from its last checkpoint. {cause}")
 
     def _state_after(self, attempt: RunningAttempt, ending: Ending) -> State:
         trial = attempt.trial
@@ -223,16 +255,30 @@ class _Supervisor:
             )
             has_restarts = trial.restarts < self._config.max_restarts
             return State.QUEUED if may_restart and has_restarts else State.ERROR
-        was_cut_short = ending.outcome is Outcome.KILLED and not attempt.has_overstayed
+        was_cut_short = (
+            ending.outcome in (Outcome.KILLED, Outcome.LOST) and not attempt.has_overstayed
+        )
         is_done = self._driver.has_stopped(trial) and not was_cut_short
         return State.COMPLETED if is_done else State.QUEUED
 
     def _refresh(self) -> None:
-        for attempt in self._running.values():
+        for attempt in self._running:
             self._store.retention.apply(self._experiment.id, attempt.trial.id)
-        self._slots.keep_fresh()
-        self._observer.refresh(waiting_for=[] if self._running else self._slots.waiting_for)
+        self._show_waiting(self._executor.waiting_for if self._queue else None)
+        self._observer.refresh(waiting_for=[] if self._running else self._executor.held_by)
         self._refreshed = time.monotonic()
+
+    def _show_waiting(self, reason: str | None) -> None:
+        """A cluster's reason becomes the status of the trial that is next in line."""
+        shown = (self._queue[0], reason) if reason else None
+        if shown != self._shown_waiting:
+            if self._shown_waiting:
+                self._log.set_status(self._shown_waiting[0], None)
+            if shown:
+                self._log.set_status(shown[0], f"waiting for {reason}")
+                if not self._running:
+                    self._observer.notice(f"Waiting for {reason}.")
+            self._shown_waiting = shown
 
     def _final_state(self) -> State:
         if self._hook_has_failed:

@@ -95,6 +95,10 @@ class Supervision:
             trial = t.trials.update().where(t.trials.c.id == trial_id, waiting)
             connection.execute(trial.values(catalog.state_change(state)))
 
+    def set_status(self, trial_id: int, status: str | None) -> None:
+        with self._database.writing() as connection:
+            connection.execute(t.trials.update().filter_by(id=trial_id).values(status=status))
+
     def record_error(self, error: str) -> None:
         with self._database.writing() as connection:
             connection.execute(t.experiments.update().where(self._experiment).values(error=error))

@@ -24,7 +24,7 @@ class Control:
         test_mode: bool = False,
     ) -> int:
         """Add a paused experiment, whose `code` is a tar file. `site.inspect` has the warnings."""
-        from undeterred.orchestration import submit
+        from undeterred.orchestration import executors, submit
 
         loaded = proposal.draft.load(proposal.template)
         if refusals := Site(served=self._served).judge(loaded, proposal, False).refusals:
@@ -37,6 +37,7 @@ class Control:
             slots=proposal.slots,
             project_id=project_id,
             test_mode=test_mode,
+            executor=executors.chosen(proposal.executor),
         )
 
     def activate(self, experiment_id: int) -> None:

@@ -17,6 +17,8 @@ class Proposal(msgspec.Struct, frozen=True):
     template: str | None
     origin: str
     slots: Annotated[int, msgspec.Meta(ge=1, le=2**16)] | None = None
+    # None for the site's.
+    executor: str | None = None
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -48,13 +50,18 @@ class Site:
         return self.judge(proposal.draft.load(proposal.template), proposal, with_callbacks)
 
     def judge(self, loaded: LoadedConfig, proposal: Proposal, with_callbacks: bool) -> Verdict:
-        from undeterred.orchestration import preflight
+        from undeterred.orchestration import executors, preflight
         from undeterred.orchestration.machine import Machine
         from undeterred.orchestration.paths import Paths
 
         origin, config = Path(proposal.origin), loaded.config.resolved()
         found = preflight.inspect(
-            loaded, origin, proposal.slots, Machine.detect(), served=self._served
+            loaded,
+            origin,
+            proposal.slots,
+            Machine.detect(),
+            executor=executors.chosen(proposal.executor),
+            served=self._served,
         )
         if with_callbacks:
             found.refusals += preflight.callback_mistakes(loaded, origin)

@@ -1,4 +1,4 @@
-"""The executor for this machine."""
+"""Start and watch the processes of trials on this machine."""
 
 import contextlib
 import itertools
@@ -33,9 +33,14 @@ class Launch:
     argv: Sequence[str]
     cwd: Path
     environments: Sequence[Mapping[str, str]]
+    # None where the one process is no rank, but a whole trial or its launcher.
+    first_rank: int | None
     warm: bool
     on_output: OutputHandler
     on_started: Callable[[list[Process]], None]
+
+    def rank(self, index: int) -> int | None:
+        return None if self.first_rank is None else self.first_rank + index
 
 
 @dataclass(eq=False)
@@ -53,13 +58,17 @@ class Job:
     was_killed: bool = False
 
 
-class LocalExecutor:
+def new_scratch() -> Path:
+    """A private folder in which sockets can be made: their paths hold only about 100 bytes."""
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 45 else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="undeterred-", dir=parent))
+
+
+class Spawner:
     """Runs jobs as children of one fork server. When a process fails, its job's others end too."""
 
     def __init__(self, environment: Mapping[str, str], preload: Sequence[str]) -> None:
-        # Sockets go in here, ours and loader workers', and a socket's path holds about 100 bytes.
-        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 45 else "/tmp"
-        self.scratch = Path(tempfile.mkdtemp(prefix="undeterred-", dir=parent))
+        self.scratch = new_scratch()
         self._replies: list[Started | Exited] = []
         self._jobs: dict[int, Job] = {}
         self._numbers = itertools.count(1)
@@ -84,7 +93,7 @@ class LocalExecutor:
         pipes: dict[int, tuple[int | None, str]] = {}
         for rank, variables in enumerate(launch.environments):
             (stdout, to_stdout), (stderr, to_stderr) = os.pipe(), os.pipe()
-            tag = rank if size > 1 else None
+            tag = launch.rank(rank)
             pipes |= {stdout: (tag, "stdout"), stderr: (tag, "stderr")}
             environment = {"TMPDIR": str(scratch), **variables}
             request = Start(number, rank, [*launch.argv], str(launch.cwd), environment, launch.warm)
@@ -134,7 +143,7 @@ class LocalExecutor:
             return None
         job.running -= 1
         if not (job.was_killed and message.status == -signal.SIGKILL):
-            job.exits.append(Exit(message.rank if size > 1 else None, message.status))
+            job.exits.append(Exit(job.launch.rank(message.rank), message.status))
         if message.status and job.kill_at is None:
             job.kill_at = time.monotonic() + exits.GRACE_SECONDS
         if job.running:

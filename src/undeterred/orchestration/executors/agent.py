@@ -1,0 +1,114 @@
+"""The program on each node of an allocation. It runs that node's ranks of one trial at a time."""
+
+import collections
+import contextlib
+import os
+import select
+import time
+from pathlib import Path
+
+from undeterred.errors import InvalidExperimentException, UndeterredError
+from undeterred.launch import environment
+from undeterred.orchestration.executors import messages
+from undeterred.orchestration.executors.node import Node, Part
+from undeterred.orchestration.recipe import Recipe
+from undeterred.store.home import Home
+from undeterred.store.link import AttemptSpec
+from undeterred.store.remote import nodes
+
+# A machine's processes are not all killed at the same instant. If the agent is about to follow
+# its trial, the supervisor must hear of a lost node, and not of a trial that failed.
+_OUTLIVING_SECONDS = 1
+
+
+class Agent:
+    """`gpus` has one for each slot, or none. `cores` is what the slots have in all."""
+
+    def __init__(self, address: str, gpus: list[str], slots: int, cores: int) -> None:
+        self._seat = (address, slots, gpus, cores)
+        self._gpus = gpus
+        self._cores = cores
+        self._orders: collections.deque[bytes] = collections.deque()
+        self._reports: collections.deque[messages.Event | messages.Ready] = collections.deque()
+        self._woken, self._wake = os.pipe()
+        os.set_blocking(self._woken, False)
+        os.set_blocking(self._wake, False)
+        self._node: Node | None = None
+        self._running: tuple[Part, AttemptSpec] | None = None
+        self._say_ready()
+
+    def take(self, message: bytes) -> None:
+        """Safe in any thread."""
+        self._orders.append(message)
+        self._wake_up()
+
+    def give_notice(self) -> None:
+        """The machine will be taken away soon. Safe in a signal handler."""
+        self._say(messages.Leaving())
+
+    def step(self, timeout: float) -> list[bytes]:
+        """Do what there is to do, and return what there is to tell the supervisor."""
+        if self._node is None:
+            select.select([self._woken], [], [], timeout)
+        else:
+            self._node.wait(timeout, also=[self._woken])
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._woken, 2**16)
+        while self._orders:
+            self._obey(messages.decode_order(self._orders.popleft()))
+        return [messages.encode(self._reports.popleft()) for _ in range(len(self._reports))]
+
+    def close(self) -> None:
+        if self._node is not None:
+            self._node.close()
+
+    def _obey(self, order: messages.Order) -> None:
+        if isinstance(order, messages.Start):
+            try:
+                self._start(order)
+            except InvalidExperimentException as error:
+                self._end(messages.Finished(refusal=str(error)))
+            except UndeterredError as error:
+                self._end(messages.Finished(loss=str(error)))
+        elif self._running is not None:  # It may have ended while the order was on its way.
+            part = self._running[0]
+            part.kill() if isinstance(order, messages.Kill) else part.preempt()
+
+    def _start(self, order: messages.Start) -> None:
+        spec = nodes.arrive(order.spec) if order.spec.server else order.spec
+        if self._node is None:
+            os.environ.update(order.variables)
+            home = Home(Path(spec.home))
+            self._node = Node(Recipe(home, order.experiment, bool(self._gpus), self._cores))
+        self._running = self._node.start(order.about(spec), self._hear), spec
+
+    def _hear(self, event: messages.Event) -> None:
+        if not isinstance(event, messages.Finished):
+            self._say(event)
+            return
+        assert self._running is not None
+        (_, spec), self._running = self._running, None
+        if any(exit_.status < 0 for exit_ in event.exits):
+            time.sleep(_OUTLIVING_SECONDS)
+        try:
+            if spec.server:
+                nodes.depart(spec)
+        except UndeterredError as error:
+            event = messages.Finished(event.exits, loss=str(error))
+        self._end(event)
+
+    def _end(self, finished: messages.Finished) -> None:
+        self._say(finished)
+        self._say_ready()
+
+    def _say_ready(self) -> None:
+        first, second = environment.free_ports(2)
+        self._say(messages.Ready(*self._seat, (first, second)))
+
+    def _say(self, report: messages.Event | messages.Ready) -> None:
+        self._reports.append(report)
+        self._wake_up()
+
+    def _wake_up(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # Then it has been woken already.
+            os.write(self._wake, b".")

@@ -1,0 +1,60 @@
+"""What a supervisor needs of the place where its trials run."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from undeterred.config import ExperimentConfig
+from undeterred.orchestration.executors.messages import Event, Start
+from undeterred.store.rows import AttemptRow
+
+# `Printed` and `Measured` may come from other threads. `Finished` comes once, and last.
+Listener = Callable[[Event], None]
+
+
+class Reservation(Protocol):
+    """One trial's slots, for one attempt."""
+
+    @property
+    def slots(self) -> int: ...
+
+    @property
+    def on_gpus(self) -> bool: ...
+
+    @property
+    def threads(self) -> int:
+        """The CPU cores that fall to each of its processes."""
+
+    def start(self, order: Start, attempt: AttemptRow, listener: Listener) -> None: ...
+
+    def preempt(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def give_back(self) -> None:
+        """Call it once the attempt has finished, or in place of starting one."""
+
+
+class Executor(Protocol):
+    # A private folder on this machine, which goes when the executor does.
+    scratch: Path
+
+    @property
+    def held_by(self) -> Sequence[str]:
+        """Those on this machine who hold the slots that it waits for."""
+
+    @property
+    def waiting_for(self) -> str | None:
+        """Why a cluster has not yet granted what it was asked for."""
+
+    def follow(self, config: ExperimentConfig) -> None:
+        """The user has changed the experiment's limits or standing."""
+
+    def reserve(self, wanted: int) -> Reservation | None:
+        """`wanted` trials could start now. Ask again soon, with 0 to stop waiting."""
+
+    def wait(self, timeout: float, also: Sequence[int]) -> None:
+        """Pass events on, until an attempt has finished, `also` is readable, or time is up."""
+
+    def close(self) -> None:
+        """Kill whatever still runs, and give everything back."""

@@ -1,0 +1,110 @@
+"""The executor for a cluster: it holds as many allocations as its trials can use, and no more."""
+
+import contextlib
+import math
+import select
+import shutil
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from undeterred.config import ExperimentConfig
+from undeterred.errors import UndeterredError
+from undeterred.launch.spawner import new_scratch
+from undeterred.orchestration.executors.endpoint import Endpoint
+from undeterred.orchestration.executors.messages import Start
+from undeterred.orchestration.executors.provider import Demand, Provider
+from undeterred.orchestration.executors.team import Team
+from undeterred.store.remote import attempt_tokens
+from undeterred.store.rows import AttemptRow
+from undeterred.store.store import Store
+
+_POLL_SECONDS = 0.02
+_MOST_UNUSED_LOSSES = 10
+
+
+class ClusterExecutor:
+    held_by = ()
+
+    def __init__(self, store: Store, demand: Demand, provider: type[Provider]) -> None:
+        self._store = store
+        self._capacity = demand.experiment.slots
+        self._teams: list[Team] = []
+        self._unused_losses = 0
+        self.follow(demand.config)
+        with contextlib.ExitStack() as stack:
+            self.scratch = new_scratch()
+            stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+            self._provider = stack.enter_context(contextlib.closing(provider(demand)))
+            self._endpoint: Endpoint | None = None
+            if not self._provider.shares_disk:
+                endpoint = Endpoint(store.home, self._provider.address)
+                self._endpoint = stack.enter_context(contextlib.closing(endpoint))
+            self._opened = stack.pop_all()
+
+    @property
+    def waiting_for(self) -> str | None:
+        pending = (team for team in self._teams if not team.has_been_granted)
+        return next((team.allocation.waiting_for for team in pending), None)
+
+    def follow(self, config: ExperimentConfig) -> None:
+        resources = config.resources
+        slots = min(self._capacity or math.inf, resources.max_slots or math.inf)
+        if resources.slots_per_trial > slots:
+            raise UndeterredError(
+                f"A trial needs {resources.slots_per_trial} slots, but only {slots} can be had."
+            )
+        self._most_teams = (
+            slots / resources.slots_per_trial if resources.slots_per_trial else math.inf
+        )
+
+    def reserve(self, wanted: int) -> Team | None:
+        for team in [t for t in self._teams if t.is_spent and not t.is_reserved]:
+            self._release(team)
+        # Those that have come furthest are kept: a warm one first, and then the longest in line.
+        spare = sorted(
+            (team for team in self._teams if not team.is_reserved),
+            key=lambda team: (not team.is_ready, not team.has_been_granted),
+        )
+        busy = len(self._teams) - len(spare)
+        needed = max(min(wanted, int(min(self._most_teams, self._provider.capacity())) - busy), 0)
+        for team in spare[needed:]:
+            self._release(team)
+        if len(spare) < needed:  # One at a time, as a scheduler may be slow to answer.
+            self._teams.append(Team(self._provider.allocate(), self._equipped))
+        if needed and spare and spare[0].is_ready:
+            self._unused_losses = 0
+            return spare[0].reserve()
+        return None
+
+    def wait(self, timeout: float, also: Sequence[int]) -> None:
+        if self._endpoint is not None:
+            self._endpoint.require_running()
+        deadline = time.monotonic() + timeout
+        while not sum(team.listen() for team in self._teams) and time.monotonic() < deadline:
+            if select.select(also, [], [], _POLL_SECONDS)[0]:
+                return
+
+    def close(self) -> None:
+        with self._opened:
+            for team in self._teams:
+                self._opened.callback(team.allocation.release)
+
+    def _release(self, team: Team) -> None:
+        self._teams.remove(team)
+        team.allocation.release()
+        self._unused_losses += team.is_spent and not team.has_been_granted
+        if self._unused_losses > _MOST_UNUSED_LOSSES:
+            raise UndeterredError(
+                "The cluster keeps taking machines back before a trial can start on them. "
+                + (team.loss or "Is the time limit too short?")
+            )
+
+    def _equipped(self, order: Start, attempt: AttemptRow) -> Start:
+        if self._endpoint is None:
+            return order
+        token = attempt_tokens.issue(self._store, attempt)
+        return order.about(
+            msgspec.structs.replace(order.spec, server=self._endpoint.url, token=token)
+        )

@@ -1,0 +1,83 @@
+"""The executor for the supervisor's own machine, whose slots it shares with other experiments."""
+
+import contextlib
+from collections.abc import Sequence
+
+import msgspec
+
+from undeterred.config import ExperimentConfig
+from undeterred.errors import UndeterredError
+from undeterred.orchestration.executors.base import Listener
+from undeterred.orchestration.executors.messages import Start
+from undeterred.orchestration.executors.node import Node, Part
+from undeterred.orchestration.executors.provider import Demand
+from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.recipe import Recipe
+from undeterred.orchestration.slots import SlotQueue
+from undeterred.store.rows import AttemptRow
+
+
+class LocalExecutor:
+    waiting_for = None
+
+    def __init__(self, demand: Demand, concurrent_trials: int) -> None:
+        self._machine = machine = Machine.detect()
+        self._capacity = demand.experiment.slots
+        terms = machine.terms(demand.config, self._capacity)
+        if terms.slots_per_trial > terms.most:
+            raise UndeterredError(
+                f"A trial needs {terms.slots_per_trial} slots, but only {terms.most} can be had."
+            )
+        self.threads = machine.threads(terms, concurrent_trials)
+        self.on_gpus = bool(machine.gpus and terms.slots_per_trial)
+        recipe = Recipe(demand.home, demand.experiment, bool(machine.gpus), self.threads)
+        self.queue = SlotQueue(f"experiment {demand.experiment.id}", terms)
+        self.node = Node(recipe)
+        self.scratch = self.node.scratch
+
+    @property
+    def held_by(self) -> Sequence[str]:
+        return self.queue.waiting_for
+
+    def follow(self, config: ExperimentConfig) -> None:
+        self.queue.set_terms(self._machine.terms(config, self._capacity))
+
+    def reserve(self, wanted: int) -> "_Slots | None":
+        if not wanted:
+            self.queue.stop_waiting()
+            return None
+        held = self.queue.try_to_take()
+        return None if held is None else _Slots(self, held)
+
+    def wait(self, timeout: float, also: Sequence[int]) -> None:
+        self.queue.keep_fresh()
+        self.node.wait(timeout, also)
+
+    def close(self) -> None:
+        with contextlib.closing(self.queue):  # The slots go back once nothing runs on them.
+            self.node.close()
+
+
+class _Slots:
+    _part: Part
+
+    def __init__(self, executor: LocalExecutor, held: Sequence[str]) -> None:
+        self._executor = executor
+        self._held = held
+        self.slots = len(held)
+        self.on_gpus = executor.on_gpus
+        self.threads = executor.threads
+
+    def start(self, order: Start, attempt: AttemptRow, listener: Listener) -> None:
+        if self.on_gpus:
+            order = order.about(msgspec.structs.replace(order.spec, gpu_uuids=[*self._held]))
+        self._part = self._executor.node.start(order, listener)
+
+    def preempt(self) -> None:
+        self._part.preempt()
+
+    def kill(self) -> None:
+        self._part.kill()
+
+    def give_back(self) -> None:
+        self._executor.queue.give_back(self._held)

@@ -1,0 +1,92 @@
+"""What a supervisor tells the node that runs an attempt, and what it hears back."""
+
+from typing import Any
+
+import msgspec
+
+from undeterred.launch.exits import Exit
+from undeterred.store.link import AttemptSpec
+from undeterred.store.liveness import Process
+from undeterred.store.records import Scalars
+from undeterred.store.rows import ExperimentRow
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Start(_Message):
+    spec: AttemptSpec
+    experiment: ExperimentRow
+    trial_uuid: str
+    # How long the trial has existed, from which the steps of its resource use count on.
+    age_seconds: int
+    # For a node that cannot read the store's own credentials.
+    variables: dict[str, str] = {}
+
+    def about(self, spec: AttemptSpec) -> "Start":
+        return msgspec.structs.replace(self, spec=spec)
+
+
+class Preempt(_Message):
+    """Have the trial checkpoint and exit."""
+
+
+class Kill(_Message):
+    pass
+
+
+class Ready(_Message):
+    """An agent has nothing to do. It says so when it starts, and after each attempt."""
+
+    address: str
+    slots: int
+    gpus: list[str]
+    cores: int
+    free_ports: tuple[int, int]
+
+
+class Started(_Message):
+    processes: list[Process]
+    machine: dict[str, Any]
+
+
+class Prepared(_Message):
+    """The attempt is past its startup hook, if it has one."""
+
+    packages: dict[str, str]
+
+
+class Printed(_Message):
+    """`rank` is None where one process is all that the node started."""
+
+    rank: int | None
+    stream: str
+    lines: list[str]
+
+
+class Measured(_Message):
+    use: Scalars
+
+
+class Leaving(_Message):
+    """The node will soon be taken away."""
+
+
+class Finished(_Message):
+    """Its processes have gone, and all that they recorded has reached the store."""
+
+    # Of the processes that ended by themselves, in the order they did.
+    exits: list[Exit] = []
+    # Why it could not start on its node.
+    refusal: str | None = None
+    # What became of the node, if that is why it ended.
+    loss: str | None = None
+
+
+Order = Start | Preempt | Kill
+Event = Started | Prepared | Printed | Measured | Leaving | Finished
+
+encode = msgspec.msgpack.encode
+decode_order = msgspec.msgpack.Decoder(Order).decode
+decode_report = msgspec.msgpack.Decoder(Event | Ready).decode

@@ -1,0 +1,111 @@
+"""Run attempts, or this machine's ranks of them. Every executor comes down to this."""
+
+import functools
+from collections.abc import Sequence
+
+from undeterred.core._profiler import profiled_flag
+from undeterred.launch.spawner import Job, Launch, Spawner
+from undeterred.orchestration.executors import messages
+from undeterred.orchestration.executors.base import Listener
+from undeterred.orchestration.recipe import Recipe
+from undeterred.store.disk import writing_to
+from undeterred.store.liveness import Process
+from undeterred.store.records import Scalars
+from undeterred.tracking.capture import resources
+
+# A shorter attempt is not measured, so that a search of many quick trials pays nothing.
+_UNMEASURED_SECONDS = 9
+
+
+class Node:
+    """For one experiment, whose trials are all forked from one server."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._spawner = Spawner(recipe.environment, recipe.preload)
+        self.scratch = self._spawner.scratch
+        self._parts: dict[Job, Part] = {}
+
+    def start(self, order: messages.Start, listener: Listener) -> "Part":
+        part = Part(self._spawner, self._recipe, order, listener)
+        self._parts[part.job] = part
+        return part
+
+    def wait(self, timeout: float, also: Sequence[int]) -> None:
+        ended = self._spawner.wait(timeout, also)
+        for part in self._parts.values():
+            part.tell_if_prepared()
+        for job in ended:
+            self._parts.pop(job).finish()
+
+    def close(self) -> None:
+        self._spawner.close()
+        for part in self._parts.values():
+            part.stop_measuring()
+
+
+class Part:
+    """The processes of an attempt that run on this machine."""
+
+    def __init__(
+        self, spawner: Spawner, recipe: Recipe, order: messages.Start, listener: Listener
+    ) -> None:
+        self._spawner = spawner
+        self._recipe = recipe
+        self._order = order
+        self._spec = spec = order.spec
+        self._tell = listener
+        self._is_prepared = False
+        self._monitor: resources.Monitor | None = None
+        launch = Launch(
+            argv=recipe.argv(spec),
+            cwd=recipe.working_folder(spec),
+            environments=recipe.environments(spec, order.trial_uuid),
+            first_rank=spec.first_rank if recipe.starts_each_rank(spec) else None,
+            warm=recipe.is_warm,
+            on_output=self._take_output,
+            on_started=self._note_start,
+        )
+        self.job = spawner.start(launch)
+        self.tell_if_prepared()
+
+    def preempt(self) -> None:
+        with writing_to(self._spec.folder):
+            self._spec.preemption_flag.touch()
+
+    def kill(self) -> None:
+        self._spawner.kill(self.job)
+
+    def tell_if_prepared(self) -> None:
+        if not self._is_prepared and (not self._recipe.layer or self._spec.prepared_flag.exists()):
+            self._is_prepared = True
+            self._tell(messages.Prepared(self._recipe.packages))
+
+    def stop_measuring(self) -> None:
+        if self._monitor is not None:
+            self._monitor.stop()
+
+    def finish(self) -> None:
+        self.stop_measuring()
+        self._tell(messages.Finished(self.job.exits))
+
+    def _note_start(self, processes: list[Process]) -> None:
+        spec = self._spec
+        self._tell(messages.Started(processes, self._recipe.machine_facts(spec)))
+        if spec.first_rank == 0:
+            pids = [process.pid for process in processes]
+            self._monitor = resources.Monitor(
+                self._tell_resource_use,
+                functools.partial(resources.Meter, pids, spec.gpu_uuids, spec.home),
+                resources.SECONDS_BETWEEN_REPORTS,
+                first_step=self._order.age_seconds,
+                delay=_UNMEASURED_SECONDS,
+                first_interval=1,
+            )
+
+    def _tell_resource_use(self, use: Scalars) -> None:
+        if not profiled_flag(self._spec).exists():
+            self._tell(messages.Measured(use))
+
+    def _take_output(self, source: tuple[int | None, str], lines: list[str]) -> None:
+        self._tell(messages.Printed(*source, [self._recipe.masker.text(line) for line in lines]))
