@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from undeterred.core import _shards
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
 from undeterred.errors import CheckpointNotFound
@@ -44,7 +45,8 @@ class CheckpointContext:
         """Yield a folder to write a checkpoint into, and its UUID.
 
         Only the chief calls this, unless `shard` is set. Then every rank does, all write into
-        the one folder, and their metadata is merged.
+        the one folder, and their metadata is merged. On nodes that share no disk each node has a
+        folder of its own, and their files are put together at the end.
         """
         is_chief = self._distributed.rank == 0
         if not shard and not is_chief:
@@ -59,16 +61,20 @@ class CheckpointContext:
 
         self._step_of(agreed_metadata())
         folder = ranks.broadcast(self._link.begin_checkpoint() if is_chief else None)
-        try:
+        are_apart = ranks.cross_size > 1 and self._link.spec.server is not None
+        with contextlib.ExitStack() as stack:
+            if is_chief:
+                stack.callback(self._link.abandon_checkpoint, folder)
+            elif are_apart and ranks.cross_rank > 0:
+                own = self._link.spec.folder / f"shards-{ranks.cross_rank}" / folder.name
+                folder = stack.enter_context(_shards.stand_in(own, ranks))
             yield folder, folder.name
             # Read again, since callers add to their dict while they write. It is the barrier too.
             final = agreed_metadata()
+            if are_apart:
+                _shards.collect(folder, ranks)
             if is_chief:
                 self._link.commit_checkpoint(folder, self._step_of(final), time.time(), final)
-        except BaseException:
-            if is_chief:
-                self._link.abandon_checkpoint(folder)
-            raise
         ranks.broadcast(None)
 
     def upload(

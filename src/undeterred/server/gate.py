@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 
 import anyio.to_thread
 from starlette.datastructures import MutableHeaders
@@ -18,6 +19,9 @@ from undeterred.errors import (
 )
 from undeterred.server import pages, responses, sessions
 from undeterred.server.address import Address
+from undeterred.server.routing import Routes
+from undeterred.store.remote import attempt_tokens
+from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.store import Store
 from undeterred.store.users import TokenRow
 
@@ -40,19 +44,21 @@ _HEADERS = {
 
 
 class Gate:
-    """`body_limits` gives the routes that may be sent more than `MAX_BODY_BYTES`."""
-
     def __init__(
         self,
         app: ASGIApp,
         store: Store,
         address: Address,
-        body_limits: list[tuple[re.Pattern[str], int]],
+        all_routes: Sequence[Routes],
     ) -> None:
         self._app = app
         self._store = store
         self._address = address
-        self._body_limits = [(re.compile("^/login$"), _MAX_LOGIN_BYTES), *body_limits]
+        self._body_limits = [(re.compile("^/login$"), _MAX_LOGIN_BYTES)]
+        self._body_limits += [limit for routes in all_routes for limit in routes.body_limits]
+        self._open_to_attempts = [
+            route for routes in all_routes if routes.open_to_attempts for route in routes.patterns
+        ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -71,7 +77,8 @@ class Gate:
                 raise _too_large(limit)
             if not _OPEN_TO_ALL.fullmatch(scope["path"]):
                 token = request.state.token = await anyio.to_thread.run_sync(self._token, request)
-                _users.caller.set(token.user)
+                if isinstance(token, TokenRow):
+                    _users.caller.set(token.user)
         except UndeterredError as error:
             await _refusal(request, error)(scope, receive, send)
         else:
@@ -92,15 +99,25 @@ class Gate:
         if origin is None and request.method not in _SAFE_METHODS and _goes_by_cookie(request):
             raise ForbiddenException("A change made with a cookie needs an Origin header.")
 
-    def _token(self, request: Request) -> TokenRow:
+    def _token(self, request: Request) -> TokenRow | AttemptToken:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else sessions.cookie_of(request)
+        if secret.startswith(attempt_tokens.PREFIX) or not request.app.state.is_for_people:
+            return self._attempts_token(request, secret)
         if not secret:
             raise UnauthenticatedException("This server needs a token. Set UNDETERRED_TOKEN.")
         if (token := self._store.users.authenticate(secret)) is None:
             raise UnauthenticatedException("The server does not know this token, or revoked it.")
         with contextlib.suppress(StorageError):  # A full disk can still be read from.
             self._store.users.note_use(token)
+        return token
+
+    def _attempts_token(self, request: Request, secret: str) -> AttemptToken:
+        if (token := attempt_tokens.authenticate(self._store, secret)) is None:
+            raise UnauthenticatedException("This is not the token of an attempt that is running.")
+        asked, path = request.method, request.scope["path"]
+        if not any(asked == method and p.match(path) for method, p in self._open_to_attempts):
+            raise ForbiddenException("An attempt's token is good only for delivering its results.")
         return token
 
 

@@ -38,7 +38,8 @@ router = APIRouter(include_in_schema=False)
 
 def wants_a_page(request: Request) -> bool:
     is_api = request.scope["path"].startswith("/api/")
-    return not is_api and "text/html" in request.headers.get("accept", "")
+    is_browser = "text/html" in request.headers.get("accept", "")
+    return is_browser and not is_api and request.app.state.is_for_people
 
 
 def login_form(request: Request, problem: str = "", then: str | None = None) -> Response:

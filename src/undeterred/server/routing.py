@@ -13,6 +13,7 @@ from starlette.routing import compile_path
 
 from undeterred.errors import ForbiddenException
 from undeterred.server import responses
+from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.store import Store
 from undeterred.store.users import Role, TokenRow
 
@@ -32,8 +33,8 @@ def _refreshed_store(request: fastapi.Request) -> Store:
     return store
 
 
-async def _caller(request: fastapi.Request) -> TokenRow:
-    token: TokenRow = request.state.token
+async def _caller(request: fastapi.Request) -> TokenRow | AttemptToken:
+    token: TokenRow | AttemptToken = request.state.token
     return token
 
 
@@ -41,12 +42,16 @@ async def _caller(request: fastapi.Request) -> TokenRow:
 CurrentStore = Annotated[Store, fastapi.Depends(_refreshed_store)]
 StoreAsItIs = Annotated[Store, fastapi.Depends(_store)]
 Caller = Annotated[TokenRow, fastapi.Depends(_caller)]
+# Of routes that are open to attempts. The gate lets an attempt's token reach no others.
+AnyCaller = Annotated[TokenRow | AttemptToken, fastapi.Depends(_caller)]
 
 
 class Routes:
     """An endpoint returns a `Response`, nothing, or a value of a type that msgspec knows."""
 
-    def __init__(self, tag: str) -> None:
+    def __init__(self, tag: str, *, open_to_attempts: bool = False) -> None:
+        self.open_to_attempts = open_to_attempts
+        self.patterns: list[tuple[str, re.Pattern[str]]] = []
         self.router = fastapi.APIRouter(prefix=PREFIX, tags=[tag])
         self.body_limits: list[tuple[re.Pattern[str], int]] = []
         # By path and method, for the OpenAPI document.
@@ -62,11 +67,12 @@ class Routes:
         self, method: str, path: str, role: Role = Role.MEMBER, *, max_bytes: int | None = None
     ) -> Callable[[_Endpoint], _Endpoint]:
         pattern, documented_path, _ = compile_path(PREFIX + path)
+        self.patterns.append((method, pattern))
         if max_bytes is not None:
             self.body_limits.append((pattern, max_bytes))
 
-        async def require_role(caller: Caller) -> None:
-            if not caller.role.covers(role):
+        async def require_role(caller: AnyCaller) -> None:
+            if isinstance(caller, TokenRow) and not caller.role.covers(role):
                 raise ForbiddenException(
                     f"This needs the role {role.value}, and {caller.user} has {caller.role.value}."
                 )

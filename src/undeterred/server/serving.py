@@ -3,15 +3,13 @@
 import contextlib
 import logging
 import os
-import socket
 import urllib.parse
 from collections.abc import Callable
-
-import uvicorn
 
 from undeterred._users import user_name
 from undeterred.errors import UndeterredError
 from undeterred.orchestration import control
+from undeterred.server import listening
 from undeterred.server.address import Address
 from undeterred.server.app import create_app
 from undeterred.store.store import Store
@@ -19,7 +17,6 @@ from undeterred.store.store import Store
 logger = logging.getLogger(__name__)
 
 _SHORTEST_SAFE_TOKEN = 16
-_SHUTDOWN_SECONDS = 5
 
 
 def serve(host: str, port: int, address: Address, say: Callable[[str], None]) -> None:
@@ -30,37 +27,16 @@ def serve(host: str, port: int, address: Address, say: Callable[[str], None]) ->
         raise UndeterredError("UNDETERRED_TOKEN must be ASCII, as it travels in a header.")
     if given and len(given) < _SHORTEST_SAFE_TOKEN:
         logger.warning("UNDETERRED_TOKEN is short enough to guess. Leave it unset to get one.")
-    with _listening(host, port) as listener:
+    with listening.listener(host, port) as listener:
         store = Store()
         token = store.users.admit_owner(user_name(), given or None)
-        settings = uvicorn.Config(
-            create_app(store, address),
-            log_level="warning",
-            access_log=False,  # It would show the token in a login link.
-            ws="none",
-            server_header=False,
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-        )
+        server = listening.server(create_app(store, address))
         _resume_experiments(store, say)
         url = address.url(listener.getsockname()[1])
         say(f"Serving {store.home.root}. Open this link, and keep it to yourself:")
         say(f"{url}/login?{urllib.parse.urlencode({'token': token})}")
         with contextlib.suppress(KeyboardInterrupt):
-            uvicorn.Server(settings).run([listener])
-
-
-def _listening(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
-        raise UndeterredError(
-            f"Cannot listen on {host} port {port}: {reason}. Choose another with --host or --port."
-        ) from None
-    # Connections inherit it. Without it a small answer waits 40 ms for an acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+            server.run([listener])
 
 
 def _resume_experiments(store: Store, say: Callable[[str], None]) -> None:

@@ -16,7 +16,7 @@ class Home:
     # Everything that a store puts in its folder, as glob patterns.
     CONTENTS: ClassVar = (
         *("catalog.db*", "journals", "snapshots", "checkpoints", "experiments", "trials"),
-        *("environments", "rank-secret*", "servers"),
+        *("environments", "rank-secret*", "servers", "nodes"),
     )
 
     root: Path
@@ -32,6 +32,11 @@ class Home:
     @classmethod
     def for_server(cls, url: str) -> "Home":
         return cls(_local_root() / "servers" / urllib.parse.quote(url, safe=""), url)
+
+    @classmethod
+    def for_node(cls, node: int) -> "Home":
+        """The spool of managed attempts. Several of one attempt's nodes may be the same machine."""
+        return cls(_local_root() / "nodes" / str(node))
 
     @classmethod
     def of_all_servers(cls) -> list["Home"]:

@@ -106,11 +106,12 @@ class Users:
         """
         c = t.tokens.c
         with self._database.writing() as connection:
-            replaced = (c.origin == Origin.ENVIRONMENT) & (c.sha256 != _hash(given or ""))
-            unused = (c.origin == Origin.LINK) & c.used.is_(None) & (c.sha256 != _hash(given or ""))
+            is_another = c.sha256 != hashed(given or "")
+            replaced = (c.origin == Origin.ENVIRONMENT) & is_another
+            unused = (c.origin == Origin.LINK) & c.used.is_(None) & is_another
             expired = (c.origin == Origin.SESSION) & (c.created < time.time() - SESSION_SECONDS)
             connection.execute(t.tokens.delete().where(replaced | unused | expired))
-            if given and connection.scalar(sa.select(c.id).filter_by(sha256=_hash(given))):
+            if given and connection.scalar(sa.select(c.id).filter_by(sha256=hashed(given))):
                 return given
             user_id = connection.scalar(sa.select(t.users.c.id).filter_by(name=name))
             user_id = user_id or _add_user(connection, name, Role.ADMIN)
@@ -126,7 +127,7 @@ class Users:
         now, c = time.time(), t.tokens.c
         is_good = (c.origin != Origin.SESSION) | (c.created > now - SESSION_SECONDS)
         with self._database.reading() as connection:
-            found = fetch(connection, _TOKENS.where(c.sha256 == _hash(secret), is_good), TokenRow)
+            found = fetch(connection, _TOKENS.where(c.sha256 == hashed(secret), is_good), TokenRow)
         return found[0] if found else None
 
     def note_use(self, token: TokenRow) -> None:
@@ -136,7 +137,7 @@ class Users:
                 connection.execute(own.values(used=time.time()))
 
 
-def _hash(secret: str) -> str:
+def hashed(secret: str) -> str:
     """Ours are 256 random bits, which need no salt and no slow hash."""
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
@@ -157,7 +158,7 @@ def _add_token(
 ) -> str:
     secret = secret or f"und_{secrets.token_hex(32)}"
     row = {"user_id": user_id, "parent_id": parent_id, "origin": origin, "note": note}
-    connection.execute(t.tokens.insert(), {**row, "sha256": _hash(secret), "created": time.time()})
+    connection.execute(t.tokens.insert(), {**row, "sha256": hashed(secret), "created": time.time()})
     return secret
 
 

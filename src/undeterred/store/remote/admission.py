@@ -1,11 +1,16 @@
-"""Check records from another host, before they are trusted as a local journal's are."""
+"""Check records and code from another host, before they are trusted as local ones are."""
 
+import contextlib
+import gzip
+import hashlib
+import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TypeGuard
 
 import msgspec
 
-from undeterred.store import records
+from undeterred.store import records, snapshot
 from undeterred.store.artifact_kinds import ArtifactKind
 from undeterred.store.remote.messages import UUID, BadDelivery, require_form, require_sound
 
@@ -26,6 +31,15 @@ def folder_name(commit: Commit) -> str:
     if isinstance(commit, records.CheckpointSaved):
         return commit.uuid
     return commit.location.rpartition("/")[2]
+
+
+def require_snapshot(archive: Path, name: str) -> None:
+    sha256 = hashlib.sha256()
+    with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error), gzip.open(archive) as tar:
+        while tar.tell() <= snapshot.MAX_TAR_BYTES and (block := tar.read(2**20)):
+            sha256.update(block)
+    if sha256.hexdigest() != name:
+        raise BadDelivery(f"The code snapshot {name} does not match its hash.")
 
 
 def checked(batch: Iterable[records.Record]) -> Iterator[records.Record]:

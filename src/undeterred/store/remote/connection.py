@@ -71,6 +71,8 @@ class Connection:
                 base_url=f"{self.url}/api/v1",
                 headers={b"Authorization": f"Bearer {token}".encode()} if token else {},
                 timeout=httpx.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
+                # Loading certificates takes longer than a short trial's requests do.
+                verify=not self.url.startswith("http://"),
             )
         return self._clients[liveness.own_pid]
 

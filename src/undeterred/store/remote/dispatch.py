@@ -1,7 +1,8 @@
 """Deliver what a spool holds for one attempt.
 
 Every step can be repeated, and can run beside another process's: the server alone knows how far
-each stream has come. So there is no lock for a frozen or forked process to keep.
+each stream has come. So a script has no lock for a frozen or forked process to keep. A managed
+trial and its agent do take turns, or both would send each checkpoint.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from undeterred.store.remote import admission, mirror
 from undeterred.store.remote.messages import Receipt
 from undeterred.store.remote.outbox import Outbox
 from undeterred.store.remote.sender import FileChanged, Sender
+from undeterred.store.remote.turns import turn
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ class Dispatch:
     def __init__(self, outbox: Outbox) -> None:
         assert outbox.spool.url is not None
         self.outbox = outbox
-        self.sender = Sender(outbox.spool.url, outbox.uuid)
+        self.sender = Sender(outbox.spool.url, outbox.uuid, outbox.token)
         self.trial_id = 0
         self.delivered_bytes = 0
         self._positions: dict[str, int] = {}
@@ -43,7 +45,9 @@ class Dispatch:
 
     def deliver(self, *, with_folder: bool = True) -> None:
         """Everything that has been written so far, and last of all the ending if there is one."""
-        with writing_to(self.outbox.spool.root):
+        lock = self.outbox.root / "delivery.lock"
+        own_turn = turn(lock) if self.outbox.token else contextlib.nullcontext(True)
+        with writing_to(self.outbox.spool.root), own_turn:
             ending = None if self.outbox.has("ended") else self.outbox.ending()
             if not self.trial_id:
                 self.begin()
@@ -53,7 +57,7 @@ class Dispatch:
                     unfinished.add(file.writer)
             if not self._has_sent_code:
                 self._deliver_code()
-            if with_folder or ending:
+            if self.outbox.is_mirrored and (with_folder or ending):
                 for name in mirror.update(self.outbox, self.sender):
                     self._warn(f"{name!r} in the trial's folder is not sent: it is no plain file.")
             if ending:

@@ -4,12 +4,10 @@ No sender names a path while it uploads. Folders are made of hard links afterwar
 """
 
 import contextlib
-import gzip
 import hashlib
 import os
 import shutil
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -17,10 +15,8 @@ from undeterred.store import snapshot
 from undeterred.store.disk import DiskFull, sync_path, writing_to
 from undeterred.store.home import Home
 from undeterred.store.records import FileDigest
-from undeterred.store.remote import messages
+from undeterred.store.remote import admission, messages
 from undeterred.store.remote.messages import BadDelivery, FolderChanges
-
-_MAX_SNAPSHOT_BYTES = 2 * snapshot.MAX_BYTES  # With the headers of its files.
 
 
 class Incoming:
@@ -57,22 +53,37 @@ class Incoming:
     def missing(self, digests: Iterable[FileDigest]) -> list[str]:
         return sorted({digest.sha256 for digest in digests if not self._holds(digest)})
 
-    def build(self, target: Path, files: Mapping[str, FileDigest]) -> None:
-        """Make a checkpoint's or an artifact's folder, durably, and whole or not at all."""
-        with self._scratch() as staged:
+    @contextlib.contextmanager
+    def assembled(
+        self, files: Mapping[str, FileDigest], near: Path | None = None
+    ) -> Iterator[Path]:
+        """A durable folder of these files, to `move` before the block ends.
+
+        `near` is a folder outside the store, and perhaps on another disk, to make it in.
+        """
+        with self._scratch(near) as staged:
             staged.mkdir()
             for name, digest in files.items():
+                path = staged / name
+                (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
                 if name.endswith("/"):
-                    (staged / name).mkdir(parents=True, exist_ok=True)
+                    continue
+                if near:
+                    sync_path(shutil.copy(self._folder / digest.sha256, path))
                 else:
-                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                    (staged / name).hardlink_to(self._folder / digest.sha256)
+                    path.hardlink_to(self._folder / digest.sha256)
             for folder, _, _ in os.walk(staged):
                 sync_path(Path(folder))
-            target.parent.mkdir(exist_ok=True)
-            shutil.rmtree(target, ignore_errors=True)  # Built before a crash, and never listed.
-            staged.replace(target)
-            sync_path(target.parent)
+            yield staged
+
+    def unpack_code(self, name: str) -> None:
+        """Begin a managed trial's working folder as its node did, so that only changes are sent."""
+        work = self._trial / "work"
+        if work.is_symlink() or not work.exists():  # A link is to a local attempt's folder.
+            with self._scratch() as staged:
+                snapshot.extract(self._home, name, staged)
+                work.unlink(missing_ok=True)
+                staged.replace(work)
 
     def change_trial_folder(self, changes: FolderChanges) -> None:
         with writing_to(self._trial):
@@ -92,12 +103,8 @@ class Incoming:
 
     def keep_as_snapshot(self, archive: FileDigest, name: str) -> None:
         """Later experiments with the same code would run whatever is stored under its name."""
-        path, sha256 = self._folder / archive.sha256, hashlib.sha256()
-        with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error), gzip.open(path) as tar:
-            while tar.tell() <= _MAX_SNAPSHOT_BYTES and (block := tar.read(2**20)):
-                sha256.update(block)
-        if sha256.hexdigest() != name:
-            raise BadDelivery(f"The code snapshot {name} does not match its hash.")
+        path = self._folder / archive.sha256
+        admission.require_snapshot(path, name)
         with writing_to(self._home.snapshots):
             self._home.snapshots.mkdir(exist_ok=True)
             path.replace(snapshot.archive(self._home, name))
@@ -138,9 +145,19 @@ class Incoming:
             sync_path(path.parent)
 
     @contextlib.contextmanager
-    def _scratch(self) -> Iterator[Path]:
+    def _scratch(self, near: Path | None = None) -> Iterator[Path]:
         """A free path, at which nothing is left afterwards."""
-        with writing_to(self._trial):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+        parent = near or self._folder
+        with writing_to(near or self._trial):
+            parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=parent, prefix=".incoming-") as folder:
                 yield Path(folder, "new")
+
+
+def move(assembled: Path, target: Path) -> None:
+    """Make it a checkpoint's or an artifact's folder, durably, and whole or not at all."""
+    with writing_to(target.parent):
+        target.parent.mkdir(exist_ok=True)
+        shutil.rmtree(target, ignore_errors=True)  # Made before a crash, and never listed.
+        assembled.replace(target)
+        sync_path(target.parent)

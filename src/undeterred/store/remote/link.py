@@ -15,12 +15,13 @@ import msgspec
 from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredError
 from undeterred.store import files, forks, records, snapshot
 from undeterred.store.disk import writing_to
-from undeterred.store.home import Home
 from undeterred.store.journal import Journal
 from undeterred.store.link import AttemptSpec, Link
 from undeterred.store.remote import courier, messages
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.outbox import Outbox
+from undeterred.store.remote.sender import Sender
+from undeterred.store.remote.turns import turn
 
 if TYPE_CHECKING:
     from undeterred.store.rows import CheckpointRow, TrialRow
@@ -29,16 +30,14 @@ if TYPE_CHECKING:
 _GLANCE_SECONDS = 1.0
 
 
-def outbox_of(spec: AttemptSpec) -> Outbox:
-    assert spec.server is not None
-    is_here = Path(spec.home).is_dir()  # A spec may have come from another host.
-    spool = Home(Path(spec.home), spec.server) if is_here else Home.for_server(spec.server)
-    return Outbox(spool, spec.uuid)
-
-
 class RemoteLink(Link):
+    def __new__(cls, spec: AttemptSpec) -> "RemoteLink":
+        from undeterred.store.remote.node_link import NodeLink
+
+        return super().__new__(NodeLink if spec.managed else cls)
+
     def __init__(self, spec: AttemptSpec) -> None:
-        self._outbox = outbox_of(spec)
+        self._outbox = Outbox.of(spec)
         spool = self._outbox.spool
         with writing_to(spool.root):
             spool.journals.mkdir(parents=True, exist_ok=True)
@@ -65,8 +64,8 @@ class RemoteLink(Link):
         is_alone = beginning and self.spec.number == 1 and not beginning.external_experiment_id
         if not is_alone and self._courier.trouble is None:
             with contextlib.suppress(UndeterredError):
-                sender = self._courier.dispatch.sender
-                self._note_validation(sender.call("GET", "/best", Any, timeout=_GLANCE_SECONDS))
+                best = self._sender.call("GET", "/best", Any, timeout=_GLANCE_SECONDS)
+                self._note_validation(best)
         return self._best
 
     def trial_folder(self) -> Path:
@@ -112,6 +111,10 @@ class RemoteLink(Link):
         return Courier.of(self._outbox)
 
     @property
+    def _sender(self) -> Sender:
+        return self._courier.dispatch.sender
+
+    @property
     def _searcher(self) -> Mapping[str, Any]:
         return self.spec.config.get("searcher") or {}
 
@@ -138,18 +141,20 @@ class RemoteLink(Link):
         messages.require_inside(row.uuid)
         messages.require_sound(row.files)
         folder = self._outbox.restored / row.uuid
-        if not folder.exists():
-            with self._restoring(folder) as staged:
-                staged.mkdir()
-                for name, digest in row.files.items():
-                    if name.endswith("/"):
-                        (staged / name).mkdir(parents=True, exist_ok=True)
-                    else:
-                        (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                        self._courier.dispatch.sender.download(
-                            row.uuid, name, digest, staged / name
-                        )
+        with turn(self._outbox.root / "restoring.lock"):
+            if not folder.exists():
+                with self._restoring(folder) as staged:
+                    self._download(row, staged)
         return folder
+
+    def _download(self, row: "CheckpointRow", target: Path) -> None:
+        target.mkdir()
+        for name, digest in row.files.items():
+            if name.endswith("/"):
+                (target / name).mkdir(parents=True, exist_ok=True)
+            else:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                self._sender.download(row.uuid, name, digest, target / name)
 
     @contextlib.contextmanager
     def _restoring(self, folder: Path) -> Iterator[Path]:
@@ -164,11 +169,14 @@ class RemoteLink(Link):
                     if not folder.exists():
                         raise
 
-    def _ask(self, path: str, kind: Any) -> Any:
-        """The answer takes in everything that has been written here."""
+    def _catch_up(self) -> None:
         if trouble := self._courier.catch_up(courier.PATIENCE_SECONDS):
             raise ServerUnreachable(f"Only the server can answer this. {trouble}")
-        return self._courier.dispatch.sender.call("GET", path, kind)
+
+    def _ask(self, path: str, kind: Any, method: str = "GET") -> Any:
+        """The answer takes in everything that has been written here."""
+        self._catch_up()
+        return self._sender.call(method, path, kind)
 
 
 def _rows() -> Any:

@@ -18,6 +18,11 @@ def update(outbox: Outbox, sender: Sender) -> list[str]:
     root = outbox.trial_folder
     sent = outbox.read("mirrored", _Versions) or {}
     present, links, left_out = _survey(root)
+    if outbox.token:
+        present = {
+            name: version for name, version in present.items() if not _is_code(name, version)
+        }
+        left_out = [name for name in left_out if not (root / name).is_symlink()]  # Its `links`.
     if present == sent:
         return left_out
     changes = FolderChanges({}, {}, sorted(sent.keys() - present.keys()))
@@ -41,6 +46,11 @@ def update(outbox: Outbox, sender: Sender) -> list[str]:
         "mirrored", sent | {name: present[name] for name in (*changes.files, *changes.links)}
     )
     return left_out
+
+
+def _is_code(name: str, version: tuple[int, int]) -> bool:
+    """The server unpacks a managed trial's snapshot itself. Its files are dated 1970."""
+    return name.startswith("work/") and (version[1] == 0 or "/__pycache__/" in name)
 
 
 def _survey(root: Path) -> tuple[_Versions, dict[str, str], list[str]]:

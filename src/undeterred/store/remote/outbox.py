@@ -2,6 +2,7 @@
 
 ```text
 beginning, ending    what the server is to be told; the heartbeat touches the first
+agent                the process that delivers for a managed attempt, which has no beginning
 begun, ended         the server has been told
 mirrored             what the server has of folder/
 folder/              the trial's folder, with artifacts/ until they are delivered
@@ -16,6 +17,7 @@ import os
 import shutil
 import time
 import uuid
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -36,6 +38,9 @@ _Note = TypeVar("_Note")
 class Outbox:
     def __init__(self, spool: Home, attempt_uuid: str) -> None:
         self.spool = spool
+        # Only a managed attempt has one.
+        self.token: str | None = None
+        self.is_mirrored = True
         self.uuid = attempt_uuid
         self.root = spool.outbox(attempt_uuid)
         self.trial_folder = self.root / "folder"
@@ -43,6 +48,17 @@ class Outbox:
         self.checkpoints = self.root / "checkpoints"
         self.restored = self.root / "restored"
         self.code = Home(self.root)
+
+    @classmethod
+    def of(cls, spec: AttemptSpec) -> "Outbox":
+        assert spec.server is not None
+        # A script's spec may have come from another host.
+        is_here = spec.managed or Path(spec.home).is_dir()
+        spool = Home(Path(spec.home), spec.server) if is_here else Home.for_server(spec.server)
+        outbox = cls(spool, spec.uuid)
+        outbox.token = spec.token
+        outbox.is_mirrored = spec.placement is None or spec.placement.node == 0
+        return outbox
 
     @classmethod
     def all_in(cls, spool: Home) -> list["Outbox"]:

@@ -4,7 +4,8 @@ import contextlib
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,9 +15,10 @@ from undeterred.errors import ForbiddenException, UndeterredError
 from undeterred.store import inbox, ingest, leases, locations, records, scripts, snapshot
 from undeterred.store import schema as t
 from undeterred.store.journal import Stretch
-from undeterred.store.link import AttemptSpec
+from undeterred.store.link import AttemptSpec, Link
 from undeterred.store.records import FileDigest
-from undeterred.store.remote import admission, messages
+from undeterred.store.remote import admission, incoming, messages
+from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.remote.incoming import Incoming
 from undeterred.store.remote.messages import AttemptUnknown, BadDelivery, Receipt
 from undeterred.store.store import Store
@@ -30,7 +32,9 @@ _SENDER = (
     sa.select(
         t.attempts.c.trial_id,
         t.trials.c.experiment_id,
+        t.attempts.c.number,
         t.experiments.c.snapshot,
+        t.experiments.c.storage,
         t.leases.c.username,
     )
     .select_from(t.attempts.join(t.trials).join(t.experiments).outerjoin(t.leases))
@@ -87,12 +91,16 @@ def begin(
 class Reception:
     """For one attempt. Making it is the one check of who may write to that attempt."""
 
-    def __init__(self, store: Store, attempt_uuid: str, caller: TokenRow) -> None:
+    def __init__(self, store: Store, attempt_uuid: str, caller: TokenRow | AttemptToken) -> None:
+        if isinstance(caller, AttemptToken) and caller.attempt_uuid != attempt_uuid:
+            raise ForbiddenException("This token is good only for another attempt.")
         with store.database.reading() as connection:
             row = connection.execute(_SENDER, {"uuid": attempt_uuid}).first()
         if row is None:
             raise _unknown(attempt_uuid)
-        if row.username is None or (row.username != caller.user and caller.role is not Role.ADMIN):
+        if isinstance(caller, TokenRow) and (
+            row.username is None or (row.username != caller.user and caller.role is not Role.ADMIN)
+        ):
             raise ForbiddenException(
                 f"Trial {row.trial_id} is not a script that {caller.user} began on this server."
             )
@@ -101,7 +109,11 @@ class Reception:
         self.experiment_id: int = row.experiment_id
         self.incoming = Incoming(store.home, row.trial_id)
         self._uuid = attempt_uuid
+        self._number: int = row.number
         self._snapshot: str | None = row.snapshot
+        self._is_managed = isinstance(caller, AttemptToken)
+        # A script's config is its sender's word, and must not choose a folder here.
+        self._storage: str = row.storage if self._is_managed else locations.IN_THE_STORE
 
     def renew_lease(self) -> None:
         self.store.attempts.renew_lease(self._uuid)
@@ -110,6 +122,30 @@ class Reception:
         at = min(ending.time, time.time())
         self.store.attempts.end_script(self._uuid, ending.outcome, ending.error, at)
         self.incoming.clear()
+
+    def verdict(self) -> bool:
+        """Whether the trial should stop, once its searcher has acted on all that is delivered."""
+        path = self.store.home.attempt_spec(self.trial_id, self._number)
+        if not (self._is_managed and path.exists()):
+            raise UndeterredError(f"Trial {self.trial_id} has no supervisor to judge it.")
+        link = Link(AttemptSpec.load(str(path)))
+        link.awaits_verdict = True
+        return link.preemption_requested()
+
+    def automatic_splits(self, trial_id: int, checkpoint: str) -> dict[str, records.Split]:
+        """Ids can be guessed, so a managed trial must name a checkpoint of any other trial."""
+        is_open = trial_id == self.trial_id or not self._is_managed
+        if not (is_open or (checkpoint and self._owner_of(checkpoint) == trial_id)):
+            raise ForbiddenException(f"This token does not open trial {trial_id}'s splits.")
+        trial = self.store.catalog.trial(trial_id)
+        return self.store.results.splits(trial.id, only_automatic=True)
+
+    def delete_checkpoint(self, name: str) -> None:
+        if self._is_managed and self._owner_of(name) != self.trial_id:
+            raise ForbiddenException(
+                f"Checkpoint {name} is another trial's. On a node, a trial can delete only its own."
+            )
+        self.store.delete.checkpoint(name, asking_trial=self.trial_id)
 
     def take_journal(
         self, writer: str, file_start: int, start: int, data: bytes, lost: Collection[str]
@@ -139,6 +175,8 @@ class Reception:
         for digest in changes.files.values():
             messages.require_form(digest.sha256, messages.SHA256, "a SHA-256 hash")
         if not (missing := self.incoming.missing(changes.files.values())):
+            if self._is_managed and self._snapshot:
+                self.incoming.unpack_code(self._snapshot)
             self.incoming.change_trial_folder(changes)
             self.incoming.discard(changes.files.values())
         return missing
@@ -158,8 +196,12 @@ class Reception:
         commits = [record for record in batch if admission.is_commit(record)]
         warnings = [_loss(commit) for commit in commits if admission.folder_name(commit) in lost]
         kept = [commit for commit in commits if admission.folder_name(commit) not in lost]
-        # Undone before the lock is given up, or it could undo another delivery's folders.
-        with self.store.database.writing() as connection, contextlib.ExitStack() as undoing:
+        with (
+            self._copied_out(kept) as copies,
+            self.store.database.writing() as connection,
+            # Undone before the lock is given up, or it could undo another delivery's folders.
+            contextlib.ExitStack() as undoing,
+        ):
             if (attempt := ingest.find_attempt(connection, self._uuid)) is None:
                 raise _unknown(self._uuid)
             if (position := inbox.position_of(connection, writer) or 0) != known:
@@ -171,7 +213,7 @@ class Reception:
                 if not admission.is_commit(record):
                     admitted.append(record)
                 elif admission.folder_name(record) not in lost:
-                    admitted += self._placed(connection, record, undoing)
+                    admitted += self._placed(connection, record, copies, undoing)
             if warnings:
                 admitted.append(records.LogLines(time.time(), None, "stderr", warnings))
             inbox.take(connection, attempt, writer, Stretch(admitted, end, damaged=False))
@@ -187,8 +229,29 @@ class Reception:
             self.store.refresh()  # So that a model saved every epoch does not pile up.
         return Receipt(end, stored=list(map(admission.folder_name, kept)), warnings=warnings)
 
+    @contextlib.contextmanager
+    def _copied_out(self, commits: Sequence[admission.Commit]) -> Iterator[dict[str, Path]]:
+        """Checkpoints that go outside the store, by UUID. The write lock cannot wait for a copy."""
+        with contextlib.ExitStack() as stack:
+            copies = {}
+            if self._storage != locations.IN_THE_STORE:
+                near = self.store.home.locate(self._storage)
+                if not self.incoming.missing(_digests(commits)):
+                    copies = {
+                        commit.uuid: stack.enter_context(
+                            self.incoming.assembled(commit.files, near)
+                        )
+                        for commit in commits
+                        if isinstance(commit, records.CheckpointSaved)
+                    }
+            yield copies
+
     def _placed(
-        self, connection: sa.Connection, commit: admission.Commit, undoing: contextlib.ExitStack
+        self,
+        connection: sa.Connection,
+        commit: admission.Commit,
+        copies: Mapping[str, Path],
+        undoing: contextlib.ExitStack,
     ) -> list[records.Record]:
         """Put a commit's files where this store chooses, and return the records that say so."""
         home = self.store.home
@@ -196,23 +259,30 @@ class Reception:
         if isinstance(commit, records.CheckpointSaved):
             if connection.scalar(sa.select(t.checkpoints.c.id).filter_by(uuid=commit.uuid)):
                 raise BadDelivery(f"There is a checkpoint {commit.uuid} already.")
-            location = f"{locations.IN_THE_STORE}/{commit.uuid}"
+            location = f"{self._storage}/{commit.uuid}"
             placed = [records.CheckpointBegun(commit.uuid, location), commit]
         else:
             location = (
                 f"{home.trial(self.trial_id).relative_to(home.root)}/artifacts/{uuid.uuid4()}"
             )
             placed = [msgspec.structs.replace(commit, location=location, automatic=False)]
-        self.incoming.build(home.locate(location), commit.files)
+        if isinstance(commit, records.CheckpointSaved) and commit.uuid in copies:
+            incoming.move(copies[commit.uuid], home.locate(location))
+        else:
+            with self.incoming.assembled(commit.files) as folder:
+                incoming.move(folder, home.locate(location))
         undoing.callback(shutil.rmtree, home.locate(location), ignore_errors=True)
         return placed
+
+    def _owner_of(self, checkpoint: str) -> int:
+        return self.store.checkpoints.get(checkpoint).trial_id
 
     def _delete_unwanted(self, batch: Sequence[records.Record]) -> list[str]:
         refusals = []
         for record in batch:
             if type(record) is records.CheckpointUnwanted:
                 try:
-                    self.store.delete.checkpoint(record.uuid, asking_trial=self.trial_id)
+                    self.delete_checkpoint(record.uuid)
                 except UndeterredError as error:
                     refusals.append(f"A checkpoint was not deleted. {error}")
         return refusals

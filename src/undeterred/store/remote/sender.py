@@ -26,8 +26,10 @@ class FileChanged(StorageError):
 
 
 class Sender:
-    def __init__(self, url: str, attempt_uuid: str) -> None:
+    def __init__(self, url: str, attempt_uuid: str, token: str | None = None) -> None:
+        """An attempt's own `token` goes in place of the user's."""
         self.url = url
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._connection = _connection(url)
         self._path = f"/attempts/{attempt_uuid}"
         # When the server last took something, on the monotonic clock.
@@ -37,7 +39,9 @@ class Sender:
         """`kind` is the answer's type, or None. `options` are httpx's."""
         if message is not None:
             options["content"] = msgspec.msgpack.encode(message)
-        response = self._connection.request(method, self._path + path, **options)
+        response = self._connection.request(
+            method, self._path + path, headers=self._headers, **options
+        )
         self.last_progress = time.monotonic()
         return None if kind is None else messages.decoded(response.content, kind)
 
@@ -58,15 +62,16 @@ class Sender:
                 raise  # It was damaged on the way.
             raise FileChanged(f"{path} has changed.") from None
 
-    def download(self, checkpoint: str, name: str, digest: FileDigest, target: Path) -> None:
-        path = f"{self._path}/checkpoints/{checkpoint}/file"
+    def fetch(self, path: str, target: Path, **query: str) -> FileDigest:
+        options = {"params": query, "headers": self._headers}
         with (
-            self._connection.streaming("GET", path, params={"name": name}) as response,
+            self._connection.streaming("GET", self._path + path, **options) as response,
             writing_to(target),
-            target.open("wb") as file,
         ):
-            file.writelines(response.iter_bytes(_BLOCK_BYTES))
-        if files.digest(target) != digest:
+            return files.write(target, response.iter_bytes(_BLOCK_BYTES))
+
+    def download(self, checkpoint: str, name: str, digest: FileDigest, target: Path) -> None:
+        if self.fetch(f"/checkpoints/{checkpoint}/file", target, name=name) != digest:
             raise StorageError(f"{name} of checkpoint {checkpoint} does not match its hash.")
 
     def _blocks(self, file: BinaryIO, size: int) -> Iterator[bytes]:

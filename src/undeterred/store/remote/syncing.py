@@ -1,17 +1,17 @@
 """Deliver what earlier runs have left in a spool."""
 
 import contextlib
-import fcntl
-from collections.abc import Iterator
 
 import msgspec
 
 from undeterred.errors import ServerUnreachable, UndeterredError
-from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.remote.dispatch import Dispatch
 from undeterred.store.remote.messages import AttemptUnknown
 from undeterred.store.remote.outbox import Outbox
+from undeterred.store.remote.turns import turn
+
+_LOCK = "sync.lock"
 
 
 class Delivery(msgspec.Struct, frozen=True):
@@ -36,7 +36,7 @@ def sync(spool: Home, *, discard_unknown: bool = False) -> list[Delivery]:
     """Those that are running too: they may lack a good token."""
     deliveries: list[Delivery] = []
     unreachable = None
-    with _turn(spool, wait=True):
+    with turn(spool.root / _LOCK):
         for outbox in Outbox.all_in(spool):
             beginning, dispatch = outbox.beginning, Dispatch(outbox)
             was_delivered, is_running = outbox.is_delivered(), _is_running(outbox)
@@ -67,7 +67,7 @@ def sync(spool: Home, *, discard_unknown: bool = False) -> list[Delivery]:
 
 def sweep(spool: Home) -> None:
     """Deliver quietly for the runs that have gone, unless another process is at it."""
-    with contextlib.suppress(UndeterredError), _turn(spool, wait=False) as is_ours:
+    with contextlib.suppress(UndeterredError), turn(spool.root / _LOCK, wait=False) as is_ours:
         for outbox in Outbox.all_in(spool) if is_ours else []:
             if outbox.is_abandoned() or not outbox.root.exists():
                 try:
@@ -92,18 +92,3 @@ def _is_running(outbox: Outbox) -> bool:
     with contextlib.suppress(FileNotFoundError):
         return any(not (f.is_closed() or f.writer_has_gone()) for f in outbox.journals())
     return True
-
-
-@contextlib.contextmanager
-def _turn(spool: Home, *, wait: bool) -> Iterator[bool]:
-    """This only saves sending things twice. Unlike `flock`, `lockf` is not inherited by forks."""
-    with writing_to(spool.root):
-        spool.root.mkdir(parents=True, exist_ok=True)
-        lock = (spool.root / "sync.lock").open("w")
-    with lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:
-            yield False
-        else:
-            yield True

@@ -1,0 +1,46 @@
+"""How a plain script on another host begins and ends its attempt. A managed trial does neither."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+import fastapi
+from starlette.responses import Response
+
+from undeterred.server.api.delivery import ATTEMPT, MAX_MESSAGE_BYTES, Body, Own, packed
+from undeterred.server.routing import Caller, Routes, StoreAsItIs
+from undeterred.store.records import FileDigest
+from undeterred.store.remote import messages, reception
+from undeterred.store.remote.messages import decoded
+
+routes = Routes("delivery")
+
+
+@contextlib.asynccontextmanager
+async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
+    reception.start_listening(app.state.store)
+    yield
+
+
+routes.router.lifespan_context = _listening
+
+
+@routes.add("PUT", ATTEMPT, max_bytes=MAX_MESSAGE_BYTES)
+def begin_attempt(store: StoreAsItIs, caller: Caller, attempt: str, body: Body) -> Response:
+    """Begin a script's attempt under a UUID of its choosing. Asking again changes nothing."""
+    return packed(reception.begin(store, attempt, caller, decoded(body, messages.Beginning)))
+
+
+@routes.post(f"{ATTEMPT}/lease")
+def renew_lease(own: Own) -> None:
+    own.renew_lease()
+
+
+@routes.add("POST", f"{ATTEMPT}/ending", max_bytes=MAX_MESSAGE_BYTES)
+def end_attempt(own: Own, body: Body) -> None:
+    own.end(decoded(body, messages.Ending))
+
+
+@routes.post(f"{ATTEMPT}/code/{{snapshot}}")
+def keep_code(own: Own, snapshot: str, body: Body) -> Response:
+    """Answers with the archive's hash, if it must be uploaded first."""
+    return packed(own.take_code(decoded(body, FileDigest), snapshot))

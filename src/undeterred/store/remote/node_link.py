@@ -1,0 +1,80 @@
+"""The link of a managed trial on a node. Its agent delivers, unless it needs an answer first."""
+
+import urllib.parse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from undeterred.store import records, snapshot
+from undeterred.store.disk import writing_to
+from undeterred.store.journal import Journal
+from undeterred.store.link import AttemptSpec
+from undeterred.store.remote.dispatch import Dispatch
+from undeterred.store.remote.link import RemoteLink
+from undeterred.store.remote.patience import patiently
+from undeterred.store.remote.sender import Sender
+
+if TYPE_CHECKING:
+    from undeterred.store.rows import CheckpointRow
+
+
+class NodeLink(RemoteLink):
+    """Every answer is the one that the trial would get beside its store, however long it takes."""
+
+    def __init__(self, spec: AttemptSpec) -> None:
+        super().__init__(spec)
+        self._dispatch = Dispatch(self._outbox)
+        # By trial, a checkpoint that this one has named, which entitles it to that trial's splits.
+        self._named: dict[int, str] = {}
+
+    def preemption_requested(self) -> bool:
+        if self.awaits_verdict and self.spec.is_judged:
+            self.awaits_verdict = False
+            if self._ask("/verdict", bool, "POST"):
+                with writing_to(self.spec.folder):
+                    self._preemption_flag.touch()
+        return super().preemption_requested()
+
+    def experiment_best(self) -> float | None:
+        best: float | None = self._ask("/best", float | None)
+        return best
+
+    def extract_code(self, target: Path) -> None:
+        if self.spec.snapshot:
+            snapshot.extract(self._home, self.spec.snapshot, target)
+
+    def commit_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """A rank on another node may read it next, and can get it only from the server."""
+        super().commit_checkpoint(*args, **kwargs)
+        if self.spec.placement and len(self.spec.placement.addresses) > 1:
+            patiently(self._catch_up)
+
+    def delete_checkpoint(self, storage_id: str) -> None:
+        self._ask(f"/checkpoints/{urllib.parse.quote(storage_id, safe='')}", None, "DELETE")
+        self._unwanted.add(storage_id)
+
+    def automatic_splits(self, trial_id: int) -> dict[str, records.Split]:
+        path = f"/splits/{trial_id}?checkpoint={self._named.get(trial_id, '')}"
+        return dict(self._ask(path, dict[str, records.Split]))
+
+    @property
+    def _sender(self) -> Sender:
+        return self._dispatch.sender
+
+    def _new_journal(self) -> Journal:
+        return Journal(self._home.journals, self.spec.uuid)
+
+    def _checkpoint_row(self, storage_id: str) -> "CheckpointRow":
+        row = super()._checkpoint_row(storage_id)
+        self._named[row.trial_id] = row.uuid
+        return row
+
+    def _folder_of(self, row: "CheckpointRow") -> Path:
+        download = super()._folder_of
+        return patiently(lambda: download(row))
+
+    def _catch_up(self) -> None:
+        self._dispatch.deliver(with_folder=False)
+
+    def _ask(self, path: str, kind: Any, method: str = "GET") -> Any:
+        ask = super()._ask
+        return patiently(lambda: ask(path, kind, method))

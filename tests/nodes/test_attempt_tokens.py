@@ -1,0 +1,105 @@
+"""What an attempt's token opens, and for how long."""
+
+import re
+
+import httpx
+import pytest
+from node_support import arrive, changed
+from server_support import Server
+
+from undeterred import errors
+from undeterred.store import records
+from undeterred.store.link import open_link
+from undeterred.store.records import Outcome
+from undeterred.store.remote import attempt_tokens, nodes
+from undeterred.store.rows import State
+from undeterred.store.users import Role
+
+ITS_OWN = {
+    *("POST journals/{writer}", "PUT files/{sha256}", "POST folder", "POST verdict", "GET trial"),
+    *("GET code", "GET last-steps", "GET best", "GET splits/{trial_id}", "GET checkpoints/{uuid}"),
+    *("DELETE checkpoints/{uuid}", "GET checkpoints/{uuid}/file"),
+}
+
+
+def status(url, token, method, path, client=httpx):
+    headers = {"Authorization": f"Bearer {token}", "Accept": "text/html"}
+    return client.request(method, url + path, headers=headers).status_code
+
+
+def test_of_all_routes_it_opens_only_those_that_deliver_its_own_attempt(site, tmp_path):
+    (attempt, spec), (other, _) = site.start(), site.start()
+    with Server(site.store.home.root) as server, httpx.Client() as client:
+        paths = server.get("openapi.json")["paths"]
+        routes = [(method.upper(), path) for path in paths for method in paths[path]]
+        routes += [("GET", page) for page in ("/", "/trials/1", "/slots", "/openapi.json")]
+        routes.append(("POST", "/logout"))
+        assert len(routes) > 100
+        for url in (server.url, site.url):
+            opened = set()
+            for method, path in routes:
+                for uuid in {attempt.uuid, other.uuid} if "{attempt}" in path else {""}:
+                    filled = re.sub(r"\{\w+\}", str(spec.trial_id), path.replace("{attempt}", uuid))
+                    if status(url, spec.token, method, filled, client) != 403:
+                        assert uuid == attempt.uuid, (method, path)
+                        opened.add(f"{method} {path.partition('{attempt}/')[2]}")
+            assert opened == ITS_OWN
+        assert client.get(f"{server.url}/login", params={"token": spec.token}).status_code == 401
+        # Not even an admin may write for a managed trial.
+        assert server.http.get(f"/api/v1/attempts/{attempt.uuid}/trial").status_code == 403
+
+        here = arrive(changed(spec, server=server.url), tmp_path / "node")
+        open_link(here).append(records.Status("through serve"))
+        nodes.depart(here)
+    assert site.store.catalog.trial(spec.trial_id).status == "through serve"
+
+
+def test_the_endpoint_has_nothing_for_people(site):
+    attempt, _ = site.start()
+    admin = site.store.users.create("an admin", Role.ADMIN)
+    for path in ("/", "/api/v1/me", f"/api/v1/attempts/{attempt.uuid}/trial"):
+        assert status(site.url, admin, "GET", path) == 401
+    for path in ("/login", "/static/js/main.js"):
+        answer = httpx.get(site.url + path, headers={"Accept": "text/html"})
+        assert (answer.status_code, answer.json()["error"]) == (404, f"There is nothing at {path}.")
+
+
+def test_it_is_hashed_and_good_until_it_is_replaced_or_its_attempt_is_over(site):
+    def is_good(attempt, token):
+        path = f"/api/v1/attempts/{attempt.uuid}/trial"
+        return {200: True, 401: False}[status(site.url, token, "GET", path)]
+
+    first, spec = site.start()
+    stored = b"".join(path.read_bytes() for path in site.store.home.root.glob("catalog.db*"))
+    assert (first.uuid.encode() in stored, spec.token.encode() in stored) == (True, False)
+    assert is_good(first, spec.token)
+    again = attempt_tokens.issue(site.store, first)
+    assert (is_good(first, spec.token), is_good(first, again)) == (False, True)
+    second, spec = site.start(spec.trial_id)
+    assert (is_good(first, again), is_good(second, spec.token)) == (False, True)
+    site.store.attempts.end(second, Outcome.COMPLETED, State.COMPLETED)
+    assert not is_good(second, spec.token)
+
+
+def test_another_trial_is_reached_only_by_naming_its_checkpoint_and_only_to_read(site, tmp_path):
+    source, reader = (arrive(site.start()[1], tmp_path / "node") for _ in range(2))
+    splits = {"train": records.Split([1, 2])}
+    writing, reading = open_link(source), open_link(reader)
+    writing.append(records.Splits(splits, automatic=True))
+    folder = writing.begin_checkpoint()
+    writing.commit_checkpoint(folder, 1, 1.0, {"by": "the source"})
+    assert writing.automatic_splits(source.trial_id) == splits
+
+    with pytest.raises(errors.ForbiddenException, match="splits"):
+        reading.automatic_splits(source.trial_id)
+    assert "the source" in (reading.checkpoint_folder(folder.name) / "metadata.json").read_text()
+    assert reading.automatic_splits(source.trial_id) == splits
+    with pytest.raises(errors.ForbiddenException, match="only its own"):
+        reading.delete_checkpoint(folder.name)
+    reading.append(records.CheckpointUnwanted(folder.name))
+    nodes.depart(reader)
+    assert len(site.store.checkpoints.of_trial(source.trial_id)) == 1
+
+    writing.delete_checkpoint(folder.name)
+    assert site.store.checkpoints.of_trial(source.trial_id) == []
+    nodes.depart(source)
