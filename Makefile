@@ -16,7 +16,7 @@ estimator_PACKAGES := '.[estimator]'
 estimator_NEWEST_PYTHON := 3.11
 estimator_TESTS := tests/estimator tests/harness/test_contract.py -k estimator
 
-.PHONY: setup demo test test-heavy test-all lint format lock lock-main
+.PHONY: setup demo test test-heavy test-cluster servers test-all lint format lock lock-main
 .PHONY: $(SUITES:%=test-%) $(SUITES:%=lock-%)
 .NOTPARALLEL:
 
@@ -44,12 +44,18 @@ demo: $(READY)
 	$(BIN)/python examples/mnist/analyze.py
 
 test: $(READY)
-	$(BIN)/pytest $(PARALLEL) -m 'not heavy'
+	$(BIN)/pytest $(PARALLEL) -m 'not heavy and not cluster'
 
-test-all: test test-heavy $(SUITES:%=test-%)
+test-all: test test-heavy test-cluster $(SUITES:%=test-%)
 
 test-heavy: $(READY)
-	$(BIN)/pytest $(PARALLEL) -m heavy
+	$(BIN)/pytest $(PARALLEL) -m 'heavy and not cluster'
+
+test-cluster: $(READY) servers
+	tests/services/isolated $(BIN)/pytest --numprocesses 2 --dist worksteal -rs -m cluster
+
+servers:
+	tests/services/install
 
 # Prints why a suite's wheels do not exist here, or nothing if they do.
 obstacle = $(PYTHON) -c 'import platform, sys; \
