@@ -19,6 +19,8 @@ from undeterred.store.background import BackgroundIngestion
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.journal import Journal
+from undeterred.store.place import Place
+from undeterred.store.staging import staging_in
 
 if TYPE_CHECKING:
     from undeterred.store.rows import CheckpointRow, TrialRow
@@ -83,7 +85,7 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def trial_folder(self) -> Path:
         home = Home(Path(self.home))
-        return home.outbox(self.uuid) if self.server else home.trial(self.trial_id)
+        return home.outbox(self.uuid) / "folder" if self.server else home.trial(self.trial_id)
 
     @property
     def folder(self) -> Path:
@@ -91,6 +93,15 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.server:
             return home.outbox(self.uuid) / "attempt"
         return home.attempt(self.trial_id, self.number)
+
+    @property
+    def total_slots(self) -> int:
+        return sum(self.placement.slot_counts) if self.placement else len(self.slots)
+
+    @property
+    def first_rank(self) -> int:
+        """Of those on this node."""
+        return sum(self.placement.slot_counts[: self.placement.node]) if self.placement else 0
 
     @property
     def preemption_flag(self) -> Path:
@@ -172,6 +183,7 @@ class Link:
         self._ingestion = BackgroundIngestion(self._home)
         self._journal = self._new_journal()
         self._preemption_flag = spec.preemption_flag
+        self._staging = staging_in(spec.folder)
         self._uncommitted: set[Path] = set()
         self._artifact_names: set[str] = set()
         self.awaits_verdict = False
@@ -208,9 +220,7 @@ class Link:
         name = name or str(uuid.uuid4())
         location = f"{self.spec.storage}/{name}"
         self.append(records.CheckpointBegun(name, location))
-        folder = self._home.locate(location)
-        with writing_to(folder.parent):
-            folder.mkdir(parents=True)
+        folder = self._place(location).begin(self._staging)
         self._uncommitted.add(folder)
         return folder
 
@@ -228,9 +238,10 @@ class Link:
         metadata: Mapping[str, Any],
         replays_after: float | None = None,
     ) -> None:
+        """If its storage is a bucket, the folder is uploaded first, and is then gone."""
         with writing_to(folder):
             files.write_metadata(folder / files.METADATA_FILE, metadata)
-        sealed = files.seal(folder)
+        sealed = self._place(f"{self.spec.storage}/{folder.name}").finish(folder)
         self._uncommitted.discard(folder)
         self.append(
             records.CheckpointSaved(folder.name, step, time, dict(metadata), sealed, replays_after)
@@ -248,7 +259,7 @@ class Link:
         return row
 
     def checkpoint_folder(self, storage_id: str) -> Path:
-        """A checkpoint's own folder, to be read and never changed.
+        """A checkpoint's own folder, or a download of it, to be read and never changed.
 
         One that this store did not write is named by its path, or by its folder's name in the
         trial's checkpoint storage.
@@ -260,9 +271,10 @@ class Link:
         try:
             row = self.checkpoint(storage_id)
         except CheckpointNotFound:
-            foreign = self._home.locate(self.spec.storage) / storage_id
-            if (foreign / files.METADATA_FILE).exists():
-                return foreign
+            if files.is_inside(storage_id):
+                with contextlib.suppress(CheckpointNotFound):
+                    foreign = self._place(f"{self.spec.storage}/{storage_id}")
+                    return foreign.readable(None, self._staging)
             raise
         return self._folder_of(row)
 
@@ -271,12 +283,11 @@ class Link:
         """Fill the folder that this gives. It is stored, durably, unless the block raises."""
         inside = self.trial_folder().relative_to(self._home.root) / "artifacts"
         location = f"{self.spec.artifact_storage or inside}/{uuid.uuid4()}"
-        folder = self._home.locate(location)
+        place = self._place(location)
+        folder = place.begin(self._staging)
         try:
-            with writing_to(folder.parent):
-                folder.mkdir(parents=True)
             yield folder
-            sealed = files.seal(folder)
+            sealed = place.finish(folder)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -317,9 +328,10 @@ class Link:
             return store.checkpoints.get(storage_id)
 
     def _folder_of(self, row: "CheckpointRow") -> Path:
-        folder = self._home.locate(row.location)
-        files.require_present(folder, row.files)
-        return folder
+        return self._place(row.location).readable(row.files, self._staging)
+
+    def _place(self, location: str) -> Place:
+        return locations.place(self._home, location, for_a_run=True)
 
     def _remove_replaced_artifacts(self) -> None:
         with briefly_open(self._home) as store:
