@@ -117,9 +117,9 @@ def test_checkpoints_go_to_the_storage_that_is_given(form, tmp_path):
     assert contents(tmp_path / "back") == {"a": "1"}
 
 
-@pytest.mark.parametrize("storage", ["s3://bucket/prefix", {"type": "s3", "bucket": "b"}])
-def test_cloud_storage_is_refused_before_a_trial_is_made(storage):
-    with pytest.raises(InvalidExperimentException, match="type s3 is not supported"):
+@pytest.mark.parametrize("storage", ["hdfs://cluster/prefix", {"type": "hdfs"}])
+def test_unknown_storage_is_refused_before_a_trial_is_made(storage):
+    with pytest.raises(InvalidExperimentException, match=r"hdfs\S* is not supported"):
         core.init(checkpoint_storage=storage)
     assert client.list_experiments() == []
 

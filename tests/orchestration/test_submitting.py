@@ -28,7 +28,7 @@ def findings(project, machine=CPU_ONLY, slots=None, **settings):
         ({"entrypoint": None}, "entrypoint is needed"),
         ({"searcher": {"max_length": None}}, "needs searcher.max_length with a unit"),
         ({"searcher": {"max_length": 5}}, "needs searcher.max_length with a unit"),
-        ({"checkpoint_storage": {"type": "gcs", "bucket": "b"}}, "type gcs is not supported"),
+        ({"checkpoint_storage": {"type": "gcs", "bucket": "gs://b"}}, "by its name alone"),
         ({"entrypoint": "python3 -m determined.launch.deepspeed --trial m:T"}, "DeepSpeedTrial"),
         ({"resources": {"slots_per_trial": 3}, "machine": TWO_GPUS}, "only 2 GPUs are visible"),
         ({"resources": {"slots_per_trial": 3}, "slots": 2}, "more than --slots 2"),

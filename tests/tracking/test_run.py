@@ -385,7 +385,7 @@ def test_a_store_that_breaks_warns_once_and_stops_nothing(home, caplog):
         ({"tags": [1]}, "tags must be text"),
         ({"name": 5}, "name must be text"),
         ({"resume": 1.5}, "resume takes"),
-        ({"output_uri": "s3://key:secret@bucket"}, "begins s3:// is not supported"),
+        ({"output_uri": "s3://key:secret@bucket"}, "begins s3:// cannot hold a login"),
     ],
 )
 def test_a_bad_argument_is_named_and_leaves_no_run(options, message):

@@ -34,8 +34,9 @@ def copy_sealed(
         for index, name in enumerate(n for n in digests if not n.endswith("/")):
             staged[name] = staging / str(index)
             if files.write(staged[name], stored.read(folder, name)) != digests[name]:
-                source = Path(stored.locate(folder), name)
-                raise StorageError(f"{source} has changed since it was stored.")
+                raise StorageError(
+                    f"{stored.locate(folder)}/{name} has changed since it was stored."
+                )
             staged[name].chmod(facts[name].mode & 0o777)
         for name in digests:
             if name in staged:

@@ -8,14 +8,14 @@ from typing import Any
 from undeterred._masking import MASK as MASK
 from undeterred._masking import is_secret, masked_assignment
 
-_STORAGE_SECRETS = ("access_key", "secret_key", "connection_string", "credential")
+STORAGE_SECRETS = ("access_key", "secret_key", "connection_string", "credential")
 _REGISTRY_SECRETS = ("username", "password", "auth", "identitytoken", "registrytoken")
 _SECRET_PATHS = frozenset(
     [
         *(
             (section, key)
             for section in ("checkpoint_storage", "tensorboard_storage", "data_layer")
-            for key in _STORAGE_SECRETS
+            for key in STORAGE_SECRETS
         ),
         *(("environment", "registry_auth", key) for key in _REGISTRY_SECRETS),
         ("integrations", "pachyderm", "dataset", "token"),

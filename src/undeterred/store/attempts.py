@@ -1,7 +1,6 @@
 """The life of an attempt: starting it, ending it, and clearing up after one that vanished."""
 
 import contextlib
-import shutil
 import time
 import uuid
 from collections.abc import Sequence
@@ -18,7 +17,9 @@ from undeterred.store.inbox import Inbox
 from undeterred.store.leases import Lease
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
+from undeterred.store.removals import Removals, schedule_locations
 from undeterred.store.rows import AttemptRow, CheckpointState, Request, State, fetch
+from undeterred.store.staging import staged_for, staging_in
 
 _STATES_OF_SCRIPTS = {
     Outcome.COMPLETED: State.COMPLETED,
@@ -32,6 +33,7 @@ class Attempts:
         self._home = home
         self._database = database
         self._inbox = inbox
+        self._removals = Removals(home, database)
 
     def of_trial(self, trial_id: int) -> list[AttemptRow]:
         with self._database.reading() as connection:
@@ -83,7 +85,10 @@ class Attempts:
             connection.execute(t.attempts.insert(), row)
             threads_kept = sa.func.coalesce(t.trials.c.threads, threads)
             _move_trial(connection, trial_id, State.RUNNING, threads=threads_kept)
-            return _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
+            started = _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
+        if earlier and not within:
+            self._removals.carry_out()
+        return started
 
     def record_processes(self, attempt: AttemptRow, processes: Sequence[Process]) -> None:
         with self._database.writing() as connection:
@@ -112,6 +117,7 @@ class Attempts:
         with self._inbox.after_ingesting(attempt.uuid) as connection:
             if self._close(connection, attempt, outcome, error):
                 _move_trial(connection, attempt.trial_id, trial_state, **changes)
+        self._removals.carry_out()
 
     def end_script(
         self, attempt_uuid: str, outcome: Outcome, error: str | None = None, at: float | None = None
@@ -122,8 +128,9 @@ class Attempts:
             own = t.attempts.c.uuid == attempt_uuid
             for attempt in _attempts(connection, own, t.attempts.c.ended.is_(None)):
                 _end_script(connection, attempt, outcome, error, at or time.time())
-                self._discard_half_written(connection, attempt.trial_id)
+                self._discard_half_written(connection, attempt)
             leases.settle(connection, own)
+        self._removals.carry_out()
 
     def renew_lease(self, attempt_uuid: str) -> None:
         with self._database.writing() as connection:
@@ -150,6 +157,7 @@ class Attempts:
             connection.execute(
                 experiment.values(**catalog.state_change(state), supervisor=None, request=None)
             )
+        self._removals.carry_out()
         return state
 
     def release_abandoned(self) -> None:
@@ -200,7 +208,9 @@ class Attempts:
     ) -> dict[str, Any]:
         for attempt in _open_attempts(connection, [trial_id]):
             self._close(connection, attempt, Outcome.LOST, None)
-        self._discard_half_written(connection, trial_id)
+        # One whose lease lapsed was ended without this.
+        for attempt in _attempts(connection, t.attempts.c.trial_id == trial_id)[-1:]:
+            self._discard_half_written(connection, attempt)
         connection.execute(t.attempts.update().filter_by(trial_id=trial_id).values(revoked=True))
         leases.settle(connection, t.attempts.c.trial_id == trial_id)
         latest = checkpoints.latest(connection, trial_id)
@@ -216,13 +226,21 @@ class Attempts:
         closing = own.values(outcome=outcome, error=error, ended=time.time())
         if not connection.execute(closing).rowcount:
             return False
-        self._discard_half_written(connection, attempt.trial_id)
+        self._discard_half_written(connection, attempt)
         return True
 
-    def _discard_half_written(self, connection: sa.Connection, trial_id: int) -> None:
-        begun = t.checkpoints.delete().filter_by(trial_id=trial_id, state=CheckpointState.ACTIVE)
-        for location in connection.scalars(begun.returning(t.checkpoints.c.location)).all():
-            shutil.rmtree(self._home.locate(location), ignore_errors=True)
+    def _discard_half_written(self, connection: sa.Connection, attempt: AttemptRow) -> None:
+        """The files go after the transaction, as a bucket must not be awaited under the lock."""
+        own = {"trial_id": attempt.trial_id}
+        begun = t.checkpoints.delete().filter_by(**own, state=CheckpointState.ACTIVE)
+        unwanted = set(connection.scalars(begun.returning(t.checkpoints.c.location)).all())
+        staging = staging_in(self._home.attempt(attempt.trial_id, attempt.number))
+        if staging.exists():
+            unwanted |= staged_for(staging)
+            for table in (t.checkpoints, t.artifacts):
+                unwanted -= set(connection.scalars(sa.select(table.c.location).filter_by(**own)))
+            self._removals.schedule(connection, [staging])
+        schedule_locations(connection, unwanted)
 
 
 def _end_script(

@@ -8,12 +8,12 @@ import pathspec
 import sqlalchemy as sa
 
 from undeterred.errors import CheckpointNotFound, UndeterredError
-from undeterred.store import artifacts, catalog, checkpoints, snapshot
+from undeterred.store import artifacts, catalog, checkpoints, locations, snapshot
 from undeterred.store import schema as t
 from undeterred.store.disk import writing_to
 from undeterred.store.files import METADATA_FILE
 from undeterred.store.home import Home
-from undeterred.store.removals import Removals
+from undeterred.store.removals import Removals, schedule_locations
 from undeterred.store.rows import CheckpointRow, CheckpointState, State
 
 logger = logging.getLogger(__name__)
@@ -89,18 +89,17 @@ class Deletion:
             return
         own = t.checkpoints.update().filter_by(uuid=row.uuid)
         connection.execute(own.values(state=CheckpointState.PARTIALLY_DELETED, files=left))
-        folder = self._home.locate(row.location)
-        # What lies beyond a link is listed with the checkpoint, but belongs to someone else.
-        paths = (folder / name for name in names)
-        self._removals.schedule(
-            connection, (p for p in paths if p.parent.resolve().is_relative_to(folder.resolve()))
-        )
+        place = locations.place(self._home, row.location)
+        schedule_locations(connection, place.locations_of(names))
 
     def _schedule_folder(self, connection: sa.Connection, location: str, state: str) -> None:
-        folder = self._home.locate(location)
-        if state != CheckpointState.ACTIVE and not folder.exists():
+        if (
+            state != CheckpointState.ACTIVE
+            and locations.place(self._home, location).is_known_gone()
+        ):
+            folder = self._home.locate(location)
             logger.warning("Checkpoint %s was already gone from %s.", folder.name, folder.parent)
-        self._removals.schedule(connection, [folder])
+        schedule_locations(connection, [location])
 
     def _drop_snapshot_if_unused(self, connection: sa.Connection, name: str | None) -> None:
         """Not scheduled for later: by then a new experiment could be using the same code."""

@@ -13,13 +13,13 @@ from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.records import FileDigest
 
 METADATA_FILE = "metadata.json"
-_BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**20
 
 
 def digest(path: Path) -> FileDigest:
     sha256, size = hashlib.sha256(), 0
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
+        while block := file.read(BLOCK_BYTES):
             sha256.update(block)
             size += len(block)
     return FileDigest(size, sha256.hexdigest())
@@ -34,7 +34,7 @@ def blocks(path: Path) -> Iterator[bytes]:
 
 
 def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: file.read(_BLOCK_BYTES), b"")
+    return iter(lambda: file.read(BLOCK_BYTES), b"")
 
 
 def write(path: Path, content: Iterable[bytes]) -> FileDigest:
@@ -69,16 +69,17 @@ def is_utf8(name: str) -> bool:
     return name.encode(errors="replace").decode() == name
 
 
-def seal(folder: Path) -> dict[str, FileDigest]:
-    """Flush a finished folder to disk, and describe what it holds."""
+def seal(folder: Path, *, durably: bool = True) -> dict[str, FileDigest]:
+    """Describe what a finished folder holds, and flush it to disk if that is where it stays."""
     with writing_to(folder):
         _replace_outward_links(folder)
         names = listing(folder)
         for name in names:
             if not is_utf8(name):
                 raise StorageError(f"Cannot store {name!r}: its name is not UTF-8. Rename it.")
-        for path in (*(folder / name for name in names), folder, folder.parent):
-            sync_path(path)
+        if durably:
+            for path in (*(folder / name for name in names), folder, folder.parent):
+                sync_path(path)
         return {n: FileDigest(0, "") if n.endswith("/") else digest(folder / n) for n in names}
 
 

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from undeterred.errors import CheckpointNotFound, NotFoundException, StorageError
-from undeterred.store import files, snapshot
+from undeterred.store import files, locations, snapshot
 from undeterred.store.artifact_kinds import ArtifactKind
 from undeterred.store.home import Home
+from undeterred.store.local import LocalFolder
+from undeterred.store.place import Digests, FileFacts, Lost, Place, StoredFile, blocks_of
 
 if TYPE_CHECKING:  # They bring SQLAlchemy, and every trial imports this module.
     from undeterred.store.artifacts import Artifacts
@@ -46,12 +48,9 @@ class ModelFolder(msgspec.Struct, frozen=True, tag="model_dir"):
     trial_id: int
 
 
-Folder = CheckpointFolder | ArtifactFolder | WorkingFolder | ModelFolder
-
-
-class FileFacts(msgspec.Struct, frozen=True):
-    mode: int
-    modified: int  # Nanoseconds.
+_Sealed = CheckpointFolder | ArtifactFolder
+_Loose = WorkingFolder | ModelFolder
+Folder = _Sealed | _Loose
 
 
 class Files:
@@ -65,7 +64,7 @@ class Files:
 
     def working(self, trial_id: int, include_code: bool = False) -> dict[str, int]:
         """Sizes by path. `include_code` adds the files that are still as in the snapshot."""
-        root, _ = self._open(WorkingFolder(trial_id))
+        root = self._loose(WorkingFolder(trial_id))
         found = _sizes(root)
         code = self._catalog.experiment(self._catalog.trial(trial_id).experiment_id).snapshot
         if code and found and not include_code:
@@ -76,11 +75,11 @@ class Files:
 
     def model_dir(self, trial_id: int) -> dict[str, int]:
         """Sizes by path, in the folder that callbacks know by that name."""
-        return _sizes(self._open(ModelFolder(trial_id))[0])
+        return _sizes(self._loose(ModelFolder(trial_id)))
 
     def latest_folders(self, trial_id: int) -> list[str]:
         """The folders in `model_dir` that a `latest` link beside them leads to."""
-        root, _ = self._open(ModelFolder(trial_id))
+        root = self._loose(ModelFolder(trial_id))
         links = (Path(parent, LATEST) for parent, _, _ in _walk(root))
         targets = ((link, link.readlink()) for link in links if link.is_symlink())
         return [
@@ -88,16 +87,17 @@ class Files:
         ]
 
     def locate(self, folder: Folder) -> str:
-        """Its path on the store's machine."""
-        return str(self._open(folder)[0].resolve())
+        """Its path on the store's machine, or its URL."""
+        if isinstance(folder, _Loose):
+            return str(self._loose(folder).resolve())
+        return self._sealed(folder)[0].shown()
 
     def describe(self, folder: Folder, names: Sequence[str]) -> dict[str, FileFacts]:
         """All of them must be there."""
-        found = {name: path.stat() for name, path in self.paths(folder, names).items()}
-        return {name: FileFacts(s.st_mode & 0o777, s.st_mtime_ns) for name, s in found.items()}
+        return {name: file.facts() for name, file in self.members(folder, names).items()}
 
     def read(self, folder: Folder, name: str) -> Iterator[bytes]:
-        return files.blocks(self.paths(folder, [name])[name])
+        return blocks_of(self.members(folder, [name])[name])
 
     def read_code(self, experiment_id: int) -> Iterator[bytes]:
         """Its snapshot, as a `.tar.gz` file."""
@@ -107,41 +107,46 @@ class Files:
             raise NotFoundException(f"Experiment {experiment_id} has lost its code, {archive}.")
         return files.blocks(archive)
 
-    def paths(self, folder: Folder, names: Sequence[str]) -> dict[str, Path]:
-        """Where some of a folder's files are. No name can lead anywhere else."""
-        root, sealed = self._open(folder)
-        real_root = root.resolve()
-        for name in names:
-            if not files.is_inside(name) or (sealed is not None and name not in sealed):
-                raise _no_file(root, name)
-            if sealed is None and not _is_plain_file(root, name):
-                raise _no_file(root, name)
-            if not (root / name).exists():
-                raise _lost(folder, root / name)
-            # A sealed folder may hold links within itself, and any file may have become one since.
-            if not (root / name).resolve().is_relative_to(real_root):
-                raise NotFoundException(f"{name!r} has become a link that leads out of {root}.")
-            if not os.access(root / name, os.R_OK):
-                raise NotFoundException(f"{name!r} in {root} cannot be read.")
-        return {name: root / name for name in names}
+    def members(self, folder: Folder, names: Sequence[str]) -> dict[str, StoredFile]:
+        """Some of a folder's files, which are all there. No name can lead anywhere else."""
+        try:
+            if isinstance(folder, _Loose):
+                root = self._loose(folder)
+                for name in names:
+                    if not files.is_inside(name) or not _is_plain_file(root, name):
+                        raise _no_file(root, name)
+                return LocalFolder(self._home, str(root)).files(names)
+            place, listed = self._sealed(folder)
+            for name in names:
+                if not files.is_inside(name) or name not in listed:
+                    raise _no_file(place.shown(), name)
+            return place.files({name: listed[name] for name in names})
+        except Lost as lost:
+            raise _lost(folder, str(lost)) from None
 
-    def _open(self, folder: Folder) -> tuple[Path, set[str] | None]:
-        """Its path and, if the catalog lists its files, their names."""
+    def paths(self, folder: Folder, names: Sequence[str]) -> dict[str, Path]:
+        paths = {name: file.path for name, file in self.members(folder, names).items()}
+        if None in paths.values():
+            raise NotFoundException(f"{self.locate(folder)} is not on the store's machine.")
+        return {name: path for name, path in paths.items() if path}
+
+    def _sealed(self, folder: _Sealed) -> tuple[Place, Digests]:
         if isinstance(folder, CheckpointFolder):
             checkpoint = self._checkpoints.get(folder.uuid)
-            return self._home.locate(checkpoint.location), set(checkpoint.files)
+            return locations.place(self._home, checkpoint.location), checkpoint.files
+        row = self._artifacts.find(self._catalog.trial(folder.trial_id).id, folder.name)
+        if not row or row.location != folder.location or row.kind is ArtifactKind.REFERENCE:
+            raise _lost(folder, folder.location)
+        return locations.place(self._home, row.location), row.files
+
+    def _loose(self, folder: _Loose) -> Path:
         trial = self._home.trial(self._catalog.trial(folder.trial_id).id)
-        if isinstance(folder, ArtifactFolder):
-            row = self._artifacts.find(folder.trial_id, folder.name)
-            if not row or row.location != folder.location or row.kind is ArtifactKind.REFERENCE:
-                raise _lost(folder, folder.location)
-            return self._home.locate(row.location), set(row.files)
         if isinstance(folder, ModelFolder):
-            return trial / MODEL_DIR, None
+            return trial / MODEL_DIR
         # With a startup hook it is a link of ours, to the latest attempt's folder.
         work = Path(os.path.realpath(trial / "work"))
         is_ours = work.name == "work" and work.is_relative_to(trial.resolve())
-        return work if is_ours else trial / "work", None
+        return work if is_ours else trial / "work"
 
 
 def _walk(root: Path) -> Iterable[tuple[str, list[str], list[str]]]:
@@ -172,11 +177,11 @@ def _is_plain_file(root: Path, name: str) -> bool:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _no_file(root: Path, name: str) -> NotFoundException:
+def _no_file(root: Path | str, name: str) -> NotFoundException:
     return NotFoundException(f"There is no file {name!r} in {root}.")
 
 
-def _lost(folder: Folder, path: Path | str) -> NotFoundException:
+def _lost(folder: Folder, path: str) -> NotFoundException:
     if isinstance(folder, CheckpointFolder):
         return CheckpointNotFound(f"Checkpoint {folder.uuid} has lost {path}.")
     if isinstance(folder, ArtifactFolder):

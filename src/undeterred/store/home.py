@@ -16,7 +16,7 @@ class Home:
     # Everything that a store puts in its folder, as glob patterns.
     CONTENTS: ClassVar = (
         *("catalog.db*", "journals", "snapshots", "checkpoints", "experiments", "trials"),
-        *("environments", "rank-secret*", "servers", "nodes"),
+        *("environments", "rank-secret*", "servers", "nodes", "buckets"),
     )
 
     root: Path
@@ -55,6 +55,10 @@ class Home:
     def snapshots(self) -> Path:
         return self.root / "snapshots"
 
+    @property
+    def buckets(self) -> Path:
+        return self.root / "buckets"
+
     def experiment(self, experiment_id: int) -> Path:
         return self.root / "experiments" / str(experiment_id)
 
@@ -72,7 +76,7 @@ class Home:
         return self.root / "trials" / attempt_uuid
 
     def locate(self, location: str) -> Path:
-        """Resolve a location from the catalog: relative ones lie inside the store."""
+        """Resolve a folder's location from the catalog: relative ones lie inside the store."""
         return self.root / location
 
 

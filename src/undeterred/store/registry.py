@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from undeterred._users import user_name
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
-from undeterred.store import checkpoints, files, workspaces
+from undeterred.store import checkpoints, locations, workspaces
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.edits import ModelEdit, VersionEdit
@@ -85,6 +85,11 @@ class Registry:
             connection.execute(t.models.delete().filter_by(id=model_id))
 
     def register(self, model_id: int, checkpoint_uuid: str, comment: str) -> ModelVersionRow:
+        with self._database.reading() as connection:
+            _model(connection, model_id)
+            stored = checkpoints.find(connection, checkpoint_uuid)
+        if stored.files:  # A bucket may be slow to answer, so this is not done under the lock.
+            locations.place(self._home, stored.location).require_present(stored.files)
         with self._database.writing() as connection:
             model = _model(connection, model_id)
             if model.archived:
@@ -95,7 +100,6 @@ class Registry:
             checkpoint = checkpoints.find(connection, checkpoint_uuid)
             if checkpoint.state is CheckpointState.DELETED:
                 raise CheckpointNotFound(f"Checkpoint {checkpoint_uuid} has been deleted.")
-            files.require_present(self._home.locate(checkpoint.location), checkpoint.files)
             number = model.last_version + 1
             row = {
                 "model_id": model_id,

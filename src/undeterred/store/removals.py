@@ -1,19 +1,19 @@
 """Remove files that the catalog has let go of, even if the process that began it dies.
 
 A removal is written down in the transaction that drops the catalog's claim on the files, and is
-struck off only once they are gone.
+struck off only once they are gone. So one that a bucket fails is tried again later.
 """
 
 import contextlib
 import logging
-import os
-import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 import sqlalchemy as sa
 
+from undeterred.errors import StorageError
+from undeterred.store import locations
 from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.home import Home
@@ -46,34 +46,28 @@ class Removals:
         done = []
         for removal in pending:
             process = msgspec.convert(removal.process, Process)
-            if process == Process.current() or not process.may_be_alive():
-                path = self._home.locate(removal.location)
-                try:
-                    _remove(path)
-                except OSError as error:
-                    logger.warning("Cannot remove %s, so remove it by hand: %s", path, error)
+            is_ours = process == Process.current() or not process.may_be_alive()
+            if is_ours and self._remove(removal.location):
                 done.append({"done": removal.id})
         if done:
             with self._database.writing() as connection:
                 strike_off = t.removals.delete().where(t.removals.c.id == sa.bindparam("done"))
                 connection.execute(strike_off, done)
 
+    def _remove(self, location: str) -> bool:
+        place = locations.place(self._home, location)
+        if not place.is_worth_trying():
+            return False
+        try:
+            place.remove()
+        except StorageError as error:
+            logger.warning("%s Its removal will be tried again later.", error)
+            return False
+        return True
 
-def schedule_locations(connection: sa.Connection, locations: Iterable[str]) -> None:
+
+def schedule_locations(connection: sa.Connection, unwanted: Iterable[str]) -> None:
     """The files go at the next `carry_out`. Relative locations lie inside the store."""
     process = Process.current()
-    if rows := [{"location": location, "process": process} for location in locations]:
+    if rows := [{"location": location, "process": process} for location in unwanted]:
         connection.execute(t.removals.insert(), rows)
-
-
-def _remove(path: Path) -> None:
-    """Unlike `shutil.rmtree`, this gets past read-only folders and another process's removal."""
-    with contextlib.suppress(FileNotFoundError):
-        if not stat.S_ISDIR(path.lstat().st_mode):
-            path.unlink()  # A link goes, and never what it points to.
-            return
-        if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
-            path.chmod(stat.S_IRWXU)
-        for entry in list(path.iterdir()):
-            _remove(entry)
-        path.rmdir()

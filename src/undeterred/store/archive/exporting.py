@@ -1,5 +1,6 @@
 """Write experiments to an archive."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Collection
@@ -8,12 +9,14 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from undeterred.errors import StorageError, UndeterredError
-from undeterred.store import catalog
+from undeterred.store import catalog, locations
 from undeterred.store import schema as t
 from undeterred.store.archive import container, tables
-from undeterred.store.archive.container import Folder, Header, Symlink, Writer
+from undeterred.store.archive.container import File, Folder, Header, Symlink, Writer
 from undeterred.store.archive.layout import Layout, Sealed, moved_inside
 from undeterred.store.home import Home
+from undeterred.store.place import Lost, StoredFile
+from undeterred.store.records import FileDigest
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 
@@ -68,12 +71,26 @@ def _add_files(archive: Writer, home: Home, layout: Layout) -> None:
 
 def _add_sealed(archive: Writer, home: Home, sealed: Sealed) -> None:
     archive.add(Folder(os.fsencode(sealed.name)))
+    place = locations.place(home, sealed.location)
+    try:
+        stored = place.files({n: file for n, file in sealed.files.items() if not n.endswith("/")})
+    except Lost as lost:
+        raise StorageError(f"Cannot read {lost}: No such file or directory.") from None
     for name, digest in sealed.files.items():
-        source = home.locate(sealed.location) / name
         if name.endswith("/"):
             archive.add(Folder(os.fsencode(f"{sealed.name}/{name[:-1]}")))
-        elif archive.add_file(f"{sealed.name}/{name}", source) != digest:
-            raise StorageError(f"{source} has changed since it was stored.")
+        elif _add_stored(archive, f"{sealed.name}/{name}", stored[name]) != digest:
+            raise StorageError(f"{place.shown()}/{name} has changed since it was stored.")
+
+
+def _add_stored(archive: Writer, name: str, file: StoredFile) -> FileDigest:
+    sha256 = hashlib.sha256()
+    with file.opened() as (size, facts, blocks):
+        archive.add(File(os.fsencode(name), size, bool(facts.mode & 0o100), facts.modified))
+        for block in blocks:
+            sha256.update(block)
+            archive.write(block)
+    return FileDigest(size, sha256.hexdigest())
 
 
 def _add_folder(
