@@ -149,6 +149,10 @@ def briefly_open(home: Home) -> Iterator["Store"]:
 
 
 def open_link(spec: AttemptSpec) -> "Link":
+    if spec.server is None and spec.placement:
+        from undeterred.store.shared_disk.link import SharedDiskLink
+
+        return SharedDiskLink(spec)
     if spec.server is None:
         return Link(spec)
     from undeterred.store.remote.link import RemoteLink

@@ -1,0 +1,1 @@
+"""Reach a store from a node that shares its folder, but must not open its catalog."""

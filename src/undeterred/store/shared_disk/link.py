@@ -1,0 +1,90 @@
+"""The link of a trial on a cluster's node. It writes to the store's folder, and asks by file."""
+
+import time
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from undeterred import errors
+from undeterred.store import forks, records
+from undeterred.store.home import Home
+from undeterred.store.link import AttemptSpec, Link, managed_spec
+from undeterred.store.shared_disk.questions import Answer, Question, answer_path, questions_folder
+from undeterred.store.shared_disk.watching import Watch, publish
+
+if TYPE_CHECKING:
+    from undeterred.store.rows import CheckpointRow, TrialRow
+
+
+class SharedDiskLink(Link):
+    def __init__(self, spec: AttemptSpec) -> None:
+        super().__init__(spec)
+        self._was_told_to_stop = False
+
+    def preemption_requested(self) -> bool:
+        """The flag is raised by this node's agent, and that may come later than a verdict."""
+        if self.awaits_verdict and self.spec.is_judged:
+            self.awaits_verdict = False
+            self._was_told_to_stop |= self._ask(bool, "verdict")
+        return self._was_told_to_stop or super().preemption_requested()
+
+    def delete_checkpoint(self, storage_id: str) -> None:
+        self._ask(None, "delete_checkpoint", storage_id)
+
+    def experiment_best(self) -> float | None:
+        best: float | None = self._ask(float | None, "experiment_best")
+        return best
+
+    def automatic_splits(self, trial_id: int) -> dict[str, records.Split]:
+        return dict(self._ask(dict[str, records.Split], "automatic_splits", trial_id))
+
+    def last_steps(self) -> dict[str, int]:
+        return dict(self._ask(dict[str, int], "last_steps"))
+
+    def trial(self) -> "TrialRow":
+        row: TrialRow = self._ask(_rows().TrialRow, "trial")
+        return row
+
+    def _checkpoint_row(self, storage_id: str) -> "CheckpointRow":
+        row: CheckpointRow = self._ask(_rows().CheckpointRow, "checkpoint", storage_id)
+        return row
+
+    def _remove_replaced_artifacts(self) -> None:
+        self._ask(None, "remove_replaced_artifacts")
+
+    def _ask(self, kind: Any, subject: str, *arguments: Any) -> Any:
+        """It waits for as long as it takes: if the supervisor has gone, the job is ended."""
+        self._journal.sync()  # Until then, its last records may be on this host alone.
+        name = uuid.uuid4().hex
+        question = Question(self.spec.trial_id, self.spec.number, subject, [*arguments])
+        folder = questions_folder(self._home, self.spec.experiment_id)
+        publish(folder / name, msgspec.msgpack.encode(question))
+        path = answer_path(self._home, question, name)
+        watch = Watch(path.parent)
+        while path.name not in watch.look():
+            time.sleep(watch.pause)
+        answer = msgspec.msgpack.decode(path.read_bytes(), type=Answer)
+        path.unlink()
+        if answer.error:
+            error_class, message = answer.error
+            raise getattr(errors, error_class, errors.StorageError)(message)
+        return msgspec.convert(answer.value, kind)
+
+
+def refuse_catalog_on_a_node(home: Home) -> None:
+    """SQLite's locks hold within one host only, so opening it from a second would corrupt it."""
+    spec = managed_spec()
+    if spec and spec.placement and Path(spec.home) == home.root:
+        raise errors.InvalidExperimentException(
+            "A trial on a cluster's node cannot open the store, as its catalog is in SQLite. "
+            "Use the trial's context, or keep the catalog in PostgreSQL (UNDETERRED_DATABASE)."
+        )
+
+
+def _rows() -> Any:
+    with forks.held_off:
+        from undeterred.store import rows  # It brings SQLAlchemy.
+
+    return rows
