@@ -137,8 +137,8 @@ def test_ignored_keys_are_listed_in_one_warning_for_each_reason(load):
     loaded = load((SAMPLES / "older_cluster.yaml").read_bytes())
     assert loaded.warnings == (
         "exp.yaml: these keys are ignored, as they only apply to containers or a Determined "
-        "cluster: resources.resource_pool, resources.shm_size, environment.image, "
-        "environment.registry_auth, environment.pod_spec, slurm",
+        "cluster: resources.shm_size, environment.image, environment.registry_auth, "
+        "environment.pod_spec",
         "exp.yaml: these keys are ignored, as they only apply to Horovod, and trials use "
         "torch.distributed: optimizations.gradient_compression",
         "exp.yaml: these keys are ignored, as they are obsolete: searcher.stop_once, "

@@ -1,10 +1,19 @@
-"""A trial's surroundings: its variables, and the container settings that are only accepted."""
+"""A trial's surroundings: its variables, its Slurm jobs, and the container settings."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter
 
-from undeterred.config._section import Count, Flag, Ignored, PositiveCount, Section, Text, either
+from undeterred.config._section import (
+    WHOLE,
+    Count,
+    Flag,
+    Ignored,
+    PositiveCount,
+    Section,
+    Text,
+    either,
+)
 from undeterred.config._wording import quoted
 
 Device = Literal["cpu", "cuda", "rocm"]
@@ -98,11 +107,19 @@ class BindMount(Section):
 
 
 class Slurm(Section):
-    """Options for a Slurm cluster."""
+    """How `--executor slurm` asks for jobs."""
 
     slots_per_node: PositiveCount | None = Field(None, description="Slots to ask of each node.")
     gpu_type: str | None = Field(None, description="The kind of GPU to ask for.")
-    sbatch_args: list[str] = Field([], description="Further arguments for sbatch.")
+    sbatch_args: list[str] = Field([], description="Further options for sbatch, one in each item.")
+    setup: list[str] = Field([], description="Lines of bash to run first, such as module load.")
+    slot_type: Literal["cuda", "cpu"] | None = Field(
+        None, description="What a slot is. If absent, a GPU where the partition has any."
+    )
+    warning_seconds: Annotated[int, Field(ge=1, le=65535), WHOLE] = Field(
+        120, description="How long before a job's time limit its trial is asked to checkpoint."
+    )
+    max_jobs: PositiveCount = Field(16, description="The most jobs that wait or run at once.")
 
 
 class Pbs(Section):

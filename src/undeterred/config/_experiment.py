@@ -87,7 +87,7 @@ class ExperimentConfig(Section):
         dict[str, Text] | list[Text], either("a mapping from names to paths, or a list of paths")
     ] = Field({}, description="Data that appears in each trial's folder without being copied.")
     bind_mounts: list[BindMount] = Field([], description="Folders that trials see at other paths.")
-    slurm: Annotated[Slurm, Ignored.CONTAINER] = Field(default_factory=Slurm)
+    slurm: Slurm = Field(default_factory=Slurm)
     pbs: Annotated[Pbs, Ignored.CONTAINER] = Field(default_factory=Pbs)
     batches_per_step: Annotated[PositiveCount | None, Ignored.OBSOLETE] = None
     data_layer: _Obsolete = Field(None, repr=False)

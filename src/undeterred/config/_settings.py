@@ -23,7 +23,7 @@ class Resources(Section):
         None, description="From 1 (first) to 99 (last)."
     )
     is_single_node: Flag | None = Field(None, description="Keep a trial's slots on one machine.")
-    resource_pool: Annotated[str, Ignored.CONTAINER] = ""
+    resource_pool: str = Field("", description="The Slurm partition to run in.")
     devices: Annotated[list[JsonValue], Ignored.CONTAINER] = Field([])
     shm_size: Annotated[
         int | str | None, either("a number of bytes, or a size such as 4g"), Ignored.CONTAINER
