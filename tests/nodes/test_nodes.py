@@ -53,6 +53,10 @@ TRAINING = """
                 (folder / "state" / "step").write_text(str(step))
         pathlib.Path(f"after-{step}.txt").write_text(str(model.WIDTH))
         context.run.log_artifact(f"after {step}", pathlib.Path(f"after-{step}.txt"))
+        model_dir = context._link.trial_folder() / "model_dir"
+        model_dir.mkdir(exist_ok=True)
+        with (model_dir / "history").open("a") as history:
+            print(step, file=history)
         if not latest:
             context.train.report_training_metrics(4, {"last words": 1})
             with context.checkpoint.store_path({"steps_completed": 4}) as (folder, _):
@@ -81,6 +85,7 @@ def test_a_killed_trial_is_delivered_and_resumes_on_another_node(site, tmp_path)
     assert {path.name for path in storage.iterdir()} == {row.uuid for row in saved}
     assert [Path(row.location, "state", "step").read_text() for row in saved] == [*"123456"]
     assert store.files.working(trial) == {"after-3.txt": 1, "after-6.txt": 1}
+    assert contents(store.home.trial(trial) / "model_dir") == {"history": b"3\n6\n"}
     assert "model.py" in store.files.working(trial, include_code=True)
     kept = [contents(store.home.locate(row.location)) for row in store.artifacts.of_trial(trial)]
     assert kept == [{"after-3.txt": b"3"}, {"after-6.txt": b"3"}]

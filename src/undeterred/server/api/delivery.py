@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator
+from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 import anyio
@@ -10,12 +11,12 @@ import anyio.to_thread
 import fastapi
 import msgspec
 from fastapi.concurrency import contextmanager_in_threadpool
-from starlette.responses import FileResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from undeterred.errors import CheckpointNotFound
-from undeterred.server import responses
+from undeterred.server import downloads, responses
 from undeterred.server.routing import AnyCaller, Routes, StoreAsItIs
-from undeterred.store.folders import CheckpointFolder
+from undeterred.store.folders import CheckpointFolder, ModelFolder
 from undeterred.store.records import FileDigest
 from undeterred.store.remote import messages
 from undeterred.store.remote.messages import decoded
@@ -115,6 +116,13 @@ def own_code(own: Own) -> Response:
     return StreamingResponse(blocks, headers=responses.as_download("code.tar.gz"))
 
 
+@routes.get(f"{ATTEMPT}/model-dir", Role.MEMBER)
+def own_model_dir(own: Own) -> Response:
+    """A tar of what the trial's earlier attempts left there."""
+    files, folder = own.store.files, ModelFolder(own.trial_id)
+    return downloads.download(files, folder, files.model_dir(own.trial_id), "", "model_dir")
+
+
 @routes.post(f"{ATTEMPT}/verdict")
 def await_verdict(own: Own) -> Response:
     """Whether a managed trial should stop, once its searcher has acted on its validations."""
@@ -148,7 +156,7 @@ def give_up_checkpoint(own: Own, uuid: str) -> None:
 
 @routes.get(f"{ATTEMPT}/checkpoints/{{uuid}}/file", Role.MEMBER)
 def file_to_restore(own: Own, uuid: str, name: str) -> Response:
-    path = own.store.files.paths(CheckpointFolder(uuid), [name])[name]
-    if not path.is_file():
+    file = own.store.files.members(CheckpointFolder(uuid), [name])[name]
+    if name.endswith("/"):
         raise CheckpointNotFound(f"Checkpoint {uuid} has no file {name!r}.")
-    return FileResponse(path, headers=responses.as_download(path.name))
+    return downloads.one_file(file, PurePosixPath(name).name)

@@ -43,7 +43,6 @@ def require_snapshot(archive: Path, name: str) -> None:
 
 
 def checked(batch: Iterable[records.Record]) -> Iterator[records.Record]:
-    """`CheckpointBegun` is left out: here a checkpoint has no folder until it is whole."""
     sizes: dict[bytes, int] = {}
     for record in batch:
         if type(record) is records.Points:
@@ -52,7 +51,7 @@ def checked(batch: Iterable[records.Record]) -> Iterator[records.Record]:
             if len(record.values) != sizes[record.names]:
                 raise BadDelivery("A record of points does not have one value for each name.")
         elif isinstance(record, records.CheckpointBegun):
-            continue
+            require_form(record.uuid, UUID, "the UUID of a checkpoint")
         elif is_commit(record):
             require_form(folder_name(record), UUID, "the UUID of a checkpoint or an artifact")
             require_sound(record.files)

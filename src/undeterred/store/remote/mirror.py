@@ -3,9 +3,12 @@
 import contextlib
 import os
 import stat
+import tarfile
+import tempfile
 from pathlib import Path
 
 from undeterred.store import files
+from undeterred.store.disk import writing_to
 from undeterred.store.remote.messages import TRIAL_FOLDERS, FolderChanges
 from undeterred.store.remote.outbox import Outbox
 from undeterred.store.remote.sender import FileChanged, Sender
@@ -46,6 +49,15 @@ def update(outbox: Outbox, sender: Sender) -> list[str]:
         "mirrored", sent | {name: present[name] for name in (*changes.files, *changes.links)}
     )
     return left_out
+
+
+def restore_model_dir(outbox: Outbox, sender: Sender) -> None:
+    """A trial's attempts share it, so a file that one adds to must not replace the whole."""
+    with writing_to(outbox.root), tempfile.TemporaryDirectory(dir=outbox.root) as scratch:
+        sender.fetch("/model-dir", Path(scratch, "tar"))
+        with tarfile.open(Path(scratch, "tar")) as tar:
+            tar.extractall(outbox.trial_folder / "model_dir", filter="data")
+    outbox.write("mirrored", _survey(outbox.trial_folder)[0])
 
 
 def _is_code(name: str, version: tuple[int, int]) -> bool:

@@ -4,10 +4,10 @@ import urllib.parse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.store import records, snapshot
+from undeterred.store import locations, records, snapshot
 from undeterred.store.disk import writing_to
 from undeterred.store.journal import Journal
-from undeterred.store.link import AttemptSpec
+from undeterred.store.link import AttemptSpec, Link
 from undeterred.store.remote.dispatch import Dispatch
 from undeterred.store.remote.link import RemoteLink
 from undeterred.store.remote.patience import patiently
@@ -43,8 +43,10 @@ class NodeLink(RemoteLink):
             snapshot.extract(self._home, self.spec.snapshot, target)
 
     def commit_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """A rank on another node may read it next, and can get it only from the server."""
+        if locations.is_url(self.spec.storage):
+            patiently(self._catch_up)  # If the node is lost, the store removes what it has begun.
         super().commit_checkpoint(*args, **kwargs)
+        # A rank on another node may read it next, and can learn of it only from the server.
         if self.spec.placement and len(self.spec.placement.addresses) > 1:
             patiently(self._catch_up)
 
@@ -69,6 +71,9 @@ class NodeLink(RemoteLink):
         return row
 
     def _folder_of(self, row: "CheckpointRow") -> Path:
+        """The node has keys for its own bucket. The server fetches from any other."""
+        if locations.is_url(row.location) and row.location.startswith(f"{self.spec.storage}/"):
+            return Link._folder_of(self, row)
         download = super()._folder_of
         return patiently(lambda: download(row))
 

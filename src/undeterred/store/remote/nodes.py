@@ -13,12 +13,12 @@ from pathlib import Path
 import msgspec
 
 from undeterred.errors import UndeterredError
-from undeterred.store import snapshot
+from undeterred.store import locations, snapshot
 from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
 from undeterred.store.liveness import Process
-from undeterred.store.remote import admission, patience
+from undeterred.store.remote import admission, mirror, patience
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.outbox import Outbox
 from undeterred.store.remote.sender import Sender
@@ -57,7 +57,11 @@ def arrive(spec: AttemptSpec) -> AttemptSpec:
         outbox.write("agent", Process.current())
         for folder in (spool.journals, spec.folder, spec.trial_folder):
             folder.mkdir(exist_ok=True)
+    if spec.number > 1 and outbox.is_mirrored:
+        patience.patiently(lambda: mirror.restore_model_dir(outbox, courier.dispatch.sender))
     _couriers.setdefault(outbox.root, courier).wake()
+    if locations.is_url(spec.storage):
+        return spec
     return msgspec.structs.replace(spec, storage=str(outbox.checkpoints.relative_to(spool.root)))
 
 

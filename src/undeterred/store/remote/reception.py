@@ -1,11 +1,8 @@
 """A server's side of remote runs: it takes what they send into its own store."""
 
 import contextlib
-import shutil
 import time
-import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -17,7 +14,7 @@ from undeterred.store import schema as t
 from undeterred.store.journal import Stretch
 from undeterred.store.link import AttemptSpec, Link
 from undeterred.store.records import FileDigest
-from undeterred.store.remote import admission, incoming, messages
+from undeterred.store.remote import admission, filing, messages
 from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.remote.incoming import Incoming
 from undeterred.store.remote.messages import AttemptUnknown, BadDelivery, Receipt
@@ -113,7 +110,8 @@ class Reception:
         self._snapshot: str | None = row.snapshot
         self._is_managed = isinstance(caller, AttemptToken)
         # A script's config is its sender's word, and must not choose a folder here.
-        self._storage: str = row.storage if self._is_managed else locations.IN_THE_STORE
+        storage = row.storage if self._is_managed else locations.IN_THE_STORE
+        self._filing = filing.Filing(store.home, row.trial_id, storage, self.incoming)
 
     def renew_lease(self) -> None:
         self.store.attempts.renew_lease(self._uuid)
@@ -193,11 +191,13 @@ class Reception:
     def _take(
         self, writer: str, known: int, batch: list[records.Record], end: int, lost: Collection[str]
     ) -> Receipt:
-        commits = [record for record in batch if admission.is_commit(record)]
+        commits = [record for record in batch if self._filing.needs_files(record)]
         warnings = [_loss(commit) for commit in commits if admission.folder_name(commit) in lost]
         kept = [commit for commit in commits if admission.folder_name(commit) not in lost]
+        if warnings:
+            batch = [r for r in batch if r in kept or not self._filing.needs_files(r)]
         with (
-            self._copied_out(kept) as copies,
+            self._filing.copied_out(kept) as copies,
             self.store.database.writing() as connection,
             # Undone before the lock is given up, or it could undo another delivery's folders.
             contextlib.ExitStack() as undoing,
@@ -206,19 +206,14 @@ class Reception:
                 raise _unknown(self._uuid)
             if (position := inbox.position_of(connection, writer) or 0) != known:
                 return Receipt(position)  # Another process has delivered them meanwhile.
-            if missing := self.incoming.missing(_digests(kept)):
+            if missing := self.incoming.missing(filing.digests(kept)):
                 return Receipt(position, missing)
-            admitted: list[records.Record] = []
-            for record in batch:
-                if not admission.is_commit(record):
-                    admitted.append(record)
-                elif admission.folder_name(record) not in lost:
-                    admitted += self._placed(connection, record, copies, undoing)
+            admitted = list(self._filing.filed(connection, batch, copies, undoing))
             if warnings:
                 admitted.append(records.LogLines(time.time(), None, "stderr", warnings))
             inbox.take(connection, attempt, writer, Stretch(admitted, end, damaged=False))
             undoing.pop_all()
-        self.incoming.discard(_digests(kept))
+        self.incoming.discard(filing.digests(kept))
         warnings += self._delete_unwanted(batch)
         if attempt.revoked:
             warnings.append(
@@ -228,51 +223,6 @@ class Reception:
         if any(isinstance(commit, records.ArtifactSaved) for commit in kept):
             self.store.refresh()  # So that a model saved every epoch does not pile up.
         return Receipt(end, stored=list(map(admission.folder_name, kept)), warnings=warnings)
-
-    @contextlib.contextmanager
-    def _copied_out(self, commits: Sequence[admission.Commit]) -> Iterator[dict[str, Path]]:
-        """Checkpoints that go outside the store, by UUID. The write lock cannot wait for a copy."""
-        with contextlib.ExitStack() as stack:
-            copies = {}
-            if self._storage != locations.IN_THE_STORE:
-                near = self.store.home.locate(self._storage)
-                if not self.incoming.missing(_digests(commits)):
-                    copies = {
-                        commit.uuid: stack.enter_context(
-                            self.incoming.assembled(commit.files, near)
-                        )
-                        for commit in commits
-                        if isinstance(commit, records.CheckpointSaved)
-                    }
-            yield copies
-
-    def _placed(
-        self,
-        connection: sa.Connection,
-        commit: admission.Commit,
-        copies: Mapping[str, Path],
-        undoing: contextlib.ExitStack,
-    ) -> list[records.Record]:
-        """Put a commit's files where this store chooses, and return the records that say so."""
-        home = self.store.home
-        placed: list[records.Record]
-        if isinstance(commit, records.CheckpointSaved):
-            if connection.scalar(sa.select(t.checkpoints.c.id).filter_by(uuid=commit.uuid)):
-                raise BadDelivery(f"There is a checkpoint {commit.uuid} already.")
-            location = f"{self._storage}/{commit.uuid}"
-            placed = [records.CheckpointBegun(commit.uuid, location), commit]
-        else:
-            location = (
-                f"{home.trial(self.trial_id).relative_to(home.root)}/artifacts/{uuid.uuid4()}"
-            )
-            placed = [msgspec.structs.replace(commit, location=location, automatic=False)]
-        if isinstance(commit, records.CheckpointSaved) and commit.uuid in copies:
-            incoming.move(copies[commit.uuid], home.locate(location))
-        else:
-            with self.incoming.assembled(commit.files) as folder:
-                incoming.move(folder, home.locate(location))
-        undoing.callback(shutil.rmtree, home.locate(location), ignore_errors=True)
-        return placed
 
     def _owner_of(self, checkpoint: str) -> int:
         return self.store.checkpoints.get(checkpoint).trial_id
@@ -286,10 +236,6 @@ class Reception:
                 except UndeterredError as error:
                     refusals.append(f"A checkpoint was not deleted. {error}")
         return refusals
-
-
-def _digests(commits: Iterable[admission.Commit]) -> list[FileDigest]:
-    return [d for commit in commits for name, d in commit.files.items() if not name.endswith("/")]
 
 
 def _loss(commit: admission.Commit) -> str:
