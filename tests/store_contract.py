@@ -11,6 +11,7 @@ import pytest
 from support import local_store
 
 THREAD_NAMES = ("uvicorn", "AnyIO worker thread")
+LOCAL = ["sqlite", pytest.param("postgres", marks=pytest.mark.cluster)]
 
 
 class ServerInThread:
@@ -70,13 +71,15 @@ def served(server_in_thread, home, monkeypatch):
     store.database.disconnect()
 
 
-@pytest.fixture(autouse=True, params=["sqlite", pytest.param("http", marks=pytest.mark.heavy)])
+@pytest.fixture(autouse=True, params=[*LOCAL, pytest.param("http", marks=pytest.mark.heavy)])
 def reached_by(request):
     if request.param == "http":
         request.getfixturevalue("served")
+    elif request.param == "postgres":
+        request.getfixturevalue("use_new_database")()
     return request.param
 
 
 def local_only(reason):
     """Leave a test out of the contract. The reason is for whoever reads the test."""
-    return pytest.mark.parametrize("reached_by", ["sqlite"], indirect=True)
+    return pytest.mark.parametrize("reached_by", LOCAL, indirect=True)

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import urllib.parse
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ _ASSIGNED_NAME = re.compile(r"(?<![\w.-])([\w.-]+)=(?=.)")
 # A password, or a user name long enough to be a token. Templates such as `{password}` stay.
 _URL_CREDENTIALS = re.compile(r"(?<=://)([^/\s:@{<]*:[^/\s{<$\"'][^/\s\"']*|[\w%.~-]{16,})@")
 _URL_PARAMETER = re.compile(r"(?<=[?&])([\w-]+)=[^&\s{<$\"'][^&\s\"']*")
+
+_DATABASE_PASSWORD = re.compile(r"://[^:/]*:(.+)@|[?&](?:ssl)?password=([^&]+)")
 
 
 def is_secret(name: str) -> bool:
@@ -83,11 +86,18 @@ class Masker:
     def _learn(self) -> None:
         variables = dict(self._variables)
         values = [*self._known, *(value for name, value in variables.items() if is_secret(name))]
+        values += _of_database(variables.get("UNDETERRED_DATABASE", "").strip())
         lines = {line for value in values for line in value.splitlines()}
         secrets = (s for s in lines if len(s) >= _SHORTEST_SECRET and not _is_a_path(s))
         # The longest first, since one may hold another.
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._variables_seen = len(variables)
+
+
+def _of_database(url: str) -> list[str]:
+    """Its password, as written and as meant. A short one is hidden only with the whole URL."""
+    written = [found[1] or found[2] for found in _DATABASE_PASSWORD.finditer(url)]
+    return [url, *written, *map(urllib.parse.unquote, written)] if written else []
 
 
 def _in_command(argv: Sequence[str]) -> Iterator[tuple[str, int]]:

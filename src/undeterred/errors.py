@@ -47,7 +47,7 @@ class ServerUnreachable(StorageError):
 
 
 class CatalogUnreachable(StorageError):
-    """PostgreSQL did not answer, or went away during a transaction, which then has no effect."""
+    """PostgreSQL did not answer, or went away during a transaction. Later it may be back."""
 
 
 class UnauthenticatedException(UndeterredError):

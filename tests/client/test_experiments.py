@@ -79,6 +79,7 @@ def test_the_store_is_the_one_named_at_the_call(tmp_path, monkeypatch):
     determined = client.Determined()
     trial = determined.get_trial("1")
     monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / "other"))
+    monkeypatch.delenv("UNDETERRED_DATABASE", raising=False)
     with pytest.raises(NotFoundException, match="no trial 1"):
         determined.get_trial(1)
     assert trial.series("score").value.tolist() == [0.5]

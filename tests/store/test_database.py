@@ -7,14 +7,14 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.store import database, schema
+from undeterred.store import migrating, schema
 from undeterred.store.home import Home
 from undeterred.store.store import Store
 
 
 def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(store):
     with sqlalchemy.create_engine("sqlite://").begin() as migrated, store.database.reading() as new:
-        database.upgrade(migrated)
+        migrating.upgrade(migrated)
         for connection in (migrated, new):
             context = MigrationContext.configure(connection)
             assert context.get_current_revision() == schema.REVISION

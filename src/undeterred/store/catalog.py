@@ -66,7 +66,7 @@ class Catalog:
                 connection.execute(t.served_experiments.insert(), {"experiment_id": experiment_id})
 
     def interrupted_while_served(self) -> list[int]:
-        query = sa.select(t.experiments.c.id).join(t.served_experiments)
+        query = sa.select(t.experiments.c.id).join(t.served_experiments).order_by("id")
         with self._database.reading() as connection:
             return list(connection.scalars(query.where(t.experiments.c.state == State.PAUSED)))
 
@@ -208,7 +208,8 @@ _OF_TRIAL = t.reports.c.trial_id == t.trials.c.id
 
 def _latest_report(group: str) -> sa.ColumnElement[Any]:
     reports = _from_reports(t.reports.c.metrics, _OF_TRIAL, t.reports.c.group == group)
-    return reports.order_by(t.reports.c.step.desc()).limit(1).label(f"latest_{group}")
+    newest_first = reports.order_by(t.reports.c.step.desc(), t.reports.c.id.desc())
+    return newest_first.limit(1).label(f"latest_{group}")
 
 
 def _last_step(group: str) -> sa.ColumnElement[Any]:

@@ -12,7 +12,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class DiskFull(StorageError):
-    def __init__(self, place: Path) -> None:
+    def __init__(self, place: Path | str) -> None:
         super().__init__(
             f"The disk that holds {place} is full. Everything stored so far is intact; "
             "free some space and carry on."

@@ -209,7 +209,7 @@ class _Ingestion:
             return None
         if not math.isfinite(value):
             return None
-        return value if self._attempt.smaller_is_better else -value
+        return float(value if self._attempt.smaller_is_better else -value)
 
     def _write_points(self, columns: dict[SeriesKey, Series]) -> None:
         ids = self._series_ids(columns)
@@ -238,16 +238,17 @@ class _Ingestion:
         trial_id = self._attempt.trial_id
         known = self._db.execute(_SERIES, {"trial_id": trial_id})
         ids = {(row.group, row.name): row.id for row in known}
-        free = self.points.free_steps
+        free, dialect = self.points.free_steps, self._db.dialect
+        kept = {k: (t.name_as_kept(k[0], dialect), t.name_as_kept(k[1], dialect)) for k in keys}
         missing = [
             {"trial_id": trial_id, "group": key[0], "name": key[1], "free_steps": key in free}
-            for key in keys
-            if key not in ids
+            for key in kept
+            if kept[key] not in ids
         ]
         if missing:
             added = self._db.execute(t.series.insert().returning(t.series), missing)
             ids |= {(row.group, row.name): row.id for row in added}
-        return ids
+        return {key: ids[kept[key]] for key in kept}
 
     def _write_splits(self, record: records.Splits) -> None:
         for name, split in record.splits.items():

@@ -109,9 +109,10 @@ class Listings:
     def labels(self) -> Counter[str]:
         """How many experiments have each."""
         stored = sa.type_coerce(t.experiments.c.labels, sa.Text)
+        query = sa.select(stored, _COUNT).group_by(stored).order_by(stored)
         counts: Counter[str] = Counter()
         with self._database.reading() as connection:
-            for text, count in connection.execute(sa.select(stored, _COUNT).group_by(stored)):
+            for text, count in connection.execute(query):
                 counts.update(dict.fromkeys(json.loads(text), count))
         return counts
 
@@ -191,7 +192,8 @@ def _leading_trials(connection: sa.Connection, experiment_ids: Sequence[int]) ->
 def _leading_trial() -> sa.ColumnElement[int]:
     reports, trials = t.reports.c, t.trials.alias().c
     best = sa.select(reports.trial_id).where(reports.experiment_id == t.experiments.c.id)
-    best = best.where(reports.score.is_not(None), ~reports.hidden).order_by(reports.score).limit(1)
+    best = best.where(reports.score.is_not(None), ~reports.hidden)
+    best = best.order_by(reports.score, reports.id).limit(1)
     newest = sa.select(trials.id).where(trials.experiment_id == t.experiments.c.id)
     newest = newest.order_by(trials.number.desc()).limit(1)
     return sa.func.coalesce(*(q.correlate(t.experiments).scalar_subquery() for q in (best, newest)))

@@ -1,6 +1,8 @@
 """Read what trials recorded: series, reports, logs and splits. Hidden results never show."""
 
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +65,7 @@ class Results:
             return list(connection.scalars(query.order_by(c.id)))
 
     def series_summaries(self, trial_id: int) -> list[SeriesRow]:
-        """Every series of a trial, in one query that decodes no points."""
+        """Every series of a trial, without decoding any points."""
         c, keys = t.chunks.c, (t.series.c.id, t.series.c.group, t.series.c.name)
         query = sa.select(
             *keys,
@@ -72,12 +74,13 @@ class Results:
             sa.func.max(c.max_step).label("max_step"),
             sa.func.min(c.min_value).label("min"),
             sa.func.max(c.max_value).label("max"),
-            sa.func.sum(c.sum_value).label("sum"),
             series_statistic("last").label("last"),
         ).where(t.series.c.trial_id == trial_id, *_VISIBLE_CHUNKS)
         with self._database.reading() as connection:
-            rows = fetch(connection, query.group_by(*keys[1:], keys[0]), SeriesRow)
-        return sorted(rows, key=lambda row: row.id)
+            rows = as_dicts(connection.execute(query.group_by(*keys[1:], keys[0])))
+            sums = _sums(connection, trial_id)
+        summaries = msgspec.convert([r | {"sum": sums[r["id"]]} for r in rows], list[SeriesRow])
+        return sorted(summaries, key=lambda row: row.id)
 
     def series_by_id(self, series_ids: Sequence[int]) -> dict[int, Series]:
         c = t.chunks.c
@@ -162,6 +165,17 @@ def series_statistic(statistic: str) -> sa.ColumnElement[Any]:
             sa.func.min(c.min_value) if statistic == "min" else sa.func.max(c.max_value)
         )
     return query.where(*_VISIBLE_CHUNKS).correlate(t.series).scalar_subquery()
+
+
+def _sums(connection: sa.Connection, trial_id: int) -> dict[int, float | None]:
+    """Added up here, because a sum that overflows is an error in PostgreSQL."""
+    query = sa.select(t.series.c.id, t.chunks.c.sum_value).order_by(t.chunks.c.id)
+    sums: defaultdict[int, float] = defaultdict(float)
+    for series_id, part in connection.execute(
+        query.where(t.series.c.trial_id == trial_id, *_VISIBLE_CHUNKS)
+    ):
+        sums[series_id] += math.nan if part is None else part
+    return {key: None if math.isnan(total) else total for key, total in sums.items()}
 
 
 def _series(connection: sa.Connection, trial_id: int, group: str, name: str) -> Series:

@@ -1,5 +1,6 @@
 """The catalog's tables as they are today. Every change here needs a migration."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -10,6 +11,8 @@ import zstandard
 from undeterred.store.locations import IN_THE_STORE
 
 REVISION = "0004"
+
+_LONGEST_NAME = 1200  # In bytes.
 
 # Twice as fast as `json.loads` on short values, as it looks for no space around them.
 _decode_json = json.JSONDecoder().raw_decode
@@ -41,10 +44,33 @@ class Packed(sa.TypeDecorator[Any]):
         return None if value is None else msgspec.msgpack.decode(zstandard.decompress(value))
 
 
+def name_as_kept(name: str, dialect: sa.Dialect) -> str:
+    """An entry of an index in PostgreSQL holds 2,704 bytes, and some of ours have two names.
+
+    To refuse a longer one would hold up the rest of its journal for ever.
+    """
+    if dialect.name == "sqlite" or len(data := name.encode()) <= _LONGEST_NAME:
+        return name
+    start = data[: _LONGEST_NAME - 20].decode(errors="ignore")
+    return f"{start}...{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+class _Shortened(sa.TypeDecorator[str]):
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return name_as_kept(value, dialect) if isinstance(value, str) else value
+
+
 tables = sa.MetaData()
 
 # SQLite numbers rows by itself only for a primary key declared as plain INTEGER.
 _RowId = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+# For a number of the user's choosing. SQLite's INTEGER has 64 bits already.
+_Count = sa.Integer().with_variant(sa.BigInteger, "postgresql")
+# For an indexed name of the user's choosing.
+_Name = sa.Text().with_variant(_Shortened, "postgresql")
 
 
 def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
@@ -105,9 +131,9 @@ experiments = sa.Table(
     _required("storage", sa.Text, default=IN_THE_STORE),
     sa.Column("metric", sa.Text),
     _required("smaller_is_better", sa.Boolean),
-    sa.Column("slots", sa.Integer),
+    sa.Column("slots", _Count),
     _required("test_mode", sa.Boolean, default=False),
-    _required("planned_trials", sa.Integer, default=1),
+    _required("planned_trials", _Count, default=1),
     # The checkpoint that its trials start from.
     sa.Column("source_checkpoint", sa.Text, index=True),
     sa.Column("supervisor", Json),
@@ -116,7 +142,7 @@ experiments = sa.Table(
     _required("revision", sa.Integer, default=0),
     sa.Column("error", sa.Text),
     _required("archived", sa.Boolean, default=False),
-    sa.Column("external_id", sa.Text, unique=True),
+    sa.Column("external_id", _Name, unique=True),
     # What was known of its code when it was submitted, such as the git commit.
     sa.Column("provenance", Json),
     # Copied from the config, where SQL cannot reach it.
@@ -138,7 +164,7 @@ trials = sa.Table(
     _required("state", sa.Text),
     _required("hparams", Json),
     _required("seed", sa.BigInteger),
-    sa.Column("threads", sa.Integer),
+    sa.Column("threads", _Count),
     _required("restarts", sa.Integer, default=0),
     _required("progress", sa.Double, default=0.0),
     # The step at which the searcher stopped it.
@@ -160,7 +186,7 @@ hparams = sa.Table(
     "hparams",
     tables,
     _owner("trial_id", "trials.id", index=False),
-    _required("name", sa.Text),
+    _required("name", _Name),
     # A number or a boolean has the first, and anything else but null the second.
     sa.Column("number", sa.Double),
     sa.Column("text", sa.Text),
@@ -217,8 +243,8 @@ series = sa.Table(
     tables,
     sa.Column("id", sa.Integer, primary_key=True),
     _owner("trial_id", "trials.id", index=False),
-    _required("group", sa.Text),
-    _required("name", sa.Text),
+    _required("group", _Name),
+    _required("name", _Name),
     # Written by `run.log`, so its steps need not count batches.
     _required("free_steps", sa.Boolean),
     sa.UniqueConstraint("trial_id", "group", "name"),
@@ -256,7 +282,7 @@ reports = sa.Table(
     _owner("trial_id", "trials.id", index=False),
     _owner("attempt_id", "attempts.id"),
     _required("hidden", sa.Boolean),
-    _required("group", sa.Text),
+    _required("group", _Name),
     _required("step", sa.BigInteger),
     _required("time", sa.Double),
     _required("metrics", Json),
@@ -276,7 +302,7 @@ logs = sa.Table(
     _owner("trial_id", "trials.id"),
     _required("attempt", sa.Integer),
     _required("time", sa.Double),
-    sa.Column("rank", sa.Integer),
+    sa.Column("rank", _Count),
     _required("stream", sa.Text),
     _required("text", sa.Text),
     sqlite_autoincrement=True,
@@ -286,7 +312,7 @@ splits = sa.Table(
     "splits",
     tables,
     _owner("trial_id", "trials.id", index=False),
-    _required("name", sa.Text),
+    _required("name", _Name),
     _required("automatic", sa.Boolean),
     _required("split", Packed),
     sa.PrimaryKeyConstraint("trial_id", "name", "automatic"),
@@ -300,8 +326,8 @@ media = sa.Table(
     _owner("attempt_id", "attempts.id"),
     _required("hidden", sa.Boolean),
     _required("kind", sa.Text),
-    _required("title", sa.Text),
-    _required("series", sa.Text),
+    _required("title", _Name),
+    _required("series", _Name),
     _required("step", sa.BigInteger),
     _required("time", sa.Double),
     _required("data", sa.LargeBinary),
@@ -313,7 +339,7 @@ artifacts = sa.Table(
     "artifacts",
     tables,
     _owner("trial_id", "trials.id", index=False),
-    _required("name", sa.Text),
+    _required("name", _Name),
     _required("kind", sa.Text),
     _required("time", sa.Double),
     _required("location", sa.Text),
@@ -344,7 +370,7 @@ checkpoints = sa.Table(
 checkpoint_uses = sa.Table(
     "checkpoint_uses",
     tables,
-    _required("checkpoint_uuid", sa.Text),
+    _required("checkpoint_uuid", _Name),
     _owner("trial_id", "trials.id"),
     sa.PrimaryKeyConstraint("checkpoint_uuid", "trial_id"),
 )

@@ -63,13 +63,11 @@ def begin(
             connection, experiment_id, external_trial_id, hparams, seed, script.started
         )
 
-    with store.database.writing() as connection:
-        known = fetch(
-            connection, t.attempts.select().filter_by(uuid=script.attempt_uuid), AttemptRow
-        )
-        if known:
-            attempt = known[0]
-        else:
+    def open_attempt() -> "tuple[AttemptRow, sa.Row[Any]]":
+        with store.database.writing() as connection:
+            own = t.attempts.select().filter_by(uuid=script.attempt_uuid)
+            if known := fetch(connection, own, AttemptRow):
+                return known[0], _settings_of(connection, known[0])
             attempt = store.attempts.start(
                 _to_continue(connection, config, resume) or new_trial(connection),
                 script=script.process,
@@ -78,14 +76,15 @@ def begin(
                 started=script.started,
             )
             leases.grant(connection, attempt.id, script.remote_user)
-        trial_id = attempt.trial_id
-        found = sa.select(t.trials.c.seed, t.experiments.c.id, t.experiments.c.config)
-        found = found.join_from(t.trials, t.experiments).where(t.trials.c.id == trial_id)
-        trial_seed, experiment_id, stored_config = connection.execute(found).one()
+            return attempt, _settings_of(connection, attempt)
+
+    attempt, (trial_seed, experiment_id, stored_config) = store.database.despite_outages(
+        open_attempt
+    )
     return AttemptSpec(
         home=str(store.home.root),
         experiment_id=experiment_id,
-        trial_id=trial_id,
+        trial_id=attempt.trial_id,
         uuid=attempt.uuid,
         number=attempt.number,
         managed=False,
@@ -100,6 +99,12 @@ def begin(
 
 def finish(store: Store, spec: AttemptSpec, outcome: Outcome) -> None:
     store.attempts.end_script(spec.uuid, outcome)
+
+
+def _settings_of(connection: sa.Connection, attempt: AttemptRow) -> "sa.Row[Any]":
+    query = sa.select(t.trials.c.seed, t.experiments.c.id, t.experiments.c.config)
+    query = query.join_from(t.trials, t.experiments).where(t.trials.c.id == attempt.trial_id)
+    return connection.execute(query).one()
 
 
 def _to_continue(

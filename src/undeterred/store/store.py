@@ -5,7 +5,9 @@ import logging
 import os
 from collections.abc import Iterator
 
+from undeterred._extras import require
 from undeterred.errors import StorageError, UndeterredError
+from undeterred.store import outages
 from undeterred.store.artifacts import Artifacts
 from undeterred.store.attempts import Attempts
 from undeterred.store.catalog import Catalog
@@ -22,6 +24,7 @@ from undeterred.store.registry import Registry
 from undeterred.store.removals import Removals
 from undeterred.store.results import Results
 from undeterred.store.retention import Retention
+from undeterred.store.sqlite import SqliteDatabase
 from undeterred.store.users import Users
 from undeterred.store.workspaces import Workspaces
 
@@ -33,9 +36,8 @@ _known: dict[Home, "Store"] = {}
 class Store:
     """Any number of processes on one host may open the same store."""
 
-    def __init__(self, home: Home | None = None) -> None:
-        if os.environ.get("UNDETERRED_DATABASE"):
-            raise UndeterredError("UNDETERRED_DATABASE is set, but only SQLite is supported.")
+    def __init__(self, home: Home | None = None, *, is_scratch: bool = False) -> None:
+        """A scratch store has its catalog in SQLite, whatever UNDETERRED_DATABASE says."""
         self.home = home or Home.from_environment()
         if self.home.url:
             raise UndeterredError(
@@ -43,7 +45,7 @@ class Store:
             )
         with writing_to(self.home.root):
             self.home.journals.mkdir(parents=True, exist_ok=True)
-        self.database = Database(self.home.catalog)
+        self.database = SqliteDatabase(self.home) if is_scratch else _database_of(self.home)
         self.inbox = Inbox(self.home, self.database)
         self.catalog = Catalog(self.database)
         self.attempts = Attempts(self.home, self.database, self.inbox)
@@ -62,14 +64,15 @@ class Store:
 
     @staticmethod
     @contextlib.contextmanager
-    def for_one_call(home: Home) -> Iterator["Store"]:
+    def for_one_call(home: Home, *, is_patient: bool = False) -> Iterator["Store"]:
         """The caller may fork loader workers next, and an SQLite connection must not cross that."""
-        if home not in _known or not home.catalog.exists():
-            _known[home] = Store(home)
-        try:
-            yield _known[home]
-        finally:
-            _known[home].database.disconnect()
+        with outages.patience() if is_patient else contextlib.nullcontext():
+            if home not in _known or not home.catalog.exists():
+                _known[home] = Store(home)
+            try:
+                yield _known[home]
+            finally:
+                _known[home].database.disconnect()
 
     def refresh(self) -> None:
         """Catch up before reading. A store that cannot be written to can still be read."""
@@ -79,3 +82,12 @@ class Store:
             self._removals.carry_out()
         except StorageError as error:
             logger.warning("The newest results may be missing. %s", error)
+
+
+def _database_of(home: Home) -> Database:
+    if not (url := os.environ.get("UNDETERRED_DATABASE", "").strip()):
+        return SqliteDatabase(home)
+    require("psycopg", "A catalog in UNDETERRED_DATABASE", "postgres")
+    from undeterred.store.postgres.database import PostgresDatabase
+
+    return PostgresDatabase(home, url)

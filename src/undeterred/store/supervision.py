@@ -117,8 +117,9 @@ class Supervision:
         """The trials behind the best validations, best first. There may be fewer than asked for."""
         c = t.reports.c
         scored = sa.select(c.trial_id).where(c.experiment_id == self._id, c.score.is_not(None))
+        scored = scored.where(~c.hidden).order_by(c.score, c.id)
         with self._database.reading() as connection:
-            best = connection.scalars(scored.where(~c.hidden).order_by(c.score).limit(50 * count))
+            best = connection.scalars(scored.limit(50 * count))
             return list(dict.fromkeys(best))[:count]
 
     def request(self, request: Request) -> State:

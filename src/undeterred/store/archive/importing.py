@@ -64,7 +64,7 @@ def _staging(home: Home) -> Iterator[Store]:
     with writing_to(home.root), import_lock(home), contextlib.ExitStack() as stack:
         shutil.rmtree(folder, ignore_errors=True)  # An import that was killed left it.
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        staged = Store(Home(folder))
+        staged = Store(Home(folder), is_scratch=True)
         stack.callback(staged.database.disconnect)
         yield staged
 

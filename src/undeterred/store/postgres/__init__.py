@@ -1,0 +1,1 @@
+"""A catalog in PostgreSQL. Only a store that has one imports this, and with it psycopg."""
