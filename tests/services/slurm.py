@@ -1,4 +1,4 @@
-"""A real Slurm cluster on loopback: munged, slurmctld and two nodes of two CPUs each."""
+"""A real Slurm cluster on loopback: two nodes of two CPUs each, and a third in the partition `gpus`."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import psutil
 import pytest
 from support import wait_until
 
-NODES = ("one", "two")
+_NODES = ("one", "two", "three")
 _SEARCHED = f"{os.environ['PATH']}:/usr/sbin"
 _PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 
@@ -37,14 +37,18 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1
+SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1,bf_interval=1
 ReturnToService=2
 KillWait=5
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
+# Slurm only counts GPUs and names them to a job, so any two devices can stand in.
+GresTypes=gpu
+NodeName=three NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} CPUs=2 Gres=gpu:toy:2
 PartitionName=main Nodes=one,two Default=YES MaxTime=60
-PartitionName=other Nodes=one,two
+PartitionName=gpus Nodes=three
 """
+_GPUS = "".join(f"NodeName=three Name=gpu Type=toy File=/dev/{name}\n" for name in ("null", "zero"))
 
 
 class Cluster:
@@ -80,7 +84,8 @@ def running_cluster():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         cluster = Cluster(folder)
         host = socket.gethostname().partition(".")[0]
-        cluster.config.write_text(_CONFIG.format(folder=folder, host=host, ports=_free_ports(3)))
+        cluster.config.write_text(_CONFIG.format(folder=folder, host=host, ports=_free_ports(4)))
+        (folder / "gres.conf").write_text(_GPUS)
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
         output = stack.enter_context((folder / "output").open("w"))
@@ -95,7 +100,7 @@ def running_cluster():
         wait_until((folder / "munge").exists)
         start("slurmctld", "-D")
         wait_until(lambda: "Running as primary controller" in (folder / "output").read_text())
-        for node in NODES:
+        for node in _NODES:
             start("slurmd", "-D", "-N", node)
         wait_until(lambda: cluster.run("sinfo", "--noheader", "--format=%t").split() == ["idle"])
         stack.callback(cluster.cancel_all)

@@ -1,0 +1,5 @@
+"""Run trials in Slurm's jobs. Their nodes need the store's folder, and no way back by network."""
+
+from undeterred.orchestration.executors.slurm.provider import SlurmProvider
+
+__all__ = ["SlurmProvider"]

@@ -1,0 +1,136 @@
+"""Allocations that are steps of a job which the user already holds. Nothing is submitted."""
+
+import collections
+import logging
+import shlex
+import subprocess
+from collections.abc import Callable
+
+from undeterred._programs import command_for
+from undeterred.errors import InvalidExperimentException
+from undeterred.orchestration.executors.provider import AllocationLost
+from undeterred.orchestration.executors.slurm import commands, task
+from undeterred.orchestration.executors.slurm.allocation import (
+    MailedAllocation,
+    Office,
+    could_not_start,
+)
+from undeterred.orchestration.executors.slurm.shape import Shape, Size
+from undeterred.store.disk import writing_to
+
+logger = logging.getLogger(__name__)
+
+_DESCRIBE_NODE = 'echo "node $SLURMD_NODENAME $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"'
+
+# For each node of one trial, the first of its slots to take, and how many it has.
+_Place = dict[str, tuple[int, int]]
+
+
+class Steps:
+    """The supervisor's own step may hold the whole job, so ours overlap it and share it out."""
+
+    def __init__(self, office: Office, job_id: str) -> None:
+        self._office = office
+        self._srun = ["srun", f"--jobid={job_id}", "--overlap", *commands.FOR_EVERY_STEP]
+        _warn_of_unused_keys(office, job_id)
+        sizes = self._survey(job_id)
+        self._shape = shape = Shape.of(office.config, [*sizes.values()])
+        slots = {name: size.gpus if shape.on_gpus else size.cores for name, size in sizes.items()}
+        self._free = collections.deque(_places(slots, shape))
+        self.capacity = len(self._free)
+        if not self._free:
+            kind = "GPUs" if shape.on_gpus else "CPUs"
+            raise InvalidExperimentException(
+                f"A trial needs {shape.nodes} x {shape.slots_per_node} {kind}, but the nodes of "
+                f"Slurm job {job_id} have {', '.join(map(str, slots.values()))}."
+            )
+
+    def allocate(self) -> MailedAllocation:
+        place = self._free.popleft()
+        return _Step(self._office, self._shape, self._srun, place, self._free.append)
+
+    def _survey(self, job_id: str) -> dict[str, Size]:
+        count = commands.output_of("squeue", f"--jobs={job_id}", "--noheader", "--format=%D")
+        nodes = f"--nodes={count.split()[-1] if count.strip() else 1}"
+        lines = commands.output_of(*self._srun, nodes, "sh", "-c", _DESCRIBE_NODE).splitlines()
+        rows = sorted(line.split()[1:] for line in lines if line.startswith("node "))
+        return {
+            name: Size(
+                int(cores), len(gpus[0].split(",")) if gpus not in ([], ["NoDevFiles"]) else 0
+            )
+            for name, cores, *gpus in rows
+        }
+
+
+class _Step(MailedAllocation):
+    def __init__(
+        self,
+        office: Office,
+        shape: Shape,
+        srun: list[str],
+        place: _Place,
+        vacate: Callable[[_Place], None],
+    ) -> None:
+        super().__init__(office, shape)
+        self._place = place
+        self._vacate = vacate
+        self._log = office.records / f"step_{self._folder.name}.out"
+        program = shlex.join(command_for(task.__name__, self._assignment(place)))
+        script = "\n".join([*commands.setting_up(office.config.slurm.setup), f"exec {program}"])
+        nodes = [f"--nodes={len(place)}", f"--nodelist={','.join(place)}"]
+        with writing_to(office.records), self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [*srun, *nodes, f"--job-name={office.job_name}", "bash", "-c", script],
+                env=commands.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def waiting_for(self) -> str:
+        return f"a job step on {', '.join(self._place)}"
+
+    def release(self) -> None:
+        super().release()
+        self._vacate(self._place)
+
+    def _ending(self) -> Exception | None:
+        if not self._has_exited():
+            return None
+        subject = f"The job step on {', '.join(self._place)}"
+        if self._has_started:
+            return AllocationLost(f"{subject} has ended.")
+        return could_not_start(subject, [self._log])
+
+    def _has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def _cancel(self) -> None:
+        self._process.terminate()  # srun then kills its step.
+        self._process.wait()
+
+
+def _places(slots: dict[str, int], shape: Shape) -> list[_Place]:
+    """As many as fit. Each is on the nodes that have the most left."""
+    each, left, places = max(shape.slots_per_node, 1), collections.Counter(slots), []
+    while True:
+        nodes = [name for name, count in left.most_common(shape.nodes) if count >= each]
+        if len(nodes) < shape.nodes:
+            return places
+        places.append({name: (slots[name] - left[name], slots[name]) for name in nodes})
+        left.subtract(dict.fromkeys(nodes, each))
+
+
+def _warn_of_unused_keys(office: Office, job_id: str) -> None:
+    slurm = office.config.slurm
+    for_new_jobs = {
+        "slurm.sbatch_args": slurm.sbatch_args,
+        "slurm.gpu_type": slurm.gpu_type,
+        "resources.resource_pool": office.config.resources.resource_pool,
+    }
+    if keys := [key for key, value in for_new_jobs.items() if value]:
+        logger.warning(
+            "Trials run in Slurm job %s, so this is ignored: %s", job_id, ", ".join(keys)
+        )

@@ -1,0 +1,127 @@
+"""The one task that Slurm starts on each node. It carries the mail of that node's agent."""
+
+import contextlib
+import errno
+import ipaddress
+import os
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from undeterred import gpus
+from undeterred.errors import UndeterredError
+from undeterred.orchestration.executors import messages
+from undeterred.orchestration.executors.agent import Agent
+from undeterred.orchestration.executors.slurm import mail
+from undeterred.orchestration.executors.slurm.lifeline import Pulse
+
+# Slurm may signal every process of a job. Unlike the usual USR1 or USR2, this one kills none.
+WARNING_SIGNAL = signal.SIGURG
+
+# From these, Lightning, JAX and others would take a trial's ranks to be Slurm's tasks.
+_OF_THE_TASK = (
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID"),
+    *("SUBMITIT_EXECUTOR", "SUBMITIT_FOLDER"),
+)
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    folder: str
+    heartbeat: str
+    slots: int
+    on_gpus: bool
+    # On a node that other allocations use too: the first of its slots to take, and how many it has.
+    portions: dict[str, tuple[int, int]] = {}
+
+
+def main(assigned: str) -> None:
+    assignment = msgspec.json.decode(assigned, type=Assignment)
+    folder, node = Path(assignment.folder), int(os.environ["SLURM_PROCID"])
+    for name in _OF_THE_TASK:
+        os.environ.pop(name, None)
+    reports = mail.Sender(mail.reports_folder(folder), str(node))
+    orders = mail.Mailbox(mail.orders_folder(folder, node))
+    try:
+        with contextlib.closing(_agent_for(assignment)) as agent:
+            _Relay(agent, orders, reports).run(Pulse(Path(assignment.heartbeat)))
+    except Exception as error:
+        cause = str(error) if isinstance(error, UndeterredError) else traceback.format_exc()
+        if folder.exists():
+            reports.post(mail.Letter(failure=cause))
+            raise
+
+
+class _Relay:
+    def __init__(self, agent: Agent, orders: mail.Mailbox, reports: mail.Sender) -> None:
+        self._agent = agent
+        self._orders = orders
+        self._reports = reports
+        self._is_terminated = False
+        signal.signal(WARNING_SIGNAL, lambda *_: agent.give_notice())
+        signal.signal(signal.SIGTERM, self._note_termination)
+
+    def run(self, pulse: Pulse) -> None:
+        while (letters := self._collect(pulse)) is not None:
+            for _, letter in letters:
+                self._orders.hurry()
+                for message in letter.messages:
+                    self._agent.take(message)
+            try:
+                said = [*self._work()]
+            except Exception:
+                time.sleep(1)  # Slurm may have ended the agent's helpers first.
+                if self._is_terminated:
+                    return
+                raise
+            if said:
+                self._reports.post(mail.Letter([self._qualified(message) for message in said]))
+
+    def _collect(self, pulse: Pulse) -> list[tuple[str, mail.Letter]] | None:
+        """None once the allocation has been released, or its supervisor has gone."""
+        try:
+            return None if pulse.has_stopped() else self._orders.collect()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            return None
+
+    def _work(self) -> Iterator[bytes]:
+        """Until the next look at the mail, so that a talkative trial makes few files."""
+        yield from self._agent.step(self._orders.pause)
+        while pause := self._orders.pause:
+            yield from self._agent.step(pause)
+
+    def _note_termination(self, *_: object) -> None:
+        """A job that is preempted or cancelled may still have time for a checkpoint."""
+        self._is_terminated = True
+        self._agent.give_notice()
+
+    def _qualified(self, message: bytes) -> bytes:
+        """The trial may have had SIGTERM too, and then its exit says nothing, even if it is 0."""
+        if self._is_terminated and isinstance(messages.decode_report(message), messages.Finished):
+            return messages.encode(messages.Finished(loss="Slurm has taken its job back."))
+        return message
+
+
+def _agent_for(assignment: Assignment) -> Agent:
+    name, slots = os.environ["SLURMD_NODENAME"], assignment.slots
+    first, of = assignment.portions.get(name, (0, max(slots, 1)))
+    cores = max(int(os.environ["SLURM_CPUS_ON_NODE"]) * max(slots, 1) // of, 1)
+    if not assignment.on_gpus:
+        return Agent(_address(), [], slots, cores)
+    given = gpus.visible() or [*filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))]
+    if len(given) < first + slots:
+        raise UndeterredError(f"Slurm gave {len(given)} GPUs on {name}, not {first + slots}.")
+    return Agent(_address(), given[first : first + slots], slots, cores)
+
+
+def _address() -> str:
+    """Where a host takes its own name for loopback, only its peers can resolve that name."""
+    name = socket.gethostname()
+    address = socket.gethostbyname(name)
+    return name if ipaddress.ip_address(address).is_loopback else address
