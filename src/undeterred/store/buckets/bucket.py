@@ -54,9 +54,10 @@ class Bucket:
         """Keys that were given are kept, once they have proved good."""
         probe = self._address / f".undeterred-{uuid.uuid4()}"
         steps = {
+            # First, since some servers would make a misspelt bucket in order to write to it.
+            "list": lambda system: system.find(probe.key),
             "write to": lambda system: system.pipe_file(probe.key, b"?"),
             "read from": lambda system: system.cat_file(probe.key, start=0, end=1),
-            "list": lambda system: system.find(probe.key),
             "delete from": lambda system: system.rm_file(probe.key),
         }
         try:

@@ -1,0 +1,1 @@
+from services.s3 import s3, s3_server  # noqa: F401
