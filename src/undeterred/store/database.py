@@ -50,12 +50,14 @@ class Database(abc.ABC):
         finally:
             turn.release()
 
-    def despite_outages(self, call: Callable[[], _Result]) -> _Result:
+    def despite_outages(self, call: Callable[..., _Result], *arguments: object) -> _Result:
         """If patient, repeat a call until no outage cuts it. It must be harmless to make twice."""
         if not (self.is_patient or outages.is_patient()):
-            return call()
+            return call(*arguments)
         deadline = time.monotonic() + outages.PATIENCE_SECONDS
-        return outages.repeat(call, lambda: time.monotonic() < deadline and self.keep_waiting())
+        return outages.repeat(
+            lambda: call(*arguments), lambda: time.monotonic() < deadline and self.keep_waiting()
+        )
 
     def wait_until_reachable(self, keep_waiting: Callable[[], bool]) -> None:
         """Raise `CatalogUnreachable` if `keep_waiting` says no before the catalog is back."""

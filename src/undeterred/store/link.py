@@ -144,7 +144,7 @@ def briefly_open(home: Home) -> Iterator["Store"]:
     with interrupts.deferred(), forks.held_off:
         from undeterred.store.store import Store
 
-        with Store.for_one_call(home) as store:
+        with Store.for_one_call(home, is_patient=True) as store:
             yield store
 
 
@@ -169,7 +169,7 @@ def end_script(
         scripts.end(home, attempt_uuid, outcome, error)
     else:
         with briefly_open(home) as store:
-            store.attempts.end_script(attempt_uuid, outcome, error)
+            store.database.despite_outages(store.attempts.end_script, attempt_uuid, outcome, error)
 
 
 def _overlaid(resolved: Any, written: Any) -> Any:
