@@ -24,6 +24,7 @@ from undeterred.store.registry import Registry
 from undeterred.store.removals import Removals
 from undeterred.store.results import Results
 from undeterred.store.retention import Retention
+from undeterred.store.shared_disk.link import refuse_catalog_on_a_node
 from undeterred.store.sqlite import SqliteDatabase
 from undeterred.store.users import Users
 from undeterred.store.workspaces import Workspaces
@@ -86,6 +87,7 @@ class Store:
 
 def _database_of(home: Home) -> Database:
     if not (url := os.environ.get("UNDETERRED_DATABASE", "").strip()):
+        refuse_catalog_on_a_node(home)
         return SqliteDatabase(home)
     require("psycopg", "A catalog in UNDETERRED_DATABASE", "postgres")
     from undeterred.store.postgres.database import PostgresDatabase
