@@ -170,7 +170,7 @@ def _searcher(loaded: LoadedConfig) -> Iterator[_Finding]:
 
 def _storage(loaded: LoadedConfig) -> Iterator[_Finding]:
     try:
-        locations.for_checkpoints(loaded.config.resolved()["checkpoint_storage"])
+        locations.check(loaded.config.resolved()["checkpoint_storage"])
     except InvalidExperimentException as error:
         yield _refusal("checkpoint_storage.type", str(error))
 

@@ -2,7 +2,6 @@
 
 import secrets
 import subprocess
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration import preflight
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.paths import Paths
-from undeterred.store import files, locations, snapshot
-from undeterred.store.disk import writing_to
+from undeterred.store import locations, snapshot
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
 from undeterred.tracking.capture import facts, git
@@ -113,13 +111,8 @@ def settings(loaded: LoadedConfig, defaults: Mapping[str, Any]) -> dict[str, Any
 
 
 def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
-    """Try the folder out, so that a wrong path shows now and not at the first checkpoint."""
-    location = locations.for_checkpoints(config["checkpoint_storage"])
-    folder = store.home.locate(location)
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    return location
+    """Try it out, so that a wrong path, bucket or key shows now and not at the first checkpoint."""
+    return locations.tried_out(store.home, config["checkpoint_storage"])
 
 
 def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -149,7 +142,7 @@ def _source_checkpoint(store: Store, config: ExperimentConfig) -> str | None:
         raise CheckpointNotFound(f"Trial {trial_id} has no checkpoint to start from.")
     if source.state is not CheckpointState.COMPLETED:
         raise CheckpointNotFound(f"Checkpoint {source.uuid} has been deleted, in whole or in part.")
-    files.require_present(store.home.locate(source.location), source.files)
+    locations.place(store.home, source.location).require_present(source.files)
     return source.uuid
 
 

@@ -104,7 +104,7 @@ class Bucket:
     def files(self, listed: Digests) -> dict[str, StoredFile]:
         wanted = _without_folders(listed)
         # Reading a checkpoint file by file must not list all of it for each.
-        sizes = self._sizes(self._address / wanted[0] if len(wanted) == 1 else self._address)
+        sizes = self._size_of(wanted[0]) if len(wanted) == 1 else self._sizes()
         for name in wanted:
             if name not in sizes:
                 raise Lost(self._address / name)
@@ -129,9 +129,9 @@ class Bucket:
         try:
             with contextlib.suppress(Absent):
                 self._session.ask("remove", address, lambda s: services.abort_uploads(s, address))
-            for name in self._sizes(address):
-                with contextlib.suppress(Absent):
-                    self._delete(address / name)
+                for key in self._session.ask("list", address, lambda s: s.find(address.key)):
+                    if f"{key}/".startswith(f"{address.key}/"):
+                        self._delete(key)
         except Exception as error:  # Such as for want of the library, which others may have.
             with writing_to(self._home.buckets):
                 self._home.buckets.mkdir(mode=0o700, exist_ok=True)
@@ -147,21 +147,25 @@ class Bucket:
     def _failure_note(self) -> Path:
         return keys.note_on(self._home, self._address.lineage()[-1], "failed")
 
-    def _sizes(self, under: Address) -> dict[str, int]:
-        """Of the objects at or under an address in this place, by their names in it."""
-        try:
-            found = self._session.ask("list", under, lambda s: s.find(under.key, detail=True))
-        except Absent:
-            return {}
+    def _sizes(self) -> dict[str, int]:
+        address, found = self._address, {}
+        with contextlib.suppress(Absent):
+            found = self._session.ask("list", address, lambda s: s.find(address.key, detail=True))
         return {
-            key[len(self._address.key) + 1 :]: int(facts["size"])
+            key.removeprefix(f"{address.key}/"): int(facts["size"])
             for key, facts in found.items()
-            if f"{key}/".startswith(f"{under.key}/") and not key.endswith("/")
+            if key.startswith(f"{address.key}/") and not key.endswith("/")
         }
+
+    def _size_of(self, name: str) -> dict[str, int]:
+        address = self._address / name
+        with contextlib.suppress(Absent):
+            return {name: int(self._session.ask("read", address, lambda s: s.size(address.key)))}
+        return {}
 
     def _unlisted(self) -> Digests:
         """The files of a checkpoint that no catalog here knows, and so has no hashes for."""
-        sizes = self._sizes(self._address)
+        sizes = self._sizes()
         if files.METADATA_FILE not in sizes:
             raise CheckpointNotFound(f"There is no checkpoint at {self._address}.")
         return {name: FileDigest(size, "") for name, size in sizes.items()}
@@ -194,8 +198,9 @@ class Bucket:
                 with (folder / name).open("wb") as file:
                     file.writelines(_Object(self._session, self._address / name, digest).blocks())
 
-    def _delete(self, address: Address) -> None:
-        self._session.ask("remove", address, lambda system: system.rm_file(address.key))
+    def _delete(self, key: str) -> None:
+        with contextlib.suppress(Absent):
+            self._session.ask("remove", self._address, lambda system: system.rm_file(key))
 
 
 @dataclasses.dataclass(frozen=True)
