@@ -1,14 +1,17 @@
 """What an attempt's token opens, and for how long."""
 
 import re
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from node_support import arrive, changed
+from node_support import arrive, changed, free_port
 from server_support import Server
 
 from undeterred import errors
 from undeterred.store import records
+from undeterred.store.buckets.address import Address
 from undeterred.store.link import open_link
 from undeterred.store.records import Outcome
 from undeterred.store.remote import attempt_tokens, nodes
@@ -27,7 +30,7 @@ def status(url, token, method, path, client=httpx):
     return client.request(method, url + path, headers=headers).status_code
 
 
-def test_of_all_routes_it_opens_only_those_that_deliver_its_own_attempt(site, tmp_path):
+def test_of_all_routes_it_opens_only_those_that_deliver_its_own_attempt(site):
     (attempt, spec), (other, _) = site.start(), site.start()
     with Server(site.store.home.root) as server, httpx.Client() as client:
         paths = server.get("openapi.json")["paths"]
@@ -38,20 +41,30 @@ def test_of_all_routes_it_opens_only_those_that_deliver_its_own_attempt(site, tm
         for url in (server.url, site.url):
             opened = set()
             for method, path in routes:
-                for uuid in {attempt.uuid, other.uuid} if "{attempt}" in path else {""}:
-                    filled = re.sub(r"\{\w+\}", str(spec.trial_id), path.replace("{attempt}", uuid))
+                for named in {attempt.uuid, other.uuid} if "{attempt}" in path else {""}:
+                    filled = re.sub(
+                        r"\{\w+\}", str(spec.trial_id), path.replace("{attempt}", named)
+                    )
                     if status(url, spec.token, method, filled, client) != 403:
-                        assert uuid == attempt.uuid, (method, path)
+                        assert named == attempt.uuid, (method, path)
                         opened.add(f"{method} {path.partition('{attempt}/')[2]}")
             assert opened == ITS_OWN
         assert client.get(f"{server.url}/login", params={"token": spec.token}).status_code == 401
         # Not even an admin may write for a managed trial.
         assert server.http.get(f"/api/v1/attempts/{attempt.uuid}/trial").status_code == 403
 
-        here = arrive(changed(spec, server=server.url), tmp_path / "node")
-        open_link(here).append(records.Status("through serve"))
-        nodes.depart(here)
-    assert site.store.catalog.trial(spec.trial_id).status == "through serve"
+
+@pytest.mark.heavy
+def test_it_works_on_an_ordinary_server_and_a_trial_waits_out_a_restart(site, tmp_path):
+    with Server(site.store.home.root) as server, ThreadPoolExecutor() as trial:
+        spec = arrive(changed(site.start()[1], server=server.url), tmp_path / "node")
+        link = open_link(spec)
+        server.stop()
+        link.report(records.Report(records.VALIDATION, 1, 1.0, {"loss": 0.25}))
+        best = trial.submit(link.experiment_best)
+        server.start()
+        assert best.result() == 0.25
+        nodes.depart(spec)
 
 
 def test_the_endpoint_has_nothing_for_people(site):
@@ -103,3 +116,27 @@ def test_another_trial_is_reached_only_by_naming_its_checkpoint_and_only_to_read
     writing.delete_checkpoint(folder.name)
     assert site.store.checkpoints.of_trial(source.trial_id) == []
     nodes.depart(source)
+
+
+def test_a_node_can_record_only_new_checkpoints_in_its_experiments_storage(site, tmp_path):
+    other = arrive(site.start()[1], tmp_path / "node")
+    link = open_link(other)
+    folder = link.begin_checkpoint()
+    link.commit_checkpoint(folder, 1, 1.0, {})
+    nodes.depart(other)
+    taken = folder.name
+    before = site.store.checkpoints.get(taken)
+    where = {"bucket": "mine", "prefix": "runs", "endpoint_url": f"http://127.0.0.1:{free_port()}"}
+    storage, new = Address.of_setting({"type": "s3", **where}).location, str(uuid.uuid4())
+    for record, refusal in [
+        (records.CheckpointBegun(new, f"{storage}/../{new}"), "not in its experiment's storage"),
+        (records.CheckpointBegun(new, str(tmp_path)), "not in its experiment's storage"),
+        (records.CheckpointBegun("..", f"{storage}/.."), "is not the UUID"),
+        (records.CheckpointBegun(taken, f"{storage}/{taken}"), "already"),
+        (records.CheckpointSaved(taken, 9, 9.0, {}, {}), "has not begun"),
+    ]:
+        spec = arrive(site.start(site.new_trial(storage))[1], tmp_path / "node")
+        open_link(spec).append(record)
+        with pytest.raises(errors.UndeterredError, match=refusal):
+            nodes.depart(spec)
+    assert site.store.checkpoints.get(taken) == before

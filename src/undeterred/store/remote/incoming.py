@@ -69,7 +69,8 @@ class Incoming:
                 if name.endswith("/"):
                     continue
                 if near:
-                    sync_path(shutil.copy(self._folder / digest.sha256, path))
+                    shutil.copy(self._folder / digest.sha256, path)
+                    sync_path(path)
                 else:
                     path.hardlink_to(self._folder / digest.sha256)
             for folder, _, _ in os.walk(staged):
