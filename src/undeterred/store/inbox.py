@@ -1,6 +1,7 @@
 """Move journal files into the catalog, and delete those that are done with."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,15 @@ from undeterred.store.records import Closed
 _OF_WRITER = t.writers.c.uuid == sa.bindparam("writer")
 _POSITION = sa.select(t.writers.c.position).where(_OF_WRITER)
 _MOVE = t.writers.update().where(_OF_WRITER)
+_ENDED = (
+    sa.select(t.attempts.c.uuid)
+    .select_from(t.attempts.join(t.trials).join(t.experiments))
+    .where(t.attempts.c.uuid.in_(sa.bindparam("attempts", expanding=True)))
+    .where(t.attempts.c.ended < sa.bindparam("before"), t.experiments.c.managed)
+)
+# A process on another host cannot be checked. But a supervised one has surely gone this long after
+# its attempt ended, since a node ends its trials when it loses touch with their supervisor.
+_STRAGGLING_SECONDS = 900
 
 
 class Inbox:
@@ -43,11 +53,12 @@ class Inbox:
         with self._database.reading() as connection:
             rows = connection.execute(t.writers.select().where(writers))
             positions = {row.uuid: row.position for row in rows}
+            over = _long_over(connection, {file.attempt for file in files})
         chosen = []
         for file in files:
             with contextlib.suppress(FileNotFoundError):
-                end = file.start + file.path.stat().st_size
-                if end != positions.get(file.writer, 0) or file.writer_has_gone():
+                has_news = file.end() != positions.get(file.writer, 0)
+                if has_news or file.writer_has_gone(if_unknown=file.attempt in over):
                     chosen.append(file)
         return chosen
 
@@ -82,7 +93,7 @@ def _ingest_file(connection: sa.Connection, file: JournalFile) -> bool:
     position = position_of(connection, file.writer) or 0
     try:
         # Asked before reading: a writer that dies in between may have appended more.
-        gone = file.writer_has_gone()
+        gone = file.writer_has_gone(if_unknown=bool(_long_over(connection, {file.attempt})))
         if position < file.start and _has_predecessor(file):
             return False
         stretch = file.read(position)
@@ -94,6 +105,11 @@ def _ingest_file(connection: sa.Connection, file: JournalFile) -> bool:
     if stretch.damaged and gone:
         file.keep_as_damaged()
     return gone or (bool(stretch.records) and isinstance(stretch.records[-1], Closed))
+
+
+def _long_over(connection: sa.Connection, attempts: set[str]) -> set[str]:
+    before = time.time() - _STRAGGLING_SECONDS
+    return set(connection.scalars(_ENDED, {"attempts": [*attempts], "before": before}))
 
 
 def _has_predecessor(file: JournalFile) -> bool:

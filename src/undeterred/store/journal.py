@@ -6,13 +6,14 @@ length, a uint32 CRC-32 seeded with the position, and a MessagePack payload.
 """
 
 import contextlib
+import errno
 import logging
 import os
 import struct
 import threading
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -129,9 +130,10 @@ class Journal:
         if self._fd is None:
             return
         self._write(_encode(Closed()))
-        with writing_to(self._folder):
+        with writing_to(self._folder), _unless_deleted():
             os.fsync(self._fd)
-        os.close(self._fd)
+        with _unless_deleted():
+            os.close(self._fd)
         self._fd = None
         self._file_start = self._position
 
@@ -156,6 +158,16 @@ class Journal:
                 raise
 
 
+@contextlib.contextmanager
+def _unless_deleted() -> Iterator[None]:
+    """Another host may ingest and delete a file as soon as it says `Closed`, and NFS minds that."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+
+
 @dataclass(frozen=True, order=True)
 class JournalFile:
     attempt: str
@@ -177,12 +189,19 @@ class JournalFile:
             records, _ = _sound_records(file.read(1024), self.start)
         return records[0].process if records and isinstance(records[0], Opened) else None
 
-    def writer_has_gone(self) -> bool:
-        process = self.writer_process()
-        return process is not None and not process.may_be_alive()
+    def writer_has_gone(self, *, if_unknown: bool = False) -> bool:
+        """It is unknown for a process on another host."""
+        if (process := self.writer_process()) is None:
+            return if_unknown
+        return not (process.runs_here() if if_unknown else process.may_be_alive())
+
+    def end(self) -> int:
+        """Where it ends in its writer's stream. On NFS, only opening a file shows its true size."""
+        with self.path.open("rb") as file:
+            return self.start + file.seek(0, os.SEEK_END)
 
     def is_closed(self) -> bool:
-        last = self.start + self.path.stat().st_size - _FRAME.size - len(_encode(Closed()))
+        last = self.end() - _FRAME.size - len(_encode(Closed()))
         return last >= self.start and self.read(last).records[:1] == [Closed()]
 
     def read(self, position: int) -> "Stretch":
