@@ -65,7 +65,7 @@ def test_what_is_not_carried_out_is_warned_of_by_name(project, settings, warning
             ["--config", "checkpoint_storage={type: shared_fs, host_path: /dev/null/x}"],
             "Cannot write",
         ),
-        (["--executor", "ray"], "--executor ray"),
+        (["--executor", "pbs"], "no executor pbs. Choose one of local, ray, slurm"),
         (["--slots", "0"], "--slots"),
         (["--frobnicate"], "--frobnicate"),
     ],

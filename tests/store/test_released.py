@@ -14,15 +14,16 @@ from undeterred import client
 from undeterred.client._archives import import_experiments
 
 RELEASED = Path(__file__).with_name("released")
-BEST = "da3989b6-f271-456a-b79e-868094a5a855"
+REVISIONS = sorted(path.name.partition(".")[0] for path in RELEASED.glob("*.tar.gz"))
 
 
-@pytest.fixture
-def released_store(home, monkeypatch):
-    with tarfile.open(RELEASED / "0001.tar.gz") as tar:
+@pytest.fixture(params=REVISIONS)
+def revision(request, home, monkeypatch):
+    with tarfile.open(RELEASED / f"{request.param}.tar.gz") as tar:
         tar.extractall(home.parent, filter="data")
     # Only on the host that ran it can the killed script be known to have ended.
     monkeypatch.setattr(socket, "gethostname", lambda: "example")
+    return request.param
 
 
 def query(home, statement):
@@ -63,7 +64,8 @@ def check_the_first_three_experiments(tmp_path):
     assert sorted(c.metadata["steps_completed"] for c in trial.list_checkpoints()) == [2, 3]
 
     version = client.get_model("classifier").get_version()
-    assert (version.model_version, version.comment, version.checkpoint.uuid) == (1, "first", BEST)
+    assert (version.model_version, version.comment) == (1, "first")
+    assert version.checkpoint.uuid == trial.top_checkpoint().uuid
     assert (
         Path(version.checkpoint.download(tmp_path / "best"), "weights").read_text() == "weights 3"
     )
@@ -71,11 +73,16 @@ def check_the_first_three_experiments(tmp_path):
     assert client.get_trial(4).metadata == {"data": {"version": 3}}
 
 
-def test_the_first_release_s_store_opens_whole_and_resumes(released_store, home, tmp_path):
-    assert query(home, "SELECT * FROM alembic_version") == [("0001",)]
+def test_a_released_store_opens_whole_and_resumes(revision, home, tmp_path):
+    assert query(home, "SELECT * FROM alembic_version") == [(revision,)]
     assert query(home, "SELECT * FROM series WHERE trial_id = 5") == []
 
     check_the_first_three_experiments(tmp_path)
+    if revision >= "0003":
+        plain = client.get_trial(4)
+        assert plain.image("samples", "worst", step=3).tobytes() == bytes([200] * 6)
+        assert plain.artifact("vocab").load() == {"a": 1}
+        assert query(home, "SELECT name, role FROM users") == [("bo", "viewer")]
     killed = client.get_trial(5)
     assert (killed.state.name, printed(5)) == ("ERROR", ["last words"])
     assert killed.series("loss").value.tolist() == [1, 0.5, 0.25]

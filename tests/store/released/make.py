@@ -1,6 +1,8 @@
-"""Made 0001.tar.gz, a store as the first release wrote it. That file must never be made again.
+"""Make NNNN.tar.gz, a store as the release with that schema wrote it. None is ever made again.
 
-PYTHONPATH=<a checkout of commit 90501f6>/src python make_0001.py
+PYTHONPATH=<a checkout of the release>/src python make.py NNNN
+
+0001 is from commit 90501f6, and 0003 from 302812c.
 """
 
 import json
@@ -13,7 +15,8 @@ import tarfile
 import time
 from pathlib import Path
 
-WORK = Path("/tmp/undeterred-0001")  # A store remembers some of its paths.
+REVISION = sys.argv[1]
+WORK = Path(f"/tmp/undeterred-{REVISION}")  # A store remembers some of its paths.
 
 # Every process loads this, and so proves that it runs the release and forgets the host's name.
 SITECUSTOMIZE = """
@@ -95,6 +98,12 @@ with core.init() as context:
     context.train.report_metrics("test", 3, {"accuracy": 0.625})
 """
 
+SINCE_0003 = """
+    import numpy
+    context.run.log_image("samples", "worst", numpy.full((2, 3), 200, numpy.uint8), step=3)
+    context.run.log_artifact("vocab", {"a": 1}, metadata={"v": 2})
+"""
+
 # It runs last, so that nothing ingests its journal.
 KILLED_SCRIPT = """
 import os, signal
@@ -152,10 +161,13 @@ def main():
     search.send_signal(signal.SIGINT)
     search.wait()
     assert run("finished", FINISHED).wait() == 0
-    assert start(write("plain.py", PLAIN_SCRIPT)).wait() == 0
+    is_later = REVISION >= "0003"
+    assert start(write("plain.py", PLAIN_SCRIPT + SINCE_0003 * is_later)).wait() == 0
+    if is_later:
+        assert start("-m", "undeterred", "user", "create", "bo", "--role", "viewer").wait() == 0
     assert start(write("killed.py", KILLED_SCRIPT)).wait() == -signal.SIGKILL
 
-    with tarfile.open(Path(__file__).with_name("0001.tar.gz"), "x:gz") as tar:
+    with tarfile.open(Path(__file__).with_name(f"{REVISION}.tar.gz"), "x:gz") as tar:
         tar.add(WORK / "store", "store", filter=anonymous)
     shutil.rmtree(WORK)
 
