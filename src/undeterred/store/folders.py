@@ -124,12 +124,6 @@ class Files:
         except Lost as lost:
             raise _lost(folder, str(lost)) from None
 
-    def paths(self, folder: Folder, names: Sequence[str]) -> dict[str, Path]:
-        paths = {name: file.path for name, file in self.members(folder, names).items()}
-        if None in paths.values():
-            raise NotFoundException(f"{self.locate(folder)} is not on the store's machine.")
-        return {name: path for name, path in paths.items() if path}
-
     def _sealed(self, folder: _Sealed) -> tuple[Place, Digests]:
         if isinstance(folder, CheckpointFolder):
             checkpoint = self._checkpoints.get(folder.uuid)

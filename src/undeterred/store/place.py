@@ -73,12 +73,11 @@ class Place(Protocol):
     def files(self, listed: Digests) -> dict[str, StoredFile]:
         """All are there, and none leads anywhere else."""
 
-    # These three reach no network, so they may be called under the catalog's write lock.
-
-    def is_known_gone(self) -> bool: ...
+    def is_known_gone(self) -> bool:
+        """It reaches no network, so it may be asked under the catalog's write lock."""
 
     def locations_of(self, names: Collection[str]) -> list[str]:
-        """Of those of its files that are its own to remove."""
+        """Of those of its files that are its own to remove. This reaches no network either."""
 
     def is_worth_trying(self) -> bool:
         """False for a while after a removal has failed."""

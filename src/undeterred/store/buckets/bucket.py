@@ -88,7 +88,7 @@ class Bucket:
         with writing_to(staging):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with (staging / "restoring").open("w") as lock:
-                fcntl.lockf(lock, fcntl.LOCK_EX)
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 if not folder.exists():
                     with tempfile.TemporaryDirectory(dir=staging) as partial:
                         self._download(listed or self._unlisted(), Path(partial, "files"))

@@ -18,8 +18,9 @@ _LIBRARIES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "az": ("adlfs", "azu
 _TRIES = 2
 # By name, since only one of the libraries need be installed.
 _REFUSALS = {
-    *("PermissionError", "NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"),
-    *("ParamValidationError", "DefaultCredentialsError", "ClientAuthenticationError", "ValueError"),
+    *("PermissionError", "ValueError", "TypeError", "ImportError"),
+    *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError"),
+    *("DefaultCredentialsError", "ClientAuthenticationError"),
 }
 
 
@@ -68,7 +69,7 @@ def is_refusal(error: Exception) -> bool:
     """Whether the service, or its library, would only say the same again."""
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
     return (
-        status in (400, 401, 403)
+        status in (400, 401, 403, 404)
         or any(kind.__name__ in _REFUSALS for kind in type(error).__mro__)
         or str(error).startswith("Forbidden")  # gcsfs has no class for it.
     )
