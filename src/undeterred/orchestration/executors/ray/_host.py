@@ -5,13 +5,11 @@ import signal
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
-
 from undeterred import gpus
 from undeterred.orchestration.executors.agent import Agent
 
 _STEP_SECONDS = 1.0
-# Ray sets these inside a worker. A trial gets them only if the node was started with them.
+# Ray sets these in a worker, which would leave a trial one thread and Ray's own debugger.
 _SET_BY_RAY = ("OMP_NUM_THREADS", "PYTHONBREAKPOINT")
 
 
@@ -29,9 +27,7 @@ class Host:
         cores: int,
         variables: Mapping[str, str | None],
     ) -> None:
-        at_start = psutil.Process().environ()
-        own = {name: at_start.get(name) for name in _SET_BY_RAY}
-        own["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+        own = {**dict.fromkeys(_SET_BY_RAY), "CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
         for name, value in {**variables, **own}.items():
             if value is None:
                 os.environ.pop(name, None)
