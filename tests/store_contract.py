@@ -83,3 +83,7 @@ def reached_by(request):
 def local_only(reason):
     """Leave a test out of the contract. The reason is for whoever reads the test."""
     return pytest.mark.parametrize("reached_by", LOCAL, indirect=True)
+
+
+def sqlite_only(reason):
+    return pytest.mark.parametrize("reached_by", ["sqlite"], indirect=True)

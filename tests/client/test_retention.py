@@ -5,7 +5,7 @@ import sys
 import pytest
 import sqlalchemy as sa
 from client.recording import open_trial, record_scores, save, saved_steps, uuid_at
-from store_contract import local_only
+from store_contract import local_only, sqlite_only
 from support import local_store
 
 from undeterred import client
@@ -120,6 +120,7 @@ def test_judging_one_trial_takes_what_it_overtook_and_leaves_the_rest():
     assert [saved_steps(trial) for trial in (1, 2, 3)] == [[], [1], [1]]
 
 
+@sqlite_only("Only SQLite counts the instructions that it executes.")
 @pytest.mark.parametrize("experiment_best", [0, 2])
 def test_judging_one_trial_costs_the_same_however_many_there_are(experiment_best):
     def instructions_after(scores):

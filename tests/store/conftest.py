@@ -1,6 +1,8 @@
 import time
 
 import pytest
+from services.postgres import postgres, use_new_database  # noqa: F401
+from store_contract import LOCAL
 
 from undeterred.store import records
 from undeterred.store.link import AttemptSpec, Link
@@ -59,8 +61,15 @@ class Writer(Link):
         return folder
 
 
+@pytest.fixture(params=LOCAL)
+def kept_in(request):
+    if request.param == "postgres":
+        request.getfixturevalue("use_new_database")()
+    return request.param
+
+
 @pytest.fixture
-def store():
+def store(kept_in):
     return Store()
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import sqlalchemy as sa
 import zstandard
 from support import undeterred
 
@@ -20,6 +21,7 @@ from undeterred.client._archives import export_experiments, import_experiments
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.store import records, schema, scripts
 from undeterred.store.archive import merging, tables
+from undeterred.store.home import Home
 from undeterred.store.link import Link
 from undeterred.store.store import Store
 
@@ -47,8 +49,13 @@ def save_checkpoint(link, step=1):
 
 
 @pytest.fixture
-def switch(monkeypatch, tmp_path):
+def switch(request, monkeypatch, tmp_path, kept_in):
+    """From a store in SQLite to new ones, in each kind of database."""
+    monkeypatch.delenv("UNDETERRED_DATABASE", raising=False)
+
     def switch(name):
+        if kept_in == "postgres":
+            request.getfixturevalue("use_new_database")()
         monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / name))
         return Store().home.root
 
@@ -56,12 +63,14 @@ def switch(monkeypatch, tmp_path):
 
 
 def dump(home):
-    with contextlib.closing(sqlite3.connect(home / "catalog.db")) as connection:
-        connection.row_factory = sqlite3.Row
-        return {
-            name: [dict(row) for row in connection.execute(f"SELECT * FROM {name} ORDER BY rowid")]
-            for name in schema.tables.tables
-        }
+    """Rows as they are stored, in the order of their keys."""
+
+    def rows(table):
+        query = sa.select(sa.text("*")).select_from(table).order_by(*table.primary_key)
+        return [dict(row) for row in connection.execute(query).mappings()]
+
+    with Store.for_one_call(Home(home)) as store, store.database.reading() as connection:
+        return {name: rows(table) for name, table in schema.tables.tables.items()}
 
 
 def without_ids(rows):
@@ -148,6 +157,7 @@ def test_every_row_and_file_arrives_under_new_ids(home, switch, tmp_path, caplog
     sent, arrived = without_ids(dump(home)), without_ids(dump(target))
     # A new table fails here until it is filled above, or is knowingly left out.
     left_out = {"writers", "removals", "users", "tokens", "leases", "served_experiments"}
+    left_out |= {"attempt_tokens"}
     assert {name for name, rows in arrived.items() if not rows} == left_out
     assert {table.name for table in tables.LEFT_OUT} == left_out
     assert arrived == sent | {"writers": [], "leases": []}
@@ -173,7 +183,7 @@ def test_only_ids_that_the_import_translates_lack_a_foreign_key():
     assert loose == {"search_events.report_id", "experiments.external_id", "trials.external_id"}
 
 
-def test_a_paused_search_carries_on_under_its_new_ids(home):
+def test_a_paused_search_carries_on_under_its_new_ids(kept_in, home):
     with script() as link:
         for step in range(20):
             link.append(records.Report("validation", step, 1.0, {"loss": 1.0}))
@@ -219,7 +229,7 @@ def test_names_and_numbers_that_are_taken_stay_with_their_holders(switch, tmp_pa
     assert "without its external_id 'a'" in caplog.text
 
 
-def test_an_export_is_whole_or_absent(tmp_path):
+def test_an_export_is_whole_or_absent(kept_in, tmp_path):
     (out := tmp_path / "out").mkdir()
     with script() as link:
         checkpoint = save_checkpoint(link)

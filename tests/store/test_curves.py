@@ -53,7 +53,7 @@ def check_against_brute_force(curve, points, bucket_of, most_points):
     assert sorted(marks) == sorted((min(xs), kind, len(xs)) for (_, kind), xs in troubles.items())
 
 
-def test_any_series_in_any_window_agrees_with_brute_force(home, monkeypatch):
+def test_any_series_in_any_window_agrees_with_brute_force(kept_in, home, monkeypatch):
     monkeypatch.setattr(ingest, "CHUNK_POINTS", 16)
     chance = random.Random(8)
     series = {f"s{number}": random_points(chance) for number in range(40)}
@@ -78,7 +78,7 @@ def test_any_series_in_any_window_agrees_with_brute_force(home, monkeypatch):
             )
 
 
-def test_a_window_of_time_keeps_its_extremes_though_the_clock_goes_back(home, monkeypatch):
+def test_a_window_of_time_keeps_its_extremes_though_the_clock_goes_back(kept_in, home, monkeypatch):
     monkeypatch.setattr(ingest, "CHUNK_POINTS", 16)
     chance = np.random.default_rng(8)
     seconds, values = chance.permutation(np.arange(1, 1000)) + 0.5, chance.random(999)

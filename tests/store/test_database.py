@@ -12,6 +12,7 @@ from undeterred.store.home import Home
 from undeterred.store.store import Store
 
 
+@pytest.mark.parametrize("kept_in", ["sqlite"], indirect=True)
 def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(store):
     with sqlalchemy.create_engine("sqlite://").begin() as migrated, store.database.reading() as new:
         migrating.upgrade(migrated)
@@ -22,7 +23,7 @@ def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(store):
         assert new.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
-def test_several_processes_can_create_a_store_at_once():
+def test_several_processes_can_create_a_store_at_once(kept_in):
     code = "from undeterred import core\nwith core.init() as c: print(c.run.id)"
     started = [
         subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(4)

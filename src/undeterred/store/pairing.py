@@ -20,6 +20,10 @@ _LONGEST_NOTE = 511
 _LONGEST_NAME = 100
 
 
+class WrongCatalog(StorageError):
+    """UNDETERRED_DATABASE and the store's folder do not belong together."""
+
+
 @dataclass(frozen=True)
 class Pairing:
     """`database` is only for messages: a catalog may move to another server."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from undeterred.errors import StorageError, UndeterredError
+from undeterred.errors import StorageError
 from undeterred.store import migrating, schema
 from undeterred.store.database import LOCK_WAIT_SECONDS, Database
 from undeterred.store.disk import DiskFull
 from undeterred.store.home import Home
-from undeterred.store.pairing import Pairing
+from undeterred.store.pairing import Pairing, WrongCatalog
 
 
 class SqliteDatabase(Database):
@@ -28,7 +28,7 @@ class SqliteDatabase(Database):
         sa.event.listen(engine, "connect", _configure)
         super().__init__(str(home.catalog), engine)
         if pairing := Pairing.of(home):
-            raise UndeterredError(
+            raise WrongCatalog(
                 f"The store {home.root} has its catalog in {pairing.database}. "
                 "Set UNDETERRED_DATABASE to that database's URL."
             )

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from undeterred.errors import UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.home import Home
-from undeterred.store.pairing import Pairing
+from undeterred.store.pairing import Pairing, WrongCatalog
 
 # Like Alembic's table, it is read before any migration runs, and so is not among their tables.
 table = sa.Table(
@@ -17,10 +16,6 @@ table = sa.Table(
     sa.Column("uuid", sa.Text, primary_key=True),
     sa.Column("path", sa.Text, nullable=False),
 )
-
-
-class WrongCatalog(UndeterredError):
-    """The database that UNDETERRED_DATABASE names is not this folder's."""
 
 
 def is_settled(connection: sa.Connection, home: Home, pairing: Pairing) -> bool:
