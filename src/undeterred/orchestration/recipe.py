@@ -81,7 +81,7 @@ class Recipe:
         preload += self._preloaded_for_keras(sources.values())
         if experiment.source_checkpoint:  # Then every trial looks it up in the catalog.
             preload += ("undeterred.store.store",)
-        self.preload = preload if self.is_warm else ()
+        self.preload = preload
 
     def _preloaded_for_keras(self, sources: Collection[bytes]) -> tuple[str, ...]:
         """Only on PyTorch, since a process that has imported TensorFlow is not safe to fork."""

@@ -2,11 +2,9 @@
 
 import atexit
 import os
-from pathlib import Path
 from typing import Any
 
 from undeterred.pytorch._context import _require_tensorboard
-from undeterred.store.home import Home
 from undeterred.store.link import managed_spec
 
 __all__ = ["TorchWriter"]
@@ -20,7 +18,7 @@ class TorchWriter:
         from torch.utils.tensorboard import SummaryWriter
 
         if log_dir is None and (spec := managed_spec()):
-            log_dir = Home(Path(spec.home)).trial(spec.trial_id) / "tensorboard"
+            log_dir = spec.trial_folder / "tensorboard"
         self.writer: Any = SummaryWriter(log_dir and os.fspath(log_dir))
         # Events wait in a daemon thread's queue, and no trial closes this writer itself.
         atexit.register(self.reset)

@@ -149,15 +149,19 @@ def briefly_open(home: Home) -> Iterator["Store"]:
 
 
 def open_link(spec: AttemptSpec) -> "Link":
-    if spec.server is None and spec.placement:
+    if spec.server and spec.managed:
+        from undeterred.store.remote.node_link import NodeLink
+
+        return NodeLink(spec)
+    if spec.server:
+        from undeterred.store.remote.link import RemoteLink
+
+        return RemoteLink(spec)
+    if spec.placement:
         from undeterred.store.shared_disk.link import SharedDiskLink
 
         return SharedDiskLink(spec)
-    if spec.server is None:
-        return Link(spec)
-    from undeterred.store.remote.link import RemoteLink
-
-    return RemoteLink(spec)
+    return Link(spec)
 
 
 def end_script(

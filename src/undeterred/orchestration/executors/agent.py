@@ -19,6 +19,8 @@ from undeterred.store.remote import nodes
 # A machine's processes are not all killed at the same instant. If the agent is about to follow
 # its trial, the supervisor must hear of a lost node, and not of a trial that failed.
 _OUTLIVING_SECONDS = 1
+_OVER_HTTP = ("undeterred.store.remote.node_link", "undeterred.store.rows")
+_ON_SHARED_DISK = ("undeterred.store.shared_disk.link", "undeterred.store.rows")
 
 
 class Agent:
@@ -76,11 +78,20 @@ class Agent:
 
     def _start(self, order: messages.Start) -> None:
         spec = nodes.arrive(order.spec) if order.spec.server else order.spec
-        if self._node is None:
-            os.environ.update(order.variables)
-            home = Home(Path(spec.home))
-            self._node = Node(Recipe(home, order.experiment, bool(self._gpus), self._cores))
-        self._running = self._node.start(order.about(spec), self._hear), spec
+        try:
+            if self._node is None:
+                os.environ.update(order.variables)
+                recipe = Recipe(
+                    Home(Path(spec.home)), order.experiment, bool(self._gpus), self._cores
+                )
+                self._node = Node(
+                    recipe, also_preloaded=_OVER_HTTP if spec.server else _ON_SHARED_DISK
+                )
+            self._running = self._node.start(order.about(spec), self._hear), spec
+        except UndeterredError:
+            if spec.server:
+                nodes.depart(spec)
+            raise
 
     def _hear(self, event: messages.Event) -> None:
         if not isinstance(event, messages.Finished):

@@ -16,6 +16,7 @@ from undeterred.orchestration.executors.endpoint import Endpoint
 from undeterred.orchestration.executors.messages import Start
 from undeterred.orchestration.executors.provider import Demand, Provider
 from undeterred.orchestration.executors.team import Team
+from undeterred.store.buckets import keys
 from undeterred.store.remote import attempt_tokens
 from undeterred.store.rows import AttemptRow
 from undeterred.store.store import Store
@@ -104,6 +105,8 @@ class ClusterExecutor:
     def _equipped(self, order: Start, attempt: AttemptRow) -> Start:
         if self._endpoint is None:
             return order
+        variables = keys.environment(self._store.home, [order.spec.storage])
+        order = msgspec.structs.replace(order, variables=variables)
         token = attempt_tokens.issue(self._store, attempt)
         return order.about(
             msgspec.structs.replace(order.spec, server=self._endpoint.url, token=token)

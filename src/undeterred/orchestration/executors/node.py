@@ -20,9 +20,10 @@ _UNMEASURED_SECONDS = 9
 class Node:
     """For one experiment, whose trials are all forked from one server."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, also_preloaded: Sequence[str] = ()) -> None:
         self._recipe = recipe
-        self._spawner = Spawner(recipe.environment, recipe.preload)
+        preload = (*recipe.preload, *also_preloaded) if recipe.is_warm else ()
+        self._spawner = Spawner(recipe.environment, preload)
         self.scratch = self._spawner.scratch
         self._parts: dict[Job, Part] = {}
 

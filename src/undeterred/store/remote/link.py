@@ -31,11 +31,6 @@ _GLANCE_SECONDS = 1.0
 
 
 class RemoteLink(Link):
-    def __new__(cls, spec: AttemptSpec) -> "RemoteLink":
-        from undeterred.store.remote.node_link import NodeLink
-
-        return super().__new__(NodeLink if spec.managed else cls)
-
     def __init__(self, spec: AttemptSpec) -> None:
         self._outbox = Outbox.of(spec)
         spool = self._outbox.spool
