@@ -76,7 +76,7 @@ def reached_by(request):
     if request.param == "http":
         request.getfixturevalue("served")
     elif request.param == "postgres":
-        request.getfixturevalue("use_new_database")()
+        request.getfixturevalue("catalog_in_postgres")
     return request.param
 
 

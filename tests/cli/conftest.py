@@ -2,7 +2,7 @@ import shlex
 import sys
 
 import pytest
-from services.postgres import postgres, use_new_database  # noqa: F401
+from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
 from store_contract import reached_by, served, server_in_thread  # noqa: F401
 
 from undeterred import cli

@@ -1,5 +1,6 @@
 """Debian's PostgreSQL on loopback, and a database of its own for each store that a test opens."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -10,6 +11,8 @@ import urllib.parse
 from pathlib import Path
 
 import pytest
+
+from undeterred.store.home import Home
 
 PASSWORD = "p@ss/word-of-tests"
 _PROGRAMS = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
@@ -79,6 +82,16 @@ class Postgres:
         self.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
+    @functools.cached_property
+    def template(self):
+        """The name of a database that holds a new catalog."""
+        from undeterred.store.postgres.database import PostgresDatabase
+
+        url, home = self.create(), Home(self._folder / "template")
+        home.journals.mkdir(parents=True)
+        PostgresDatabase(home, url).disconnect()
+        return url.rpartition("/")[2]
+
     def drop(self, url):
         self.execute(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
 
@@ -108,3 +121,11 @@ def use_new_database(postgres, home, monkeypatch):
     yield use
     for url in urls:
         postgres.drop(url)
+
+
+@pytest.fixture
+def catalog_in_postgres(postgres, use_new_database, home):
+    """A copy of the template, which the test's store takes for a catalog that it began to make."""
+    url = use_new_database(f"TEMPLATE {postgres.template}")
+    owner = f"uuid = gen_random_uuid(), path = $${home.resolve()}$$"
+    postgres.execute(f"UPDATE store_folder SET {owner}", url)

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from services.postgres import postgres, use_new_database  # noqa: F401
+from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
 from store_contract import LOCAL
 
 from undeterred.store import records
@@ -64,7 +64,7 @@ class Writer(Link):
 @pytest.fixture(params=LOCAL)
 def kept_in(request):
     if request.param == "postgres":
-        request.getfixturevalue("use_new_database")()
+        request.getfixturevalue("catalog_in_postgres")
     return request.param
 
 

@@ -23,7 +23,9 @@ def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(store):
         assert new.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
-def test_several_processes_can_create_a_store_at_once(kept_in):
+def test_several_processes_can_create_a_store_at_once(request, kept_in):
+    if kept_in == "postgres":
+        request.getfixturevalue("use_new_database")()  # One with no tables yet.
     code = "from undeterred import core\nwith core.init() as c: print(c.run.id)"
     started = [
         subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(4)

@@ -63,7 +63,7 @@ def begin(
             connection, experiment_id, external_trial_id, hparams, seed, script.started
         )
 
-    def open_attempt() -> "tuple[AttemptRow, sa.Row[Any]]":
+    def open_attempt() -> "tuple[AttemptRow, sa.Row[Any, Any, Any]]":
         with store.database.writing() as connection:
             own = t.attempts.select().filter_by(uuid=script.attempt_uuid)
             if known := fetch(connection, own, AttemptRow):
@@ -101,7 +101,7 @@ def finish(store: Store, spec: AttemptSpec, outcome: Outcome) -> None:
     store.attempts.end_script(spec.uuid, outcome)
 
 
-def _settings_of(connection: sa.Connection, attempt: AttemptRow) -> "sa.Row[Any]":
+def _settings_of(connection: sa.Connection, attempt: AttemptRow) -> "sa.Row[Any, Any, Any]":
     query = sa.select(t.trials.c.seed, t.experiments.c.id, t.experiments.c.config)
     query = query.join_from(t.trials, t.experiments).where(t.trials.c.id == attempt.trial_id)
     return connection.execute(query).one()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from undeterred._extras import require
-from undeterred.errors import StorageError, UndeterredError
+from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
 from undeterred.store import outages
 from undeterred.store.artifacts import Artifacts
 from undeterred.store.attempts import Attempts
@@ -78,9 +78,14 @@ class Store:
     def refresh(self) -> None:
         """Catch up before reading. A store that cannot be written to can still be read."""
         try:
-            self.inbox.ingest()
-            self.attempts.release_abandoned()
-            self._removals.carry_out()
+            for step in (
+                self.inbox.ingest,
+                self.attempts.release_abandoned,
+                self._removals.carry_out,
+            ):
+                self.database.despite_outages(step)
+        except CatalogUnreachable:
+            raise  # Nor can it be read, and a run that went on from here would hide what it missed.
         except StorageError as error:
             logger.warning("The newest results may be missing. %s", error)
 

@@ -13,7 +13,7 @@ from undeterred.store.postgres import dialect
 
 # With any other @, part of the password would be taken for the host or the database, and shown.
 _URL = re.compile(r"postgres(ql)?://([^@/]*@)?[^@]*")
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "connect_timeout": 5,
     "fallback_application_name": "undeterred",
     # A host that has gone silent is noticed in a minute, and not in hours.
