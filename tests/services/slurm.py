@@ -1,4 +1,4 @@
-"""A real Slurm cluster on loopback: two nodes of two CPUs each, and a third in the partition `gpus`."""
+"""A real Slurm cluster on loopback: two nodes of two CPUs each, and a third with two GPUs."""
 
 import contextlib
 import os
@@ -38,7 +38,6 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_min_interval=0,batch_sched_delay=0,sched_interval=1,bf_interval=1
-ReturnToService=2
 KillWait=5
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
@@ -115,23 +114,21 @@ def _free_ports(count):
         return [server.getsockname()[1] for server in servers]
 
 
-_shared = []
-
-
-@pytest.fixture
-def slurm_cluster(request, monkeypatch):
-    """Points Slurm's commands at the cluster, which starts once and has an empty queue."""
+@pytest.fixture(scope="session")
+def _slurm_daemons():
     if missing := [name for name in _PROGRAMS if not shutil.which(name, path=_SEARCHED)]:
         pytest.skip(f"Slurm is not installed: there is no {missing[0]}.")
     if os.geteuid() != 0:
         pytest.skip("Only root can run slurmd.")
     pytest.importorskip("submitit")
-    # Not a session fixture, which every module that imports this one would have to import too.
-    if not _shared:
-        stack = contextlib.ExitStack()
-        request.config.add_cleanup(stack.close)
-        _shared.append(stack.enter_context(running_cluster()))
-    (cluster,) = _shared
+    with running_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm_cluster(_slurm_daemons, monkeypatch):
+    """Points Slurm's commands at the cluster, whose queue is empty."""
+    cluster = _slurm_daemons
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("SLURM_CONF", str(cluster.config))

@@ -1,5 +1,6 @@
 """Allocations that are batch jobs, submitted through submitit."""
 
+import os
 import re
 import shlex
 import time
@@ -49,10 +50,11 @@ class Jobs:
         ]
         if config.resources.resource_pool:
             own.append(f"--partition={config.resources.resource_pool}")
-        if shape.on_gpus:
-            kind = f"{config.slurm.gpu_type}:" if config.slurm.gpu_type else ""
-            return [*own, f"--gpus-per-node={kind}{shape.slots_per_node}"]
-        return [*own, f"--cpus-per-task={max(shape.slots_per_node, 1)}"]
+        slots = max(shape.slots_per_node, 1)
+        if not shape.on_gpus:
+            return [*own, f"--cpus-per-task={slots}"]
+        kind = f"{config.slurm.gpu_type}:" if config.slurm.gpu_type else ""
+        return [*own, f"--gpus-per-node={kind}{slots}"]
 
 
 class _Sbatch(submitit.SlurmExecutor):
@@ -63,7 +65,8 @@ class _Sbatch(submitit.SlurmExecutor):
         self._options = sbatch_options
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        return ["sbatch", *self._options, str(submission_file_path)]
+        unset = [f"-u{name}" for name in os.environ.keys() - commands.environment().keys()]
+        return ["env", *unset, "sbatch", *self._options, str(submission_file_path)]
 
 
 class _Job(MailedAllocation):
@@ -123,7 +126,7 @@ class _Job(MailedAllocation):
             self._has_hurried = True
             self._queue.hurry()
         self._status = self._queue.status(self._id, answered)
-        return self._status and self._ending_from(self._status)
+        return self._ending_from(self._status) if self._status else None
 
     def _ending_from(self, status: Status) -> Exception | None:
         subject, warning = f"Slurm job {self._id}", self._office.config.slurm.warning_seconds

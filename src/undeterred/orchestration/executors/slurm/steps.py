@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Callable
 
 from undeterred._programs import command_for
-from undeterred.errors import InvalidExperimentException
+from undeterred.errors import InvalidExperimentException, UndeterredError
 from undeterred.orchestration.executors.provider import AllocationLost
 from undeterred.orchestration.executors.slurm import commands, task
 from undeterred.orchestration.executors.slurm.allocation import (
@@ -20,6 +20,7 @@ from undeterred.store.disk import writing_to
 
 logger = logging.getLogger(__name__)
 
+_FOR_NEW_JOBS = ("sbatch_args", "gpu_type", "warning_seconds", "max_jobs")
 _DESCRIBE_NODE = 'echo "node $SLURMD_NODENAME $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"'
 
 # For each node of one trial, the first of its slots to take, and how many it has.
@@ -33,7 +34,13 @@ class Steps:
         self._office = office
         self._srun = ["srun", f"--jobid={job_id}", "--overlap", *commands.FOR_EVERY_STEP]
         _warn_of_unused_keys(office, job_id)
-        sizes = self._survey(job_id)
+        try:
+            sizes = self._survey(job_id)
+        except UndeterredError as error:
+            raise UndeterredError(
+                f"SLURM_JOB_ID is {job_id}, but no step can run in that job. Unset it to submit "
+                f"new jobs. {error}"
+            ) from error
         self._shape = shape = Shape.of(office.config, [*sizes.values()])
         slots = {name: size.gpus if shape.on_gpus else size.cores for name, size in sizes.items()}
         self._free = collections.deque(_places(slots, shape))
@@ -55,9 +62,7 @@ class Steps:
         lines = commands.output_of(*self._srun, nodes, "sh", "-c", _DESCRIBE_NODE).splitlines()
         rows = sorted(line.split()[1:] for line in lines if line.startswith("node "))
         return {
-            name: Size(
-                int(cores), len(gpus[0].split(",")) if gpus not in ([], ["NoDevFiles"]) else 0
-            )
+            name: Size(int(cores), len({*",".join(gpus).split(",")} - {"", "NoDevFiles"}))
             for name, cores, *gpus in rows
         }
 
@@ -114,7 +119,8 @@ class _Step(MailedAllocation):
 
 def _places(slots: dict[str, int], shape: Shape) -> list[_Place]:
     """As many as fit. Each is on the nodes that have the most left."""
-    each, left, places = max(shape.slots_per_node, 1), collections.Counter(slots), []
+    each, left = max(shape.slots_per_node, 1), collections.Counter(slots)
+    places: list[_Place] = []
     while True:
         nodes = [name for name, count in left.most_common(shape.nodes) if count >= each]
         if len(nodes) < shape.nodes:
@@ -124,13 +130,11 @@ def _places(slots: dict[str, int], shape: Shape) -> list[_Place]:
 
 
 def _warn_of_unused_keys(office: Office, job_id: str) -> None:
-    slurm = office.config.slurm
-    for_new_jobs = {
-        "slurm.sbatch_args": slurm.sbatch_args,
-        "slurm.gpu_type": slurm.gpu_type,
-        "resources.resource_pool": office.config.resources.resource_pool,
-    }
-    if keys := [key for key, value in for_new_jobs.items() if value]:
+    changed = office.config.slurm.model_dump(exclude_defaults=True)
+    keys = [f"slurm.{key}" for key in _FOR_NEW_JOBS if key in changed]
+    if office.config.resources.resource_pool:
+        keys.append("resources.resource_pool")
+    if keys:
         logger.warning(
             "Trials run in Slurm job %s, so this is ignored: %s", job_id, ", ".join(keys)
         )

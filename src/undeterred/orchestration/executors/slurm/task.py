@@ -48,7 +48,7 @@ def main(assigned: str) -> None:
     orders = mail.Mailbox(mail.orders_folder(folder, node))
     try:
         with contextlib.closing(_agent_for(assignment)) as agent:
-            _Relay(agent, orders, reports).run(Pulse(Path(assignment.heartbeat)))
+            _Relay(agent, orders, reports, node).run(Pulse(Path(assignment.heartbeat)))
     except Exception as error:
         cause = str(error) if isinstance(error, UndeterredError) else traceback.format_exc()
         if folder.exists():
@@ -57,10 +57,11 @@ def main(assigned: str) -> None:
 
 
 class _Relay:
-    def __init__(self, agent: Agent, orders: mail.Mailbox, reports: mail.Sender) -> None:
+    def __init__(self, agent: Agent, orders: mail.Mailbox, reports: mail.Sender, node: int) -> None:
         self._agent = agent
         self._orders = orders
         self._reports = reports
+        self._node = node
         self._is_terminated = False
         signal.signal(WARNING_SIGNAL, lambda *_: agent.give_notice())
         signal.signal(signal.SIGTERM, self._note_termination)
@@ -102,8 +103,12 @@ class _Relay:
         self._agent.give_notice()
 
     def _qualified(self, message: bytes) -> bytes:
-        """The trial may have had SIGTERM too, and then its exit says nothing, even if it is 0."""
-        if self._is_terminated and isinstance(messages.decode_report(message), messages.Finished):
+        """The trial may have had SIGTERM too, and then its exit says nothing, even if it is 0.
+
+        Only the chief's node says so: a loss elsewhere would kill the chief in mid-checkpoint.
+        """
+        is_doubtful = self._is_terminated and self._node == 0
+        if is_doubtful and isinstance(messages.decode_report(message), messages.Finished):
             return messages.encode(messages.Finished(loss="Slurm has taken its job back."))
         return message
 
