@@ -23,6 +23,11 @@ _OF_AN_OUTER_JOB = (
     *(SPEC_VARIABLE, PORT_VARIABLE),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "DET_LATEST_CHECKPOINT"),
 )
+# From these, Lightning, JAX and others would take a trial's ranks to be Slurm's tasks.
+_OF_A_SLURM_TASK = (
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID"),
+    *("SUBMITIT_EXECUTOR", "SUBMITIT_FOLDER"),
+)
 _LOOPBACK = "127.0.0.1"
 
 
@@ -45,7 +50,8 @@ def for_experiment(
     home: Path, configured: Mapping[str, str], layer: Layer | None = None
 ) -> dict[str, str]:
     """A configured value may use `$NAME` for an inherited variable, or one configured before it."""
-    variables = {**inherited(), "PYTHONUNBUFFERED": "1"}
+    variables = {k: v for k, v in inherited().items() if k not in _OF_A_SLURM_TASK}
+    variables["PYTHONUNBUFFERED"] = "1"
     for name, value in configured.items():
         variables[name] = string.Template(value).safe_substitute(variables)
     pythons = [layer.python, layer.base.executable] if layer else [Path(sys.executable)]

@@ -25,6 +25,8 @@ class Machine:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
         if hasattr(os, "sched_getaffinity"):
             cores = min(cores, len(os.sched_getaffinity(0)))
+        # Slurm need not bind a job to the CPUs that it has given it.
+        cores = min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE") or cores))
         return cls(gpus.visible(), cores, load_site().slots_per_user)
 
     @property

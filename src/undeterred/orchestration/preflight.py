@@ -212,6 +212,13 @@ def _scheduling(loaded: LoadedConfig, executor: str | None) -> Iterator[_Finding
     for key, reader in _FOR_ONE_EXECUTOR.items():
         if reader != (executor or executors.LOCAL) and _is_written(loaded, key):
             yield _warning(key, f"{key} is ignored: it applies only with --executor {reader}")
+    if executor == "slurm":
+        from undeterred.orchestration.executors.slurm.options import for_sbatch
+
+        try:
+            for_sbatch(loaded.config.slurm.sbatch_args)
+        except InvalidExperimentException as error:
+            yield _refusal("slurm.sbatch_args", str(error))
 
 
 def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:

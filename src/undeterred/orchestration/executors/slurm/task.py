@@ -23,12 +23,6 @@ from undeterred.orchestration.executors.slurm.lifeline import Pulse
 # Slurm may signal every process of a job. Unlike the usual USR1 or USR2, this one kills none.
 WARNING_SIGNAL = signal.SIGURG
 
-# From these, Lightning, JAX and others would take a trial's ranks to be Slurm's tasks.
-_OF_THE_TASK = (
-    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID"),
-    *("SUBMITIT_EXECUTOR", "SUBMITIT_FOLDER"),
-)
-
 
 class Assignment(msgspec.Struct, frozen=True):
     folder: str
@@ -42,8 +36,6 @@ class Assignment(msgspec.Struct, frozen=True):
 def main(assigned: str) -> None:
     assignment = msgspec.json.decode(assigned, type=Assignment)
     folder, node = Path(assignment.folder), int(os.environ["SLURM_PROCID"])
-    for name in _OF_THE_TASK:
-        os.environ.pop(name, None)
     reports = mail.Sender(mail.reports_folder(folder), str(node))
     orders = mail.Mailbox(mail.orders_folder(folder, node))
     try:
