@@ -1,11 +1,13 @@
 """Managed trials whose checkpoints are on a real S3 server."""
 
+import gzip
 import itertools
 import random
 
 import pytest
-from services.s3 import VARIABLES
-from support import wait_until
+import zstandard
+from services.s3 import ACCESS_KEY, SECRET_KEY, VARIABLES
+from support import undeterred, wait_until
 
 from undeterred import client
 from undeterred.store.store import Store
@@ -69,9 +71,9 @@ def test_a_trial_rides_out_an_outage_and_a_kill_and_loses_nothing(
     assert not list(home.rglob("staging"))
 
 
-def test_a_trial_class_resumes_and_starts_warm_from_a_bucket(s3, project, monkeypatch):
-    for name, value in VARIABLES.items():
-        monkeypatch.setenv(name, value)
+def test_keys_in_a_config_serve_a_run_a_resume_and_a_warm_start_unseen(s3, project, home, tmp_path):
+    s3.setting |= {"access_key": ACCESS_KEY, "secret_key": SECRET_KEY}
+    project.write("const.yaml", f"checkpoint_storage: {s3.setting}")
     refused = project.run(checkpoint_storage=s3.setting | {"bucket": "nowhere"}, check=False)
     assert refused.returncode == 1
     assert refused.stderr.splitlines()[-1].endswith(f"There is no bucket 'nowhere' at {s3.url}.")
@@ -88,6 +90,20 @@ def test_a_trial_class_resumes_and_starts_warm_from_a_bucket(s3, project, monkey
     assert last.validation["validation_error"] == 0.9**4
     assert uuids_in(s3) == {last.uuid}
 
+    undeterred("experiment", "continue", 1, "-f", "--config", "searcher.max_length.batches=125")
+    (project.folder / "const.yaml").unlink()
     project.run(searcher={"source_trial_id": 1})
     (warm,) = Store().checkpoints.of_trial(2)
-    assert warm.validation["validation_error"] == 0.9**5
+    assert warm.validation["validation_error"] == 0.9**6
+
+    client.export_experiments(1, tmp_path / "archive")
+    packed = (tmp_path / "archive").read_bytes().partition(b"\n")[2]
+    held = {path: path.read_bytes() for path in home.rglob("*") if path.is_file()}
+    held |= {path: gzip.decompress(held[path]) for path in home.glob("snapshots/*.gz")}
+    held["archive"] = zstandard.ZstdDecompressor().decompressobj().decompress(packed)
+    (kept,) = [
+        path
+        for path, content in held.items()
+        if SECRET_KEY.encode() in content or ACCESS_KEY.encode() in content
+    ]
+    assert kept.parent == home / "buckets"

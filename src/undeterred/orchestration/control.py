@@ -152,8 +152,9 @@ def reopen(
     ).enforce(warn)
     columns = submit.settings(loaded, experiment.config)
     _require_same_search(experiment.config, columns["config"])
-    if columns["config"]["checkpoint_storage"] != experiment.config["checkpoint_storage"]:
-        columns["storage"] = submit.writable_storage(store, columns["config"])
+    with_keys = loaded.config.resolved()
+    if with_keys["checkpoint_storage"] != experiment.config["checkpoint_storage"]:
+        columns["storage"] = submit.writable_storage(store, with_keys)
 
     trials = store.catalog.trials(experiment_id)
     if isinstance(loaded.config.searcher, SingleSearcher):

@@ -15,6 +15,7 @@ from undeterred.orchestration import preflight
 from undeterred.orchestration.machine import Machine
 from undeterred.orchestration.paths import Paths
 from undeterred.store import locations, snapshot
+from undeterred.store.buckets import keys
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
 from undeterred.tracking.capture import facts, git
@@ -78,9 +79,11 @@ def add(
     if project_id is not None:
         columns["project_id"] = project_id
     checkpoint = _source_checkpoint(store, loaded.config)
-    storage = writable_storage(store, config)
+    with_keys = loaded.config.resolved()
+    storage = writable_storage(store, with_keys)
 
     with snapshot.received(code) as tar:
+        keys.blank_out(tar, with_keys["checkpoint_storage"])
         saved = snapshot.keep(store.home, tar)
         experiment_id = store.catalog.create_experiment(
             config,

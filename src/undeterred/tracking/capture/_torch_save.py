@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from undeterred.store import locations
 from undeterred.store.home import Home
 from undeterred.store.link import Link
+from undeterred.store.staging import staging_in
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
 from undeterred.tracking.values import plain
 
@@ -49,5 +50,6 @@ def _written_file(target: Any) -> Path | None:
 
 def _is_in_a_checkpoint(path: Path, link: Link) -> bool:
     home = Home(Path(link.spec.home))
-    storages = (home.locate(place) for place in (link.spec.storage, locations.IN_THE_STORE))
+    storages = [home.locate(place) for place in (link.spec.storage, locations.IN_THE_STORE)]
+    storages.append(staging_in(link.spec.folder))
     return any(re.match(f"{re.escape(str(s.resolve()))}/{_UUID}/", str(path)) for s in storages)
