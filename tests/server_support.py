@@ -70,5 +70,6 @@ class Server:
     def _listening_port(self):
         import psutil
 
-        (listener,) = psutil.Process(self.process.pid).net_connections("tcp")
+        connections = psutil.Process(self.process.pid).net_connections("tcp")
+        (listener,) = (each for each in connections if each.status == psutil.CONN_LISTEN)
         return listener.laddr.port

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import threading
-import urllib.parse
 
 import pytest
 from server_support import Server
@@ -62,11 +61,6 @@ def outage_within_a_write(postgres, mode, table, provoke=lambda: None):
         wait_until(lambda: waits_for(postgres, "relation"))
         with outage(postgres, mode):
             yield
-
-
-class ServerWithConnections(Server):
-    def _listening_port(self):
-        return urllib.parse.urlsplit(self.link).port
 
 
 class Script:
@@ -138,7 +132,7 @@ def test_a_script_that_is_ending_waits_and_a_command_does_not(mode, postgres, us
 
 def test_a_server_and_its_scripts_ride_it_out(home, tmp_path, postgres, use_new_database):
     use_new_database()
-    with ServerWithConnections(home) as server:
+    with Server(home) as server:
         remote = {"UNDETERRED_URL": server.url, "UNDETERRED_TOKEN": server.token}
         script = Script("remote", UNDETERRED_HOME=str(tmp_path / "laptop"), **remote)
         with outage_within_a_write(postgres, "immediate", "writers", lambda: script.log(5)):

@@ -19,7 +19,7 @@ from undeterred import client
 from undeterred._masking import MASK, Masker, is_secret, without_credentials
 from undeterred.cli._provenance import app
 from undeterred.config import load_config, masked
-from undeterred.orchestration import attempt
+from undeterred.orchestration.executors import node
 from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.submit import submit
 from undeterred.orchestration.supervisor import supervise
@@ -232,7 +232,7 @@ def test_a_managed_trial_gets_the_same_record_once(project, home, monkeypatch):
     measured = home.parent / "measured"
     monkeypatch.setenv("HF_TOKEN", "hush-variable")
     monkeypatch.setenv("MEASURED", str(measured))
-    monkeypatch.setattr(attempt, "_UNMEASURED_SECONDS", 0)
+    monkeypatch.setattr(node, "_UNMEASURED_SECONDS", 0)
     override = "environment.registry_auth.password=hush-registry"
     monkeypatch.setattr(sys, "argv", ["undeterred", "run", "--config", override])
     loaded = load_config(project.config(entrypoint="python3 train.py"), [override])

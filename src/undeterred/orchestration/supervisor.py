@@ -49,8 +49,8 @@ def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
                 Supervision(store, experiment_id).record_error(str(error) or repr(error))
                 store.attempts.release(experiment_id, State.PAUSED)
             raise
-        store.retention.apply(experiment_id)
-        return store.attempts.release(experiment_id, state)
+        store.database.despite_outages(store.retention.apply, experiment_id)
+        return store.database.despite_outages(store.attempts.release, experiment_id, state)
 
 
 def _run_through_outages(
@@ -58,6 +58,7 @@ def _run_through_outages(
 ) -> State:
     """Nobody knows whether a transaction that was cut has committed, so it all starts afresh."""
     store.database.is_patient = True
+    store.database.keep_waiting = lambda: not interrupts
     while True:
         try:
             with contextlib.ExitStack() as stack:

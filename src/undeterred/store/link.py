@@ -357,5 +357,5 @@ class Link:
     @contextlib.contextmanager
     def _catching_up(self) -> Iterator["Store"]:
         with briefly_open(self._home) as store:
-            store.inbox.ingest()
+            store.database.despite_outages(store.inbox.ingest)
             yield store
