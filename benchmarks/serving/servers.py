@@ -90,11 +90,11 @@ class Server(abc.ABC):
         return False
 
     def _is_idle(self) -> bool:
-        before = self._cpu_seconds()
+        before = self.cpu_seconds()
         time.sleep(1)
-        return abs(self._cpu_seconds() - before) < _IDLE_CORES
+        return abs(self.cpu_seconds() - before) < _IDLE_CORES
 
-    def _cpu_seconds(self) -> float:
+    def cpu_seconds(self) -> float:
         total = 0.0
         for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
