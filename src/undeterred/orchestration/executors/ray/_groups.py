@@ -31,8 +31,7 @@ from undeterred.orchestration.executors.ray._shape import Shape
 
 _SURVEY_SECONDS = 1.0
 _CLOSING_SECONDS = 10
-# `step`, `take` and one of the others may all be under way.
-_HOST: Any = ray.remote(num_cpus=0, max_concurrency=3)(Host)
+_HOST: Any = ray.remote(num_cpus=0)(Host)
 
 Tell = Callable[[Joined | News], None]
 
@@ -49,7 +48,7 @@ def serve(
     has_gpus = any(amounts.get("GPU") for amounts in resources if amounts)
     resource = "GPU" if has_gpus and join.slots_per_trial else "CPU"
     cluster = _Cluster(Shape(resource, join.slots_per_trial, join.is_single_node), variables, tell)
-    tell(Joined(ray.util.get_node_ip_address()))
+    tell(Joined(ray.util.get_node_ip_address()))  # type: ignore[no-untyped-call]
     asyncio.run(cluster.serve(f"undeterred experiment {join.experiment_id}", next_order))
 
 
@@ -85,7 +84,8 @@ class _Cluster:
         await asyncio.gather(*holding)
 
     def _survey(self) -> None:
-        alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        alive = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
         draining = set(global_state.get_draining_nodes())
         resource = self.shape.resource
         amounts = [has.get(resource, 0) for node, has in alive.items() if node not in draining]
@@ -151,7 +151,9 @@ class _Group:
     def _start_agent(self, site: Site) -> Any:
         """It runs in the first of the node's bundles, and uses them all."""
         where = PlacementGroupSchedulingStrategy(self._group, site.bundles[0])
-        self._hosts[site.node_id] = host = _HOST.options(scheduling_strategy=where).remote()
+        # `step`, `take` and one of the others may all be under way.
+        host = _HOST.options(scheduling_strategy=where, max_concurrency=3).remote()
+        self._hosts[site.node_id] = host
         slots = len(site.bundles)
         cores = self._cluster.shape.cores(slots, site.resources)
         return host.start.remote(site.address, site.gpu_ids, slots, cores, self._cluster.variables)

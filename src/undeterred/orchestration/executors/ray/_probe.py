@@ -32,7 +32,8 @@ async def sites_of(group: PlacementGroup) -> list[Site]:
         for index, bundle in enumerate(group.bundle_specs)
     )
     answers = await asyncio.gather(*probes)
-    nodes = {n["NodeID"]: (n["NodeManagerAddress"], n["Resources"]) for n in ray.nodes()}
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = {node["NodeID"]: (node["NodeManagerAddress"], node["Resources"]) for node in known}
     sites: dict[str, Site] = {}
     for index, (node_id, version, gpu_ids) in enumerate(answers):
         site = sites.setdefault(node_id, Site(node_id, *nodes[node_id]))

@@ -38,13 +38,15 @@ class Shape:
     def census(self, on_nodes: Sequence[float]) -> Census:
         """Takes how much of the resource each node has."""
         total = sum(on_nodes)
+        if not self.slots:
+            return Census(int(total), "Ray to choose a node")
         if self.slots < 1:
-            fits = int(total) * (int(1 / self.share) if self.slots else 1)
+            fits = int(total) * int(1 / self.share)
         else:
             pools = on_nodes if self.is_single_node else [total]
             fits = sum(int(pool // self.slots) for pool in pools)
         need = f"{self.slots:g} {self.resource}{'s' * (self.slots != 1)}"
-        if fits or not self.slots:
+        if fits:
             return Census(fits, f"Ray to grant {need} of its {total:g}")
         if self.is_single_node:
             most = max(on_nodes, default=0)
