@@ -278,12 +278,16 @@ def test_a_local_ray_keeps_to_itself_and_leaves_nothing_behind(project, monkeypa
     monkeypatch.setenv("TEST_MARK", str(tmp_path))
     project.write("model.py", SAYS_WHERE)
 
+    descendants = set()  # Some of Ray's processes overwrite their variables with a title.
+
     def processes():
-        return [p for p in strays.marked("TEST_MARK", str(tmp_path)) if not is_gone(p.pid)]
+        found = {*strays.marked("TEST_MARK", str(tmp_path)), *descendants}
+        return [process for process in found if not is_gone(process.pid)]
 
     def wait_for_training(count):
         wait_until(lambda: fresh_store().catalog.experiments() and len(attempts()) == count, 120)
         wait_until(lambda: len(printed(1)) == count, 120)
+        descendants.update(psutil.Process(supervisor.pid).children(recursive=True))
         return Path(next(p for p in processes() if p.name() == "raylet").environ()["HOME"])
 
     supervisor = project.start(

@@ -59,6 +59,7 @@ class Node:
     def __init__(self, folder, hidden, options, variables):
         self.folder = folder
         self.name = str(folder)
+        self._agents = []
         (folder / "tmp").mkdir(parents=True)
         # Without this file Ray asks cloud metadata addresses, even with statistics off.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -94,9 +95,12 @@ class Node:
             return "Ray runtime started" in output
 
         wait_until(has_started, 120)
+        self._agents = self.raylet.children()
 
     def processes(self):
-        return [p for p in strays.marked(NODE_VARIABLE, self.name) if not is_gone(p.pid)]
+        """Ray's agents overwrite their variables with a title, so only their parent tells."""
+        found = {*strays.marked(NODE_VARIABLE, self.name), *self._agents}
+        return [p for p in found if p.is_running() and not is_gone(p.pid)]
 
     @property
     def raylet(self):
