@@ -7,7 +7,7 @@ import random
 import pytest
 import zstandard
 from services.s3 import ACCESS_KEY, SECRET_KEY, VARIABLES
-from support import undeterred, wait_until
+from support import printed, undeterred, wait_until
 
 from undeterred import client
 from undeterred.store.store import Store
@@ -107,3 +107,23 @@ def test_keys_in_a_config_serve_a_run_a_resume_and_a_warm_start_unseen(s3, proje
         if SECRET_KEY.encode() in content or ACCESS_KEY.encode() in content
     ]
     assert kept.parent == home / "buckets"
+
+
+def test_keys_in_a_config_reach_rays_nodes_and_stay_out_of_the_log(s3, project, ray_cluster):
+    project.write(
+        "model.py",
+        """
+        import json, os
+        from undeterred.harness.noop import NoOpTrial
+        print(json.dumps({name: key for name, key in os.environ.items() if "BUCKET" in name}))
+        """,
+    )
+    ran = project.run(
+        *("--executor", "ray"),
+        entrypoint="model:NoOpTrial",
+        checkpoint_storage=s3.setting | {"access_key": ACCESS_KEY, "secret_key": SECRET_KEY},
+    )
+    (saved,) = Store().checkpoints.of_trial(1)
+    assert uuids_in(s3) == {saved.uuid}
+    assert [line.count("********") for line in printed(1)] == [2]
+    assert SECRET_KEY not in ran.stdout + ran.stderr

@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -146,6 +147,43 @@ def test_a_file_that_is_spoiled_on_its_way_up_is_sent_again(s3, monkeypatch):
     assert stored["Body"].read() == FILES["weights"]
     assert [one.uuid for one in client.get_trial(1).list_checkpoints()] == [good]
     assert {name.partition("/")[0] for name in s3.objects(s3.prefix)} == {good}
+
+
+def test_what_could_not_be_restored_is_not_listed(s3, tmp_path):
+    with core.init(checkpoint_storage=s3.setting | KEYS) as context:
+        for name, said in {
+            "a?versionId=1": r"does not list 'a\?versionId=1'",
+            "b\\c": "Rename the file",
+        }.items():
+            with pytest.raises(StorageError, match=said):
+                save(context, files={"a": b"1", name: b"2"})
+        with (
+            pytest.raises(StorageError, match=r"at http://[\d.:]+: Your key is too long"),
+            context.checkpoint.store_path() as (folder, _),
+        ):
+            os.renames(shutil.copy(__file__, folder), folder.joinpath(*["l" * 250] * 5))
+
+        deleted = save(context)
+        context.checkpoint.download(deleted, tmp_path / "copy")
+        context.checkpoint.delete(deleted)
+        with pytest.raises(CheckpointNotFound), context.checkpoint.restore_path(deleted):
+            pass
+    assert not [one for one in client.get_trial(1).list_checkpoints() if one.resources]
+    assert s3.objects(s3.prefix) == set()
+
+
+def test_a_server_that_has_stalled_holds_up_neither_a_start_nor_a_deletion(s3, monkeypatch, caplog):
+    with core.init(checkpoint_storage=s3.setting | KEYS) as context:
+        unwanted = save(context)
+    monkeypatch.setattr(services, "ANSWER_SECONDS", 0.2)
+    s3.process.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(StorageError, match="it does not answer"):
+            core.init(checkpoint_storage=s3.setting | KEYS)
+        client.get_checkpoint(unwanted).delete()
+    finally:
+        s3.process.send_signal(signal.SIGCONT)
+    assert "it does not answer. Its removal will be tried again later" in caplog.text
 
 
 @pytest.mark.parametrize(

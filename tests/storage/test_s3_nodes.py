@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 from node_support import Site, arrive
-from services.s3 import ACCESS_KEY, SECRET_KEY
+from services.s3 import ACCESS_KEY, ONLY_WHAT_IS_GIVEN, SECRET_KEY
 
 from undeterred.store import locations
 from undeterred.store.buckets import keys
@@ -27,7 +27,9 @@ def test_they_are_resumed_from_and_half_of_one_is_removed(s3, tmp_path, monkeypa
         store = site.store
         setting = {**s3.setting, "access_key": ACCESS_KEY, "secret_key": SECRET_KEY}
         storage = locations.tried_out(store.home, setting)
-        monkeypatch.setenv(keys.VARIABLE, keys.environment(store.home, [storage])[keys.VARIABLE])
+        variables = keys.environment(store.home, [storage])
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
         first, spec = site.start(site.new_trial(storage))
         spec = arrive(spec, tmp_path / "one")
         link = open_link(spec)
@@ -44,7 +46,8 @@ def test_they_are_resumed_from_and_half_of_one_is_removed(s3, tmp_path, monkeypa
         nodes.depart(spec)
 
         # A trial of another experiment has no keys, so the server fetches it.
-        monkeypatch.delenv(keys.VARIABLE)
+        for name in variables.keys() - ONLY_WHAT_IS_GIVEN.keys():
+            monkeypatch.delenv(name)
         spec = arrive(site.start()[1], tmp_path / "two")
         assert (open_link(spec).checkpoint_folder(whole) / "weights").read_text() == "whole"
         nodes.depart(spec)

@@ -1,13 +1,14 @@
 """How settings and URLs become locations, and where their keys go. Nothing here is reached for."""
 
 import io
+import json
 import subprocess
 import sys
 import tarfile
 
 import pytest
 
-from undeterred._masking import MASK
+from undeterred._masking import MASK, Masker
 from undeterred.errors import InvalidExperimentException
 from undeterred.store import locations
 from undeterred.store.buckets import keys
@@ -50,6 +51,8 @@ def test_a_location_holds_the_endpoint_and_takes_a_name_as_a_path_does(given, sh
         ("az://c/p?sig=hush", "cannot hold a login or options"),
         ("s3:///p", "by its name alone"),
         ("gs://b/../p", "must stay inside its bucket"),
+        ({"type": "s3", "bucket": "b", "prefix": "theirs?versionId="}, "a question mark"),
+        ("s3://b/p\\q", "a backslash"),
         ({"type": "s3", "bucket": "b", "secret_key": "hush"}, "both access_key and secret_key"),
         ({"type": "s3", "bucket": "b", "endpoint_url": "http://me:hush@h"}, "endpoint_url must"),
         ({"type": "azure", "container": "c", "account_url": "https://h?sig=hush"}, "account_url"),
@@ -69,6 +72,14 @@ def test_kept_keys_are_private_and_the_nearest_serve(home):
     assert keys.find(store, inner / "uuid") == {"s3://b/p": {"secret_key": "inner"}}
     assert keys.find(store, outer / "p2") == {"s3://b": {"secret_key": "outer"}}
     assert keys.find(store, Address("s3", "b", "p", "http://elsewhere")) == {}
+
+
+def test_a_nodes_log_hides_each_key_however_its_variables_are_printed(home):
+    given = dict.fromkeys(("access_key", "secret_key", "connection_string", "credential"))
+    keys.keep(Home(home), Address("s3", "b"), {name: f"hush-{name}" for name in given})
+    variables = keys.environment(Home(home), ["s3://b/p"])
+    assert json.dumps(variables).count("hush") == 4
+    assert "hush" not in Masker(variables).text(json.dumps(variables))
 
 
 def test_a_hidden_connection_string_leads_to_its_account_unless_two_fit(home):
@@ -95,12 +106,12 @@ def test_keys_are_blanked_in_the_configs_that_code_holds():
     assert held == written | {"a.yaml": b"checkpoint_storage: {secret_key: xxxxxxxxx}"}
 
 
-def test_a_checkpoint_in_a_folder_imports_no_fsspec():
+def test_a_checkpoint_in_a_folder_imports_nothing_for_buckets():
     script = """
 import sys
 from undeterred import core
 with core.init() as context, context.checkpoint.store_path():
     pass
-assert "fsspec" not in sys.modules
+assert not [name for name in sys.modules if name == "fsspec" or ".buckets." in name]
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=100)

@@ -54,7 +54,7 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     config: dict[str, Any]
     snapshot: str | None
     written_config: dict[str, Any] = {}
-    # Where new checkpoints go: a folder, relative to the store unless absolute.
+    # Where new checkpoints go: a location, as `locations` describes it.
     storage: str = locations.IN_THE_STORE
     latest_checkpoint: str | None = None
     steps_completed: int = 0

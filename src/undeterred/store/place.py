@@ -1,15 +1,18 @@
 """What the store asks of wherever a checkpoint's or an artifact's files lie."""
 
 import contextlib
+import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from undeterred.store.records import FileDigest
 
 Digests = Mapping[str, FileDigest]
+# A path, a URL, or a config's `checkpoint_storage`.
+Setting = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class FileFacts(msgspec.Struct, frozen=True):

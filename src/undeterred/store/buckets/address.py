@@ -12,9 +12,7 @@ from typing import Any
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.store import files
-
-SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}  # By `checkpoint_storage.type`.
-PREFIXES = tuple(f"{scheme}://" for scheme in SCHEMES.values())
+from undeterred.store.buckets import SCHEMES
 
 _BUCKET_NAME = re.compile(r"[\w$][\w.-]*", re.ASCII)
 _ENDPOINT = re.compile(r"https?://[^\s/@?#;]+(/[^\s@?#;]*)?")
@@ -109,6 +107,10 @@ def _checked(scheme: str, bucket: str, path: str, endpoint: str) -> Address:
         )
     if path and not files.is_inside(path):
         raise InvalidExperimentException(f"The prefix {path!r} must stay inside its bucket.")
+    if set(path) & set("?\\"):  # s3fs may cut a name at the one, and servers rewrite the other.
+        raise InvalidExperimentException(
+            f"The prefix {path!r} cannot hold a question mark or a backslash."
+        )
     if endpoint and not _ENDPOINT.fullmatch(endpoint):
         raise InvalidExperimentException(
             f"{'account_url' if scheme == 'az' else 'endpoint_url'} must be only an address that "

@@ -51,11 +51,10 @@ class Bucket:
         return str(self._address)
 
     def try_out(self) -> None:
-        """Keys that were given are kept, once they have proved good."""
         probe = self._address / f".undeterred-{uuid.uuid4()}"
         steps = {
             # First, since some servers would make a misspelt bucket in order to write to it.
-            "list": lambda system: system.find(probe.key),
+            "list": lambda system: system.find(probe.key, timeout=services.ANSWER_SECONDS),
             "write to": lambda system: system.pipe_file(probe.key, b"?"),
             "read from": lambda system: system.cat_file(probe.key, start=0, end=1),
             "delete from": lambda system: system.rm_file(probe.key),
@@ -66,8 +65,6 @@ class Bucket:
         except Absent:
             there = f" at {self._address.endpoint}" if self._address.endpoint else ""
             raise StorageError(f"There is no bucket {self._address.bucket!r}{there}.") from None
-        if self._given:
-            keys.keep(self._home, self._address, self._given)
         with contextlib.suppress(OSError):
             self._failure_note.unlink()
 
@@ -79,19 +76,24 @@ class Bucket:
         # Other tools take a folder that has this file for a whole checkpoint.
         for name in sorted(_without_folders(sealed), key=files.METADATA_FILE.__eq__):
             self._upload(folder / name, self._address / name, sealed[name])
+        # A name that was rewritten on its way reads back well enough, but no restore would find it.
+        if astray := sorted(set(_without_folders(sealed)) - self._sizes().keys()):
+            raise StorageError(
+                f"{self._address} does not list {astray[0]!r} under that name. Rename the file."
+            )
         shutil.rmtree(folder, ignore_errors=True)
         return sealed
 
     def readable(self, listed: Digests | None, staging: Path) -> Path:
         """A machine's ranks share one download."""
-        folder = staging / "restored" / self.name
+        folder, listed = staging / "restored" / self.name, listed or self._unlisted()
         with writing_to(staging):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with (staging / "restoring").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not folder.exists():
                     with tempfile.TemporaryDirectory(dir=staging) as partial:
-                        self._download(listed or self._unlisted(), Path(partial, "files"))
+                        self._download(listed, Path(partial, "files"))
                         Path(partial, "files").rename(folder)
         return folder
 

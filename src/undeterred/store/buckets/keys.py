@@ -12,11 +12,10 @@ import msgspec
 
 from undeterred._masking import MASK
 from undeterred.errors import InvalidExperimentException, StorageError
-from undeterred.store.buckets.address import PREFIXES, Address
+from undeterred.store.buckets import PREFIXES
+from undeterred.store.buckets.address import Address
 from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.home import Home
-
-VARIABLE = "UNDETERRED_BUCKET_CREDENTIALS"
 
 Keys = dict[str, str]
 _ByLocation = dict[str, Keys]
@@ -57,9 +56,8 @@ def keep(home: Home, address: Address, keys: Keys) -> None:
 
 def find(home: Home, address: Address) -> _ByLocation:
     """The keys of the nearest place that holds `address`, under that place's location."""
-    handed_down = _decoded(os.environ.get(VARIABLE) or "{}", VARIABLE)
     for holder in address.lineage():
-        if keys := handed_down.get(holder.location):
+        if keys := _handed_down(holder):
             return {holder.location: keys}
         if kept := _read(note_on(home, holder, "keys")):
             return kept
@@ -93,8 +91,9 @@ def environment(home: Home, locations: Iterable[str]) -> dict[str, str]:
     addresses = [Address.of_location(one) for one in locations if one.startswith(PREFIXES)]
     ambient = tuple(name for address in addresses for name in _AMBIENT[address.scheme])
     variables = {name: value for name, value in os.environ.items() if name.startswith(ambient)}
-    if kept := {at: keys for address in addresses for at, keys in find(home, address).items()}:
-        variables[VARIABLE] = msgspec.json.encode(kept).decode()
+    for address in addresses:
+        for holder, keys in find(home, address).items():
+            variables |= {_stem(holder) + name.upper(): key for name, key in keys.items()}
     return variables
 
 
@@ -116,18 +115,27 @@ def blank_out(code: IO[bytes], setting: Mapping[str, Any]) -> None:
 
 
 def note_on(home: Home, address: Address, subject: str) -> Path:
-    return home.buckets / f"{hashlib.sha256(address.location.encode()).hexdigest()[:32]}.{subject}"
+    return home.buckets / f"{_digest(address.location)}.{subject}"
+
+
+def _digest(location: str) -> str:
+    return hashlib.sha256(location.encode()).hexdigest()[:32]
+
+
+def _stem(location: str) -> str:
+    """Each key has a variable of its own, named as a secret is, so that logs hide it."""
+    return f"UNDETERRED_BUCKET_{_digest(location).upper()}_"
+
+
+def _handed_down(address: Address) -> Keys:
+    stem = _stem(address.location)
+    return {n.removeprefix(stem).lower(): v for n, v in os.environ.items() if n.startswith(stem)}
 
 
 def _read(path: Path) -> _ByLocation:
     try:
-        return _decoded(path.read_bytes(), str(path))
+        return msgspec.json.decode(path.read_bytes(), type=_ByLocation)
     except (FileNotFoundError, PermissionError):  # Another user of the store brings their own.
         return {}
-
-
-def _decoded(text: str | bytes, source: str) -> _ByLocation:
-    try:
-        return msgspec.json.decode(text, type=_ByLocation)
     except msgspec.DecodeError:
-        raise StorageError(f"The keys in {source} are malformed. Remove it.") from None
+        raise StorageError(f"The keys in {path} are malformed. Remove it.") from None

@@ -1,6 +1,7 @@
 """What differs between S3, GCS and Azure: the options of each one's fsspec file system."""
 
 import contextlib
+import errno
 import importlib
 import os
 import urllib.parse
@@ -12,6 +13,8 @@ from undeterred.store.buckets.address import Address
 from undeterred.store.buckets.keys import Keys
 
 PART_BYTES = 16 * 2**20
+# For a small first request, so that a server that has stalled holds nobody up for minutes.
+ANSWER_SECONDS = 20.0
 
 _LIBRARIES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "az": ("adlfs", "azure")}
 # Enough for one lost part not to cost a whole file. Waiting out an outage is the caller's choice.
@@ -55,13 +58,14 @@ def upload_options(address: Address, size: int) -> dict[str, Any]:
 
 def abort_uploads(system: Any, address: Address) -> None:
     """S3 keeps, and bills, the parts of an unfinished upload for ever. The others let them go."""
-    if address.scheme == "s3":
-        with contextlib.suppress(PermissionError):  # A policy may allow only objects.
-            found = system.call_s3(
-                "list_multipart_uploads", Bucket=address.bucket, Prefix=address.path
-            )
-            for upload in found.get("Uploads", []):
-                if f"{upload['Key']}/".startswith(f"{address.path}/"):
+    if address.scheme != "s3":
+        return
+    within = {"Bucket": address.bucket, "Prefix": address.path}
+    with contextlib.suppress(PermissionError):  # A policy may allow only objects.
+        found = system.call_s3("list_multipart_uploads", **within, timeout=ANSWER_SECONDS)
+        for upload in found.get("Uploads", []):
+            if f"{upload['Key']}/".startswith(f"{address.path}/"):
+                with contextlib.suppress(FileNotFoundError):  # It has just ended.
                     system.abort_mpu(address.bucket, upload["Key"], upload["UploadId"])
 
 
@@ -70,6 +74,7 @@ def is_refusal(error: Exception) -> bool:
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
     return (
         status in (400, 401, 403, 404)
+        or getattr(error, "errno", None) in (errno.ENAMETOOLONG, errno.EMSGSIZE, errno.ENOSYS)
         or any(kind.__name__ in _REFUSALS for kind in type(error).__mro__)
         or str(error).startswith("Forbidden")  # gcsfs has no class for it.
     )

@@ -73,7 +73,9 @@ class Session:
         raise StorageError(f"Cannot {what}, after trying for {self._patience:g} s: {reason}.")
 
     def _reason(self, error: Exception) -> str:
-        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        kind = type(error).__name__
+        unsaid = "it does not answer" if kind.endswith("TimeoutError") else kind
+        text = getattr(error, "strerror", None) or str(error) or unsaid
         for key in self._keys.values():
             text = text.replace(key, MASK)
         return Masker().text(text.strip().partition("\n")[0]).rstrip(".")
