@@ -151,7 +151,9 @@ def test_ranks_find_each_other_and_one_that_fails_ends_them_all(project, there):
     )
 
     assert result.returncode == 1
-    said = {row.rank: json.loads(row.text) for row in Store().results.logs(1) if row.stream == "stdout"}
+    said = {
+        row.rank: json.loads(row.text) for row in Store().results.logs(1) if row.stream == "stdout"
+    }
     assert said == {0: [[0, 1], 2], 1: [[0, 1], 2]}
     assert "ValueError: only the second" in attempts()[0].error
 

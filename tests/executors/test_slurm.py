@@ -74,6 +74,7 @@ def test_a_job_spans_two_nodes_as_asked_and_no_rank_opens_the_catalog(
     cluster, project, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / "Ann's #1 store"))
+    monkeypatch.delenv("OMP_NUM_THREADS")
     site = tmp_path / "site.yaml"
     site.write_text("defaults: {slurm: {slots_per_node: 1}}")
     monkeypatch.setenv("UNDETERRED_SITE", str(site))
@@ -108,7 +109,8 @@ def test_a_job_spans_two_nodes_as_asked_and_no_rank_opens_the_catalog(
                     except errors.UndeterredError as error:
                         answers.append(f"{type(error).__name__}: {error}")
                 c.train.set_metadata({"answers": answers})
-        print(json.dumps([opened, os.environ["GREETING"], os.environ.get("SLURM_NTASKS")]))
+        names = ("GREETING", "SLURM_NTASKS", "OMP_NUM_THREADS")
+        print(json.dumps([opened, *map(os.environ.get, names)]))
         """,
     )
     project.run(
@@ -117,11 +119,15 @@ def test_a_job_spans_two_nodes_as_asked_and_no_rank_opens_the_catalog(
         resources={"slots_per_trial": 2, "resource_pool": "main"},
         slurm={
             "sbatch_args": ["--time 7", f"--comment={comment}"],
-            "setup": ['greet() { export GREETING="it\'s $1"; } # a remark', "greet 'two  words'"],
+            "setup": [
+                'greet() { export GREETING="it\'s $1"; } # a remark',
+                "greet 'two  words'",
+                "export OMP_NUM_THREADS=3",
+            ],
         },
     )
 
-    assert described(1) == [[[], "it's two  words", None]] * 2
+    assert described(1) == [[[], "it's two  words", None, "3"]] * 2
     nodes, best, metadata, deleted, refused = client.get_trial(1).metadata["answers"]
     assert (nodes, best, metadata) == ({"nodes": ["one", "two"]}, 0.5, {"steps_completed": 2})
     assert deleted.startswith("CheckpointNotFound: ")

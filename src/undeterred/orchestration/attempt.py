@@ -61,6 +61,11 @@ class RunningAttempt:
     def has_finished(self) -> bool:
         return self._finished is not None
 
+    @property
+    def refusal(self) -> str | None:
+        """Why its node could not start it."""
+        return self._finished.refusal if self._finished else None
+
     def preempt(self, timeout: float) -> None:
         """Ask the trial to checkpoint and exit. A call after the timeout kills it."""
         if self._kill_at == math.inf:

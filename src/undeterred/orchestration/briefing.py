@@ -1,9 +1,9 @@
 """What each of an experiment's attempts is told, wherever it runs."""
 
-import os
 import time
 
 from undeterred.config import ExperimentConfig
+from undeterred.launch import environment
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration.executors.base import Reservation
@@ -43,7 +43,7 @@ class Briefing:
 
     def threads(self, reservation: Reservation) -> int:
         configured = self._environment.variables("cuda" if reservation.on_gpus else "cpu")
-        asked = {**os.environ, **configured}.get("OMP_NUM_THREADS", "")
+        asked = environment.for_experiment(self._home.root, configured).get("OMP_NUM_THREADS", "")
         return int(asked) if asked.isdecimal() else reservation.threads
 
     def order(self, trial: TrialRow, attempt: AttemptRow, reservation: Reservation) -> Start:

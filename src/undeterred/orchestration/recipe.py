@@ -59,8 +59,8 @@ class Recipe:
         for _, mistake in self._paths.mistakes():
             raise InvalidExperimentException(f"{mistake}.")
 
-        device = "cuda" if has_gpus and config.resources.slots_per_trial else "cpu"
-        self._configured = configured = config.environment.variables(device)
+        on_gpus = has_gpus and config.resources.slots_per_trial
+        self._configured = configured = config.environment.variables("cuda" if on_gpus else "cpu")
         self.environment = environment.for_experiment(home.root, configured, self.layer)
         if "TMPDIR" not in configured:  # The spawner gives each attempt its own.
             self.environment.pop("TMPDIR", None)

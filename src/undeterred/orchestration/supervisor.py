@@ -20,6 +20,7 @@ from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.search_driver import SearchDriver, SearcherFailed
 from undeterred.orchestration.survivors import end_survivors
 from undeterred.orchestration.waiting_room import WaitingRoom
+from undeterred.orchestration.waiting_status import WaitingStatus
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
 from undeterred.store.rows import Request, State, TrialRow
@@ -101,6 +102,12 @@ class _Supervisor:
         if not config.resources.slots_per_trial and experiment.slots:
             self._most_running = min(self._most_running, experiment.slots)
 
+        unfinished = store.catalog.trials(experiment_id, _UNFINISHED)
+        self._status = WaitingStatus(store, self._log)
+        if experiment.executor:
+            self._status.clear_leftovers(unfinished)
+        stack.callback(self._status.clear)
+
         together = min(self._most_running, search.planned_trials or 2**31)
         self._executor = _executor_for(store, Demand(store.home, experiment, config), together)
         stack.callback(self._executor.close)
@@ -109,15 +116,14 @@ class _Supervisor:
         stack.callback(self._waiting.close)
         self._briefing = Briefing(store.home, experiment, config, search, self._waiting.path)
 
-        self._queue = collections.deque(
-            t.id for t in store.catalog.trials(experiment_id, _UNFINISHED)
-        )
+        self._queue = collections.deque(trial.id for trial in unfinished)
         self._running: list[RunningAttempt] = []
         self._moves: collections.Counter[tuple[int, int | None]] = collections.Counter()
-        self._shown_waiting: tuple[int, str] | None = None
         self._doomed: set[int] = set()
         self._revision = -1
         self._request: Request | None = None
+        # Raised once the trials that still run have checkpointed.
+        self._obstacle: UndeterredError | None = None
         self._refreshed = 0.0
         # Until one trial is past the startup hook, no other starts, and its failure ends them all.
         self._hook_has_worked = not self._briefing.needs_preparing
@@ -140,7 +146,8 @@ class _Supervisor:
                     self._steer(attempt)
             self._start_what_fits()
             if not self._running and (self._request or not self._queue):
-                self._show_waiting(None)
+                if self._obstacle:
+                    raise self._obstacle
                 return self._final_state()
             if is_due:
                 self._refresh()
@@ -181,7 +188,7 @@ class _Supervisor:
         while reservation := self._executor.reserve(
             0 if self._request else max(min(len(self._queue), most - len(self._running)), 0)
         ):
-            self._show_waiting(None)
+            self._status.clear()
             trial = self._store.catalog.trial(self._queue[0])
             if self._is_finished_already(trial):
                 reservation.give_back()
@@ -220,7 +227,9 @@ class _Supervisor:
         self._store.attempts.end(
             attempt.row, ending.outcome, state, error=ending.error, counts_as_restart=restarts
         )
-        if ending.outcome in (Outcome.FAILED, Outcome.REFUSED) and ending.error:
+        if attempt.refusal:  # Or that node would fail a whole search, one trial after another.
+            self._pause_because(attempt.refusal)
+        elif ending.outcome in (Outcome.FAILED, Outcome.REFUSED) and ending.error:
             last_line = ending.error.splitlines()[-1]
             sequel = f"Restart {trial.restarts + 1} of {self._config.max_restarts}."
             self._observer.notice(
@@ -231,7 +240,7 @@ class _Supervisor:
             self._store.retention.apply(self._experiment.id, trial.id)
         else:
             self._queue.appendleft(trial.id)
-            if ending.outcome is Outcome.LOST or attempt.must_move:
+            if not self._request and (ending.outcome is Outcome.LOST or attempt.must_move):
                 self._note_move(attempt, ending.error or "Its node is about to be taken away.")
 
     def _note_move(self, attempt: RunningAttempt, cause: str) -> None:
@@ -239,10 +248,15 @@ class _Supervisor:
         trial_id, start = attempt.trial.id, attempt.row.resumed_step
         self._moves[trial_id, start] += 1
         if self._moves[trial_id, start] > _MOST_FRUITLESS_MOVES:
-            raise UndeterredError(
+            self._pause_because(
                 f"Trial {trial_id} keeps losing its node before it reaches a checkpoint. {cause}"
             )
-        self._observer.notice(f"Trial {trial_id} will go on from its last checkpoint. {cause}")
+        else:
+            self._observer.notice(f"Trial {trial_id} will go on from its last checkpoint. {cause}")
+
+    def _pause_because(self, cause: str) -> None:
+        if self._request is None:
+            self._request, self._obstacle = Request.PAUSE, UndeterredError(cause)
 
     def _state_after(self, attempt: RunningAttempt, ending: Ending) -> State:
         trial = attempt.trial
@@ -250,6 +264,8 @@ class _Supervisor:
             return State.COMPLETED
         if trial.id in self._doomed:
             return State.CANCELED
+        if attempt.refusal:
+            return State.QUEUED
         if ending.outcome in (Outcome.FAILED, Outcome.REFUSED):
             may_restart = ending.outcome is Outcome.FAILED and not (
                 attempt.forbids_restarts or self._hook_has_failed
@@ -265,21 +281,12 @@ class _Supervisor:
     def _refresh(self) -> None:
         for attempt in self._running:
             self._store.retention.apply(self._experiment.id, attempt.trial.id)
-        self._show_waiting(self._executor.waiting_for if self._queue else None)
+        if not (self._queue and (reason := self._executor.waiting_for)):
+            self._status.clear()
+        elif self._status.show(self._queue[0], reason) and not self._running:
+            self._observer.notice(f"Waiting for {reason}.")
         self._observer.refresh(waiting_for=[] if self._running else self._executor.held_by)
         self._refreshed = time.monotonic()
-
-    def _show_waiting(self, reason: str | None) -> None:
-        """A cluster's reason becomes the status of the trial that is next in line."""
-        shown = (self._queue[0], reason) if reason else None
-        if shown != self._shown_waiting:
-            if self._shown_waiting:
-                self._log.set_status(self._shown_waiting[0], None)
-            if shown:
-                self._log.set_status(shown[0], f"waiting for {reason}")
-                if not self._running:
-                    self._observer.notice(f"Waiting for {reason}.")
-            self._shown_waiting = shown
 
     def _final_state(self) -> State:
         if self._hook_has_failed:

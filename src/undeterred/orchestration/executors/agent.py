@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import select
+import socket
 import time
 from pathlib import Path
 
@@ -69,7 +70,8 @@ class Agent:
             try:
                 self._start(order)
             except InvalidExperimentException as error:
-                self._end(messages.Finished(refusal=str(error)))
+                refusal = f"Trials cannot start on {socket.gethostname()}: {error}"
+                self._end(messages.Finished(refusal=refusal))
             except UndeterredError as error:
                 self._end(messages.Finished(loss=str(error)))
         elif self._running is not None:  # It may have ended while the order was on its way.

@@ -22,7 +22,7 @@ from undeterred.store.rows import AttemptRow
 from undeterred.store.store import Store
 
 _POLL_SECONDS = 0.02
-_MOST_UNUSED_LOSSES = 10
+_MOST_FRUITLESS_ROUNDS = 10
 
 
 class ClusterExecutor:
@@ -32,7 +32,8 @@ class ClusterExecutor:
         self._store = store
         self._capacity = demand.experiment.slots
         self._teams: list[Team] = []
-        self._unused_losses = 0
+        self._fruitless_rounds = 0
+        self._round_began = -math.inf
         self.follow(demand.config)
         with contextlib.ExitStack() as stack:
             self.scratch = new_scratch()
@@ -63,6 +64,8 @@ class ClusterExecutor:
     def reserve(self, wanted: int) -> Team | None:
         for team in [t for t in self._teams if t.is_spent and not t.is_reserved]:
             self._release(team)
+            if not team.has_been_granted:
+                self._note_fruitless(team)
         # Those that have come furthest are kept: a warm one first, and then the longest in line.
         spare = sorted(
             (team for team in self._teams if not team.is_reserved),
@@ -75,7 +78,7 @@ class ClusterExecutor:
         if len(spare) < needed:  # One at a time, as a scheduler may be slow to answer.
             self._teams.append(Team(self._provider.allocate(), self._equipped))
         if needed and spare and spare[0].is_ready:
-            self._unused_losses = 0
+            self._fruitless_rounds = 0
             return spare[0].reserve()
         return None
 
@@ -95,8 +98,14 @@ class ClusterExecutor:
     def _release(self, team: Team) -> None:
         self._teams.remove(team)
         team.allocation.release()
-        self._unused_losses += team.is_spent and not team.has_been_granted
-        if self._unused_losses > _MOST_UNUSED_LOSSES:
+
+    def _note_fruitless(self, team: Team) -> None:
+        """Requests that wait side by side fail as one. Beside a running trial they do no harm."""
+        if team.requested < self._round_began or any(other.is_reserved for other in self._teams):
+            return
+        self._fruitless_rounds += 1
+        self._round_began = time.monotonic()
+        if self._fruitless_rounds > _MOST_FRUITLESS_ROUNDS:
             raise UndeterredError(
                 "The cluster keeps taking machines back before a trial can start on them. "
                 + (team.loss or "Is the time limit too short?")

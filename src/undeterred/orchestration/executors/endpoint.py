@@ -1,13 +1,20 @@
 """The server to which trials report from nodes that do not see the store's disk."""
 
 import functools
+import logging
+import socket
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 from undeterred.config import load_site
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
 from undeterred.store.home import Home
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 5
 
 
 class Endpoint:
@@ -32,6 +39,7 @@ class Endpoint:
         """Asked for late, so that the server starts while the nodes do."""
         if self._process is None:
             assert self._configured is not None
+            _warn_if_silent(self._configured)
             return self._configured
         assert self._process.stdout is not None
         if url := self._process.stdout.readline().strip():
@@ -46,3 +54,17 @@ class Endpoint:
         if self._process is not None:
             with self._process:
                 self._process.kill()  # All that it has answered for is in the store.
+
+
+def _warn_if_silent(url: str) -> None:
+    """It is no error: the server may be restarting, or known by this name to the nodes alone."""
+    parts = urlsplit(url)
+    try:
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        socket.create_connection((parts.hostname, port), _ANSWER_SECONDS).close()
+    except (OSError, ValueError):
+        logger.warning(
+            "Nothing answers at the site's server_url, %s. Trials wait for it. "
+            "Is `undeterred serve` running?",
+            url,
+        )

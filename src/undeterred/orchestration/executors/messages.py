@@ -15,7 +15,7 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Start(_Message):
+class Start(_Message, frozen=True):
     spec: AttemptSpec
     experiment: ExperimentRow
     trial_uuid: str
@@ -28,15 +28,15 @@ class Start(_Message):
         return msgspec.structs.replace(self, spec=spec)
 
 
-class Preempt(_Message):
+class Preempt(_Message, frozen=True):
     """Have the trial checkpoint and exit."""
 
 
-class Kill(_Message):
+class Kill(_Message, frozen=True):
     pass
 
 
-class Ready(_Message):
+class Ready(_Message, frozen=True):
     """An agent has nothing to do. It says so when it starts, and after each attempt."""
 
     address: str
@@ -46,18 +46,18 @@ class Ready(_Message):
     free_ports: tuple[int, int]
 
 
-class Started(_Message):
+class Started(_Message, frozen=True):
     processes: list[Process]
     machine: dict[str, Any]
 
 
-class Prepared(_Message):
+class Prepared(_Message, frozen=True):
     """The attempt is past its startup hook, if it has one."""
 
     packages: dict[str, str]
 
 
-class Printed(_Message):
+class Printed(_Message, frozen=True):
     """`rank` is None where one process is all that the node started."""
 
     rank: int | None
@@ -65,15 +65,15 @@ class Printed(_Message):
     lines: list[str]
 
 
-class Measured(_Message):
+class Measured(_Message, frozen=True):
     use: Scalars
 
 
-class Leaving(_Message):
+class Leaving(_Message, frozen=True):
     """The node will soon be taken away."""
 
 
-class Finished(_Message):
+class Finished(_Message, frozen=True):
     """Its processes have gone, and all that they recorded has reached the store."""
 
     # Of the processes that ended by themselves, in the order they did.

@@ -1,6 +1,8 @@
 """The agents of one allocation, as their supervisor sees them. They run a trial together."""
 
+import math
 import secrets
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -14,6 +16,9 @@ from undeterred.store.rows import AttemptRow
 # Adds to an order what its nodes need in order to reach the store.
 Equipping = Callable[[messages.Start, AttemptRow], messages.Start]
 
+# A node may be suspended or cut off, and its scheduler in no hurry to say so.
+_KILL_SECONDS = 120
+
 
 class Team:
     def __init__(self, allocation: Allocation, equipped: Equipping) -> None:
@@ -24,6 +29,8 @@ class Team:
         self._listener: Listener | None = None
         self._started: dict[int, messages.Started] = {}
         self._finished: dict[int, messages.Finished] = {}
+        self._must_end_by = math.inf
+        self.requested = time.monotonic()
         self.is_reserved = False
         # Whether it is not to be given another trial.
         self.is_spent = False
@@ -74,6 +81,7 @@ class Team:
         self._tell_those_running(messages.Preempt())
 
     def kill(self) -> None:
+        self._must_end_by = time.monotonic() + _KILL_SECONDS
         self._tell_those_running(messages.Kill())
 
     def give_back(self) -> None:
@@ -86,9 +94,14 @@ class Team:
             for node, message in self.allocation.receive() if self.loss is None else ():
                 self._hear(node, messages.decode_report(message))
         except AllocationLost as loss:
-            self.is_spent, self.loss = True, str(loss)
-            self._finish(messages.Finished(loss=self.loss))
+            self._lose(str(loss))
+        if time.monotonic() > self._must_end_by:
+            self._lose("Its node did not answer the order to kill it.")
         return before != (self._listener, self.is_ready, self.is_spent)
+
+    def _lose(self, cause: str) -> None:
+        self.is_spent, self.loss = True, cause
+        self._finish(messages.Finished(loss=cause))
 
     def _hear(self, node: int, report: messages.Event | messages.Ready) -> None:
         if isinstance(report, messages.Ready):
@@ -111,7 +124,7 @@ class Team:
         self._finished[node] = report
         self.is_spent |= report.loss is not None
         if report.refusal or report.loss or any(exit_.status for exit_ in report.exits):
-            self.kill()
+            self._tell_those_running(messages.Kill())
         if len(reports := self._finished.values()) == len(self._seats):
             self._finish(
                 messages.Finished(
@@ -122,7 +135,7 @@ class Team:
             )
 
     def _finish(self, finished: messages.Finished) -> None:
-        listener, self._listener = self._listener, None
+        listener, self._listener, self._must_end_by = self._listener, None, math.inf
         if listener is not None:
             listener(finished)
 

@@ -14,6 +14,7 @@ from undeterred.store.home import Home
 from undeterred.store.pairing import Pairing
 from undeterred.store.postgres import dialect, owner
 from undeterred.store.postgres.server import Server, reason_for
+from undeterred.store.shared_disk.link import refuse_spool_as_store
 
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 # At a stricter level its view would be taken before it had the lock. The lock also makes ids grow
@@ -26,6 +27,7 @@ _WHOSE = sa.select(owner.table.c.uuid)
 
 class PostgresDatabase(Database):
     def __init__(self, home: Home, url: str) -> None:
+        refuse_spool_as_store(home)
         self._home = home
         self._server = Server(url, LOCK_WAIT_SECONDS)
         engine = sa.create_engine(

@@ -109,6 +109,8 @@ def _agent_for(assignment: Assignment) -> Agent:
     name, slots = os.environ["SLURMD_NODENAME"], assignment.slots
     first, of = assignment.portions.get(name, (0, max(slots, 1)))
     cores = max(int(os.environ["SLURM_CPUS_ON_NODE"]) * max(slots, 1) // of, 1)
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # As from slurm.setup.
+        cores = int(threads) * max(slots, 1)
     if not assignment.on_gpus:
         return Agent(_address(), [], slots, cores)
     given = gpus.visible() or [*filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))]
