@@ -73,8 +73,10 @@ def supervisor_log(home: Home, experiment_id: int) -> Path:
 
 def wait_for_pause(store: Store, experiment_id: int) -> None:
     """A supervisor that has been asked to pause must finish doing so before another starts."""
-    if _managed(store, experiment_id).request is Request.PAUSE:
+    if (experiment := _managed(store, experiment_id)).request is Request.PAUSE:
         logger.warning("Waiting for experiment %d to finish pausing.", experiment_id)
+        if (supervisor := experiment.supervisor) and not supervisor.runs_here():
+            logger.warning("If %s has died, only a command on that host can tell.", supervisor)
     while _managed(store, experiment_id).request is Request.PAUSE:
         time.sleep(_POLL_SECONDS)
 

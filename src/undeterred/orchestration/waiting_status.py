@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable
 
-from undeterred.store.rows import TrialRow
+from undeterred.store.rows import WAITING_FOR, TrialRow
 from undeterred.store.store import Store
 from undeterred.store.supervision import Supervision
-
-_PREFIX = "waiting for "
 
 
 class WaitingStatus:
@@ -21,7 +19,7 @@ class WaitingStatus:
     def clear_leftovers(self, trials: Iterable[TrialRow]) -> None:
         """Those of a supervisor that was killed, or cut off from its catalog."""
         for trial in trials:
-            if trial.status and trial.status.startswith(_PREFIX):
+            if trial.status and trial.status.startswith(WAITING_FOR):
                 self._log.set_status(trial.id, None)
 
     def show(self, trial_id: int, reason: str) -> bool:
@@ -30,7 +28,7 @@ class WaitingStatus:
             self.clear()
             self._covered = self._catalog.trial(trial_id)
         if is_news := reason != self._reason:
-            self._log.set_status(trial_id, _PREFIX + reason)
+            self._log.set_status(trial_id, WAITING_FOR + reason)
             self._reason = reason
         return is_news
 

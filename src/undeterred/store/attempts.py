@@ -18,7 +18,7 @@ from undeterred.store.leases import Lease
 from undeterred.store.liveness import Process
 from undeterred.store.records import Outcome
 from undeterred.store.removals import Removals, schedule_locations
-from undeterred.store.rows import AttemptRow, CheckpointState, Request, State, fetch
+from undeterred.store.rows import WAITING_FOR, AttemptRow, CheckpointState, Request, State, fetch
 from undeterred.store.staging import staged_for, staging_in
 
 _STATES_OF_SCRIPTS = {
@@ -151,6 +151,8 @@ class Attempts:
             for attempt in _open_attempts(connection, sa.select(t.trials.c.id).where(own)):
                 self._close(connection, attempt, Outcome.LOST, attempt.error)
             unfinished = t.trials.c.state.in_([s for s in State if not s.is_final])
+            queued = (t.trials.c.state == State.QUEUED, t.trials.c.status.startswith(WAITING_FOR))
+            connection.execute(t.trials.update().where(own, *queued).values(status=None))
             left = catalog.state_change(State.CANCELED if state.is_final else state)
             connection.execute(t.trials.update().where(own, unfinished).values(left))
             experiment = t.experiments.update().filter_by(id=experiment_id)

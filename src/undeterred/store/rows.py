@@ -12,6 +12,9 @@ from undeterred.errors import UndeterredError
 from undeterred.store.liveness import Process
 from undeterred.store.records import FileDigest, Outcome
 
+# How the status of a trial begins while its supervisor waits for a cluster.
+WAITING_FOR = "waiting for "
+
 
 class State(str, enum.Enum):
     """The state of an experiment or a trial."""

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from undeterred._masking import MASK
 from undeterred.core._profiler import profiled_flag
 from undeterred.launch.spawner import Job, Launch, Spawner
 from undeterred.orchestration.executors import messages
@@ -109,4 +110,8 @@ class Part:
             self._tell(messages.Measured(use))
 
     def _take_output(self, source: tuple[int | None, str], lines: list[str]) -> None:
-        self._tell(messages.Printed(*source, [self._recipe.masker.text(line) for line in lines]))
+        self._tell(messages.Printed(*source, [self._masked(line) for line in lines]))
+
+    def _masked(self, line: str) -> str:
+        placement = self._spec.placement
+        return self._recipe.masker.text(line.replace(placement.secret, MASK) if placement else line)
