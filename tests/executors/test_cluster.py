@@ -178,6 +178,14 @@ def test_the_reason_for_waiting_is_not_left_behind(submit, supervise_on, before,
     assert store.catalog.trial(1).status == after
 
 
+def test_a_dead_supervisor_s_reason_for_waiting_goes_with_its_claim(submit):
+    store = submit()
+    for number, status in enumerate(("waiting for a node", "OOM")):
+        Supervision(store, 1).set_status(store.catalog.add_trial(1, number, {}, 0), status)
+    store.attempts.release(1, State.PAUSED)
+    assert [trial.status for trial in store.catalog.trials(1)] == [None, "OOM"]
+
+
 def test_a_server_url_at_which_nothing_answers_is_warned_about(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("UNDETERRED_SITE", str(site := tmp_path / "site.yaml"))
     with socket.socket() as server:
