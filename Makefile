@@ -17,7 +17,7 @@ estimator_NEWEST_PYTHON := 3.11
 estimator_TESTS := tests/estimator tests/harness/test_contract.py -k estimator
 
 .PHONY: setup demo test test-heavy test-cluster servers test-all lint format lock lock-main
-.PHONY: $(SUITES:%=test-%) $(SUITES:%=lock-%)
+.PHONY: $(SUITES:%=setup-%) $(SUITES:%=test-%) $(SUITES:%=lock-%)
 .NOTPARALLEL:
 
 setup: $(READY)
@@ -63,10 +63,12 @@ obstacle = $(PYTHON) -c 'import platform, sys; \
 	fits = sys.version_info[:2] <= newest and (sys.platform, platform.machine()) == ("linux", "x86_64"); \
 	fits or print("its TensorFlow needs Linux on x86-64, and Python $($*_NEWEST_PYTHON) or older")'
 
-$(SUITES:%=test-%): test-%:
+$(SUITES:%=setup-%): setup-%:
+	@[ -n "$$($(obstacle))" ] || $(MAKE) --no-print-directory build/envs/$*/.ready
+
+$(SUITES:%=test-%): test-%: setup-%
 	@set -e; reason=$$($(obstacle)); \
 	if [ -n "$$reason" ]; then echo "Skipping the $* suite: $$reason."; exit; fi; \
-	$(MAKE) --no-print-directory build/envs/$*/.ready; \
 	set -x; build/envs/$*/bin/pytest $(PARALLEL) --forbid-skips $($*_TESTS)
 
 lint: $(READY)
