@@ -143,6 +143,8 @@ def _source_checkpoint(store: Store, config: ExperimentConfig) -> str | None:
         source = saved[-1]
     else:
         raise CheckpointNotFound(f"Trial {trial_id} has no checkpoint to start from.")
+    if source.state is CheckpointState.ERROR:
+        raise CheckpointNotFound(f"Checkpoint {source.uuid} is damaged.")
     if source.state is not CheckpointState.COMPLETED:
         raise CheckpointNotFound(f"Checkpoint {source.uuid} has been deleted, in whole or in part.")
     locations.place(store.home, source.location).require_present(source.files)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import signal
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from undeterred.orchestration.briefing import Briefing
 from undeterred.orchestration.executors.base import Executor
 from undeterred.orchestration.executors.local import LocalExecutor
 from undeterred.orchestration.executors.provider import Demand
+from undeterred.orchestration.inspector import Inspector
 from undeterred.orchestration.observer import Observer
 from undeterred.orchestration.search_driver import SearchDriver, SearcherFailed
 from undeterred.orchestration.survivors import end_survivors
@@ -116,6 +118,7 @@ class _Supervisor:
         stack.callback(self._waiting.close)
         self._briefing = Briefing(store.home, experiment, config, search, self._waiting.path)
 
+        self._inspector = Inspector(store, observer)
         self._queue = collections.deque(trial.id for trial in unfinished)
         self._running: list[RunningAttempt] = []
         self._moves: collections.Counter[tuple[int, int | None]] = collections.Counter()
@@ -189,13 +192,18 @@ class _Supervisor:
             0 if self._request else max(min(len(self._queue), most - len(self._running)), 0)
         ):
             self._status.clear()
-            trial = self._store.catalog.trial(self._queue[0])
+            # No further back in the queue, or a serial search would run in another order.
+            due = itertools.islice(self._queue, most - len(self._running))
+            if (trial_id := next(filter(self._inspector.has_cleared, due), None)) is None:
+                reservation.give_back()
+                return
+            trial = self._store.catalog.trial(trial_id)
             if self._is_finished_already(trial):
                 reservation.give_back()
                 self._end_unstarted(trial, State.COMPLETED)
                 self._queue += self._driver.advance()
                 continue
-            self._queue.popleft()
+            self._queue.remove(trial.id)
             attempt = RunningAttempt(
                 self._store, self._briefing, self._observer, trial, reservation
             )

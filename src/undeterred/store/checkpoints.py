@@ -1,5 +1,6 @@
 """The catalog's record of checkpoints. Only committed ones are ever returned."""
 
+import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -71,6 +72,29 @@ class Checkpoints:
             held = find(connection, uuid).metadata
             kept = {key: value for key, value in held.items() if key not in removed}
             connection.execute(t.checkpoints.update().where(own).values(metadata={**kept, **added}))
+
+    def mark_damaged(self, checkpoint: CheckpointRow, flaw: str) -> str | None:
+        """Stop listing it, and leave its files. Return the warning that its trial's log is given.
+
+        There is none, and no mark, if it has been deleted or thinned out since the row was read.
+        """
+        warning = (
+            f"Checkpoint {checkpoint.uuid} of trial {checkpoint.trial_id}, at step "
+            f"{checkpoint.step}, is damaged and will not be used. {flaw}"
+        )
+        line = {"trial_id": checkpoint.trial_id, "attempt": checkpoint.attempt, "stream": "stderr"}
+        with self._database.writing() as connection:
+            own = t.checkpoints.c.uuid == checkpoint.uuid
+            now = fetch(connection, _COMMITTED.where(own, HAS_FILES), CheckpointRow)
+            if not now or now[0].files != checkpoint.files:
+                return None
+            connection.execute(
+                t.checkpoints.update().where(own).values(state=CheckpointState.ERROR)
+            )
+            connection.execute(
+                t.logs.insert(), {**line, "time": time.time(), "text": f"WARNING: {warning}"}
+            )
+        return warning
 
     def order_by_step(self, trial_id: int) -> None:
         """Ids decide which is a trial's latest, and imported checkpoints arrive in any order."""

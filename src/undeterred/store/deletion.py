@@ -88,7 +88,9 @@ class Deletion:
             self.discard(connection, [row])
             return
         own = t.checkpoints.update().filter_by(uuid=row.uuid)
-        connection.execute(own.values(state=CheckpointState.PARTIALLY_DELETED, files=left))
+        is_damaged = row.state is CheckpointState.ERROR
+        state = row.state if is_damaged else CheckpointState.PARTIALLY_DELETED
+        connection.execute(own.values(state=state, files=left))
         place = locations.place(self._home, row.location)
         schedule_locations(connection, place.locations_of(names))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import stat
@@ -14,7 +15,7 @@ from undeterred.errors import CheckpointNotFound, NotFoundException, StorageErro
 from undeterred.store import files
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
-from undeterred.store.place import Content, Digests, FileFacts, Lost, StoredFile
+from undeterred.store.place import Content, Digests, FileFacts, Lost, StoredFile, Vanished
 from undeterred.store.records import FileDigest
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,15 @@ class LocalFolder:
 
     def require_present(self, listed: Digests) -> None:
         files.require_present(self._path, listed)
+
+    def flaw(self, listed: Digests) -> str | None:
+        try:
+            if not any(_is_there(self._path / name) for name in listed):
+                raise Vanished(f"{self._path} is gone.")
+            flaws = (_flaw(self._path, name, digest) for name, digest in listed.items())
+            return next(filter(None, flaws), None)
+        except OSError as error:
+            raise StorageError(f"Cannot read {self._path}: {error.strerror}.") from None
 
     def files(self, listed: Collection[str]) -> dict[str, StoredFile]:
         root, real_root = self._path, self._path.resolve()
@@ -117,6 +127,27 @@ class _File:
             yield
         except OSError as error:
             raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+
+def _is_there(path: Path) -> bool:
+    """Unlike `Path.exists`, this never takes a refusal or a failing disk for an absence."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def _flaw(folder: Path, name: str, digest: FileDigest) -> str | None:
+    if not _is_there(path := folder / name):
+        return f"{path} is missing."
+    if name.endswith("/") or (path.stat().st_size == digest.size and files.digest(path) == digest):
+        return None
+    if name == files.METADATA_FILE:  # Users may edit this one.
+        with contextlib.suppress(ValueError):
+            json.loads(path.read_bytes())
+            return None
+    return f"{path} has changed since it was stored."
 
 
 def _facts(status: os.stat_result) -> FileFacts:

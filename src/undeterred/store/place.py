@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from undeterred.errors import StorageError
 from undeterred.store.records import FileDigest
 
 Digests = Mapping[str, FileDigest]
@@ -47,6 +48,10 @@ class Lost(Exception):
     """A listed file is not there. It has the file's place, for the caller's own message."""
 
 
+class Vanished(StorageError):
+    """Nothing at all is there, which is also how a disk looks that is not mounted."""
+
+
 class Place(Protocol):
     """One checkpoint's or artifact's files, or the storage that holds many.
 
@@ -72,6 +77,9 @@ class Place(Protocol):
         """A folder with its files, not to be changed. With no list, it must hold a checkpoint."""
 
     def require_present(self, listed: Digests) -> None: ...
+
+    def flaw(self, listed: Digests) -> str | None:
+        """A sentence on the first file that is lost or changed. `StorageError` means unknown."""
 
     def files(self, listed: Digests) -> dict[str, StoredFile]:
         """All are there, and none leads anywhere else."""

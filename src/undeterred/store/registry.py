@@ -100,6 +100,8 @@ class Registry:
             checkpoint = checkpoints.find(connection, checkpoint_uuid)
             if checkpoint.state is CheckpointState.DELETED:
                 raise CheckpointNotFound(f"Checkpoint {checkpoint_uuid} has been deleted.")
+            if checkpoint.state is CheckpointState.ERROR:
+                raise CheckpointNotFound(f"Checkpoint {checkpoint_uuid} is damaged.")
             number = model.last_version + 1
             row = {
                 "model_id": model_id,

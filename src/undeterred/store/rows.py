@@ -44,6 +44,7 @@ class CheckpointState(str, enum.Enum):
     COMPLETED = "COMPLETED"
     PARTIALLY_DELETED = "PARTIALLY_DELETED"
     DELETED = "DELETED"
+    ERROR = "ERROR"  # Found damaged, and so no longer listed. Its files are left to the user.
 
 
 class WorkspaceRow(msgspec.Struct, frozen=True):

@@ -15,6 +15,7 @@ from undeterred.store.artifact_kinds import ArtifactKind
 from undeterred.store.home import Home
 from undeterred.store.locations import IN_THE_STORE
 from undeterred.store.records import FileDigest
+from undeterred.store.rows import CheckpointState
 
 _ROOT = Home(Path())
 
@@ -73,7 +74,9 @@ def _is_reference(row: Row) -> bool:
 
 def _sealed(connection: sa.Connection, table: sa.Table, ids: Collection[int]) -> Iterator[Sealed]:
     for row in tables.rows_of(connection, table, ids):
-        is_gone = table is t.checkpoints and not row["files"]
+        is_gone = table is t.checkpoints and (
+            not row["files"] or row["state"] == CheckpointState.ERROR
+        )
         if not is_gone and not _is_reference(row):
             files = msgspec.convert(row["files"], dict[str, FileDigest])
             yield Sealed(row["location"], moved_inside(table, row)["location"], files)

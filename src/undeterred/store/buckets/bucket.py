@@ -19,7 +19,15 @@ from undeterred.store.buckets.address import Address
 from undeterred.store.buckets.session import Absent, Session
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
-from undeterred.store.place import Content, Digests, FileFacts, Lost, StoredFile
+from undeterred.store.place import (
+    Content,
+    Digests,
+    FileFacts,
+    Lost,
+    StoredFile,
+    Vanished,
+    blocks_of,
+)
 from undeterred.store.records import FileDigest
 from undeterred.store.staging import stage
 
@@ -102,6 +110,19 @@ class Bucket:
             self.files(listed)
         except Lost as lost:
             raise CheckpointNotFound(f"Checkpoint {self.name} has lost {lost}.") from None
+
+    def flaw(self, listed: Digests) -> str | None:
+        if not self._sizes():
+            raise Vanished(f"{self._address} is gone.")
+        try:
+            for file in self.files({n: listed[n] for n in _without_folders(listed)}).values():
+                for _ in blocks_of(file):
+                    pass
+        except Lost as lost:
+            return f"{lost} is missing."
+        except Changed as changed:
+            return str(changed)
+        return None
 
     def files(self, listed: Digests) -> dict[str, StoredFile]:
         wanted = _without_folders(listed)
