@@ -34,17 +34,29 @@ def find(
     """List the trials that match a filter. JSON and CSV have every column by default."""
     from undeterred import client
     from undeterred.store import filters
+    from undeterred.store.records import VALIDATION
 
     form = Format.chosen(as_json, as_csv)
     found = client.find_trials(filter, sort_by=sort_by, limit=limit, offset=offset)
+    sorted_by = [key.field for text in sort_by or () for key in filters.parse_sort(text)]
     if columns or form is not Format.TABLE:
         table = found.table(columns or None)
     else:
-        sorted_by = [key.field for text in sort_by or () for key in filters.parse_sort(text)]
         named = [*filters.fields_in(filters.parse_filter(filter)), *sorted_by]
         # Finding the trials has already warned about these.
         table, _ = found._table([*_BRIEF_COLUMNS, *map(str, named)])
     Listing(table.columns, table._records(), titled=False).show(form)
+    if any(isinstance(f, filters.Metric) and f.group == VALIDATION for f in sorted_by):
+        _warn_of_splits([trial.id for trial in found])
+
+
+def _warn_of_splits(ranked_ids: list[int]) -> None:
+    from undeterred.cli import _summary
+    from undeterred.client._stores import opened
+    from undeterred.store.home import Home
+
+    with opened(Home.from_environment()) as store:
+        _summary.warn_of_splits(store, ranked_ids)
 
 
 @app.command()

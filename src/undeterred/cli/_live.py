@@ -20,6 +20,7 @@ from undeterred.client._facets.store import Facets
 from undeterred.errors import StorageError
 from undeterred.harness._plan import COUNTS
 from undeterred.orchestration.observer import Observer
+from undeterred.store.reproductions import reproduction_in
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 
 _PRINT_SECONDS = 0.2
@@ -46,7 +47,8 @@ class _Display(Observer):
         self._store = store
         self._experiment = experiment
         self._live = live
-        self._is_search = experiment.config["searcher"]["name"] != "single"
+        is_single = experiment.config["searcher"]["name"] == "single"
+        self._is_search = not (is_single or reproduction_in(experiment))
         self._lines: collections.deque[str] = collections.deque(maxlen=_WAITING_LINES)
         self._warnings_shown: set[str] = set()
         self._last_progress = time.monotonic()

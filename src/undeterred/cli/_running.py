@@ -10,6 +10,7 @@ from undeterred.cli import _output
 from undeterred.errors import StorageError
 
 if TYPE_CHECKING:
+    from undeterred.client._facets.store import Facets
     from undeterred.orchestration.observer import Observer
     from undeterred.store.home import Home
 
@@ -129,27 +130,33 @@ def _go_on(home: "Home", experiment_id: int, detach: bool) -> None:
 
 
 def run_in_foreground(home: "Home", experiment_id: int) -> None:
-    """Supervise it in this process or, where a server does that, follow it."""
-    from undeterred.cli import _following, _live, _summary
+    from undeterred.cli import _summary
     from undeterred.client._stores import opened
     from undeterred.store.rows import State
 
-    # Unlike other commands this one may run for weeks, so garbage must not be left to pile up.
-    gc.freeze()
-    gc.set_threshold(700)
     with opened(home) as store:
-        try:
-            with _live.display(store, experiment_id) as observer:
-                if home.url:
-                    _following.follow(store, experiment_id, observer)
-                else:
-                    _supervise(home, experiment_id, observer)
-        except StorageError as error:
-            raise StorageError(f"{error}\nTo carry on: undeterred resume {experiment_id}") from None
+        watch(home, store, experiment_id)
         state = store.catalog.experiment(experiment_id).state
         _summary.print_results(store, experiment_id)
     if state is not State.COMPLETED:
         raise typer.Exit(1)
+
+
+def watch(home: "Home", store: "Facets", experiment_id: int) -> None:
+    """Supervise it in this process or, where a server does that, follow it."""
+    from undeterred.cli import _following, _live
+
+    # Unlike other commands this one may run for weeks, so garbage must not be left to pile up.
+    gc.freeze()
+    gc.set_threshold(700)
+    try:
+        with _live.display(store, experiment_id) as observer:
+            if home.url:
+                _following.follow(store, experiment_id, observer)
+            else:
+                _supervise(home, experiment_id, observer)
+    except StorageError as error:
+        raise StorageError(f"{error}\nTo carry on: undeterred resume {experiment_id}") from None
 
 
 def _supervise(home: "Home", experiment_id: int, observer: "Observer") -> None:

@@ -1,7 +1,7 @@
 """What an experiment would do, and what it came to."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from undeterred import client, search
@@ -9,7 +9,9 @@ from undeterred.cli import _output
 from undeterred.client._facets.store import Facets
 from undeterred.config import ExperimentConfig
 from undeterred.errors import NotFoundException
+from undeterred.store.differences.splits import LEADERS_CHECKED
 from undeterred.store.folders import CheckpointFolder
+from undeterred.store.reproductions import reproduction_in
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 
 _RANKED_SHOWN = 20
@@ -35,17 +37,20 @@ def print_plan(config: ExperimentConfig) -> None:
         _output.print_table(["Trials", f"End at ({preview.unit})"], preview.rows)
 
 
-def print_results(store: Facets, experiment_id: int) -> None:
-    experiment = store.catalog.experiment(experiment_id)
-    trials = store.catalog.trials(experiment_id)
-    failed = [trial for trial in trials if trial.state is State.ERROR]
-    for trial in failed[:1]:
+def print_errors(store: Facets, experiment_id: int) -> None:
+    for trial in store.catalog.trials(experiment_id, [State.ERROR])[:1]:
         error = store.attempts.of_trial(trial.id)[-1].error or ""
         print(
             f"\nTrial {trial.id} failed:\n{_output.printable(error)}", file=sys.stderr, flush=True
         )
-    if experiment.error:
-        print(f"\n{_output.printable(experiment.error)}", file=sys.stderr, flush=True)
+    if cause := store.catalog.experiment(experiment_id).error:
+        print(f"\n{_output.printable(cause)}", file=sys.stderr, flush=True)
+
+
+def print_results(store: Facets, experiment_id: int) -> None:
+    experiment = store.catalog.experiment(experiment_id)
+    trials = store.catalog.trials(experiment_id)
+    print_errors(store, experiment_id)
     print()
     if experiment.state is State.PAUSED:
         print(
@@ -62,6 +67,17 @@ def print_results(store: Facets, experiment_id: int) -> None:
         _print_ranking(experiment, ranked)
     for trial in ranked[:1]:
         _print_trial(store, trial)
+    warn_of_splits(store, [trial.id for trial in ranked if trial.best_validation is not None])
+    if mark := reproduction_in(experiment):
+        print(f"\nTo see if it matched: undeterred trial diff {mark.trial_id} {trials[0].id}")
+
+
+def warn_of_splits(store: Facets, ranked_ids: Sequence[int]) -> None:
+    """If the leaders of a ranking were not all scored on the same unseen samples."""
+    if len(ranked_ids) > 1:
+        sys.stdout.flush()
+        for warning in store.comparisons.split_warnings([*ranked_ids[:LEADERS_CHECKED]]):
+            _output.warn(warning.text)
 
 
 def state_of(trial: TrialRow) -> str:

@@ -1,4 +1,5 @@
 import functools
+import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,10 @@ from undeterred.store.series import Series
 
 if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment
+    from undeterred.store.differences.trials import TrialComparison
+    from undeterred.store.differences.verdict import Verdict
+
+_POLL_SECONDS = 0.2
 
 
 class Trial(CheckpointOwner, OutputOwner):
@@ -47,6 +52,28 @@ class Trial(CheckpointOwner, OutputOwner):
         with opened(self._home) as store:
             store.control.kill_trial(self.id)
         self.reload()
+
+    def diff(self, other: "Trial | int") -> "TrialComparison":
+        """How the two differ, and where their curves part."""
+        other_id = other.id if isinstance(other, Trial) else operator.index(other)
+        if other_id == self.id:
+            raise InvalidRequest(f"Trial {self.id} cannot be compared with itself.")
+        with opened(self._home) as store:
+            return store.comparisons.trials(self.id, other_id)
+
+    def reproduce(self) -> "Verdict":
+        """Run it again as a new experiment, wait for that, and say whether it `matched`."""
+        from undeterred.client._experiment import Experiment
+
+        with opened(self._home) as store:
+            row = store.catalog.experiment(store.control.reproduce(self.id))
+        experiment = Experiment(self._home, row)
+        while True:
+            experiment.activate()
+            experiment.wait(_POLL_SECONDS)
+            with opened(self._home) as store:
+                if not store.control.advance_reproduction(experiment.id):
+                    return store.comparisons.verdict(experiment.id)
 
     def get_experiment(self) -> "Experiment":
         from undeterred.client._experiment import Experiment

@@ -12,6 +12,7 @@ from undeterred.search import Search
 from undeterred.store import snapshot
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
+from undeterred.store.reproductions import reproduction_in
 from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
 
 
@@ -34,6 +35,7 @@ class Briefing:
         self.log_policies = config.log_policies
         has_hook = any(snapshot.read(home, experiment.snapshot, STARTUP_HOOK.__eq__))
         self.needs_preparing = has_hook or config.environment.python is not None
+        self._reproduction = reproduction_in(experiment)
         self._is_judged = search.stops_trials
         # ASHA's older form validated at the rungs unasked, and with no period nothing else would.
         is_older_form = "time_metric" not in experiment.written_config["searcher"]
@@ -71,6 +73,8 @@ class Briefing:
             is_continued=checkpoint is not None and checkpoint == trial.continued_from,
             is_warm_start=checkpoint is None and experiment.source_checkpoint is not None,
             test_mode=experiment.test_mode,
+            is_reproduction=self._reproduction is not None,
+            stop_after=self._reproduction.stop_after if self._reproduction else None,
         )
         age = 0 if attempt.number == 1 else round(time.time() - trial.created)
         return Start(spec, experiment, trial.uuid, age)

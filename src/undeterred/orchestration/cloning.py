@@ -30,7 +30,7 @@ _Hidden = dict[tuple[str, str], str]
 def draft(store: Store, experiment_id: int) -> str:
     """The config as it was written, with its seed and its present names, and no secret."""
     original = store.catalog.experiment(experiment_id)
-    _require_code(store, original)
+    require_code(store, original)
     shown, _ = _hide(_config_of(original))
     yaml, text = YAML(), io.StringIO()
     yaml.width = 2**16
@@ -44,13 +44,12 @@ def clone(
 ) -> int:
     """Add a paused experiment and return its id. `text` is the draft, or an edit of it."""
     original = store.catalog.experiment(experiment_id)
-    archive = _require_code(store, original)
+    archive = require_code(store, original)
     _, hidden = _hide(_config_of(original))
     text = draft(store, experiment_id) if text is None else text
     # Checked while its secrets are hidden, so that no message can quote one.
     loaded = load_config(_reveal(_checked(text, hidden, original, warn), hidden))
-    provenance = {k: v for k, v in (original.provenance or {}).items() if k != "command"}
-    source = snapshot.Source(original.origin, original.name, provenance)
+    source = snapshot.Source(original.origin, original.name, provenance_of_code(original))
     with gzip.open(archive) as tar:
         code = blocks_of(cast(IO[bytes], tar))
         return submit.add(
@@ -65,7 +64,12 @@ def clone(
         )
 
 
-def _require_code(store: Store, experiment: ExperimentRow) -> Path:
+def provenance_of_code(experiment: ExperimentRow) -> dict[str, Any]:
+    """The part that holds for any experiment with the same snapshot."""
+    return {key: value for key, value in (experiment.provenance or {}).items() if key == "git"}
+
+
+def require_code(store: Store, experiment: ExperimentRow) -> Path:
     if not experiment.managed or experiment.snapshot is None:
         raise UndeterredError(
             f"Experiment {experiment.id} was not started from a config, so it cannot be cloned."

@@ -23,6 +23,7 @@ from undeterred.orchestration.survivors import end_survivors
 from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.liveness import Process
+from undeterred.store.reproductions import reproduction_in
 from undeterred.store.rows import ExperimentRow, Request, State
 from undeterred.store.store import Store
 from undeterred.store.supervision import Supervision
@@ -142,6 +143,11 @@ def reopen(
     """
     wait_for_pause(store, experiment_id)
     experiment = _managed(store, experiment_id)
+    if mark := reproduction_in(experiment):
+        raise UndeterredError(
+            f"Experiment {experiment_id} reproduces trial {mark.trial_id}, so its settings are "
+            "fixed. Continue or fork that trial instead."
+        )
     loaded = (replacement or Draft.read(config_file or experiment.written_config, overrides)).load()
     origin = Path(experiment.origin)
     preflight.inspect(

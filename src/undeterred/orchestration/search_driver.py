@@ -9,6 +9,7 @@ from undeterred.config import CustomSearcher, ExperimentConfig
 from undeterred.errors import StorageError
 from undeterred.store import snapshot
 from undeterred.store.records import Outcome
+from undeterred.store.reproductions import reproduction_in
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.store import Store
 from undeterred.store.supervision import NewTrial, SearchEvent, Supervision
@@ -58,6 +59,7 @@ class SearchDriver:
                 config.reproducibility.experiment_seed or 0,
                 _custom_class(store, experiment, config, stack),
                 {trial.number: trial.hparams for trial in trials},
+                alone=reproduction_in(experiment) is not None,
             )
             first_actions = self.search.start()
             for event in events:

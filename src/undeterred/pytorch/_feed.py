@@ -121,7 +121,7 @@ class Feed:
         link = self._context._core._link
         if self._ranks.rank != 0:
             return {}
-        if link.spec.number > 1:
+        if link.spec.number > 1 or link.spec.is_reproduction:
             return link.automatic_splits(link.spec.trial_id)
         # Each run of a plain script is a new trial, so its splits lie with the checkpoint's.
         if self._trainer._is_resuming and load_path:

@@ -15,7 +15,7 @@ from undeterred.search._readings import Halving
 from undeterred.search._sampling import sample, trial_seed
 from undeterred.search._searcher import SearchContext, Searcher
 from undeterred.search._space import overlaid
-from undeterred.search._sweep import Sweep
+from undeterred.search._sweep import Lone, Sweep
 from undeterred.search._tpe_setup import require_optuna, uses_tpe
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ class Search:
     """One experiment's search. To rebuild it, start a new one and tell it the same events.
 
     `known` holds the hyperparameters already recorded for trials, by number. They are used as
-    they are, in place of sampling.
+    they are, in place of sampling. With `alone`, the first trial is the only one, and nothing
+    stops it.
     """
 
     def __init__(
@@ -35,10 +36,12 @@ class Search:
         seed: int,
         custom_class: type | None = None,
         known: Mapping[int, dict[str, Any]] = MappingProxyType({}),
+        *,
+        alone: bool = False,
     ) -> None:
         settings, space = config.searcher, config.hyperparameters
         plan = plan_of(settings, space)
-        self.planned_trials = plan.trials
+        self.planned_trials = 1 if alone else plan.trials
         self.max_concurrent = plan.max_concurrent
         """Built-in searchers keep within it. A custom one's further trials have to wait."""
         self.stops_trials = isinstance(settings, Halving | CustomSearcher)
@@ -47,12 +50,12 @@ class Search:
         self._hparams: dict[int, dict[str, Any]] = {}
         self._running: set[int] = set()
         """Neither stopped nor exited."""
-        self._tpe = _tpe(config, seed)
+        self._tpe = None if alone else _tpe(config, seed)
         # Copies, so that a user's searcher cannot change the config by accident.
         context = SearchContext(
             copy.deepcopy(settings), copy.deepcopy(space), seed, MappingProxyType(self._hparams)
         )
-        self._searcher = _searcher(context, plan, custom_class)
+        self._searcher = Lone(context) if alone else _searcher(context, plan, custom_class)
 
     def trial_seed(self, number: int) -> int:
         return trial_seed(self._seed, number)

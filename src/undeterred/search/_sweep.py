@@ -34,3 +34,10 @@ class Sweep(Searcher):
         self._unstarted -= 1
         trial = self.context.next_trial()
         return Create(trial, self._grid.point(trial) if self._grid else None)
+
+
+class Lone(Searcher):
+    """One trial, which is not replaced however it ends."""
+
+    def start(self) -> Iterator[Action]:
+        yield Create(self.context.next_trial())

@@ -71,6 +71,10 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     # Whether `latest_checkpoint` is the experiment's source, and not the trial's own.
     is_warm_start: bool = False
     test_mode: bool = False
+    # Whether the trial runs another again, whose splits it was given before it began.
+    is_reproduction: bool = False
+    # The group and step of a report after which it is to save and end, as that other one did.
+    stop_after: tuple[str, int] | None = None
     # A folder for new artifacts, in place of the trial's own.
     artifact_storage: str | None = None
     # The URL of the server that holds the store. `home` is then the spool for that server, and
@@ -204,6 +208,9 @@ class Link:
     def report(self, report: records.Report) -> None:
         self.append(report)
         self.awaits_verdict |= report.group == records.VALIDATION
+        if (stop := self.spec.stop_after) and report.group == stop[0] and report.step >= stop[1]:
+            with writing_to(self.spec.folder):
+                self._preemption_flag.touch()
 
     def close(self) -> None:
         self._journal.close()

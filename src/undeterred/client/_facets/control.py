@@ -40,6 +40,18 @@ class Control:
             executor=executors.chosen(proposal.executor),
         )
 
+    def reproduce(self, trial_id: int) -> int:
+        """Add a paused experiment that runs a trial again, and return its id."""
+        from undeterred.orchestration import reproducing
+
+        return reproducing.begin(self._store, trial_id, served=self._served, warn=logger.warning)
+
+    def advance_reproduction(self, experiment_id: int) -> bool:
+        """Return whether it has more to run, as the original was continued."""
+        from undeterred.orchestration import reproducing
+
+        return reproducing.advance(self._store, experiment_id)
+
     def activate(self, experiment_id: int) -> None:
         from undeterred.orchestration import control
 

@@ -24,8 +24,10 @@ _TABLE = {
     "attempts": ("of_trial", ""),
     "catalog": ("experiment experiments trial trials", "edit_experiment"),
     "checkpoints": ("get of_experiment of_trial users", "edit_metadata"),
+    "comparisons": ("split_warnings trials verdict", ""),
     "control": (
         "",
+        "advance_reproduction reproduce "
         "activate cancel configure interrupt kill kill_trial pause reopen submit wait_for_pause",
     ),
     "delete": ("", "checkpoint checkpoint_files experiment tensorboard_files"),

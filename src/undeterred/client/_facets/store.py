@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from undeterred.client._facets.archives import Archives
+from undeterred.client._facets.comparisons import Comparisons
 from undeterred.client._facets.control import Control
 from undeterred.client._facets.imports import Imports
 from undeterred.client._facets.progress import Progress
@@ -36,6 +37,7 @@ class Facets:
     attempts: Attempts
     catalog: Catalog
     checkpoints: Checkpoints
+    comparisons: Comparisons
     control: Control
     delete: Deletion
     files: Files
@@ -61,6 +63,7 @@ class LocalStore(Facets):
         self.attempts = store.attempts
         self.catalog = store.catalog
         self.checkpoints = store.checkpoints
+        self.comparisons = Comparisons(store)
         self.control = Control(store, served=served)
         self.delete = store.delete
         self.files = store.files

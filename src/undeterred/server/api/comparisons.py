@@ -23,3 +23,9 @@ def compare_code(store: CurrentStore, old: int, new: int) -> code.CodeComparison
 def compare_splits(store: CurrentStore, trial: TrialIds) -> list[splits.ComparedSplit]:
     """Every split of each, with the samples that it shares with the others'."""
     return splits.compare_splits(store, trial)
+
+
+@routes.get("/comparisons/warnings")
+def warn_of_splits(store: CurrentStore, trial: TrialIds) -> list[splits.SplitWarning]:
+    """Whether they were scored on different samples, or on some that were trained on."""
+    return splits.split_warnings(store, trial)

@@ -1,1 +1,1 @@
-"""How trials differ: in their settings, their code and their data splits."""
+"""How trials differ: in their settings, code, data splits, curves and weights."""

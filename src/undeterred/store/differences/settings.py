@@ -1,4 +1,4 @@
-"""Differences in hyperparameters, configs and packages."""
+"""Differences in hyperparameters, configs, packages and the conditions that trials ran in."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -49,6 +49,32 @@ def compare_settings(store: Store, trial_ids: Sequence[int]) -> SettingsComparis
         _among({trial.id: configs[trial.experiment_id] for trial in trials}),
         _among(packages),
     )
+
+
+def compare_conditions(store: Store, trial_ids: Sequence[int]) -> list[Difference]:
+    """What is not known of a trial is no difference."""
+    found = _among({trial_id: _conditions(store, trial_id) for trial_id in trial_ids})
+    return [d for d in found.different if len(d.values) == len(found.trial_ids)]
+
+
+def _conditions(store: Store, trial_id: int) -> dict[str, Any]:
+    trial = store.catalog.trial(trial_id)
+    experiment = store.catalog.experiment(trial.experiment_id)
+    provenance = experiment.provenance or {}
+    for attempt in store.attempts.of_trial(trial_id):
+        provenance |= attempt.provenance or {}
+    known = {
+        "python": (provenance.get("command") or {}).get("python"),
+        "machine": provenance.get("machine"),
+    }
+    if experiment.managed:  # A script's seed is never applied to it.
+        known |= {
+            "seed": trial.seed,
+            "threads": trial.threads,
+            "ranks": max(experiment.config["resources"]["slots_per_trial"], 1),
+            "executor": experiment.executor or "local",
+        }
+    return {name: value for name, value in known.items() if value is not None}
 
 
 def _among(by_trial: Mapping[int, Mapping[str, Any]]) -> Differences:

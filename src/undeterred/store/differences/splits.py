@@ -1,16 +1,25 @@
 """Differences in data splits, and the samples that one trial held out but another trained on."""
 
+import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
+import sqlalchemy as sa
+import zstandard
+from numpy.typing import NDArray
 
+from undeterred.store import schema as t
 from undeterred.store.store import Store
 
 _TRAINED_ON = ("train",)
 _HELD_OUT = ("val", "test", "eval", "dev", "hold", "held")
+
+# A ranking may have thousands of trials, but choices are made among its first.
+LEADERS_CHECKED = 20
 
 _Dataset = tuple[str | None, int | None]  # Its name and length.
 
@@ -29,6 +38,21 @@ class ComparedSplit(msgspec.Struct, frozen=True):
     dataset: str | None
     shared: int | None
     trained_on_by: dict[int, int]
+
+
+class SplitWarning(msgspec.Struct, frozen=True):
+    """A reason not to trust a comparison of trials' validations."""
+
+    kind: Literal["different_samples", "trained_on_own", "trained_on_anothers"]
+    text: str
+
+
+class _Ids(msgspec.Struct):
+    """A `Split` without its selections, which are as long again."""
+
+    ids: list[int | str]
+    dataset: str | None = None
+    dataset_length: int | None = None
 
 
 class _Samples(NamedTuple):
@@ -61,14 +85,97 @@ def compare_splits(store: Store, trial_ids: Sequence[int]) -> list[ComparedSplit
     return list(map(compared, splits))
 
 
+def split_warnings(store: Store, trial_ids: Sequence[int]) -> list[SplitWarning]:
+    """The first case of each kind. Ids of no named dataset are matched only within a project."""
+    projects = {}
+    for trial in map(store.catalog.trial, trial_ids):
+        projects[trial.id] = trial.workspace, trial.project
+    comparable = defaultdict(list)
+    for split in _read(store, trial_ids):
+        comparable[split.dataset if split.dataset[0] else projects[split.trial_id]].append(split)
+    found: dict[str, SplitWarning] = {}
+    for splits in comparable.values():
+        held_out = [split for split in splits if split.name.lower().startswith(_HELD_OUT)]
+        trained_on = [split for split in splits if split.name.lower().startswith(_TRAINED_ON)]
+        own = (pair for pair in itertools.product(held_out, trained_on) if _is_of_one_trial(*pair))
+        others = (p for p in itertools.product(held_out, trained_on) if not _is_of_one_trial(*p))
+        for warnings in (_leaks(own), _mismatches(held_out), _leaks(others)):
+            if warning := next(warnings, None):
+                found.setdefault(warning.kind, warning)
+    return list(found.values())
+
+
+def _is_of_one_trial(one: _Samples, other: _Samples) -> bool:
+    return one.trial_id == other.trial_id
+
+
+def _mismatches(held_out: Sequence[_Samples]) -> Iterator[SplitWarning]:
+    firsts = {split.name: split for split in reversed(held_out)}
+    for split in held_out:
+        if (first := firsts[split.name]).bits != split.bits:
+            yield SplitWarning(
+                "different_samples",
+                f"Trials {first.trial_id} and {split.trial_id} were scored on different samples: "
+                f"their {split.name} splits, of {first.bits.bit_count():,} and "
+                f"{split.bits.bit_count():,}, share {(first.bits & split.bits).bit_count():,}. "
+                "To compare trials fairly, split the data with a seed that is the same in all.",
+            )
+
+
+def _leaks(pairs: Iterator[tuple[_Samples, _Samples]]) -> Iterator[SplitWarning]:
+    for held_out, trained_on in pairs:
+        if not (shared := held_out.bits & trained_on.bits):
+            continue
+        fact = (
+            f"Trial {trained_on.trial_id} trained on {shared.bit_count():,} of the "
+            f"{held_out.bits.bit_count():,} samples in"
+        )
+        if _is_of_one_trial(held_out, trained_on):
+            text = f"{fact} its own {held_out.name} split, so its results there are too good."
+            yield SplitWarning("trained_on_own", text)
+        else:
+            yield SplitWarning(
+                "trained_on_anothers",
+                f"{fact} trial {held_out.trial_id}'s {held_out.name} split. "
+                "Scoring its model on that split would flatter it.",
+            )
+
+
 def _read(store: Store, trial_ids: Sequence[int]) -> Iterator[_Samples]:
+    """A split that many trials share is decoded once."""
     numbers: defaultdict[_Dataset, dict[int | str, int]] = defaultdict(dict)
+    decoded: dict[bytes, tuple[_Dataset, int]] = {}
     for trial_id in dict.fromkeys(trial_ids):
-        for name, split in store.results.splits(store.catalog.trial(trial_id).id).items():
-            dataset = split.dataset, split.dataset_length
-            known = numbers[dataset]
-            places = [known.setdefault(sample, len(known)) for sample in split.ids]
-            is_in = np.zeros(len(known), bool)
-            is_in[places] = True
-            bits = int.from_bytes(np.packbits(is_in, bitorder="little").tobytes(), "little")
-            yield _Samples(trial_id, name, dataset, bits)
+        for name, packed in _packed_splits(store, trial_id).items():
+            if (key := hashlib.sha256(packed).digest()) not in decoded:
+                split = msgspec.msgpack.decode(zstandard.decompress(packed), type=_Ids)
+                dataset = split.dataset, split.dataset_length
+                decoded[key] = dataset, _as_bits(split, numbers[dataset])
+            yield _Samples(trial_id, name, *decoded[key])
+
+
+def _packed_splits(store: Store, trial_id: int) -> dict[str, bytes]:
+    """One that the user logged takes the place of an automatic one."""
+    c = t.splits.c
+    query = sa.select(c.name, sa.type_coerce(c.split, sa.LargeBinary))
+    query = query.where(c.trial_id == store.catalog.trial(trial_id).id)
+    with store.database.reading() as connection:
+        return dict(connection.execute(query.order_by(c.name, c.automatic.desc())).all())
+
+
+def _as_bits(split: _Ids, known: dict[int | str, int]) -> int:
+    """Indices into a dataset are their own places. Other ids are numbered as they are met."""
+    if split.dataset_length is not None and (places := _as_indices(split)) is not None:
+        is_in = np.zeros(split.dataset_length, bool)
+    else:
+        start = split.dataset_length or 0
+        places = np.array([known.setdefault(i, start + len(known)) for i in split.ids], np.int64)
+        is_in = np.zeros(start + len(known), bool)
+    is_in[places] = True
+    return int.from_bytes(np.packbits(is_in, bitorder="little").tobytes(), "little")
+
+
+def _as_indices(split: _Ids) -> NDArray[np.int64] | None:
+    ids = np.array(split.ids)
+    is_inside = ids.dtype == np.int64 and 0 <= ids.min() <= ids.max() < (split.dataset_length or 0)
+    return ids if is_inside else None

@@ -6,19 +6,19 @@ import { showCurves } from "./compare/curves.js";
 import { chips, picker } from "./compare/picker.js";
 import { Selection } from "./compare/selection.js";
 import { showConfig, showPackages } from "./compare/settings.js";
-import { showSplits } from "./compare/splits.js";
+import { showSplits, showWarnings } from "./compare/splits.js";
 
 const VIEWS = { Curves: showCurves, Config: showConfig, Code: showCode, Packages: showPackages, Splits: showSplits };
 
 export default async function (main) {
   setTitle("Compare");
   const selection = new Selection();
-  const [chosen, body] = [h(".stack.tight"), h("div")];
+  const [chosen, warnings, body] = [h(".stack.tight"), h("div", { hidden: true }), h("div")];
   const views = Object.entries(VIEWS).map(([label, show]) => [label, (panel, signal) => show(panel, signal, selection)]);
   const nothing = empty("Choose trials to compare", "Add them above, or tick them in a table.", h("a", { href: "trials" }, "See all trials"));
   let shown = null;
 
-  fill(main, h(".row", h("h1", "Compare"), picker(selection)), chosen, body);
+  fill(main, h(".row", h("h1", "Compare"), picker(selection)), chosen, warnings, body);
   await selection.load();
   await selection.watch(() => {
     fill(chosen, chips(selection));
@@ -27,4 +27,5 @@ export default async function (main) {
     nothing.hidden = selection.trials.length > 0;
   });
   main.append(nothing);
+  await showWarnings(warnings, selection);
 }

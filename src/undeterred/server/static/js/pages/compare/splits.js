@@ -7,6 +7,18 @@ import { trialLink } from "./picker.js";
 
 const MOST_NAMED = 3;
 
+/** Above every view, since it is the curves that mislead. */
+export function showWarnings(place, selection) {
+  const ask = newestOnly(() => get("comparisons/warnings", { trial: selection.ids }));
+  return selection.watch(async () => {
+    const warnings = selection.trials.length ? await ask() : [];
+    const isOwn = warnings.some((warning) => warning.kind === "trained_on_own");
+    const text = warnings.map((warning) => warning.text).join(" ");
+    fill(place, text !== "" && h("p.notice", { class: isOwn && "error", role: "alert" }, text));
+    place.hidden = text === "";
+  });
+}
+
 export function showSplits(panel, signal, selection) {
   const compare = newestOnly(() => get("comparisons/splits", { trial: selection.ids }));
   return selection.watch(async () => {
@@ -20,7 +32,6 @@ export function showSplits(panel, signal, selection) {
     const without = [...trials.values()].filter((trial) => !splits.some((split) => split.trial_id === trial.id));
     fill(
       panel,
-      warning(splits),
       [...Map.groupBy(splits, (split) => split.name)].map(([name, some]) => section(name, some, trials)),
       without.length > 0 && h("p.muted", `No splits were recorded for ${without.map((trial) => trial.label).join(", ")}.`),
     );
@@ -29,19 +40,6 @@ export function showSplits(panel, signal, selection) {
 
 /** Pairs of a trial's id and how many of the split's samples it trained on, the most first. */
 const trainers = (split) => Object.entries(split.trained_on_by).sort(([, a], [, b]) => b - a);
-
-function warning(splits) {
-  const own = splits.filter((split) => split.trial_id in split.trained_on_by);
-  const leaky = own[0] ?? splits.find((split) => trainers(split).length);
-  if (!leaky) return null;
-  const [trainer, count] = own.length ? [leaky.trial_id, leaky.trained_on_by[leaky.trial_id]] : trainers(leaky)[0];
-  const samples = `${format.count(count)} of the ${format.count(leaky.size)} samples`;
-  const text = own.length
-    ? `Trial ${trainer} trained on ${samples} in its own ${leaky.name} split, so its results there are too good.`
-    : `Trial ${trainer} trained on ${samples} in trial ${leaky.trial_id}'s ${leaky.name} split. ` +
-      "Their results are not of the same samples, and scoring one's model on the other's split would flatter it.";
-  return h("p.notice", { class: own.length > 0 && "error", role: "alert" }, text);
-}
 
 function section(name, splits, trials) {
   const [first] = splits;

@@ -1,0 +1,192 @@
+"""The `trial diff` and `trial reproduce` commands."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from undeterred.cli import _output, _running
+from undeterred.cli._options import Json, TrialId
+
+if TYPE_CHECKING:
+    from undeterred.store.differences.code import CodeComparison
+    from undeterred.store.differences.settings import Difference
+    from undeterred.store.differences.trials import TrialComparison
+    from undeterred.store.differences.verdict import Verdict
+
+app = typer.Typer()
+
+
+@app.command()
+def diff(
+    one: Annotated[int, typer.Argument(metavar="A", help="A trial's id.")],
+    other: Annotated[int, typer.Argument(metavar="B", help="Another's.")],
+    as_json: Json = False,
+) -> None:
+    """Show how two trials differ, and the step at which their curves part."""
+    from undeterred import client
+
+    comparison = client.get_trial(one).diff(other)
+    for warning in comparison.warnings:
+        _output.warn(warning.text)
+    if as_json:
+        _output.print_json(msgspec.to_builtins(comparison))
+        return
+    if not _print_causes(comparison):
+        print("No difference was recorded in their settings, code, packages, hardware or splits.")
+    _print_curves(comparison)
+    _print_weights(comparison)
+    _print_left_out(comparison)
+
+
+@app.command()
+def reproduce(trial_id: TrialId, as_json: Json = False) -> None:
+    """Run a trial again, and say whether it matched bit for bit. Exits 0 only if it did."""
+    from undeterred.cli import _summary
+    from undeterred.client._stores import opened
+    from undeterred.store.home import Home
+
+    home = Home.from_environment()
+    with opened(home) as store:
+        experiment_id = store.control.reproduce(trial_id)
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            print(f"Created experiment {experiment_id}, to reproduce trial {trial_id}", flush=True)
+            _running.watch(home, store, experiment_id)
+            while store.control.advance_reproduction(experiment_id):
+                print(f"Continuing, as trial {trial_id} was continued here.", flush=True)
+                _running.watch(home, store, experiment_id)
+        _summary.print_errors(store, experiment_id)
+        verdict = store.comparisons.verdict(experiment_id)
+    if as_json:
+        _output.print_json(msgspec.to_builtins(verdict))
+    else:
+        _print_verdict(verdict)
+    if not verdict.matched:
+        raise typer.Exit(1)
+
+
+def _print_verdict(verdict: "Verdict") -> None:
+    comparison, original = verdict.comparison, f"trial {verdict.original_id}"
+    outcome = f"matches {original} bit for bit" if verdict.matched else f"does not match {original}"
+    print()
+    _output.print_heading(f"Trial {verdict.trial_id} {outcome}.")
+    for problem in verdict.problems:
+        _output.say(problem)
+    if verdict.matched:
+        print(f"The curves are the same: {_compared(comparison)}.")
+    if not (comparison.weights and comparison.weights.different):
+        _print_weights(comparison)
+    _print_left_out(comparison)
+    if _print_causes(comparison, first_line="\nWhat changed:") or verdict.matched:
+        return
+    print(
+        "Nothing changed in the packages, Python, hardware, threads or ranks. Look for data that "
+        "has changed, randomness that the trial's seed does not set, or nondeterministic kernels."
+    )
+    if verdict.resumed_at:
+        steps = ", ".join(map(str, verdict.resumed_at))
+        print(f"Its checkpoints may lack some state, too: {original} resumed at step {steps}.")
+
+
+def _print_causes(comparison: "TrialComparison", first_line: str | None = None) -> bool:
+    """Return whether there were any."""
+    ids, code = comparison.trial_ids, comparison.code
+    rows = [
+        [prefix + difference.name, *(_shown(difference, trial_id) for trial_id in ids)]
+        for prefix, differences in (
+            ("hparams.", comparison.hparams),
+            ("config.", comparison.config),
+            ("", comparison.conditions),
+            ("packages.", comparison.packages),
+        )
+        for difference in differences
+    ]
+    if code.old.commit != code.new.commit:
+        rows.append(["commit", code.old.commit or "-", code.new.commit or "-"])
+    rows += _split_rows(comparison)
+    changes = _code_changes(code)
+    if first_line and (rows or changes):
+        print(first_line)
+    if rows:
+        _output.print_table(["Differs", *(f"Trial {trial_id}" for trial_id in ids)], rows)
+        print()
+    for change in changes:
+        _output.say(change)
+    if code.files is None:
+        print("Their code cannot be compared, as it was not stored for both.")
+    return bool(rows or changes)
+
+
+def _shown(difference: "Difference", trial_id: int) -> str:
+    """In full, since two numbers may differ only in their last digit."""
+    if trial_id not in difference.values:
+        return "-"
+    value = difference.values[trial_id]
+    return value if isinstance(value, str) else _output.to_json(value)
+
+
+def _split_rows(comparison: "TrialComparison") -> list[list[Any]]:
+    rows = []
+    for name in dict.fromkeys(split.name for split in comparison.splits):
+        own = {split.trial_id: split for split in comparison.splits if split.name == name}
+        one, other = (own.get(trial_id) for trial_id in comparison.trial_ids)
+        cells = [f"{s.size:,} of {s.dataset or 'its samples'}" if s else "-" for s in (one, other)]
+        if one and other:
+            if one.size == other.size == other.shared:
+                continue
+            cells[1] += (
+                ", another dataset" if other.shared is None else f", {other.shared:,} shared"
+            )
+        rows.append([f"splits.{name}", *cells])
+    return rows
+
+
+def _code_changes(code: "CodeComparison") -> list[str]:
+    if code.files is None and code.old.uncommitted != code.new.uncommitted:
+        return ["Their uncommitted changes differ: see undeterred trial provenance ID --diff\n"]
+    return [
+        file.diff or f"{file.path} was {file.change}, and cannot be shown.\n"
+        for file in code.files or ()
+    ]
+
+
+def _print_curves(comparison: "TrialComparison") -> None:
+    curves = comparison.curves
+    if point := curves.parting:
+        values = (f"{value} in trial {trial_id}" for trial_id, value in point.values.items())
+        _output.say(
+            f"The curves part at step {point.step}, in {point.group}.{point.name}: "
+            f"{', and '.join(values)}."
+        )
+    elif not curves.points:
+        print("Their curves have no point in common.")
+    else:
+        where = " wherever both have a point" if curves.unshared else ""
+        print(f"The curves are the same{where}: {_compared(comparison)}.")
+        for trial_id, point in curves.unshared.items():
+            _output.say(
+                f"The first point that only trial {trial_id} has is at step {point.step}, "
+                f"in {point.group}.{point.name}."
+            )
+
+
+def _compared(comparison: "TrialComparison") -> str:
+    return f"{comparison.curves.points:,} points of {comparison.curves.series:,} series"
+
+
+def _print_weights(comparison: "TrialComparison") -> None:
+    if (weights := comparison.weights) is None:
+        print("No weights were compared, as they kept none at the same step.")
+    else:
+        verb = "differ" if weights.different else "are the same"
+        files = ", ".join(weights.different or weights.files)
+        _output.say(f"The weights at step {weights.step} {verb}: {files}.")
+
+
+def _print_left_out(comparison: "TrialComparison") -> None:
+    if timings := comparison.curves.timings:
+        _output.say(f"Left out, as timings: {', '.join(timings)}.")
+    if comparison.weights and (files := comparison.weights.left_out):
+        _output.say(f"Left out, as not weights: {', '.join(files)}.")

@@ -1,0 +1,107 @@
+"""Where two trials' curves part."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from undeterred.store.records import SYSTEM, TRAINING
+from undeterred.store.series import Series, make_series
+from undeterred.store.store import Store
+
+# The names that `Throughput` and Transformers give to timings, and those that people usually do.
+_TIMING = re.compile(
+    r"^(time|timing)/|per_second/(smoothed|overall)$|^data_wait_share$|(^|[_/. -])"
+    r"(time|runtime|walltime|duration|elapsed|latency|throughput|seconds|secs?|ms|per_second)$",
+    re.IGNORECASE,
+)
+_NO_POINTS = make_series([], [], [])
+
+
+class Point(msgspec.Struct, frozen=True):
+    """A step of a series, and its value by trial. A trial that has none there has no entry."""
+
+    group: str
+    name: str
+    step: int
+    values: dict[int, float]
+
+
+class CurveComparison(msgspec.Struct, frozen=True):
+    """`series` and `points` count what both trials have, and `parting` is the first that differs.
+
+    `unshared` holds, by trial, its first point that the other lacks. System series and `timings`
+    are never the same twice, so they are left out.
+    """
+
+    series: int
+    points: int
+    parting: Point | None
+    unshared: dict[int, Point]
+    timings: list[str]
+
+
+class _Curve(NamedTuple):
+    """In step order."""
+
+    trial_id: int
+    points: Series
+
+    def at(self, index: int) -> dict[int, float]:
+        return {self.trial_id: float(self.points.value[index])}
+
+
+def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
+    held = {trial_id: store.results.series_names(trial_id) for trial_id in (one_id, other_id)}
+    keys = [key for key in dict.fromkeys(held[one_id] + held[other_id]) if key[0] != SYSTEM]
+    timings = [key for key in keys if _TIMING.search(key[1])]
+    counts: list[int] = []
+    partings: list[Point] = []
+    unshared: dict[int, list[Point]] = {trial_id: [] for trial_id in held}
+
+    def read(trial_id: int, key: tuple[str, str]) -> _Curve:
+        found = store.results.series(trial_id, *key) if key in held[trial_id] else _NO_POINTS
+        order = np.argsort(found.step, kind="stable")
+        return _Curve(trial_id, Series(found.step[order], found.value[order], found.time[order]))
+
+    for key in (key for key in keys if key not in timings):
+        one, other = read(one_id, key), read(other_id, key)
+        own, theirs = _shared(one.points.step, other.points.step)
+        counts.append(len(own))
+        for i in np.flatnonzero(_differ(one.points.value[own], other.points.value[theirs]))[:1]:
+            values = one.at(own[i]) | other.at(theirs[i])
+            partings.append(Point(*key, int(one.points.step[own[i]]), values))
+        for curve, paired in ((one, own), (other, theirs)):
+            for i in np.delete(np.arange(len(curve.points)), paired)[:1]:
+                unshared[curve.trial_id].append(Point(*key, int(curve.points.step[i]), curve.at(i)))
+    return CurveComparison(
+        series=sum(map(bool, counts)),
+        points=sum(counts),
+        parting=first_of(partings),
+        unshared={trial_id: p for trial_id, points in unshared.items() if (p := first_of(points))},
+        timings=[".".join(key) for key in timings],
+    )
+
+
+def first_of(points: Iterable[Point]) -> Point | None:
+    """At one step, training comes before whatever is measured of its result."""
+    return min(points, key=lambda point: (point.step, point.group != TRAINING), default=None)
+
+
+def _shared(
+    one: NDArray[np.int64], other: NDArray[np.int64]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The places in each of the points that both have. Those of a repeated step pair in order."""
+    repeats = np.arange(len(one)) - one.searchsorted(one)
+    partners = other.searchsorted(one) + repeats
+    has_partner = partners < other.searchsorted(one, side="right")
+    return np.flatnonzero(has_partner), partners[has_partner]
+
+
+def _differ(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Bit for bit, except that any NaN equals any other."""
+    unequal: NDArray[np.bool_] = one.view(np.int64) != other.view(np.int64)
+    return unequal & ~(np.isnan(one) & np.isnan(other))

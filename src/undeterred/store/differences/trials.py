@@ -1,0 +1,48 @@
+"""Everything in which two trials differ."""
+
+import msgspec
+
+from undeterred.store.differences.code import CodeComparison, compare_code
+from undeterred.store.differences.curves import CurveComparison, compare_curves
+from undeterred.store.differences.settings import Difference, compare_conditions, compare_settings
+from undeterred.store.differences.splits import (
+    ComparedSplit,
+    SplitWarning,
+    compare_splits,
+    split_warnings,
+)
+from undeterred.store.differences.weights import WeightComparison, compare_weights
+from undeterred.store.store import Store
+
+
+class TrialComparison(msgspec.Struct, frozen=True):
+    """`conditions` are the seed, the Python, the hardware, and the threads and ranks."""
+
+    trial_ids: tuple[int, int]
+    hparams: list[Difference]
+    config: list[Difference]
+    conditions: list[Difference]
+    packages: list[Difference]
+    code: CodeComparison
+    splits: list[ComparedSplit]
+    curves: CurveComparison
+    weights: WeightComparison | None
+    warnings: list[SplitWarning]
+
+
+def compare_trials(store: Store, one_id: int, other_id: int) -> TrialComparison:
+    both = one_id, other_id
+    settings = compare_settings(store, both)
+    return TrialComparison(
+        both,
+        hparams=settings.hparams.different,
+        # The space that the hyperparameters were drawn from would only repeat them.
+        config=[d for d in settings.config.different if not d.name.startswith("hyperparameters")],
+        conditions=compare_conditions(store, both),
+        packages=settings.packages.different,
+        code=compare_code(store, *both),
+        splits=compare_splits(store, both),
+        curves=compare_curves(store, *both),
+        weights=compare_weights(store, *both),
+        warnings=split_warnings(store, both),
+    )

@@ -1,0 +1,76 @@
+"""Whether a reproduction matched its original."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from undeterred.errors import UndeterredError
+from undeterred.store.differences.curves import Point, first_of
+from undeterred.store.differences.trials import TrialComparison, compare_trials
+from undeterred.store.reproductions import reproduction_in
+from undeterred.store.rows import State, TrialRow
+from undeterred.store.store import Store
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """`problems` says why it is no match. `resumed_at` holds the original's restarts and pauses."""
+
+    matched: bool
+    original_id: int
+    trial_id: int
+    experiment_id: int
+    problems: list[str]
+    first_difference: Point | None
+    resumed_at: list[int]
+    comparison: TrialComparison
+
+
+def judge(store: Store, experiment_id: int) -> Verdict:
+    mark = reproduction_in(store.catalog.experiment(experiment_id))
+    if mark is None or (original := store.catalog.trial(mark.trial_id)).uuid != mark.trial_uuid:
+        raise UndeterredError(f"Experiment {experiment_id} reproduces no trial of this store.")
+    (trial,) = store.catalog.trials(experiment_id)
+    comparison = compare_trials(store, original.id, trial.id)
+    curves = comparison.curves
+
+    differences = [curves.parting] if curves.parting else []
+    if mark.stop_after is None or original.state is State.COMPLETED:
+        differences += curves.unshared.values()
+    else:
+        # The original was cut off somewhere past its last report, and this one just at it.
+        differences += (p for p in curves.unshared.values() if p.step < mark.stop_after[1])
+    first = first_of(differences)
+    problems = list(_problems(trial, comparison, first))
+    if mark.stop_after and not problems and not _has_reported(store, trial, *mark.stop_after):
+        problems.append(f"Trial {trial.id} ended before step {mark.stop_after[1]}.")
+    resumed = {a.resumed_step for a in store.attempts.of_trial(original.id) if a.resumed_step}
+    return Verdict(
+        not problems,
+        original.id,
+        trial.id,
+        experiment_id,
+        problems,
+        first,
+        sorted(resumed),
+        comparison,
+    )
+
+
+def _problems(trial: TrialRow, comparison: TrialComparison, first: Point | None) -> Iterator[str]:
+    weights = comparison.weights
+    if trial.state is not State.COMPLETED:
+        yield f"Trial {trial.id} did not complete: its state is {trial.state.value}."
+    if first:
+        values = (f"{first.values.get(i, 'no value')} in trial {i}" for i in comparison.trial_ids)
+        yield (
+            f"The first difference is at step {first.step}, in {first.group}.{first.name}: "
+            f"{', and '.join(values)}."
+        )
+    if weights and weights.different:
+        yield f"The checkpoints at step {weights.step} differ in {', '.join(weights.different)}."
+    if not weights and not comparison.curves.points:
+        yield "Nothing could be compared: they have no point or checkpoint in common."
+
+
+def _has_reported(store: Store, trial: TrialRow, group: str, step: int) -> bool:
+    return any(report.step >= step for report in store.results.reports(trial.id, group))
