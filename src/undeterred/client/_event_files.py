@@ -1,8 +1,4 @@
-"""Find TensorBoard's event files, and take them apart.
-
-A record is a little-endian uint64 length, that length's CRC-32C, an `Event` message, and the
-message's CRC-32C.
-"""
+"""Find TensorBoard's event files, and take them apart."""
 
 import functools
 import importlib
@@ -13,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from undeterred._event_framing import checksum
 from undeterred._extras import require
 from undeterred.client._messages import logger
 from undeterred.errors import UndeterredError
@@ -87,8 +84,7 @@ def _records(path: Path, after: int) -> Iterator[tuple[bytes, int]]:
 @functools.lru_cache(maxsize=4096)
 def _checksum(length: int) -> int:
     """Only lengths are checked: in Python, checking the messages takes longer than all the rest."""
-    crc32c = _from_tensorboard("summary.writer.record_writer").masked_crc32c
-    return int(crc32c(length.to_bytes(8, "little")))
+    return checksum(length.to_bytes(8, "little"))
 
 
 def _from_tensorboard(module: str) -> Any:

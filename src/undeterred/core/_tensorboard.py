@@ -8,15 +8,16 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from undeterred._event_framing import framed
 from undeterred.store import records
 from undeterred.store.disk import writing_to
 from undeterred.store.link import Link
 
 logger = logging.getLogger("undeterred.core")
 
-MODULES = ("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer")
+EVENTS_MODULE = "tensorboard.compat.proto.event_pb2"
 
 
 class TensorboardMode(enum.Enum):
@@ -34,7 +35,7 @@ class Tensorboard:
         self._kept = link.trial_folder() / "tensorboard"
         scratch = link.spec.folder / f"tensorboard-{rank}"
         self._folder = self._kept if mode is TensorboardMode.AUTO else scratch
-        self._events: Any = None
+        self._events: IO[bytes] | None = None
 
     def path(self) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -45,7 +46,7 @@ class Tensorboard:
             return
         try:
             # TensorBoard's own writers start a thread, and import TensorFlow where there is one.
-            protos, framing = map(importlib.import_module, MODULES)
+            protos = importlib.import_module(EVENTS_MODULE)
         except Exception as error:  # Such as a clash with protobuf, which must not stop training.
             self.copies_reports = False
             if importlib.util.find_spec("tensorboard") is not None:
@@ -58,8 +59,8 @@ class Tensorboard:
         with writing_to(self._folder):
             if self._events is None:
                 name = f"events.out.tfevents.{int(time.time())}.reports.{os.getpid()}"
-                self._events = framing.RecordWriter((self.path() / name).open("wb", buffering=0))
-            self._events.write(event.SerializeToString())
+                self._events = (self.path() / name).open("wb", buffering=0)
+            self._events.write(framed(event.SerializeToString()))
 
     def upload(
         self, selector: Callable[[Path], bool], mangler: Callable[[Path, int], Path], rank: int

@@ -26,7 +26,7 @@ from undeterred.store.link import AttemptSpec
 from undeterred.store.rows import ExperimentRow
 from undeterred.tracking.capture import facts
 
-_ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", *_tensorboard.MODULES)
+_ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", _tensorboard.EVENTS_MODULE)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
