@@ -27,6 +27,35 @@ _STATES_OF_SCRIPTS = {
     Outcome.KILLED: State.CANCELED,
 }
 
+# Every trial runs these, and building a statement takes longer than running it.
+_TRIAL, _ATTEMPT = (sa.bindparam(name, type_=sa.Integer) for name in ("trial", "attempt"))
+_OF_TRIAL = t.attempts.select().where(t.attempts.c.trial_id == _TRIAL).order_by(t.attempts.c.id)
+_WITH_ID = t.attempts.select().where(t.attempts.c.id == _ATTEMPT)
+_ADD = t.attempts.insert().returning(t.attempts)
+_CHANGE = t.attempts.update().where(t.attempts.c.id == _ATTEMPT)
+_CHANGE_IF_OPEN = _CHANGE.where(t.attempts.c.ended.is_(None))
+_CHANGE_TRIAL = t.trials.update().where(t.trials.c.id == _TRIAL)
+_SET_FIRST_THREADS = _CHANGE_TRIAL.where(t.trials.c.threads.is_(None))
+_UNMANAGED_OWNER = (
+    sa.select(t.experiments.c.id)
+    .join(t.trials)
+    .where(t.trials.c.id == _TRIAL, ~t.experiments.c.managed)
+)
+_DISCARD_BEGUN = (
+    t.checkpoints.delete()
+    .where(t.checkpoints.c.trial_id == _TRIAL, t.checkpoints.c.state == CheckpointState.ACTIVE)
+    .returning(t.checkpoints.c.location)
+)
+# And every call of the client runs these.
+_SUPERVISORS = sa.select(t.experiments.c.id, t.experiments.c.supervisor).where(
+    t.experiments.c.state == State.RUNNING, t.experiments.c.managed
+)
+_OPEN_SCRIPTS = (
+    sa.select(t.attempts)
+    .select_from(t.attempts.join(t.trials).join(t.experiments))
+    .where(t.attempts.c.ended.is_(None), ~t.experiments.c.managed)
+)
+
 
 class Attempts:
     def __init__(self, home: Home, database: Database, inbox: Inbox) -> None:
@@ -37,7 +66,7 @@ class Attempts:
 
     def of_trial(self, trial_id: int) -> list[AttemptRow]:
         with self._database.reading() as connection:
-            return _attempts(connection, t.attempts.c.trial_id == trial_id)
+            return fetch(connection, _OF_TRIAL, AttemptRow, trial=trial_id)
 
     def unrevoked(self, experiment_id: int, outcome: Outcome) -> list[AttemptRow]:
         """The latest attempt of each of an experiment's trials, where it ended this way."""
@@ -71,7 +100,7 @@ class Attempts:
         """
         transaction = contextlib.nullcontext(within) if within else self._caught_up_on(trial_id)
         with transaction as connection:
-            earlier = _attempts(connection, t.attempts.c.trial_id == trial_id)
+            earlier = fetch(connection, _OF_TRIAL, AttemptRow, trial=trial_id)
             row: dict[str, Any] = {
                 "uuid": str(uuid.uuid4()),
                 "trial_id": trial_id,
@@ -82,23 +111,21 @@ class Attempts:
             }
             if earlier:
                 row |= self._supersede(connection, trial_id, roll_back=script is None)
-            connection.execute(t.attempts.insert(), row)
-            threads_kept = sa.func.coalesce(t.trials.c.threads, threads)
-            _move_trial(connection, trial_id, State.RUNNING, threads=threads_kept)
-            started = _attempts(connection, t.attempts.c.uuid == row["uuid"])[0]
+            (started,) = fetch(connection, _ADD, AttemptRow, **row)
+            connection.execute(_SET_FIRST_THREADS, {"trial": trial_id, "threads": threads})
+            _move_trial(connection, trial_id, State.RUNNING)
         if earlier and not within:
             self._removals.carry_out()
         return started
 
     def record_processes(self, attempt: AttemptRow, processes: Sequence[Process]) -> None:
         with self._database.writing() as connection:
-            own = t.attempts.update().where(t.attempts.c.id == attempt.id)
-            connection.execute(own.values(processes=list(processes)))
+            connection.execute(_CHANGE, {"attempt": attempt.id, "processes": list(processes)})
 
     def account(self, attempt: AttemptRow) -> AttemptRow:
         """The attempt with the outcome that its own processes recorded, if they did."""
         with self._inbox.after_ingesting(attempt.uuid) as connection:
-            return _attempts(connection, t.attempts.c.id == attempt.id)[0]
+            return fetch(connection, _WITH_ID, AttemptRow, attempt=attempt.id)[0]
 
     def end(
         self,
@@ -109,14 +136,13 @@ class Attempts:
         error: str | None = None,
         counts_as_restart: bool = False,
     ) -> None:
-        changes: dict[str, Any] = {}
-        if counts_as_restart:
-            changes["restarts"] = t.trials.c.restarts + 1
-        if outcome is Outcome.COMPLETED:
-            changes["progress"] = 1.0
+        done = {"progress": 1.0} if outcome is Outcome.COMPLETED else {}
         with self._inbox.after_ingesting(attempt.uuid) as connection:
             if self._close(connection, attempt, outcome, error):
-                _move_trial(connection, attempt.trial_id, trial_state, **changes)
+                _move_trial(connection, attempt.trial_id, trial_state, **done)
+                if counts_as_restart:
+                    restarted = _CHANGE_TRIAL.values(restarts=t.trials.c.restarts + 1)
+                    connection.execute(restarted, {"trial": attempt.trial_id})
         self._removals.carry_out()
 
     def end_script(
@@ -164,17 +190,9 @@ class Attempts:
 
     def release_abandoned(self) -> None:
         """Settle what a dead supervisor or script left, so that neither shows as running."""
-        supervised = sa.select(t.experiments.c.id, t.experiments.c.supervisor).where(
-            t.experiments.c.state == State.RUNNING, t.experiments.c.managed
-        )
-        scripts = (
-            sa.select(t.attempts)
-            .select_from(t.attempts.join(t.trials).join(t.experiments))
-            .where(t.attempts.c.ended.is_(None), ~t.experiments.c.managed)
-        )
         with self._database.reading() as connection:
-            supervisors = connection.execute(supervised).all()
-            open_attempts = fetch(connection, scripts, AttemptRow)
+            supervisors = connection.execute(_SUPERVISORS).all()
+            open_attempts = fetch(connection, _OPEN_SCRIPTS, AttemptRow)
             held = _leases(connection) if open_attempts else {}
         for attempt in open_attempts:
             lease = held.get(attempt.id)
@@ -224,9 +242,8 @@ class Attempts:
         self, connection: sa.Connection, attempt: AttemptRow, outcome: Outcome, error: str | None
     ) -> bool:
         """Return False if the attempt had been closed already."""
-        own = t.attempts.update().where(t.attempts.c.id == attempt.id, t.attempts.c.ended.is_(None))
-        closing = own.values(outcome=outcome, error=error, ended=time.time())
-        if not connection.execute(closing).rowcount:
+        closing = {"attempt": attempt.id, "outcome": outcome, "error": error, "ended": time.time()}
+        if not connection.execute(_CHANGE_IF_OPEN, closing).rowcount:
             return False
         self._discard_half_written(connection, attempt)
         return True
@@ -234,8 +251,7 @@ class Attempts:
     def _discard_half_written(self, connection: sa.Connection, attempt: AttemptRow) -> None:
         """The files go after the transaction, as a bucket must not be awaited under the lock."""
         own = {"trial_id": attempt.trial_id}
-        begun = t.checkpoints.delete().filter_by(**own, state=CheckpointState.ACTIVE)
-        unwanted = set(connection.scalars(begun.returning(t.checkpoints.c.location)).all())
+        unwanted = set(connection.scalars(_DISCARD_BEGUN, {"trial": attempt.trial_id}).all())
         staging = staging_in(self._home.attempt(attempt.trial_id, attempt.number))
         if staging.exists():
             unwanted |= staged_for(staging)
@@ -276,10 +292,8 @@ def _leases(connection: sa.Connection, *among: sa.ColumnElement[bool]) -> dict[i
 
 def _move_trial(connection: sa.Connection, trial_id: int, state: State, **changes: Any) -> None:
     """Change a trial's state. An experiment with no supervisor follows its trials."""
-    trial = t.trials.update().where(t.trials.c.id == trial_id)
-    connection.execute(trial.values(catalog.state_change(state) | changes))
-    owner = sa.select(t.experiments.c.id).join(t.trials).where(t.trials.c.id == trial_id)
-    experiment_id = connection.scalar(owner.where(~t.experiments.c.managed))
+    connection.execute(_CHANGE_TRIAL, {"trial": trial_id, **catalog.state_change(state), **changes})
+    experiment_id = connection.scalar(_UNMANAGED_OWNER, {"trial": trial_id})
     if experiment_id is not None:
         of_trials = sa.select(t.trials.c.state).filter_by(experiment_id=experiment_id).distinct()
         states = set(connection.scalars(of_trials))

@@ -21,7 +21,7 @@ from undeterred.store.rows import (
     State,
     TrialRow,
     fetch,
-    has_id,
+    possible_id,
     require_name,
 )
 
@@ -98,17 +98,15 @@ class Catalog:
             return fetch(connection, EXPERIMENTS.order_by(t.experiments.c.id), ExperimentRow)
 
     def trial(self, trial_id: int) -> TrialRow:
-        found = self._trials(has_id(t.trials.c.id, trial_id))
+        with self._database.reading() as connection:
+            found = fetch(connection, _TRIAL, TrialRow, id=possible_id(trial_id))
         if not found:
             raise NotFoundException(f"There is no trial {trial_id}.")
         return found[0]
 
     def trials(self, experiment_id: int, states: Sequence[State] = tuple(State)) -> list[TrialRow]:
-        return self._trials(t.trials.c.experiment_id == experiment_id, t.trials.c.state.in_(states))
-
-    def _trials(self, *conditions: sa.ColumnElement[bool]) -> list[TrialRow]:
         with self._database.reading() as connection:
-            return fetch(connection, TRIALS.where(*conditions).order_by(t.trials.c.id), TrialRow)
+            return fetch(connection, _TRIALS_IN, TrialRow, id=experiment_id, states=states)
 
 
 def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **columns: Any) -> int:
@@ -156,7 +154,7 @@ def add_trial(
         "created": time.time(),
         **columns,
     }
-    trial_id = connection.execute(t.trials.insert().returning(t.trials.c.id), row).scalar_one()
+    trial_id = connection.execute(_ADD_TRIAL, row).scalar_one()
     hparam_index.write(connection, trial_id, hparams)
     return int(trial_id)
 
@@ -167,15 +165,14 @@ def state_change(state: State) -> dict[str, Any]:
 
 def stored_experiment(connection: sa.Connection, experiment_id: int) -> "sa.Row[Any]":
     """Its own columns, without the totals whose cost grows with its trials."""
-    query = t.experiments.select().where(has_id(t.experiments.c.id, experiment_id))
-    if (found := connection.execute(query).first()) is None:
+    found = connection.execute(_STORED_EXPERIMENT, {"id": possible_id(experiment_id)}).first()
+    if found is None:
         raise NotFoundException(f"There is no experiment {experiment_id}.")
     return found
 
 
 def _experiment(connection: sa.Connection, experiment_id: int) -> ExperimentRow:
-    query = EXPERIMENTS.where(has_id(t.experiments.c.id, experiment_id))
-    found = fetch(connection, query, ExperimentRow)
+    found = fetch(connection, _EXPERIMENT, ExperimentRow, id=possible_id(experiment_id))
     if not found:
         raise NotFoundException(f"There is no experiment {experiment_id}.")
     return found[0]
@@ -258,3 +255,13 @@ TRIALS = sa.select(
     t.experiments.c.task_type,
     t.experiments.c.username.label("user"),
 ).select_from(t.trials.join(t.experiments).join(t.projects).join(t.workspaces))
+
+# A search runs these for every trial, and building a statement takes longer than running it.
+_ID = sa.bindparam("id", type_=sa.Integer)
+_EXPERIMENT = EXPERIMENTS.where(t.experiments.c.id == _ID)
+_STORED_EXPERIMENT = t.experiments.select().where(t.experiments.c.id == _ID)
+_TRIAL = TRIALS.where(t.trials.c.id == _ID)
+_TRIALS_IN = TRIALS.where(
+    t.trials.c.experiment_id == _ID, t.trials.c.state.in_(sa.bindparam("states", expanding=True))
+).order_by(t.trials.c.id)
+_ADD_TRIAL = t.trials.insert().returning(t.trials.c.id)

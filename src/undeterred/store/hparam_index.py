@@ -9,10 +9,12 @@ import sqlalchemy as sa
 
 from undeterred.store import schema as t
 
+_FORGET = t.hparams.delete().where(t.hparams.c.trial_id == sa.bindparam("trial"))
+
 
 def write(connection: sa.Connection, trial_id: int, hparams: Mapping[str, Any]) -> None:
     """Call it whenever `trials.hparams` is set."""
-    connection.execute(t.hparams.delete().filter_by(trial_id=trial_id))
+    connection.execute(_FORGET, {"trial": trial_id})
     named = dict(leaves(hparams)).items()
     if rows := [{"trial_id": trial_id, "name": name, **_columns(value)} for name, value in named]:
         connection.execute(t.hparams.insert(), rows)

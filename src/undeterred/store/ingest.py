@@ -40,6 +40,18 @@ _CHUNK_DATA = sa.select(*t.chunks.c["id", "data"]).where(
     t.chunks.c.id.in_(sa.bindparam("ids", expanding=True))
 )
 _GROW_CHUNK = t.chunks.update().where(t.chunks.c.id == sa.bindparam("tail"))
+_ADD_SERIES = t.series.insert().returning(t.series)
+_CHANGE_TRIAL = t.trials.update().where(t.trials.c.id == sa.bindparam("trial"))
+_CHANGE_ATTEMPT = t.attempts.update().where(t.attempts.c.id == sa.bindparam("attempt"))
+_CHANGE_CHECKPOINT = t.checkpoints.update().where(t.checkpoints.c.uuid == sa.bindparam("begun"))
+_PROVENANCE = sa.select(t.attempts.c.provenance).where(t.attempts.c.id == sa.bindparam("attempt"))
+_REPORTS_BETWEEN = t.reports.select().where(
+    t.reports.c.trial_id == sa.bindparam("trial_id"),
+    t.reports.c.group == sa.bindparam("group"),
+    t.reports.c.step.between(sa.bindparam("first"), sa.bindparam("last")),
+    t.reports.c.attempt_id == sa.bindparam("attempt_id"),
+    t.reports.c.hidden == sa.bindparam("hidden"),
+)
 
 
 def find_attempt(connection: sa.Connection, uuid: str) -> "sa.Row[Any] | None":
@@ -110,8 +122,7 @@ class _Ingestion:
                 self._db.execute(t.checkpoint_uses.delete().filter_by(**use))
                 self._db.execute(t.checkpoint_uses.insert(), use)
             case records.Packages():
-                attempt = t.attempts.update().filter_by(id=self._attempt.id)
-                self._db.execute(attempt.values(packages=record.versions))
+                self._change_attempt(packages=record.versions)
             case records.Provenance():
                 self._write_provenance(record)
             case records.Media():
@@ -136,8 +147,9 @@ class _Ingestion:
         if self._media:
             media.write(self._db, self._attempt, self._media)
         if self._trial_changes and not self._attempt.revoked:
-            trial = t.trials.update().where(t.trials.c.id == self._attempt.trial_id)
-            self._db.execute(trial.values(self._trial_changes))
+            self._db.execute(
+                _CHANGE_TRIAL, {"trial": self._attempt.trial_id, **self._trial_changes}
+            )
             if "hparams" in self._trial_changes:
                 hparam_index.write(self._db, self._attempt.trial_id, self._trial_changes["hparams"])
 
@@ -146,10 +158,12 @@ class _Ingestion:
             return self._trial_changes[column]
         return self._db.scalar(sa.select(t.trials.c[column]).filter_by(id=self._attempt.trial_id))
 
+    def _change_attempt(self, **changes: Any) -> None:
+        self._db.execute(_CHANGE_ATTEMPT, {"attempt": self._attempt.id, **changes})
+
     def _write_provenance(self, record: records.Provenance) -> None:
-        own = t.attempts.c.id == self._attempt.id
-        known = self._db.scalar(sa.select(t.attempts.c.provenance).where(own)) or {}
-        self._db.execute(t.attempts.update().where(own).values(provenance=known | record.values))
+        known = self._db.scalar(_PROVENANCE, {"attempt": self._attempt.id}) or {}
+        self._change_attempt(provenance=known | record.values)
 
     def _add_labels(self, record: records.Labels) -> None:
         own = t.experiments.c.id == self._attempt.experiment_id
@@ -190,14 +204,9 @@ class _Ingestion:
         self._db.execute(t.reports.insert(), rows)
 
     def _merge_into_stored_reports(self, group: str, steps: Sequence[int]) -> None:
-        query = t.reports.select().where(
-            t.reports.c.trial_id == self._attempt.trial_id,
-            t.reports.c.group == group,
-            t.reports.c.step.between(min(steps), max(steps)),
-            t.reports.c.attempt_id == self._attempt.id,
-            t.reports.c.hidden == self._attempt.revoked,
-        )
-        for stored in self._db.execute(query).mappings().all():
+        own = {**self._owner, "trial_id": self._attempt.trial_id}
+        span = {"group": group, "first": min(steps), "last": max(steps)}
+        for stored in self._db.execute(_REPORTS_BETWEEN, own | span).mappings().all():
             if new := self._reports.get((group, stored["step"])):
                 # Stored under a new id, so that whoever follows the reports sees it again.
                 self._reports[group, stored["step"]] = _merged(dict(stored), new)
@@ -246,7 +255,7 @@ class _Ingestion:
             if kept[key] not in ids
         ]
         if missing:
-            added = self._db.execute(t.series.insert().returning(t.series), missing)
+            added = self._db.execute(_ADD_SERIES, missing)
             ids |= {(row.group, row.name): row.id for row in added}
         return {key: ids[kept[key]] for key in kept}
 
@@ -263,18 +272,16 @@ class _Ingestion:
         )
 
     def _commit_checkpoint(self, record: records.CheckpointSaved) -> None:
-        begun = t.checkpoints.update().where(t.checkpoints.c.uuid == record.uuid)
-        self._db.execute(
-            begun.values(
-                state=CheckpointState.COMPLETED,
-                hidden=self._attempt.revoked,
-                step=record.step,
-                time=record.time,
-                replays_after=record.replays_after,
-                metadata=record.metadata,
-                files=record.files,
-            )
-        )
+        changes = {
+            "state": CheckpointState.COMPLETED,
+            "hidden": self._attempt.revoked,
+            "step": record.step,
+            "time": record.time,
+            "replays_after": record.replays_after,
+            "metadata": record.metadata,
+            "files": record.files,
+        }
+        self._db.execute(_CHANGE_CHECKPOINT, {"begun": record.uuid, **changes})
 
     def _write_outcome(self, record: records.Ended) -> None:
         """Of several ranks' accounts an error counts over none, and the earliest is the cause."""

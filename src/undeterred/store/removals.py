@@ -21,6 +21,8 @@ from undeterred.store.liveness import Process
 
 logger = logging.getLogger(__name__)
 
+_PENDING = t.removals.select()
+
 
 class Removals:
     def __init__(self, home: Home, database: Database) -> None:
@@ -42,7 +44,7 @@ class Removals:
     def carry_out(self) -> None:
         """Finish this process's removals, and those that a dead one left."""
         with self._database.reading() as connection:
-            pending = connection.execute(t.removals.select()).all()
+            pending = connection.execute(_PENDING).all()
         done = []
         for removal in pending:
             process = msgspec.convert(removal.process, Process)

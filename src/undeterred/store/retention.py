@@ -81,6 +81,8 @@ _CANDIDATES = (
     .where(checkpoints.HAS_FILES)
     .order_by(t.checkpoints.c.id)
 )
+_IN_EXPERIMENT = _CANDIDATES.where(t.trials.c.experiment_id == sa.bindparam("experiment"))
+_IN_TRIAL = _CANDIDATES.where(t.trials.c.id == sa.bindparam("trial"))
 _BEST_FIRST = (
     sa.select(t.checkpoints.c.uuid, t.checkpoints.c.trial_id)
     .join_from(t.reports, t.checkpoints, checkpoints.IS_ITS_VALIDATION)
@@ -95,10 +97,8 @@ def _doomed(
     policy = _policy(connection, experiment_id, changes)
     if policy is None:
         return []
-    scope = t.trials.c.experiment_id == experiment_id
-    if trial_id is not None:
-        scope = t.trials.c.id == trial_id
-    candidates = list(connection.execute(_CANDIDATES.where(scope)))
+    scope = _IN_EXPERIMENT if trial_id is None else _IN_TRIAL
+    candidates = list(connection.execute(scope, {"experiment": experiment_id, "trial": trial_id}))
 
     kept: set[str] = set()
     if places := policy.save_experiment_best:

@@ -245,6 +245,11 @@ def has_id(column: sa.ColumnElement[int], given: int) -> sa.ColumnElement[bool]:
     return column == given if abs(given) <= MAX_ID else sa.false()
 
 
+def possible_id(given: int) -> int | None:
+    """As `has_id`, for a statement that takes the id as a parameter."""
+    return given if abs(given) <= MAX_ID else None
+
+
 def batches(values: Sequence[_Row]) -> Iterator[Sequence[_Row]]:
     """A database takes only so many bound values in one statement."""
     return (values[start : start + _BATCH] for start in range(0, len(values), _BATCH))
@@ -255,9 +260,11 @@ def require_name(kind: str, name: object) -> None:
         raise UndeterredError(f"The {kind} must be text, and not blank.")
 
 
-def fetch(connection: sa.Connection, query: sa.Executable, kind: type[_Row]) -> list[_Row]:
+def fetch(
+    connection: sa.Connection, query: sa.Executable, kind: type[_Row], /, **parameters: Any
+) -> list[_Row]:
     rows: list[_Row] = msgspec.convert(
-        as_dicts(connection.execute(query)), GenericAlias(list, kind)
+        as_dicts(connection.execute(query, parameters)), GenericAlias(list, kind)
     )
     return rows
 

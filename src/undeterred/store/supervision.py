@@ -50,8 +50,8 @@ class Supervision:
             newest = connection.scalar(_NEWEST_REPORT) or 0
             if newest <= report_id:
                 return [], report_id
-            query = _VALIDATIONS_AFTER.params(after=report_id, experiment=self._id)
-            return fetch(connection, query, SearchEvent), newest
+            since = {"after": report_id, "experiment": self._id}
+            return fetch(connection, _VALIDATIONS_AFTER, SearchEvent, **since), newest
 
     def newest_log_id(self) -> int:
         with self._database.reading() as connection:
