@@ -13,11 +13,12 @@ import tarfile
 import pytest
 from server_support import Server
 from services.s3 import ACCESS_KEY, SECRET_KEY, VARIABLES
+from support import local_store
 
 import undeterred
 from undeterred import client, core
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store import locations
+from undeterred.store import integrity, locations
 from undeterred.store.buckets import bucket, keys, services
 from undeterred.store.buckets.address import Address
 from undeterred.store.home import Home
@@ -125,6 +126,23 @@ def test_a_large_file_goes_in_parts_and_a_changed_one_is_caught(s3, tmp_path):
     s3.client.delete_object(Bucket=s3.bucket, Key=f"{key}/small")
     with pytest.raises(CheckpointNotFound, match=f"has lost s3://tests/{key}/small"):
         client.create_model("m").register_version(uuid)
+
+
+def test_damage_is_told_from_a_bucket_that_refuses(s3, monkeypatch):
+    with core.init(checkpoint_storage=s3.setting | KEYS) as context:
+        _, gone, lost, cut, changed = (f"{s3.prefix}/{save(context, step)}" for step in range(5))
+    for name in s3.objects(gone):
+        s3.client.delete_object(Bucket=s3.bucket, Key=f"{gone}/{name}")
+    s3.client.delete_object(Bucket=s3.bucket, Key=f"{lost}/weights")
+    s3.client.put_object(Bucket=s3.bucket, Key=f"{cut}/weights", Body=b"w")
+    s3.client.put_object(Bucket=s3.bucket, Key=f"{changed}/weights", Body=b"x" * 999)
+    store = local_store()
+    saved = store.checkpoints.of_trial(1)
+    assert [d.checkpoint.step for d in integrity.damaged_latest(store.home, saved)] == [4, 3, 2, 1]
+
+    monkeypatch.setattr(keys, "find", lambda *_: {"": KEYS | {"secret_key": "wrong"}})
+    with pytest.raises(StorageError, match="Cannot list"):
+        integrity.damaged_latest(store.home, saved)
 
 
 def test_a_file_that_is_spoiled_on_its_way_up_is_sent_again(s3, monkeypatch):
