@@ -15,6 +15,7 @@ from undeterred.cli import (
     _comparing,
     _experiments,
     _finding,
+    _forking,
     _importing,
     _models,
     _output,
@@ -48,7 +49,7 @@ app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)
 app.add_typer(_slots.command_app, name="cmd")
 app.add_typer(_slots.command_app, name="command", hidden=True)
 app.add_typer(_users.token_app, name="token")
-for _more in (_comparing, _finding, _outputs, _provenance):
+for _more in (_comparing, _finding, _forking, _outputs, _provenance):
     _trials.app.add_typer(_more.app)
 for _noun, _verbs in (
     ("experiment", _experiments),

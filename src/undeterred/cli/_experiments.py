@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from undeterred.cli import _housekeeping, _life_cycle, _listings, _logs, _output
+from undeterred.cli import _forking, _housekeeping, _life_cycle, _listings, _logs, _output
 from undeterred.cli._checkpoints import report_download
 from undeterred.cli._listings import Format
 from undeterred.cli._options import (
@@ -91,6 +91,7 @@ def _show_texts(experiment: "Experiment") -> None:
     texts = {
         "Description": experiment.description,
         "Labels": ", ".join(sorted(experiment.labels)),
+        "Origin": _forking.lineage((experiment._row.provenance or {}).get("fork")),
         "Notes": experiment.notes,
         "Error": experiment.error,
     }

@@ -55,7 +55,7 @@ def run(
         home, draft, code or config.parent, template=template, slots=slots, executor=executor
     )
     print(f"Created experiment {experiment_id}", flush=True)
-    _go_on(home, experiment_id, detach)
+    go_on(home, experiment_id, detach)
 
 
 def resume(
@@ -73,7 +73,7 @@ def resume(
         if store.catalog.experiment(experiment_id).state is State.COMPLETED:
             _summary.print_results(store, experiment_id)
             return
-    _go_on(home, experiment_id, detach)
+    go_on(home, experiment_id, detach)
 
 
 def check(
@@ -118,7 +118,7 @@ def preview_search(config: ConfigFile) -> None:
     _summary.print_plan(ExperimentConfig.model_validate(resolved))
 
 
-def _go_on(home: "Home", experiment_id: int, detach: bool) -> None:
+def go_on(home: "Home", experiment_id: int, detach: bool) -> None:
     from undeterred.client._stores import opened
 
     with opened(home) as store:

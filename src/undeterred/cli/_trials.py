@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from undeterred.cli import _listings, _logs, _output
+from undeterred.cli import _forking, _listings, _logs, _output
 from undeterred.cli._checkpoints import report_download
 from undeterred.cli._listings import Format, Listing
 from undeterred.cli._options import (
@@ -55,7 +55,7 @@ def describe(
     """Show a trial's state, hyperparameters, latest results and checkpoints."""
     form = Format.chosen(as_json, as_csv)
     trial = _get(trial_id)
-    own = _listings.trials([trial])
+    own, fork = _listings.trials([trial]), trial.provenance.get("fork")
     parts = {"checkpoints": _listings.checkpoints(trial.list_checkpoints())}
     if metrics:
         parts["metrics"] = _listings.reports(trial.iter_metrics())
@@ -65,11 +65,11 @@ def describe(
     if form is Format.JSON:
         nested = {name: part.records for name, part in parts.items()}
         nested["series"] = _listings.latest_values(trial).records
-        _output.print_json({**own.records[0], "error": trial.error, **nested})
+        _output.print_json({**own.records[0], "error": trial.error, "fork": fork, **nested})
     elif form is Format.CSV:
         _listings.show_all([own, *parts.values()], form)
     else:
-        _listings.show_fields(own.records[0])
+        _listings.show_fields({**own.records[0], "forked_from": _forking.lineage(fork)})
         _show_latest(trial)
         for part in (part for part in parts.values() if part.records):
             print()

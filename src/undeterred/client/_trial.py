@@ -75,6 +75,22 @@ class Trial(CheckpointOwner, OutputOwner):
                 if not store.control.advance_reproduction(experiment.id):
                     return store.comparisons.verdict(experiment.id)
 
+    def fork(
+        self, step: int | None = None, overrides: Iterable[str] = (), *, activate: bool = True
+    ) -> "Trial":
+        """Branch from the checkpoint at a step, or the latest, into a new experiment's one trial.
+
+        Each of `overrides` is an `a.b=value`. It runs in the background, if `activate` is true.
+        """
+        if step is not None and type(step) is not int:
+            raise TypeError(f"step must be a whole number or None, not {step!r}.")
+        changes = _arguments.names(overrides)
+        with opened(self._home) as store:
+            row = store.catalog.trial(store.control.fork(self.id, step, changes))
+            if activate:
+                store.control.activate(row.experiment_id)
+            return Trial(self._home, store.catalog.trial(row.id))
+
     def get_experiment(self) -> "Experiment":
         from undeterred.client._experiment import Experiment
 

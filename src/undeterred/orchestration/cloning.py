@@ -31,7 +31,7 @@ def draft(store: Store, experiment_id: int) -> str:
     """The config as it was written, with its seed and its present names, and no secret."""
     original = store.catalog.experiment(experiment_id)
     require_code(store, original)
-    shown, _ = _hide(_config_of(original))
+    shown, _ = _hide(present_config(original))
     yaml, text = YAML(), io.StringIO()
     yaml.width = 2**16
     yaml.indent(sequence=4, offset=2)
@@ -45,7 +45,7 @@ def clone(
     """Add a paused experiment and return its id. `text` is the draft, or an edit of it."""
     original = store.catalog.experiment(experiment_id)
     archive = require_code(store, original)
-    _, hidden = _hide(_config_of(original))
+    _, hidden = _hide(present_config(original))
     text = draft(store, experiment_id) if text is None else text
     # Checked while its secrets are hidden, so that no message can quote one.
     loaded = load_config(_reveal(_checked(text, hidden, original, warn), hidden))
@@ -79,7 +79,8 @@ def require_code(store: Store, experiment: ExperimentRow) -> Path:
     return archive
 
 
-def _config_of(experiment: ExperimentRow) -> dict[str, Any]:
+def present_config(experiment: ExperimentRow) -> dict[str, Any]:
+    """As it was written, with its seed and its present names."""
     config = {"name": experiment.name, **experiment.written_config}
     for key in ("name", "description", "labels", "workspace", "project"):
         if (value := getattr(experiment, key)) and value != DEFAULT_NAME:

@@ -103,3 +103,11 @@ class Control:
             served=self._served,
             warn=logger.warning,
         )
+
+    def fork(self, trial_id: int, step: int | None, overrides: list[str]) -> int:
+        """Add a paused experiment, and return the id of its trial."""
+        from undeterred.orchestration import forking
+
+        return forking.fork(
+            self._store, trial_id, step, overrides, served=self._served, warn=logger.warning
+        )

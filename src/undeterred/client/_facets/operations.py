@@ -28,7 +28,8 @@ _TABLE = {
     "control": (
         "",
         "advance_reproduction reproduce "
-        "activate cancel configure interrupt kill kill_trial pause reopen submit wait_for_pause",
+        "activate cancel configure fork interrupt kill kill_trial pause reopen submit "
+        "wait_for_pause",
     ),
     "delete": ("", "checkpoint checkpoint_files experiment tensorboard_files"),
     "files": ("describe latest_folders locate model_dir read read_code working", ""),

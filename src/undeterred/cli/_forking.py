@@ -1,0 +1,40 @@
+"""The `trial fork` command."""
+
+from typing import Annotated, Any
+
+import typer
+
+from undeterred.cli import _running
+from undeterred.cli._options import TrialId
+
+app = typer.Typer()
+
+
+@app.command()
+def fork(
+    trial_id: TrialId,
+    step: Annotated[
+        int | None, typer.Option(metavar="N", help="The checkpoint's step. Default: the latest.")
+    ] = None,
+    overrides: _running.Overrides = None,
+    detach: _running.Detach = False,
+) -> None:
+    """Branch from a checkpoint with changed settings, keeping the curve up to there."""
+    from undeterred import client
+    from undeterred.store.home import Home
+
+    forked = client.get_trial(trial_id).fork(step, overrides or (), activate=False)
+    print(
+        f"Created experiment {forked.experiment_id}, whose trial {forked.id} goes on from "
+        f"step {forked.provenance['fork']['step']} of trial {trial_id}",
+        flush=True,
+    )
+    _running.go_on(Home.from_environment(), forked.experiment_id, detach)
+
+
+def lineage(fork: dict[str, Any] | None) -> str | None:
+    """What `describe` says of the "fork" in a provenance."""
+    if fork is None:
+        return None
+    changes = f"a new {', '.join(fork['changed'])}" if fork["changed"] else "no change"
+    return f"trial {fork['trial']} at step {fork['step']}, with {changes}"
