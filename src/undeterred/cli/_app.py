@@ -13,6 +13,7 @@ from undeterred import __version__
 from undeterred.cli import (
     _checkpoints,
     _comparing,
+    _doctor,
     _experiments,
     _finding,
     _forking,
@@ -43,6 +44,7 @@ for _command in (_running.run, _running.resume, _running.check, _running.preview
     app.command()(_command)
 app.command()(_serving.serve)
 app.command()(_syncing.sync)
+app.command()(_doctor.doctor)
 app.command("export")(_importing.export_experiments)
 app.command("import")(_importing.import_results)
 app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)

@@ -16,7 +16,7 @@ class Home:
     # Everything that a store puts in its folder, as glob patterns.
     CONTENTS: ClassVar = (
         *("catalog.db*", "journals", "snapshots", "checkpoints", "experiments", "trials"),
-        *("environments", "rank-secret*", "servers", "nodes", "buckets"),
+        *("environments", "rank-secret*", "servers", "nodes", "buckets", "lost+found"),
     )
 
     root: Path
@@ -58,6 +58,10 @@ class Home:
     @property
     def buckets(self) -> Path:
         return self.root / "buckets"
+
+    @property
+    def lost_and_found(self) -> Path:
+        return self.root / "lost+found"
 
     def experiment(self, experiment_id: int) -> Path:
         return self.root / "experiments" / str(experiment_id)

@@ -1,0 +1,114 @@
+"""Check the files of checkpoints and artifacts against what the catalog says of them."""
+
+import functools
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from undeterred.errors import NotFoundException, StorageError, UndeterredError
+from undeterred.store import checkpoints, files, locations
+from undeterred.store import schema as t
+from undeterred.store.artifact_kinds import ArtifactKind
+from undeterred.store.artifacts import ArtifactRow
+from undeterred.store.buckets.bucket import Changed
+from undeterred.store.doctor.findings import Finding, Progress
+from undeterred.store.home import Home
+from undeterred.store.place import Lost, Place, Vanished
+from undeterred.store.rows import CheckpointRow, fetch
+from undeterred.store.store import Store
+
+
+class Inspection:
+    """Anything may be deleted or replaced while it is read, so a flaw counts only if its row is
+    still the same afterwards."""
+
+    def __init__(self, store: Store, progress: Progress, *, quick: bool) -> None:
+        self._store = store
+        self._progress = progress
+        self._quick = quick
+        # So that a bucket which does not answer is waited for, and reported, only once.
+        self._out_of_reach: set[str] = set()
+
+    def of_checkpoints(self) -> Iterator[Finding]:
+        listed = sa.select(t.checkpoints.c.uuid).where(checkpoints.HAS_FILES)
+        with self._store.database.reading() as connection:
+            uuids = connection.scalars(listed.order_by(t.checkpoints.c.id)).all()
+        for uuid in self._progress(uuids, "Checkpoints"):
+            if row := self._checkpoint(uuid):
+                title = f"Checkpoint {uuid} of trial {row.trial_id}, at step {row.step},"
+                try:
+                    flaw = self._flaw(row)
+                except UndeterredError as error:
+                    finding = Finding("checkpoint", f"{title} cannot be checked. {error}")
+                else:
+                    if flaw is None:
+                        continue
+                    mark = functools.partial(self._mark, row, flaw)
+                    finding = Finding("checkpoint", f"{title} is damaged. {flaw}", mark)
+                if (now := self._checkpoint(uuid)) and now.files == row.files:
+                    yield finding
+
+    def of_artifacts(self) -> Iterator[Finding]:
+        stored = t.artifacts.select().where(t.artifacts.c.kind != ArtifactKind.REFERENCE)
+        with self._store.database.reading() as connection:
+            rows = fetch(connection, stored.order_by("trial_id", "name"), ArtifactRow)
+        for row in self._progress(rows, "Artifacts"):
+            try:
+                trouble = (flaw := self._flaw(row)) and f"is damaged. {flaw}"
+            except UndeterredError as error:
+                trouble = f"cannot be checked. {error}"
+            now = self._store.artifacts.find(row.trial_id, row.name) if trouble else None
+            if now and now.location == row.location:
+                title = f"Artifact {row.name!r} of trial {row.trial_id}"
+                yield Finding("artifact", f"{title} {trouble}")
+
+    def _checkpoint(self, uuid: str) -> CheckpointRow | None:
+        try:
+            return self._store.checkpoints.get(uuid)
+        except NotFoundException:
+            return None
+
+    def _mark(self, row: CheckpointRow, flaw: str) -> str:
+        self._store.checkpoints.mark_damaged(row, flaw)
+        return "It is no longer listed or resumed from. Its files are left where they are."
+
+    def _flaw(self, row: CheckpointRow | ArtifactRow) -> str | None:
+        """Raises an `UndeterredError` if it cannot tell."""
+        storage = row.location.rpartition("/")[0]
+        if not row.files or storage in self._out_of_reach:
+            return None
+        place = locations.place(self._store.home, row.location)
+        try:
+            return _flaw_in_sizes(place, row) if self._quick else place.flaw(row.files)
+        except Vanished as error:
+            if _is_inside(self._store.home, row.location):
+                return str(error)
+            raise StorageError(f"{error} Mount its storage, or else delete it.") from None
+        except UndeterredError as error:
+            if not locations.is_url(storage):
+                raise
+            self._out_of_reach.add(storage)
+            raise StorageError(f"{error} The others that are there are passed over.") from None
+
+
+def _flaw_in_sizes(place: Place, row: CheckpointRow | ArtifactRow) -> str | None:
+    """A bucket compares sizes as it lists its files."""
+    listed = {name: digest for name, digest in row.files.items() if not name.endswith("/")}
+    try:
+        stored = place.files(listed)
+    except Lost:
+        return place.flaw(row.files)  # Which tells a lost file from a disk that is not there.
+    except Changed as changed:
+        return str(changed)
+    for name, file in stored.items():
+        if file.path and name != files.METADATA_FILE:  # Users may edit that one.
+            with file.opened() as content:
+                if content.size != listed[name].size:
+                    return f"{file.path} has changed since it was stored."
+    return None
+
+
+def _is_inside(home: Home, location: str) -> bool:
+    """Whether it is on the store's own disk, which is known to be mounted."""
+    path = home.locate(location)
+    return not locations.is_url(location) and path.resolve().is_relative_to(home.root.resolve())
