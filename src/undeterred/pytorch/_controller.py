@@ -14,7 +14,7 @@ from undeterred import core, util, workload
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import CallbackTrialController, EnvContext, Trainer
 from undeterred.harness._position import Position
-from undeterred.pytorch import _legacy, _rng, _state, _updates
+from undeterred.pytorch import _legacy, _retuning, _rng, _state, _updates
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._feed import Feed
 from undeterred.pytorch._forward_hooks import ForwardHooks
@@ -64,6 +64,7 @@ class PyTorchTrialController(CallbackTrialController):
         self.epoch_length = self._feed.epoch_length
         self._rng: dict[str, Any] | None = None
         self._buffers = HostBuffers()
+        self._built_with = _retuning.settings_of(context)
 
         hooks = self._trainer.hooks
         self._forward_hooks = ForwardHooks(hooks, self.model)
@@ -174,7 +175,12 @@ class PyTorchTrialController(CallbackTrialController):
         ranks = context.distributed.gather(own)
         state = _state.shared_state(context)
         state["rng_state"] = own["rng_state"]
-        state[_state.EXACT_KEY] = {"data_seed": self._feed.seed, "ranks": ranks}
+        state[_state.EXACT_KEY] = {
+            "data_seed": self._feed.seed,
+            "ranks": ranks,
+            "epoch_length": self._feed.epoch_length,
+            "built_with": self._built_with,
+        }
         self._trainer.hooks.save_into(state)
 
         answer: dict[str, Any] = {"framework": f"torch-{torch.__version__}", "format": "pickle"}
@@ -196,10 +202,26 @@ class PyTorchTrialController(CallbackTrialController):
         context, trainer = self.context, self._trainer
         state = _legacy.read_state(path)
         trainer.hooks.fire("preprocess_checkpoint", state)
-        _state.load_shared_state(context, _legacy.upgraded(state, context.models))
+        _state.load_shared_state(context, self._retuned(_legacy.upgraded(state, context.models)))
         if trainer._is_resuming:
             self._resume(state)
         trainer.hooks.load_from(state)
+
+    def _retuned(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Only a fork, a continued trial or a warm start can have been given other settings."""
+        is_continued = self.context._core._link.spec.is_continued
+        if self._trainer._is_resuming and not is_continued:
+            return state
+        then = state.get(_state.EXACT_KEY, {}).get("built_with")
+        if not (changed := ", ".join(_retuning.changes(state, then, self._built_with))):
+            return state
+        if is_continued and then is not None:
+            state = _retuning.retuned(self.context, state, then, self._built_with)
+            if self.is_chief:
+                logger.info("The trial's new %s replaces the checkpoint's.", changed)
+        elif self.is_chief:
+            logger.warning("The checkpoint's %s replaces what the trial was built with.", changed)
+        return state
 
     def _resume(self, state: dict[str, Any]) -> None:
         context, ranks = self.context, self.context.distributed
@@ -217,6 +239,9 @@ class PyTorchTrialController(CallbackTrialController):
         if len(saved) == ranks.size:
             _state.load_gradients(context, own["gradients"])
             self._feed.resume(exact["data_seed"], own["data"])
+            length = self._feed.epoch_length
+            if (was := exact.get("epoch_length", length)) != length:
+                self._warn_inexact(f"An epoch had {was} batches, and now it has {length}")
         else:
             _state.load_gradients(context, _state.mean_gradients(saved))
             self._feed.resume(exact["data_seed"], None)
