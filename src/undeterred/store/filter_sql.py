@@ -131,6 +131,7 @@ def _understood(comparison: Comparison, value: float | str) -> float | str:
     return value
 
 
+@functools.lru_cache(maxsize=256)
 def _sides(field: Field) -> dict[type, sa.ColumnElement[Any]]:
     """A field's value as a number, as text or, for a hyperparameter, as whichever it is."""
     match field:

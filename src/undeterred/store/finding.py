@@ -17,6 +17,15 @@ from undeterred.store.records import SYSTEM
 from undeterred.store.results import SERIES_SHOWS, series_statistic
 from undeterred.store.rows import TrialRow, batches, has_id
 
+_HPARAM_EXISTS = sa.select(sa.exists().where(t.hparams.c.name == sa.bindparam("name")))
+_SERIES_EXISTS = sa.select(
+    sa.exists().where(
+        t.series.c.group == sa.bindparam("group"),
+        t.series.c.name == sa.bindparam("name"),
+        SERIES_SHOWS,
+    )
+)
+
 
 class TrialPage(msgspec.Struct, frozen=True):
     """`cells` has, for each column, a value for each trial: None where the trial lacks it."""
@@ -167,8 +176,6 @@ def _exists(connection: sa.Connection, field: Field) -> bool:
         case Attribute():
             return True
         case Hparam(name):
-            exists = sa.exists().where(t.hparams.c.name == name)
+            return bool(connection.scalar(_HPARAM_EXISTS, {"name": name}))
         case Metric(group, name):
-            named = (t.series.c.group == group, t.series.c.name == name)
-            exists = sa.exists().where(*named, SERIES_SHOWS)
-    return bool(connection.scalar(sa.select(exists)))
+            return bool(connection.scalar(_SERIES_EXISTS, {"group": group, "name": name}))

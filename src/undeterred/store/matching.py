@@ -1,5 +1,6 @@
 """Which trials a filter matches, in order and a page at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -66,8 +67,13 @@ def rows_in_order(
     connection: sa.Connection, query: "sa.Select[Any]", ids: Sequence[int], kind: type[_Row]
 ) -> list[_Row]:
     possible = [wanted for wanted in ids if abs(wanted) <= MAX_ID]
-    queries = (query.where(query.selected_columns.id.in_(some)) for some in batches(possible))
-    by_id = {row.id: row for each in queries for row in fetch(connection, each, kind)}
+    found = (fetch(connection, _among_ids(query), kind, ids=some) for some in batches(possible))
+    by_id = {row.id: row for rows in found for row in rows}
     if missing := set(ids) - by_id.keys():
         raise NotFoundException(f"There is no longer anything with the id {min(missing)}.")
     return [by_id[wanted] for wanted in ids]
+
+
+@functools.lru_cache(maxsize=8)
+def _among_ids(query: "sa.Select[Any]") -> "sa.Select[Any]":
+    return query.where(query.selected_columns.id.in_(sa.bindparam("ids", expanding=True)))
