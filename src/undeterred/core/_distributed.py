@@ -9,8 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from undeterred.core._star import Address, Star
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.home import Home
@@ -184,6 +182,8 @@ def _socket_path(name: str) -> Path:
 def _rank_secret() -> bytes:
     if given := os.environ.get(SECRET_VARIABLE):
         return given.encode()
+    import filelock
+
     path = Home.from_environment().root / "rank-secret"
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{path}.lock"):

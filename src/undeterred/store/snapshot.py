@@ -11,14 +11,15 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
-
-import pathspec
+from typing import IO, TYPE_CHECKING, Any
 
 from undeterred.errors import InvalidExperimentException, NotFoundException
 from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.files import METADATA_FILE, blocks_of, is_inside
 from undeterred.store.home import Home
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 MAX_BYTES = 95 * 2**20
 MAX_TAR_BYTES = 2 * MAX_BYTES  # With the headers of its files.
@@ -194,14 +195,16 @@ def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
         tar.addfile(entry, file)
 
 
-def _ignore_rules(root: Path | None) -> pathspec.GitIgnoreSpec:
+def _ignore_rules(root: Path | None) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # Every trial and script imports this module, and few pack.
+
     if root is None:
-        return pathspec.GitIgnoreSpec.from_lines(_ALWAYS_IGNORED)
+        return GitIgnoreSpec.from_lines(_ALWAYS_IGNORED)
     path = root / IGNORE_FILE
     own = [f"/{name}" for name in Home.CONTENTS] if _is_store(root) else []
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
-        return pathspec.GitIgnoreSpec.from_lines([*_ALWAYS_IGNORED, *lines, *own])
+        return GitIgnoreSpec.from_lines([*_ALWAYS_IGNORED, *lines, *own])
     except (OSError, ValueError) as error:
         raise InvalidExperimentException(f"Cannot read {path}: {error}") from None
 
@@ -215,7 +218,7 @@ def _children(folder: Path) -> list[Path]:
 
 def _walk(
     listing: Listing,
-    rules: pathspec.GitIgnoreSpec,
+    rules: "GitIgnoreSpec",
     paths: Sequence[Path],
     prefix: str,
     ancestors: Sequence[Path],
