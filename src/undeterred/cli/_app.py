@@ -1,6 +1,7 @@
 """Assemble the commands, and turn their errors into messages and exit statuses."""
 
 import atexit
+import copy
 import gc
 import logging
 import os
@@ -41,10 +42,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (_running.run, _running.resume, _running.check, _running.preview_search):
-    app.command()(_command)
-app.command()(_serving.serve)
-app.command()(_syncing.sync)
-app.command()(_doctor.doctor)
+    app.command(_command.__name__.replace("_", "-"))(_command)
+app.command("serve")(_serving.serve)
+app.command("sync")(_syncing.sync)
+app.command("doctor")(_doctor.doctor)
 app.command("export")(_importing.export_experiments)
 app.command("import")(_importing.import_results)
 app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)
@@ -102,6 +103,14 @@ def _before_any_command(
             )
 
 
+def _narrowed_to(names: list[str]) -> typer.Typer:
+    """Typer builds every command before it runs one, which takes longer than most commands do."""
+    narrowed = copy.copy(app)
+    narrowed.registered_groups = [group for group in app.registered_groups if group.name in names]
+    narrowed.registered_commands = [c for c in app.registered_commands if c.name in names]
+    return narrowed if narrowed.registered_groups or narrowed.registered_commands else app
+
+
 def main() -> None:
     # Imports make many objects and little garbage, and so does the rest of a short command.
     gc.set_threshold(50_000)
@@ -110,7 +119,7 @@ def main() -> None:
     logger.addHandler(handler)
     try:
         try:
-            app()
+            _narrowed_to(sys.argv[1:2])()
         finally:
             logger.removeHandler(handler)
             sys.stdout.flush()
