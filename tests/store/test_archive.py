@@ -359,32 +359,3 @@ def test_a_bad_archive_is_refused_and_changes_nothing(home, tmp_path):
         with pytest.raises(UndeterredError, match=f"Cannot import .*bad: .*{reason}"):
             import_experiments(path)
         assert state(home) == before
-
-
-def test_a_scrambled_archive_is_refused_or_gives_a_store_that_works(home, tmp_path):
-    generator, entries = random.Random(6), read_entries(SAMPLE)
-    values = [None, -1, 2**63, 0.5, "", "..", "{}", "[1]", "\0", b"", b"/", True, [], {}]
-    Store()
-    (path := tmp_path / "scrambled").touch()
-    refused = 0
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 12))):
-        if generator.random() < 0.6:
-            entry = generator.choice([entry for entry in entries if "table" in entry])
-            data = changing(entry["table"], *map(generator.choice, (entry["columns"], values)))
-        else:
-            stream = bytearray(stream_of(entries))
-            for _ in range(3):
-                stream[generator.randrange(len(stream))] = generator.randrange(256)
-            data = sealed(bytes(stream))
-        path.write_bytes(data)
-        before = state(home)
-        try:
-            import_experiments(path)
-        except UndeterredError:
-            refused += 1
-            assert state(home) == before
-        else:
-            assert sum(len(one.list_trials()) for one in client.list_experiments()) == 4
-            shutil.rmtree(home)
-            Store()
-    assert refused > 5

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from undeterred.store import ingest
@@ -12,7 +13,7 @@ from undeterred.store import schema as t
 from undeterred.store.database import Database
 from undeterred.store.home import Home
 from undeterred.store.journal import JournalFile, Stretch
-from undeterred.store.records import Closed
+from undeterred.store.records import Closed, Record
 
 _OF_WRITER = t.writers.c.uuid == sa.bindparam("writer")
 _POSITION = sa.select(t.writers.c.position).where(_OF_WRITER)
@@ -26,6 +27,11 @@ _ENDED = (
 # A process on another host cannot be checked. But a supervised one has surely gone this long after
 # its attempt ended, since a node ends its trials when it loses touch with their supervisor.
 _STRAGGLING_SECONDS = 900
+_MALFORMED = (
+    *(msgspec.MsgspecError, sa.exc.StatementError),
+    *(ValueError, TypeError, OverflowError, RecursionError),
+)
+_REFUSED_ROW = (sa.exc.IntegrityError, sa.exc.DataError)
 
 
 class Inbox:
@@ -80,9 +86,35 @@ def position_of(connection: sa.Connection, writer: str) -> int | None:
 def take(connection: sa.Connection, attempt: "sa.Row[Any]", writer: str, stretch: Stretch) -> None:
     """Apply the records that follow a writer's position, and move it past them."""
     ingest.apply(connection, attempt, stretch.records)
-    if not connection.execute(_MOVE, {"writer": writer, "position": stretch.end}).rowcount:
-        row = {"uuid": writer, "attempt_id": attempt.id, "position": stretch.end}
+    _move(connection, attempt, writer, stretch.end)
+
+
+def _move(connection: sa.Connection, attempt: "sa.Row[Any]", writer: str, position: int) -> None:
+    if not connection.execute(_MOVE, {"writer": writer, "position": position}).rowcount:
+        row = {"uuid": writer, "attempt_id": attempt.id, "position": position}
         connection.execute(t.writers.insert(), row)
+
+
+def _apply_what_fits(
+    connection: sa.Connection, attempt: "sa.Row[Any]", batch: list[Record]
+) -> str | None:
+    """Every reader ingests first, so one record that raised would close the store to all.
+
+    It is found by halving, and left out. Returns what was wrong with it.
+    """
+    try:
+        with connection.begin_nested():
+            ingest.apply(connection, attempt, batch)
+        return None
+    except _MALFORMED as error:
+        cause = getattr(error, "orig", error)
+        if isinstance(error, sa.exc.DBAPIError) and not isinstance(error, _REFUSED_ROW):
+            raise  # The catalog is at fault, and the records must wait for it.
+    if len(batch) <= 1:
+        return str(cause).partition("\n")[0]
+    halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+    first, second = (_apply_what_fits(connection, attempt, half) for half in halves)
+    return first or second
 
 
 def _ingest_file(connection: sa.Connection, file: JournalFile) -> bool:
@@ -100,8 +132,11 @@ def _ingest_file(connection: sa.Connection, file: JournalFile) -> bool:
     except FileNotFoundError:
         return False  # Another process got there first.
 
-    if stretch.records:
-        take(connection, attempt, file.writer, stretch)
+    if stretch.end > max(position, file.start):
+        unfit = _apply_what_fits(connection, attempt, stretch.records)
+        _move(connection, attempt, file.writer, stretch.end)
+        if reason := unfit or stretch.malformed:
+            file.keep_as_damaged(f"a malformed record was left out ({reason})")
     if stretch.damaged and gone:
         file.keep_as_damaged()
     return gone or (bool(stretch.records) and isinstance(stretch.records[-1], Closed))

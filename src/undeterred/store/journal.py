@@ -9,6 +9,7 @@ import contextlib
 import errno
 import logging
 import os
+import re
 import struct
 import threading
 import uuid
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 ROTATE_BYTES = 8 * 2**20
 
 _FRAME = struct.Struct("<II")
+_NAME = re.compile(r"([^.]+)\.([^.]+)\.([0-9]+)\.journal")
 _SEED_BITS = 0xFFFFFFFF
 _encode = msgspec.msgpack.encode
 _decode = msgspec.msgpack.Decoder(Record).decode
@@ -180,13 +182,13 @@ class JournalFile:
         """The journal files in a folder, each writer's in the order it wrote them."""
         files = []
         for path in folder.glob(f"{attempt}.*.*.journal"):
-            owner, writer, start, _ = path.name.split(".")
-            files.append(cls(owner, writer, int(start), path))
+            if name := _NAME.fullmatch(path.name):  # Finder and sync tools leave other files.
+                files.append(cls(name[1], name[2], int(name[3]), path))
         return sorted(files)
 
     def writer_process(self) -> Process | None:
         with self.path.open("rb") as file:
-            records, _ = _sound_records(file.read(1024), self.start)
+            records = Stretch.of(file.read(1024), self.start).records
         return records[0].process if records and isinstance(records[0], Opened) else None
 
     def writer_has_gone(self, *, if_unknown: bool = False) -> bool:
@@ -214,9 +216,9 @@ class JournalFile:
             file.seek(position - self.start)
             return file.read()
 
-    def keep_as_damaged(self) -> None:
+    def keep_as_damaged(self, loss: str = "its later records were not read") -> None:
         kept = self.path.with_suffix(".damaged")
-        logger.warning("A journal is damaged, and its later records were not read: %s", kept)
+        logger.warning("A journal is damaged, and %s: %s", loss, kept)
         with contextlib.suppress(FileExistsError):
             kept.hardlink_to(self.path)
 
@@ -227,17 +229,19 @@ class Stretch:
     end: int
     # A record that is all there but fails its checksum, as opposed to a torn tail.
     damaged: bool
+    # What is wrong with a record that was passed over, though its checksum held.
+    malformed: str | None = None
 
     @classmethod
     def of(cls, data: bytes, position: int) -> "Stretch":
         """The sound records in bytes that begin at a position of their writer's stream."""
-        records, length = _sound_records(data, position)
-        return cls(records, position + length, damaged=_holds_a_whole_frame(data[length:]))
+        records, length, malformed = _sound_records(data, position)
+        return cls(records, position + length, _holds_a_whole_frame(data[length:]), malformed)
 
 
-def _sound_records(data: bytes, position: int) -> tuple[list[Record], int]:
+def _sound_records(data: bytes, position: int) -> tuple[list[Record], int, str | None]:
     """Those before the first that is torn or damaged, and the bytes that they take up."""
-    records = []
+    records, malformed = [], None
     offset, size, header = 0, len(data), _FRAME.size
     unpack, crc32 = _FRAME.unpack_from, zlib.crc32
     while (start := offset + header) <= size:
@@ -246,9 +250,12 @@ def _sound_records(data: bytes, position: int) -> tuple[list[Record], int]:
         payload = data[start:end]
         if not length or end > size or crc32(payload, (position + offset) & _SEED_BITS) != checksum:
             break
-        records.append(_decode(payload))
+        try:
+            records.append(_decode(payload))
+        except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+            malformed = str(error)
         offset = end
-    return records, offset
+    return records, offset, malformed
 
 
 def _holds_a_whole_frame(data: bytes) -> bool:

@@ -35,7 +35,8 @@ class PointBuffer:
         self._singles[key].append((place, step, value, time))
 
     def add_column(self, place: int, key: SeriesKey, points: Series) -> None:
-        self._parts[key].append((np.full(len(points), place), points))
+        if len(points):
+            self._parts[key].append((np.full(len(points), place), points))
 
     def columns(self) -> dict[SeriesKey, Series]:
         """Call it once, after the last record."""
@@ -56,7 +57,9 @@ class PointBuffer:
             times = np.array([call.time for call in calls], "<f8")
             values = np.frombuffer(b"".join([call.values for call in calls]), "<f8")
             by_name = np.ascontiguousarray(values.reshape(len(calls), -1).T)
-            for name, column in zip(msgspec.msgpack.decode(names), by_name, strict=True):
+            for name, column in zip(
+                msgspec.msgpack.decode(names, type=list[str]), by_name, strict=True
+            ):
                 self.free_steps.add((group, name))
                 yield (group, name), (places, Series(steps, column, times))
 

@@ -14,9 +14,6 @@ REVISION = "0004"
 
 _LONGEST_NAME = 1200  # In bytes.
 
-# Twice as fast as `json.loads` on short values, as it looks for no space around them.
-_decode_json = json.JSONDecoder().raw_decode
-
 
 class Json(sa.TypeDecorator[Any]):
     """JSON as text, because native JSON columns reject NaN and the infinities."""
@@ -28,7 +25,10 @@ class Json(sa.TypeDecorator[Any]):
         return None if value is None else json.dumps(value, default=msgspec.to_builtins)
 
     def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        return None if value is None else _decode_json(value)[0]
+        try:
+            return None if value is None else msgspec.json.decode(value)
+        except msgspec.DecodeError:  # It is much faster, but takes no NaN and no lone surrogate.
+            return json.loads(str(value))
 
 
 class Packed(sa.TypeDecorator[Any]):

@@ -57,6 +57,8 @@ def to_column(series: Series) -> Column:
 
 
 def from_column(column: Column) -> Series:
+    if not len(column.steps) == len(column.times) == len(column.values):
+        raise ValueError("the columns of a report differ in length")
     return Series(
         np.frombuffer(column.steps, "<i8"),
         np.frombuffer(column.values, "<f8"),
@@ -89,13 +91,17 @@ def encode_chunk(series: Series) -> dict[str, Any]:
     }
 
 
+def points_in(chunk: bytes) -> int:
+    return zstandard.frame_content_size(chunk[1:32]) // (16 + chunk[0])
+
+
 def decode_chunk(data: bytes) -> Series:
     return decode_chunks([data])
 
 
 def decode_chunks(chunks: Sequence[bytes]) -> Series:
     """One series from its chunks, each decoded straight into its place."""
-    sizes = [zstandard.frame_content_size(data[1:32]) // (16 + data[0]) for data in chunks]
+    sizes = [points_in(data) for data in chunks]
     total = sum(sizes)
     series = Series(np.empty(total, "<i8"), np.empty(total, "<f8"), np.empty(total, "<f8"))
     decompressor, start = zstandard.ZstdDecompressor(), 0

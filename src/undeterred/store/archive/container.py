@@ -12,7 +12,7 @@ import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import IO, Annotated
 
 import msgspec
 import zstandard
@@ -41,8 +41,9 @@ class Header(msgspec.Struct, tag="header"):
 
 class Rows(msgspec.Struct, tag="rows"):
     table: str
-    columns: list[str]
-    rows: list[list[Any]]
+    columns: Annotated[list[str], msgspec.Meta(max_length=1000)]
+    # Decoded only to its table's types, as a byte of anything else can ask for 100 of memory.
+    rows: msgspec.Raw
 
 
 class Folder(msgspec.Struct, tag="folder"):

@@ -50,7 +50,8 @@ def import_archive(store: Store, path: Path, name: str = "") -> list[ImportedExp
                 imported.append(ImportedExperiment(ids[one.id], one.id, one.name, trials, is_new))
             return imported
     except BadArchive as error:
-        raise UndeterredError(f"Cannot import {name or path}: {error}.") from None
+        reason = " ".join(str(error).splitlines())  # It may quote the archive.
+        raise UndeterredError(f"Cannot import {name or path}: {reason}.") from None
 
 
 def import_lock(home: Home) -> filelock.BaseFileLock:

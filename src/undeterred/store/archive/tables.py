@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import sqlalchemy as sa
@@ -28,6 +28,7 @@ CARRIED = sorted(
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 4 * 2**20
+_MOST_ROWS_READ = 100_000
 
 
 def belongs(table: sa.Table, experiment_ids: Collection[int]) -> sa.ColumnElement[bool]:
@@ -79,7 +80,8 @@ def encode(table: sa.Table, rows: Iterator[Row], dialect: sa.Dialect) -> Iterato
         for row in rows
     )
     for batch in in_batches(stored):
-        yield Rows(str(table.name), list(batch[0]), [list(row.values()) for row in batch])
+        packed = msgspec.msgpack.encode([list(row.values()) for row in batch])
+        yield Rows(str(table.name), list(batch[0]), msgspec.Raw(packed))
 
 
 def decode(entry: Rows, dialect: sa.Dialect) -> tuple[sa.Table, list[Row]]:
@@ -89,7 +91,8 @@ def decode(entry: Rows, dialect: sa.Dialect) -> tuple[sa.Table, list[Row]]:
     if unknown := [name for name in entry.columns if name not in table.c]:
         raise BadArchive(f"its {table.name} have an unknown column, {unknown[0]!r}")
     shape: Any = types.GenericAlias(tuple, tuple(_stored_type(table.c[n]) for n in entry.columns))
-    checked = msgspec.convert(entry.rows, list[shape], builtin_types=(bytes,))
+    batch: Any = Annotated[list[shape], msgspec.Meta(max_length=_MOST_ROWS_READ)]
+    checked = msgspec.msgpack.decode(entry.rows, type=batch)
     rows = [dict(zip(entry.columns, values, strict=True)) for values in checked]
     for name, kind in _coded_columns(table).items():
         for row in rows if name in entry.columns else ():

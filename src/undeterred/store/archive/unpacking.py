@@ -35,7 +35,7 @@ from undeterred.store.archive.tables import Row
 from undeterred.store.disk import sync_path
 from undeterred.store.records import FileDigest
 from undeterred.store.rows import State
-from undeterred.store.series import decode_chunk
+from undeterred.store.series import CHUNK_POINTS, decode_chunk, points_in
 from undeterred.store.store import Store
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
@@ -81,8 +81,13 @@ def _check(table: sa.Table, row: Row) -> None:
             raise BadArchive(f"one of its {table.name} has the invalid name {name!r}")
     if table is t.experiments and (row["supervisor"] or row["state"] == State.RUNNING):
         raise BadArchive("it holds a running experiment")
-    if table is t.chunks and len(decode_chunk(row["data"])) != row["points"]:
+    if table is t.chunks and not _is_whole(row["data"], row["points"]):
         raise BadArchive("it holds a malformed series")
+
+
+def _is_whole(chunk: bytes, points: int) -> bool:
+    """What it claims is checked before any memory is given to it."""
+    return 0 < points_in(chunk) <= CHUNK_POINTS and len(decode_chunk(chunk)) == points
 
 
 def _read_back(staged: Store) -> None:

@@ -160,6 +160,8 @@ class Reception:
             return Receipt(position)
         try:
             stretch = Stretch.of(data[position - start :], position)
+            if stretch.malformed:
+                raise ValueError(stretch.malformed)
             if not stretch.records:
                 return Receipt(position)
             return self._take(
