@@ -53,8 +53,9 @@ def test_values_are_plain_and_follow_yaml_1_2(load, text, value):
         lambda content: b"\xef\xbb\xbf" + content,
         lambda content: content.replace(b"\n", b"\r\n"),
         lambda content: b"---\n" + content + b"---\n",
+        lambda content: content.decode().replace("\n", "\r\n").encode("utf-16"),
     ],
-    ids=["bom", "crlf", "document-markers"],
+    ids=["bom", "crlf", "document-markers", "powershell"],
 )
 def test_the_way_a_file_was_saved_changes_nothing(load, sample, resave):
     clean, resaved = load(sample.read_bytes()), load(resave(sample.read_bytes()))
@@ -95,7 +96,6 @@ def test_ambiguous_constants_are_named_in_warnings(load):
         (b"# only a comment\n", "exp.yaml:", "is empty"),
         (b"- a\n", "exp.yaml:", "must be a mapping of keys to values, not a list"),
         (b"debug: true\nname: caf\xe9\n", "exp.yaml:2:", "is not UTF-8 text"),
-        ("name: a".encode("utf-16"), "exp.yaml:1:", "is not UTF-8 text"),
         ("name: a\nname: b", "exp.yaml:2:", "name is already set at exp.yaml:1"),
         ("data:\n\tx: 1", "exp.yaml:2:", "this line has a tab"),
         ("data:\n  a:\n  \xa0\xa0x: 1", "exp.yaml:3:", "indented with no-break spaces"),

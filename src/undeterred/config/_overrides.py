@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from undeterred.config._scalars import composed
 from undeterred.config._secrets import MASK, may_hold_secret
 from undeterred.config._tree import Node, Reading
 from undeterred.config._wording import KeyPath, nearest, quoted
@@ -18,7 +19,7 @@ _ITEM_TYPES: dict[str, type] = {
 
 def overridden(tree: Node, override: str, reading: Reading) -> Node:
     key, equals, text = override.partition("=")
-    key = key.strip()
+    key = composed(key.strip())
     path = tuple(key.split("."))
     origin = f"{_FLAG} {key}={MASK}" if may_hold_secret(path) else f"{_FLAG} {override}"
     if not equals or not all(path):
