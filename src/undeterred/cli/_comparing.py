@@ -35,7 +35,9 @@ def diff(
         _output.print_json(msgspec.to_builtins(comparison))
         return
     if not _print_causes(comparison):
-        print("No difference was recorded in their settings, code, packages, hardware or splits.")
+        print("What was recorded of their settings, code, packages, hardware and splits is alike.")
+    if comparison.code.files is None:
+        print("Their files cannot be compared, as the code was not stored for both.")
     _print_curves(comparison)
     _print_weights(comparison)
     _print_left_out(comparison)
@@ -47,6 +49,7 @@ def reproduce(trial_id: TrialId, as_json: Json = False) -> None:
     from undeterred.cli import _summary
     from undeterred.client._stores import opened
     from undeterred.store.home import Home
+    from undeterred.store.rows import State
 
     home = Home.from_environment()
     with opened(home) as store:
@@ -57,7 +60,10 @@ def reproduce(trial_id: TrialId, as_json: Json = False) -> None:
             while store.control.advance_reproduction(experiment_id):
                 print(f"Continuing, as trial {trial_id} was continued here.", flush=True)
                 _running.watch(home, store, experiment_id)
-        _summary.print_errors(store, experiment_id)
+            if store.catalog.experiment(experiment_id).state is State.PAUSED:
+                _summary.print_results(store, experiment_id)
+            else:
+                _summary.print_errors(store, experiment_id)
         verdict = store.comparisons.verdict(experiment_id)
     if as_json:
         _output.print_json(msgspec.to_builtins(verdict))
@@ -76,10 +82,12 @@ def _print_verdict(verdict: "Verdict") -> None:
         _output.say(problem)
     if verdict.matched:
         print(f"The curves are the same: {_compared(comparison)}.")
-    if not (comparison.weights and comparison.weights.different):
+    weights_differ = comparison.weights and comparison.weights.different
+    if not weights_differ:
         _print_weights(comparison)
     _print_left_out(comparison)
-    if _print_causes(comparison, first_line="\nWhat changed:") or verdict.matched:
+    has_changed = _print_causes(comparison, first_line="\nWhat changed:")
+    if has_changed or not (verdict.first_difference or weights_differ):
         return
     print(
         "Nothing changed in the packages, Python, hardware, threads or ranks. Look for data that "
@@ -114,8 +122,6 @@ def _print_causes(comparison: "TrialComparison", first_line: str | None = None) 
         print()
     for change in changes:
         _output.say(change)
-    if code.files is None:
-        print("Their code cannot be compared, as it was not stored for both.")
     return bool(rows or changes)
 
 
@@ -173,7 +179,8 @@ def _print_curves(comparison: "TrialComparison") -> None:
 
 
 def _compared(comparison: "TrialComparison") -> str:
-    return f"{comparison.curves.points:,} points of {comparison.curves.series:,} series"
+    curves = comparison.curves
+    return f"{curves.points:,} point{'s' * (curves.points != 1)} of {curves.series:,} series"
 
 
 def _print_weights(comparison: "TrialComparison") -> None:

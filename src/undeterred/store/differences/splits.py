@@ -1,7 +1,9 @@
 """Differences in data splits, and the samples that one trial held out but another trained on."""
 
+import functools
 import hashlib
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -10,7 +12,6 @@ import msgspec
 import numpy as np
 import sqlalchemy as sa
 import zstandard
-from numpy.typing import NDArray
 
 from undeterred.store import schema as t
 from undeterred.store.store import Store
@@ -20,6 +21,7 @@ _HELD_OUT = ("val", "test", "eval", "dev", "hold", "held")
 
 # A ranking may have thousands of trials, but choices are made among its first.
 LEADERS_CHECKED = 20
+_LONGEST_INDEXED = 100_000_000
 
 _Dataset = tuple[str | None, int | None]  # Its name and length.
 
@@ -97,8 +99,10 @@ def split_warnings(store: Store, trial_ids: Sequence[int]) -> list[SplitWarning]
     for splits in comparable.values():
         held_out = [split for split in splits if split.name.lower().startswith(_HELD_OUT)]
         trained_on = [split for split in splits if split.name.lower().startswith(_TRAINED_ON)]
-        own = (pair for pair in itertools.product(held_out, trained_on) if _is_of_one_trial(*pair))
-        others = (p for p in itertools.product(held_out, trained_on) if not _is_of_one_trial(*p))
+        seen = functools.reduce(operator.or_, (split.bits for split in trained_on), 0)
+        pairs = [*itertools.product((s for s in held_out if s.bits & seen), trained_on)]
+        own = (pair for pair in pairs if _is_of_one_trial(*pair))
+        others = (pair for pair in pairs if not _is_of_one_trial(*pair))
         for warnings in (_leaks(own), _mismatches(held_out), _leaks(others)):
             if warning := next(warnings, None):
                 found.setdefault(warning.kind, warning)
@@ -165,17 +169,11 @@ def _packed_splits(store: Store, trial_id: int) -> dict[str, bytes]:
 
 def _as_bits(split: _Ids, known: dict[int | str, int]) -> int:
     """Indices into a dataset are their own places. Other ids are numbered as they are met."""
-    if split.dataset_length is not None and (places := _as_indices(split)) is not None:
-        is_in = np.zeros(split.dataset_length, bool)
-    else:
-        start = split.dataset_length or 0
-        places = np.array([known.setdefault(i, start + len(known)) for i in split.ids], np.int64)
-        is_in = np.zeros(start + len(known), bool)
+    length = split.dataset_length or 0
+    indexed = length if length <= _LONGEST_INDEXED else 0
+    places = np.array(split.ids if indexed else [])
+    if not (places.dtype == np.int64 and 0 <= places.min() <= places.max() < indexed):
+        places = np.array([known.setdefault(i, indexed + len(known)) for i in split.ids], np.int64)
+    is_in = np.zeros(indexed + len(known), bool)
     is_in[places] = True
     return int.from_bytes(np.packbits(is_in, bitorder="little").tobytes(), "little")
-
-
-def _as_indices(split: _Ids) -> NDArray[np.int64] | None:
-    ids = np.array(split.ids)
-    is_inside = ids.dtype == np.int64 and 0 <= ids.min() <= ids.max() < (split.dataset_length or 0)
-    return ids if is_inside else None

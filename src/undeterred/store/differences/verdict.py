@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import msgspec
 
 from undeterred.errors import UndeterredError
-from undeterred.store.differences.curves import Point, first_of
+from undeterred.store.differences.curves import CurveComparison, Point, first_of
 from undeterred.store.differences.trials import TrialComparison, compare_trials
-from undeterred.store.reproductions import reproduction_in
+from undeterred.store.reproductions import Reproduction, reproduction_in
 from undeterred.store.rows import State, TrialRow
 from undeterred.store.store import Store
 
@@ -31,15 +31,7 @@ def judge(store: Store, experiment_id: int) -> Verdict:
         raise UndeterredError(f"Experiment {experiment_id} reproduces no trial of this store.")
     (trial,) = store.catalog.trials(experiment_id)
     comparison = compare_trials(store, original.id, trial.id)
-    curves = comparison.curves
-
-    differences = [curves.parting] if curves.parting else []
-    if mark.stop_after is None or original.state is State.COMPLETED:
-        differences += curves.unshared.values()
-    else:
-        # The original was cut off somewhere past its last report, and this one just at it.
-        differences += (p for p in curves.unshared.values() if p.step < mark.stop_after[1])
-    first = first_of(differences)
+    first = first_of(_differences(comparison.curves, original, trial, mark))
     problems = list(_problems(trial, comparison, first))
     if mark.stop_after and not problems and not _has_reported(store, trial, *mark.stop_after):
         problems.append(f"Trial {trial.id} ended before step {mark.stop_after[1]}.")
@@ -54,6 +46,20 @@ def judge(store: Store, experiment_id: int) -> Verdict:
         sorted(resumed),
         comparison,
     )
+
+
+def _differences(
+    curves: CurveComparison, original: TrialRow, trial: TrialRow, mark: Reproduction
+) -> Iterator[Point]:
+    if curves.parting:
+        yield curves.parting
+    if trial.state is not State.COMPLETED:  # That it lacks points is then no news.
+        return
+    if mark.stop_after is None or original.state is State.COMPLETED:
+        yield from curves.unshared.values()
+    else:
+        # The original was cut off somewhere past its last report, and this one just at it.
+        yield from (point for point in curves.unshared.values() if point.step < mark.stop_after[1])
 
 
 def _problems(trial: TrialRow, comparison: TrialComparison, first: Point | None) -> Iterator[str]:
