@@ -1,0 +1,1 @@
+"""Break searches on purpose, and check that nothing was lost: `python -m chaos --seed N`."""

@@ -1,0 +1,1 @@
+"""The code that is broken. Each program notes what the store has acknowledged."""
