@@ -12,8 +12,8 @@ from chaos.ledger import Ledger
 from chaos.trials import core_script, tracked
 from chaos.trials.witness import Point
 from undeterred.store import schema as t
+from undeterred.store.reading.series import decode_chunk
 from undeterred.store.rows import CheckpointRow, State, TrialRow
-from undeterred.store.series import decode_chunk
 from undeterred.store.store import Store
 
 

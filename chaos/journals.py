@@ -9,9 +9,9 @@ import numpy as np
 
 from chaos.ledger import Reading
 from chaos.stage import Stage
-from undeterred.store import inbox, records
-from undeterred.store.journal import JournalFile
-from undeterred.store.series import from_column
+from undeterred.store.intake import inbox, records
+from undeterred.store.intake.journal import JournalFile
+from undeterred.store.reading.series import from_column
 
 # A cut may reach this far back into what has been ingested already.
 _OVERLAP_BYTES = 100

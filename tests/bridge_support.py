@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from undeterred import client, core
-from undeterred.store.records import Outcome
+from undeterred.store.intake.records import Outcome
 from undeterred.tracking import scripts
 
 

@@ -4,10 +4,11 @@ import time
 
 import numpy as np
 
-from undeterred.store import records, scripts
 from undeterred.store.home import Home
+from undeterred.store.intake import records
 from undeterred.store.link import Link
-from undeterred.store.series import make_series, to_column
+from undeterred.store.reading.series import make_series, to_column
+from undeterred.store.running import scripts
 from undeterred.store.store import Store
 
 

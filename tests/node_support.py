@@ -10,9 +10,9 @@ from unittest import mock
 
 import msgspec
 
-from undeterred.store import snapshot
 from undeterred.store.home import Home
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
+from undeterred.store.places import snapshot
 from undeterred.store.remote import attempt_tokens, nodes
 from undeterred.store.store import Store
 

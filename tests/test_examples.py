@@ -15,7 +15,7 @@ from support import undeterred
 
 from undeterred import client
 from undeterred.clearml import Task
-from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.host.machine import Machine
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 RUN_HERE = {

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 import sqlalchemy as sa
 
 from benchmarks.tracking import work
-from undeterred.store import catalog, ingest, records, schema
+from undeterred.store import schema
 from undeterred.store.home import Home
+from undeterred.store.intake import ingest, records
 from undeterred.store.link import briefly_open
+from undeterred.store.managing import catalog
 from undeterred.store.rows import State
 
 Run = tuple[str, Mapping[str, float | str], Iterable[records.Record]]  # Name, hparams, journal.

@@ -4,8 +4,10 @@ import uuid
 import pytest
 from support import local_store
 
-from undeterred.store import records, scripts, snapshot
+from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.store.places import snapshot
+from undeterred.store.running import scripts
 
 
 def record_attempt(*entries, code=None):

@@ -8,7 +8,8 @@ from support import local_store
 
 from undeterred import client
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
-from undeterred.store import files, schema, snapshot
+from undeterred.store import schema
+from undeterred.store.places import files, snapshot
 
 
 def test_c1_a_checkpoint_removed_by_hand_is_warned_of_and_the_delete_finishes(home, caplog):

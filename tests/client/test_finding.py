@@ -15,8 +15,10 @@ from support import local_store
 
 from undeterred import client
 from undeterred.errors import InvalidFilter, UndeterredError
-from undeterred.store import catalog, filters, ingest, records
 from undeterred.store import schema as t
+from undeterred.store.intake import ingest, records
+from undeterred.store.managing import catalog
+from undeterred.store.querying import filters
 
 ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 

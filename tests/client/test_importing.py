@@ -8,7 +8,7 @@ import pytest
 
 from undeterred import client
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store import files
+from undeterred.store.places import files
 
 CONFIG = {
     "name": "digits",

@@ -7,9 +7,9 @@ from support import local_store
 from undeterred import client
 from undeterred.client import ExperimentState, TrialState
 from undeterred.errors import InvalidConfigurationException
-from undeterred.store.liveness import Process
+from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import Request
-from undeterred.store.supervision import Supervision
+from undeterred.store.running.supervision import Supervision
 
 
 def test_an_experiment_is_created_from_a_dict_with_code_and_a_project(project, tmp_path):

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from undeterred.orchestration.code_scan import scan
+from undeterred.orchestration.submitting.code_scan import scan
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import re
 import shutil
 
 import pytest
-from docs import command_line
 from docs.pages import PAGES, ROOT, Page
 from docs.reader import follow
 
+from docs import command_line
 from undeterred import client
 from undeterred.config import load_config, load_site
 from undeterred.errors import InvalidConfigurationException

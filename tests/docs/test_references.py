@@ -4,8 +4,9 @@ import re
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from docs import command_line
 from docs.pages import PAGES, ROOT, Page
+
+from docs import command_line
 
 
 def broken_links(page):

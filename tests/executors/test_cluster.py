@@ -9,20 +9,20 @@ from undeterred import client
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
 from undeterred.orchestration import executors
-from undeterred.orchestration.briefing import Briefing
 from undeterred.orchestration.executors import messages, team
 from undeterred.orchestration.executors.agent import Agent
 from undeterred.orchestration.executors.cluster import ClusterExecutor
 from undeterred.orchestration.executors.endpoint import Endpoint
 from undeterred.orchestration.executors.provider import AllocationLost, Demand
-from undeterred.orchestration.observer import Observer
-from undeterred.orchestration.supervisor import supervise
+from undeterred.orchestration.supervising.briefing import Briefing
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.supervisor import supervise
 from undeterred.store import schema
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
-from undeterred.store.records import Outcome
 from undeterred.store.rows import Request, State
+from undeterred.store.running.supervision import Supervision
 from undeterred.store.store import Store
-from undeterred.store.supervision import Supervision
 
 READY = messages.Ready("127.0.0.1", 1, [], 1, (0, 0))
 

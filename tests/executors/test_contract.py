@@ -7,7 +7,7 @@ import pytest
 from support import is_gone, printed, undeterred, wait_until
 
 from undeterred import client
-from undeterred.store.records import Outcome
+from undeterred.store.intake.records import Outcome
 from undeterred.store.store import Store
 
 ASHA = {

@@ -22,7 +22,7 @@ from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.provider import AllocationLost, Demand
 from undeterred.orchestration.executors.ray import RayProvider
 from undeterred.orchestration.executors.ray._shape import Shape
-from undeterred.store.records import Outcome
+from undeterred.store.intake.records import Outcome
 from undeterred.store.store import Store
 
 ON_RAY = ("--executor", "ray")

@@ -12,7 +12,7 @@ from support import COMMAND, printed, undeterred, wait_until
 from undeterred import client
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
-from undeterred.store.records import Outcome
+from undeterred.store.intake.records import Outcome
 from undeterred.store.store import Store
 
 pytest.importorskip("submitit")

@@ -9,13 +9,13 @@ import pytest
 from fuzzing import altered, examples, spliced
 from hypothesis import given
 from hypothesis import strategies as st
-from store.conftest import kept_in, make_trial, store  # noqa: F401
 from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
+from store.conftest import kept_in, make_trial, store  # noqa: F401
 
-from undeterred.store import records
-from undeterred.store.journal import Stretch
-from undeterred.store.liveness import Process
-from undeterred.store.series import make_series, to_column
+from undeterred.store.intake import records
+from undeterred.store.intake.journal import Stretch
+from undeterred.store.processes.liveness import Process
+from undeterred.store.reading.series import make_series, to_column
 
 encode = msgspec.msgpack.encode
 COLUMN = to_column(make_series([1, 2], [0.5, 0.25], [1.0, 2.0]))

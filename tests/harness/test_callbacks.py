@@ -9,8 +9,8 @@ import pytest
 import undeterred
 from undeterred import client
 from undeterred.harness import Batch
-from undeterred.store.disk import DiskFull
-from undeterred.store.records import Outcome
+from undeterred.store.intake.records import Outcome
+from undeterred.store.places.disk import DiskFull
 from undeterred.store.store import Store
 
 

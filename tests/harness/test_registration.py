@@ -11,7 +11,7 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch
 from undeterred.harness._hooks import Hooks
 from undeterred.harness._registration import gather
-from undeterred.orchestration import preflight
+from undeterred.orchestration.submitting import preflight
 
 MODULE = """
 import undeterred

@@ -10,13 +10,13 @@ from node_support import arrive, changed, free_port
 from server_support import Server
 
 from undeterred import errors
-from undeterred.store import records
-from undeterred.store.buckets.address import Address
+from undeterred.store.intake import records
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import open_link
-from undeterred.store.records import Outcome
+from undeterred.store.managing.users import Role
+from undeterred.store.places.buckets.address import Address
 from undeterred.store.remote import attempt_tokens, nodes
 from undeterred.store.rows import State
-from undeterred.store.users import Role
 
 ITS_OWN = {
     *("POST journals/{writer}", "PUT files/{sha256}", "POST folder", "POST verdict", "GET trial"),

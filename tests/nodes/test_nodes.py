@@ -14,11 +14,12 @@ from node_support import arrive, changed, free_port, run_on_node
 from support import wait_until
 
 from undeterred import errors
-from undeterred.orchestration.waiting_room import WaitingRoom
-from undeterred.store import records, snapshot
+from undeterred.orchestration.supervising.waiting_room import WaitingRoom
 from undeterred.store.home import Home
+from undeterred.store.intake import records
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import Placement, open_link
-from undeterred.store.records import Outcome
+from undeterred.store.places import snapshot
 from undeterred.store.remote import nodes, patience
 from undeterred.store.rows import State
 

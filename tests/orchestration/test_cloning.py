@@ -4,8 +4,8 @@ import pytest
 
 from undeterred.config import load_config
 from undeterred.errors import UndeterredError
-from undeterred.orchestration import cloning
-from undeterred.orchestration.submit import submit
+from undeterred.orchestration.submitting import cloning
+from undeterred.orchestration.submitting.submit import submit
 from undeterred.store.store import Store
 
 HOOKS = ["https://hooks.example/first-secret", "https://hooks.example/second-secret"]

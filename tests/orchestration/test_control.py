@@ -5,7 +5,7 @@ from undeterred import client
 from undeterred.config import load_config
 from undeterred.errors import UndeterredError
 from undeterred.orchestration import control
-from undeterred.orchestration.submit import submit
+from undeterred.orchestration.submitting.submit import submit
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 

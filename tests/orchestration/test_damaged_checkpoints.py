@@ -10,9 +10,9 @@ from support import local_store, undeterred, wait_until
 
 from undeterred import client, core
 from undeterred.errors import CheckpointNotFound
-from undeterred.orchestration.inspector import Inspector
-from undeterred.orchestration.observer import Observer
-from undeterred.store import files, integrity
+from undeterred.orchestration.supervising.inspector import Inspector
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.store.places import files, integrity
 
 STATE = "no_op_checkpoint"
 CURVE = [0.9 ** (1 + batch // 10) for batch in range(100)]

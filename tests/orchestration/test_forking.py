@@ -11,8 +11,8 @@ from support import undeterred
 from undeterred import client
 from undeterred.cli import main
 from undeterred.errors import UndeterredError
-from undeterred.orchestration.observer import Observer
-from undeterred.orchestration.supervisor import supervise
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.supervisor import supervise
 from undeterred.store.store import Store
 
 MODEL = """

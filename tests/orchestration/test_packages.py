@@ -8,7 +8,7 @@ import pytest
 from support import Project, printed, undeterred
 
 from undeterred import client
-from undeterred.orchestration.packages import _INSTALLS_LOCAL_CODE, _hook_inputs
+from undeterred.orchestration.host.packages import _INSTALLS_LOCAL_CODE, _hook_inputs
 from undeterred.store.store import Store
 from undeterred.tracking.capture.facts import installed
 

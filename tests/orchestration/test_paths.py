@@ -7,8 +7,8 @@ import pytest
 from support import printed, undeterred
 
 from undeterred import client
-from undeterred.orchestration.paths import why_no_bubblewrap
-from undeterred.store import snapshot
+from undeterred.orchestration.host.paths import why_no_bubblewrap
+from undeterred.store.places import snapshot
 
 READER = """
 import pathlib, sys

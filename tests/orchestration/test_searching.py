@@ -7,8 +7,8 @@ import pytest
 from support import is_gone, printed, undeterred, wait_until
 
 from undeterred import client
+from undeterred.store.running.supervision import Supervision
 from undeterred.store.store import Store
-from undeterred.store.supervision import Supervision
 
 COMPLETED = client.TrialState.COMPLETED
 BASE = {"metrics_base": {"type": "double", "minval": 0.5, "maxval": 0.99}}

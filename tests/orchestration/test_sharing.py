@@ -12,9 +12,9 @@ import pytest
 from support import COMMAND, undeterred, wait_until
 
 from undeterred import client, gpus
-from undeterred.orchestration import slots
-from undeterred.orchestration.machine import Machine
-from undeterred.orchestration.slots import SlotQueue, Terms
+from undeterred.orchestration.host import slots
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.host.slots import SlotQueue, Terms
 
 ONE_OF_TWO = Terms(["a", "b"], 1, 2)
 

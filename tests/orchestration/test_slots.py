@@ -10,12 +10,12 @@ from support import wait_until
 
 from undeterred import client
 from undeterred.config import load_config
-from undeterred.orchestration import slots
-from undeterred.orchestration.briefing import Briefing
-from undeterred.orchestration.machine import Machine
-from undeterred.orchestration.recipe import Recipe
-from undeterred.orchestration.slots import SlotQueue, Terms
-from undeterred.orchestration.submit import submit
+from undeterred.orchestration.host import slots
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.host.recipe import Recipe
+from undeterred.orchestration.host.slots import SlotQueue, Terms
+from undeterred.orchestration.submitting.submit import submit
+from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.search import Search
 from undeterred.store.store import Store
 
@@ -91,7 +91,7 @@ def test_one_that_stops_asking_loses_its_place(queue, monkeypatch):
 
 def test_a_dead_holder_frees_its_slot(queue):
     code = (
-        "from undeterred.orchestration.slots import *\n"
+        "from undeterred.orchestration.host.slots import *\n"
         "queue = SlotQueue('a script', Terms(['a'], 1, 1))\n"
         "print(queue.try_to_take(), flush=True)\n"
         "input()"

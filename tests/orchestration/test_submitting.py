@@ -9,8 +9,8 @@ from support import COMMAND, undeterred
 
 from undeterred import client
 from undeterred.config import load_config
-from undeterred.orchestration import preflight
-from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.submitting import preflight
 
 CPU_ONLY = Machine(gpus=[], cores=4)
 TWO_GPUS = Machine(gpus=["GPU-a", "GPU-b"], cores=4)

@@ -30,11 +30,11 @@ from undeterred.errors import (
     StorageError,
     UndeterredError,
 )
-from undeterred.store.folders import CheckpointFolder, WorkingFolder
 from undeterred.store.home import Home
+from undeterred.store.managing.users import Role
+from undeterred.store.places.folders import CheckpointFolder, WorkingFolder
+from undeterred.store.places.snapshot import Source
 from undeterred.store.remote import wire
-from undeterred.store.snapshot import Source
-from undeterred.store.users import Role
 
 
 @pytest.fixture

@@ -12,10 +12,12 @@ from curve_support import Recording
 from ruamel.yaml import YAML
 from server_support import Server
 
-from undeterred.store import records, snapshot, timeline
 from undeterred.store import schema as t
 from undeterred.store.home import Home
-from undeterred.store.records import LogLines, MediaKind, Outcome, Report, Split
+from undeterred.store.intake import records
+from undeterred.store.intake.records import LogLines, MediaKind, Outcome, Report, Split
+from undeterred.store.places import snapshot
+from undeterred.store.reading import timeline
 from undeterred.store.rows import State
 from undeterred.tracking import artifacts, media
 

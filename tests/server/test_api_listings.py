@@ -9,8 +9,8 @@ from server_support import Server
 
 from undeterred import client, init
 from undeterred.experimental import core_v2
-from undeterred.orchestration.machine import Machine
-from undeterred.orchestration.slots import SlotQueue
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.host.slots import SlotQueue
 from undeterred.store.store import Store
 
 FORMULA = "=HYPERLINK(1)"

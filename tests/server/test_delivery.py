@@ -18,10 +18,11 @@ import undeterred
 from undeterred import errors
 from undeterred.clearml import Task
 from undeterred.experimental import core_v2
-from undeterred.store import journal, liveness, records
 from undeterred.store import schema as t
 from undeterred.store.home import Home
-from undeterred.store.journal import Journal, JournalFile
+from undeterred.store.intake import journal, records
+from undeterred.store.intake.journal import Journal, JournalFile
+from undeterred.store.processes import liveness
 from undeterred.store.remote import courier, messages, sender, syncing
 from undeterred.store.remote.connection import Connection
 from undeterred.store.rows import State
@@ -297,7 +298,7 @@ def lapse(store):
 
 
 def test_the_lease_is_renewed_while_an_upload_takes_long(store, monkeypatch):
-    monkeypatch.setattr("undeterred.store.heartbeat.BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("undeterred.store.processes.heartbeat.BEAT_SECONDS", 0.05)
     upload, uploading, may_go_on = sender.Sender.upload, threading.Event(), threading.Event()
 
     def slowly(*arguments):
@@ -333,12 +334,12 @@ def test_a_silent_run_is_an_error_until_it_is_heard_from(store):
 
 def test_a_local_script_under_another_host_name_has_a_lease_too(monkeypatch):
     monkeypatch.delenv("UNDETERRED_URL")
-    monkeypatch.setattr("undeterred.store.heartbeat.BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("undeterred.store.processes.heartbeat.BEAT_SECONDS", 0.05)
     with monkeypatch.context() as container:
         container.setattr(socket, "gethostname", lambda: "container")
         container.setattr(liveness, "_BOOT", "another")
         beating = begin()
-        container.setattr("undeterred.store.heartbeat.start", lambda *_: None)
+        container.setattr("undeterred.store.processes.heartbeat.start", lambda *_: None)
         killed = begin()
     store = Store()
     with beating, killed:

@@ -12,8 +12,8 @@ from server_support import Server
 from support import undeterred, wait_until
 
 from undeterred.store import schema as t
-from undeterred.store import snapshot
 from undeterred.store.home import Home
+from undeterred.store.places import snapshot
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 

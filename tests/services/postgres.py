@@ -85,7 +85,7 @@ class Postgres:
     @functools.cached_property
     def template(self):
         """The name of a database that holds a new catalog."""
-        from undeterred.store.postgres.database import PostgresDatabase
+        from undeterred.store.engine.postgres.database import PostgresDatabase
 
         url, home = self.create(), Home(self._folder / "template")
         home.journals.mkdir(parents=True)

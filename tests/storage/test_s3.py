@@ -18,10 +18,10 @@ from support import local_store
 import undeterred
 from undeterred import client, core
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store import integrity, locations
-from undeterred.store.buckets import bucket, keys, services
-from undeterred.store.buckets.address import Address
 from undeterred.store.home import Home
+from undeterred.store.places import integrity, locations
+from undeterred.store.places.buckets import bucket, keys, services
+from undeterred.store.places.buckets.address import Address
 
 pytestmark = pytest.mark.cluster
 
@@ -235,7 +235,7 @@ def test_a_node_needs_only_the_variables(s3, home, tmp_path, monkeypatch):
 DIES_UPLOADING = """
 import os, sys, undeterred
 from undeterred import core
-from undeterred.store.buckets.bucket import Bucket
+from undeterred.store.places.buckets.bucket import Bucket
 
 def upload_one_and_die(self, path, target, digest, upload=Bucket._upload):
     upload(self, path, target, digest)

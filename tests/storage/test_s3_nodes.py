@@ -6,10 +6,10 @@ import pytest
 from node_support import Site, arrive
 from services.s3 import ACCESS_KEY, ONLY_WHAT_IS_GIVEN, SECRET_KEY
 
-from undeterred.store import locations
-from undeterred.store.buckets import keys
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import open_link
-from undeterred.store.records import Outcome
+from undeterred.store.places import locations
+from undeterred.store.places.buckets import keys
 from undeterred.store.remote import nodes
 from undeterred.store.rows import State
 

@@ -10,10 +10,10 @@ import pytest
 
 from undeterred._masking import MASK, Masker
 from undeterred.errors import InvalidExperimentException
-from undeterred.store import locations
-from undeterred.store.buckets import keys
-from undeterred.store.buckets.address import Address
 from undeterred.store.home import Home
+from undeterred.store.places import locations
+from undeterred.store.places.buckets import keys
+from undeterred.store.places.buckets.address import Address
 
 ACCOUNT = "https://me.blob.core.windows.net"
 CONNECTION = "DefaultEndpointsProtocol=https;AccountName=me;AccountKey=hush-hush=="

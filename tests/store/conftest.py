@@ -4,9 +4,9 @@ import pytest
 from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
 from store_contract import LOCAL
 
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link
-from undeterred.store.liveness import Process
+from undeterred.store.processes.liveness import Process
 from undeterred.store.store import Store
 
 

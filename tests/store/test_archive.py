@@ -19,10 +19,12 @@ from support import undeterred
 from undeterred import client
 from undeterred.client._archives import export_experiments, import_experiments
 from undeterred.errors import StorageError, UndeterredError
-from undeterred.store import records, schema, scripts
+from undeterred.store import schema
 from undeterred.store.archive import merging, tables
 from undeterred.store.home import Home
+from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.store.running import scripts
 from undeterred.store.store import Store
 
 # A paused search (trials 1 and 2), a finished trial with a registered model, and a script.

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from undeterred.errors import CheckpointNotFound, UndeterredError
-from undeterred.store import records
-from undeterred.store.liveness import Process
-from undeterred.store.records import Outcome
+from undeterred.store.intake import records
+from undeterred.store.intake.records import Outcome
+from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import State
 
 

@@ -7,11 +7,11 @@ import threading
 import pytest
 
 from undeterred.errors import NotFoundException
-from undeterred.store import records
 from undeterred.store import schema as t
-from undeterred.store.results import LogFilter
-from undeterred.store.series import CHUNK_POINTS, make_series, to_column
-from undeterred.store.supervision import Supervision
+from undeterred.store.intake import records
+from undeterred.store.reading.results import LogFilter
+from undeterred.store.reading.series import CHUNK_POINTS, make_series, to_column
+from undeterred.store.running.supervision import Supervision
 
 
 def test_any_text_comes_back_and_can_be_searched_for(trial):

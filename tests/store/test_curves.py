@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from curve_support import Recording
 
-from undeterred.store import ingest
-from undeterred.store.curves import Axis, Curves, Window
-from undeterred.store.downsampling import Points, outline
+from undeterred.store.intake import ingest
+from undeterred.store.reading.curves import Axis, Curves, Window
+from undeterred.store.reading.downsampling import Points, outline
 
 SPECIAL = [math.nan, math.inf, -math.inf]
 

@@ -7,7 +7,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.store import migrating, schema
+from undeterred.store import schema
+from undeterred.store.engine import migrating
 from undeterred.store.home import Home
 from undeterred.store.store import Store
 

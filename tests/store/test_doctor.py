@@ -20,8 +20,8 @@ import undeterred
 from undeterred import cli, client
 from undeterred.store.archive.importing import import_lock
 from undeterred.store.home import Home
-from undeterred.store.journal import Journal
-from undeterred.store.records import Status
+from undeterred.store.intake.journal import Journal
+from undeterred.store.intake.records import Status
 from undeterred.store.store import Store
 
 KILLED_SCRIPT = """

@@ -7,13 +7,13 @@ import threading
 import pytest
 
 from undeterred.errors import NotFoundException
-from undeterred.store import journal
+from undeterred.store.intake import journal
 from undeterred.store.store import Store
 
 WRITER = """
 import os, signal, sys, time
 from pathlib import Path
-from undeterred.store import journal, records
+from undeterred.store.intake import journal, records
 
 folder, attempt, name, count = sys.argv[1:]
 journal.ROTATE_BYTES = 20_000

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from undeterred.store import inbox, journal
-from undeterred.store.liveness import Process
-from undeterred.store.records import Outcome
+from undeterred.store.intake import inbox, journal
+from undeterred.store.intake.records import Outcome
+from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import State
 
 

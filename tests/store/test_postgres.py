@@ -13,7 +13,7 @@ from support import printed, undeterred
 from undeterred import client, init
 from undeterred._masking import MASK, Masker
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
-from undeterred.store import migrating
+from undeterred.store.engine import migrating
 from undeterred.store.home import Home
 from undeterred.store.store import Store
 
@@ -28,8 +28,8 @@ def refusal(home=None):
 
 
 def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(postgres, use_new_database):
-    from undeterred.store.postgres import dialect
-    from undeterred.store.postgres.server import Server
+    from undeterred.store.engine.postgres import dialect
+    from undeterred.store.engine.postgres.server import Server
 
     migrated, new = use_new_database(), use_new_database()
     Store()
@@ -174,7 +174,7 @@ def test_a_forked_child_neither_uses_nor_keeps_its_parents_connection(trial, mon
             assert int(os.read(done, 20)) != own == connection.exec_driver_sql(backend).scalar()
             os.kill(os.getpid(), 9)
     """
-    monkeypatch.setattr("undeterred.store.postgres.database.LOCK_WAIT_SECONDS", 20)
+    monkeypatch.setattr("undeterred.store.engine.postgres.database.LOCK_WAIT_SECONDS", 20)
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as parent:
         assert parent.wait() == -signal.SIGKILL
         assert Store().catalog.add_trial(trial.experiment_id, 1, {}, 0) == 2
@@ -182,7 +182,7 @@ def test_a_forked_child_neither_uses_nor_keeps_its_parents_connection(trial, mon
 
 @in_postgres
 def test_a_lock_that_stays_held_is_one_line(store, monkeypatch):
-    monkeypatch.setattr("undeterred.store.postgres.database.LOCK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("undeterred.store.engine.postgres.database.LOCK_WAIT_SECONDS", 0.05)
     with store.database.writing(), pytest.raises(StorageError, match=r"lock timeout\.$"):
         Store().workspaces.create("late")
 

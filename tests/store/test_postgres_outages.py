@@ -13,7 +13,8 @@ from support import undeterred, wait_until
 
 from undeterred import init
 from undeterred.errors import CatalogUnreachable
-from undeterred.store import files, outages
+from undeterred.store.engine import outages
+from undeterred.store.places import files
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 

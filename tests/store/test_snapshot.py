@@ -4,8 +4,8 @@ import venv
 import pytest
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.store import snapshot
 from undeterred.store.home import Home
+from undeterred.store.places import snapshot
 from undeterred.store.store import Store
 
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 from undeterred import cli, client, core
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import Link
-from undeterred.store.records import Outcome
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 from undeterred.tracking.artifacts import refer, save

@@ -20,9 +20,9 @@ from undeterred._masking import MASK, Masker, is_secret, without_credentials
 from undeterred.cli._provenance import app
 from undeterred.config import load_config, masked
 from undeterred.orchestration.executors import node
-from undeterred.orchestration.observer import Observer
-from undeterred.orchestration.submit import submit
-from undeterred.orchestration.supervisor import supervise
+from undeterred.orchestration.submitting.submit import submit
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.supervisor import supervise
 from undeterred.store.store import Store
 from undeterred.tracking import capture
 from undeterred.tracking.capture import git as repositories

@@ -10,7 +10,7 @@ from support import printed
 
 import undeterred
 from undeterred import client
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.tracking import Run, capture, scripts
 from undeterred.tracking.capture._patching import Guard, once_imported, patched

@@ -11,8 +11,8 @@ from PIL import Image
 
 from undeterred import cli, client, core
 from undeterred.errors import NotFoundException
-from undeterred.store import records
-from undeterred.store.journal import Journal
+from undeterred.store.intake import records
+from undeterred.store.intake.journal import Journal
 from undeterred.store.link import Link
 from undeterred.store.store import Store
 from undeterred.tracking import media

@@ -91,8 +91,8 @@ def test_every_point_is_there_after_kill_9_straight_after_a_call():
 
 def test_32_processes_log_beside_a_reader_and_lose_nothing():
     writers = start("""
-        import multiprocessing, undeterred.store.scripts
-        undeterred.store.journal.ROTATE_BYTES = 20_000
+        import multiprocessing, undeterred.store.running.scripts
+        undeterred.store.intake.journal.ROTATE_BYTES = 20_000
         processes = multiprocessing.get_context("fork")
         together = processes.Barrier(32)
         def work(index):

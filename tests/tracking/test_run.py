@@ -24,8 +24,9 @@ from support import wait_until
 import undeterred
 from undeterred import client
 from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.store import journal, liveness, records
-from undeterred.store.attempts import Attempts
+from undeterred.store.intake import journal, records
+from undeterred.store.processes import liveness
+from undeterred.store.running.attempts import Attempts
 
 
 def begin(*arguments, **options):

@@ -6,9 +6,10 @@ from curve_support import Recording
 from playwright.sync_api import expect
 from web_support import HTML, SECRET
 
-from undeterred.store import records, snapshot
 from undeterred.store.home import Home
-from undeterred.store.records import Split
+from undeterred.store.intake import records
+from undeterred.store.intake.records import Split
+from undeterred.store.places import snapshot
 
 pytestmark = pytest.mark.heavy
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from undeterred.harness import Trainer
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import Link
-from undeterred.store.records import Outcome
 from undeterred.tracking.endings import ending
 
 FINISHED, RETRYING, FAILED = EVENTS = ("finished", "retrying", "failed")

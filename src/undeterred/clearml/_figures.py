@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from undeterred.store.records import overlaid
+from undeterred.store.intake.records import overlaid
 from undeterred.tracking.values import plain
 
 Trace = dict[str, Any]

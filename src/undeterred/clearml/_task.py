@@ -12,7 +12,7 @@ from undeterred.clearml._logger import Logger
 from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
 from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags, trial_id
 from undeterred.errors import UndeterredError
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.tracking import Run, capture, endings
 
 _NO_AGENT = "no agent runs the task again"

@@ -33,8 +33,8 @@ def find(
 ) -> None:
     """List the trials that match a filter. JSON and CSV have every column by default."""
     from undeterred import client
-    from undeterred.store import filters
-    from undeterred.store.records import VALIDATION
+    from undeterred.store.intake.records import VALIDATION
+    from undeterred.store.querying import filters
 
     form = Format.chosen(as_json, as_csv)
     found = client.find_trials(filter, sort_by=sort_by, limit=limit, offset=offset)

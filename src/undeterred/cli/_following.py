@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from undeterred.client._facets.store import Facets
 from undeterred.errors import ServerUnreachable
-from undeterred.orchestration.observer import Observer
+from undeterred.orchestration.supervising.observer import Observer
 
 _POLL_SECONDS = 0.3
 

@@ -64,7 +64,7 @@ class Listing:
             show_fields(record)
 
     def save(self, path: Path) -> None:
-        from undeterred.store.disk import writing_to
+        from undeterred.store.places.disk import writing_to
 
         with writing_to(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -145,7 +145,7 @@ def summaries(by_group: Mapping[str, Mapping[str, Record]]) -> Listing:
 
 def latest_values(trial: "Trial") -> Listing:
     """Each series of results, as against measurements of the machine."""
-    from undeterred.store.records import SYSTEM
+    from undeterred.store.intake.records import SYSTEM
 
     records = [
         {

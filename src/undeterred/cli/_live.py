@@ -19,9 +19,9 @@ from undeterred.cli import _output, _summary
 from undeterred.client._facets.store import Facets
 from undeterred.errors import StorageError
 from undeterred.harness._plan import COUNTS
-from undeterred.orchestration.observer import Observer
-from undeterred.store.reproductions import reproduction_in
+from undeterred.orchestration.supervising.observer import Observer
 from undeterred.store.rows import ExperimentRow, State, TrialRow
+from undeterred.store.running.reproductions import reproduction_in
 
 _PRINT_SECONDS = 0.2
 _QUIET_SECONDS = 15

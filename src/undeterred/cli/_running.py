@@ -11,7 +11,7 @@ from undeterred.errors import StorageError
 
 if TYPE_CHECKING:
     from undeterred.client._facets.store import Facets
-    from undeterred.orchestration.observer import Observer
+    from undeterred.orchestration.supervising.observer import Observer
     from undeterred.store.home import Home
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
@@ -160,7 +160,7 @@ def watch(home: "Home", store: "Facets", experiment_id: int) -> None:
 
 
 def _supervise(home: "Home", experiment_id: int, observer: "Observer") -> None:
-    from undeterred.orchestration.supervisor import supervise
+    from undeterred.orchestration.supervising.supervisor import supervise
     from undeterred.store.rows import State
     from undeterred.store.store import Store
 

@@ -23,7 +23,7 @@ def execute(
     slots: Annotated[int, typer.Option(min=0, help="How many GPUs, or CPU cores, to hold.")] = 1,
 ) -> None:
     """Wait for slots, and hold them while a shell, a notebook or a job runs."""
-    from undeterred.orchestration.holding import run_holding
+    from undeterred.orchestration.host.holding import run_holding
 
     raise typer.Exit(
         run_holding(command, slots, lambda text: print(_output.printable(text), file=sys.stderr))

@@ -10,9 +10,9 @@ from undeterred.client._facets.store import Facets
 from undeterred.config import ExperimentConfig
 from undeterred.errors import NotFoundException
 from undeterred.store.differences.splits import LEADERS_CHECKED
-from undeterred.store.folders import CheckpointFolder
-from undeterred.store.reproductions import reproduction_in
+from undeterred.store.places.folders import CheckpointFolder
 from undeterred.store.rows import ExperimentRow, State, TrialRow
+from undeterred.store.running.reproductions import reproduction_in
 
 _RANKED_SHOWN = 20
 

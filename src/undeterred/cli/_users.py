@@ -14,8 +14,8 @@ from undeterred.cli._listings import Format, Listing
 from undeterred.cli._options import Csv, Json
 
 if TYPE_CHECKING:
+    from undeterred.store.managing.users import Users
     from undeterred.store.remote.users import RemoteUsers
-    from undeterred.store.users import Users
 
 app = typer.Typer(help="Who may use the server. Short form: u.", no_args_is_help=True)
 token_app = typer.Typer(help="The tokens that users log in with.", no_args_is_help=True)
@@ -37,7 +37,7 @@ def create(
     ] = RoleName.MEMBER,
 ) -> None:
     """Add a user, and print their first token."""
-    from undeterred.store.users import Role
+    from undeterred.store.managing.users import Role
 
     with _users() as users:
         _show_token(name, users.create(name, Role(role.value)))
@@ -59,7 +59,7 @@ def list_users(as_json: Json = False, as_csv: Csv = False) -> None:
 @app.command()
 def set_role(name: Name, role: Annotated[RoleName, typer.Argument(metavar="ROLE")]) -> None:
     """Make a user a viewer, a member or an admin."""
-    from undeterred.store.users import Role
+    from undeterred.store.managing.users import Role
 
     with _users() as users:
         users.set_role(name, Role(role.value))

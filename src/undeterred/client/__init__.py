@@ -26,7 +26,7 @@ from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.client._workspace import Project, Workspace
 from undeterred.store.archive.importing import ImportedExperiment
-from undeterred.store.series import Series
+from undeterred.store.reading.series import Series
 
 _client = Determined()
 create_experiment = _client.create_experiment

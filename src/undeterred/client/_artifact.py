@@ -11,12 +11,12 @@ from undeterred.client._messages import InvalidRequest
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
 from undeterred.errors import StorageError
-from undeterred.store import files
-from undeterred.store.artifact_kinds import ArtifactKind
-from undeterred.store.artifacts import ArtifactRow
-from undeterred.store.disk import writing_to
-from undeterred.store.folders import ArtifactFolder
 from undeterred.store.home import Home
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
+from undeterred.store.places.folders import ArtifactFolder
+from undeterred.store.reading.artifact_kinds import ArtifactKind
+from undeterred.store.reading.artifacts import ArtifactRow
 from undeterred.tracking.artifacts import is_url
 from undeterred.tracking.objects import FORMATS
 

@@ -11,9 +11,9 @@ from undeterred.client._messages import InvalidRequest, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
 from undeterred.config import masked
-from undeterred.store import files
-from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
 from undeterred.store.rows import CheckpointRow
 from undeterred.tracking.values import plain
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from undeterred.errors import StorageError
-from undeterred.store import files
-from undeterred.store.disk import writing_to
-from undeterred.store.folders import Files, Folder
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
+from undeterred.store.places.folders import Files, Folder
 
 
 def is_within(stored: Files, folder: Folder, target: Path) -> bool:

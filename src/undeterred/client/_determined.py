@@ -20,7 +20,7 @@ from undeterred.client._trial import Trial
 from undeterred.client._workspace import Workspace
 from undeterred.config._load import Draft
 from undeterred.store.home import Home
-from undeterred.store.records import TRAINING, VALIDATION
+from undeterred.store.intake.records import TRAINING, VALIDATION
 from undeterred.store.rows import ExperimentRow, ModelRow, State
 from undeterred.tracking.values import plain
 

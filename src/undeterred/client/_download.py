@@ -5,9 +5,9 @@ from pathlib import Path
 
 from undeterred.client import _copying
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store import files
-from undeterred.store.disk import writing_to
-from undeterred.store.folders import CheckpointFolder, Files
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
+from undeterred.store.places.folders import CheckpointFolder, Files
 from undeterred.store.rows import CheckpointRow, CheckpointState
 
 

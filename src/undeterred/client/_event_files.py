@@ -13,7 +13,7 @@ from undeterred._event_framing import checksum
 from undeterred._extras import require
 from undeterred.client._messages import logger
 from undeterred.errors import UndeterredError
-from undeterred.store.records import TRAINING, VALIDATION
+from undeterred.store.intake.records import TRAINING, VALIDATION
 
 _KERAS_FOLDERS = {"train": TRAINING, "validation": VALIDATION}
 _HEADER = struct.Struct("<QI")

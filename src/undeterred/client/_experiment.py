@@ -17,8 +17,8 @@ from undeterred.client._trial_list import TrialList
 from undeterred.config import masked
 from undeterred.config._load import Draft
 from undeterred.errors import NotFoundException
-from undeterred.store.edits import ExperimentEdit
 from undeterred.store.home import Home
+from undeterred.store.managing.edits import ExperimentEdit
 from undeterred.store.rows import CheckpointRow, ExperimentRow
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from undeterred.config import masked
-from undeterred.store.files import METADATA_FILE, is_inside
+from undeterred.store.places.files import METADATA_FILE, is_inside
 from undeterred.tracking.values import checked_step
 
 _LOAD_DATA_FILE = "load_data.json"

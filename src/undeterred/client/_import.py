@@ -12,8 +12,8 @@ from undeterred.client._foreign_checkpoints import ForeignCheckpoint
 from undeterred.client._messages import logger
 from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
-from undeterred.store import files
 from undeterred.store.home import Home
+from undeterred.store.places import files
 from undeterred.store.rows import CheckpointState
 
 

@@ -11,7 +11,7 @@ from undeterred.client._messages import InvalidRequest, require_counts
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
 from undeterred.store.home import Home
-from undeterred.store.results import LogFilter
+from undeterred.store.reading.results import LogFilter
 from undeterred.store.rows import LogRow, State
 
 Moment = str | float | datetime.datetime

@@ -5,10 +5,10 @@ from typing import Any
 from undeterred.client._file_names import file_name
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
-from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
-from undeterred.store.media import MediaRow
-from undeterred.store.records import MediaKind
+from undeterred.store.intake.records import MediaKind
+from undeterred.store.places.disk import writing_to
+from undeterred.store.reading.media import MediaRow
 from undeterred.tracking import media
 
 

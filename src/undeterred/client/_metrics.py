@@ -10,7 +10,7 @@ from typing import Any
 from undeterred.client._facets.store import Facets
 from undeterred.client._stores import opened
 from undeterred.store.home import Home
-from undeterred.store.records import SYSTEM, TRAINING, VALIDATION
+from undeterred.store.intake.records import SYSTEM, TRAINING, VALIDATION
 from undeterred.store.rows import SeriesRow
 
 _SUMMARY_KEYS = {TRAINING: "avg_metrics", VALIDATION: "validation_metrics"}

@@ -10,8 +10,8 @@ from undeterred.client._enums import OrderBy
 from undeterred.client._facets.store import Facets
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
-from undeterred.store.edits import ModelEdit, VersionEdit
 from undeterred.store.home import Home
+from undeterred.store.managing.edits import ModelEdit, VersionEdit
 from undeterred.store.rows import ModelRow, ModelVersionRow
 from undeterred.tracking.values import plain
 

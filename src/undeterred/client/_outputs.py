@@ -6,10 +6,10 @@ from undeterred.client._artifact import Artifact
 from undeterred.client._media_item import MediaItem
 from undeterred.client._stores import opened
 from undeterred.errors import NotFoundException, suggestion
-from undeterred.store.files import is_utf8
 from undeterred.store.home import Home
-from undeterred.store.media import MediaRow
-from undeterred.store.records import MediaKind
+from undeterred.store.intake.records import MediaKind
+from undeterred.store.places.files import is_utf8
+from undeterred.store.reading.media import MediaRow
 from undeterred.tracking.values import checked_step, plain
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from undeterred._tables import Table
 from undeterred.client._facets.store import Facets
 from undeterred.client._messages import InvalidRequest
 from undeterred.errors import NotFoundException, suggestion
-from undeterred.store.series import Series, join, make_series
+from undeterred.store.reading.series import Series, join, make_series
 
 
 def one(store: Facets, trial_id: int, name: str, group: str | None) -> Series:

@@ -10,8 +10,8 @@ from undeterred._users import user_name
 from undeterred.client._facets.site import Site
 from undeterred.client._facets.store import Facets, LocalStore
 from undeterred.store.home import Home
+from undeterred.store.managing.users import Role
 from undeterred.store.store import Store
-from undeterred.store.users import Role
 
 if TYPE_CHECKING:
     from undeterred.client._facets.remote import RemoteStore

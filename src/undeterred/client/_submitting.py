@@ -8,9 +8,9 @@ from undeterred.client import _stores
 from undeterred.client._facets.site import Proposal
 from undeterred.client._messages import logger
 from undeterred.config._load import Draft
-from undeterred.orchestration import preflight
-from undeterred.orchestration.preflight import Findings
-from undeterred.orchestration.submit import gather
+from undeterred.orchestration.submitting import preflight
+from undeterred.orchestration.submitting.preflight import Findings
+from undeterred.orchestration.submitting.submit import gather
 from undeterred.store.home import Home
 
 

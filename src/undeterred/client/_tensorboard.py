@@ -15,8 +15,8 @@ from undeterred.client._facets.imports import Event, LogFolder, bytes_read, impo
 from undeterred.client._messages import logger
 from undeterred.client._stores import opened
 from undeterred.errors import NotFoundException
-from undeterred.store import records
 from undeterred.store.home import Home
+from undeterred.store.intake import records
 from undeterred.store.rows import require_name
 from undeterred.tracking.summaries import records_of
 

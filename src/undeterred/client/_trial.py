@@ -14,11 +14,11 @@ from undeterred.client._metrics import TrialMetrics
 from undeterred.client._outputs import OutputOwner
 from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
-from undeterred.store.folders import ModelFolder, WorkingFolder
 from undeterred.store.home import Home
-from undeterred.store.records import TRAINING, VALIDATION, Outcome, Split
+from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome, Split
+from undeterred.store.places.folders import ModelFolder, WorkingFolder
+from undeterred.store.reading.series import Series
 from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, TrialRow
-from undeterred.store.series import Series
 
 if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment

@@ -10,8 +10,8 @@ from undeterred.client._messages import InvalidRequest, logger, require_counts
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
-from undeterred.store.filters import parse_sort
 from undeterred.store.home import Home
+from undeterred.store.querying.filters import parse_sort
 
 _ORDERS = {"asc": OrderBy.ASC, "desc": OrderBy.DESC} | {order: order for order in OrderBy}
 

@@ -8,8 +8,8 @@ import pathspec
 from undeterred.client import _arguments, _copying
 from undeterred.client._messages import InvalidRequest
 from undeterred.errors import NotFoundException, StorageError
-from undeterred.store.disk import writing_to
-from undeterred.store.folders import LATEST, MODEL_DIR, Files, ModelFolder, WorkingFolder
+from undeterred.store.places.disk import writing_to
+from undeterred.store.places.folders import LATEST, MODEL_DIR, Files, ModelFolder, WorkingFolder
 
 
 def download(

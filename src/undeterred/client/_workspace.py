@@ -4,8 +4,8 @@ from typing import Any
 
 from undeterred.client._experiment import Experiment
 from undeterred.client._stores import opened
-from undeterred.store.edits import ProjectEdit
 from undeterred.store.home import Home
+from undeterred.store.managing.edits import ProjectEdit
 from undeterred.store.rows import ProjectRow, WorkspaceRow
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from undeterred.core._context import Context
 from undeterred.core._preempt import PreemptContext, PreemptMode
-from undeterred.store.records import VALIDATION
+from undeterred.store.intake.records import VALIDATION
 
 _COUNTS = ("batches", "epochs")
 _SEARCHED = ("metric", "time_metric")

@@ -15,9 +15,9 @@ from undeterred.core import _shards
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
 from undeterred.errors import CheckpointNotFound
-from undeterred.store import files
-from undeterred.store.disk import writing_to
 from undeterred.store.link import Link
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
 from undeterred.tracking.values import checked_step, plain
 
 Selector = Callable[[str], bool]

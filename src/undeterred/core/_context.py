@@ -21,8 +21,9 @@ from undeterred.errors import (
     InvalidConfigurationException,
     StorageError,
 )
-from undeterred.store import locations, records
+from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
+from undeterred.store.places import locations
 from undeterred.tracking import Run, capture, exiting, scripts
 from undeterred.tracking.endings import ending
 

@@ -4,7 +4,7 @@ import enum
 import time
 
 from undeterred.core._distributed import DistributedContext
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.store.link import Link
 
 

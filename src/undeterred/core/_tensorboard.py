@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from undeterred._event_framing import framed
-from undeterred.store import records
-from undeterred.store.disk import writing_to
+from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.store.places.disk import writing_to
 
 logger = logging.getLogger("undeterred.core")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.tracking.values import checked_group, checked_step, plain
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from undeterred import core
 from undeterred.harness._loops import TrainingLoop, ValidationLoop
-from undeterred.store.disk import writing_to
-from undeterred.store.folders import LATEST
+from undeterred.store.places.disk import writing_to
+from undeterred.store.places.folders import LATEST
 
 _LOGS = "logs"
 

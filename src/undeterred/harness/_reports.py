@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from undeterred import core
-from undeterred.store import records
-from undeterred.store.series import make_series, to_column
+from undeterred.store.intake import records
+from undeterred.store.reading.series import make_series, to_column
 from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.harness")

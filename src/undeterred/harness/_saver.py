@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from undeterred.store.disk import DiskFull, means_disk_full
 from undeterred.store.link import Link
+from undeterred.store.places.disk import DiskFull, means_disk_full
 
 
 class Saver:

@@ -22,8 +22,8 @@ from undeterred.harness._plan import Plan
 from undeterred.harness._position import Position
 from undeterred.harness._registration import Callbacks, gather
 from undeterred.harness._sequencer import Sequencer
-from undeterred.store.folders import MODEL_DIR
 from undeterred.store.link import AttemptSpec
+from undeterred.store.places.folders import MODEL_DIR
 
 logger = logging.getLogger("undeterred.harness")
 

@@ -10,7 +10,7 @@ from undeterred import core
 from undeterred.core._bridge import Bridge
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
 from undeterred.keras import _rng, _state, callbacks
-from undeterred.store.records import TRAINING, VALIDATION
+from undeterred.store.intake.records import TRAINING, VALIDATION
 
 _MODEL_NAME = "model_checkpoint"
 _STATE_FILE = "callback_state"

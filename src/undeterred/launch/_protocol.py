@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from undeterred.store.liveness import Process
+from undeterred.store.processes.liveness import Process
 
 
 @dataclass(frozen=True)

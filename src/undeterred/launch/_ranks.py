@@ -19,8 +19,8 @@ from undeterred.launch import environment, exits
 from undeterred.launch.entrypoint import LauncherArguments
 from undeterred.launch.exits import Exit, LastWords
 from undeterred.launch.output import LineReader, tagged
+from undeterred.store.intake.records import Ended, Outcome
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement, open_link
-from undeterred.store.records import Ended, Outcome
 
 _POLL_SECONDS = 0.02
 # How long a rank that is known to be on its way out may take. Python is slow to unload PyTorch.

@@ -19,7 +19,7 @@ import weakref
 from undeterred.launch import _child, strays
 from undeterred.launch._protocol import Channel, Exited, Signal, Start, Started
 from undeterred.store.link import SPEC_VARIABLE
-from undeterred.store.liveness import Process
+from undeterred.store.processes.liveness import Process
 
 
 class _Server:

@@ -20,7 +20,7 @@ from undeterred.launch import exits, strays
 from undeterred.launch._protocol import Channel, Exited, Signal, Start, Started
 from undeterred.launch.exits import Exit
 from undeterred.launch.output import LineReader
-from undeterred.store.liveness import Process
+from undeterred.store.processes.liveness import Process
 
 # Takes the rank (None for a job of one process), the stream's name, and lines.
 OutputHandler = Callable[[tuple[int | None, str], list[str]], None]

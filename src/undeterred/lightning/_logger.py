@@ -16,7 +16,7 @@ from undeterred.lightning._framework import (
     calling_trainer,
     rank_zero_only,
 )
-from undeterred.store.records import TRAINING, VALIDATION
+from undeterred.store.intake.records import TRAINING, VALIDATION
 from undeterred.tracking import Run
 from undeterred.tracking._device_queue import is_on_a_device
 from undeterred.tracking.values import one_number

@@ -3,8 +3,8 @@
 import sys
 
 from undeterred.errors import UndeterredError
-from undeterred.orchestration.observer import Observer
-from undeterred.orchestration.supervisor import supervise
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.supervisor import supervise
 from undeterred.store.store import Store
 
 

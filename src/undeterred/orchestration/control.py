@@ -17,16 +17,16 @@ from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
 from undeterred.config._load import Draft
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
-from undeterred.orchestration import preflight, submit
-from undeterred.orchestration.machine import Machine
-from undeterred.orchestration.survivors import end_survivors
-from undeterred.store.disk import writing_to
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.submitting import preflight, submit
+from undeterred.orchestration.supervising.survivors import end_survivors
 from undeterred.store.home import Home
-from undeterred.store.liveness import Process
-from undeterred.store.reproductions import reproduction_in
+from undeterred.store.places.disk import writing_to
+from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import ExperimentRow, Request, State
+from undeterred.store.running.reproductions import reproduction_in
+from undeterred.store.running.supervision import Supervision
 from undeterred.store.store import Store
-from undeterred.store.supervision import Supervision
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from undeterred.pytorch._data import DataLoader, has_distributed_sampler, length
 from undeterred.pytorch._fetch import Placement
 from undeterred.pytorch._order import no_batches
 from undeterred.pytorch._validation import no_validation_batches
-from undeterred.store.records import Split
+from undeterred.store.intake.records import Split
 
 logger = logging.getLogger("undeterred.pytorch")
 

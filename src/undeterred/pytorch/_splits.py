@@ -7,7 +7,7 @@ from typing import Any
 from undeterred import core
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch._selections import LoaderView
-from undeterred.store.records import Split, Splits
+from undeterred.store.intake.records import Split, Splits
 
 logger = logging.getLogger("undeterred.pytorch")
 

@@ -11,8 +11,8 @@ from starlette.types import Send
 
 from undeterred.errors import NotFoundException, StorageError
 from undeterred.server.responses import as_download
-from undeterred.store.folders import Files, Folder
-from undeterred.store.place import StoredFile, blocks_of
+from undeterred.store.places.folders import Files, Folder
+from undeterred.store.places.place import StoredFile, blocks_of
 
 logger = logging.getLogger(__name__)
 

@@ -20,10 +20,10 @@ from undeterred.errors import (
 from undeterred.server import pages, responses, sessions
 from undeterred.server.address import Address
 from undeterred.server.routing import Routes
+from undeterred.store.managing.users import TokenRow
 from undeterred.store.remote import attempt_tokens
 from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.store import Store
-from undeterred.store.users import TokenRow
 
 MAX_BODY_BYTES = 2**20
 _MAX_PATH_LENGTH = 2**12

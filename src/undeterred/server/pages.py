@@ -14,8 +14,8 @@ from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Re
 
 from undeterred import __version__
 from undeterred.server import sessions
+from undeterred.store.managing.users import Origin
 from undeterred.store.store import Store
-from undeterred.store.users import Origin
 
 STATIC = Path(__file__).parent / "static"
 

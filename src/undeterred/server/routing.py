@@ -13,9 +13,9 @@ from starlette.routing import compile_path
 
 from undeterred.errors import ForbiddenException
 from undeterred.server import responses
+from undeterred.store.managing.users import Role, TokenRow
 from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.store import Store
-from undeterred.store.users import Role, TokenRow
 
 PREFIX = "/api/v1"
 

@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from undeterred.errors import CheckpointNotFound
-from undeterred.store import files, forks, interrupts, locations, records, snapshot
-from undeterred.store.background import BackgroundIngestion
-from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
-from undeterred.store.journal import Journal
-from undeterred.store.place import Place
-from undeterred.store.staging import staging_in
+from undeterred.store.intake import records
+from undeterred.store.intake.background import BackgroundIngestion
+from undeterred.store.intake.journal import Journal
+from undeterred.store.places import files, locations, snapshot
+from undeterred.store.places.disk import writing_to
+from undeterred.store.places.place import Place
+from undeterred.store.places.staging import staging_in
+from undeterred.store.processes import forks, interrupts
 
 if TYPE_CHECKING:
     from undeterred.store.rows import CheckpointRow, TrialRow

@@ -9,8 +9,8 @@ import msgspec
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
-from undeterred.store.liveness import Process
-from undeterred.store.records import FileDigest, Outcome
+from undeterred.store.intake.records import FileDigest, Outcome
+from undeterred.store.processes.liveness import Process
 
 # How the status of a trial begins while its supervisor waits for a cluster.
 WAITING_FOR = "waiting for "

@@ -8,7 +8,7 @@ import msgspec
 import sqlalchemy as sa
 import zstandard
 
-from undeterred.store.locations import IN_THE_STORE
+from undeterred.store.places.locations import IN_THE_STORE
 
 REVISION = "0004"
 

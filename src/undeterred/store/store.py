@@ -7,27 +7,27 @@ from collections.abc import Iterator
 
 from undeterred._extras import require
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
-from undeterred.store import outages
-from undeterred.store.artifacts import Artifacts
-from undeterred.store.attempts import Attempts
-from undeterred.store.catalog import Catalog
-from undeterred.store.checkpoints import Checkpoints
-from undeterred.store.database import Database
-from undeterred.store.deletion import Deletion
-from undeterred.store.disk import writing_to
-from undeterred.store.finding import Finder
-from undeterred.store.folders import Files
+from undeterred.store.engine import outages
+from undeterred.store.engine.database import Database
+from undeterred.store.engine.sqlite import SqliteDatabase
 from undeterred.store.home import Home
-from undeterred.store.inbox import Inbox
-from undeterred.store.media import Media
-from undeterred.store.registry import Registry
-from undeterred.store.removals import Removals
-from undeterred.store.results import Results
-from undeterred.store.retention import Retention
+from undeterred.store.intake.inbox import Inbox
+from undeterred.store.managing.catalog import Catalog
+from undeterred.store.managing.checkpoints import Checkpoints
+from undeterred.store.managing.deletion import Deletion
+from undeterred.store.managing.registry import Registry
+from undeterred.store.managing.retention import Retention
+from undeterred.store.managing.users import Users
+from undeterred.store.managing.workspaces import Workspaces
+from undeterred.store.places.disk import writing_to
+from undeterred.store.places.folders import Files
+from undeterred.store.places.removals import Removals
+from undeterred.store.querying.finding import Finder
+from undeterred.store.reading.artifacts import Artifacts
+from undeterred.store.reading.media import Media
+from undeterred.store.reading.results import Results
+from undeterred.store.running.attempts import Attempts
 from undeterred.store.shared_disk.link import refuse_catalog_on_a_node
-from undeterred.store.sqlite import SqliteDatabase
-from undeterred.store.users import Users
-from undeterred.store.workspaces import Workspaces
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +95,6 @@ def _database_of(home: Home) -> Database:
         refuse_catalog_on_a_node(home)
         return SqliteDatabase(home)
     require("psycopg", "A catalog in UNDETERRED_DATABASE", "postgres")
-    from undeterred.store.postgres.database import PostgresDatabase
+    from undeterred.store.engine.postgres.database import PostgresDatabase
 
     return PostgresDatabase(home, url)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.tracking.values import plain
 
 _FETCH_SECONDS = 1.0

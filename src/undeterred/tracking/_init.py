@@ -5,8 +5,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from undeterred.store import interrupts, locations, records
+from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, managed_spec, open_link
+from undeterred.store.places import locations
+from undeterred.store.processes import interrupts
 from undeterred.tracking import _hparams, _ranks, exiting, scripts
 from undeterred.tracking import capture as capturing
 from undeterred.tracking._run import Run, logger

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from undeterred.errors import StorageError
 from undeterred.store.home import Home
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import end_script
-from undeterred.store.records import Outcome
 
 
 def main(home: str, attempt_uuid: str, server: str = "") -> None:

@@ -12,8 +12,9 @@ import msgspec
 
 from undeterred._masking import Masker
 from undeterred.errors import ServerUnreachable, StorageError
-from undeterred.store import interrupts, liveness, records
+from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link, open_link
+from undeterred.store.processes import interrupts, liveness
 from undeterred.tracking import _hparams, _ranks
 from undeterred.tracking._device_queue import DeviceQueue, is_on_a_device
 from undeterred.tracking.values import checked_group, checked_step, one_number, plain, texts

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred.store import files, records
-from undeterred.store.artifact_kinds import ArtifactKind
-from undeterred.store.disk import writing_to
+from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
+from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.tracking.objects import FORMATS
 from undeterred.tracking.sources import Source
 from undeterred.tracking.values import plain

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from undeterred._masking import Masker
 from undeterred.errors import InvalidExperimentException, InvalidHP, RankLost, UndeterredError
-from undeterred.store.disk import DiskFull, means_disk_full
-from undeterred.store.records import Ended, Outcome
+from undeterred.store.intake.records import Ended, Outcome
+from undeterred.store.places.disk import DiskFull, means_disk_full
 
 _PACKAGE = f"{Path(__file__).parent.parent}/"
 _STANDARD_LIBRARY = ("<frozen ", f"{Path(traceback.__file__).parent}/")

@@ -19,8 +19,8 @@ from typing import NoReturn
 from undeterred._programs import command_for
 from undeterred.errors import StorageError
 from undeterred.store.home import Home
+from undeterred.store.intake.records import Ended, Outcome
 from undeterred.store.link import AttemptSpec, open_link
-from undeterred.store.records import Ended, Outcome
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 # For delivering a stopped run: whoever sent the signal will soon send a harsher one.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from undeterred._extras import require
-from undeterred.store.artifact_kinds import ArtifactKind
+from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.tracking import foreign, tagged
 
 

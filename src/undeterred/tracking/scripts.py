@@ -11,10 +11,11 @@ import msgspec
 
 from undeterred._masking import Masker
 from undeterred.errors import InvalidExperimentException
-from undeterred.store import forks, heartbeat, locations, snapshot
 from undeterred.store.home import Home
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import AttemptSpec, briefly_open, end_script
-from undeterred.store.records import Outcome
+from undeterred.store.places import locations, snapshot
+from undeterred.store.processes import forks, heartbeat
 from undeterred.tracking import exiting
 from undeterred.tracking.values import plain
 
@@ -72,7 +73,7 @@ def _begin_here(
     code: str | None,
     **identity: Any,
 ) -> AttemptSpec:
-    from undeterred.store import scripts
+    from undeterred.store.running import scripts
 
     with briefly_open(home) as store:
         spec = scripts.begin(store, config, hparams, snapshot=code, **identity)

@@ -9,10 +9,10 @@ import re
 import shutil
 from pathlib import Path
 
-from undeterred.store import files
-from undeterred.store.artifact_kinds import ArtifactKind
 from undeterred.store.home import Home
 from undeterred.store.link import Link
+from undeterred.store.places import files
+from undeterred.store.reading.artifact_kinds import ArtifactKind
 
 logger = logging.getLogger(__name__)
 

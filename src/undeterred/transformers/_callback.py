@@ -16,7 +16,7 @@ from transformers import (
 
 from undeterred.core import Context
 from undeterred.core._bridge import Bridge
-from undeterred.store.records import TRAINING, VALIDATION
+from undeterred.store.intake.records import TRAINING, VALIDATION
 from undeterred.tracking.values import texts
 from undeterred.transformers import _checkpoints
 

@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from undeterred.store import files
 from undeterred.store.archive import exporting, importing
 from undeterred.store.archive.importing import ImportedExperiment
-from undeterred.store.disk import writing_to
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
 from undeterred.store.store import Store
 
 

@@ -6,7 +6,7 @@ from undeterred.client._facets.site import Proposal, Site
 from undeterred.client._messages import logger
 from undeterred.config._load import Draft
 from undeterred.errors import InvalidExperimentException
-from undeterred.store.snapshot import Source
+from undeterred.store.places.snapshot import Source
 from undeterred.store.store import Store
 
 
@@ -24,7 +24,8 @@ class Control:
         test_mode: bool = False,
     ) -> int:
         """Add a paused experiment, whose `code` is a tar file. `site.inspect` has the warnings."""
-        from undeterred.orchestration import executors, submit
+        from undeterred.orchestration import executors
+        from undeterred.orchestration.submitting import submit
 
         loaded = proposal.draft.load(proposal.template)
         if refusals := Site(served=self._served).judge(loaded, proposal, False).refusals:
@@ -42,13 +43,13 @@ class Control:
 
     def reproduce(self, trial_id: int) -> int:
         """Add a paused experiment that runs a trial again, and return its id."""
-        from undeterred.orchestration import reproducing
+        from undeterred.orchestration.submitting import reproducing
 
         return reproducing.begin(self._store, trial_id, served=self._served, warn=logger.warning)
 
     def advance_reproduction(self, experiment_id: int) -> bool:
         """Return whether it has more to run, as the original was continued."""
-        from undeterred.orchestration import reproducing
+        from undeterred.orchestration.submitting import reproducing
 
         return reproducing.advance(self._store, experiment_id)
 
@@ -106,7 +107,7 @@ class Control:
 
     def fork(self, trial_id: int, step: int | None, overrides: list[str]) -> int:
         """Add a paused experiment, and return the id of its trial."""
-        from undeterred.orchestration import forking
+        from undeterred.orchestration.submitting import forking
 
         return forking.fork(
             self._store, trial_id, step, overrides, served=self._served, warn=logger.warning

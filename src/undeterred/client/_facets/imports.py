@@ -9,12 +9,14 @@ import msgspec
 from undeterred.client._foreign_checkpoints import ForeignCheckpoint
 from undeterred.client._messages import InvalidRequest
 from undeterred.errors import CheckpointNotFound
-from undeterred.store import files, locations, records, scripts
 from undeterred.store.archive.importing import import_lock
-from undeterred.store.catalog import Catalog
-from undeterred.store.disk import writing_to
+from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.store.managing.catalog import Catalog
+from undeterred.store.places import files, locations
+from undeterred.store.places.disk import writing_to
 from undeterred.store.rows import TrialRow, require_name
+from undeterred.store.running import scripts
 from undeterred.store.store import Store
 
 # In an experiment's config it gives the folder. In a trial's metadata it gives the run, and how

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from undeterred.client._facets.store import Facets
-from undeterred.store.users import Role
+from undeterred.store.managing.users import Role
 
 # For each facet, the methods that only read, which viewers may call, and those for members.
 _TABLE = {

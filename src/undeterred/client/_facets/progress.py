@@ -5,8 +5,8 @@ from typing import Annotated
 import msgspec
 
 from undeterred.store.rows import LogRow, State
+from undeterred.store.running.supervision import SearchEvent, Supervision
 from undeterred.store.store import Store
-from undeterred.store.supervision import SearchEvent, Supervision
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _MOST_LINES = 10_000
@@ -49,7 +49,7 @@ class Progress:
         return Cursor(newest, len(self._notices(experiment_id, 0)))
 
     def news(self, experiment_id: int, since: Cursor) -> News:
-        from undeterred.orchestration import slots
+        from undeterred.orchestration.host import slots
 
         # Asked first: a supervisor that ends between the queries may have said more.
         supervisor = self._store.catalog.experiment(experiment_id).supervisor

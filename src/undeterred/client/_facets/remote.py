@@ -15,14 +15,14 @@ from undeterred._version import __version__
 from undeterred.client._facets.operations import OPERATIONS, Operation
 from undeterred.client._facets.store import Facets
 from undeterred.errors import UndeterredError
-from undeterred.store import files
 from undeterred.store.archive import container
 from undeterred.store.archive.importing import ImportedExperiment
 from undeterred.store.home import Home
+from undeterred.store.managing.users import Role
+from undeterred.store.places import files
 from undeterred.store.remote import wire
 from undeterred.store.remote.connection import Connection, pass_on
 from undeterred.store.remote.users import RemoteUsers
-from undeterred.store.users import Role
 
 # A change may rightly take hours, such as an import, or a start that waits for a pause.
 _PATIENT = httpx.Timeout(None, connect=5)

@@ -37,7 +37,7 @@ class Site:
 
     def slots(self) -> list[dict[str, Any]]:
         """Who holds each slot, and who is waiting."""
-        from undeterred.orchestration.machine import Machine
+        from undeterred.orchestration.host.machine import Machine
 
         return Machine.detect().occupancy()
 
@@ -50,9 +50,10 @@ class Site:
         return self.judge(proposal.draft.load(proposal.template), proposal, with_callbacks)
 
     def judge(self, loaded: LoadedConfig, proposal: Proposal, with_callbacks: bool) -> Verdict:
-        from undeterred.orchestration import executors, preflight
-        from undeterred.orchestration.machine import Machine
-        from undeterred.orchestration.paths import Paths
+        from undeterred.orchestration import executors
+        from undeterred.orchestration.host.machine import Machine
+        from undeterred.orchestration.host.paths import Paths
+        from undeterred.orchestration.submitting import preflight
 
         origin, config = Path(proposal.origin), loaded.config.resolved()
         found = preflight.inspect(

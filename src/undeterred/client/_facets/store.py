@@ -8,21 +8,21 @@ from undeterred.client._facets.control import Control
 from undeterred.client._facets.imports import Imports
 from undeterred.client._facets.progress import Progress
 from undeterred.client._facets.site import Site
-from undeterred.store.artifacts import Artifacts
-from undeterred.store.attempts import Attempts
-from undeterred.store.catalog import Catalog
-from undeterred.store.checkpoints import Checkpoints
-from undeterred.store.deletion import Deletion
-from undeterred.store.finding import Finder
-from undeterred.store.folders import Files
 from undeterred.store.home import Home
-from undeterred.store.media import Media
-from undeterred.store.registry import Registry
-from undeterred.store.results import Results
-from undeterred.store.retention import Retention
+from undeterred.store.managing.catalog import Catalog
+from undeterred.store.managing.checkpoints import Checkpoints
+from undeterred.store.managing.deletion import Deletion
+from undeterred.store.managing.registry import Registry
+from undeterred.store.managing.retention import Retention
+from undeterred.store.managing.users import Users
+from undeterred.store.managing.workspaces import Workspaces
+from undeterred.store.places.folders import Files
+from undeterred.store.querying.finding import Finder
+from undeterred.store.reading.artifacts import Artifacts
+from undeterred.store.reading.media import Media
+from undeterred.store.reading.results import Results
+from undeterred.store.running.attempts import Attempts
 from undeterred.store.store import Store
-from undeterred.store.users import Users
-from undeterred.store.workspaces import Workspaces
 
 if TYPE_CHECKING:
     from undeterred.store.remote.users import RemoteUsers

@@ -12,7 +12,7 @@ from undeterred.errors import InvalidExperimentException, UndeterredError
 from undeterred.launch import environment
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.node import Node, Part
-from undeterred.orchestration.recipe import Recipe
+from undeterred.orchestration.host.recipe import Recipe
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
 from undeterred.store.remote import nodes

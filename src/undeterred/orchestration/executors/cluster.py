@@ -16,7 +16,7 @@ from undeterred.orchestration.executors.endpoint import Endpoint
 from undeterred.orchestration.executors.messages import Start
 from undeterred.orchestration.executors.provider import Demand, Provider
 from undeterred.orchestration.executors.team import Team
-from undeterred.store.buckets import keys
+from undeterred.store.places.buckets import keys
 from undeterred.store.remote import attempt_tokens
 from undeterred.store.rows import AttemptRow
 from undeterred.store.store import Store

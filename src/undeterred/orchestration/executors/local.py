@@ -11,9 +11,9 @@ from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.executors.messages import Start
 from undeterred.orchestration.executors.node import Node, Part
 from undeterred.orchestration.executors.provider import Demand
-from undeterred.orchestration.machine import Machine
-from undeterred.orchestration.recipe import Recipe
-from undeterred.orchestration.slots import SlotQueue
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.host.recipe import Recipe
+from undeterred.orchestration.host.slots import SlotQueue
 from undeterred.store.rows import AttemptRow
 
 

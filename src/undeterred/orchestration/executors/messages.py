@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from undeterred.launch.exits import Exit
+from undeterred.store.intake.records import Scalars
 from undeterred.store.link import AttemptSpec
-from undeterred.store.liveness import Process
-from undeterred.store.records import Scalars
+from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import ExperimentRow
 
 

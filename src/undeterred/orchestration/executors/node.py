@@ -8,10 +8,10 @@ from undeterred.core._profiler import profiled_flag
 from undeterred.launch.spawner import Job, Launch, Spawner
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Listener
-from undeterred.orchestration.recipe import Recipe
-from undeterred.store.disk import writing_to
-from undeterred.store.liveness import Process
-from undeterred.store.records import Scalars
+from undeterred.orchestration.host.recipe import Recipe
+from undeterred.store.intake.records import Scalars
+from undeterred.store.places.disk import writing_to
+from undeterred.store.processes.liveness import Process
 from undeterred.tracking.capture import resources
 
 # A shorter attempt is not measured, so that a search of many quick trials pays nothing.

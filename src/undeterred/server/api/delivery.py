@@ -16,12 +16,12 @@ from starlette.responses import Response, StreamingResponse
 from undeterred.errors import CheckpointNotFound
 from undeterred.server import downloads, responses
 from undeterred.server.routing import AnyCaller, Routes, StoreAsItIs
-from undeterred.store.folders import CheckpointFolder, ModelFolder
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.managing.users import Role
+from undeterred.store.places.folders import CheckpointFolder, ModelFolder
 from undeterred.store.remote import messages
 from undeterred.store.remote.messages import decoded
 from undeterred.store.remote.reception import Reception
-from undeterred.store.users import Role
 
 routes = Routes("delivery", open_to_attempts=True)
 

@@ -9,7 +9,8 @@ from fastapi import Query
 
 from undeterred.config import masked
 from undeterred.server.routing import CurrentStore, Routes
-from undeterred.store import hparam_index, ranking
+from undeterred.store.intake import hparam_index
+from undeterred.store.reading import ranking
 from undeterred.store.rows import Request, State
 
 routes = Routes("experiments")

@@ -15,11 +15,16 @@ from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredE
 from undeterred.server.downloads import OPAQUE, download
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes
-from undeterred.store import snapshot
-from undeterred.store.artifact_kinds import ArtifactKind
-from undeterred.store.files import is_utf8
-from undeterred.store.folders import ArtifactFolder, CheckpointFolder, ModelFolder, WorkingFolder
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places import snapshot
+from undeterred.store.places.files import is_utf8
+from undeterred.store.places.folders import (
+    ArtifactFolder,
+    CheckpointFolder,
+    ModelFolder,
+    WorkingFolder,
+)
+from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
 

@@ -10,10 +10,10 @@ from fastapi import Depends, Query
 from starlette.responses import Response
 
 from undeterred._tables import write_csv
-from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.host.machine import Machine
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
-from undeterred.store.listings import Entry, Listings, Selection
+from undeterred.store.querying.listings import Entry, Listings, Selection
 from undeterred.store.rows import State
 
 routes = Routes("listings")

@@ -12,9 +12,9 @@ from starlette.responses import Response
 from undeterred.client._facets.operations import OPERATIONS, Operation
 from undeterred.server import calls
 from undeterred.server.routing import Routes, StoreAsItIs
-from undeterred.store import snapshot
+from undeterred.store.managing.users import Role
+from undeterred.store.places import snapshot
 from undeterred.store.remote import wire
-from undeterred.store.users import Role
 
 routes = Routes("client transport")
 

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from undeterred.server.api.delivery import ATTEMPT, MAX_MESSAGE_BYTES, Body, Own, packed
 from undeterred.server.routing import Caller, Routes, StoreAsItIs
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
 from undeterred.store.remote import messages, reception
 from undeterred.store.remote.messages import decoded
 

@@ -9,9 +9,9 @@ from starlette.responses import StreamingResponse
 
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes
-from undeterred.store.curves import Axis, Curve, Curves, Milestone, SeriesListing, Window
-from undeterred.store.records import TRAINING
-from undeterred.store.series import Series
+from undeterred.store.intake.records import TRAINING
+from undeterred.store.reading.curves import Axis, Curve, Curves, Milestone, SeriesListing, Window
+from undeterred.store.reading.series import Series
 
 routes = Routes("series")
 

@@ -5,11 +5,12 @@ from typing import Annotated
 import msgspec
 from fastapi import Body
 
-from undeterred.orchestration import cloning, control
+from undeterred.orchestration import control
+from undeterred.orchestration.submitting import cloning
 from undeterred.server.routing import CurrentStore, Routes
+from undeterred.store.managing.users import Role
 from undeterred.store.rows import State
 from undeterred.store.store import Store
-from undeterred.store.users import Role
 
 routes = Routes("steering")
 

@@ -13,9 +13,9 @@ from undeterred import _tables
 from undeterred.errors import NotFoundException
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
-from undeterred.store import timeline
-from undeterred.store.records import MediaKind, Outcome
-from undeterred.store.results import LogFilter
+from undeterred.store.intake.records import MediaKind, Outcome
+from undeterred.store.reading import timeline
+from undeterred.store.reading.results import LogFilter
 from undeterred.store.rows import State
 
 routes = Routes("trials")

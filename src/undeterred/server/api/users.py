@@ -7,7 +7,7 @@ from fastapi import Body
 
 from undeterred.errors import ForbiddenException
 from undeterred.server.routing import Caller, Routes, StoreAsItIs
-from undeterred.store.users import Role, TokenRow, UserRow
+from undeterred.store.managing.users import Role, TokenRow, UserRow
 
 routes = Routes("users")
 

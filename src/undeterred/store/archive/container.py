@@ -18,8 +18,8 @@ import msgspec
 import zstandard
 
 from undeterred.errors import StorageError, UndeterredError
-from undeterred.store.disk import sync_path, writing_to
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places.disk import sync_path, writing_to
 
 VERSION = 1
 

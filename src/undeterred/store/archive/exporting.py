@@ -9,14 +9,15 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from undeterred.errors import StorageError, UndeterredError
-from undeterred.store import catalog, locations
 from undeterred.store import schema as t
 from undeterred.store.archive import container, tables
 from undeterred.store.archive.container import File, Folder, Header, Symlink, Writer
 from undeterred.store.archive.layout import Layout, Sealed, moved_inside
 from undeterred.store.home import Home
-from undeterred.store.place import Lost, StoredFile
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.managing import catalog
+from undeterred.store.places import locations
+from undeterred.store.places.place import Lost, StoredFile
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 

@@ -11,13 +11,13 @@ import filelock
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
-from undeterred.store import files
 from undeterred.store import schema as t
 from undeterred.store.archive import container, merging, unpacking
 from undeterred.store.archive.container import BadArchive, Reader
 from undeterred.store.archive.layout import Layout, Sealed
-from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.home import Home
+from undeterred.store.places import files
+from undeterred.store.places.disk import sync_path, writing_to
 from undeterred.store.store import Store
 
 

@@ -8,13 +8,13 @@ import msgspec
 import sqlalchemy as sa
 
 from undeterred.store import schema as t
-from undeterred.store import snapshot
 from undeterred.store.archive import tables
 from undeterred.store.archive.tables import Row
-from undeterred.store.artifact_kinds import ArtifactKind
 from undeterred.store.home import Home
-from undeterred.store.locations import IN_THE_STORE
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places import snapshot
+from undeterred.store.places.locations import IN_THE_STORE
+from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.store.rows import CheckpointState
 
 _ROOT = Home(Path())

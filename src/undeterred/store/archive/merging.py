@@ -10,11 +10,11 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
-from undeterred.store import catalog, workspaces
 from undeterred.store import schema as t
 from undeterred.store.archive import tables
 from undeterred.store.archive.layout import moved_inside
 from undeterred.store.archive.tables import Row
+from undeterred.store.managing import catalog, workspaces
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,6 @@ import sqlalchemy as sa
 import zstandard
 
 from undeterred.store import schema as t
-from undeterred.store import snapshot
 from undeterred.store.archive import tables
 from undeterred.store.archive.container import (
     BadArchive,
@@ -32,10 +31,11 @@ from undeterred.store.archive.container import (
 )
 from undeterred.store.archive.layout import Layout, moved_inside
 from undeterred.store.archive.tables import Row
-from undeterred.store.disk import sync_path
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places import snapshot
+from undeterred.store.places.disk import sync_path
+from undeterred.store.reading.series import CHUNK_POINTS, decode_chunk, points_in
 from undeterred.store.rows import State
-from undeterred.store.series import CHUNK_POINTS, decode_chunk, points_in
 from undeterred.store.store import Store
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from undeterred.store import snapshot
 from undeterred.store.home import Home
+from undeterred.store.places import snapshot
 from undeterred.store.store import Store
 
 # Matching lines can take time that grows with the square of their number.

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from undeterred.store.records import SYSTEM, TRAINING
-from undeterred.store.series import Series, make_series
+from undeterred.store.intake.records import SYSTEM, TRAINING
+from undeterred.store.reading.series import Series, make_series
 from undeterred.store.store import Store
 
 # The names that `Throughput` and Transformers give to timings, and those that people usually do.

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from undeterred.config import masked
-from undeterred.store.hparam_index import leaves
+from undeterred.store.intake.hparam_index import leaves
 from undeterred.store.store import Store
 
 

@@ -7,8 +7,8 @@ import msgspec
 from undeterred.errors import UndeterredError
 from undeterred.store.differences.curves import CurveComparison, Point, first_of
 from undeterred.store.differences.trials import TrialComparison, compare_trials
-from undeterred.store.reproductions import Reproduction, reproduction_in
 from undeterred.store.rows import State, TrialRow
+from undeterred.store.running.reproductions import Reproduction, reproduction_in
 from undeterred.store.store import Store
 
 

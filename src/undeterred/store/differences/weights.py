@@ -7,7 +7,7 @@ import zipfile
 
 import msgspec
 
-from undeterred.store.folders import CheckpointFolder
+from undeterred.store.places.folders import CheckpointFolder
 from undeterred.store.rows import CheckpointRow, CheckpointState
 from undeterred.store.store import Store
 

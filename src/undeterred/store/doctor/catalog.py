@@ -8,9 +8,9 @@ import sqlalchemy as sa
 import zstandard
 
 from undeterred.store import schema as t
-from undeterred.store.database import Database
 from undeterred.store.doctor.findings import Finding, Progress
-from undeterred.store.series import decode_chunk, encode_chunk
+from undeterred.store.engine.database import Database
+from undeterred.store.reading.series import decode_chunk, encode_chunk
 
 _INVALID_INDEXES = sa.text(
     "SELECT 'the index ' || indexrelid::regclass || ' is invalid' FROM pg_index "

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from undeterred.store import schema as t
 from undeterred.store.doctor.findings import Finding
-from undeterred.store.liveness import Process
+from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 

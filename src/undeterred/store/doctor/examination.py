@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
-from undeterred.store import locations
 from undeterred.store import schema as t
-from undeterred.store.disk import DiskFull
 from undeterred.store.doctor import catalog, dead, journals, orphans, snapshots, surroundings
 from undeterred.store.doctor.findings import Finding, Progress
 from undeterred.store.doctor.sealed import Inspection
+from undeterred.store.engine.pairing import Pairing, WrongCatalog
+from undeterred.store.engine.sqlite import SqliteDatabase
 from undeterred.store.home import Home
-from undeterred.store.pairing import Pairing, WrongCatalog
-from undeterred.store.sqlite import SqliteDatabase
+from undeterred.store.places import locations
+from undeterred.store.places.disk import DiskFull
 from undeterred.store.store import Store
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.home import Home
+from undeterred.store.places.disk import sync_path, writing_to
 
 _Item = TypeVar("_Item")
 

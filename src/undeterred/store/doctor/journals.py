@@ -9,10 +9,10 @@ from typing import cast
 import sqlalchemy as sa
 
 from undeterred.errors import StorageError, UndeterredError
-from undeterred.store import inbox, ingest, records
 from undeterred.store import schema as t
 from undeterred.store.doctor.findings import Finding, set_aside
-from undeterred.store.journal import JournalFile, Stretch
+from undeterred.store.intake import inbox, ingest, records
+from undeterred.store.intake.journal import JournalFile, Stretch
 from undeterred.store.store import Store
 
 # These only add to a trial's results. Any other would replace something, or vouch for a

@@ -14,13 +14,14 @@ from pathlib import Path
 import filelock
 import sqlalchemy as sa
 
-from undeterred.store import leases, locations, snapshot
 from undeterred.store import schema as t
 from undeterred.store.archive.importing import import_lock
 from undeterred.store.doctor import dead
 from undeterred.store.doctor.findings import Finding, set_aside
 from undeterred.store.home import Home
-from undeterred.store.journal import JournalFile
+from undeterred.store.intake.journal import JournalFile
+from undeterred.store.places import locations, snapshot
+from undeterred.store.processes import leases
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
 

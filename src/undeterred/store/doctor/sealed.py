@@ -6,14 +6,15 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.store import checkpoints, files, locations
 from undeterred.store import schema as t
-from undeterred.store.artifact_kinds import ArtifactKind
-from undeterred.store.artifacts import ArtifactRow
-from undeterred.store.buckets.bucket import Changed
 from undeterred.store.doctor.findings import Finding, Progress
 from undeterred.store.home import Home
-from undeterred.store.place import Lost, Place, Vanished
+from undeterred.store.managing import checkpoints
+from undeterred.store.places import files, locations
+from undeterred.store.places.buckets.bucket import Changed
+from undeterred.store.places.place import Lost, Place, Vanished
+from undeterred.store.reading.artifact_kinds import ArtifactKind
+from undeterred.store.reading.artifacts import ArtifactRow
 from undeterred.store.rows import CheckpointRow, fetch
 from undeterred.store.store import Store
 

@@ -13,10 +13,11 @@ from typing import IO, cast
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
-from undeterred.store import checkpoints, locations, snapshot
 from undeterred.store import schema as t
 from undeterred.store.doctor.findings import Finding, Progress, set_aside
-from undeterred.store.files import blocks_of
+from undeterred.store.managing import checkpoints
+from undeterred.store.places import locations, snapshot
+from undeterred.store.places.files import blocks_of
 from undeterred.store.store import Store
 
 

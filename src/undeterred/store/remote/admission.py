@@ -10,8 +10,9 @@ from typing import TypeGuard
 
 import msgspec
 
-from undeterred.store import records, snapshot
-from undeterred.store.artifact_kinds import ArtifactKind
+from undeterred.store.intake import records
+from undeterred.store.places import snapshot
+from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.store.remote.messages import UUID, BadDelivery, require_form, require_sound
 
 # A record that commits a folder of files.

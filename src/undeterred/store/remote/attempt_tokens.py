@@ -6,9 +6,9 @@ import msgspec
 import sqlalchemy as sa
 
 from undeterred.store import schema as t
+from undeterred.store.managing.users import hashed
 from undeterred.store.rows import AttemptRow
 from undeterred.store.store import Store
-from undeterred.store.users import hashed
 
 # So that a server knows in which table to look, and a person which kind has leaked.
 PREFIX = "und_attempt_"

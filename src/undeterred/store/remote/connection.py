@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from undeterred import errors
-from undeterred.store import liveness
+from undeterred.store.processes import liveness
 
 logger = logging.getLogger(__name__)
 

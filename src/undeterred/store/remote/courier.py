@@ -11,8 +11,8 @@ import threading
 import time
 
 from undeterred.errors import ServerUnreachable, StorageError, UndeterredError
-from undeterred.store import interrupts, liveness
-from undeterred.store.journal import Journal
+from undeterred.store.intake.journal import Journal
+from undeterred.store.processes import interrupts, liveness
 from undeterred.store.remote.dispatch import Dispatch
 from undeterred.store.remote.outbox import Outbox
 

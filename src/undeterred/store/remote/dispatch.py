@@ -10,10 +10,11 @@ import logging
 from pathlib import Path
 
 from undeterred.errors import StorageError
-from undeterred.store import files, records, snapshot
-from undeterred.store.disk import writing_to
-from undeterred.store.journal import JournalFile, Stretch
+from undeterred.store.intake import records
+from undeterred.store.intake.journal import JournalFile, Stretch
 from undeterred.store.link import AttemptSpec
+from undeterred.store.places import files, snapshot
+from undeterred.store.places.disk import writing_to
 from undeterred.store.remote import admission, mirror
 from undeterred.store.remote.messages import Receipt
 from undeterred.store.remote.outbox import Outbox

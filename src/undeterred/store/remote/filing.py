@@ -10,10 +10,11 @@ from typing import TypeGuard
 import msgspec
 import sqlalchemy as sa
 
-from undeterred.store import locations, records
 from undeterred.store import schema as t
 from undeterred.store.home import Home
-from undeterred.store.records import FileDigest
+from undeterred.store.intake import records
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places import locations
 from undeterred.store.remote import admission, incoming
 from undeterred.store.remote.admission import Commit
 from undeterred.store.remote.incoming import Incoming

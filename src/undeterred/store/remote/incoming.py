@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from undeterred.store import snapshot
-from undeterred.store.disk import DiskFull, sync_path, writing_to
 from undeterred.store.home import Home
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places import snapshot
+from undeterred.store.places.disk import DiskFull, sync_path, writing_to
 from undeterred.store.remote import admission, messages
 from undeterred.store.remote.messages import BadDelivery, FolderChanges
 

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredError
-from undeterred.store import files, forks, records, snapshot
-from undeterred.store.disk import writing_to
-from undeterred.store.journal import Journal
+from undeterred.store.intake import records
+from undeterred.store.intake.journal import Journal
 from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.places import files, snapshot
+from undeterred.store.places.disk import writing_to
+from undeterred.store.processes import forks
 from undeterred.store.remote import courier, messages
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.outbox import Outbox

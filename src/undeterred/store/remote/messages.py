@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.store.liveness import Process
-from undeterred.store.records import FileDigest, Outcome
+from undeterred.store.intake.records import FileDigest, Outcome
+from undeterred.store.processes.liveness import Process
 
 MEDIA_TYPE = "application/vnd.msgpack"
 UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"

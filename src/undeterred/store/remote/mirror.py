@@ -7,8 +7,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from undeterred.store import files
-from undeterred.store.disk import writing_to
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
 from undeterred.store.remote.messages import TRIAL_FOLDERS, FolderChanges
 from undeterred.store.remote.outbox import Outbox
 from undeterred.store.remote.sender import FileChanged, Sender

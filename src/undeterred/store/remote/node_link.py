@@ -4,10 +4,11 @@ import urllib.parse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.store import locations, records, snapshot
-from undeterred.store.disk import writing_to
-from undeterred.store.journal import Journal
+from undeterred.store.intake import records
+from undeterred.store.intake.journal import Journal
 from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.places import locations, snapshot
+from undeterred.store.places.disk import writing_to
 from undeterred.store.remote.dispatch import Dispatch
 from undeterred.store.remote.link import RemoteLink
 from undeterred.store.remote.patience import patiently

@@ -13,11 +13,11 @@ from pathlib import Path
 import msgspec
 
 from undeterred.errors import UndeterredError
-from undeterred.store import locations, snapshot
-from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
-from undeterred.store.liveness import Process
+from undeterred.store.places import locations, snapshot
+from undeterred.store.places.disk import sync_path, writing_to
+from undeterred.store.processes.liveness import Process
 from undeterred.store.remote import admission, mirror, patience
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.outbox import Outbox

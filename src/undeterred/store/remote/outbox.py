@@ -22,11 +22,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from undeterred.store.disk import sync_path, writing_to
 from undeterred.store.home import Home
-from undeterred.store.journal import JournalFile
+from undeterred.store.intake.journal import JournalFile
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import AttemptSpec
-from undeterred.store.records import Outcome
+from undeterred.store.places.disk import sync_path, writing_to
 from undeterred.store.remote.messages import Beginning, Ending
 
 # Another host's process cannot be checked, and a job may be suspended for a long while.

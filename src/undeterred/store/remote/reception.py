@@ -9,17 +9,20 @@ import msgspec
 import sqlalchemy as sa
 
 from undeterred.errors import ForbiddenException, UndeterredError
-from undeterred.store import inbox, ingest, leases, locations, records, scripts, snapshot
 from undeterred.store import schema as t
-from undeterred.store.journal import Stretch
+from undeterred.store.intake import inbox, ingest, records
+from undeterred.store.intake.journal import Stretch
+from undeterred.store.intake.records import FileDigest
 from undeterred.store.link import AttemptSpec, Link
-from undeterred.store.records import FileDigest
+from undeterred.store.managing.users import Role, TokenRow
+from undeterred.store.places import locations, snapshot
+from undeterred.store.processes import leases
 from undeterred.store.remote import admission, filing, messages
 from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.remote.incoming import Incoming
 from undeterred.store.remote.messages import AttemptUnknown, BadDelivery, Receipt
+from undeterred.store.running import scripts
 from undeterred.store.store import Store
-from undeterred.store.users import Role, TokenRow
 
 _BAD_VALUE = (
     *(msgspec.MsgspecError, sa.exc.StatementError),

@@ -17,11 +17,11 @@ from undeterred.errors import (
     UnauthenticatedException,
     UndeterredError,
 )
-from undeterred.store import heartbeat
 from undeterred.store.home import Home
+from undeterred.store.intake.records import Outcome
 from undeterred.store.link import AttemptSpec
-from undeterred.store.liveness import Process
-from undeterred.store.records import Outcome
+from undeterred.store.processes import heartbeat
+from undeterred.store.processes.liveness import Process
 from undeterred.store.remote import syncing
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.messages import Beginning, Ending

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import msgspec
 
 from undeterred.errors import StorageError
-from undeterred.store import files
-from undeterred.store.disk import writing_to
-from undeterred.store.records import FileDigest
+from undeterred.store.intake.records import FileDigest
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
 from undeterred.store.remote import messages
 from undeterred.store.remote.connection import Connection
 

@@ -5,7 +5,7 @@ import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
-from undeterred.store.disk import writing_to
+from undeterred.store.places.disk import writing_to
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from undeterred.store.managing.users import Role, TokenRow, UserRow
 from undeterred.store.remote.connection import Connection
 from undeterred.store.rows import require_name
-from undeterred.store.users import Role, TokenRow, UserRow
 
 
 class RemoteUsers:

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from undeterred.errors import StorageError
-from undeterred.store.disk import writing_to
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec, Link, briefly_open
+from undeterred.store.places.disk import writing_to
 from undeterred.store.shared_disk.questions import Answer, Question, answer_path, questions_folder
 from undeterred.store.shared_disk.watching import Watch, publish
 

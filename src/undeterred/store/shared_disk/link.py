@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from undeterred import errors
-from undeterred.store import forks, records
 from undeterred.store.home import Home
+from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link, managed_spec
+from undeterred.store.processes import forks
 from undeterred.store.shared_disk.questions import Answer, Question, answer_path, questions_folder
 from undeterred.store.shared_disk.watching import Watch, publish
 

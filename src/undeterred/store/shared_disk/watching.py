@@ -9,7 +9,7 @@ import os
 import time
 from pathlib import Path
 
-from undeterred.store.disk import writing_to
+from undeterred.store.places.disk import writing_to
 
 _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 1.0

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from undeterred._masking import Masker
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.tracking import _hparams
 from undeterred.tracking.capture._patching import Guard, patched
 

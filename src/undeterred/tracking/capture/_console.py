@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from undeterred._masking import Masker
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.tracking import lines
 from undeterred.tracking.capture._patching import Guard, patched
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from undeterred._masking import Masker
-from undeterred.store import forks, records
+from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.store.processes import forks
 from undeterred.tracking.capture import facts
 from undeterred.tracking.capture._patching import Guard, logger
 from undeterred.tracking.capture._switches import Switches

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from undeterred._masking import Masker
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.tracking.capture import _arguments, _console, _origin, _tensorboard, _torch_save
 from undeterred.tracking.capture._patching import Guard, Patch

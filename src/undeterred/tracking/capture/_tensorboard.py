@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from undeterred._masking import Masker
-from undeterred.store import records
+from undeterred.store.intake import records
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.store import locations
 from undeterred.store.home import Home
 from undeterred.store.link import Link
-from undeterred.store.staging import staging_in
+from undeterred.store.places import locations
+from undeterred.store.places.staging import staging_in
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
 from undeterred.tracking.values import plain
 

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from undeterred.store import forks, records
+from undeterred.store.intake import records
+from undeterred.store.processes import forks
 from undeterred.tracking.capture._patching import Guard
 
 if TYPE_CHECKING:

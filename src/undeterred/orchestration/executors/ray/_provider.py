@@ -26,7 +26,7 @@ from undeterred.orchestration.executors.ray._messages import (
     Placed,
     Release,
 )
-from undeterred.orchestration.machine import Machine
+from undeterred.orchestration.host.machine import Machine
 
 _ANSWER_SECONDS = 5
 _JOIN_SECONDS = 90

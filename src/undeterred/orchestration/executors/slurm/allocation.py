@@ -15,7 +15,7 @@ from undeterred.errors import UndeterredError
 from undeterred.orchestration.executors.slurm import mail
 from undeterred.orchestration.executors.slurm.shape import Shape
 from undeterred.orchestration.executors.slurm.task import Assignment
-from undeterred.store.disk import writing_to
+from undeterred.store.places.disk import writing_to
 
 # How long released agents have to clear up after themselves, before Slurm ends them.
 _PARTING_SECONDS = 3

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from undeterred.orchestration.executors.slurm import commands
-from undeterred.store import heartbeat
-from undeterred.store.disk import writing_to
+from undeterred.store.places.disk import writing_to
+from undeterred.store.processes import heartbeat
 
 # Long enough to sit out the failover of a file server.
 PATIENCE_SECONDS = 300

@@ -16,7 +16,7 @@ from undeterred.orchestration.executors.slurm.allocation import Office
 from undeterred.orchestration.executors.slurm.jobs import Jobs
 from undeterred.orchestration.executors.slurm.lifeline import Lifeline
 from undeterred.orchestration.executors.slurm.steps import Steps
-from undeterred.store.disk import writing_to
+from undeterred.store.places.disk import writing_to
 from undeterred.store.shared_disk.desk import Desk
 
 _PROGRAMS = ("sbatch", "srun", "squeue", "scancel", "sinfo")

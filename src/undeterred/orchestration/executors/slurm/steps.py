@@ -16,7 +16,7 @@ from undeterred.orchestration.executors.slurm.allocation import (
     could_not_start,
 )
 from undeterred.orchestration.executors.slurm.shape import Shape, Size
-from undeterred.store.disk import writing_to
+from undeterred.store.places.disk import writing_to
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import math
 import sqlalchemy as sa
 from alembic import op
 
-from undeterred.store import hparam_index
-from undeterred.store.series import decode_chunk
+from undeterred.store.intake import hparam_index
+from undeterred.store.reading.series import decode_chunk
 
 revision = "0002"
 down_revision = "0001"

@@ -1,0 +1,169 @@
+"""How an experiment's trials are started: their command, their folder and their variables."""
+
+import functools
+import importlib.util
+import re
+import shutil
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from undeterred import gpus
+from undeterred._masking import Masker
+from undeterred.config import ExperimentConfig
+from undeterred.core import _tensorboard
+from undeterred.errors import InvalidExperimentException
+from undeterred.launch import environment
+from undeterred.launch.entrypoint import Entrypoint
+from undeterred.launch.layer import STARTUP_HOOK
+from undeterred.orchestration.host.packages import layer_for
+from undeterred.orchestration.host.paths import Paths
+from undeterred.store.home import Home
+from undeterred.store.link import AttemptSpec
+from undeterred.store.places import snapshot
+from undeterred.store.places.disk import writing_to
+from undeterred.store.rows import ExperimentRow
+from undeterred.tracking.capture import facts
+
+_ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", _tensorboard.EVENTS_MODULE)
+# The first optimizer imports torch._dynamo, which takes as long as torch itself.
+_PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
+_USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
+_USES_KERAS = re.compile(rb"^\s*(from|import)\s.*\bkeras\b", re.MULTILINE)
+_CONFIGURES_KERAS = re.compile(rb"(environ|putenv).{0,20}[\"']KERAS_")
+_SETS_TORCH_BACKEND = re.compile(rb"KERAS_BACKEND.{0,20}[\"']torch[\"']")
+# Code that sets one of these before its imports needs those imports still to come.
+_SETS_IMPORT_TIME_VARIABLE = re.compile(
+    rb"(environ|putenv).{0,20}[\"'](OMP|KMP|MKL|OPENBLAS|NPY|ATEN|TORCH|PYTORCH)[A-Z]*_"
+)
+
+
+class Recipe:
+    """`is_warm` says whether trials are forked from a server that has imported `preload`."""
+
+    def __init__(self, home: Home, experiment: ExperimentRow, has_gpus: bool, threads: int) -> None:
+        config = ExperimentConfig.model_validate(experiment.config)
+        assert config.entrypoint is not None
+        assert experiment.snapshot is not None
+        self._home = home
+        self._code = experiment.snapshot
+        self._has_gpus = has_gpus
+        self._entrypoint = Entrypoint.parse(config.entrypoint)
+        self._runs_a_class = self._entrypoint.trial_class is not None
+
+        sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
+        self._has_hook = STARTUP_HOOK in sources
+        self.layer = layer_for(home, experiment, config, self._has_hook)
+        self._paths = Paths.of(config, Path(experiment.origin))
+        for _, mistake in self._paths.mistakes():
+            raise InvalidExperimentException(f"{mistake}.")
+
+        on_gpus = has_gpus and config.resources.slots_per_trial
+        self._configured = configured = config.environment.variables("cuda" if on_gpus else "cpu")
+        self.environment = environment.for_experiment(home.root, configured, self.layer)
+        if "TMPDIR" not in configured:  # The spawner gives each attempt its own.
+            self.environment.pop("TMPDIR", None)
+        self.environment.setdefault("OMP_NUM_THREADS", str(threads))
+
+        self.masker = Masker(self.environment)
+        self._gpu_name = functools.cache(gpus.name)
+
+        self.is_warm = (
+            (self._runs_a_class or bool(self._entrypoint.python_arguments))
+            and sys.platform == "linux"  # Forking is unsafe on macOS.
+            and not (self.layer or self._paths.mounts)
+            and "PYTHONPATH" not in configured  # It may be relative to the trial's folder.
+            and not any(map(_SETS_IMPORT_TIME_VARIABLE.search, sources.values()))
+        )
+        uses_torch = any(map(_USES_TORCH.search, sources.values()))
+        preload = (*_ALWAYS_PRELOADED, *(_PRELOADED_FOR_TORCH if uses_torch else ()))
+        preload += self._preloaded_for_keras(sources.values())
+        if experiment.source_checkpoint:  # Then every trial looks it up in the catalog.
+            preload += ("undeterred.store.store",)
+        self.preload = preload
+
+    def _preloaded_for_keras(self, sources: Collection[bytes]) -> tuple[str, ...]:
+        """Only on PyTorch, since a process that has imported TensorFlow is not safe to fork."""
+        if any(map(_CONFIGURES_KERAS.search, sources)):  # Keras reads its settings on import.
+            return ("torch",) if any(map(_SETS_TORCH_BACKEND.search, sources)) else ()
+        is_on_torch = self.environment.get("KERAS_BACKEND") == "torch"
+        if not is_on_torch or not any(map(_USES_KERAS.search, sources)):
+            return ()
+        # Importing Keras starts CUDA to pick a device, and may bring in TensorFlow or JAX.
+        if self._has_gpus or any(map(importlib.util.find_spec, ("tensorflow", "jax"))):
+            return ("torch",)
+        return ("torch", "undeterred.keras")
+
+    def argv(self, spec: AttemptSpec) -> Sequence[str]:
+        trial_class, command, layer = (
+            self._entrypoint.trial_class,
+            self._entrypoint.command,
+            self.layer,
+        )
+        if trial_class and layer and spec.total_slots > 1:  # The ranks start after the one hook.
+            launcher = "undeterred.launch.torch_distributed"
+            command = [str(layer.python), "-m", launcher, "--trial", trial_class]
+        elif trial_class:
+            python = str(layer.python) if layer else sys.executable
+            command = [python, "-m", "undeterred.launch._trial", trial_class]
+        elif self.is_warm:
+            command = [sys.executable, *self._entrypoint.python_arguments]
+        if layer:
+            places = map(str, (layer.folder, layer.base.executable, spec.prepared_flag))
+            command = [sys.executable, "-m", "undeterred.launch._prepare", *places, *command]
+        return [*self._paths.wrapper(), *command]
+
+    @functools.cached_property
+    def packages(self) -> dict[str, str]:
+        """What trials can import. With a layer, ask only once an attempt has prepared it."""
+        return self.layer.packages() if self.layer else facts.importable()
+
+    def machine_facts(self, spec: AttemptSpec) -> dict[str, Any]:
+        return facts.machine([self._gpu_name(uuid) for uuid in spec.gpu_uuids])
+
+    def starts_each_rank(self, spec: AttemptSpec) -> bool:
+        """If not, one process is started, which may be a launcher."""
+        return self._runs_a_class and not self.layer and spec.total_slots > 1
+
+    def environments(self, spec: AttemptSpec, trial_uuid: str) -> list[dict[str, str]]:
+        """One for each process to start."""
+        variables = {**self.environment, **environment.for_attempt(spec, spec.save())}
+        variables["OMP_NUM_THREADS"] = str(spec.threads)
+        # A trial that logs to Weights & Biases keeps one run there, through all its attempts.
+        for name, value in (
+            ("WANDB_RUN_ID", trial_uuid.replace("-", "")),
+            ("WANDB_RESUME", "allow"),
+        ):
+            variables[name] = self._configured.get(name, value)
+        if self._has_gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu_uuids)
+        if self.starts_each_rank(spec):
+            return environment.for_ranks(variables, spec.placement or len(spec.slots))
+        return [variables]
+
+    def working_folder(self, spec: AttemptSpec) -> Path:
+        """A copy of the code, which is kept afterwards, and which a trial's attempts share.
+
+        A startup hook's `git clone` or `mkdir` would fail the second time. So with a hook each
+        attempt has a copy of its own, and the trial's folder is a link to the latest. Nodes other
+        than the chief's have their own too, as they would without a shared disk.
+        """
+        own = spec.trial_folder / "work"
+        folder = spec.folder / "work" if self._has_hook else own
+        if spec.placement and spec.placement.node:
+            own = folder = spec.folder / f"work-{spec.placement.node}"
+        elif spec.server:  # A spool's folders last for one attempt in any case.
+            folder = own
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            snapshot.extract(self._home, self._code, partial)
+            with writing_to(folder):
+                partial.rename(folder)
+        with writing_to(folder):
+            self._paths.make_links(folder)
+            if folder != own:
+                own.unlink(missing_ok=True)
+                own.symlink_to(folder.relative_to(own.parent))
+        return folder

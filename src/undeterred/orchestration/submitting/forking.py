@@ -1,0 +1,178 @@
+"""Branch a trial from one of its checkpoints, with changed settings."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from undeterred import search
+from undeterred.config import Length, LoadedConfig, SearchSpace, load_config
+from undeterred.errors import CheckpointNotFound, UndeterredError
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.submitting import cloning, preflight, submit
+from undeterred.store.places import snapshot
+from undeterred.store.rows import CheckpointRow, ExperimentRow, State, TrialRow
+from undeterred.store.running import branching
+from undeterred.store.store import Store
+
+_UNITS = ("batches", "epochs", "records")
+_STEPS_LISTED = 20
+# With another value, the same number of steps would be another place in the data.
+_DEALS_THE_DATA = re.compile(
+    r"resources\.slots_per_trial|hyperparameters\.(.*\.)?((global|per_slot|train\w*)_)?batch_size"
+)
+_FIXED = re.compile(r"reproducibility\..*|searcher\.(?!max_length).*")
+
+
+def fork(
+    store: Store,
+    trial_id: int,
+    step: int | None,
+    overrides: Sequence[str],
+    *,
+    served: bool = False,
+    warn: Callable[[str], None],
+) -> int:
+    """Add a paused experiment and return the id of its trial. With no step, the latest is used."""
+    trial = store.catalog.trial(trial_id)
+    original = store.catalog.experiment(trial.experiment_id)
+    _require_code(store, trial, original)
+    source = _checkpoint_at(store, trial, step)
+
+    alone = _config_for_itself(trial, original)
+    unchanged, loaded = load_config(alone), load_config(alone, overrides)
+    before, after = _settings(unchanged, original), _settings(loaded, original)
+    changed = list(_differing(before, after))
+    _require_sound(changed, trial)
+    origin, executor = Path(original.origin), original.executor
+    preflight.inspect(
+        loaded, origin, original.slots, Machine.detect(), executor=executor, served=served
+    ).enforce(warn)
+    for doubt in _doubts(loaded, changed, trial, source):
+        warn(doubt)
+
+    columns = submit.settings(loaded, original.config)
+    is_moved = any(re.match(r"checkpoint_storage\.(?!save_)", key) for key in changed)
+    lineage = {
+        "trial": trial.id,
+        "trial_uuid": trial.uuid,
+        "step": source.step,
+        "checkpoint": source.uuid,
+        "changed": changed,
+    }
+    provenance = {k: v for k, v in (original.provenance or {}).items() if k != "command"}
+    return branching.branch(
+        store,
+        source,
+        after["hyperparameters"],
+        **columns,
+        snapshot=original.snapshot,
+        origin=original.origin,
+        provenance={**provenance, "fork": lineage},
+        storage=submit.writable_storage(store, after) if is_moved else original.storage,
+        slots=original.slots,
+        executor=executor,
+    )
+
+
+def _require_code(store: Store, trial: TrialRow, experiment: ExperimentRow) -> None:
+    if not experiment.managed or experiment.snapshot is None:
+        raise UndeterredError(
+            f"Trial {trial.id} was not started from a config, so it cannot be forked."
+        )
+    if not snapshot.archive(store.home, experiment.snapshot).exists():
+        raise UndeterredError(f"The code of trial {trial.id} is missing. Try: undeterred doctor")
+
+
+def _checkpoint_at(store: Store, trial: TrialRow, step: int | None) -> CheckpointRow:
+    if not (saved := store.checkpoints.of_trial(trial.id)):
+        raise CheckpointNotFound(f"Trial {trial.id} has no checkpoint to fork from.")
+    if found := [checkpoint for checkpoint in saved if step in (None, checkpoint.step)]:
+        return found[-1]
+    steps = {checkpoint.step for checkpoint in saved}
+    nearest = sorted(sorted(steps, key=lambda other: abs(other - (step or 0)))[:_STEPS_LISTED])
+    which = "Steps that have one" if len(nearest) == len(steps) else "The nearest that have one"
+    raise CheckpointNotFound(
+        f"Trial {trial.id} has no checkpoint at step {step}. "
+        f"{which}: {', '.join(map(str, nearest))}."
+    )
+
+
+def _config_for_itself(trial: TrialRow, experiment: ExperimentRow) -> dict[str, Any]:
+    """The config that would have run this trial and no other."""
+    config, searcher = cloning.present_config(experiment), experiment.config["searcher"]
+    single = {"name": "single", **{k: searcher[k] for k in ("metric", "smaller_is_better")}}
+    if (length := config["searcher"].get("max_length")) is not None:
+        single["max_length"] = length
+    elif searcher.get("time_metric") in _UNITS:
+        single["max_length"] = {searcher["time_metric"]: searcher["max_time"]}
+    elif searcher.get("max_time"):
+        single["max_length"] = searcher["max_time"]
+    space = load_config(experiment.written_config).config.hyperparameters
+    return {
+        **config,
+        "name": f"{experiment.name} (fork of trial {trial.id})",
+        "searcher": single,
+        "hyperparameters": _as_constants(trial.hparams, space),
+    }
+
+
+def _as_constants(hparams: Mapping[str, Any], space: SearchSpace) -> dict[str, Any]:
+    written = dict(hparams)
+    for name, value in hparams.items():
+        if isinstance(group := space.get(name), dict) and isinstance(value, dict):
+            written[name] = _as_constants(value, group)
+        elif isinstance(value, dict):
+            written[name] = {"type": "const", "val": value}
+    return written
+
+
+def _settings(loaded: LoadedConfig, original: ExperimentRow) -> dict[str, Any]:
+    """The resolved config, with the hyperparameters' values in place of their descriptions."""
+    seed = original.config["reproducibility"]["experiment_seed"]
+    hparams = search.sample(loaded.config.hyperparameters, seed, 0)
+    return {**loaded.config.resolved(), "hyperparameters": hparams}
+
+
+def _differing(before: Any, after: Any, key: str = "") -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in before | after:
+            own = f"{key}.{name}" if key else name
+            yield from _differing(before.get(name), after.get(name), own)
+    elif repr(before) != repr(after):  # NaN differs from itself.
+        yield key
+
+
+def _require_sound(changed: Sequence[str], trial: TrialRow) -> None:
+    for pattern, reason in (
+        (_DEALS_THE_DATA, "it would lose its place in the data"),
+        (_FIXED, "it keeps the trial's random state and its ranked results"),
+    ):
+        if keys := [key for key in changed if pattern.fullmatch(key)]:
+            raise UndeterredError(
+                f"A fork cannot change {' or '.join(keys)}, as {reason}. To start from this "
+                f"trial's weights, run a config with searcher.source_trial_id: {trial.id}."
+            )
+
+
+def _doubts(
+    loaded: LoadedConfig, changed: Sequence[str], trial: TrialRow, source: CheckpointRow
+) -> Iterator[str]:
+    length = loaded.config.searcher.max_length
+    if isinstance(length, Length) and length.unit == "batches":
+        is_at_the_end = source.step >= length.value
+    else:
+        ran_to_the_end = trial.state is State.COMPLETED and trial.stop_step is None
+        is_as_long = not any(key.startswith("searcher.") for key in changed)
+        is_at_the_end = ran_to_the_end and is_as_long and source.step >= trial.steps_completed
+    if is_at_the_end:
+        yield (
+            f"At step {source.step} there may be nothing left to train. "
+            "Fork from an earlier step, or raise searcher.max_length."
+        )
+    hparams = [key for key in changed if key.startswith("hyperparameters.")]
+    if hparams and not str(source.metadata.get("framework")).startswith("torch-"):
+        yield (
+            f"The change of {', '.join(hparams)} has no effect on what the trial restores from "
+            "its checkpoint, such as a saved optimizer's learning rate."
+        )

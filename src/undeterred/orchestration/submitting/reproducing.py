@@ -1,0 +1,160 @@
+"""Run a trial again, as the one trial of a new experiment.
+
+A trial that was continued is run in stages, each under the settings that it had then. The
+experiment ends after each, and is continued just as the original was.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from undeterred._masking import Masker
+from undeterred.config import load_config
+from undeterred.errors import UndeterredError
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.submitting import cloning, preflight
+from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome
+from undeterred.store.link import AttemptSpec
+from undeterred.store.rows import AttemptRow, ExperimentRow, ReportRow, State, TrialRow
+from undeterred.store.running import reproductions
+from undeterred.store.running.reproductions import Reproduction, reproduction_in
+from undeterred.store.running.supervision import Supervision
+from undeterred.store.store import Store
+from undeterred.tracking.capture import facts
+
+
+class _Stage(NamedTuple):
+    hparams: dict[str, Any]
+    config: dict[str, Any]
+    written_config: dict[str, Any]
+    stop_after: tuple[str, int] | None = None
+
+
+def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], None]) -> int:
+    """Add a paused experiment that is ready for the first stage, and return its id."""
+    trial = store.catalog.trial(trial_id)
+    original = store.catalog.experiment(trial.experiment_id)
+    _require_reproducible(store, trial, original)
+    stages = _stages(store, trial)
+    for stage in stages:
+        preflight.inspect(
+            load_config(stage.written_config),
+            Path(original.origin),
+            original.slots,
+            Machine.detect(),
+            executor=original.executor,
+            served=served,
+        ).enforce(warn)
+    provenance = cloning.provenance_of_code(original)
+    if not served:
+        provenance["command"] = facts.command(Masker())
+    same = ("snapshot", "origin", "storage", "slots", "executor", "source_checkpoint", "test_mode")
+    return reproductions.add(
+        store.database,
+        trial,
+        stages[0].hparams,
+        name=f"{original.name} (reproduction of trial {trial.id})",
+        project_id=original.project_id,
+        planned_trials=1,
+        **{column: getattr(original, column) for column in same},
+        **_columns(trial, stages, 0, provenance),
+    )
+
+
+def advance(store: Store, experiment_id: int) -> bool:
+    """Make a reproduction that has completed a stage ready for the next, if there is one."""
+    experiment = store.catalog.experiment(experiment_id)
+    done = reproduction_in(experiment)
+    if done is None or experiment.state is not State.COMPLETED:
+        return False
+    original = store.catalog.trial(done.trial_id)
+    if original.uuid != done.trial_uuid:
+        raise UndeterredError(f"Experiment {experiment_id} reproduces a trial of another store.")
+    stages, number = _stages(store, original), done.stage + 1
+    if number >= len(stages):
+        return False
+    (trial,) = store.catalog.trials(experiment_id)
+    columns = _columns(original, stages, number, experiment.provenance or {})
+    Supervision(store, experiment_id).reopen({trial.id: stages[number].hparams}, **columns)
+    return True
+
+
+def _require_reproducible(store: Store, trial: TrialRow, experiment: ExperimentRow) -> None:
+    if not experiment.managed:
+        raise _refusal(
+            trial,
+            "it was recorded by a script, whose seeds, inputs and working folder are not stored. "
+            f"Run the script again, and then: undeterred trial diff {trial.id} NEW_ID",
+        )
+    if "fork" in (experiment.provenance or {}):
+        raise _refusal(
+            trial,
+            "it is a fork, so its first steps were another trial's. "
+            f"Fork that again, and then: undeterred trial diff {trial.id} NEW_ID",
+        )
+    if trial.state is State.RUNNING:
+        raise _refusal(trial, "it is still running. Pause it, or wait for it to end.")
+    cloning.require_code(store, experiment)
+
+
+def _columns(
+    original: TrialRow, stages: Sequence[_Stage], number: int, provenance: dict[str, Any]
+) -> dict[str, Any]:
+    stage = stages[number]
+    mark = Reproduction(original.id, original.uuid, number, stage.stop_after)
+    return {
+        "config": stage.config,
+        "written_config": stage.written_config,
+        "provenance": {**provenance, reproductions.KEY: msgspec.to_builtins(mark)},
+    }
+
+
+def _stages(store: Store, trial: TrialRow) -> list[_Stage]:
+    """Those of which some result still shows."""
+    experiment = store.catalog.experiment(trial.experiment_id)
+    reports = [r for r in store.results.reports(trial.id) if r.group in (TRAINING, VALIDATION)]
+    stages = []
+    for attempts in _between_continuations(store, trial):
+        last, spec = attempts[-1]
+        stage = _Stage(trial.hparams, experiment.config, experiment.written_config)
+        if spec is not None:
+            stage = _Stage(spec.hparams, spec.config, spec.written_config or stage.written_config)
+        own = [r for r in reports if attempts[0][0].number <= r.attempt <= last.number]
+        if last.outcome is Outcome.COMPLETED and not (spec and spec.stop_after):
+            stages.append(stage)
+        elif own:
+            stages.append(stage._replace(stop_after=_last_of(own)))
+    if not stages:
+        raise _refusal(trial, "it has not reported any metrics, so there is nothing to compare.")
+    return stages
+
+
+def _last_of(reports: Sequence[ReportRow]) -> tuple[str, int]:
+    last = max(reports, key=lambda report: (report.step, report.group == VALIDATION))
+    return last.group, last.step
+
+
+def _between_continuations(
+    store: Store, trial: TrialRow
+) -> Iterator[list[tuple[AttemptRow, AttemptSpec | None]]]:
+    """Its attempts, and what each was told, from the last that began with no checkpoint."""
+    attempts = store.attempts.of_trial(trial.id)
+    first = max((i for i, a in enumerate(attempts) if a.checkpoint_uuid is None), default=0)
+    told = [(attempt, _spec_of(store, trial, attempt)) for attempt in attempts[first:]]
+    starts = [i for i, (_, spec) in enumerate(told) if i == 0 or (spec and spec.is_continued)]
+    return (told[start:end] for start, end in itertools.pairwise([*starts, len(told)]))
+
+
+def _spec_of(store: Store, trial: TrialRow, attempt: AttemptRow) -> AttemptSpec | None:
+    if (path := store.home.attempt_spec(trial.id, attempt.number)).exists():
+        return AttemptSpec.load(str(path))
+    if trial.continued_from:
+        raise _refusal(trial, "it was continued, and its earlier settings are not in this store.")
+    return None
+
+
+def _refusal(trial: TrialRow, reason: str) -> UndeterredError:
+    return UndeterredError(f"Trial {trial.id} cannot be reproduced: {reason}")

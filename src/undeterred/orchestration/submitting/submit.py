@@ -1,0 +1,166 @@
+"""Turn a config and a code folder into an experiment."""
+
+import secrets
+import subprocess
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from undeterred import search
+from undeterred._masking import Masker
+from undeterred.config import ExperimentConfig, LoadedConfig
+from undeterred.config._secrets import as_stored, secrets_of
+from undeterred.errors import CheckpointNotFound
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.host.paths import Paths
+from undeterred.orchestration.submitting import preflight
+from undeterred.store.places import locations, snapshot
+from undeterred.store.places.buckets import keys
+from undeterred.store.rows import CheckpointState
+from undeterred.store.store import Store
+from undeterred.tracking.capture import facts, git
+
+
+def submit(
+    store: Store,
+    loaded: LoadedConfig,
+    code: Path | None,
+    *,
+    includes: Sequence[Path] = (),
+    slots: int | None = None,
+    project_id: int | None = None,
+    test_mode: bool = False,
+    warn: Callable[[str], None],
+) -> int:
+    """Add a paused experiment and return its id. Nothing is added if it could not run."""
+    origin = (code or Path()).absolute()
+    preflight.inspect(loaded, origin, slots, Machine.detect()).enforce(warn)
+    linked, known = Paths.of(loaded.config, origin).link_names, secrets_of(loaded.config.resolved())
+    source, tar = gather(code, includes, linked, known, warn)
+    return add(store, loaded, source, tar, slots=slots, project_id=project_id, test_mode=test_mode)
+
+
+def gather(
+    code: Path | None,
+    includes: Sequence[Path],
+    linked: Collection[str],
+    known_secrets: Iterable[str],
+    warn: Callable[[str], None],
+) -> tuple[snapshot.Source, Iterator[bytes]]:
+    """The part that is done where the code is: checking it, describing it, and packing it."""
+    origin = (code or Path()).absolute()
+    listing = snapshot.list_code(code, includes, linked)
+    preflight.inspect_code(listing).enforce(warn)
+    name = code.resolve().name if code else "experiment"
+    provenance = _provenance(Masker(known=known_secrets), origin, warn)
+    return snapshot.Source(str(origin), name, provenance), snapshot.packed(listing)
+
+
+def add(
+    store: Store,
+    loaded: LoadedConfig,
+    source: snapshot.Source,
+    code: Iterable[bytes],
+    *,
+    slots: int | None,
+    project_id: int | None,
+    test_mode: bool,
+    executor: str | None = None,
+) -> int:
+    """The part that is done where the store is, for a config that has passed its preflight."""
+    defaults = {
+        "name": source.name,
+        "reproducibility": {"experiment_seed": secrets.randbits(31)},
+    }
+    columns = settings(loaded, defaults)
+    config = columns.pop("config")
+    if test_mode:
+        config = _for_one_batch(config)
+    if project_id is not None:
+        columns["project_id"] = project_id
+    checkpoint = _source_checkpoint(store, loaded.config)
+    with_keys = loaded.config.resolved()
+    storage = writable_storage(store, with_keys)
+
+    with snapshot.received(code) as tar:
+        keys.blank_out(tar, with_keys["checkpoint_storage"])
+        saved = snapshot.keep(store.home, tar)
+        experiment_id = store.catalog.create_experiment(
+            config,
+            snapshot=saved,
+            origin=source.origin,
+            provenance=source.provenance,
+            storage=storage,
+            slots=slots,
+            executor=executor,
+            source_checkpoint=checkpoint,
+            planned_trials=1 if test_mode else search.preview(loaded.config).trials or 1,
+            test_mode=test_mode,
+            archived=test_mode,
+            **columns,
+        )
+        if not snapshot.archive(store.home, saved).exists():  # Its last other user has just gone.
+            snapshot.keep(store.home, tar)
+    return experiment_id
+
+
+def settings(loaded: LoadedConfig, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The config as it is stored. `defaults` has the name and the seed, should it lack them."""
+    config = as_stored(loaded.config.resolved())
+    config["name"] = config["name"] or defaults["name"]
+    if config["reproducibility"]["experiment_seed"] is None:
+        config["reproducibility"] = dict(defaults["reproducibility"])
+    return {"config": config, "written_config": as_stored(loaded.written)}
+
+
+def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
+    """Try it out, so that a wrong path, bucket or key shows now and not at the first checkpoint."""
+    return locations.tried_out(store.home, config["checkpoint_storage"])
+
+
+def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
+    """Only now can git be asked, as trials run in copies of the code."""
+    known = {"command": facts.command(masker)}
+    try:
+        if description := git.describe(origin, masker):
+            git.take_large_diff(description)  # The snapshot has the code itself.
+            known["git"] = description
+    except (OSError, subprocess.SubprocessError) as error:
+        warn(f"The git commit is not recorded. {error}")
+    return known
+
+
+def _source_checkpoint(store: Store, config: ExperimentConfig) -> str | None:
+    trial_id, uuid = config.searcher.source_trial_id, config.searcher.source_checkpoint_uuid
+    if trial_id is None and uuid is None:
+        return None
+    store.refresh()
+    if uuid is not None:
+        source = store.checkpoints.get(uuid)
+        if trial_id not in (None, source.trial_id):
+            raise CheckpointNotFound(f"Checkpoint {uuid} is not trial {trial_id}'s.")
+    elif saved := store.checkpoints.of_trial(store.catalog.trial(trial_id or 0).id):
+        source = saved[-1]
+    else:
+        raise CheckpointNotFound(f"Trial {trial_id} has no checkpoint to start from.")
+    if source.state is CheckpointState.ERROR:
+        raise CheckpointNotFound(f"Checkpoint {source.uuid} is damaged.")
+    if source.state is not CheckpointState.COMPLETED:
+        raise CheckpointNotFound(f"Checkpoint {source.uuid} has been deleted, in whole or in part.")
+    locations.place(store.home, source.location).require_present(source.files)
+    return source.uuid
+
+
+def _for_one_batch(config: Mapping[str, Any]) -> dict[str, Any]:
+    """One trial that trains, validates and checkpoints once, and keeps no checkpoint."""
+    kept = {key: config["searcher"][key] for key in ("metric", "smaller_is_better")}
+    length = config["searcher"]["max_length"]
+    shortest = 1 if isinstance(length, int) else {"batches": 1}
+    counts = dict.fromkeys(("save_experiment_best", "save_trial_best", "save_trial_latest"), 0)
+    changes = {
+        "name": f"[test mode] {config['name']}",
+        "searcher": {"name": "single", **kept, "max_length": shortest},
+        "checkpoint_storage": {**config["checkpoint_storage"], **counts},
+        "max_restarts": 0,
+    }
+    return ExperimentConfig.model_validate({**config, **changes}).resolved()

@@ -1,0 +1,155 @@
+"""One attempt, as its supervisor sees it: start it, keep its output, and judge how it ended."""
+
+import itertools
+import math
+import re
+import time
+from dataclasses import dataclass
+
+from undeterred.errors import StorageError
+from undeterred.launch import exits
+from undeterred.launch.output import untagged
+from undeterred.orchestration.executors import messages
+from undeterred.orchestration.executors.base import Reservation
+from undeterred.orchestration.supervising.briefing import Briefing
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.store.intake.journal import Journal
+from undeterred.store.intake.records import LogLines, Outcome, Packages, Provenance, Status
+from undeterred.store.places.disk import writing_to
+from undeterred.store.rows import TrialRow
+from undeterred.store.store import Store
+
+_NOT_PREPARED = "The startup hook, or building the environment for it, did not finish."
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    error: str | None = None
+
+
+class RunningAttempt:
+    def __init__(
+        self,
+        store: Store,
+        briefing: Briefing,
+        observer: Observer,
+        trial: TrialRow,
+        reservation: Reservation,
+    ) -> None:
+        self._store = store
+        self._briefing = briefing
+        self._observer = observer
+        self.trial = trial
+        self.reservation = reservation
+        self.is_prepared = self.has_overstayed = self.forbids_restarts = False
+        # Whether one of its nodes is about to be taken away.
+        self.must_move = False
+        self._was_killed = False
+        self._kill_at = math.inf
+        self._last_words = exits.LastWords()
+        self._finished: messages.Finished | None = None
+        self.storage_error: StorageError | None = None
+
+        self.row = store.attempts.start(trial.id, threads=briefing.threads(reservation))
+        self._journal = Journal(store.home.journals, self.row.uuid)
+        order = briefing.order(trial, self.row, reservation)
+        self._spec = order.spec
+        reservation.start(order, self.row, self._hear)
+
+    @property
+    def has_finished(self) -> bool:
+        return self._finished is not None
+
+    @property
+    def refusal(self) -> str | None:
+        """Why its node could not start it."""
+        return self._finished.refusal if self._finished else None
+
+    def preempt(self, timeout: float) -> None:
+        """Ask the trial to checkpoint and exit. A call after the timeout kills it."""
+        if self._kill_at == math.inf:
+            self._kill_at = time.monotonic() + timeout
+            with writing_to(self._spec.folder):  # A verdict is read from this one, on any node.
+                self._spec.preemption_flag.touch()
+            self.reservation.preempt()
+        elif time.monotonic() > self._kill_at and not self._was_killed:
+            self._log("WARNING: The trial is killed, as it did not stop within preemption_timeout.")
+            self.has_overstayed = True
+            self.kill()
+
+    def kill(self) -> None:
+        if not self._was_killed and not self.has_finished:
+            self._was_killed = True
+            self.reservation.kill()
+
+    def judge(self) -> Ending:
+        """Call this once it has finished."""
+        finished = self._finished
+        assert finished is not None
+        account = self._store.attempts.account(self.row)
+        failure = exits.cause(finished.exits)
+        ending = Ending(Outcome.KILLED if self._was_killed else Outcome.COMPLETED)
+        if finished.loss or (self.must_move and failure and failure.status < 0):
+            ending = Ending(Outcome.LOST, finished.loss or "Its node was taken away.")
+            self._log(f"WARNING: {ending.error}")
+        elif finished.refusal:
+            ending = Ending(Outcome.REFUSED, finished.refusal)
+            self._log(f"ERROR: {finished.refusal}")
+        elif not self.is_prepared and not self._was_killed:
+            cause = self._last_words.explain(failure or exits.Exit(None, 0))
+            ending = Ending(Outcome.FAILED, f"{_NOT_PREPARED}\n{cause}")
+            self._log(f"ERROR: {_NOT_PREPARED}")
+        elif account.outcome is Outcome.INVALID_HP:
+            ending = Ending(Outcome.INVALID_HP, account.error)
+            self._log(f"WARNING: {account.error}")
+        elif failure and account.outcome and account.error and account.outcome_time != math.inf:
+            ending = Ending(account.outcome, account.error)
+            # A script has printed its own traceback.
+            self._log(f"ERROR: {account.error if self._briefing.runs_a_class else failure}")
+        elif failure:
+            ending = Ending(Outcome.FAILED, self._last_words.explain(failure))
+            self._log(f"ERROR: {failure}")
+        elif account.outcome is Outcome.PREEMPTED and self._kill_at != math.inf:
+            ending = Ending(Outcome.PREEMPTED)
+        self._journal.close()
+        return ending
+
+    def _hear(self, event: messages.Event) -> None:
+        match event:
+            case messages.Printed():
+                self._take_output(event)
+            case messages.Started(processes, machine):
+                self._store.attempts.record_processes(self.row, processes)
+                self._journal.append(Provenance({"machine": machine}))
+            case messages.Prepared(packages) if not self.is_prepared:
+                self.is_prepared = True
+                self._journal.append(Packages(packages))
+            case messages.Measured(use):
+                self._journal.append(use)
+            case messages.Leaving():
+                self.must_move = True
+            case messages.Finished():
+                self._finished = event
+
+    def _log(self, text: str) -> None:
+        self._keep(None, "stderr", text.splitlines())
+
+    def _keep(self, rank: int | None, stream: str, lines: list[str]) -> None:
+        self._journal.append(LogLines(time.time(), rank, stream, lines))
+        for policy in self._briefing.log_policies:
+            if policy.pattern and any(re.search(policy.pattern, line) for line in lines):
+                self.forbids_restarts |= policy.action == "cancel_retries"
+                self._journal.append(Status(policy.name or f"log matched {policy.pattern}"))
+
+    def _take_output(self, printed: messages.Printed) -> None:
+        is_parallel = len(self._spec.slots) > 1
+        for tag, group in itertools.groupby(map(untagged, printed.lines), key=lambda line: line[0]):
+            rank = printed.rank if tag is None else tag
+            texts = [text for _, text in group]
+            self._last_words.keep(printed.rank, printed.stream, texts)
+            self._observer.output(self.trial.id, rank if is_parallel else None, texts)
+            try:
+                self._keep(0 if rank is None and not is_parallel else rank, printed.stream, texts)
+            except StorageError as error:
+                self.storage_error = error

@@ -1,0 +1,176 @@
+"""Tell a searcher what its trials do, and carry out what it decides."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from undeterred import search
+from undeterred._importing import import_from_path, load_qualified
+from undeterred.config import CustomSearcher, ExperimentConfig
+from undeterred.errors import StorageError
+from undeterred.store.intake.records import Outcome
+from undeterred.store.places import snapshot
+from undeterred.store.rows import ExperimentRow, State, TrialRow
+from undeterred.store.running.reproductions import reproduction_in
+from undeterred.store.running.supervision import NewTrial, SearchEvent, Supervision
+from undeterred.store.store import Store
+from undeterred.tracking.endings import ending
+
+_EXITS = {
+    State.COMPLETED: search.TrialExit.COMPLETED,
+    State.ERROR: search.TrialExit.FAILED,
+    State.CANCELED: search.TrialExit.CANCELED,
+}
+
+
+class SearcherFailed(Exception):
+    """Its message is the searcher's error, as the user needs to see it."""
+
+
+class SearchDriver:
+    """The searcher's state is its events, which commit together with the actions they led to.
+
+    So after a crash, telling a new searcher the same events puts it exactly where the old one was.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        experiment: ExperimentRow,
+        config: ExperimentConfig,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._store = store
+        self._log = Supervision(store, experiment.id)
+        trials = store.catalog.trials(experiment.id)
+        self._stop_steps = {t.number: t.stop_step for t in trials if t.stop_step is not None}
+        self._told: dict[int, set[int]] = {}  # The steps of each trial that has not exited.
+        self._exited: set[int] = set()
+        self._reached: dict[int, int] = {}  # Each trial's last validation in its current attempt.
+        self._pending: list[SearchEvent] = []
+        self._held: dict[int, SearchEvent] = {}
+        metric = config.searcher.metric
+        self._needed = {metric, getattr(config.searcher, "time_metric", metric)}
+
+        events = self._log.search_events()
+        self._cursor = max((event.report_id or 0 for event in events), default=0)
+        with _blaming_the_searcher():
+            self.search = search.Search(
+                config,
+                config.reproducibility.experiment_seed or 0,
+                _custom_class(store, experiment, config, stack),
+                {trial.number: trial.hparams for trial in trials},
+                alone=reproduction_in(experiment) is not None,
+            )
+            first_actions = self.search.start()
+            for event in events:
+                self._admit(event)
+                self.search.tell(_for_searcher(event))
+        self._unrecorded = [] if trials else list(first_actions)
+        for trial in trials:
+            if trial.state.is_final and trial.number not in self._exited:
+                attempts = store.attempts.of_trial(trial.id)
+                self.note_exit(trial, trial.state, attempts[-1].outcome if attempts else None)
+
+    def note_start(self, trial: TrialRow, step: int) -> None:
+        self._reached[trial.number] = step
+
+    def note_exit(self, trial: TrialRow, state: State, outcome: Outcome | None) -> None:
+        how = search.TrialExit.INVALID_HP if outcome is Outcome.INVALID_HP else _EXITS[state]
+        self._pending.append(SearchEvent(trial.number, exit=how.value))
+
+    def has_stopped(self, trial: TrialRow) -> bool:
+        """Whether the searcher stopped a trial, and the trial has come as far as it was then.
+
+        One that crashed before saving is trained up to there again, so that its checkpoint exists.
+        """
+        reached = self._reached.get(trial.number, 0)
+        return trial.number in self._stop_steps and reached >= self._stop_steps[trial.number]
+
+    def advance(self, waiting: Sequence[TrialRow] = ()) -> list[int]:
+        """Tell the searcher what is new in the store. Return the ids of the trials it created."""
+        validations, self._cursor = self._log.validations_after(self._cursor)
+        actions, self._unrecorded = self._unrecorded, []
+        told = []
+        stops: dict[int, int] = {}
+        for event in self._settled([*validations, *self._pending], waiting):
+            if event.step is not None:
+                self._reached[event.trial_number] = event.step
+            if self._admit(event):
+                told.append(event)
+                with _blaming_the_searcher():
+                    decided = self.search.tell(_for_searcher(event))
+                stops |= self._take_stops(decided)
+                actions += decided
+        self._pending = []
+        stops |= self._take_stops(actions)
+        created = [
+            NewTrial(action.trial, dict(action.hparams or {}), self.search.trial_seed(action.trial))
+            for action in actions
+            if isinstance(action, search.Create)
+        ]
+        return self._log.record_search(told, created, stops) if told or actions else []
+
+    def _settled(
+        self, events: Sequence[SearchEvent], waiting: Sequence[TrialRow]
+    ) -> Iterator[SearchEvent]:
+        """A script may report one step in several calls. So a validation that lacks something is
+        held back until it is whole, or its trial moves on, exits or waits to be judged."""
+        for event in events:
+            held = self._held.pop(event.trial_number, None)
+            if held is not None and held.step != event.step:
+                yield held
+            if event.metrics is None or self._needed <= event.metrics.keys():
+                yield event
+            else:
+                self._held[event.trial_number] = event
+        yield from (self._held.pop(t.number) for t in waiting if t.number in self._held)
+
+    def _take_stops(self, actions: Sequence[search.Action]) -> dict[int, int]:
+        stops = {
+            action.trial: max(self._told.get(action.trial, ()), default=0)
+            for action in actions
+            if isinstance(action, search.Stop) and action.trial not in self._stop_steps
+        }
+        self._stop_steps |= stops
+        return stops
+
+    def _admit(self, event: SearchEvent) -> bool:
+        """A searcher hears of each (trial, step) once, and of nothing after a trial's exit."""
+        number = event.trial_number
+        if number in self._exited or event.step in self._told.get(number, ()):
+            return False
+        if event.step is None:
+            self._exited.add(number)
+            self._told.pop(number, None)
+        else:
+            self._told.setdefault(number, set()).add(event.step)
+        return True
+
+
+def _for_searcher(event: SearchEvent) -> search.Validated | search.Exited:
+    if event.step is None:
+        return search.Exited(event.trial_number, search.TrialExit(event.exit))
+    return search.Validated(event.trial_number, event.step, dict(event.metrics or {}))
+
+
+def _custom_class(
+    store: Store, experiment: ExperimentRow, config: ExperimentConfig, stack: contextlib.ExitStack
+) -> type | None:
+    """Imported from the snapshot, which stays on the path for as long as the stack is open."""
+    if not isinstance(config.searcher, CustomSearcher) or experiment.snapshot is None:
+        return None
+    code = store.home.experiment(experiment.id) / "code"
+    snapshot.extract(store.home, experiment.snapshot, code)
+    stack.enter_context(import_from_path(code))
+    custom: type = load_qualified(experiment.config["searcher"]["class"])
+    return custom
+
+
+@contextlib.contextmanager
+def _blaming_the_searcher() -> Iterator[None]:
+    try:
+        yield
+    except StorageError:
+        raise
+    except Exception as error:
+        raise SearcherFailed(ending(error).error) from error

@@ -1,0 +1,330 @@
+"""Run one experiment: start the searcher's trials as slots allow, and do as the user asks."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import signal
+import time
+from collections.abc import Iterator
+
+from undeterred._importing import load_qualified
+from undeterred.config import ExperimentConfig
+from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
+from undeterred.orchestration import executors
+from undeterred.orchestration.executors.base import Executor
+from undeterred.orchestration.executors.local import LocalExecutor
+from undeterred.orchestration.executors.provider import Demand
+from undeterred.orchestration.supervising.attempt import Ending, RunningAttempt
+from undeterred.orchestration.supervising.briefing import Briefing
+from undeterred.orchestration.supervising.inspector import Inspector
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.search_driver import SearchDriver, SearcherFailed
+from undeterred.orchestration.supervising.survivors import end_survivors
+from undeterred.orchestration.supervising.waiting_room import WaitingRoom
+from undeterred.orchestration.supervising.waiting_status import WaitingStatus
+from undeterred.store.intake.records import Outcome
+from undeterred.store.processes.liveness import Process
+from undeterred.store.rows import Request, State, TrialRow
+from undeterred.store.running.supervision import Supervision
+from undeterred.store.store import Store
+
+_TICK_SECONDS = 0.1
+_REFRESH_SECONDS = 0.5
+_DEFAULT_PREEMPTION_SECONDS = 3600
+_MOST_FRUITLESS_MOVES = 10
+_UNFINISHED = [state for state in State if not state.is_final]
+
+
+def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
+    """Run an experiment until it ends or is paused. SIGINT, SIGTERM and SIGHUP pause it."""
+    store.refresh()
+    with _counting_interrupts() as interrupts:
+        store.catalog.claim(experiment_id, Process.current())
+        try:
+            state = _run_through_outages(store, experiment_id, observer, interrupts)
+        except SearcherFailed as error:
+            Supervision(store, experiment_id).record_error(f"The searcher failed:\n{error}")
+            state = State.ERROR
+        except BaseException as error:
+            # On a full disk this fails too, and falls to whoever opens the store next.
+            with contextlib.suppress(StorageError):
+                Supervision(store, experiment_id).record_error(str(error) or repr(error))
+                store.attempts.release(experiment_id, State.PAUSED)
+            raise
+        store.database.despite_outages(store.retention.apply, experiment_id)
+        return store.database.despite_outages(store.attempts.release, experiment_id, state)
+
+
+def _run_through_outages(
+    store: Store, experiment_id: int, observer: Observer, interrupts: list[int]
+) -> State:
+    """Nobody knows whether a transaction that was cut has committed, so it all starts afresh."""
+    store.database.is_patient = True
+    store.database.keep_waiting = lambda: not interrupts
+    while True:
+        try:
+            with contextlib.ExitStack() as stack:
+                return _Supervisor(store, experiment_id, observer, interrupts, stack).run()
+        except CatalogUnreachable as error:
+            if interrupts:
+                raise
+            observer.notice(f"{error} Trials will go on from their checkpoints once it is back.")
+            store.database.wait_until_reachable(lambda: not interrupts)
+
+
+def _executor_for(store: Store, demand: Demand, concurrent_trials: int) -> Executor:
+    if demand.experiment.executor is None:
+        return LocalExecutor(demand, concurrent_trials)
+    from undeterred.orchestration.executors.cluster import ClusterExecutor
+
+    provider = load_qualified(executors.provider_path(demand.experiment.executor))
+    return ClusterExecutor(store, demand, provider)
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        store: Store,
+        experiment_id: int,
+        observer: Observer,
+        interrupts: list[int],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._store = store
+        self._observer = observer
+        self._interrupts = interrupts
+        self._log = Supervision(store, experiment_id)
+        self._experiment = experiment = store.catalog.experiment(experiment_id)
+        self._config = config = ExperimentConfig.model_validate(experiment.config)
+        end_survivors(store, experiment_id)
+        self._driver = SearchDriver(store, experiment, config, stack)
+        search = self._driver.search
+        self._most_running = search.max_concurrent
+        if not config.resources.slots_per_trial and experiment.slots:
+            self._most_running = min(self._most_running, experiment.slots)
+
+        unfinished = store.catalog.trials(experiment_id, _UNFINISHED)
+        self._status = WaitingStatus(store, self._log)
+        if experiment.executor:
+            self._status.clear_leftovers(unfinished)
+        stack.callback(self._status.clear)
+
+        together = min(self._most_running, search.planned_trials or 2**31)
+        self._executor = _executor_for(store, Demand(store.home, experiment, config), together)
+        stack.callback(self._executor.close)
+        best = functools.partial(store.results.best_validation, experiment_id)
+        self._waiting = WaitingRoom(self._executor.scratch / "supervisor", best)
+        stack.callback(self._waiting.close)
+        self._briefing = Briefing(store.home, experiment, config, search, self._waiting.path)
+
+        self._inspector = Inspector(store, observer)
+        self._queue = collections.deque(trial.id for trial in unfinished)
+        self._running: list[RunningAttempt] = []
+        self._moves: collections.Counter[tuple[int, int | None]] = collections.Counter()
+        self._doomed: set[int] = set()
+        self._revision = -1
+        self._request: Request | None = None
+        # Raised once the trials that still run have checkpointed.
+        self._obstacle: UndeterredError | None = None
+        self._refreshed = 0.0
+        # Until one trial is past the startup hook, no other starts, and its failure ends them all.
+        self._hook_has_worked = not self._briefing.needs_preparing
+        self._hook_has_failed = False
+
+    def run(self) -> State:
+        while True:
+            with self._waiting.holding() as waiting:
+                self._read_requests()
+                for attempt in [a for a in self._running if a.has_finished]:
+                    self._running.remove(attempt)
+                    self._settle(attempt)
+                is_due = time.monotonic() - self._refreshed > _REFRESH_SECONDS
+                if waiting or is_due:
+                    self._store.inbox.ingest()
+                if self._request not in (Request.CANCEL, Request.KILL):
+                    trials = (attempt.trial for attempt in self._running)
+                    self._queue += self._driver.advance([t for t in trials if t.id in waiting])
+                for attempt in self._running:
+                    self._steer(attempt)
+            self._start_what_fits()
+            if not self._running and (self._request or not self._queue):
+                if self._obstacle:
+                    raise self._obstacle
+                return self._final_state()
+            if is_due:
+                self._refresh()
+            self._executor.wait(_TICK_SECONDS, also=[self._waiting.fileno()])
+
+    def _read_requests(self) -> None:
+        if self._log.revision() != self._revision:
+            self._experiment = experiment = self._store.catalog.experiment(self._experiment.id)
+            self._revision = experiment.revision
+            self._config = ExperimentConfig.model_validate(experiment.config)
+            self._executor.follow(self._config)
+            self._request = experiment.request or self._request
+            unfinished = self._store.catalog.trials(experiment.id, _UNFINISHED)
+            self._doomed = {trial.id for trial in unfinished if trial.kill_requested}
+            for trial in unfinished:
+                if trial.kill_requested and trial.id in self._queue:
+                    self._end_unstarted(trial, State.CANCELED)
+        if self._interrupts and self._request is None:
+            self._request = Request.PAUSE
+            if self._running:
+                self._observer.notice(
+                    "Pausing at the next checkpoint. Press Ctrl-C again not to wait."
+                )
+
+    def _steer(self, attempt: RunningAttempt) -> None:
+        if attempt.storage_error:
+            raise attempt.storage_error
+        self._hook_has_worked |= attempt.is_prepared
+        is_impatient = self._request is Request.KILL or len(self._interrupts) > 1
+        if is_impatient or attempt.trial.id in self._doomed:
+            attempt.kill()
+        elif self._request or attempt.must_move or self._driver.has_stopped(attempt.trial):
+            timeout = self._config.preemption_timeout
+            attempt.preempt(_DEFAULT_PREEMPTION_SECONDS if timeout is None else timeout)
+
+    def _start_what_fits(self) -> None:
+        most = self._most_running if self._hook_has_worked else 1
+        while reservation := self._executor.reserve(
+            0 if self._request else max(min(len(self._queue), most - len(self._running)), 0)
+        ):
+            self._status.clear()
+            # No further back in the queue, or a serial search would run in another order.
+            due = itertools.islice(self._queue, most - len(self._running))
+            if (trial_id := next(filter(self._inspector.has_cleared, due), None)) is None:
+                reservation.give_back()
+                return
+            trial = self._store.catalog.trial(trial_id)
+            if self._is_finished_already(trial):
+                reservation.give_back()
+                self._end_unstarted(trial, State.COMPLETED)
+                self._queue += self._driver.advance()
+                continue
+            self._queue.remove(trial.id)
+            attempt = RunningAttempt(
+                self._store, self._briefing, self._observer, trial, reservation
+            )
+            self._driver.note_start(trial, attempt.row.resumed_step or 0)
+            self._running.append(attempt)
+
+    def _is_finished_already(self, trial: TrialRow) -> bool:
+        """Whether the searcher stopped it at a step that it has a checkpoint for, or at none."""
+        if trial.stop_step is None:
+            return False
+        saved = self._store.checkpoints.of_trial(trial.id)
+        return (saved[-1].step if saved else 0) >= trial.stop_step
+
+    def _end_unstarted(self, trial: TrialRow, state: State) -> None:
+        self._queue.remove(trial.id)
+        self._log.end_trial(trial.id, state)
+        self._driver.note_exit(trial, state, None)
+
+    def _settle(self, attempt: RunningAttempt) -> None:
+        trial, ending = attempt.trial, attempt.judge()
+        attempt.reservation.give_back()
+        if ending.outcome is Outcome.DISK_FULL:
+            raise StorageError(ending.error)
+        self._hook_has_worked |= attempt.is_prepared
+        if ending.outcome is Outcome.FAILED and not self._hook_has_worked:
+            self._hook_has_failed, self._request = True, Request.KILL
+        state = self._state_after(attempt, ending)
+        restarts = state is State.QUEUED and ending.outcome is Outcome.FAILED
+        self._store.attempts.end(
+            attempt.row, ending.outcome, state, error=ending.error, counts_as_restart=restarts
+        )
+        if attempt.refusal:  # Or that node would fail a whole search, one trial after another.
+            self._pause_because(attempt.refusal)
+        elif ending.outcome in (Outcome.FAILED, Outcome.REFUSED) and ending.error:
+            last_line = ending.error.splitlines()[-1]
+            sequel = f"Restart {trial.restarts + 1} of {self._config.max_restarts}."
+            self._observer.notice(
+                f"Trial {trial.id} failed: {last_line}" + f"\n{sequel}" * restarts
+            )
+        if state.is_final:
+            self._driver.note_exit(trial, state, ending.outcome)
+            self._store.retention.apply(self._experiment.id, trial.id)
+        else:
+            self._queue.appendleft(trial.id)
+            if not self._request and (ending.outcome is Outcome.LOST or attempt.must_move):
+                self._note_move(attempt, ending.error or "Its node is about to be taken away.")
+
+    def _note_move(self, attempt: RunningAttempt, cause: str) -> None:
+        """Moves are no restarts. But a trial that takes its node down must not do so for ever."""
+        trial_id, start = attempt.trial.id, attempt.row.resumed_step
+        self._moves[trial_id, start] += 1
+        if self._moves[trial_id, start] > _MOST_FRUITLESS_MOVES:
+            self._pause_because(
+                f"Trial {trial_id} keeps losing its node before it reaches a checkpoint. {cause}"
+            )
+        else:
+            self._observer.notice(f"Trial {trial_id} will go on from its last checkpoint. {cause}")
+
+    def _pause_because(self, cause: str) -> None:
+        if self._request is None:
+            self._request, self._obstacle = Request.PAUSE, UndeterredError(cause)
+
+    def _state_after(self, attempt: RunningAttempt, ending: Ending) -> State:
+        trial = attempt.trial
+        if ending.outcome in (Outcome.COMPLETED, Outcome.INVALID_HP):
+            return State.COMPLETED
+        if trial.id in self._doomed:
+            return State.CANCELED
+        if attempt.refusal:
+            return State.QUEUED
+        if ending.outcome in (Outcome.FAILED, Outcome.REFUSED):
+            may_restart = ending.outcome is Outcome.FAILED and not (
+                attempt.forbids_restarts or self._hook_has_failed
+            )
+            has_restarts = trial.restarts < self._config.max_restarts
+            return State.QUEUED if may_restart and has_restarts else State.ERROR
+        was_cut_short = (
+            ending.outcome in (Outcome.KILLED, Outcome.LOST) and not attempt.has_overstayed
+        )
+        is_done = self._driver.has_stopped(trial) and not was_cut_short
+        return State.COMPLETED if is_done else State.QUEUED
+
+    def _refresh(self) -> None:
+        for attempt in self._running:
+            self._store.retention.apply(self._experiment.id, attempt.trial.id)
+        if not (self._queue and (reason := self._executor.waiting_for)):
+            self._status.clear()
+        elif self._status.show(self._queue[0], reason) and not self._running:
+            self._observer.notice(f"Waiting for {reason}.")
+        self._observer.refresh(waiting_for=[] if self._running else self._executor.held_by)
+        self._refreshed = time.monotonic()
+
+    def _final_state(self) -> State:
+        if self._hook_has_failed:
+            return State.ERROR
+        if self._request in (Request.CANCEL, Request.KILL):
+            return State.CANCELED
+        states = self._log.count_trials()
+        if self._queue:
+            return State.PAUSED
+        return next(
+            (s for s in (State.COMPLETED, State.ERROR, State.CANCELED) if s in states),
+            State.COMPLETED,
+        )
+
+
+@contextlib.contextmanager
+def _counting_interrupts() -> Iterator[list[int]]:
+    interrupts: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        # A closing terminal sends more than one signal, and that is no sign of impatience.
+        if number == signal.SIGINT or not interrupts:
+            interrupts.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under nohup it is.
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield interrupts
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

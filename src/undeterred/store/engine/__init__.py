@@ -1,0 +1,1 @@
+"""The database that holds the catalog: SQLite or PostgreSQL, behind one interface."""

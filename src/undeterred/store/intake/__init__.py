@@ -1,0 +1,1 @@
+"""How results get in: records, the journals that hold them, and their ingestion."""

@@ -1,0 +1,1 @@
+"""What users create, change and delete: experiments, checkpoints, models and projects."""

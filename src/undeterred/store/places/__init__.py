@@ -1,0 +1,1 @@
+"""Files outside the catalog: checkpoints, artifacts and snapshots, in folders or buckets."""

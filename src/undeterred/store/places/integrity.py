@@ -1,0 +1,61 @@
+"""Tell a damaged checkpoint from a sound one, and from one that is only out of reach.
+
+Nothing here opens the catalog, so it may run in any thread. `Checkpoints.mark_damaged` records
+what it finds.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from undeterred.errors import StorageError
+from undeterred.store.home import Home
+from undeterred.store.places import locations
+from undeterred.store.places.place import Vanished
+from undeterred.store.rows import CheckpointRow
+
+
+class Damage(NamedTuple):
+    checkpoint: CheckpointRow
+    flaw: str
+
+
+def flaw_in(home: Home, checkpoint: CheckpointRow) -> str | None:
+    """What is wrong with its files, if anything. It reads them all.
+
+    Raises `StorageError` if it cannot tell, which is `Vanished` if there is no trace of them.
+    """
+    return locations.place(home, checkpoint.location).flaw(checkpoint.files)
+
+
+def damaged_latest(home: Home, oldest_first: Sequence[CheckpointRow]) -> list[Damage]:
+    """Those of a trial's checkpoints that are newer than any which may be sound, newest first.
+
+    Raises `StorageError` if it cannot tell whether the very latest is sound.
+    """
+    damaged: list[Damage] = []
+    # These count only once another is seen beside them: their disk may simply not be mounted.
+    vanished: list[Damage] = []
+    for checkpoint in reversed(oldest_first):
+        if vanished and _storage(checkpoint) != _storage(vanished[0].checkpoint):
+            break
+        try:
+            flaw = flaw_in(home, checkpoint)
+        except Vanished as error:
+            vanished.append(Damage(checkpoint, str(error)))
+            continue
+        except StorageError:
+            if not damaged:
+                raise
+            break
+        damaged += vanished
+        vanished = []
+        if flaw is None:
+            break
+        damaged.append(Damage(checkpoint, flaw))
+    if vanished and not damaged:
+        raise Vanished(f"{vanished[0].flaw} Its storage may not be mounted.")
+    return damaged
+
+
+def _storage(checkpoint: CheckpointRow) -> str:
+    return checkpoint.location.rpartition("/")[0]

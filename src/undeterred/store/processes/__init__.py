@@ -1,0 +1,1 @@
+"""Whether a writer still runs, and what keeps forks and Ctrl-C from harming it."""

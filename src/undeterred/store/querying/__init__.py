@@ -1,0 +1,1 @@
+"""Finding trials and experiments: the filter language, its SQL, and pages of results."""

@@ -1,0 +1,1 @@
+"""What trials recorded: series, reports, logs, media and artifacts."""

@@ -1,0 +1,73 @@
+"""Images, histograms, tables, confusion matrices and figures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from undeterred.errors import NotFoundException
+from undeterred.store import schema as t
+from undeterred.store.engine.database import Database
+from undeterred.store.intake import records
+from undeterred.store.intake.records import MediaKind
+from undeterred.store.rows import fetch
+
+
+class MediaRow(msgspec.Struct, frozen=True):
+    """An item without its contents, which `Media.data` gives."""
+
+    id: int
+    trial_id: int
+    kind: MediaKind
+    title: str
+    series: str
+    step: int
+    time: float
+    size: int
+
+
+_SHOWN = sa.select(
+    *(t.media.c[name] for name in MediaRow.__struct_fields__ if name != "size"),
+    sa.func.length(t.media.c.data).label("size"),  # Known from the row's header alone.
+).where(~t.media.c.hidden)
+
+
+class Media:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def of_trial(self, trial_id: int) -> list[MediaRow]:
+        """By title, series and step, and then in the order that they were logged."""
+        c = t.media.c
+        query = _SHOWN.where(c.trial_id == trial_id).order_by(c.title, c.series, c.step, c.id)
+        with self._database.reading() as connection:
+            return fetch(connection, query, MediaRow)
+
+    def latest(
+        self, trial_id: int, kinds: list[MediaKind], title: str, series: str, step: int | None
+    ) -> MediaRow | None:
+        """The last to be logged, at `step` if that is given."""
+        c = t.media.c
+        query = _SHOWN.where(
+            c.trial_id == trial_id, c.title == title, c.series == series, c.kind.in_(kinds)
+        )
+        if step is not None:
+            query = query.where(c.step == step)
+        with self._database.reading() as connection:
+            found = fetch(connection, query.order_by(c.id.desc()).limit(1), MediaRow)
+        return found[0] if found else None
+
+    def data(self, media_id: int) -> bytes:
+        with self._database.reading() as connection:
+            data = connection.scalar(sa.select(t.media.c.data).filter_by(id=media_id))
+        if data is None:
+            raise NotFoundException(f"There is no media item {media_id}.")
+        return bytes(data)
+
+
+def write(
+    connection: sa.Connection, attempt: "sa.Row[Any]", items: Sequence[records.Media]
+) -> None:
+    owner = {"trial_id": attempt.trial_id, "attempt_id": attempt.id, "hidden": attempt.revoked}
+    connection.execute(t.media.insert(), [{**msgspec.structs.asdict(i), **owner} for i in items])

@@ -1,0 +1,1 @@
+"""What the catalog keeps of running things: attempts, scripts and supervisors."""
