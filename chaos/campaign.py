@@ -47,8 +47,8 @@ class Campaign:
                 self.violations.append(f"Time ran out in search {number} ({name}).")
                 return
             self.violations += [f"Search {number} ({name}): {text}" for text in found]
-            verdict = "VIOLATED" if found else "sound"
-            print(f"Search {number} ({name}): {verdict}, {self.landed.total()} faults", flush=True)
+            verdict, so_far = " ".join(found) or "Sound.", self.landed.total()
+            print(f"Search {number} ({name}), {so_far} faults so far: {verdict}", flush=True)
 
     def _break(self, stage: Stage, name: str, dice: random.Random, most: int) -> list[str]:
         twin = self._twin(name)
@@ -112,24 +112,17 @@ class Campaign:
         ledger, acknowledged = stage.ledger, witness.acknowledged(stage.folder)
         with stage.store() as store:
             store.refresh()
-            results = checks.results(store, ledger)
+            cut = acknowledged & checks.cut_points(store, ledger)
             self.checked.update(
                 {
                     "searches": 1,
-                    "trials compared with their twins": len(results),
+                    "trials compared with their twins": len(twin),
                     "tracked scripts that finished": len(ledger.finished_scripts),
                     "points acknowledged": len(acknowledged),
-                    "of them cut from a journal": len(
-                        acknowledged & checks.cut_points(store, ledger)
-                    ),
+                    "of them cut from a journal": len(cut),
                 }
             )
-            return [
-                *checks.endings(store, ledger),
-                *checks.points(store, ledger, acknowledged),
-                *checks.checkpoints(store, ledger),
-                *checks.twins(results, twin),
-            ]
+            return checks.violations(store, ledger, acknowledged, twin)
 
 
 def _let_train(stage: Stage, points: int) -> None:

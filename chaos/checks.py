@@ -1,6 +1,7 @@
 """What must hold, whatever was done. Each check yields a sentence for each violation."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +25,8 @@ class Result:
     hparams: dict[str, Any]
     # By group and name, each point's step and the bits of its value.
     curves: dict[tuple[str, str], tuple[list[int], bytes]]
-    # By step, a hash of the weights in each listed checkpoint.
-    weights: dict[int, str]
+    # By step, the names of each listed checkpoint's files and a hash of its weights.
+    checkpoints: dict[int, tuple[list[str], str]]
 
 
 def results(store: Store, ledger: Ledger) -> dict[int, Result]:
@@ -38,12 +39,24 @@ def results(store: Store, ledger: Ledger) -> dict[int, Result]:
             trial.hparams,
             {key: (points.step.tolist(), points.value.tobytes()) for key, points in series.items()},
             {
-                row.step: _weights_in(store.home.locate(row.location))
+                row.step: (sorted(row.files), _weights_in(store.home.locate(row.location)))
                 for row in store.checkpoints.of_trial(trial.id)
                 if row.uuid not in ledger.corrupted and _is_whole(store, row)
             },
         )
     return found
+
+
+def violations(
+    store: Store, ledger: Ledger, acknowledged: set[Point], twin: dict[int, Result]
+) -> list[str]:
+    """Of a search that has ended."""
+    return [
+        *endings(store, ledger),
+        *points(store, ledger, acknowledged),
+        *checkpoints(store, ledger),
+        *twins(results(store, ledger), twin),
+    ]
 
 
 def points(store: Store, ledger: Ledger, acknowledged: set[Point]) -> Iterator[str]:
@@ -71,10 +84,7 @@ def checkpoints(store: Store, ledger: Ledger) -> Iterator[str]:
             if store.checkpoints.get(row.uuid).files:  # Unless retention has just removed it.
                 yield f"Checkpoint {row.uuid} of trial {trial.id} is listed, but is not whole."
         for attempt in store.attempts.of_trial(trial.id):
-            if (
-                ledger.corrupted.get(attempt.checkpoint_uuid or "", attempt.started)
-                < attempt.started
-            ):
+            if attempt.started > ledger.corrupted.get(attempt.checkpoint_uuid or "", math.inf):
                 yield f"Trial {trial.id} resumed from corrupt checkpoint {attempt.checkpoint_uuid}."
     with store.database.reading() as connection:
         marked = set(connection.scalars(sa.select(t.checkpoints.c.uuid).filter_by(state="ERROR")))
@@ -92,17 +102,20 @@ def twins(broken: dict[int, Result], unbroken: dict[int, Result]) -> Iterator[st
         for key in sorted(own.curves.keys() | twin.curves.keys()):
             if own.curves.get(key) != twin.curves.get(key):
                 yield f"{who} has another {' '.join(key)} curve than its twin."
-        for step in sorted({*own.weights, max(twin.weights)}):
-            if own.weights.get(step) != twin.weights.get(step):
-                yield f"{who} does not have its twin's weights at step {step}."
+        for step in sorted({*own.checkpoints, max(twin.checkpoints)}):
+            if own.checkpoints.get(step) != twin.checkpoints.get(step):
+                yield f"{who} does not have its twin's checkpoint at step {step}."
 
 
 def endings(store: Store, ledger: Ledger) -> Iterator[str]:
     experiments = store.catalog.experiments()
-    for name in set(ledger.finished_scripts) - {experiment.name for experiment in experiments}:
+    # A script that gave up waiting for the server leaves a journal, which may then be cut.
+    were_cut = {name for uuid, (name, _) in _writers(store).items() if uuid in ledger.cut}
+    finished = set(ledger.finished_scripts) - were_cut
+    for name in finished - {experiment.name for experiment in experiments}:
         yield f"{name} finished, but is not in the store."
     for experiment in experiments:
-        must_complete = experiment.managed or experiment.name in ledger.finished_scripts
+        must_complete = experiment.managed or experiment.name in finished
         trials = store.catalog.trials(experiment.id)
         for state in {experiment.state, *(trial.state for trial in trials)} - {State.COMPLETED}:
             if must_complete or not state.is_final:
@@ -110,7 +123,7 @@ def endings(store: Store, ledger: Ledger) -> Iterator[str]:
         for trial in trials:
             if trial.restarts > (kills := ledger.kills[trial.id]):
                 yield f"Trial {trial.id} counts {trial.restarts} restarts for {kills} kills."
-            if experiment.name in ledger.finished_scripts and (
+            if experiment.name in finished and (
                 store.results.series(trial.id, "training", "loss").value.tolist() != tracked.CURVE
             ):
                 yield f"{experiment.name} has another curve than it logged."

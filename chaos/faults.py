@@ -22,8 +22,9 @@ def kill_rank(stage: Stage, dice: random.Random) -> bool:
         return False
     attempt, family = dice.choice(running)
     ranks = [process for process in family if not processes.descendants(process)]
-    stage.ledger.kills[attempt.trial_id] += 1
-    return processes.kill([dice.choice(ranks)])
+    has_landed = processes.kill(dice.sample(ranks, min(len(ranks), 1)))
+    stage.ledger.kills[attempt.trial_id] += has_landed
+    return has_landed
 
 
 def kill_supervisor(stage: Stage, dice: random.Random) -> bool:
@@ -68,7 +69,6 @@ def corrupt_checkpoint(stage: Stage, dice: random.Random) -> bool:
     with stage.store() as store:
         if not store.checkpoints.of_trial(attempt.trial_id):
             return False
-    stage.ledger.kills[attempt.trial_id] += 1
     is_frozen = processes.freeze(family)
     time.sleep(_INGESTING_SECONDS)
     with stage.store() as store:
@@ -77,7 +77,9 @@ def corrupt_checkpoint(stage: Stage, dice: random.Random) -> bool:
         name = dice.choice([n for n in latest.files if n != "metadata.json" and n[-1] != "/"])
         dice.choice([_flip, _shorten, _remove])(stage.home.locate(latest.location) / name, dice)
         stage.ledger.corrupted[latest.uuid] = time.time()
-    processes.kill(family)
+    stage.ledger.kills[attempt.trial_id] += processes.kill(family)
+    if not is_frozen:
+        return False
 
     def next_attempt() -> list[AttemptRow]:
         with stage.store() as store:
@@ -87,7 +89,7 @@ def corrupt_checkpoint(stage: Stage, dice: random.Random) -> bool:
     with stage.store() as store:
         was_noticed = store.checkpoints.get(latest.uuid).state is CheckpointState.ERROR
     was_used = any(later.checkpoint_uuid == latest.uuid for later in next_attempt())
-    return is_frozen and (was_noticed or was_used)
+    return was_noticed or was_used
 
 
 Fault = Callable[[Stage, random.Random], bool]

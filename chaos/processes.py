@@ -13,6 +13,8 @@ from undeterred.store.processes.liveness import Process
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+# A parent in `vfork` never stops while its child stands still.
+_OBEYING_SECONDS = 10
 
 
 def adopt_orphans() -> None:
@@ -47,7 +49,7 @@ def kill(victims: Sequence[psutil.Process]) -> bool:
 def freeze(victims: Sequence[psutil.Process]) -> bool:
     """Return whether all of them now stand still, and none has ended."""
     _signal(victims, signal.SIGSTOP, (*_ENDED, psutil.STATUS_STOPPED))
-    return all(map(is_alive, victims))
+    return all(_status(victim) == psutil.STATUS_STOPPED for victim in victims)
 
 
 def kill_all() -> None:
@@ -61,7 +63,8 @@ def _signal(victims: Sequence[psutil.Process], number: int, until: Sequence[str]
         with contextlib.suppress(psutil.NoSuchProcess):  # psutil never signals a reused pid.
             victim.send_signal(number)
             hit += 1
-    while any(_status(victim) not in until for victim in victims):
+    give_up = time.monotonic() + _OBEYING_SECONDS
+    while any(_status(victim) not in until for victim in victims) and time.monotonic() < give_up:
         time.sleep(0.002)
     return hit
 

@@ -18,7 +18,7 @@ from undeterred.store.home import Home
 from undeterred.store.rows import AttemptRow, ExperimentRow, State
 from undeterred.store.store import Store
 
-_TICK_SECONDS = 0.02
+_TICK_SECONDS = 0.05
 _TENDING_SECONDS = 0.2
 _INHERITED_SETTINGS = ("UNDETERRED_", "DET_")
 
