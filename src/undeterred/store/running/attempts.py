@@ -266,7 +266,9 @@ class Attempts:
 def _end_script(
     connection: sa.Connection, attempt: AttemptRow, outcome: Outcome, error: str | None, at: float
 ) -> None:
-    if attempt.outcome and attempt.error:
+    # One that could not write to the catalog as it closed has left its outcome in its journal.
+    has_ended_itself = outcome is Outcome.LOST and attempt.outcome in _STATES_OF_SCRIPTS
+    if attempt.outcome and (attempt.error or has_ended_itself):
         outcome, error = attempt.outcome, attempt.error
     own = t.attempts.update().filter_by(id=attempt.id)
     connection.execute(own.values(outcome=outcome, error=error, ended=at))
