@@ -41,7 +41,8 @@ def find_runs(root: Path) -> dict[str, dict[Path, str]]:
 
 def events(path: Path, after: int) -> Iterator[tuple[Any, int]]:
     """Each event that has a summary and ends past a position, with the position of its end."""
-    parse = _from_tensorboard("compat.proto.event_pb2").Event.FromString
+    require("tensorboard", "Reading event files")
+    parse = importlib.import_module("tensorboard.compat.proto.event_pb2").Event.FromString
     unparsable = importlib.import_module("google.protobuf.message").DecodeError
 
     described: dict[str, Any] = {}
@@ -69,8 +70,8 @@ def _records(path: Path, after: int) -> Iterator[tuple[bytes, int]]:
         size, position = path.stat().st_size, 0
         with path.open("rb") as file:
             while after < size and len(header := file.read(_HEADER.size)) == _HEADER.size:
-                length, checksum = _HEADER.unpack(header)
-                if checksum != _checksum(length):
+                length, recorded = _HEADER.unpack(header)
+                if recorded != _checksum(length):
                     logger.warning("%s is damaged, and was read up to byte %d.", path, position)
                     return
                 position += _HEADER.size + length + _FOOTER_BYTES
@@ -85,8 +86,3 @@ def _records(path: Path, after: int) -> Iterator[tuple[bytes, int]]:
 def _checksum(length: int) -> int:
     """Only lengths are checked: in Python, checking the messages takes longer than all the rest."""
     return checksum(length.to_bytes(8, "little"))
-
-
-def _from_tensorboard(module: str) -> Any:
-    require("tensorboard", "Reading event files")
-    return importlib.import_module(f"tensorboard.{module}")

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from undeterred.config import masked
+from undeterred.store.listed_keys import ListedKeys
 from undeterred.store.places.files import METADATA_FILE, is_inside
 from undeterred.tracking.values import checked_step
 
@@ -62,24 +63,10 @@ class ForeignCheckpoint:
 
     def require_sound(self) -> None:
         """For one that was read on another machine."""
-        msgspec.convert(self.config, _Config)
+        msgspec.convert(self.config, ListedKeys)
         checked_step(self.step)
         if not (_is_uuid(self.uuid) and all(map(is_inside, self.names)) and 0 <= self.time < 2**37):
             raise ValueError(f"{self.uuid!r} is not a checkpoint as Determined writes them")
-
-
-class _Searcher(msgspec.Struct):
-    metric: str | None = None
-    smaller_is_better: bool = True
-
-
-class _Config(msgspec.Struct):
-    """The keys that the catalog relies on."""
-
-    name: str | None = None
-    description: str | None = None
-    labels: list[str] | None = None
-    searcher: _Searcher | None = None
 
 
 class _Origin(msgspec.Struct):
@@ -142,7 +129,7 @@ def _read(folder: Path) -> ForeignCheckpoint:
         if value is not None
     }
     origin = msgspec.convert(facts, _Origin)
-    msgspec.convert(origin.experiment_config or {}, _Config)
+    msgspec.convert(origin.experiment_config or {}, ListedKeys)
     step = checked_step(next((facts[key] for key in _STEP_KEYS if key in facts), 0))
     had_secrets = load_data != written
     return ForeignCheckpoint(

@@ -9,6 +9,7 @@ from undeterred._extras import require
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
 from undeterred.store.engine import outages
 from undeterred.store.engine.database import Database
+from undeterred.store.engine.on_nodes import refuse_catalog_on_a_node
 from undeterred.store.engine.sqlite import SqliteDatabase
 from undeterred.store.home import Home
 from undeterred.store.intake.inbox import Inbox
@@ -27,7 +28,6 @@ from undeterred.store.reading.artifacts import Artifacts
 from undeterred.store.reading.media import Media
 from undeterred.store.reading.results import Results
 from undeterred.store.running.attempts import Attempts
-from undeterred.store.shared_disk.link import refuse_catalog_on_a_node
 
 logger = logging.getLogger(__name__)
 

@@ -27,9 +27,8 @@ _TABLE = {
     "comparisons": ("split_warnings trials verdict", ""),
     "control": (
         "",
-        "advance_reproduction reproduce "
-        "activate cancel configure fork interrupt kill kill_trial pause reopen submit "
-        "wait_for_pause",
+        "activate advance_reproduction cancel configure fork interrupt kill kill_trial pause "
+        "reopen reproduce submit wait_for_pause",
     ),
     "delete": ("", "checkpoint checkpoint_files experiment tensorboard_files"),
     "files": ("describe latest_folders locate model_dir read read_code working", ""),

@@ -15,6 +15,7 @@ from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
 from undeterred.store.managing.checkpoints import HAS_FILES
 from undeterred.store.reading.downsampling import Outline, Points, outline
+from undeterred.store.reading.results import chunks_of
 from undeterred.store.reading.series import (
     MICROSECONDS,
     STEPS,
@@ -145,14 +146,8 @@ class Curves:
 
     def pieces(self, trial_id: int, group: str, name: str) -> Iterator[Series]:
         """A whole series as it is now, decoded only as it is asked for."""
-        query = sa.select(t.chunks.c.data).select_from(_SHOWN).order_by(t.chunks.c.id)
-        own = t.series.c
-        query = query.where(has_id(own.trial_id, trial_id), own.group == group, own.name == name)
         with self._database.reading() as connection:
-            chunks = connection.scalars(query).all()
-        if not chunks:
-            raise NotFoundException(f"Trial {trial_id} has no {group} series {name!r}.")
-        return map(decode_chunk, chunks)
+            return map(decode_chunk, chunks_of(connection, trial_id, group, name))
 
 
 def _states(connection: sa.Connection, trial_ids: Sequence[int]) -> list[State]:

@@ -16,7 +16,7 @@ from undeterred.store.engine.database import Database
 from undeterred.store.intake.records import Split
 from undeterred.store.managing import catalog
 from undeterred.store.reading.series import Series, decode_chunks
-from undeterred.store.rows import LogRow, ReportRow, SeriesRow, as_dicts, batches, fetch
+from undeterred.store.rows import LogRow, ReportRow, SeriesRow, as_dicts, batches, fetch, has_id
 
 _VISIBLE_CHUNKS = (t.chunks.c.series_id == t.series.c.id, ~t.chunks.c.hidden)
 SERIES_SHOWS = sa.exists().where(*_VISIBLE_CHUNKS).correlate(t.series)
@@ -95,7 +95,7 @@ class Results:
 
     def series(self, trial_id: int, group: str, name: str) -> Series:
         with self._database.reading() as connection:
-            return _series(connection, trial_id, group, name)
+            return decode_chunks(chunks_of(connection, trial_id, group, name))
 
     def reports(self, trial_id: int, group: str | None = None) -> list[ReportRow]:
         """A trial's reports in step order, without their per-batch values."""
@@ -115,7 +115,8 @@ class Results:
         with self._database.reading() as connection:
             rows = as_dicts(connection.execute(query))
             for name in dict.fromkeys(name for row in rows for name in row["batch_series"]):
-                _fill_batches(rows, name, _series(connection, trial_id, group, name))
+                series = decode_chunks(chunks_of(connection, trial_id, group, name))
+                _fill_batches(rows, name, series)
         return msgspec.convert(rows, list[ReportRow])
 
     def best_validation(self, experiment_id: int) -> float | None:
@@ -167,6 +168,15 @@ def series_statistic(statistic: str) -> sa.ColumnElement[Any]:
     return query.where(*_VISIBLE_CHUNKS).correlate(t.series).scalar_subquery()
 
 
+def chunks_of(connection: sa.Connection, trial_id: int, group: str, name: str) -> Sequence[bytes]:
+    own = t.series.c
+    query = sa.select(t.chunks.c.data).join(t.series).order_by(t.chunks.c.id)
+    query = query.where(has_id(own.trial_id, trial_id), own.group == group, own.name == name)
+    if not (chunks := connection.scalars(query.where(~t.chunks.c.hidden)).all()):
+        raise NotFoundException(f"Trial {trial_id} has no {group} series {name!r}.")
+    return chunks
+
+
 def _sums(connection: sa.Connection, trial_id: int) -> dict[int, float | None]:
     """Added up here, because a sum that overflows is an error in PostgreSQL."""
     query = sa.select(t.series.c.id, t.chunks.c.sum_value).order_by(t.chunks.c.id)
@@ -176,20 +186,6 @@ def _sums(connection: sa.Connection, trial_id: int) -> dict[int, float | None]:
     ):
         sums[series_id] += math.nan if part is None else part
     return {key: None if math.isnan(total) else total for key, total in sums.items()}
-
-
-def _series(connection: sa.Connection, trial_id: int, group: str, name: str) -> Series:
-    query = (
-        sa.select(t.chunks.c.data)
-        .join(t.series)
-        .where(t.series.c.trial_id == trial_id, t.series.c.group == group, t.series.c.name == name)
-        .where(~t.chunks.c.hidden)
-        .order_by(t.chunks.c.id)
-    )
-    chunks = connection.scalars(query).all()
-    if not chunks:
-        raise NotFoundException(f"Trial {trial_id} has no {group} series {name!r}.")
-    return decode_chunks(chunks)
 
 
 def _reports(trial_id: int, group: str | None) -> "sa.Select[Any]":

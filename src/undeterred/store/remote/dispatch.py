@@ -12,7 +12,6 @@ from pathlib import Path
 from undeterred.errors import StorageError
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import JournalFile, Stretch
-from undeterred.store.link import AttemptSpec
 from undeterred.store.places import files, snapshot
 from undeterred.store.places.disk import writing_to
 from undeterred.store.remote import admission, mirror
@@ -20,6 +19,7 @@ from undeterred.store.remote.messages import Receipt
 from undeterred.store.remote.outbox import Outbox
 from undeterred.store.remote.sender import FileChanged, Sender
 from undeterred.store.remote.turns import turn
+from undeterred.store.spec import AttemptSpec
 
 logger = logging.getLogger(__name__)
 

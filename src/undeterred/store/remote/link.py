@@ -15,10 +15,9 @@ import msgspec
 from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredError
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import Journal
-from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.link import AttemptSpec, Link, import_rows
 from undeterred.store.places import files, snapshot
 from undeterred.store.places.disk import writing_to
-from undeterred.store.processes import forks
 from undeterred.store.remote import courier, messages
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.outbox import Outbox
@@ -99,7 +98,7 @@ class RemoteLink(Link):
         return dict(self._ask("/last-steps", dict[str, int]))
 
     def trial(self) -> "TrialRow":
-        row: TrialRow = self._ask("/trial", _rows().TrialRow)
+        row: TrialRow = self._ask("/trial", import_rows().TrialRow)
         return row
 
     @property
@@ -131,7 +130,7 @@ class RemoteLink(Link):
 
     def _checkpoint_row(self, storage_id: str) -> "CheckpointRow":
         path = f"/checkpoints/{urllib.parse.quote(storage_id, safe='')}"
-        row: CheckpointRow = self._ask(path, _rows().CheckpointRow)
+        row: CheckpointRow = self._ask(path, import_rows().CheckpointRow)
         return row
 
     def _folder_of(self, row: "CheckpointRow") -> Path:
@@ -174,10 +173,3 @@ class RemoteLink(Link):
         """The answer takes in everything that has been written here."""
         self._catch_up()
         return self._sender.call(method, path, kind)
-
-
-def _rows() -> Any:
-    with forks.held_off:
-        from undeterred.store import rows  # It brings SQLAlchemy.
-
-    return rows

@@ -29,7 +29,7 @@ class AttemptUnknown(NotFoundException):
 
 
 class Beginning(msgspec.Struct, frozen=True, kw_only=True):
-    """A script's wish for an attempt. See `store.scripts.begin`."""
+    """A script's wish for an attempt. See `store.running.scripts.begin`."""
 
     process: Process
     time: _Time

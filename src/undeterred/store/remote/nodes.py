@@ -14,7 +14,6 @@ import msgspec
 
 from undeterred.errors import UndeterredError
 from undeterred.store.home import Home
-from undeterred.store.link import AttemptSpec
 from undeterred.store.places import locations, snapshot
 from undeterred.store.places.disk import sync_path, writing_to
 from undeterred.store.processes.liveness import Process
@@ -23,6 +22,7 @@ from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.outbox import Outbox
 from undeterred.store.remote.sender import Sender
 from undeterred.store.remote.turns import turn
+from undeterred.store.spec import AttemptSpec
 
 # For code that no trial has asked for, and for what an agent could not deliver.
 _KEPT_SECONDS = 7 * 24 * 3600

@@ -25,9 +25,9 @@ import msgspec
 from undeterred.store.home import Home
 from undeterred.store.intake.journal import JournalFile
 from undeterred.store.intake.records import Outcome
-from undeterred.store.link import AttemptSpec
 from undeterred.store.places.disk import sync_path, writing_to
 from undeterred.store.remote.messages import Beginning, Ending
+from undeterred.store.spec import AttemptSpec
 
 # Another host's process cannot be checked, and a job may be suspended for a long while.
 _PRESUMED_DEAD_SECONDS = 24 * 3600

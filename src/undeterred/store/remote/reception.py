@@ -14,6 +14,7 @@ from undeterred.store.intake import inbox, ingest, records
 from undeterred.store.intake.journal import Stretch
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.link import AttemptSpec, Link
+from undeterred.store.listed_keys import ListedKeys
 from undeterred.store.managing.users import Role, TokenRow
 from undeterred.store.places import locations, snapshot
 from undeterred.store.processes import leases
@@ -42,18 +43,8 @@ _SENDER = (
 )
 
 
-class _Searcher(msgspec.Struct):
-    metric: str | None = None
-    smaller_is_better: bool = True
-
-
-class _Listed(msgspec.Struct):
-    """The keys of a config that go into columns, where a wrong type would break every listing."""
-
+class _NamedConfig(ListedKeys):
     name: str
-    description: str | None = None
-    labels: list[str] | None = None
-    searcher: _Searcher | None = None
 
 
 def start_listening(store: Store) -> None:
@@ -70,7 +61,7 @@ def begin(
         messages.require_form(wish.snapshot, messages.SHA256, "a snapshot's name")
     script = scripts.Script(attempt_uuid, wish.process, min(wish.time, time.time()), caller.user)
     try:
-        msgspec.convert(wish.config, _Listed)
+        msgspec.convert(wish.config, _NamedConfig)
         spec = scripts.begin(
             store,
             wish.config,
@@ -129,9 +120,7 @@ class Reception:
         path = self.store.home.attempt_spec(self.trial_id, self._number)
         if not (self._is_managed and path.exists()):
             raise UndeterredError(f"Trial {self.trial_id} has no supervisor to judge it.")
-        link = Link(AttemptSpec.load(str(path)))
-        link.awaits_verdict = True
-        return link.preemption_requested()
+        return Link(AttemptSpec.load(str(path))).verdict()
 
     def automatic_splits(self, trial_id: int, checkpoint: str) -> dict[str, records.Split]:
         """Ids can be guessed, so a managed trial must name a checkpoint of any other trial."""

@@ -19,13 +19,13 @@ from undeterred.errors import (
 )
 from undeterred.store.home import Home
 from undeterred.store.intake.records import Outcome
-from undeterred.store.link import AttemptSpec
 from undeterred.store.processes import heartbeat
 from undeterred.store.processes.liveness import Process
 from undeterred.store.remote import syncing
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.messages import Beginning, Ending
 from undeterred.store.remote.outbox import Outbox
+from undeterred.store.spec import AttemptSpec
 
 # How long a new run waits for its id, and how long its exit waits for other runs' leftovers.
 _BRIEF_SECONDS = 3.0

@@ -27,7 +27,7 @@ class Desk:
         self._home = home
         self._folder = questions_folder(home, experiment_id)
         self._subjects: dict[str, Callable[..., Any]] = {
-            "verdict": _verdict,
+            "verdict": Link.verdict,
             "checkpoint": Link.checkpoint,
             "delete_checkpoint": Link.delete_checkpoint,
             "experiment_best": Link.experiment_best,
@@ -79,8 +79,3 @@ class Desk:
     def _refresh(self, _: Link) -> None:
         with briefly_open(self._home) as store:
             store.refresh()
-
-
-def _verdict(link: Link) -> bool:
-    link.awaits_verdict = True
-    return link.preemption_requested()

@@ -2,16 +2,13 @@
 
 import time
 import uuid
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from undeterred import errors
-from undeterred.store.home import Home
 from undeterred.store.intake import records
-from undeterred.store.link import AttemptSpec, Link, managed_spec
-from undeterred.store.processes import forks
+from undeterred.store.link import AttemptSpec, Link, import_rows
 from undeterred.store.shared_disk.questions import Answer, Question, answer_path, questions_folder
 from undeterred.store.shared_disk.watching import Watch, publish
 
@@ -45,11 +42,11 @@ class SharedDiskLink(Link):
         return dict(self._ask(dict[str, int], "last_steps"))
 
     def trial(self) -> "TrialRow":
-        row: TrialRow = self._ask(_rows().TrialRow, "trial")
+        row: TrialRow = self._ask(import_rows().TrialRow, "trial")
         return row
 
     def _checkpoint_row(self, storage_id: str) -> "CheckpointRow":
-        row: CheckpointRow = self._ask(_rows().CheckpointRow, "checkpoint", storage_id)
+        row: CheckpointRow = self._ask(import_rows().CheckpointRow, "checkpoint", storage_id)
         return row
 
     def _remove_replaced_artifacts(self) -> None:
@@ -72,34 +69,3 @@ class SharedDiskLink(Link):
             error_class, message = answer.error
             raise getattr(errors, error_class, errors.StorageError)(message)
         return msgspec.convert(answer.value, kind)
-
-
-def refuse_catalog_on_a_node(home: Home) -> None:
-    """SQLite's locks hold within one host only, so opening it from a second would corrupt it."""
-    refuse_spool_as_store(home)
-    if _placed_in(home):
-        raise errors.InvalidExperimentException(
-            "A trial on a cluster's node cannot open the store, as its catalog is in SQLite. "
-            "Use the trial's context, or keep the catalog in PostgreSQL (UNDETERRED_DATABASE)."
-        )
-
-
-def refuse_spool_as_store(home: Home) -> None:
-    """On a node that shares no disk, UNDETERRED_HOME holds only what is on its way to the store."""
-    if (spec := _placed_in(home)) and spec.server:
-        raise errors.InvalidExperimentException(
-            "A trial on a node that shares no disk with the store cannot open it. Use the trial's "
-            "context, or reach a server by setting UNDETERRED_URL and UNDETERRED_TOKEN."
-        )
-
-
-def _placed_in(home: Home) -> AttemptSpec | None:
-    spec = managed_spec()
-    return spec if spec and spec.placement and Path(spec.home) == home.root else None
-
-
-def _rows() -> Any:
-    with forks.held_off:
-        from undeterred.store import rows  # It brings SQLAlchemy.
-
-    return rows

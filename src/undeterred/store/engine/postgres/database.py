@@ -10,13 +10,13 @@ from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
 from undeterred.store import schema
 from undeterred.store.engine import migrating
 from undeterred.store.engine.database import LOCK_WAIT_SECONDS, Database
+from undeterred.store.engine.on_nodes import refuse_spool_as_store
 from undeterred.store.engine.pairing import Pairing
 from undeterred.store.engine.postgres import dialect, owner
 from undeterred.store.engine.postgres.server import Server, reason_for
 from undeterred.store.home import Home
 from undeterred.store.managing import workspaces
 from undeterred.store.places.disk import DiskFull
-from undeterred.store.shared_disk.link import refuse_spool_as_store
 
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 # At a stricter level its view would be taken before it had the lock. The lock also makes ids grow

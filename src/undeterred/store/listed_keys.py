@@ -1,0 +1,17 @@
+"""The shape that a config from another host or tool must have, to be taken into the catalog."""
+
+import msgspec
+
+
+class _Searcher(msgspec.Struct):
+    metric: str | None = None
+    smaller_is_better: bool = True
+
+
+class ListedKeys(msgspec.Struct, kw_only=True):
+    """The keys that go into columns, where a wrong type would break every listing."""
+
+    name: str | None = None
+    description: str | None = None
+    labels: list[str] | None = None
+    searcher: _Searcher | None = None
