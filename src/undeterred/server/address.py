@@ -6,6 +6,7 @@ import urllib.parse
 from collections.abc import Sequence
 
 from undeterred.errors import UndeterredError
+from undeterred.store.home import web_address
 
 _EVERY_INTERFACE = ("0.0.0.0", "::", "")
 
@@ -16,8 +17,8 @@ class Address:
     def __init__(
         self, host: str = "127.0.0.1", public_url: str | None = None, also: Sequence[str] = ()
     ) -> None:
-        public = urllib.parse.urlsplit(public_url or "")
-        if public_url and (public.scheme not in ("http", "https") or not public.hostname):
+        public = web_address(public_url) if public_url else urllib.parse.urlsplit("")
+        if public is None:
             raise UndeterredError(
                 f"The public URL must look like https://lab.example/undeterred, not {public_url}."
             )

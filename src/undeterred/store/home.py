@@ -84,6 +84,16 @@ class Home:
         return self.root / location
 
 
+def web_address(url: str) -> urllib.parse.SplitResult | None:
+    """None unless it is an HTTP or HTTPS URL, with a host and any port that there can be."""
+    try:
+        parts = urllib.parse.urlsplit(url)
+        is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:  # For a port too: a socket would take one past 65535 for a lower one.
+        return None
+    return parts if is_sound else None
+
+
 def _local_root() -> Path:
     named = os.environ.get("UNDETERRED_HOME") or platformdirs.user_data_dir("undeterred")
     return Path(named).expanduser().resolve()
@@ -91,8 +101,8 @@ def _local_root() -> Path:
 
 def _server_url(setting: str) -> str:
     """The message never repeats the setting, which may hold a token."""
-    parts = urllib.parse.urlsplit(setting if "://" in setting else f"http://{setting}")
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.username:
+    parts = web_address(setting if "://" in setting else f"http://{setting}")
+    if parts is None or parts.query or parts.username:
         raise UndeterredError(
             "UNDETERRED_URL must be only the server's address, such as http://127.0.0.1:8080. "
             "The token goes in UNDETERRED_TOKEN."
