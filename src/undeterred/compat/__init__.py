@@ -7,11 +7,10 @@ module. A launch puts `SHIMS` on `PYTHONPATH`; `undeterred-compat` exposes it to
 import importlib
 import importlib.machinery
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-SHIMS = Path(__file__).parent / "shims"
+from undeterred.launch._shims import SHIMS as SHIMS
 
 
 def mirror(

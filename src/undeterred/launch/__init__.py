@@ -1,1 +1,1 @@
-"""Start a trial's processes: the executor, and the launchers that an entrypoint can name."""
+"""Start a trial's processes: the fork server, and the launchers that an entrypoint can name."""

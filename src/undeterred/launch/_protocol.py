@@ -23,9 +23,8 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Signal:
+class Kill:
     job: int
-    number: int
 
 
 @dataclass(frozen=True)

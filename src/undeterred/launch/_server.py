@@ -17,7 +17,7 @@ import sys
 import weakref
 
 from undeterred.launch import _child, strays
-from undeterred.launch._protocol import Channel, Exited, Signal, Start, Started
+from undeterred.launch._protocol import Channel, Exited, Kill, Start, Started
 from undeterred.store.link import SPEC_VARIABLE
 from undeterred.store.processes.liveness import Process
 
@@ -41,8 +41,8 @@ class _Server:
                     self._reap()
                 if self._channel.fileno() in ready:
                     request, fds = self._channel.receive()
-                    if isinstance(request, Signal):
-                        self._signal(request)
+                    if isinstance(request, Kill):
+                        self._kill_job(request.job)
                     elif self._fork(request, fds) == 0:
                         return request  # type: ignore[no-any-return]
         for pid, start in self._children.items():
@@ -67,12 +67,10 @@ class _Server:
             self._channel.send(Started(request.job, Process.of(pid)))
         return pid
 
-    def _signal(self, request: Signal) -> None:
+    def _kill_job(self, job: int) -> None:
         for pid, start in self._children.items():
-            if start.job == request.job and request.number == signal.SIGKILL:
+            if start.job == job:
                 _kill(pid)
-            elif start.job == request.job:
-                strays.signal_group(pid, request.number)
 
     def _reap(self) -> None:
         while self._children:
@@ -80,7 +78,7 @@ class _Server:
             if pid == 0:
                 return
             if start := self._children.pop(pid, None):
-                strays.signal_group(pid)  # Such as its loader workers.
+                strays.kill_group(pid)  # Such as its loader workers.
                 # Looking for these is too slow to do after each warm trial that ended well.
                 is_last = all(other.job != start.job for other in self._children.values())
                 if is_last and (status or not start.warm):
@@ -90,7 +88,7 @@ class _Server:
 
 def _kill(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)  # It may not have made its group yet.
-    strays.signal_group(pid)
+    strays.kill_group(pid)
 
 
 def main(argv: list[str]) -> None:

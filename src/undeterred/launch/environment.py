@@ -13,7 +13,8 @@ import psutil
 
 from undeterred.core import ClusterInfo
 from undeterred.core._distributed import PORT_VARIABLE, SECRET_VARIABLE
-from undeterred.launch.layer import SHIMS, Layer
+from undeterred.launch._shims import SHIMS
+from undeterred.launch.layer import Layer
 from undeterred.store.home import Home
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
 

@@ -7,6 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from undeterred.launch._shims import SHIMS
 from undeterred.launch.interpreter import Interpreter
 from undeterred.tracking.capture.facts import installed
 
@@ -15,7 +16,6 @@ STARTUP_HOOK = "startup-hook.sh"
 ALREADY_INSTALLED = "UNDETERRED_ALREADY_INSTALLED"
 
 _OUR_PACKAGE = Path(__file__).parent.parent
-SHIMS = _OUR_PACKAGE / "compat" / "shims"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from undeterred.errors import UndeterredError
 from undeterred.launch import exits, strays
-from undeterred.launch._protocol import Channel, Exited, Signal, Start, Started
+from undeterred.launch._protocol import Channel, Exited, Kill, Start, Started
 from undeterred.launch.exits import Exit
 from undeterred.launch.output import LineReader
 from undeterred.store.processes.liveness import Process
@@ -106,7 +106,7 @@ class Spawner:
     def kill(self, job: Job) -> None:
         if job.running and not job.was_killed:
             job.was_killed = True
-            self._send(Signal(job.number, signal.SIGKILL))
+            self._send(Kill(job.number))
 
     def wait(self, timeout: float, also: Sequence[int] = ()) -> list[Job]:
         """Return the jobs that have ended, once one has, `also` is readable, or time is up."""
@@ -129,7 +129,7 @@ class Spawner:
         self._server.wait()
         for job in self._jobs.values():
             for process in filter(Process.runs_here, job.processes):
-                strays.signal_group(process.pid)
+                strays.kill_group(process.pid)
             job.reader.finish()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
@@ -153,7 +153,7 @@ class Spawner:
         shutil.rmtree(job.scratch, ignore_errors=True)
         return job
 
-    def _send(self, message: Start | Signal, fds: tuple[int, ...] = ()) -> None:
+    def _send(self, message: Start | Kill, fds: tuple[int, ...] = ()) -> None:
         channel = [self._channel.fileno()]
         # The server stops reading while its replies go unread, so both would wait for ever.
         while select.select(channel, channel, [])[0]:

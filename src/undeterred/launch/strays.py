@@ -9,9 +9,9 @@ import psutil
 from undeterred.store.link import SPEC_VARIABLE
 
 
-def signal_group(leader: int, number: int = signal.SIGKILL) -> None:
+def kill_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, number)
+        os.killpg(leader, signal.SIGKILL)
 
 
 def kill_descendants(spec_path: str) -> None:

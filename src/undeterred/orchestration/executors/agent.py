@@ -76,7 +76,10 @@ class Agent:
                 self._end(messages.Finished(loss=str(error)))
         elif self._running is not None:  # It may have ended while the order was on its way.
             part = self._running[0]
-            part.kill() if isinstance(order, messages.Kill) else part.preempt()
+            if isinstance(order, messages.Kill):
+                part.kill()
+            else:
+                part.preempt()
 
     def _start(self, order: messages.Start) -> None:
         spec = nodes.arrive(order.spec) if order.spec.server else order.spec

@@ -9,5 +9,5 @@ from undeterred.store.store import Store
 def end_survivors(store: Store, experiment_id: int) -> None:
     for attempt in store.attempts.unrevoked(experiment_id, Outcome.LOST):
         for process in filter(Process.runs_here, attempt.processes):
-            strays.signal_group(process.pid)
+            strays.kill_group(process.pid)
         strays.kill_descendants(str(store.home.attempt_spec(attempt.trial_id, attempt.number)))

@@ -65,9 +65,9 @@ class Supervision:
         query = t.logs.select().where(c.id > log_id, own).order_by(c.id).limit(limit)
         with self._database.reading() as connection:
             lines = fetch(connection, query, LogRow)
-            return lines, lines[-1].id if len(lines) == limit else connection.scalar(
-                _NEWEST_LOG
-            ) or 0
+            if len(lines) == limit:
+                return lines, lines[-1].id
+            return lines, connection.scalar(_NEWEST_LOG) or 0
 
     def record_search(
         self, events: Sequence[SearchEvent], created: Sequence[NewTrial], stops: Mapping[int, int]

@@ -164,7 +164,7 @@ class _Driver:
         self._output.close()
 
     def kill(self) -> None:
-        strays.signal_group(self._process.pid)
+        strays.kill_group(self._process.pid)
         self.close()
 
     def _last_words(self) -> str:
