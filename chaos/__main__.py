@@ -34,7 +34,10 @@ def main() -> int:
     print(f"Seed {options.seed}, in {folder}", flush=True)
     has_disk = not options.without_full_disk
     campaign = Campaign(folder, options.seed, options.seconds, has_disk=has_disk)
-    campaign.run(options.scenarios, options.faults)
+    try:
+        campaign.run(options.scenarios, options.faults)
+    except KeyboardInterrupt:
+        campaign.violations.append("It was interrupted, so its last search was not judged.")
 
     landed = {kind: campaign.landed[kind] for kind in FAULTS} | {"all": campaign.landed.total()}
     _print_table("Faults that landed", landed)
