@@ -12,12 +12,17 @@ SHELLS = ("sh", "console")
 PROGRAM = typer.main.get_command(app)
 
 
-def shell_commands(block):
-    """The words of each command in a block, without the variables that are set before it."""
+def shell_lines(block):
+    """What is typed, without a console's prompts and output."""
     lines = block.text.replace("\\\n", " ").splitlines()
     if block.language == "console":
-        lines = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
-    for line in lines:
+        return [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    return lines
+
+
+def shell_commands(block):
+    """The words of each command in a block, without the variables that are set before it."""
+    for line in shell_lines(block):
         lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
         lexer.whitespace_split = True
         for is_operator, words in groupby(lexer, lambda word: set(word) <= set("|&;<>")):
@@ -31,18 +36,20 @@ def is_ours(words):
 
 
 def parse(arguments):
-    """Refuse what the command line would, but do nothing. Return the command's verb."""
-    command, arguments = _descend(arguments)
-    command.make_context(command.name, arguments)
-    return command.name
+    """Refuse what the command line would, but do nothing. Return the command and its values."""
+    name, command, arguments = _descend(arguments)
+    return name, command.make_context(name, arguments).params
 
 
 def check_mention(text):
     """In a sentence a command may lack arguments, but its verbs and options must exist."""
-    command, arguments = _descend(text.split()[1:])
-    known = {name for parameter in command.params for name in parameter.opts}
-    unknown = set(options_in(" ".join(arguments).partition(" -- ")[0])) - known - {"--help"}
+    _, command, arguments = _descend(text.split()[1:])
+    unknown = set(options_in(" ".join(arguments).partition(" -- ")[0])) - options_of(command)
     assert not unknown, f"`{text}` takes no {unknown}"
+
+
+def options_of(command):
+    return {"--help", *(name for parameter in command.params for name in parameter.opts)}
 
 
 def options_in(text):
@@ -63,9 +70,10 @@ def commands(group=PROGRAM):
 
 
 def _descend(arguments):
-    command, arguments = PROGRAM, list(arguments)
+    names, command, arguments = [], PROGRAM, list(arguments)
     while hasattr(command, "commands") and arguments and not arguments[0].startswith("-"):
         verb = arguments.pop(0)
         assert verb in command.commands, f"There is no command {verb!r} there."
+        names.append(verb)
         command = command.commands[verb]
-    return command, arguments
+    return " ".join(names), command, arguments

@@ -7,21 +7,23 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from docs.command_line import SHELLS, is_ours, parse, shell_commands
 from support import COMMAND
 from typer.testing import CliRunner
 
-from docs import command_line
 from undeterred.cli._app import app
 
-# These train, wait or serve. Their own tests run them, and here they are only parsed.
-SLOW_VERBS = {"run", "resume", "continue", "reproduce", "fork", "exec", "serve", "sync"}
+TRAINING = {"run", "resume", "experiment continue", "trial reproduce", "trial fork"}
+# These run until they are stopped, or need a server. They are only parsed.
+ENDLESS = {"serve", "exec", "cmd run", "sync"}
+SLOW_IMPORTS = ["markdown_it", "torch._dynamo", "undeterred.cli._app", "undeterred.client"]
 
 
-def follow(page, folder, store, *, train=False):
-    """With `train`, the page's `undeterred run` lines are run as well."""
+def follow(page, folder, store, *, run_configs=False):
+    """Without `run_configs`, `undeterred run CONFIG` only checks the config and its code."""
     # An example may leave a run open, or patch a library, so each page gets a process of its own.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "undeterred.client", "torch._dynamo"])
+    processes.set_forkserver_preload(SLOW_IMPORTS)
     environment = {
         **os.environ,
         "UNDETERRED_HOME": str(store),
@@ -30,10 +32,10 @@ def follow(page, folder, store, *, train=False):
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
     with ProcessPoolExecutor(1, processes) as pool:
-        pool.submit(_follow, page, folder, environment, train).result()
+        pool.submit(_follow, page, folder, environment, run_configs).result()
 
 
-def _follow(page, folder, environment, train):
+def _follow(page, folder, environment, run_configs):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
@@ -48,27 +50,32 @@ def _follow(page, folder, environment, train):
             if block.language == "python":
                 # The blank lines make a traceback's line numbers those of the page.
                 exec(compile("\n" * block.line + block.text, page.path, "exec"), namespace)
-            elif block.language in command_line.SHELLS:
-                _type(block, train)
+            elif block.language in SHELLS:
+                _type(block, run_configs)
         except (Exception, SystemExit) as error:
             raise AssertionError(f"{page}:{block.line}: {error!r}") from error
 
 
-def _type(block, train):
-    for words in command_line.shell_commands(block):
+def _type(block, run_configs):
+    for words in shell_commands(block):
         if words[0] == "export":
             return  # What follows is for another store, or for a server.
-        if not command_line.is_ours(words):
+        if not is_ours(words) or any(map(_is_on_the_readers_machine, words[1:])):
             continue
         arguments = words[1:]
-        for word in arguments:
-            assert not word.endswith(".yaml") or Path(word).exists(), f"There is no {word}."
-        verb = command_line.parse(arguments)
-        if train and verb == "run":
-            subprocess.run([*COMMAND, *arguments], check=True)
-        elif verb not in SLOW_VERBS and not any(map(_is_on_the_readers_machine, arguments)):
-            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-            assert result.exit_code == 0, result.output
+        name, values = parse(arguments)
+        if name == "run" and not run_configs:
+            _invoke(["check", *(str(values[key]) for key in ("config", "code") if values[key])])
+        elif name in TRAINING:
+            result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+            assert result.returncode == 0, result.stdout + result.stderr
+        elif name not in ENDLESS:
+            _invoke(arguments)
+
+
+def _invoke(arguments):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
 
 
 def _is_on_the_readers_machine(word):

@@ -4,9 +4,11 @@ import re
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from docs.command_line import PROGRAM, commands, options_in, options_of
 from docs.pages import PAGES, ROOT, Page
 
-from docs import command_line
+SOURCE = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+REFERENCE = (ROOT / "docs/commands.md").read_text("utf-8")
 
 
 def broken_links(page):
@@ -41,24 +43,49 @@ def test_the_readme_links_to_every_page():
 
 
 def test_pages_that_the_source_cites_exist():
-    sources = (path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
-    cited = {name for source in sources for name in re.findall(r"docs/[\w/-]+\.md", source)}
+    cited = set(re.findall(r"docs/[\w/-]+\.md", SOURCE))
     assert cited
     assert [name for name in cited if not (ROOT / name).exists()] == []
 
 
-def undescribed_commands(reference):
-    """A row may stand for several, as in `experiment archive ID`, `unarchive ID`."""
-    cells = re.findall(r"^\| (`.*?) \| ", reference, re.MULTILINE)
-    rows = [set(re.findall(r"[\w-]+", cell)) for cell in cells]
-    names = command_line.commands()
-    return [name for name in names if not any(row >= set(name.split()) for row in rows)]
+def test_the_variables_that_pages_name_are_ones_that_the_source_reads():
+    variable = re.compile(r"\bUNDETERRED_[A-Z_]+")
+    manual = "".join(page.path.read_text("utf-8") for page in PAGES)
+    tools = "".join(path.read_text("utf-8") for path in (ROOT / "tests").glob("*.py"))
+    assert set(variable.findall(manual)) - set(variable.findall(SOURCE + tools)) == set()
 
 
-def test_the_reference_names_every_command_and_no_option_that_none_takes():
-    reference = (ROOT / "docs/commands.md").read_text("utf-8")
-    assert undescribed_commands(reference) == []
-    assert undescribed_commands(reference.replace("`trial logs ID`", "`trial`")) == ["trial logs"]
-    commands = [command_line.PROGRAM, *command_line.commands().values()]
-    taken = {name for command in commands for option in command.params for name in option.opts}
-    assert set(command_line.options_in(reference)) - taken == {"--help"}
+def rows_about(name, reference):
+    """A row may stand for several commands, as in `experiment archive ID`, `unarchive ID`."""
+    rows = re.findall(r"^\| (`.*?) \| (.*)", reference, re.MULTILINE)
+    words = set(name.split())
+    return [first + rest for first, rest in rows if words <= set(re.findall(r"[\w-]+", first))]
+
+
+def gaps(reference):
+    """The commands that have no row, and the options that their rows leave out."""
+    for name, command in commands().items():
+        rows = rows_about(name, reference)
+        if not rows:
+            yield name
+            continue
+        if any("As `trial logs`" in row for row in rows):
+            rows = rows_about("trial logs", reference)
+        named = {"--json", "--csv", *options_in(" ".join(rows))}  # "Output" covers those two.
+        for option in command.params:
+            if option.opts[0].startswith("-") and not named & set(option.opts):
+                yield f"{name} {option.opts[0]}"
+
+
+def test_the_reference_has_every_command_and_every_option():
+    assert list(gaps(REFERENCE)) == []
+
+
+def test_a_gap_in_the_reference_is_caught():
+    changed = REFERENCE.replace("`trial splits ID`", "`trial`").replace("`--repair`", "")
+    assert set(gaps(changed)) == {"doctor --repair", "trial splits"}
+
+
+def test_the_reference_names_no_option_that_no_command_takes():
+    taken = set().union(*map(options_of, [PROGRAM, *commands().values()]))
+    assert set(options_in(REFERENCE)) - taken == set()
