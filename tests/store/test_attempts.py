@@ -10,6 +10,7 @@ from undeterred.store.intake import records
 from undeterred.store.intake.records import Outcome
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import State
+from undeterred.store.running import scripts
 
 
 def test_a6_a_resume_leaves_one_curve(trial):
@@ -153,3 +154,15 @@ def test_a_checkpoint_keeps_a_copy_of_what_it_links_to(trial, tmp_path):
     writer.commit_checkpoint(folder, 1, 0.0, {})
     outside.write_text("later")
     assert (folder / "weights").read_text() == "then"
+
+
+def test_taking_over_a_running_script_by_its_external_id_is_warned_of(store, caplog):
+    def begin():
+        ids = {"external_experiment_id": "e", "external_trial_id": "t"}
+        return scripts.begin(store, {"name": "script"}, {}, **ids)
+
+    store.attempts.end_script(begin().uuid, Outcome.COMPLETED)
+    begin()
+    assert caplog.text == ""
+    assert begin().number == 3
+    assert f"Trial 1 was still running, in {Process.current()}" in caplog.text

@@ -1,5 +1,6 @@
 """Attempts of plain scripts, which have no supervisor to open and close them."""
 
+import logging
 import secrets
 import time
 import uuid
@@ -18,6 +19,8 @@ from undeterred.store.processes import leases
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import AttemptRow, State, fetch, has_id
 from undeterred.store.store import Store
+
+logger = logging.getLogger(__name__)
 
 
 class Script(msgspec.Struct, frozen=True):
@@ -82,6 +85,8 @@ def begin(
     attempt, (trial_seed, experiment_id, stored_config) = store.database.despite_outages(
         open_attempt
     )
+    if external_trial_id is not None and attempt.number > 1:
+        _warn_if_taken_over(store.attempts.of_trial(attempt.trial_id)[attempt.number - 2])
     return AttemptSpec(
         home=str(store.home.root),
         experiment_id=experiment_id,
@@ -100,6 +105,17 @@ def begin(
 
 def finish(store: Store, spec: AttemptSpec, outcome: Outcome) -> None:
     store.attempts.end_script(spec.uuid, outcome)
+
+
+def _warn_if_taken_over(earlier: AttemptRow) -> None:
+    if earlier.outcome is Outcome.LOST:
+        for process in filter(Process.runs_here, earlier.processes):
+            logger.warning(
+                "Trial %d was still running, in %s, whose later results will be hidden. "
+                "Runs that go side by side each need an external_trial_id of their own.",
+                earlier.trial_id,
+                process,
+            )
 
 
 def _settings_of(connection: sa.Connection, attempt: AttemptRow) -> "sa.Row[Any, Any, Any]":
