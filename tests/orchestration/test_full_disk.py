@@ -94,3 +94,36 @@ def test_a_full_disk_fails_clearly_and_damages_nothing(project, moment):
     assert seen["before"]["points"] >= 60
     assert seen["loss"] == [0.9 ** (1 + batch // 10) for batch in range(100)]
     assert (seen["restarts"], seen["folders"]) == (0, 5)
+
+
+CLOSING = """
+import os, pathlib, subprocess, sys
+import undeterred
+from undeterred import client, errors
+
+home = pathlib.Path(os.environ["UNDETERRED_HOME"])
+if sys.argv[1:] == ["script"]:
+    opened = OPEN
+    getattr(opened, "run", opened).log({"x": 1.0})
+    room = os.statvfs(home)
+    (home / "ballast").write_bytes(bytes(room.f_bavail * room.f_bsize))
+    try:
+        opened.close()
+    except errors.StorageError as error:
+        print(error, file=sys.stderr)
+else:
+    home.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", home], check=True)
+    subprocess.run([sys.executable, __file__, "script"], check=True)
+    (home / "ballast").unlink()
+    print(client.get_trial(1).state.name)
+"""
+
+
+@pytest.mark.skipif(not can_mount(), reason="needs Linux user namespaces")
+@pytest.mark.parametrize("opening", ["undeterred.init(capture=False)", "undeterred.core.init()"])
+def test_a_script_that_finishes_on_a_full_disk_has_completed(project, opening):
+    script = project.write("closing.py", CLOSING.replace("OPEN", opening))
+    result = subprocess.run([*IN_NAMESPACE, sys.executable, script], capture_output=True, text=True)
+    assert "is full" in result.stderr
+    assert result.stdout == "COMPLETED\n"
