@@ -16,7 +16,7 @@ estimator_PACKAGES := '.[estimator]'
 estimator_NEWEST_PYTHON := 3.11
 estimator_TESTS := tests/estimator tests/harness/test_contract.py -k estimator
 
-.PHONY: setup demo test test-heavy test-cluster servers test-all lint format lock lock-main
+.PHONY: setup demo test test-heavy test-cluster servers test-all chaos lint format lock lock-main
 .PHONY: $(SUITES:%=setup-%) $(SUITES:%=test-%) $(SUITES:%=lock-%)
 .NOTPARALLEL:
 
@@ -53,6 +53,9 @@ test-heavy: $(READY)
 
 test-cluster: $(READY) servers
 	tests/services/isolated $(BIN)/pytest --numprocesses 2 --dist worksteal -rs -m cluster
+
+chaos: $(READY)
+	$(BIN)/python -m chaos --seed $(or $(SEED),1)
 
 servers:
 	tests/services/install
