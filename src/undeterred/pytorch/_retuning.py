@@ -6,6 +6,7 @@ they were built, and a setting that the trial now builds differently is one that
 
 import collections
 import numbers
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -42,7 +43,11 @@ def changes(state: Mapping[str, Any], then: Mapping[str, Any] | None, now: Any) 
 def retuned(
     context: PyTorchTrialContext, state: Mapping[str, Any], then: Mapping[str, Any], now: Any
 ) -> dict[str, Any]:
-    """The state with the changed settings in it. A scheduled rate keeps its share of the base."""
+    """The state with the changed settings in it.
+
+    A rate whose schedule cannot be run again, such as one that follows a metric, keeps its share
+    of the base rate.
+    """
     if then["classes"] != now["classes"]:
         raise InvalidExperimentException(
             f"The checkpoint holds the state of {', '.join(then['classes'])}, which does not fit "
@@ -58,14 +63,39 @@ def retuned(
             groups = list(map(_retuned_group, saved["param_groups"], *versions))
             optimizers.append({**saved, "param_groups": groups})
     fresh = [wrapped.state_dict() for wrapped in context.lr_schedulers]
-    schedulers = _merged(
-        state["lr_schedulers_state_dict"], fresh, then["lr_schedulers"], now["lr_schedulers"]
-    )
-    for wrapped, scheduler in zip(context.lr_schedulers, schedulers, strict=True):
-        if "_last_lr" in scheduler and (own := getattr(wrapped._scheduler, "optimizer", None)):
-            groups = optimizers[context.optimizers.index(own)]["param_groups"]
-            scheduler["_last_lr"] = [group["lr"] for group in groups]
+    versions = (fresh, then["lr_schedulers"], now["lr_schedulers"])
+    schedulers = list(_merged(state["lr_schedulers_state_dict"], *versions))
+    for optimizer, saved in zip(context.optimizers, optimizers, strict=True):
+        own = {
+            place: wrapped._scheduler
+            for place, wrapped in enumerate(context.lr_schedulers)
+            if getattr(wrapped._scheduler, "optimizer", None) is optimizer
+        }
+        is_changed = any(then["lr_schedulers"][i] != now["lr_schedulers"][i] for i in own)
+        if is_changed and all(map(_follows_only_steps, own.values())):
+            for place, scheduler in own.items():
+                schedulers[place] = _caught_up(scheduler, schedulers[place]["last_epoch"])
+            for group, built in zip(saved["param_groups"], optimizer.param_groups, strict=False):
+                group["lr"] = built["lr"]
+        for scheduler in (schedulers[i] for i in own if "_last_lr" in schedulers[i]):
+            scheduler["_last_lr"] = [group["lr"] for group in saved["param_groups"]]
     return {**state, "optimizers_state_dict": optimizers, "lr_schedulers_state_dict": schedulers}
+
+
+def _follows_only_steps(scheduler: Any) -> bool:
+    stock = torch.optim.lr_scheduler
+    return type(scheduler).__module__ == stock.__name__ and not isinstance(
+        scheduler, stock.ReduceLROnPlateau | stock.ChainedScheduler
+    )
+
+
+def _caught_up(scheduler: Any, last_epoch: int) -> dict[str, Any]:
+    """Most schedules work from the last rate, so a cosine that had reached 0 would stay there."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the optimizer has not stepped.
+        for _ in range(last_epoch - scheduler.last_epoch):
+            scheduler.step()
+    return dict(scheduler.state_dict())
 
 
 def _retuned_group(saved: Any, built: Any, then: Any, now: Any) -> dict[str, Any]:
