@@ -1,16 +1,16 @@
 """`trial reproduce`, on real runs. What it claims is checked against the stored points."""
 
+import gzip
 import json
+import platform
 
 import numpy as np
-import pytest
 from store_contract import sqlite_only
 from support import local_store
 
 import undeterred
 from undeterred import client
 from undeterred.cli._app import app
-from undeterred.errors import UndeterredError
 from undeterred.orchestration import control
 from undeterred.store import schema
 
@@ -81,7 +81,6 @@ def reproduced(run, trial_id):
 
 
 def refuted(capsys, trial_id, *flags):
-
     assert app(["trial", "reproduce", str(trial_id), *flags], standalone_mode=False) == 1
     return capsys.readouterr().out
 
@@ -108,6 +107,10 @@ def test_a_trial_that_asha_stopped_stops_at_the_same_step(run, project, monkeypa
     assert verdict["comparison"]["curves"]["points"] > stopped.steps_completed
     assert "settings are fixed" in run(f"experiment continue {again.experiment_id}", 1)
 
+    # A fork of the reproduction is no reproduction: it goes on past the stop, by way of the rungs.
+    run(f"trial fork {again.id}")
+    assert [step for step, _ in points(again.id + 1, "validation_error")] == [10, 20, 40]
+
 
 @sqlite_only("Several runs, which would be slow to repeat for each store.")
 def test_failed_continued_and_warm_started_trials(run, project):
@@ -118,7 +121,6 @@ def test_failed_continued_and_warm_started_trials(run, project):
     assert client.get_trial(unfinished).state.name == "COMPLETED"
 
     changes = ["hyperparameters.metrics_base=0.5", "searcher.max_length.batches=45"]
-
     control.reopen(local_store(), 1, overrides=changes, warn=print)
     run("resume 1")
     assert points(1, "validation_error") == [(20, 0.9**2), (40, 0.5**4), (45, 0.5**5)]
@@ -144,16 +146,19 @@ def test_a_last_bit_is_a_difference_and_nothing_is_no_match(run, project, tmp_pa
     assert "Left out, as not weights: state." in said
 
     outside.write_text("drifts")
-
     with local_store().database.writing() as connection:
         known = client.get_trial(1).packages | {"numpy": "0.1"}
-        connection.execute(schema.attempts.update().filter_by(trial_id=1).values(packages=known))
+        older = {"machine": client.get_trial(1).provenance["machine"] | {"python": "3.0.1"}}
+        attempt = schema.attempts.update().filter_by(trial_id=1)
+        connection.execute(attempt.values(packages=known, provenance=older))
     said = refuted(capsys, 1)
     loss = local_store().catalog.trial(1).seed / 4
     values = f"{loss} in trial 1, and {np.nextafter(loss, np.inf)} in trial 3."
     assert f"The first difference is at step 4, in training.loss: {values}" in said
     assert "The checkpoints at step 6 differ in model.pt." in said
-    assert ["packages.numpy", "0.1", np.__version__] in [line.split() for line in said.split("\n")]
+    rows = [line.split() for line in said.split("\n")]
+    assert ["packages.numpy", "0.1", np.__version__] in rows
+    assert ["python", "3.0.1", platform.python_version()] in rows
 
     outside.write_text("silent")
     start(run, project, **settings)
@@ -190,15 +195,40 @@ def test_a_restarted_pytorch_trial_gets_its_recorded_split(run, project):
     weights = [torch.load(file, weights_only=False)["models_state_dict"] for file in files]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
+    # Damage is no difference between the trials.
+    files[0].write_bytes(files[0].read_bytes()[::-1])
+    assert "No weights were compared" in run("trial diff 1 2")
+
+
+@sqlite_only("Several runs, which would be slow to repeat for each store.")
+def test_a_fork_is_run_again_from_its_own_checkpoint(run, project, tmp_path, monkeypatch):
+    start(run, project, min_validation_period={"batches": 20}, scheduling_unit=10)
+    keep_one = "--config checkpoint_storage.save_trial_latest=1"
+    run(f"trial fork 1 --step 40 --config hyperparameters.metrics_base=0.5 {keep_one}")
+    assert points(2, "validation_error")[1:3] == [(40, 0.9**4), (60, 0.5**6)]
+    run(f"export 2 -o {tmp_path / 'fork'}")
+    monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / "elsewhere"))
+    run(f"import {tmp_path / 'fork'}")
+    verdict = reproduced(run, 1)
+    assert (verdict["forked_at"], verdict["resumed_at"]) == (40, [])
+    assert verdict["comparison"]["weights"]["step"] == 100
+
+    began_with = local_store().checkpoints.of_trial(1)[0]
+    client.get_checkpoint(began_with.uuid).delete()
+    assert "needs the checkpoint that it began with" in run("trial reproduce 1", 1)
+
 
 @sqlite_only("A refusal does not depend on the store.")
-def test_a_script_or_a_fork_is_refused_and_nothing_is_added(run):
+def test_a_script_or_damaged_code_is_refused_and_nothing_is_added(run, project, home):
     with undeterred.init(name="plain") as script:
         script.log({"loss": 1.0})
     assert "recorded by a script" in run("trial reproduce 1", 1)
-    catalog = local_store().catalog
-    fork = catalog.create_experiment({"name": "branch"}, provenance={"fork": {}})
-    with pytest.raises(UndeterredError, match="it is a fork"):
-        client.get_trial(catalog.add_trial(fork, 0, {}, 0)).reproduce()
     assert "There is no trial 9" in run("trial reproduce 9", 1)
-    assert len(catalog.experiments()) == 2
+
+    project.write("model.py", "size = 1")
+    start(run, project)
+    (code,) = (home / "snapshots").iterdir()
+    code.write_bytes(gzip.compress(gzip.decompress(code.read_bytes()).replace(b"= 1", b"= 2")))
+    for verb in ("reproduce", "fork"):
+        assert f"{code} is damaged" in run(f"trial {verb} 2", 1)
+    assert len(local_store().catalog.experiments()) == 2

@@ -6,12 +6,13 @@ import pytest
 
 import undeterred
 from undeterred import client
-from undeterred.config import load_config
+from undeterred.client._submitting import check
+from undeterred.config._load import Draft
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch
 from undeterred.harness._hooks import Hooks
 from undeterred.harness._registration import gather
-from undeterred.orchestration.submitting import preflight
+from undeterred.store.home import Home
 
 MODULE = """
 import undeterred
@@ -106,7 +107,7 @@ def test_check_finds_bad_entries_without_importing_the_users_code(code):
         "  - {class: EarlyStopping, args: {patience: 1}}\n"
         "  - {class: EarlyStopping, args: {patiense: 1}}\n"
     )
-    findings = preflight.check(load_config(code / "config.yaml"), code)
+    _, findings = check(Home.from_environment(), Draft.read(code / "config.yaml"), code, None)
     misspelt, missing = findings.refusals
     assert missing.endswith("config.yaml:5: the callback counting:Countr is not in counting.py")
     assert "config.yaml:8: The callback EarlyStopping takes no argument 'patiense'" in misspelt

@@ -2,10 +2,10 @@
 
 import pytest
 
-from undeterred.config import load_config
+from undeterred.client._submitting import submit
+from undeterred.config._load import Draft
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.submitting import cloning
-from undeterred.orchestration.submitting.submit import submit
 from undeterred.store.store import Store
 
 HOOKS = ["https://hooks.example/first-secret", "https://hooks.example/second-secret"]
@@ -28,7 +28,7 @@ def store(project):
         reproducibility={"experiment_seed": None},
     )
     opened = Store()
-    submit(opened, load_config(config), project.folder, slots=1, warn=print)
+    submit(opened.home, Draft.read(config), project.folder, slots=1)
     return opened
 
 

@@ -2,10 +2,10 @@ import pytest
 from support import undeterred, wait_until
 
 from undeterred import client
-from undeterred.config import load_config
+from undeterred.client._submitting import submit
+from undeterred.config._load import Draft
 from undeterred.errors import UndeterredError
 from undeterred.orchestration import control
-from undeterred.orchestration.submitting.submit import submit
 from undeterred.store.rows import State
 from undeterred.store.store import Store
 
@@ -25,8 +25,8 @@ def store():
 
 
 def create(store, project, *, test_mode=False, **settings):
-    loaded = load_config(project.config(**settings))
-    return submit(store, loaded, project.folder, slots=2, test_mode=test_mode, warn=print)
+    draft = Draft.read(project.config(**settings))
+    return submit(store.home, draft, project.folder, slots=2, test_mode=test_mode)
 
 
 def states(store, experiment_id=1):

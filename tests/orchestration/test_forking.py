@@ -1,6 +1,7 @@
 """A fork goes on exactly from where its original was, under changed settings, and stands alone."""
 
 import json
+import math
 import sys
 
 import pytest
@@ -30,8 +31,8 @@ class Trial(pytorch.PyTorchTrial):
         self.model = context.wrap_model(layers)
         sgd = torch.optim.SGD(layers.parameters(), momentum=0.9, **context.get_hparam("sgd"))
         self.optimizer = context.wrap_optimizer(sgd)
-        halving = torch.optim.lr_scheduler.StepLR(sgd, 4, 0.5)
-        context.wrap_lr_scheduler(halving, pytorch.LRScheduler.StepMode.STEP_EVERY_BATCH)
+        fading = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, context.get_hparam("fade"))
+        context.wrap_lr_scheduler(fading, pytorch.LRScheduler.StepMode.STEP_EVERY_BATCH)
 
     def build_training_data_loader(self):
         return DataLoader(Subset(self.data, self.order[:32]), batch_size=4)
@@ -80,25 +81,30 @@ def curve(trial, name, group=None):
     return list(zip(series.step.tolist(), series.value.tolist(), strict=True))
 
 
-def plain_loop(seed, split, rate, new_rate, new_decay, at):
+def plain_loop(trial, settings_at, length):
+    """`settings_at` gives a step's rate and weight decay."""
     import torch
 
     with torch.random.fork_rng():
-        torch.manual_seed(seed)
+        torch.manual_seed(trial._row.seed)
+        split = trial.splits()["train"]
         x, y = torch.randn(40, 3)[split], torch.randn(40, 1)[split]
         model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Linear(3, 1))
-        optimizer, losses = torch.optim.SGD(model.parameters(), rate, momentum=0.9), []
-        for step in range(15):
+        optimizer, losses = torch.optim.SGD(model.parameters(), momentum=0.9), []
+        for step in range(length):
             (group,) = optimizer.param_groups
-            group["lr"] = (rate if step < at else new_rate) * 0.5 ** (step // 4)
-            group["weight_decay"] = 0 if step < at else new_decay
+            group["lr"], group["weight_decay"] = settings_at(step)
             rows = slice(step % 8 * 4, step % 8 * 4 + 4)
             loss = (model(x[rows]) - y[rows]).square().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            losses.append((step + 1, loss.item()))
-    return losses
+            losses.append(loss.item())
+    return pytest.approx(losses, rel=1e-5)  # PyTorch works out a cosine from the last rate.
+
+
+def cosine(rate, step, length):
+    return rate * (1 + math.cos(math.pi * step / length)) / 2
 
 
 @pytest.mark.heavy
@@ -107,7 +113,7 @@ def test_a_fork_equals_its_original_or_a_plain_loop_that_changes_course(project)
     rates = {"type": "log", "base": 10, "minval": -2, "maxval": -1}
     project.run(
         entrypoint="model:Trial",
-        hyperparameters={"global_batch_size": 4, "sgd": {"lr": rates}},
+        hyperparameters={"global_batch_size": 4, "fade": 15, "sgd": {"lr": rates}},
         searcher={"name": "random", "max_trials": 2, "max_length": {"batches": 15}},
         min_validation_period={"batches": 5},
         min_checkpoint_period={"batches": 5},
@@ -121,9 +127,18 @@ def test_a_fork_equals_its_original_or_a_plain_loop_that_changes_course(project)
 
     changes = ["hyperparameters.sgd.lr=0.3", "hyperparameters.sgd.weight_decay=0.01"]
     changed = ran(original.fork(5, changes, activate=False))
-    start = (original._row.seed, original.splits()["train"], original.hparams["sgd"]["lr"])
-    assert curve(changed, "loss") == plain_loop(*start, 0.3, 0.01, at=5)
-    assert curve(original, "loss") == plain_loop(*start, None, None, at=15)
+
+    def settings_at(step):
+        if step < 5:
+            return cosine(original.hparams["sgd"]["lr"], step, 15), 0
+        return cosine(0.3, step, 15 if step < 15 else 20), 0.01
+
+    assert changed.series("loss").value.tolist() == plain_loop(original, settings_at, 15)
+
+    # The rate has faded to 0 by now, and the longer schedule must lift it again.
+    longer = ["hyperparameters.fade=20", "searcher.max_length.batches=20"]
+    again = ran(changed.fork(None, longer, activate=False))
+    assert again.series("loss").value.tolist() == plain_loop(original, settings_at, 20)
 
 
 @pytest.mark.parametrize(
@@ -168,15 +183,20 @@ def test_a_fork_of_a_script_stands_alone(project, where, request, tmp_path, monk
             main()
         return capsys.readouterr().out
 
-    assert "trial 1 at step 2, with a new hyperparameters.by" in command("e", "describe", 2)
+    origin = "trial 1 (since deleted, or another store's) at step 2, with a new hyperparameters.by"
+    assert origin in command("e", "describe", 2)
     command("export", 2, "-o", tmp_path / "fork.archive")
     monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / "elsewhere"))
     monkeypatch.delenv("UNDETERRED_DATABASE", raising=False)
     command("import", tmp_path / "fork.archive")
     assert json.loads(command("trial", "describe", 1, "--json"))["fork"]["step"] == 2
+    assert origin in command("trial", "describe", 1)  # Though there is a trial 1 here.
 
-    result = undeterred("trial", "fork", 1, "--step", 2, "--config", "hyperparameters.by=5")
-    assert "change of hyperparameters.by has no effect on what the trial restores" in result.stderr
+    changes = ["--config=hyperparameters.by=5", "--config=hyperparameters.shapes=1"]
+    result = undeterred("trial", "fork", 1, "--step", 2, *changes)
+    assert "no hyperparameter 'shapes'. Did you mean 'shape.type'?" in result.stderr
+    assert "trial 1 at step 2, with a new" in command("trial", "describe", 2)
+    assert "hyperparameters.shapes has no effect on what the trial restores" in result.stderr
     assert curve(client.get_trial(2), "validation_error")[1:] == [(2, 2), (3, 7), (4, 12)]
 
     if where == "in the store":

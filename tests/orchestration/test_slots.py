@@ -9,12 +9,12 @@ import pytest
 from support import wait_until
 
 from undeterred import client
-from undeterred.config import load_config
+from undeterred.client._submitting import submit
+from undeterred.config._load import Draft
 from undeterred.orchestration.host import slots
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.recipe import Recipe
 from undeterred.orchestration.host.slots import SlotQueue, Terms
-from undeterred.orchestration.submitting.submit import submit
 from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.search import Search
 from undeterred.store.store import Store
@@ -157,9 +157,10 @@ def test_a_search_runs_as_many_trials_as_its_slots_allow(project, tmp_path, each
 def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     store, machine = Store(), Machine(gpus=["GPU-a", "GPU-b", "GPU-c"], cores=12)
-    loaded = load_config(project.config(resources={"slots_per_trial": 2}))
-    experiment = store.catalog.experiment(submit(store, loaded, project.folder, warn=print))
-    terms = machine.terms(loaded.config, None)
+    draft = Draft.read(project.config(resources={"slots_per_trial": 2}))
+    experiment = store.catalog.experiment(submit(store.home, draft, project.folder))
+    config = draft.load().config
+    terms = machine.terms(config, None)
     assert machine.threads(terms, 1) == 4
     assert (
         dataclasses.replace(machine, gpus=[]).threads(dataclasses.replace(terms, most=12), 3) == 2
@@ -167,7 +168,7 @@ def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monk
 
     trial_id = store.catalog.add_trial(experiment.id, 0, {}, 1)
     store.attempts.start(trial_id, threads=4)
-    briefing = Briefing(store.home, experiment, loaded.config, Search(loaded.config, 0), "")
+    briefing = Briefing(store.home, experiment, config, Search(config, 0), "")
     reservation = types.SimpleNamespace(slots=2, on_gpus=True, threads=1)
     later = store.attempts.start(trial_id, threads=briefing.threads(reservation))
     order = briefing.order(store.catalog.trial(trial_id), later, reservation)

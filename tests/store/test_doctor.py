@@ -4,12 +4,15 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import sqlite3
 import struct
 import subprocess
 import sys
+import tarfile
 import uuid
 from collections import namedtuple
+from pathlib import Path
 
 import psutil
 import pytest
@@ -24,6 +27,7 @@ from undeterred.store.intake.journal import Journal
 from undeterred.store.intake.records import Status
 from undeterred.store.store import Store
 
+RELEASED = Path(__file__).with_name("released")
 KILLED_SCRIPT = """
 import os, pathlib, undeterred
 run = undeterred.init()
@@ -152,6 +156,15 @@ def test_a_killed_script_with_a_damaged_journal(home, tmp_path, doctor, is_begin
     shutil.copy(kept, journal.with_suffix(".damaged"))
     assert doctor("--repair") == ["journal+"]
     assert len(trial.series("loss")) == 98
+
+
+@pytest.mark.parametrize("release", sorted(RELEASED.glob("*.tar.gz")), ids=lambda path: path.name)
+def test_a_released_store_has_only_its_killed_script_to_settle(release, home, doctor, monkeypatch):
+    with tarfile.open(release) as tar:
+        tar.extractall(home.parent, filter="data")
+    monkeypatch.setattr(socket, "gethostname", lambda: "example")  # Where the script ran.
+    assert doctor("--repair") == ["dead+"]
+    assert doctor() == []
 
 
 def test_nothing_live_is_an_orphan(home, doctor):

@@ -18,9 +18,10 @@ import undeterred
 from undeterred import client
 from undeterred._masking import MASK, Masker, is_secret, without_credentials
 from undeterred.cli._provenance import app
-from undeterred.config import load_config, masked
+from undeterred.client._submitting import submit
+from undeterred.config import masked
+from undeterred.config._load import Draft
 from undeterred.orchestration.executors import node
-from undeterred.orchestration.submitting.submit import submit
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
 from undeterred.store.store import Store
@@ -235,9 +236,9 @@ def test_a_managed_trial_gets_the_same_record_once(project, home, monkeypatch):
     monkeypatch.setattr(node, "_UNMEASURED_SECONDS", 0)
     override = "environment.registry_auth.password=hush-registry"
     monkeypatch.setattr(sys, "argv", ["undeterred", "run", "--config", override])
-    loaded = load_config(project.config(entrypoint="python3 train.py"), [override])
+    draft = Draft.read(project.config(entrypoint="python3 train.py"), [override])
     store = Store()
-    submit(store, loaded, project.folder, warn=print)
+    submit(store.home, draft, project.folder)
 
     def release():
         try:
@@ -274,7 +275,8 @@ def test_what_counts_as_a_secret():
     secret = "HF_TOKEN apiKey --db-password AWS_SECRET_ACCESS_KEY OPENAI_KEY PGPASSWORD secret_key"
     plain = "max_tokens eos_token TOKENIZERS_PARALLELISM sort_key token_file PWD SSH_AUTH_SOCK path"
     assert [name for name in f"{secret} {plain}".split() if is_secret(name)] == secret.split()
-    assert without_credentials("https://a:p@ss/w@host/r.git?token=x") == "https://host/r.git"
+    remote = "https://a:p@ss/w@host/r.git?token=x"
+    assert without_credentials(remote, path_may_hold_at=False) == "https://host/r.git"
     assert without_credentials("git@host:a/b.git") == "git@host:a/b.git"
     variables = {}
     masker = Masker(variables)

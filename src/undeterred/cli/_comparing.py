@@ -60,14 +60,12 @@ def reproduce(trial_id: TrialId, as_json: Json = False) -> None:
             while store.control.advance_reproduction(experiment_id):
                 print(f"Continuing, as trial {trial_id} was continued here.", flush=True)
                 _running.watch(home, store, experiment_id)
-            if store.catalog.experiment(experiment_id).state is State.PAUSED:
-                _summary.print_results(store, experiment_id)
-            else:
-                _summary.print_errors(store, experiment_id)
+            is_paused = store.catalog.experiment(experiment_id).state is State.PAUSED
+            (_summary.print_results if is_paused else _summary.print_errors)(store, experiment_id)
         verdict = store.comparisons.verdict(experiment_id)
     if as_json:
         _output.print_json(msgspec.to_builtins(verdict))
-    else:
+    elif not is_paused:
         _print_verdict(verdict)
     if not verdict.matched:
         raise typer.Exit(1)
@@ -82,6 +80,8 @@ def _print_verdict(verdict: "Verdict") -> None:
         _output.say(problem)
     if verdict.matched:
         print(f"The curves are the same: {_compared(comparison)}.")
+    if verdict.forked_at is not None:
+        print(f"As it is a fork, only the steps after {verdict.forked_at} were run again.")
     weights_differ = comparison.weights and comparison.weights.different
     if not weights_differ:
         _print_weights(comparison)
@@ -180,12 +180,12 @@ def _print_curves(comparison: "TrialComparison") -> None:
 
 def _compared(comparison: "TrialComparison") -> str:
     curves = comparison.curves
-    return f"{curves.points:,} point{'s' * (curves.points != 1)} of {curves.series:,} series"
+    return f"{_output.counted(curves.points, 'point')} of {curves.series:,} series"
 
 
 def _print_weights(comparison: "TrialComparison") -> None:
     if (weights := comparison.weights) is None:
-        print("No weights were compared, as they kept none at the same step.")
+        print("No weights were compared, as they have no sound checkpoint at the same step.")
     else:
         verb = "differ" if weights.different else "are the same"
         files = ", ".join(weights.different or weights.files)

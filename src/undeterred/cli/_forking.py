@@ -6,6 +6,7 @@ import typer
 
 from undeterred.cli import _running
 from undeterred.cli._options import TrialId
+from undeterred.errors import NotFoundException
 
 app = typer.Typer()
 
@@ -36,5 +37,16 @@ def lineage(fork: dict[str, Any] | None) -> str | None:
     """What `describe` says of the "fork" in a provenance."""
     if fork is None:
         return None
+    away = "" if _is_here(fork) else " (since deleted, or another store's)"
     changes = f"a new {', '.join(fork['changed'])}" if fork["changed"] else "no change"
-    return f"trial {fork['trial']} at step {fork['step']}, with {changes}"
+    return f"trial {fork['trial']}{away} at step {fork['step']}, with {changes}"
+
+
+def _is_here(fork: dict[str, Any]) -> bool:
+    """After an import, its original's id may well be another trial's."""
+    from undeterred import client
+
+    try:
+        return bool(client.get_trial(fork["trial"])._row.uuid == fork["trial_uuid"])
+    except NotFoundException:
+        return False

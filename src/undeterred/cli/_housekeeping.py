@@ -186,5 +186,4 @@ def _show_checkpoints(checkpoints: Sequence["Checkpoint"]) -> None:
 
 def _amount(checkpoints: Sequence["Checkpoint"]) -> str:
     size = sum(size for checkpoint in checkpoints for size in checkpoint.resources.values())
-    plural = "" if len(checkpoints) == 1 else "s"
-    return f"{len(checkpoints)} checkpoint{plural} ({size / 2**20:,.1f} MiB)"
+    return f"{_output.counted(len(checkpoints), 'checkpoint')} ({size / 2**20:,.1f} MiB)"

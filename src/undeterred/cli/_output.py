@@ -29,6 +29,10 @@ def print_json(value: Any) -> None:
     print(to_json(value, indent=2))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def cell(value: Any) -> str:
     """A value as one short line, for people to read."""
     return printable(_brief(value)).replace("\n", r"\n").replace("\t", r"\t")

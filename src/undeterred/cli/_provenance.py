@@ -56,7 +56,7 @@ def _fields(known: dict[str, Any]) -> dict[str, Any]:
         "Arguments": known.get("arguments"),
         "Folder": command.get("folder"),
         "Interpreter": command.get("interpreter"),
-        "Python": command.get("python"),
+        "Python": machine.get("python") or command.get("python"),
         "Host": machine.get("host"),
         "Platform": machine.get("platform"),
         "CPUs": machine.get("cpus"),
@@ -68,7 +68,7 @@ def _changes(diff: str | None) -> str:
     if diff is None:
         return "a large diff"
     files = sum(line.startswith("diff --git ") for line in diff.split("\n"))
-    return f"{files} file{'s' * (files > 1)}; see --diff" if files else "none"
+    return f"{_output.counted(files, 'file')}; see --diff" if files else "none"
 
 
 def _print_diff(diff: str) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from undeterred.cli import _output
+from undeterred.cli._options import Json
 from undeterred.errors import UndeterredError
 
 app = typer.Typer(help="The machine's GPUs, or its CPU cores.", no_args_is_help=True)
@@ -49,9 +50,7 @@ def run_command(
 
 @app.command("list")
 @app.command("ls", hidden=True)
-def list_slots(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def list_slots(as_json: Json = False) -> None:
     """Show who holds each slot, and who is waiting."""
     from undeterred.client._stores import site
     from undeterred.store.home import Home

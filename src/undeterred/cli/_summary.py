@@ -1,7 +1,7 @@
 """What an experiment would do, and what it came to."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from undeterred import client, search
@@ -10,6 +10,7 @@ from undeterred.client._facets.store import Facets
 from undeterred.config import ExperimentConfig
 from undeterred.errors import NotFoundException
 from undeterred.store.differences.splits import LEADERS_CHECKED
+from undeterred.store.intake.hparam_index import leaves
 from undeterred.store.places.folders import CheckpointFolder
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.running.reproductions import reproduction_in
@@ -94,7 +95,7 @@ def _best_first(trials: list[TrialRow], smaller_is_better: bool) -> list[TrialRo
 
 
 def _print_ranking(experiment: ExperimentRow, ranked: list[TrialRow]) -> None:
-    hparams = [dict(_flattened(trial.hparams)) for trial in ranked]
+    hparams = [dict(leaves(trial.hparams)) for trial in ranked]
     searched = [
         name for name, first in hparams[0].items() if any(h.get(name) != first for h in hparams)
     ]
@@ -112,14 +113,6 @@ def _print_ranking(experiment: ExperimentRow, ranked: list[TrialRow]) -> None:
     if len(ranked) > _RANKED_SHOWN:
         print(f"All {len(ranked)} trials: undeterred experiment list-trials {experiment.id}")
     print()
-
-
-def _flattened(hparams: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in hparams.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _print_trial(store: Facets, trial: TrialRow) -> None:

@@ -6,6 +6,7 @@ import msgspec
 import typer
 
 from undeterred.cli import _output
+from undeterred.cli._options import Json
 from undeterred.store.home import Home
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def sync(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
     discard_deleted: Annotated[
         bool,
         typer.Option("--discard-deleted", help="Drop what is left of runs that the server lacks."),
@@ -36,7 +37,8 @@ def sync(
         for line in map(_described, deliveries) if deliveries else ["Nothing is waiting."]:
             _output.say(line)
     if left := sum(1 for one in deliveries if one.error and not one.discarded):
-        _output.fail(f"{_runs(left)} could not be delivered, and will stay in {spool.root}.")
+        runs = _output.counted(left, "run")
+        _output.fail(f"{runs} could not be delivered, and will stay in {spool.root}.")
 
 
 def _show_servers(waiting: dict[str, int], as_json: bool) -> None:
@@ -46,7 +48,7 @@ def _show_servers(waiting: dict[str, int], as_json: bool) -> None:
         _output.say("Nothing is waiting.")
     else:
         for url, count in waiting.items():
-            _output.say(f"{_runs(count)} waiting for {url}")
+            _output.say(f"{_output.counted(count, 'run')} waiting for {url}")
     if waiting:
         _output.fail("Nothing was delivered. Set UNDETERRED_URL and UNDETERRED_TOKEN.")
 
@@ -61,7 +63,3 @@ def _described(one: "Delivery") -> str:
     return (
         f"Delivered {run}: {one.bytes:,} bytes{', and it is still running' if one.running else ''}."
     )
-
-
-def _runs(count: int) -> str:
-    return f"{count} run{'s' * (count != 1)}"

@@ -54,6 +54,7 @@ class Recipe:
 
         sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
         self._has_hook = STARTUP_HOOK in sources
+        self._has_own_python = config.environment.python is not None
         self.layer = layer_for(home, experiment, config, self._has_hook)
         self._paths = Paths.of(config, Path(experiment.origin))
         for _, mistake in self._paths.mistakes():
@@ -120,7 +121,11 @@ class Recipe:
         return self.layer.packages() if self.layer else facts.importable()
 
     def machine_facts(self, spec: AttemptSpec) -> dict[str, Any]:
-        return facts.machine([self._gpu_name(uuid) for uuid in spec.gpu_uuids])
+        version = self.layer.base.version if self._has_own_python and self.layer else None
+        return {
+            **facts.machine([self._gpu_name(uuid) for uuid in spec.gpu_uuids]),
+            "python": ".".join(map(str, version or sys.version_info[:3])),
+        }
 
     def starts_each_rank(self, spec: AttemptSpec) -> bool:
         """If not, one process is started, which may be a launcher."""

@@ -5,7 +5,7 @@ import gzip
 import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 from ruamel.yaml import YAML
 
@@ -14,10 +14,8 @@ from undeterred.config import LoadedConfig, load_config, masked
 from undeterred.config._load import Draft
 from undeterred.config._tree import Reading
 from undeterred.config._yaml import from_text
-from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.orchestration.host.machine import Machine
-from undeterred.orchestration.submitting import preflight, submit
-from undeterred.store.managing.workspaces import DEFAULT_NAME
+from undeterred.errors import UndeterredError
+from undeterred.orchestration.submitting import originals, submit
 from undeterred.store.places import snapshot
 from undeterred.store.places.files import blocks_of
 from undeterred.store.rows import ExperimentRow
@@ -30,8 +28,8 @@ _Hidden = dict[tuple[str, str], str]
 def draft(store: Store, experiment_id: int) -> str:
     """The config as it was written, with its seed and its present names, and no secret."""
     original = store.catalog.experiment(experiment_id)
-    require_code(store, original)
-    shown, _ = _hide(present_config(original))
+    _require_code(store, original)
+    shown, _ = _hide(originals.present_config(original))
     yaml, text = YAML(), io.StringIO()
     yaml.width = 2**16
     yaml.indent(sequence=4, offset=2)
@@ -44,19 +42,18 @@ def clone(
 ) -> int:
     """Add a paused experiment and return its id. `text` is the draft, or an edit of it."""
     original = store.catalog.experiment(experiment_id)
-    archive = require_code(store, original)
-    _, hidden = _hide(present_config(original))
+    archive = _require_code(store, original)
+    _, hidden = _hide(originals.present_config(original))
     text = draft(store, experiment_id) if text is None else text
     # Checked while its secrets are hidden, so that no message can quote one.
     loaded = load_config(_reveal(_checked(text, hidden, original, warn), hidden))
-    source = snapshot.Source(original.origin, original.name, provenance_of_code(original))
+    source = snapshot.Source(original.origin, original.name, originals.provenance_of_code(original))
     with gzip.open(archive) as tar:
-        code = blocks_of(cast(IO[bytes], tar))
         return submit.add(
             store,
             loaded,
             source,
-            code,
+            blocks_of(tar),
             slots=original.slots,
             project_id=None,
             test_mode=False,
@@ -64,30 +61,13 @@ def clone(
         )
 
 
-def provenance_of_code(experiment: ExperimentRow) -> dict[str, Any]:
-    """The part that holds for any experiment with the same snapshot."""
-    return {key: value for key, value in (experiment.provenance or {}).items() if key == "git"}
-
-
-def require_code(store: Store, experiment: ExperimentRow) -> Path:
+def _require_code(store: Store, experiment: ExperimentRow) -> Path:
     if not experiment.managed or experiment.snapshot is None:
         raise UndeterredError(
             f"Experiment {experiment.id} was not started from a config, so it cannot be cloned."
         )
-    if not (archive := snapshot.archive(store.home, experiment.snapshot)).exists():
-        raise NotFoundException(f"The code of experiment {experiment.id} is missing.")
-    return archive
-
-
-def present_config(experiment: ExperimentRow) -> dict[str, Any]:
-    """As it was written, with its seed and its present names."""
-    config = {"name": experiment.name, **experiment.written_config}
-    for key in ("name", "description", "labels", "workspace", "project"):
-        if (value := getattr(experiment, key)) and value != DEFAULT_NAME:
-            config[key] = value
-        else:
-            config.pop(key, None)
-    return {**config, "reproducibility": experiment.config["reproducibility"]}
+    snapshot.require_sound(store.home, experiment.snapshot)
+    return snapshot.archive(store.home, experiment.snapshot)
 
 
 def _checked(
@@ -97,10 +77,7 @@ def _checked(
     reading = Reading()
     tree = from_text(text, lambda line: f"config:{line}", (), reading)
     loaded = Draft(tree, reading.mistakes).load()
-    origin = Path(original.origin)
-    findings = preflight.inspect(
-        loaded, origin, original.slots, Machine.detect(), executor=original.executor, served=True
-    )
+    findings = originals.inspect(loaded, original, served=True)
     findings.refusals += _unknown_secrets(loaded, hidden)
     findings.enforce(warn)
     return loaded

@@ -2,20 +2,20 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from undeterred import search
-from undeterred.config import Length, LoadedConfig, SearchSpace, load_config
-from undeterred.errors import CheckpointNotFound, UndeterredError
-from undeterred.orchestration.host.machine import Machine
-from undeterred.orchestration.submitting import cloning, preflight, submit
+from undeterred.config import ExperimentConfig, Length, LoadedConfig, SearchSpace, load_config
+from undeterred.errors import CheckpointNotFound, UndeterredError, suggestion
+from undeterred.harness._plan import COUNTS
+from undeterred.launch.entrypoint import Entrypoint
+from undeterred.orchestration.submitting import originals, submit
+from undeterred.store.intake.hparam_index import leaves
 from undeterred.store.places import snapshot
 from undeterred.store.rows import CheckpointRow, ExperimentRow, State, TrialRow
 from undeterred.store.running import branching
 from undeterred.store.store import Store
 
-_UNITS = ("batches", "epochs", "records")
 _STEPS_LISTED = 20
 # With another value, the same number of steps would be another place in the data.
 _DEALS_THE_DATA = re.compile(
@@ -36,7 +36,11 @@ def fork(
     """Add a paused experiment and return the id of its trial. With no step, the latest is used."""
     trial = store.catalog.trial(trial_id)
     original = store.catalog.experiment(trial.experiment_id)
-    _require_code(store, trial, original)
+    if not original.managed or original.snapshot is None:
+        raise UndeterredError(
+            f"Trial {trial.id} was not started from a config, so it cannot be forked."
+        )
+    snapshot.require_sound(store.home, original.snapshot)
     source = _checkpoint_at(store, trial, step)
 
     alone = _config_for_itself(trial, original)
@@ -44,11 +48,11 @@ def fork(
     before, after = _settings(unchanged, original), _settings(loaded, original)
     changed = list(_differing(before, after))
     _require_sound(changed, trial)
-    origin, executor = Path(original.origin), original.executor
-    preflight.inspect(
-        loaded, origin, original.slots, Machine.detect(), executor=executor, served=served
-    ).enforce(warn)
-    for doubt in _doubts(loaded, changed, trial, source):
+    originals.inspect(loaded, original, served=served).enforce(warn)
+    for doubt in (
+        *_new_names(before["hyperparameters"], after["hyperparameters"]),
+        *_doubts(loaded, changed, trial, source),
+    ):
         warn(doubt)
 
     columns = submit.settings(loaded, original.config)
@@ -60,7 +64,6 @@ def fork(
         "checkpoint": source.uuid,
         "changed": changed,
     }
-    provenance = {k: v for k, v in (original.provenance or {}).items() if k != "command"}
     return branching.branch(
         store,
         source,
@@ -68,20 +71,11 @@ def fork(
         **columns,
         snapshot=original.snapshot,
         origin=original.origin,
-        provenance={**provenance, "fork": lineage},
+        provenance={**originals.provenance_of_code(original), branching.KEY: lineage},
         storage=submit.writable_storage(store, after) if is_moved else original.storage,
         slots=original.slots,
-        executor=executor,
+        executor=original.executor,
     )
-
-
-def _require_code(store: Store, trial: TrialRow, experiment: ExperimentRow) -> None:
-    if not experiment.managed or experiment.snapshot is None:
-        raise UndeterredError(
-            f"Trial {trial.id} was not started from a config, so it cannot be forked."
-        )
-    if not snapshot.archive(store.home, experiment.snapshot).exists():
-        raise UndeterredError(f"The code of trial {trial.id} is missing. Try: undeterred doctor")
 
 
 def _checkpoint_at(store: Store, trial: TrialRow, step: int | None) -> CheckpointRow:
@@ -100,21 +94,31 @@ def _checkpoint_at(store: Store, trial: TrialRow, step: int | None) -> Checkpoin
 
 def _config_for_itself(trial: TrialRow, experiment: ExperimentRow) -> dict[str, Any]:
     """The config that would have run this trial and no other."""
-    config, searcher = cloning.present_config(experiment), experiment.config["searcher"]
+    config, searcher = originals.present_config(experiment), experiment.config["searcher"]
     single = {"name": "single", **{k: searcher[k] for k in ("metric", "smaller_is_better")}}
     if (length := config["searcher"].get("max_length")) is not None:
         single["max_length"] = length
-    elif searcher.get("time_metric") in _UNITS:
+    elif searcher.get("time_metric") in COUNTS:
         single["max_length"] = {searcher["time_metric"]: searcher["max_time"]}
     elif searcher.get("max_time"):
         single["max_length"] = searcher["max_time"]
-    space = load_config(experiment.written_config).config.hyperparameters
+    searched = load_config(experiment.written_config).config
     return {
         **config,
+        **_validation_at_rungs(searched),
         "name": f"{experiment.name} (fork of trial {trial.id})",
         "searcher": single,
-        "hyperparameters": _as_constants(trial.hparams, space),
+        "hyperparameters": _as_constants(trial.hparams, searched.hyperparameters),
     }
+
+
+def _validation_at_rungs(config: ExperimentConfig) -> dict[str, Any]:
+    """With no period, only its searcher made a trial class validate before the end."""
+    unit = getattr(config.searcher, "time_metric", None)
+    runs_a_class = config.entrypoint and Entrypoint.parse(config.entrypoint).trial_class
+    if not runs_a_class or unit not in COUNTS or config.min_validation_period.value:
+        return {}
+    return {"min_validation_period": {unit: search.Search(config, 0, alone=True).milestones}}
 
 
 def _as_constants(hparams: Mapping[str, Any], space: SearchSpace) -> dict[str, Any]:
@@ -153,6 +157,14 @@ def _require_sound(changed: Sequence[str], trial: TrialRow) -> None:
                 f"A fork cannot change {' or '.join(keys)}, as {reason}. To start from this "
                 f"trial's weights, run a config with searcher.source_trial_id: {trial.id}."
             )
+
+
+def _new_names(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+    """A misspelt name would leave the fork just like its original."""
+    known = dict(leaves(before))
+    for name, _ in leaves(after):
+        if name not in known:
+            yield f"The trial had no hyperparameter {name!r}. {suggestion(name, known)}"
 
 
 def _doubts(

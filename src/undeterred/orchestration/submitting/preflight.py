@@ -122,13 +122,6 @@ def inspect_code(listing: snapshot.Listing) -> Findings:
     return findings
 
 
-def check(loaded: LoadedConfig, code: Path) -> Findings:
-    """All that submitting this config and code would find, and callbacks that cannot be built."""
-    findings = inspect(loaded, code.absolute(), None, Machine.detect())
-    findings.refusals += callback_mistakes(loaded, code)
-    return with_code(findings, code, Paths.of(loaded.config, code).link_names)
-
-
 def with_code(findings: Findings, code: Path, linked: Collection[str]) -> Findings:
     """Those about a config, followed by those about its code."""
     try:

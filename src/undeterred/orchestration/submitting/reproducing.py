@@ -1,29 +1,34 @@
 """Run a trial again, as the one trial of a new experiment.
 
 A trial that was continued is run in stages, each under the settings that it had then. The
-experiment ends after each, and is continued just as the original was.
+experiment ends after each, and is continued just as the original was. A fork is forked again from
+the checkpoint that it began with.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from undeterred._masking import Masker
 from undeterred.config import load_config
-from undeterred.errors import UndeterredError
-from undeterred.orchestration.host.machine import Machine
-from undeterred.orchestration.submitting import cloning, preflight
+from undeterred.errors import CheckpointNotFound, UndeterredError
+from undeterred.orchestration.submitting import originals, submit
 from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome
 from undeterred.store.link import AttemptSpec
-from undeterred.store.rows import AttemptRow, ExperimentRow, ReportRow, State, TrialRow
-from undeterred.store.running import reproductions
+from undeterred.store.places import snapshot
+from undeterred.store.rows import (
+    AttemptRow,
+    CheckpointRow,
+    ExperimentRow,
+    ReportRow,
+    State,
+    TrialRow,
+)
+from undeterred.store.running import branching, reproductions
 from undeterred.store.running.reproductions import Reproduction, reproduction_in
 from undeterred.store.running.supervision import Supervision
 from undeterred.store.store import Store
-from undeterred.tracking.capture import facts
 
 
 class _Stage(NamedTuple):
@@ -38,30 +43,23 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
     trial = store.catalog.trial(trial_id)
     original = store.catalog.experiment(trial.experiment_id)
     _require_reproducible(store, trial, original)
-    stages = _stages(store, trial)
+    stages, source = _stages(store, trial), _source(store, trial, original)
     for stage in stages:
-        preflight.inspect(
-            load_config(stage.written_config),
-            Path(original.origin),
-            original.slots,
-            Machine.detect(),
-            executor=original.executor,
-            served=served,
-        ).enforce(warn)
-    provenance = cloning.provenance_of_code(original)
-    if not served:
-        provenance["command"] = facts.command(Masker())
-    same = ("snapshot", "origin", "storage", "slots", "executor", "source_checkpoint", "test_mode")
-    return reproductions.add(
-        store.database,
-        trial,
-        stages[0].hparams,
-        name=f"{original.name} (reproduction of trial {trial.id})",
-        project_id=original.project_id,
-        planned_trials=1,
+        originals.inspect(load_config(stage.written_config), original, served=served).enforce(warn)
+    provenance = originals.provenance_of_code(original)
+    if lineage := _lineage(original):
+        provenance[branching.KEY] = lineage
+    same = ("snapshot", "origin", "storage", "slots", "executor", "project_id", "test_mode")
+    columns = {
+        "name": f"{original.name} (reproduction of trial {trial.id})",
         **{column: getattr(original, column) for column in same},
         **_columns(trial, stages, 0, provenance),
-    )
+    }
+    if lineage and source:
+        again = branching.branch(store, source, stages[0].hparams, **columns)
+        return store.catalog.trial(again).experiment_id
+    columns["source_checkpoint"] = original.source_checkpoint
+    return reproductions.add(store.database, trial, stages[0].hparams, **columns)
 
 
 def advance(store: Store, experiment_id: int) -> bool:
@@ -83,21 +81,31 @@ def advance(store: Store, experiment_id: int) -> bool:
 
 
 def _require_reproducible(store: Store, trial: TrialRow, experiment: ExperimentRow) -> None:
-    if not experiment.managed:
+    if not experiment.managed or experiment.snapshot is None:
         raise _refusal(
             trial,
-            "it was recorded by a script, whose seeds, inputs and working folder are not stored. "
-            f"Run the script again, and then: undeterred trial diff {trial.id} NEW_ID",
-        )
-    if "fork" in (experiment.provenance or {}):
-        raise _refusal(
-            trial,
-            "it is a fork, so its first steps were another trial's. "
-            f"Fork that again, and then: undeterred trial diff {trial.id} NEW_ID",
+            "it was recorded by a script or imported, so its seeds and inputs are not stored. "
+            f"Run it again yourself, and then: undeterred trial diff {trial.id} NEW_ID",
         )
     if trial.state is State.RUNNING:
         raise _refusal(trial, "it is still running. Pause it, or wait for it to end.")
-    cloning.require_code(store, experiment)
+    snapshot.require_sound(store.home, experiment.snapshot)
+
+
+def _lineage(experiment: ExperimentRow) -> dict[str, Any] | None:
+    return (experiment.provenance or {}).get(branching.KEY)
+
+
+def _source(store: Store, trial: TrialRow, experiment: ExperimentRow) -> CheckpointRow | None:
+    """The checkpoint that a fork or a warm start began with."""
+    if experiment.source_checkpoint is None:
+        return None
+    try:
+        source = store.checkpoints.get(experiment.source_checkpoint)
+        submit.require_whole(store, source)
+    except CheckpointNotFound as error:
+        raise _refusal(trial, f"it needs the checkpoint that it began with. {error}") from None
+    return source
 
 
 def _columns(
@@ -117,7 +125,7 @@ def _stages(store: Store, trial: TrialRow) -> list[_Stage]:
     experiment = store.catalog.experiment(trial.experiment_id)
     reports = [r for r in store.results.reports(trial.id) if r.group in (TRAINING, VALIDATION)]
     stages = []
-    for attempts in _between_continuations(store, trial):
+    for attempts in _between_continuations(store, trial, experiment):
         last, spec = attempts[-1]
         stage = _Stage(trial.hparams, experiment.config, experiment.written_config)
         if spec is not None:
@@ -138,22 +146,24 @@ def _last_of(reports: Sequence[ReportRow]) -> tuple[str, int]:
 
 
 def _between_continuations(
-    store: Store, trial: TrialRow
+    store: Store, trial: TrialRow, experiment: ExperimentRow
 ) -> Iterator[list[tuple[AttemptRow, AttemptSpec | None]]]:
     """Its attempts, and what each was told, from the last that began with no checkpoint."""
     attempts = store.attempts.of_trial(trial.id)
     first = max((i for i, a in enumerate(attempts) if a.checkpoint_uuid is None), default=0)
+    if _lineage(experiment):  # A fork's first attempt only holds what was copied.
+        first = 1
     told = [(attempt, _spec_of(store, trial, attempt)) for attempt in attempts[first:]]
+    was_continued = trial.continued_from not in (None, experiment.source_checkpoint)
+    if was_continued and not all(spec for _, spec in told):
+        raise _refusal(trial, "it was continued, and its earlier settings are not in this store.")
     starts = [i for i, (_, spec) in enumerate(told) if i == 0 or (spec and spec.is_continued)]
     return (told[start:end] for start, end in itertools.pairwise([*starts, len(told)]))
 
 
 def _spec_of(store: Store, trial: TrialRow, attempt: AttemptRow) -> AttemptSpec | None:
-    if (path := store.home.attempt_spec(trial.id, attempt.number)).exists():
-        return AttemptSpec.load(str(path))
-    if trial.continued_from:
-        raise _refusal(trial, "it was continued, and its earlier settings are not in this store.")
-    return None
+    path = store.home.attempt_spec(trial.id, attempt.number)
+    return AttemptSpec.load(str(path)) if path.exists() else None
 
 
 def _refusal(trial: TrialRow, reason: str) -> UndeterredError:

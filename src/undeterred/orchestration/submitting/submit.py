@@ -9,35 +9,14 @@ from typing import Any
 from undeterred import search
 from undeterred._masking import Masker
 from undeterred.config import ExperimentConfig, LoadedConfig
-from undeterred.config._secrets import as_stored, secrets_of
+from undeterred.config._secrets import as_stored
 from undeterred.errors import CheckpointNotFound
-from undeterred.orchestration.host.machine import Machine
-from undeterred.orchestration.host.paths import Paths
 from undeterred.orchestration.submitting import preflight
 from undeterred.store.places import locations, snapshot
 from undeterred.store.places.buckets import keys
-from undeterred.store.rows import CheckpointState
+from undeterred.store.rows import CheckpointRow, CheckpointState
 from undeterred.store.store import Store
 from undeterred.tracking.capture import facts, git
-
-
-def submit(
-    store: Store,
-    loaded: LoadedConfig,
-    code: Path | None,
-    *,
-    includes: Sequence[Path] = (),
-    slots: int | None = None,
-    project_id: int | None = None,
-    test_mode: bool = False,
-    warn: Callable[[str], None],
-) -> int:
-    """Add a paused experiment and return its id. Nothing is added if it could not run."""
-    origin = (code or Path()).absolute()
-    preflight.inspect(loaded, origin, slots, Machine.detect()).enforce(warn)
-    linked, known = Paths.of(loaded.config, origin).link_names, secrets_of(loaded.config.resolved())
-    source, tar = gather(code, includes, linked, known, warn)
-    return add(store, loaded, source, tar, slots=slots, project_id=project_id, test_mode=test_mode)
 
 
 def gather(
@@ -118,6 +97,15 @@ def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
     return locations.tried_out(store.home, config["checkpoint_storage"])
 
 
+def require_whole(store: Store, source: CheckpointRow) -> None:
+    """Of a checkpoint that trials are to start from."""
+    if source.state is CheckpointState.ERROR:
+        raise CheckpointNotFound(f"Checkpoint {source.uuid} is damaged.")
+    if source.state is not CheckpointState.COMPLETED:
+        raise CheckpointNotFound(f"Checkpoint {source.uuid} has been deleted, in whole or in part.")
+    locations.place(store.home, source.location).require_present(source.files)
+
+
 def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
     """Only now can git be asked, as trials run in copies of the code."""
     known = {"command": facts.command(masker)}
@@ -143,11 +131,7 @@ def _source_checkpoint(store: Store, config: ExperimentConfig) -> str | None:
         source = saved[-1]
     else:
         raise CheckpointNotFound(f"Trial {trial_id} has no checkpoint to start from.")
-    if source.state is CheckpointState.ERROR:
-        raise CheckpointNotFound(f"Checkpoint {source.uuid} is damaged.")
-    if source.state is not CheckpointState.COMPLETED:
-        raise CheckpointNotFound(f"Checkpoint {source.uuid} has been deleted, in whole or in part.")
-    locations.place(store.home, source.location).require_present(source.files)
+    require_whole(store, source)
     return source.uuid
 
 

@@ -63,10 +63,10 @@ def _conditions(store: Store, trial_id: int) -> dict[str, Any]:
     provenance = experiment.provenance or {}
     for attempt in store.attempts.of_trial(trial_id):
         provenance |= attempt.provenance or {}
-    known = {
-        "python": (provenance.get("command") or {}).get("python"),
-        "machine": provenance.get("machine"),
-    }
+    machine = dict(provenance.get("machine") or {})
+    # A script's own Python is with its command. A managed trial's command only submitted it.
+    python = machine.pop("python", None) or (provenance.get("command") or {}).get("python")
+    known = {"python": python, "machine": machine or None}
     if experiment.managed:  # A script's seed is never applied to it.
         known |= {
             "seed": trial.seed,

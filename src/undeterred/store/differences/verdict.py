@@ -8,12 +8,16 @@ from undeterred.errors import UndeterredError
 from undeterred.store.differences.curves import CurveComparison, Point, first_of
 from undeterred.store.differences.trials import TrialComparison, compare_trials
 from undeterred.store.rows import State, TrialRow
+from undeterred.store.running import branching
 from undeterred.store.running.reproductions import Reproduction, reproduction_in
 from undeterred.store.store import Store
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """`problems` says why it is no match. `resumed_at` holds the original's restarts and pauses."""
+    """`problems` says why it is no match. `resumed_at` holds the original's restarts and pauses.
+
+    What a fork has up to `forked_at` was copied, and not run again.
+    """
 
     matched: bool
     original_id: int
@@ -22,11 +26,13 @@ class Verdict(msgspec.Struct, frozen=True):
     problems: list[str]
     first_difference: Point | None
     resumed_at: list[int]
+    forked_at: int | None
     comparison: TrialComparison
 
 
 def judge(store: Store, experiment_id: int) -> Verdict:
-    mark = reproduction_in(store.catalog.experiment(experiment_id))
+    experiment = store.catalog.experiment(experiment_id)
+    mark = reproduction_in(experiment)
     if mark is None or (original := store.catalog.trial(mark.trial_id)).uuid != mark.trial_uuid:
         raise UndeterredError(f"Experiment {experiment_id} reproduces no trial of this store.")
     (trial,) = store.catalog.trials(experiment_id)
@@ -35,7 +41,8 @@ def judge(store: Store, experiment_id: int) -> Verdict:
     problems = list(_problems(trial, comparison, first))
     if mark.stop_after and not problems and not _has_reported(store, trial, *mark.stop_after):
         problems.append(f"Trial {trial.id} ended before step {mark.stop_after[1]}.")
-    resumed = {a.resumed_step for a in store.attempts.of_trial(original.id) if a.resumed_step}
+    forked_at = (experiment.provenance or {}).get(branching.KEY, {}).get("step")
+    resumed = {attempt.resumed_step for attempt in store.attempts.of_trial(original.id)}
     return Verdict(
         not problems,
         original.id,
@@ -43,7 +50,8 @@ def judge(store: Store, experiment_id: int) -> Verdict:
         experiment_id,
         problems,
         first,
-        sorted(resumed),
+        sorted(step for step in resumed if step and step != forked_at),
+        forked_at,
         comparison,
     )
 

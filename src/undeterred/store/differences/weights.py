@@ -1,15 +1,21 @@
 """Whether two trials saved the same weights. No checkpoint is loaded, so none can run code."""
 
-import hashlib
+import logging
 import re
 import tempfile
 import zipfile
+from pathlib import Path
 
 import msgspec
 
+from undeterred.errors import NotFoundException, StorageError
+from undeterred.store.places import files
+from undeterred.store.places.disk import writing_to
 from undeterred.store.places.folders import CheckpointFolder
 from undeterred.store.rows import CheckpointRow, CheckpointState
 from undeterred.store.store import Store
+
+logger = logging.getLogger(__name__)
 
 # What Undeterred and the frameworks write beside the weights, with ids, paths and times in it.
 _BOOKKEEPING = re.compile(
@@ -19,7 +25,6 @@ _BOOKKEEPING = re.compile(
 _WEIGHTS = re.compile(r"\.(pth?|ckpt|safetensors|bin|keras|h5|np[yz]|onnx|data-\d+-of-\d+)$")
 # In PyTorch's and Keras's zip files. The rest has dates, timings and the accidents of pickling.
 _TENSORS = re.compile(r"^[^/]+/data/\d+$|^model\.weights\.h5$")
-_BLOCK_BYTES = 2**20
 
 
 class WeightComparison(msgspec.Struct, frozen=True):
@@ -42,15 +47,15 @@ def compare_weights(store: Store, one_id: int, other_id: int) -> WeightCompariso
         return None
     one, other = ones[step], others[step]
     saved = sorted(name for name in one.files | other.files if not _BOOKKEEPING.search(name))
-    if not (files := list(filter(_WEIGHTS.search, saved)) or saved):
+    if not (compared := list(filter(_WEIGHTS.search, saved)) or saved):
         return None
-    return WeightComparison(
-        step,
-        {one_id: one.uuid, other_id: other.uuid},
-        files,
-        different=[name for name in files if not _is_same(store, name, one, other)],
-        left_out=sorted({*saved} - {*files}),
-    )
+    try:
+        different = [name for name in compared if not _is_same(store, name, one, other)]
+    except (NotFoundException, StorageError) as error:
+        logger.warning("The weights at step %d cannot be compared. %s", step, error)
+        return None
+    uuids = {one_id: one.uuid, other_id: other.uuid}
+    return WeightComparison(step, uuids, compared, different, sorted({*saved} - {*compared}))
 
 
 def _by_step(store: Store, trial_id: int) -> dict[int, CheckpointRow]:
@@ -67,11 +72,14 @@ def _is_same(store: Store, name: str, one: CheckpointRow, other: CheckpointRow) 
     return bool(tensors) and tensors == _tensor_hashes(store, other, name)
 
 
-def _tensor_hashes(store: Store, checkpoint: CheckpointRow, name: str) -> list[bytes]:
+def _tensor_hashes(store: Store, checkpoint: CheckpointRow, name: str) -> list[str]:
     """Empty for a file of any other format."""
     # A zip file is read from its end, and this one may be in a bucket.
-    with tempfile.TemporaryFile() as copy:
-        copy.writelines(store.files.read(CheckpointFolder(checkpoint.uuid), name))
+    with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "copy")
+        digest = files.write(copy, store.files.read(CheckpointFolder(checkpoint.uuid), name))
+        if digest != checkpoint.files[name]:
+            raise StorageError(f"{name} has changed since it was stored in {checkpoint.uuid}.")
         try:
             with zipfile.ZipFile(copy) as archive:
                 return [
@@ -81,9 +89,6 @@ def _tensor_hashes(store: Store, checkpoint: CheckpointRow, name: str) -> list[b
             return []
 
 
-def _hash(archive: zipfile.ZipFile, part: str) -> bytes:
-    digest = hashlib.sha256()
+def _hash(archive: zipfile.ZipFile, part: str) -> str:
     with archive.open(part) as stream:
-        while block := stream.read(_BLOCK_BYTES):
-            digest.update(block)
-    return digest.digest()
+        return files.hash_of(files.blocks_of(stream))

@@ -2,13 +2,9 @@
 
 import contextlib
 import functools
-import gzip
-import hashlib
 import os
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, cast
 
 import sqlalchemy as sa
 
@@ -17,7 +13,6 @@ from undeterred.store import schema as t
 from undeterred.store.doctor.findings import Finding, Progress, set_aside
 from undeterred.store.managing import checkpoints
 from undeterred.store.places import locations, snapshot
-from undeterred.store.places.files import blocks_of
 from undeterred.store.store import Store
 
 
@@ -28,7 +23,7 @@ def damaged(store: Store, progress: Progress, *, quick: bool) -> Iterator[Findin
         names = connection.scalars(in_use).all()
     for name in progress(names, "Snapshots"):
         path = snapshot.archive(store.home, name)
-        if path.exists() if quick else _hash_of_archive(path) == name:
+        if path.exists() if quick else snapshot.is_sound(store.home, name):
             continue
         with store.database.reading() as connection:
             users = connection.scalars(
@@ -48,8 +43,7 @@ def _restore(store: Store, name: str) -> str:
         with contextlib.suppress(OSError):
             listing = snapshot.Listing(dict(_untouched(folder, "")))
             with snapshot.received(snapshot.packed(listing)) as tar:
-                tar.seek(0)
-                if _hash_of(blocks_of(tar)) == name:
+                if snapshot.name_of(tar) == name:
                     if (archive := snapshot.archive(store.home, name)).exists():
                         set_aside(store.home, archive)
                     snapshot.keep(store.home, tar)
@@ -77,18 +71,3 @@ def _untouched(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:
                 yield from [(name, path), *inside]
         elif is_as_extracted and path.is_file():
             yield prefix + path.name, path
-
-
-def _hash_of_archive(path: Path) -> str | None:
-    try:
-        with gzip.open(path) as tar:
-            return _hash_of(blocks_of(cast(IO[bytes], tar)))
-    except (OSError, EOFError, zlib.error):
-        return None
-
-
-def _hash_of(blocks: Iterable[bytes]) -> str:
-    sha256 = hashlib.sha256()
-    for block in blocks:
-        sha256.update(block)
-    return sha256.hexdigest()

@@ -1,6 +1,7 @@
 """The folders that hold checkpoints and artifacts: sealing them, and reading them as streams."""
 
 import hashlib
+import io
 import json
 import os
 import shutil
@@ -33,8 +34,15 @@ def blocks(path: Path) -> Iterator[bytes]:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+def blocks_of(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
     return iter(lambda: file.read(BLOCK_BYTES), b"")
+
+
+def hash_of(content: Iterable[bytes]) -> str:
+    sha256 = hashlib.sha256()
+    for block in content:
+        sha256.update(block)
+    return sha256.hexdigest()
 
 
 def write(path: Path, content: Iterable[bytes]) -> FileDigest:

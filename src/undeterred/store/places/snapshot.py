@@ -2,21 +2,21 @@
 
 import contextlib
 import gzip
-import hashlib
 import os
 import re
 import shutil
 import tarfile
 import tempfile
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from undeterred.errors import InvalidExperimentException, NotFoundException
+from undeterred.errors import InvalidExperimentException, NotFoundException, StorageError
 from undeterred.store.home import Home
 from undeterred.store.places.disk import sync_path, writing_to
-from undeterred.store.places.files import METADATA_FILE, blocks_of, is_inside
+from undeterred.store.places.files import METADATA_FILE, blocks_of, hash_of, is_inside
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -27,6 +27,7 @@ MAX_ENTRIES = 20_000
 IGNORE_FILE = ".detignore"
 
 _IN_MEMORY_BYTES = 2**22
+_DAMAGE = (tarfile.ReadError, gzip.BadGzipFile, zlib.error, EOFError)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ALWAYS_IGNORED = (
     *("__pycache__/", "*.py[co]", "*$py.class"),
@@ -117,11 +118,7 @@ def received(content: Iterable[bytes]) -> Iterator[IO[bytes]]:
 
 def keep(home: Home, tar: IO[bytes]) -> str:
     """Store a tar file as a snapshot, unless the store has it, and return its name."""
-    tar.seek(0)
-    sha256 = hashlib.sha256()
-    for block in blocks_of(tar):
-        sha256.update(block)
-    snapshot = sha256.hexdigest()
+    snapshot = name_of(tar)
     if not archive(home, snapshot).exists():
         tar.seek(0)
         with writing_to(home.snapshots):
@@ -136,8 +133,27 @@ def keep(home: Home, tar: IO[bytes]) -> str:
     return snapshot
 
 
+def name_of(tar: IO[bytes]) -> str:
+    tar.seek(0)
+    return hash_of(blocks_of(tar))
+
+
 def archive(home: Home, snapshot: str) -> Path:
     return home.snapshots / f"{snapshot}.tar.gz"
+
+
+def is_sound(home: Home, snapshot: str) -> bool:
+    """Whether it is there, and still comes to its name."""
+    try:
+        with gzip.open(archive(home, snapshot)) as tar:
+            return hash_of(blocks_of(tar)) == snapshot
+    except (OSError, *_DAMAGE):
+        return False
+
+
+def require_sound(home: Home, snapshot: str) -> None:
+    if not is_sound(home, snapshot):
+        raise _unusable(archive(home, snapshot))
 
 
 def extract(home: Home, snapshot: str, target: Path) -> None:
@@ -153,11 +169,20 @@ def read(home: Home, snapshot: str, wanted: Callable[[str], bool]) -> Iterator[t
                 yield member.name, file.read()
 
 
-def _opened(home: Home, snapshot: str) -> tarfile.TarFile:
+@contextlib.contextmanager
+def _opened(home: Home, snapshot: str) -> Iterator[tarfile.TarFile]:
+    if not (path := archive(home, snapshot)).exists():
+        raise _unusable(path)
     try:
-        return tarfile.open(archive(home, snapshot))
-    except FileNotFoundError as error:
-        raise NotFoundException(f"The code snapshot {error.filename} is missing.") from None
+        with tarfile.open(path) as tar:
+            yield tar
+    except _DAMAGE:
+        raise _unusable(path) from None
+
+
+def _unusable(path: Path) -> NotFoundException | StorageError:
+    error, state = (StorageError, "damaged") if path.exists() else (NotFoundException, "missing")
+    return error(f"The code snapshot {path} is {state}. Try: undeterred doctor --repair")
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """Copy a trial as it was at one of its checkpoints, into an experiment of its own.
 
 The copy looks like a trial that was paused there, after one attempt. So resuming it needs nothing
-new, and it shares no row or file with its original but the code's snapshot.
+new, and it shares no row or file with its original but the code's snapshot. Its copy of the
+checkpoint is its experiment's source, which retention spares, so that it can be reproduced.
 """
 
 import contextlib
@@ -27,6 +28,8 @@ from undeterred.store.places.place import Lost, Place, StoredFile
 from undeterred.store.rows import CheckpointRow, CheckpointState, State
 from undeterred.store.store import Store
 
+KEY = "fork"  # In its provenance.
+
 
 def branch(
     store: Store,
@@ -41,7 +44,9 @@ def branch(
     with _copied(store.home, source, location) as sealed, store.database.writing() as connection:
         checkpoints.find(connection, source.uuid)  # Its experiment may have been deleted since.
         original = connection.execute(t.trials.select().filter_by(id=source.trial_id)).one()
-        experiment_id = catalog.add_experiment(connection, config, managed=True, **columns)
+        experiment_id = catalog.add_experiment(
+            connection, config, managed=True, source_checkpoint=name, **columns
+        )
         kept = {"threads": original.threads, "metadata": original.metadata}
         paused = {"state": State.PAUSED, "continued_from": name}
         trial_id = catalog.add_trial(

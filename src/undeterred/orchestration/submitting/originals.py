@@ -1,0 +1,38 @@
+"""What a clone, a fork or a reproduction takes from the experiment that it comes from."""
+
+from pathlib import Path
+from typing import Any
+
+from undeterred.config import LoadedConfig
+from undeterred.orchestration.host.machine import Machine
+from undeterred.orchestration.submitting import preflight
+from undeterred.store.managing.workspaces import DEFAULT_NAME
+from undeterred.store.rows import ExperimentRow
+
+
+def present_config(original: ExperimentRow) -> dict[str, Any]:
+    """As it was written, with its seed and its present names."""
+    config = {"name": original.name, **original.written_config}
+    for key in ("name", "description", "labels", "workspace", "project"):
+        if (value := getattr(original, key)) and value != DEFAULT_NAME:
+            config[key] = value
+        else:
+            config.pop(key, None)
+    return {**config, "reproducibility": original.config["reproducibility"]}
+
+
+def provenance_of_code(original: ExperimentRow) -> dict[str, Any]:
+    """The part that holds for any experiment with the same snapshot."""
+    return {key: value for key, value in (original.provenance or {}).items() if key == "git"}
+
+
+def inspect(loaded: LoadedConfig, original: ExperimentRow, *, served: bool) -> preflight.Findings:
+    """What stands between a config and running it where the original ran."""
+    return preflight.inspect(
+        loaded,
+        Path(original.origin),
+        original.slots,
+        Machine.detect(),
+        executor=original.executor,
+        served=served,
+    )
