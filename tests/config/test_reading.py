@@ -53,9 +53,8 @@ def test_values_are_plain_and_follow_yaml_1_2(load, text, value):
         lambda content: b"\xef\xbb\xbf" + content,
         lambda content: content.replace(b"\n", b"\r\n"),
         lambda content: b"---\n" + content + b"---\n",
-        lambda content: content.decode().replace("\n", "\r\n").encode("utf-16"),
     ],
-    ids=["bom", "crlf", "document-markers", "powershell"],
+    ids=["bom", "crlf", "document-markers"],
 )
 def test_the_way_a_file_was_saved_changes_nothing(load, sample, resave):
     clean, resaved = load(sample.read_bytes()), load(resave(sample.read_bytes()))
@@ -96,6 +95,7 @@ def test_ambiguous_constants_are_named_in_warnings(load):
         (b"# only a comment\n", "exp.yaml:", "is empty"),
         (b"- a\n", "exp.yaml:", "must be a mapping of keys to values, not a list"),
         (b"debug: true\nname: caf\xe9\n", "exp.yaml:2:", "is not UTF-8 text"),
+        ("name: a".encode("utf-16"), "exp.yaml:1:", "is not UTF-8 text"),
         ("name: a\nname: b", "exp.yaml:2:", "name is already set at exp.yaml:1"),
         ("data:\n\tx: 1", "exp.yaml:2:", "this line has a tab"),
         ("data:\n  a:\n  \xa0\xa0x: 1", "exp.yaml:3:", "indented with no-break spaces"),
@@ -103,6 +103,7 @@ def test_ambiguous_constants_are_named_in_warnings(load):
         ("data:\n    a: 1\n  b: 2", "exp.yaml:3:", "check its indentation"),
         ("name: run: 2", "exp.yaml:1:", "a colon is out of place"),
         ("labels: [a\ndebug: true", "exp.yaml:2:", "in what starts on line 1"),
+        ("```yaml\nname: a\n```", "exp.yaml:1:", "a Markdown code fence"),
         ("name: {{ name }}", "exp.yaml:1:", "left unfilled"),
         ("debug: true\nname: \x1b", "exp.yaml:2:", "control character U+001B"),
         ('name: "\\U99999999"', "exp.yaml:1:", "an escape that is not a character"),

@@ -1,9 +1,10 @@
 """The top level of a config."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from undeterred.config._callbacks import Callbacks
 from undeterred.config._environment import BindMount, Environment, Pbs, Slurm
@@ -29,16 +30,19 @@ from undeterred.config._settings import (
 from undeterred.config._storage import CheckpointStorage, DefaultStorage, read_storage
 
 _Obsolete = Annotated[dict[str, JsonValue] | None, Ignored.OBSOLETE]
+# People type these to find an experiment, and text pasted from macOS has its accents apart.
+_Composed = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]
+COMPOSED_KEYS = ("name", "description", "labels", "workspace", "project")
 
 
 class ExperimentConfig(Section):
     """An experiment's settings."""
 
-    name: str | None = Field(None, description="The experiment's name. Generated if absent.")
-    description: str | None = Field(None, description="What the experiment is for.")
-    labels: list[str] = Field([], description="Words to find the experiment by.")
-    workspace: str = Field("", description="The workspace that holds the project.")
-    project: str = Field("", description="The project that holds the experiment.")
+    name: _Composed | None = Field(None, description="The experiment's name. Generated if absent.")
+    description: _Composed | None = Field(None, description="What the experiment is for.")
+    labels: list[_Composed] = Field([], description="Words to find the experiment by.")
+    workspace: _Composed = Field("", description="The workspace that holds the project.")
+    project: _Composed = Field("", description="The project that holds the experiment.")
     entrypoint: Annotated[
         Text | Annotated[list[str], Field(min_length=1)] | None,
         either("module:TrialClass, a command, or a command as a list of text"),

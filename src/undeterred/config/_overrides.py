@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from undeterred.config._scalars import composed
 from undeterred.config._secrets import MASK, may_hold_secret
 from undeterred.config._tree import Node, Reading
 from undeterred.config._wording import KeyPath, nearest, quoted
@@ -19,7 +18,7 @@ _ITEM_TYPES: dict[str, type] = {
 
 def overridden(tree: Node, override: str, reading: Reading) -> Node:
     key, equals, text = override.partition("=")
-    key = composed(key.strip())
+    key = key.strip()
     path = tuple(key.split("."))
     origin = f"{_FLAG} {key}={MASK}" if may_hold_secret(path) else f"{_FLAG} {override}"
     if not equals or not all(path):

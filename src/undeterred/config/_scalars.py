@@ -1,7 +1,6 @@
 """What an unquoted word means under YAML 1.2's core schema."""
 
 import re
-import unicodedata
 
 from undeterred.config._tree import Scalar
 
@@ -49,8 +48,3 @@ def doubt_about(word: str) -> str | None:
     if _LEADING_ZERO.fullmatch(word):
         return f"is read as {meaning_of(word)}; drop the leading zero, or put it in quotes"
     return None
-
-
-def composed(text: str) -> str:
-    """With each accent joined to its letter, as keyboards type it and macOS's file names do not."""
-    return unicodedata.normalize("NFC", text)

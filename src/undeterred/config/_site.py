@@ -11,7 +11,6 @@ from pydantic import Field, JsonValue, ValidationError
 from undeterred.config._experiment import ExperimentConfig
 from undeterred.config._merge import merged
 from undeterred.config._problems import Problem, problems_in
-from undeterred.config._scalars import composed
 from undeterred.config._section import PositiveCount, Section, Text
 from undeterred.config._tree import Node, Reading, from_python
 from undeterred.config._wording import not_a_choice
@@ -66,8 +65,8 @@ class Site:
 
     def _template(self, name: str) -> Node:
         templates = self._tree.get("templates").children()
-        if composed(name) in templates:
-            return templates[composed(name)]
+        if name in templates:
+            return templates[name]
         if templates:
             problem = not_a_choice(name, map(str, templates))
             raise InvalidConfigurationException(f"{self._tree.origin}: the template {problem}")

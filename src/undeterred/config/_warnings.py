@@ -1,8 +1,9 @@
 """What a valid config asks for in vain, or may not mean."""
 
+import unicodedata
 from collections.abc import Iterator
 
-from undeterred.config._experiment import ExperimentConfig
+from undeterred.config._experiment import COMPOSED_KEYS, ExperimentConfig
 from undeterred.config._hyperparameters import is_group, written_entries
 from undeterred.config._section import Ignored, Section
 from undeterred.config._site import Site
@@ -23,12 +24,22 @@ def warnings_about(config: ExperimentConfig, tree: Node, site: Site) -> Iterator
     for path, node in tree.walk():
         if node.doubt and path[0] in _UNTYPED_SECTIONS:
             yield f"{node.origin}: {dotted(path)} {node.doubt}"
+        # Only warned of: code or a file's name may have the same form, and then they match.
+        if any(map(_is_decomposed, (*path[-1:], node.value))) and path[0] not in COMPOSED_KEYS:
+            yield (
+                f"{node.origin}: {dotted(path)} has an accent stored apart from its letter, so it "
+                "differs from the same text when typed; type it again, unless it names a file"
+            )
     for path, entry in written_entries(tree.plain().get("hyperparameters"), ("hyperparameters",)):
         if is_group(entry) and ("vals" in entry or {"minval", "maxval"} <= entry.keys()):
             yield (
                 f"{tree.locate(path)}: {dotted(path)} has no type, so it is a group of constants "
                 "and is not searched"
             )
+
+
+def _is_decomposed(written: object) -> bool:
+    return isinstance(written, str) and not unicodedata.is_normalized("NFC", written)
 
 
 def _ignored_keys(section: Section, path: KeyPath) -> Iterator[tuple[KeyPath, Ignored]]:

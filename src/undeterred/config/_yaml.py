@@ -3,7 +3,6 @@
 The tree is built from the parser's events, so a limit stops the reading as soon as it is passed.
 """
 
-import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,7 +13,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from undeterred.config._scalars import composed, doubt_about, meaning_of
+from undeterred.config._scalars import doubt_about, meaning_of
 from undeterred.config._tree import MAX_BYTES, Node, Reading
 from undeterred.config._wording import KeyPath
 
@@ -22,11 +21,6 @@ _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {None, "!", "!!str", "!!timestamp"}
 _KNOWN_TAGS = _TEXT_TAGS | {"!!null", "!!bool", "!!int", "!!float", "!!seq", "!!map"}
-_NAMING_KEYS = ("name", "description", "project", "workspace", "labels", "metric")
-_DECOMPOSED = (
-    "has an accent that is apart from its letter, so it differs from the same text when typed; "
-    "type it again, unless it is a file's name"
-)
 
 
 def from_file(source: str | os.PathLike[str], reading: Reading, may_be_empty: bool = False) -> Node:
@@ -39,8 +33,7 @@ def from_file(source: str | os.PathLike[str], reading: Reading, may_be_empty: bo
     if len(content) > MAX_BYTES:
         reading.abort(name, (), f"is larger than {MAX_BYTES:,} bytes")
     try:
-        # YAML has JSON's rule for encodings, and Windows PowerShell's `>` writes UTF-16.
-        text = content.decode(json.detect_encoding(content))
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         reading.abort(f"{name}:{line}", (), "is not UTF-8 text; save it as UTF-8")
@@ -84,6 +77,8 @@ def _syntax_problem(error: MarkedYAMLError, text: str) -> str:
     start_of_line = text[mark.index - mark.column : mark.index + 1]
     if "\t" in start_of_line:
         return "this line has a tab; use spaces"
+    if text.startswith("```", mark.index):
+        return "this line is a Markdown code fence; remove it"
     if f":{_NO_BREAK_SPACE}" in text:
         line = text.count("\n", 0, text.index(f":{_NO_BREAK_SPACE}")) + 1
         return f"line {line} has a no-break space after a colon; use a plain space"
@@ -158,8 +153,6 @@ class _TreeBuilder:
         return node
 
     def _scalar(self, event: Any, tag: str | None, origin: str, path: KeyPath) -> Node:
-        if not event.value.isascii():
-            return _accented(_text(event), origin, path)
         if tag is None and not event.style:
             word = event.value
             return self._reading.scalar(meaning_of(word), origin, path, doubt_about(word))
@@ -179,7 +172,7 @@ class _TreeBuilder:
                 self._reading.abort(
                     origin, path, "has a key that is not text; is a {{ template }} left unfilled?"
                 )
-            key = composed(_text(event))
+            key = _text(event)
             if key == "<<" and not event.style:
                 merged = self._merged(origin, path) | merged
                 continue
@@ -199,14 +192,6 @@ class _TreeBuilder:
             for key, child in source.value.items():
                 merged.setdefault(key, child)
         return merged
-
-
-def _accented(text: str, origin: str, path: KeyPath) -> Node:
-    """Names are composed. Other text may name a file, and to Linux the two forms are two files."""
-    keys = [step for step in path if isinstance(step, str)]
-    if keys and keys[-1] in _NAMING_KEYS and not {"data", "hyperparameters"}.intersection(keys):
-        return Node(composed(text), origin)
-    return Node(text, origin, None if composed(text) == text else _DECOMPOSED)
 
 
 def _text(event: Any) -> str:
