@@ -104,12 +104,13 @@ def _open(spec: AttemptSpec, switches: capturing.Switches) -> Run:
             if not spec.managed:  # A supervisor goes by the exit status.
                 steps.callback(scripts.finish, spec, ended.outcome, error)
             steps.callback(link.close)
-            if ended.error is not None and not spec.managed:
+            # The journal often has room when the catalog has none.
+            if not (spec.managed or isinstance(error, exiting.UnknownExit)):
                 steps.callback(link.append, ended)
-                # Python prints a traceback only after a `with` block has ended the run.
-                if not exiting.was_printed(error):
-                    lines = records.LogLines(ended.time, 0, "stderr", ended.error.splitlines())
-                    steps.callback(link.append, lines)
+            # Python prints a traceback only after a `with` block has ended the run.
+            if ended.error is not None and not (spec.managed or exiting.was_printed(error)):
+                lines = records.LogLines(ended.time, 0, "stderr", ended.error.splitlines())
+                steps.callback(link.append, lines)
             steps.enter_context(undoing)
 
     run._end = end
