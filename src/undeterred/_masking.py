@@ -29,6 +29,13 @@ _ASSIGNED_NAME = re.compile(r"(?<![\w.-])([\w.-]+)=(?=.)")
 # A password, or a user name long enough to be a token. Templates such as `{password}` stay.
 _URL_CREDENTIALS = re.compile(r"(?<=://)([^/\s:@{<]*:[^/\s{<$\"'][^/\s\"']*|[\w%.~-]{16,})@")
 _URL_PARAMETER = re.compile(r"(?<=[?&])([\w-]+)=[^&\s{<$\"'][^&\s\"']*")
+# A password may hold a slash, as AWS's secret keys do. A port is not a password.
+_LOGIN = re.compile(r"(?<=://)(?:[^/:@\[]*:(?!\d+[/?])[^@]*@)?(?:[^/?]*@)?")
+_UP_TO_LAST_AT = re.compile(r"(?<=://).*@")
+# In these, what comes before the @ is a container.
+_AZURE = re.compile(r"(abfs|wasb)s?://[a-z0-9-]+@")
+# Any other parameter might be a signature or a token, under whatever name.
+_HARMLESS_PARAMETERS = ("id", "v", "version", "versionid", "generation", "ref", "revision")
 
 _DATABASE_PASSWORD = re.compile(r"://[^:/]*:(.+)@|[?&](?:ssl)?password=([^&]+)")
 
@@ -41,9 +48,18 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _VOCABULARY_TOKEN.search(words)
 
 
-def without_credentials(url: str) -> str:
-    """A remote's address, without its user, password and query."""
-    return re.sub(r"(?<=://).*@", "", url).partition("?")[0] if "://" in url else url
+def without_credentials(url: str, *, path_may_hold_at: bool = True) -> str:
+    """Without its user, password and fragment, and with only the parameters that name a version.
+
+    A path such as `model@v2` cannot be told from a password that holds both `@` and `/`.
+    """
+    if "://" not in url:
+        return url
+    login = _LOGIN if path_may_hold_at else _UP_TO_LAST_AT
+    anonymous = url if _AZURE.match(url) else login.sub("", url, count=1)
+    address, _, query = anonymous.partition("#")[0].partition("?")
+    kept = [p for p in query.split("&") if p.partition("=")[0].lower() in _HARMLESS_PARAMETERS]
+    return f"{address}?{'&'.join(kept)}" if kept else address
 
 
 def masked_assignment(text: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from undeterred._masking import without_credentials
 from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.store.places import files
@@ -22,12 +23,6 @@ logger = logging.getLogger(__name__)
 Metadata = Mapping[str, Any] | None
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-# A password may hold a slash, as AWS's secret keys do. A port is not a password.
-_LOGIN = re.compile(r"(?<=://)(?:[^/:@\[]*:(?!\d+[/?])[^@]*@)?(?:[^/?]*@)?")
-# In these, what comes before the @ is a container.
-_AZURE = re.compile(r"(abfs|wasb)s?://[a-z0-9-]+@")
-# Any other parameter might be a signature or a token, under whatever name.
-_HARMLESS_PARAMETERS = ("id", "v", "version", "versionid", "generation", "ref", "revision")
 _BY_HAND = "Nothing is pickled: write it to a file yourself, as with torch.save, and pass the path."
 
 
@@ -58,7 +53,9 @@ def refer(
     """Record a path or URL that the store does not own, without looking at what is there."""
     metadata = _checked(name, metadata)
     given = os.fsdecode(location)
-    place = _without_credentials(given) if is_url(given) else str(Path(given).absolute())
+    place = without_credentials(given) if is_url(given) else str(Path(given).absolute())
+    if is_url(given) and place != given:
+        logger.warning("Recorded %s without the parts that could hold a credential.", place)
     if not files.is_utf8(place):
         raise ValueError(f"Cannot refer to {place!r}: it is not UTF-8.")
     kind = ArtifactKind.REFERENCE.value
@@ -102,13 +99,3 @@ def _checked(name: str, metadata: Metadata) -> dict[str, Any]:
         return dict(plain(metadata or {}))
     except TypeError as reason:
         raise TypeError(f"In the metadata of artifact {name!r}, {reason}.") from None
-
-
-def _without_credentials(url: str) -> str:
-    anonymous = url if _AZURE.match(url) else _LOGIN.sub("", url, count=1)
-    address, _, query = anonymous.partition("#")[0].partition("?")
-    kept = [p for p in query.split("&") if p.partition("=")[0].lower() in _HARMLESS_PARAMETERS]
-    cleaned = f"{address}?{'&'.join(kept)}" if kept else address
-    if cleaned != url:
-        logger.warning("Recorded %s without the parts that could hold a credential.", cleaned)
-    return cleaned

@@ -52,7 +52,7 @@ def _remote(root: Path, branch: str, masker: Masker) -> str | None:
     preferred = (f"remote.{settings.get(f'branch.{branch}.remote')}.url", "remote.origin.url")
     for key in (*preferred, *settings):
         if key in settings and key.endswith(".url"):
-            return masker.text(without_credentials(settings[key]))
+            return masker.text(without_credentials(settings[key], path_may_hold_at=False))
     return None
 
 
