@@ -12,6 +12,7 @@ from undeterred.store.intake import hparam_index, records, rollback
 from undeterred.store.intake.points import PointBuffer, SeriesKey
 from undeterred.store.processes import leases
 from undeterred.store.reading import artifacts, media
+from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.store.reading.series import (
     CHUNK_POINTS,
     Series,
@@ -130,6 +131,7 @@ class _Ingestion:
             case records.Media():
                 self._media.append(record)
             case records.ArtifactSaved():
+                ArtifactKind(record.kind)  # One of an unknown kind would break the listing of all.
                 artifacts.write(self._db, self._attempt, record)
             case records.Hparams() if not self._attempt.revoked:
                 kept = self._trial_value("hparams")

@@ -102,7 +102,8 @@ def _compared(comparison: Comparison) -> _Condition:
     values = [_understood(comparison, value) for value in comparison.values]
     if any(type(value) not in sides for value in values):
         kind = "text, which goes in quotes" if str in sides else "a number, and not text"
-        raise InvalidFilter(f"{comparison.field} is {kind}", comparison.position)
+        name = " ".join(str(comparison.field).splitlines())
+        raise InvalidFilter(f"{name} is {kind}", comparison.position)
     if comparison.operator in _ORDERINGS:
         ordered: _Condition = _ORDERINGS[comparison.operator](sides[type(values[0])], values[0])
         return ordered
