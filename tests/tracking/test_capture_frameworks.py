@@ -59,6 +59,18 @@ def test_writers_calls_become_the_runs(tmp_path, caplog):
     assert not caplog.records
 
 
+def test_a_name_past_the_limit_costs_one_warning_and_only_its_own_points(tmp_path, caplog):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with undeterred.init(capture=QUIET), SummaryWriter(tmp_path) as writer:
+        writer.add_scalar("x" * 1201, 1, 1)
+        writer.add_hparams({}, {"y" * 1201: 2, "loss": 3})
+
+    assert points(client.get_trial(1)) == {"loss": [(0, 3)]}
+    (warning,) = caplog.messages
+    assert "the limit is 1,200 bytes" in warning
+
+
 def test_a_managed_trials_own_metrics_and_hparams_are_left_alone(tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 

@@ -11,7 +11,7 @@ from undeterred.core._distributed import DistributedContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.store.intake import records
 from undeterred.store.link import Link
-from undeterred.tracking.values import checked_group, checked_step, plain
+from undeterred.tracking.values import checked_group, checked_name, checked_step, plain
 
 logger = logging.getLogger("undeterred.core")
 
@@ -110,7 +110,8 @@ class TrainContext:
                 )
             del values[name]
         batches = None if batch_metrics is None else [self._storable(b) for b in batch_metrics]
-        self._link.report(records.Report(group, step, time.time(), values, batches, columns or {}))
+        columns = {checked_name(name): column for name, column in (columns or {}).items()}
+        self._link.report(records.Report(group, step, time.time(), values, batches, columns))
         if group in (records.TRAINING, records.VALIDATION):
             self._last_step = step
         self._reported[group, step] = earlier | values
@@ -128,7 +129,7 @@ class TrainContext:
         values = {}
         for name, value in metrics.items():
             try:
-                values[str(name)] = plain(value)
+                values[checked_name(name)] = plain(value)
             except TypeError as error:
                 if name not in self._unstorable:
                     self._unstorable.add(name)

@@ -1,3 +1,5 @@
+"""The handle through which a process records values for its trial."""
+
 import contextlib
 import functools
 import itertools
@@ -17,7 +19,14 @@ from undeterred.store.link import AttemptSpec, Link, open_link
 from undeterred.store.processes import interrupts, liveness
 from undeterred.tracking import _hparams, _ranks
 from undeterred.tracking._device_queue import DeviceQueue, is_on_a_device
-from undeterred.tracking.values import checked_group, checked_step, one_number, plain, texts
+from undeterred.tracking.values import (
+    checked_group,
+    checked_name,
+    checked_step,
+    one_number,
+    plain,
+    texts,
+)
 
 logger = logging.getLogger("undeterred")
 
@@ -277,7 +286,7 @@ class Run:
 def _layout(group: str, *names: Any) -> tuple[bytes, Callable[..., bytes]]:
     """A loop logs the same names every time, so they are checked and encoded once."""
     checked_group(group)
-    encoded = msgspec.msgpack.encode([plain(str(name)) for name in names])
+    encoded = msgspec.msgpack.encode([checked_name(name) for name in names])
     return encoded, struct.Struct(f"<{len(names)}d").pack
 
 

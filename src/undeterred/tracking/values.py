@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from undeterred.store.intake.records import LONGEST_NAME_BYTES
+
 
 def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
     """The same value in JSON's types. Arrays and tensors become numbers or nested lists.
@@ -73,4 +75,15 @@ def checked_step(step: Any) -> int:
 def checked_group(group: str) -> str:
     if not isinstance(group, str) or not group or "." in group:
         raise ValueError(f"A group's name must be text without a dot, not {group!r}.")
+    checked_name(group, "group")
     return group
+
+
+def checked_name(name: Any, of: str = "metric") -> str:
+    text: str = plain(str(name))
+    if (size := len(text.encode())) > LONGEST_NAME_BYTES:
+        raise ValueError(
+            f"The name of the {of} {text[:40]!r}... takes {size:,} bytes, and the limit is "
+            f"{LONGEST_NAME_BYTES:,} bytes."
+        )
+    return text

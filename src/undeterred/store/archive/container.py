@@ -145,7 +145,8 @@ class Reader:
     def advance(self) -> None:
         (length,) = _LENGTH.unpack(b"".join(self.content(_LENGTH.size)))
         if length > _MAX_ENTRY_BYTES:
-            raise BadArchive(f"it claims an entry of {length:,} bytes")
+            limit = f"{_MAX_ENTRY_BYTES:,}"
+            raise BadArchive(f"it claims an entry of {length:,} bytes, and the limit is {limit}")
         try:
             self.entry: Entry = _decode(b"".join(self.content(length)))
         except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -14,6 +14,8 @@ from undeterred.store.processes.liveness import Process
 TRAINING = "training"
 VALIDATION = "validation"
 SYSTEM = "system"  # Measurements of the machine, which no rollback hides.
+# For a metric or a group. An entry of PostgreSQL's index holds 2,704 bytes, and has both.
+LONGEST_NAME_BYTES = 1200
 
 
 class _Record(msgspec.Struct, array_like=True):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from undeterred._masking import Masker
 from undeterred.store.intake import records
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
+from undeterred.tracking.values import checked_name
 
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
@@ -61,6 +62,8 @@ class _Listener:
                 record.values = self._masker.value(record.values)
             elif isinstance(record, records.LogLines):
                 record.lines = self._masker.value(record.lines)
+            elif isinstance(record, records.Scalars):
+                record.values = self._well_named(record.values)
             self._run._append(record)
 
     def _around_add_scalars(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +89,16 @@ class _Listener:
             for tag, value in tag_scalar_dict.items()
         }
         when = time.time() if walltime is None else walltime
-        self._run._append(records.Scalars(records.TRAINING, int(global_step or 0), when, values))
+        step = int(global_step or 0)
+        self._run._append(records.Scalars(records.TRAINING, step, when, self._well_named(values)))
+
+    def _well_named(self, values: Mapping[str, float]) -> dict[str, float]:
+        """A name past the limit costs a warning and its own value, but not the others."""
+        kept = {}
+        for name, value in values.items():
+            with self.guard:
+                kept[checked_name(name)] = value
+        return kept
 
     def _prefix(self, tag: str, folder: str) -> str:
         """Keep a tag apart from a managed trial's own metrics, and from another writer's tag."""
