@@ -109,14 +109,16 @@ def routes():
     for router in (pages.router, *(each.router for each in _API)):
         for route in router.routes:
             for start in (f"{method} {route.path_format}" for method in route.methods):
-                lines |= {start, *(f"{start} ?{name}" for name in _query(route.dependant))}
+                lines |= {start, *(f"{start} {each}" for each in _parameters(route.dependant))}
     return sorted(lines, key=lambda line: (line.split()[1], line))
 
 
-def _query(dependant):
-    yield from (parameter.alias for parameter in dependant.query_params)
+def _parameters(dependant):
+    for form, parameters in (("?{}", dependant.query_params), ("body.{}", dependant.body_params)):
+        for parameter in parameters:
+            yield form.format(parameter.alias) + " (required)" * parameter.field_info.is_required()
     for inner in dependant.dependencies:
-        yield from _query(inner)
+        yield from _parameters(inner)
 
 
 def _file(module):
