@@ -1,4 +1,5 @@
 import statistics
+import time
 
 import pytest
 from browser_support import visit
@@ -45,7 +46,7 @@ def test_trials_are_added_and_removed_and_keep_their_colours(page):
     expect(page.locator(".picker-results button")).to_have_count(1, **SOON)
     picker.press("ArrowDown")
     page.keyboard.press("Enter")
-    expect(page.locator(".chip a").last).to_have_text(f"run {HTML} #7")
+    expect(page.locator(".chip a").last).to_have_text(f"#7 run {HTML}")
     assert page.url.endswith("trial=2&trial=3&trial=5&trial=7")
     page.get_by_role("tab", name="Config").click()
     expect(page.get_by_role("row", name="note").first).to_contain_text(HTML, **SOON)
@@ -94,8 +95,21 @@ def test_differences_in_code_packages_and_splits(page, server, tmp_path):
 
     page.get_by_role("tab", name="Packages").click()
     expect(page.locator("tbody tr > *")).to_have_text(["numpy", "1.26", "2.1"], **SOON)
-    expect(page.get_by_text(f"None were recorded for recorded #{script.id}.")).to_be_visible()
+    expect(page.get_by_text(f"None were recorded for #{script.id} recorded.")).to_be_visible()
     page.get_by_role("tab", name="Splits").click()
     leak = f"Trial {ids[1]} trained on 1 of the 1 samples in trial {ids[0]}'s validation split."
     expect(page.get_by_role("alert")).to_contain_text(leak, **SOON)
     expect(page.get_by_role("region", name="train")).to_contain_text("2 (66%)")
+
+
+def test_a_ranking_warns_that_its_trials_were_scored_on_different_samples(page, server):
+    config, name, ids = {"searcher": {"metric": "loss"}}, f"validation {HTML}", []
+    for samples in ([0, 1], [1, 2]):
+        with Recording(server.home, config=config, external_experiment_id="unfair") as trial:
+            trial.splits(**{name: Split(samples)})
+            trial.link.append(records.Report("validation", 1, time.time(), {"loss": 0.5}))
+        ids.append(trial.id)
+    visit(page, f"experiments/{server.get(f'trials/{trial.id}')['experiment_id']}")
+    warning = f"Warning: Trials {ids[0]} and {ids[1]} were scored on different samples"
+    expect(page.get_by_role("alert")).to_contain_text(f"{warning}: their {name} splits", **SOON)
+    expect(page.get_by_role("alert")).to_be_in_viewport()

@@ -62,7 +62,8 @@ export class Selection {
 
   #become(trials) {
     const colours = this.#palette.assign(trials.map((trial) => trial.id));
-    this.trials = trials.map((trial) => ({ ...trial, label: `${trial.name} #${trial.id}`, colour: colours.get(trial.id) }));
+    // The id comes first, as a long label is cut short, and a fork's name begins as its original's.
+    this.trials = trials.map((trial) => ({ ...trial, label: `#${trial.id} ${trial.name}`, colour: colours.get(trial.id) }));
     this.#changes.dispatchEvent(new Event("change"));
   }
 }

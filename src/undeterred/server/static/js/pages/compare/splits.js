@@ -7,18 +7,6 @@ import { trialLink } from "./picker.js";
 
 const MOST_NAMED = 3;
 
-/** Above every view, since it is the curves that mislead. */
-export function showWarnings(place, selection) {
-  const ask = newestOnly(() => get("comparisons/warnings", { trial: selection.ids }));
-  return selection.watch(async () => {
-    const warnings = selection.trials.length ? await ask() : [];
-    const isOwn = warnings.some((warning) => warning.kind === "trained_on_own");
-    const text = warnings.map((warning) => warning.text).join(" ");
-    fill(place, text !== "" && h("p.notice", { class: isOwn && "error", role: "alert" }, text));
-    place.hidden = text === "";
-  });
-}
-
 export function showSplits(panel, signal, selection) {
   const compare = newestOnly(() => get("comparisons/splits", { trial: selection.ids }));
   return selection.watch(async () => {

@@ -2,19 +2,31 @@
 import { get } from "../../lib/api.js";
 import { MOST_TRIALS, curves } from "../../lib/charts/curves.js";
 import { Palette } from "../../lib/charts/palette.js";
-import { fill, h, select } from "../../lib/dom.js";
+import { fill, h, select, toast } from "../../lib/dom.js";
 import { redraw, watch } from "../../lib/live.js";
+import { splitWarnings } from "../../lib/split-warnings.js";
 import * as state from "../../lib/state.js";
 import { trialTable } from "../../lib/trial-table.js";
 
 const BEST_FEW = [5, 20];
 const MOST_HPARAMS = 6;
+const LEADERS_CHECKED = 20; // As on the command line.
 
 export default async function (panel, signal, experiment) {
   const { id, metric } = experiment;
   const [chooser, palette] = [h("span"), new Palette()];
   const view = curves({ signal, lead: metric && { group: "validation", name: metric }, pageSize: metric ? 1 : 3, tools: [chooser] });
-  let ranked = [];
+  const warnings = splitWarnings();
+  let [ranked, checked] = [[], ""];
+
+  /** Splits can be long, so they are compared once for each set of leaders, and nothing waits for it. */
+  function checkLeaders() {
+    const scored = ranked.slice(0, LEADERS_CHECKED).filter((trial) => trial.best_validation !== null);
+    const ids = scored.map((trial) => trial.id).sort((a, b) => a - b);
+    if (String(ids) === checked) return;
+    checked = String(ids);
+    warnings.show(ids).catch((error) => toast(error.message));
+  }
 
   function draw() {
     const ranges = rangesOf(ranked.length);
@@ -29,9 +41,9 @@ export default async function (panel, signal, experiment) {
     return view.show(ids.sort((a, b) => a - b).map((id) => ({ id, colour: colours.get(id) })));
   }
 
-  fill(panel, view.element, h("h2", "Ranking"));
+  fill(panel, warnings.element, view.element, h("h2", "Ranking"));
   const load = () => get(`experiments/${id}/ranking`, { limit: 10000 });
-  await watch(experiment, load, ({ trials }) => ((ranked = trials), draw()), { signal });
+  await watch(experiment, load, ({ trials }) => ((ranked = trials), checkLeaders(), draw()), { signal });
   const table = trialTable({ experimentId: id, signal, ...byBest(experiment, ranked) });
   panel.append(table);
   await table.ready;
