@@ -95,6 +95,19 @@ def test_a_viewer_reads_without_secrets_and_changes_nothing(http, monkeypatch, t
     assert catalog_dump() == before
 
 
+def test_a_viewer_compares_trials_but_neither_forks_nor_reproduces_one(served, monkeypatch):
+    for variables in (["HF_TOKEN=hunter2"], ["HF_TOKEN=hunter3", "DEBUG=1"]):
+        record_scores([1], environment={"environment_variables": variables})
+    monkeypatch.setenv("UNDETERRED_TOKEN", local_store().users.create("vera", Role.VIEWER))
+    trial = client.get_trial(1)
+
+    difference = repr(trial.diff(2).config)
+    assert "HF_TOKEN=" in difference and "hunter" not in difference
+    for start in (trial.fork, trial.reproduce):
+        with pytest.raises(ForbiddenException, match="needs the role member"):
+            start()
+
+
 def extremes(kind):
     """Values of a type that are as unwelcome as the type allows."""
     kinds = msgspec.inspect
