@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -32,17 +33,18 @@ class Page:
     def __str__(self):
         return self.path.name
 
+    @cached_property
     def _tokens(self):
         return MarkdownIt("commonmark").enable("table").parse(self.path.read_text("utf-8"))
 
     def _inline(self):
-        return [child for token in self._tokens() for child in token.children or ()]
+        return [child for token in self._tokens for child in token.children or ()]
 
     def blocks(self, *languages):
         """Its fenced blocks in these languages, or with none given, all."""
         return [
             Block(token.map[0] + 1, token.info, token.content, _excuse(above))
-            for above, token in pairwise([None, *self._tokens()])
+            for above, token in pairwise([None, *self._tokens])
             if token.type == "fence" and (token.info in languages or not languages)
         ]
 
@@ -56,7 +58,7 @@ class Page:
     def anchors(self):
         titles = Counter(
             re.sub(r"[^\w -]", "", "".join(part.content for part in title.children).lower())
-            for opening, title in pairwise(self._tokens())
+            for opening, title in pairwise(self._tokens)
             if opening.type == "heading_open"
         )
         return {

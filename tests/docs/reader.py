@@ -1,5 +1,6 @@
 """Follow a page as a reader does: save its files, run its Python and type its commands."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -36,6 +37,7 @@ def follow(page, folder, store, *, run_configs=False):
 
 
 def _follow(page, folder, environment, run_configs):
+    gc.disable()  # The process is brief, and collections would slow its large imports.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
