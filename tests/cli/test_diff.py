@@ -54,6 +54,17 @@ def test_where_curves_part():
     }
 
 
+@sqlite_only("The other tests ask the same of each store.")
+def test_epochs_that_were_logged_do_not_come_before_earlier_batches():
+    for drift in (0, 1):
+        with undeterred.core.init() as core:
+            for batch in range(1, 11):
+                core.train.report_training_metrics(batch, {"loss": drift * (batch >= 7)})
+            core.run.log({"mean_loss": drift}, step=1)
+    parting = client.get_trial(1).diff(2).curves.parting
+    assert (parting.name, parting.step) == ("loss", 7)
+
+
 def test_differences_and_warnings(run, capsys):
     record([(1, 1.0), (2, 0.5)], "abc", "de", lr=0.1, depth=2)
     record([(1, 1.0), (2, math.inf)], "abd", "ce", lr=0.1 + 1e-12, depth=2)
@@ -93,5 +104,6 @@ def test_a_search_warns_and_code_is_a_unified_diff(run, project, capsys):
     said = run(f"trial diff {best} 3")
     assert '-    core.run.log_split("validation", [fold, 9])\n+    core.run' in said
     assert ["config.searcher.name", "grid", "single"] in map(str.split, said.split("\n"))
+    assert "null" not in said  # For a setting that only one of the searchers has.
     assert "The curves are the same: 1 point of 1 series." in said
     assert "seed" in run("trial diff 1 2")

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import sqlalchemy as sa
 from numpy.typing import NDArray
 
+from undeterred.store import schema as t
 from undeterred.store.intake.records import SYSTEM, TRAINING
 from undeterred.store.reading.series import Series, make_series
 from undeterred.store.store import Store
@@ -59,7 +61,7 @@ def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
     keys = [key for key in dict.fromkeys(held[one_id] + held[other_id]) if key[0] != SYSTEM]
     timings = [key for key in keys if _TIMING.search(key[1])]
     counts: list[int] = []
-    partings: list[Point] = []
+    partings: list[tuple[float, Point]] = []
     unshared: dict[int, list[Point]] = {trial_id: [] for trial_id in held}
 
     def read(trial_id: int, key: tuple[str, str]) -> _Curve:
@@ -73,22 +75,42 @@ def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
         counts.append(len(own))
         for i in np.flatnonzero(_differ(one.points.value[own], other.points.value[theirs]))[:1]:
             values = one.at(own[i]) | other.at(theirs[i])
-            partings.append(Point(*key, int(one.points.step[own[i]]), values))
+            point = Point(*key, int(one.points.step[own[i]]), values)
+            partings.append((float(one.points.time[own[i]]), point))
         for curve, paired in ((one, own), (other, theirs)):
             for i in np.delete(np.arange(len(curve.points)), paired)[:1]:
                 unshared[curve.trial_id].append(Point(*key, int(curve.points.step[i]), curve.at(i)))
     return CurveComparison(
         series=sum(map(bool, counts)),
         points=sum(counts),
-        parting=first_of(partings),
+        parting=_earliest(partings, _logged_freely(store, one_id)),
         unshared={trial_id: p for trial_id, points in unshared.items() if (p := first_of(points))},
         timings=[".".join(key) for key in timings],
     )
 
 
 def first_of(points: Iterable[Point]) -> Point | None:
+    return min(points, key=_order, default=None)
+
+
+def _order(point: Point) -> tuple[int, bool]:
     """At one step, training comes before whatever is measured of its result."""
-    return min(points, key=lambda point: (point.step, point.group != TRAINING), default=None)
+    return point.step, point.group != TRAINING
+
+
+def _earliest(timed: list[tuple[float, Point]], free: set[tuple[str, str]]) -> Point | None:
+    """`run.log` may count epochs where reports count batches, so only time ranks the two kinds."""
+    firsts: dict[bool, tuple[float, Point]] = {}
+    for time, point in sorted(timed, key=lambda pair: _order(pair[1])):
+        firsts.setdefault((point.group, point.name) in free, (time, point))
+    return min(firsts.values(), key=lambda pair: pair[0])[1] if firsts else None
+
+
+def _logged_freely(store: Store, trial_id: int) -> set[tuple[str, str]]:
+    c = t.series.c
+    query = sa.select(c.group, c.name).where(c.trial_id == trial_id, c.free_steps)
+    with store.database.reading() as connection:
+        return {(group, name) for group, name in connection.execute(query)}
 
 
 def _shared(

@@ -36,8 +36,7 @@ def compare_trials(store: Store, one_id: int, other_id: int) -> TrialComparison:
     return TrialComparison(
         both,
         hparams=settings.hparams.different,
-        # The space that the hyperparameters were drawn from would only repeat them.
-        config=[d for d in settings.config.different if not d.name.startswith("hyperparameters")],
+        config=list(filter(_is_news, settings.config.different)),
         conditions=compare_conditions(store, both),
         packages=settings.packages.different,
         code=compare_code(store, *both),
@@ -46,3 +45,9 @@ def compare_trials(store: Store, one_id: int, other_id: int) -> TrialComparison:
         weights=compare_weights(store, *both),
         warnings=split_warnings(store, both),
     )
+
+
+def _is_news(setting: Difference) -> bool:
+    """The space of the hyperparameters would only repeat them, and null is as good as absent."""
+    is_set = any(value is not None for value in setting.values.values())
+    return is_set and not setting.name.startswith("hyperparameters")
