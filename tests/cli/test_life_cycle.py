@@ -117,3 +117,9 @@ def test_a_template_reaches_the_experiment(run, project, tmp_path, monkeypatch):
 def test_preview_search(run, project):
     config = project.config(searcher={"name": "random", "max_trials": 17})
     assert "17" in run(f"preview-search {config}")
+    halving = project.config(searcher={"name": "async_halving", "max_trials": 4, "num_rungs": 2})
+    assert "at each rung" in run(f"preview-search {halving}")
+    period = {"min_validation_period": {"epochs": 1}}
+    assert "every epoch\n" in run(f"preview-search {project.config(**period)}")
+    script = project.config(entrypoint="python3 train.py")
+    assert "Validation" not in run(f"preview-search {script}")

@@ -1,8 +1,6 @@
 """Assemble the commands, and turn their errors into messages and exit statuses."""
 
-import atexit
 import copy
-import gc
 import logging
 import os
 import sys
@@ -12,16 +10,17 @@ import typer
 
 from undeterred import __version__
 from undeterred.cli import (
+    _artifacts,
     _checkpoints,
     _comparing,
     _doctor,
     _experiments,
     _finding,
     _forking,
+    _garbage,
     _importing,
     _models,
     _output,
-    _outputs,
     _projects,
     _provenance,
     _running,
@@ -52,7 +51,7 @@ app.command("exec", context_settings=_slots.PASS_THROUGH)(_slots.execute)
 app.add_typer(_slots.command_app, name="cmd")
 app.add_typer(_slots.command_app, name="command", hidden=True)
 app.add_typer(_users.token_app, name="token")
-for _more in (_comparing, _finding, _forking, _outputs, _provenance):
+for _more in (_comparing, _finding, _forking, _artifacts, _provenance):
     _trials.app.add_typer(_more.app)
 for _noun, _verbs in (
     ("experiment", _experiments),
@@ -112,9 +111,7 @@ def _narrowed_to(names: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    # Imports make many objects and little garbage, and so does the rest of a short command.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)  # The last collection is slow, and would free only modules.
+    _garbage.collect_rarely()
     logger, handler = logging.getLogger("undeterred"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:

@@ -1,12 +1,11 @@
 """The commands that check, run and resume an experiment."""
 
-import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from undeterred.cli import _output
+from undeterred.cli import _garbage, _output
 from undeterred.errors import StorageError
 
 if TYPE_CHECKING:
@@ -146,9 +145,7 @@ def watch(home: "Home", store: "Facets", experiment_id: int) -> None:
     """Supervise it in this process or, where a server does that, follow it."""
     from undeterred.cli import _following, _live
 
-    # Unlike other commands this one may run for weeks, so garbage must not be left to pile up.
-    gc.freeze()
-    gc.set_threshold(700)
+    _garbage.collect_as_usual()
     try:
         with _live.display(store, experiment_id) as observer:
             if home.url:

@@ -1,9 +1,10 @@
 """The `serve` command."""
 
-import gc
 from typing import Annotated
 
 import typer
+
+from undeterred.cli import _garbage
 
 
 def serve(
@@ -23,7 +24,5 @@ def serve(
     from undeterred.server.address import Address
 
     address = Address(host, public_url, allow_host or ())
-    # Unlike most commands this one may run for weeks, so garbage must not be left to pile up.
-    gc.freeze()
-    gc.set_threshold(700)
+    _garbage.collect_as_usual()
     serving.serve(host, port, address, lambda line: print(line, flush=True))

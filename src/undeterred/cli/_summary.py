@@ -8,7 +8,8 @@ from undeterred import client, search
 from undeterred.cli import _output
 from undeterred.client._facets.store import Facets
 from undeterred.config import ExperimentConfig
-from undeterred.errors import NotFoundException
+from undeterred.errors import InvalidExperimentException, NotFoundException
+from undeterred.launch.entrypoint import Entrypoint
 from undeterred.store.differences.splits import LEADERS_CHECKED
 from undeterred.store.intake.hparam_index import leaves
 from undeterred.store.places.folders import CheckpointFolder
@@ -16,6 +17,12 @@ from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.running.reproductions import reproduction_in
 
 _RANKED_SHOWN = 20
+_SINGULAR = {"batches": "batch", "epochs": "epoch", "records": "record"}
+_CHECKPOINTS_BY_POLICY = {
+    "best": ", and after each best validation",
+    "all": ", and after each validation",
+    "none": "",
+}
 
 
 def print_plan(config: ExperimentConfig) -> None:
@@ -27,8 +34,7 @@ def print_plan(config: ExperimentConfig) -> None:
             "Entrypoint": config.entrypoint,
             "Searcher": f"{searcher['name']}, for the {direction} {searcher['metric']}",
             "Length": _length(searcher["max_length"]),
-            "Validation": _period(resolved["min_validation_period"]),
-            "Checkpoints": _period(resolved["min_checkpoint_period"]),
+            **(_cadences(resolved) if _runs_a_class(config) else {}),
             "Slots a trial": config.resources.slots_per_trial,
             "Trials": "as the searcher decides" if preview.trials is None else preview.trials,
         }
@@ -137,18 +143,35 @@ def _print_trial(store: Facets, trial: TrialRow) -> None:
         _output.print_table(["Validation", "Value"], metrics.items())
 
 
+def _runs_a_class(config: ExperimentConfig) -> bool:
+    """A script validates and saves when it likes."""
+    try:
+        return bool(config.entrypoint and Entrypoint.parse(config.entrypoint).trial_class)
+    except InvalidExperimentException:
+        return False
+
+
+def _cadences(resolved: dict[str, Any]) -> dict[str, str]:
+    unasked = "at each rung" if "time_metric" in resolved["searcher"] else "at the end"
+    saving = _period(resolved["min_checkpoint_period"]) or "at the end"
+    return {
+        "Validation": _period(resolved["min_validation_period"]) or unasked,
+        "Checkpoints": saving + _CHECKPOINTS_BY_POLICY[resolved["checkpoint_policy"]],
+    }
+
+
 def _length(length: Any) -> str | None:
     if not isinstance(length, dict):
         return None if length is None else str(length)
     ((unit, count),) = length.items()
-    return f"{count:,} {unit}"
+    return f"1 {_SINGULAR[unit]}" if count == 1 else f"{count:,} {unit}"
 
 
-def _period(period: dict[str, Any]) -> str:
+def _period(period: dict[str, Any]) -> str | None:
     ((unit, amount),) = period.items()
     if isinstance(amount, list):
         return f"after {unit} {', '.join(map(_points, amount))}"
-    return f"every {_length(period)}" if amount else "at the end"
+    return f"every {_length(period)}".replace("every 1 ", "every ") if amount else None
 
 
 def _points(item: int | dict[str, Any]) -> str:

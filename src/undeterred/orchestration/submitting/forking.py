@@ -17,6 +17,8 @@ from undeterred.store.running import branching
 from undeterred.store.store import Store
 
 _STEPS_LISTED = 20
+# The frameworks for which a changed optimizer setting wins over the checkpoint's.
+_RETUNED = ("torch-", "keras-")
 # With another value, the same number of steps would be another place in the data.
 _DEALS_THE_DATA = re.compile(
     r"resources\.slots_per_trial|hyperparameters\.(.*\.)?((global|per_slot|train\w*)_)?batch_size"
@@ -183,7 +185,7 @@ def _doubts(
             "Fork from an earlier step, or raise searcher.max_length."
         )
     hparams = [key for key in changed if key.startswith("hyperparameters.")]
-    if hparams and not str(source.metadata.get("framework")).startswith("torch-"):
+    if hparams and not str(source.metadata.get("framework")).startswith(_RETUNED):
         yield (
             f"The change of {', '.join(hparams)} has no effect on what the trial restores from "
             "its checkpoint, such as a saved optimizer's learning rate."

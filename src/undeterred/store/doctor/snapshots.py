@@ -32,8 +32,8 @@ def damaged(store: Store, progress: Progress, *, quick: bool) -> Iterator[Findin
         if users:
             yield Finding(
                 "snapshot",
-                f"The code of experiment {', '.join(map(str, users))}, {path}, is "
-                f"{'damaged' if path.exists() else 'missing'}.",
+                f"The code snapshot {path} is {'damaged' if path.exists() else 'missing'}. "
+                f"Experiments that use it: {', '.join(map(str, users))}.",
                 functools.partial(_restore, store, name),
             )
 
