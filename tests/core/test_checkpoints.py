@@ -4,7 +4,7 @@ import uuid
 import pytest
 
 from undeterred import client, core
-from undeterred.errors import CheckpointNotFound, InvalidExperimentException
+from undeterred.errors import CheckpointNotFound, InvalidExperimentException, StorageError
 
 
 def fill(folder, files):
@@ -47,6 +47,15 @@ def test_a_checkpoint_is_listed_once_its_block_ends(context):
     with context.checkpoint.restore_path(storage_id) as restored:
         assert contents(restored) == {"sub/weights": "w"}
         assert json.loads((restored / "metadata.json").read_text()) == metadata
+
+
+def test_a_file_name_that_is_not_utf8_is_named_and_nothing_is_kept(context, tmp_path):
+    source = fill(tmp_path / "source", {"sub/caf\udce9": "w"})
+    with pytest.raises(StorageError, match=r"sub/caf.udce9.*not UTF-8"):
+        context.checkpoint.upload(source)
+    with pytest.raises(StorageError, match="not UTF-8"), context.checkpoint.store_path() as made:
+        fill(made[0], {"\udcff/weights": "w"})
+    assert listed() == [] and not any(made[0].parent.iterdir())
 
 
 def test_a_failed_block_leaves_nothing(context):

@@ -17,10 +17,7 @@ from undeterred.core._profiler import ProfilerContext
 from undeterred.core._searcher import SearcherContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.core._train import TrainContext
-from undeterred.errors import (
-    InvalidConfigurationException,
-    StorageError,
-)
+from undeterred.errors import InvalidConfigurationException, StorageError
 from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
 from undeterred.store.places import locations
@@ -122,15 +119,18 @@ class Context:
         self._closed = True
         self._watching.close()
         ended = ending(error, self.distributed.rank if self.distributed.size > 1 else None)
+        ends_a_script = not self._link.spec.managed and self.distributed.rank == 0
+        is_known = not isinstance(error, exiting.UnknownExit)
         try:
             self.run.flush()
             self.profiler.off()
             self._tensorboard.close()
-            # Before the other ranks learn of the exit, so that theirs are the later errors.
-            if ended.error is not None:
+            # Before the other ranks learn of the exit, so that theirs are the later errors. And a
+            # script's journal often has room when the catalog has none.
+            if ended.error is not None or (ends_a_script and is_known):
                 self._link.append(ended)
             self._link.close()
-            if not self._link.spec.managed and self.distributed.rank == 0:
+            if ends_a_script:
                 scripts.finish(self._link.spec, ended.outcome, error)
         except StorageError:
             if error is None:
