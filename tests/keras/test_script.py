@@ -1,10 +1,12 @@
 import keras
+import msgspec
 import numpy as np
 import pytest
 from bridge_support import attempt
 
 from undeterred import client, core
 from undeterred.keras import DeterminedCallback, TensorBoard
+from undeterred.tracking import scripts
 
 # Keras's own conversion of PyTorch's tensors.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -56,6 +58,25 @@ def test_a_script_reports_pauses_and_resumes_exactly(tmp_path):
     forked, afresh, _ = fit(1, checkpoints[6].uuid, continue_id="b")
     assert forked.series("loss", "training").step.tolist() == [3]
     assert afresh["val_loss"][0] < history["val_loss"][1]
+
+
+@pytest.mark.parametrize("continue_id, expected", [("a", 0.5), ("b", 0.25)])
+def test_a_continued_trial_takes_a_new_rate_and_a_warm_start_names_it(
+    continue_id, expected, caplog
+):
+    def train(rate, epochs, checkpoint, continue_id):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(rate), "mse")
+        spec = msgspec.structs.replace(scripts.begin(), is_continued=checkpoint is not None)
+        with core.Context(spec, core.DistributedContext.alone()) as context:
+            callback = DeterminedCallback(context, checkpoint, continue_id)
+            model.fit(X, Y, epochs=epochs, callbacks=[callback], verbose=0)
+        return model.optimizer.get_config()["learning_rate"]
+
+    train(0.25, 1, None, "a")
+    (saved,) = client.get_trial(1).list_checkpoints()
+    assert train(0.5, 2, saved.uuid, continue_id) == expected
+    assert ("learning_rate, 0.25, replaces the 0.5" in caplog.text) == (continue_id == "b")
 
 
 def test_a_later_evaluation_does_not_replace_the_last_validation():

@@ -61,9 +61,10 @@ def by_hand(steps, sample_weight=None):
     return losses, X @ weights - Y
 
 
-def fit(trial_class, steps, *, start=None, validate_every=None, **attributes):
-    config = {"searcher": {"metric": "val_loss"}}
-    spec = msgspec.structs.replace(scripts.begin(config, HPARAMS), seed=3)
+def fit(trial_class, steps, *, start=None, validate_every=None, told=(), config=(), **attributes):
+    """`told` overrides fields of the attempt's spec."""
+    config = {"searcher": {"metric": "val_loss"}, **dict(config)}
+    spec = msgspec.structs.replace(scripts.begin(config, HPARAMS), seed=3, **dict(told))
     plan = harness.Plan(
         max_length=Batch(steps),
         validation_period=validate_every and Batch(validate_every),
@@ -260,6 +261,32 @@ def test_early_stopping_keeps_its_patience_across_a_resume(stopper, validate_eve
     assert [c.metadata["steps_completed"] for c in trial.list_checkpoints()] == [3 * validate_every]
 
 
+@pytest.mark.parametrize(
+    "told, rate, then, said",
+    [
+        ({"is_continued": True}, 0.4, 0.2, "new learning_rate replaces"),
+        ({"is_continued": True}, 0.1, 0.05, None),
+        ({}, 0.1, 0.05, None),
+        ({"is_warm_start": True}, 0.4, 0.05, "learning_rate, 0.05, replaces the 0.4"),
+    ],
+)
+def test_a_changed_learning_rate_is_carried_out_or_named(told, rate, then, said, caplog):
+    halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    start = last_checkpoint(fit(Line, 1, listeners=[halving]))
+    with caplog.at_level(logging.INFO, "undeterred.keras"):
+        trial = fit(Line, 3, start=start, told=told, rate=rate)
+
+    def descend(weights, batch, rate):
+        x, y = X[4 * batch : 4 * batch + 4], Y[4 * batch : 4 * batch + 4]
+        return weights - rate * 2 * x.T @ (x @ weights - y) / len(x)
+
+    weights = descend(np.zeros((2, 1)), 0, 0.05)
+    for batch in range(0 if "is_warm_start" in told else 1, 3):
+        weights = descend(weights, batch, then)
+    assert trial.series("val_loss").value[-1] == pytest.approx(np.mean((X @ weights - Y) ** 2))
+    assert said in caplog.text if said else "learning_rate" not in caplog.text
+
+
 def test_determineds_callbacks_see_workloads_and_keep_state(tmp_path):
     class Counter(callbacks.Callback):
         workloads = ()
@@ -309,9 +336,11 @@ def test_what_cannot_be_carried_out_is_named(caplog):
 
     with caplog.at_level(logging.WARNING):
         stopper = callbacks.EarlyStopping(restore_best_weights=True)
-        trial = fit(Dated, 3, hooks=Gradients(), listeners=[stopper])
+        config = {"optimizations": {"aggregation_frequency": 2, "precision": "bf16"}}
+        trial = fit(Dated, 3, config=config, hooks=Gradients(), listeners=[stopper])
     assert len(trial.series("loss")) == 3
     names = "workers max_queue_size use_multiprocessing steps_per_execution session_config"
+    names += " optimizations.aggregation_frequency optimizations.precision"
     for name in [*names.split(), "restore_best_weights", "on_after_backward"]:
         assert name in caplog.text
 

@@ -58,6 +58,23 @@ def test_the_loop_does_not_wait_for_the_gpu_between_batches(kind):
     assert len(fit(variant(training=LOADERS[kind], train_batch=train_batch), 12).losses) == 12
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_tensors_that_cannot_be_pinned_arrive_too(workers):
+    def collate(items):
+        return torch.arange(3).expand(len(items), 3), torch.eye(2).to_sparse_csr()
+
+    def train_batch(self, batch, **_):
+        assert batch[0].is_cuda and batch[1].is_cuda
+        return {"total": batch[0].sum() + batch[1].values().sum()}
+
+    def training():
+        return pytorch.DataLoader(samples(40), 4, collate_fn=collate, num_workers=workers)
+
+    trial = fit(variant(training=training, train_batch=train_batch), 3).record
+    assert trial.series("total").value.tolist() == [14] * 3
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_a_resume_is_exact(precision):
     trial_class = variant(

@@ -93,6 +93,24 @@ class StreamByEpoch(torch_data.IterableDataset):
         return (DATA[(index + self.epoch) % len(DATA)] for index in range(len(DATA)))
 
 
+class RewindingStream(StreamByEpoch):
+    """It goes back to the top as it runs out, which is during a pass's short last batch."""
+
+    position = 0
+
+    def __iter__(self):
+        while self.position < len(DATA):
+            self.position += 1
+            yield DATA[(self.position + self.epoch) % len(DATA)]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
 class EndlessStream(torch_data.IterableDataset):
     def __iter__(self):
         return (DATA[random.randrange(len(DATA))] for _ in itertools.count())
@@ -126,6 +144,7 @@ LOADERS = {
     "stream_workers": (lambda: DataLoader(Stream(), 4, num_workers=2), "replaying the current"),
     "stream_by_epoch": (lambda: DataLoader(StreamByEpoch(), 4), "replaying the current pass"),
     "stream_positioned": (lambda: DataLoader(PositionedStream(), 4), "its state_dict"),
+    "stream_rewinding": (lambda: DataLoader(RewindingStream(), 4), "its state_dict"),
     "stream_endless": (lambda: DataLoader(EndlessStream(), 4), "replaying it from the start"),
 }
 
@@ -172,6 +191,12 @@ def test_validating_reporting_and_saving_leave_the_training_alone():
     )
     busy = fit(trial_class, 8, validation_period=Batch(3), checkpoint_period=Batch(2))
     assert same(busy.weights, fit(trial_class, 8).weights)
+
+
+def test_batches_stay_in_order_and_the_log_says_so(caplog):
+    loader = DataLoader(samples(8), 4, num_workers=2, in_order=False)
+    assert flat(fit(variant(training=lambda: loader), 2).trial.trained_on) == list(range(8))
+    assert "in_order=False is ignored: the training batches" in caplog.text
 
 
 def test_a_validation_shuffled_by_its_own_generator_is_the_same_after_a_resume():

@@ -1,3 +1,5 @@
+"""ClearML's `Logger`: scalars, text, media and plots."""
+
 import csv as csv_format
 import functools
 import io

@@ -1,3 +1,5 @@
+"""The half of a task that writes, through a run."""
+
 import argparse
 import contextlib
 import functools

@@ -8,15 +8,15 @@ from pathlib import Path
 import tensorflow as tf
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
+from undeterred.harness._load_data import CODE_FOLDER, LOAD_DATA_FILE
 
-CODE_FOLDER = "code"
 _STATE_FILE = "checkpoint"
 
 
 def describe(folder: Path, prefix: str) -> None:
     """Name the variables by a relative path, so that the folder can be moved."""
     tf.compat.v1.train.update_checkpoint_state(str(folder.absolute()), Path(prefix).name)
-    (folder / "load_data.json").write_text(json.dumps({"trial_type": "EstimatorTrial"}))
+    (folder / LOAD_DATA_FILE).write_text(json.dumps({"trial_type": "EstimatorTrial"}))
 
 
 def variables_in(folder: Path) -> str:

@@ -17,6 +17,7 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.estimator import _checkpoints, _settings
 from undeterred.estimator._hooks import RunHook, TrainingHook, ValidationHook
 from undeterred.harness import EnvContext, TrialController
+from undeterred.harness._load_data import CODE_FOLDER
 
 logger = logging.getLogger("undeterred.estimator")
 
@@ -31,7 +32,9 @@ class EstimatorTrialController(TrialController):
         assert self.env.trainer is not None
         self._trainer = self.env.trainer
         trial = self._trainer.trial
-        _settings.review_optimizations(self.env.experiment_config.get("optimizations") or {})
+        _settings.refuse_aggregation(self.env.experiment_config.get("optimizations") or {})
+        for name in self._settings_only_for_pytorch():
+            logger.warning("%s has no effect on an EstimatorTrial.", name)
 
         self.model = self._estimator = _built(trial.build_estimator, tf.estimator.Estimator)
         self._model_dir = self.context._core.train.get_tensorboard_path().absolute() / "estimator"
@@ -137,7 +140,7 @@ class EstimatorTrialController(TrialController):
             self._estimator.export_saved_model(
                 str(folder / name), receiver_fn, checkpoint_path=prefix
             )
-        self.context._core._link.extract_code(folder / _checkpoints.CODE_FOLDER)
+        self.context._core._link.extract_code(folder / CODE_FOLDER)
         for hook in self._run_hooks:
             hook.on_checkpoint_end(str(folder))
         return {"framework": f"tensorflow-{tf.__version__}", "format": "saved_model"}

@@ -32,18 +32,14 @@ _WITHOUT_EFFECT: dict[type, list[tuple[str, tuple[Any, ...], str]]] = {
         ("keep_checkpoint_every_n_hours", (10000,), _SAVING),
     ],
 }
-_ONLY_FOR_PYTORCH = {"precision": "fp32", "mixed_precision": "O0", "compile": False}
 
 
-def review_optimizations(optimizations: Mapping[str, Any]) -> None:
+def refuse_aggregation(optimizations: Mapping[str, Any]) -> None:
     if optimizations.get("aggregation_frequency", 1) > 1:
         raise InvalidExperimentException(
             "An EstimatorTrial cannot aggregate gradients. Set "
             "optimizations.aggregation_frequency to 1, and raise global_batch_size instead."
         )
-    for name, default in _ONLY_FOR_PYTORCH.items():
-        if optimizations.get(name, default) != default:
-            logger.warning("optimizations.%s has no effect on an EstimatorTrial.", name)
 
 
 def warn_of_idle_fields(settings: object) -> None:

@@ -1,12 +1,11 @@
 """What a trial is handed: its settings, its place among the ranks, and its run."""
 
-import difflib
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from undeterred import core
-from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
+from undeterred.errors import InvalidConfigurationException, InvalidExperimentException, suggestion
 from undeterred.harness._callback import Callback
 from undeterred.harness._plan import batch_size_in
 from undeterred.tracking import Run
@@ -73,8 +72,7 @@ class TrialContext:
     def get_hparam(self, name: str) -> Any:
         hparams = self.get_hparams()
         if name not in hparams:
-            nearest = difflib.get_close_matches(name, list(hparams), n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {sorted(hparams)}."
+            hint = suggestion(name, list(map(str, hparams)))
             raise InvalidConfigurationException(f"The trial has no hyperparameter {name!r}. {hint}")
         return hparams[name]
 

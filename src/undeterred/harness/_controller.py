@@ -24,6 +24,13 @@ if TYPE_CHECKING:
     from undeterred.harness._trainer import Trainer
 
 _CALLBACKS_FILE = "callbacks.pkl"
+# The `optimizations` that only a PyTorch trial carries out, with the values that ask for nothing.
+_ONLY_FOR_PYTORCH = {
+    "aggregation_frequency": 1,
+    "precision": "fp32",
+    "mixed_precision": "O0",
+    "compile": False,
+}
 
 
 @dataclass(frozen=True)
@@ -109,6 +116,15 @@ class TrialController(abc.ABC):
         is_launched = "WORLD_SIZE" in os.environ
         ranks = core.DistributedContext
         yield ranks.from_torch_distributed() if is_launched else ranks.alone()
+
+    def _settings_only_for_pytorch(self) -> list[str]:
+        """Those that the config gives, for any other framework to warn of."""
+        given = self.env.experiment_config.get("optimizations") or {}
+        return [
+            f"optimizations.{name}"
+            for name, neutral in _ONLY_FOR_PYTORCH.items()
+            if given.get(name, neutral) != neutral
+        ]
 
     def _validating(self) -> contextlib.AbstractContextManager[None]:
         """Held around a validation and its hooks."""

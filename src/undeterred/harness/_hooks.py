@@ -15,7 +15,6 @@ logger = logging.getLogger("undeterred.harness")
 
 _METHODS = [name for name in vars(Callback) if name[0] != "_"]
 _NOT_FIRED = ("state_dict", "load_state_dict", "finalize")
-HOOK_NAMES = [name for name in _METHODS if name not in _NOT_FIRED]
 # Only a controller can fire these two kinds. All other hooks are fired for it.
 AROUND_BATCHES = frozenset(
     filter(re.compile("on_(train|validate)_(epoch|batch|step)").match, _METHODS)

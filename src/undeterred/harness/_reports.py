@@ -1,6 +1,5 @@
 """Turn a controller's answers into reports."""
 
-import difflib
 import logging
 import math
 import time
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from undeterred import core
+from undeterred.errors import suggestion
 from undeterred.store.intake import records
 from undeterred.store.reading.series import make_series, to_column
 from undeterred.tracking.values import plain
@@ -65,12 +65,11 @@ class SearchMetric:
             return value if math.isfinite(value) else None
         if self._name and not self._warned:
             self._warned = True
-            nearest = difflib.get_close_matches(self._name, list(map(str, metrics)), n=1)
             logger.warning(
                 "searcher.metric is %r, but the validation holds no number of that name, so it "
                 "cannot be ranked. %s",
                 self._name,
-                f"Did you mean {nearest[0]!r}?" if nearest else f"It holds {list(metrics)}.",
+                suggestion(self._name, list(map(str, metrics))),
             )
         return None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import pickle
 import sys
@@ -18,9 +17,9 @@ from undeterred.errors import (
     InvalidExperimentException,
     WorkerFinishedGracefully,
 )
-from undeterred.harness import EnvContext, Trainer, TrialController
+from undeterred.harness import EnvContext, Trainer, TrialController, _load_data
 from undeterred.harness._hooks import INSIDE_STEPS
-from undeterred.keras import _rng, _state, callbacks
+from undeterred.keras import _rates, _rng, _state, callbacks
 from undeterred.keras._audience import Audience
 from undeterred.keras._context import TFKerasTrialContext
 from undeterred.keras._feed import Feed, Place, samples_in
@@ -60,6 +59,7 @@ class TFKerasTrialController(TrialController):
         self._fire = self._trainer.hooks.fire
         self.model = trial.build_model()
         self._check_trial()
+        self._compiled_rate = _rates.rate_of(self.model)
         self.train_dataloader = trial.build_training_data_loader()
         self.val_dataloader = trial.build_validation_data_loader()
         self._audience = Audience(trial.keras_callbacks())
@@ -185,20 +185,20 @@ class TFKerasTrialController(TrialController):
 
     def _save(self, path: Path) -> workload.Response:
         self.model.save_weights(path / _state.WEIGHTS_FILE)
-        state = {"rng": self._rng, "data": tuple(self._feed.place), **self._audience.state()}
-        (path / _state.STATE_FILE).write_bytes(pickle.dumps(state))
-        trial_class = type(self.trial)
-        load_data = {
-            "trial_type": "TFKerasTrial",
-            "experiment_config": self.context._exp_conf,
-            "hparams": self.context._hparams,
-            "trial_cls_spec": f"{trial_class.__module__}:{trial_class.__qualname__}",
-            "trial_seed": self.context.get_trial_seed(),
-            "build_config": keras.saving.serialize_keras_object(self.model.get_build_config()),
+        state = {
+            "rng": self._rng,
+            "data": tuple(self._feed.place),
+            "compiled_rate": self._compiled_rate,
+            **self._audience.state(),
         }
-        text = json.dumps(plain(load_data, fallback=repr), indent=2)
-        (path / _state.LOAD_DATA_FILE).write_text(text)
-        self.context._core._link.extract_code(path / _state.CODE_FOLDER)
+        (path / _state.STATE_FILE).write_bytes(pickle.dumps(state))
+        _load_data.write(
+            path,
+            self.context,
+            type(self.trial),
+            trial_type="TFKerasTrial",
+            build_config=keras.saving.serialize_keras_object(self.model.get_build_config()),
+        )
         self._audience.tell_ours("on_checkpoint_end", str(path))
         return {"framework": f"keras-{keras.__version__}", "format": "saved_weights"}
 
@@ -213,6 +213,10 @@ class TFKerasTrialController(TrialController):
         if self._resumed:
             self._rng = self._resumed["rng"]
             self._audience.load_state(self._resumed)
+            if self.context._core._link.spec.is_continued:
+                _rates.retune(self.model, self._resumed.get("compiled_rate"), self._compiled_rate)
+        else:
+            _rates.warn_if_replaced(self.model, self._compiled_rate)
         super()._restore(trainer, load_path)
 
     def _rewind_rng(self) -> None:
@@ -250,6 +254,8 @@ class TFKerasTrialController(TrialController):
             self.model.steps_per_execution = 1
         if hasattr(self.trial, "session_config"):
             logger.warning("session_config is ignored: Keras 3 has no sessions.")
+        for name in self._settings_only_for_pytorch():
+            logger.warning("%s has no effect on a TFKerasTrial.", name)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Build a trial's model again from a downloaded checkpoint."""
 
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import keras
 
 from undeterred._importing import import_from_path, load_qualified
 from undeterred.errors import CheckpointNotFound
+from undeterred.harness import _load_data
 from undeterred.keras import _state
 from undeterred.keras._context import TFKerasTrialContext
 
@@ -26,16 +26,16 @@ def load_model_from_checkpoint_path(
     if tags is not None:
         logger.warning("tags is ignored: a checkpoint is not a SavedModel.")
     folder = Path(path)
+    code, data = folder / _load_data.CODE_FOLDER, _load_data.read(folder)
     _state.require_weights(folder / _state.WEIGHTS_FILE)
-    if not (folder / _state.CODE_FOLDER).is_dir():
+    if data is None or not code.is_dir():
         raise CheckpointNotFound(
             f"{folder} holds no code. Build the model, and give its load_weights the file "
             f"{_state.WEIGHTS_FILE}."
         )
-    data = json.loads((folder / _state.LOAD_DATA_FILE).read_bytes())
     context = TFKerasTrialContext(None, data["hparams"], data["experiment_config"])
-    context._trial_seed = data["trial_seed"]
-    with import_from_path(folder / _state.CODE_FOLDER):
+    _load_data.identify(context, data)
+    with import_from_path(code):
         model = load_qualified(data["trial_cls_spec"])(context).build_model()
         if not model.built:
             model.build_from_config(keras.saving.deserialize_keras_object(data["build_config"]))

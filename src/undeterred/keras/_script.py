@@ -9,7 +9,8 @@ import keras
 from undeterred import core
 from undeterred.core._bridge import Bridge
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
-from undeterred.keras import _rng, _state, callbacks
+from undeterred.harness._load_data import CODE_FOLDER
+from undeterred.keras import _rates, _rng, _state, callbacks
 from undeterred.store.intake.records import TRAINING, VALIDATION
 
 _MODEL_NAME = "model_checkpoint"
@@ -55,6 +56,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._report_batches = period if isinstance(period, int) else None
         self._checkpoint_epochs = checkpoint_epochs
         self._epochs = self._steps = self._epoch_start = self._saved_steps = 0
+        self._compiled_rate: float | None = None
 
     def save_model(
         self, model: keras.Model, path: str, distributed: core.DistributedContext
@@ -73,6 +75,8 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         _state.load_weights(model, Path(path + _state.WEIGHTS_ENDING))
 
     def on_train_begin(self, logs: Any = None) -> None:
+        if self._compiled_rate is None:
+            self._compiled_rate = _rates.rate_of(self.model)
         if self._checkpoint is None:
             return
         with self._core.checkpoint.restore_path(self._checkpoint) as folder:
@@ -86,6 +90,10 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._epochs = self.model._initial_epoch = state["epoch"] + 1
             if "rng" in state:
                 _rng.restore(self.model, state["rng"])
+            if self._bridge.spec.is_continued:
+                _rates.retune(self.model, state.get("compiled_rate"), self._compiled_rate)
+        else:
+            _rates.warn_if_replaced(self.model, self._compiled_rate)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epochs, self._epoch_start = epoch + 1, self._steps
@@ -132,11 +140,12 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             "steps_completed": self._steps,
             "continue_id": self._continue_id,
             "rng": _rng.capture(self.model),
+            "compiled_rate": self._compiled_rate,
         }
         with self._core.checkpoint.store_path(metadata) as (folder, _):
             self.save_model(self.model, str(folder / _MODEL_NAME), self._core.distributed)
             (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
-            self._core._link.extract_code(folder / _state.CODE_FOLDER)
+            self._core._link.extract_code(folder / CODE_FOLDER)
         self._saved_steps = self._steps
 
 

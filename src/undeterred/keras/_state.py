@@ -10,8 +10,6 @@ from undeterred.errors import CheckpointNotFound
 WEIGHTS_ENDING = ".weights.h5"
 WEIGHTS_FILE = f"determined-keras-model-weights{WEIGHTS_ENDING}"
 STATE_FILE = "keras_state.pkl"
-LOAD_DATA_FILE = "load_data.json"
-CODE_FOLDER = "code"
 
 
 def require_weights(path: Path) -> None:

@@ -1,3 +1,5 @@
+"""Carry a Lightning trainer's events to its trial, and its trial's requests back."""
+
 import contextlib
 import dataclasses
 import functools

@@ -1,3 +1,5 @@
+"""Record what Lightning's trainers log, as one trial."""
+
 import os
 import sys
 from collections.abc import Mapping

@@ -225,7 +225,7 @@ class PyTorchTrialContext(TrialContext):
 
     def get_tensorboard_writer(self) -> Any:
         if self._writer is None:
-            _require_tensorboard()
+            require_tensorboard()
             from torch.utils.tensorboard import SummaryWriter
 
             self._writer = SummaryWriter(str(self.get_tensorboard_path()))
@@ -262,5 +262,5 @@ class PyTorchTrialContext(TrialContext):
         return super()._as_callback(name, callback)
 
 
-def _require_tensorboard() -> None:
+def require_tensorboard() -> None:
     require("tensorboard", "A TensorBoard writer")

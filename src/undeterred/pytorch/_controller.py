@@ -12,7 +12,7 @@ import torch
 
 from undeterred import core, util, workload
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import CallbackTrialController, EnvContext, Trainer
+from undeterred.harness import CallbackTrialController, EnvContext, Trainer, _load_data
 from undeterred.harness._position import Position
 from undeterred.pytorch import _legacy, _retuning, _rng, _state, _updates
 from undeterred.pytorch._context import PyTorchTrialContext
@@ -76,8 +76,7 @@ class PyTorchTrialController(CallbackTrialController):
 
     @staticmethod
     def pre_execute_hook(env: EnvContext, hvd_config: Any) -> None:
-        _rng.seed_host(env.trial_seed)
-        torch.manual_seed(env.trial_seed)
+        _rng.seed_with_devices(env.trial_seed)
 
     @classmethod
     def from_trial(cls, trial_inst: Any, *args: Any, **kwargs: Any) -> "PyTorchTrialController":
@@ -195,8 +194,9 @@ class PyTorchTrialController(CallbackTrialController):
         # Through a file object, a full disk is reported as that and not as a stream error.
         with (path / _state.STATE_FILE).open("wb") as file:
             torch.save(state, file)
-        _state.write_load_data(path, self.context, type(self._trainer.trial))
-        self.context._core._link.extract_code(path / _state.CODE_FOLDER)
+        more = {"is_trainer": True} if self.context._is_trainer else {}
+        trial_class = type(self._trainer.trial)
+        _load_data.write(path, self.context, trial_class, trial_type="PyTorchTrial", **more)
 
     def load(self, path: Path) -> None:
         context, trainer = self.context, self._trainer

@@ -10,11 +10,19 @@ import torch
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness import Trainer
-from undeterred.pytorch import _splits, _state, _streams, samplers
+from undeterred.harness._load_data import uuid_of
+from undeterred.pytorch import _splits, _streams, samplers
 from undeterred.pytorch._context import PyTorchTrialContext
-from undeterred.pytorch._data import DataLoader, has_distributed_sampler, length_of, sampler_chain
-from undeterred.pytorch._fetch import Placement
+from undeterred.pytorch._data import (
+    DataLoader,
+    has_distributed_sampler,
+    is_indexed,
+    length_of,
+    sampler_chain,
+)
 from undeterred.pytorch._order import no_batches
+from undeterred.pytorch._placement import Placement
+from undeterred.pytorch._share import Share
 from undeterred.pytorch._validation import no_validation_batches
 from undeterred.store.intake.records import Split
 
@@ -36,6 +44,8 @@ class Feed:
                     f"build_{method}_data_loader must return a data loader, not "
                     f"{type(loader).__name__}."
                 )
+            if is_indexed(loader) and not getattr(loader, "in_order", True):
+                logger.warning("in_order=False is ignored: the %s batches come in order.", method)
         self._context = context
         self._trainer = trainer
         self._training = training
@@ -43,7 +53,7 @@ class Feed:
         self._ranks = ranks = context.distributed
         device = context.device if context.experimental._auto_to_device else None
         self._placement = Placement(device, context._warned_types)
-        self._share = _streams.Share.of(training, ranks, self._user_arranges(training))
+        self._share = Share.of(training, ranks, self._user_arranges(training))
         self._stream: _streams.TrainingStream | None = None
         self._batches: Iterator[Any] | None = None
         self._saved_state: Any = None
@@ -126,5 +136,5 @@ class Feed:
         # Each run of a plain script is a new trial, so its splits lie with the checkpoint's.
         if self._trainer._is_resuming and load_path:
             with contextlib.suppress(CheckpointNotFound):
-                return link.automatic_splits(link.checkpoint(_state.uuid_of(load_path)).trial_id)
+                return link.automatic_splits(link.checkpoint(uuid_of(load_path)).trial_id)
         return {}

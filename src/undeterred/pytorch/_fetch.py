@@ -9,55 +9,8 @@ import torch
 import torch.utils.data as torch_data
 
 from undeterred.pytorch import _rng
-from undeterred.pytorch._batches import map_leaves, mover
 from undeterred.pytorch._data import TorchLoader, with_order
-
-
-class Placement:
-    """Moves batches to a device, or with None leaves them as they are."""
-
-    def __init__(self, device: torch.device | None, warned_types: set[type]) -> None:
-        self._device = device
-        self._move = mover(device, warned_types) if device else None
-        self.is_gpu = device is not None and device.type == "cuda"
-
-    def place(self, batches: Iterable[Any], *, read_ahead: bool) -> Iterator[Any]:
-        """With `read_ahead`, the next batch travels to a GPU while this one is worked on."""
-        move = self._move
-        if move is None:
-            return iter(batches)
-        if self.is_gpu:
-            return self._sent_to_gpu(batches, move, read_ahead)
-        return (map_leaves(move, batch) for batch in batches)
-
-    def _sent_to_gpu(
-        self, batches: Iterable[Any], move: Callable[[Any], Any], read_ahead: bool
-    ) -> Iterator[Any]:
-        """From pinned memory and on a stream of its own, so a copy waits for no computation."""
-        copying = torch.cuda.Stream(self._device)
-
-        def send(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor) or not leaf.is_cpu or leaf.is_sparse:
-                return leaf
-            with torch.cuda.stream(copying):
-                return move(leaf.pin_memory())
-
-        def receive(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor) and leaf.is_cuda and not leaf.is_sparse:
-                # Or the allocator could reuse its memory while the model still reads it.
-                leaf.record_stream(torch.cuda.current_stream(self._device))
-            return move(leaf)
-
-        def sent(batch: Any) -> tuple[Any, Any]:
-            return map_leaves(send, batch), copying.record_event()
-
-        under_way: Iterator[Any] = map(sent, batches)
-        if read_ahead:
-            pairs = itertools.pairwise(itertools.chain(under_way, [None]))
-            under_way = (current for current, _ in pairs)
-        for batch, arrived in under_way:
-            torch.cuda.current_stream(self._device).wait_event(arrived)
-            yield map_leaves(receive, batch)
+from undeterred.pytorch._placement import Placement
 
 
 def fetch(
@@ -66,12 +19,14 @@ def fetch(
     """The batch for each entry of `order`. Workers, if any, seed each from `seeds`."""
     if loader.num_workers:
         first = next(seeds)
+        # The loader's own pinning fails on an expanded tensor, which stacking never gives.
+        stacks = loader.collate_fn is torch_data.default_collate
         in_workers = with_order(
             loader,
             map(_SeededIndices, order, itertools.chain([first], seeds)),
             # Otherwise starting the workers would draw from the training's generator.
             generator=torch.Generator().manual_seed(first),
-            pin_memory=loader.pin_memory or placement.is_gpu,
+            pin_memory=loader.pin_memory or (placement.is_gpu and stacks),
         )
         return placement.place(in_workers, read_ahead=True)
     if gather := _whole_batch_indexing(loader):

@@ -13,11 +13,12 @@ import torch
 
 from undeterred._importing import is_qualified_name
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
+from undeterred.harness._load_data import LOAD_DATA_FILE
 from undeterred.harness._position import Position
 from undeterred.pytorch._callback import PyTorchCallback
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import unwrapped
-from undeterred.pytorch._state import LOAD_DATA_FILE, STATE_FILE
+from undeterred.pytorch._state import STATE_FILE
 from undeterred.pytorch._validation import defines
 
 _STATE_FILES = (STATE_FILE, f"determined/{STATE_FILE}", f"pedl/{STATE_FILE}", "checkpoint.pt")

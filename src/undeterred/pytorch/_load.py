@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 import tempfile
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 from undeterred._importing import import_from_path, load_qualified
 from undeterred.errors import CheckpointNotFound
+from undeterred.harness import _load_data
 from undeterred.pytorch import _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
 
@@ -46,14 +46,12 @@ def load_trial_from_checkpoint_path(
     folder = Path(path)
     if not folder.is_dir():
         raise CheckpointNotFound(f"There is no checkpoint folder {folder}.")
-    described = folder / _state.LOAD_DATA_FILE
-    data = json.loads(described.read_bytes()) if described.exists() else _legacy.load_data(folder)
+    if (data := _load_data.read(folder)) is None:
+        data = _legacy.load_data(folder)
     context = CheckpointLoadContext(data.get("hparams"), data.get("experiment_config"))
-    context.run.id = data.get("trial_id", 0)
-    context._experiment_id = data.get("experiment_id", 0)
-    context._trial_seed = data.get("trial_seed", 0)
+    _load_data.identify(context, data)
 
-    code = folder / _state.CODE_FOLDER
+    code = folder / _load_data.CODE_FOLDER
     if trial_class is None and not code.is_dir():
         raise CheckpointNotFound(f"{folder} holds no code. Pass the trial's class as trial_class.")
     with contextlib.nullcontext() if trial_class else import_from_path(code):

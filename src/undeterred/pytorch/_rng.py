@@ -25,6 +25,11 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def seed_with_devices(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
 def capture(device: torch.device = _HOST) -> dict[str, Any]:
     state = {
         "cpu_rng_state": torch.get_rng_state(),

@@ -1,10 +1,7 @@
 """What a checkpoint holds of a trial, in Determined's layout."""
 
-import json
 import logging
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +10,10 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import unwrapped
 from undeterred.pytorch._updates import parameters_of
-from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.pytorch")
 
 STATE_FILE = "state_dict.pth"
-LOAD_DATA_FILE = "load_data.json"
-CODE_FOLDER = "code"
 # The one key that Determined's layout lacks: what each rank needs in order to resume exactly.
 EXACT_KEY = "undeterred"
 
@@ -82,34 +76,6 @@ def mean_gradients(ranks: Sequence[Mapping[str, Any]]) -> dict[int, torch.Tensor
         for index, grad in rank["gradients"].items():
             totals[index] = totals[index] + grad if index in totals else grad
     return {index: total / len(ranks) for index, total in totals.items()}
-
-
-def write_load_data(folder: Path, context: PyTorchTrialContext, trial_class: type) -> None:
-    """What it takes to build the trial again from the checkpoint alone."""
-    module = trial_class.__module__
-    if module in ("__main__", "__mp_main__"):
-        main = sys.modules[module]
-        module = main.__spec__.name if main.__spec__ else Path(vars(main).get("__file__", "")).stem
-    load_data = {
-        "trial_type": "PyTorchTrial",
-        "experiment_config": context._exp_conf,
-        "hparams": context._hparams,
-        "trial_cls_spec": f"{module}:{trial_class.__qualname__}",
-        "checkpoint_uuid": folder.name,
-        "trial_id": context.get_trial_id(),
-        "experiment_id": context.get_experiment_id(),
-        "trial_seed": context.get_trial_seed(),
-    }
-    if context._is_trainer:
-        load_data["is_trainer"] = True
-    (folder / LOAD_DATA_FILE).write_text(json.dumps(plain(load_data, fallback=repr), indent=2))
-
-
-def uuid_of(folder: Path) -> str:
-    """A checkpoint may have been downloaded into a folder of any name."""
-    path = folder / LOAD_DATA_FILE
-    described = json.loads(path.read_bytes()) if path.exists() else {}
-    return str(described.get("checkpoint_uuid", folder.name))
 
 
 def _parameters(context: PyTorchTrialContext) -> list[torch.nn.Parameter]:

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from undeterred import core, harness
 from undeterred.core._context import open_context
 from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit
@@ -47,8 +45,7 @@ def init(
         if info is not None:
             exp_conf = info.trial._config_as_written
             hparams = info.trial.hparams if hparams is None else hparams
-            _rng.seed_host(info.trial.trial_seed)
-            torch.manual_seed(info.trial.trial_seed)
+            _rng.seed_with_devices(info.trial.trial_seed)
         begin = functools.partial(scripts.begin, exp_conf, hparams, code=Path.cwd())
         core_context = stack.enter_context(open_context(begin, distributed))
         frequency = aggregation_frequency if aggregation_frequency > 1 else None

@@ -4,7 +4,7 @@ import atexit
 import os
 from typing import Any
 
-from undeterred.pytorch._context import _require_tensorboard
+from undeterred.pytorch._context import require_tensorboard
 from undeterred.store.link import managed_spec
 
 __all__ = ["TorchWriter"]
@@ -14,7 +14,7 @@ class TorchWriter:
     """`writer` is a `SummaryWriter`. Outside a managed trial it writes under `runs/`."""
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
-        _require_tensorboard()
+        require_tensorboard()
         from torch.utils.tensorboard import SummaryWriter
 
         if log_dir is None and (spec := managed_spec()):

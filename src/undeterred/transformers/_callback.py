@@ -1,3 +1,5 @@
+"""Carry a Transformers trainer's events to its trial, and its trial's requests back."""
+
 import json
 import logging
 import sys
