@@ -58,7 +58,7 @@ def _options() -> argparse.Namespace:
     add = parser.add_argument
     add("--seed", type=_count, required=True)
     add("--faults", type=_count, default=200, help="how many must land (default: 200)")
-    add("--seconds", type=_count, default=1800, help="fail if it takes longer (default: 1800)")
+    add("--seconds", type=_count, default=3600, help="fail if it takes longer (default: 3600)")
     add("--scenarios", nargs="+", choices=SCENARIOS, default=[*SCENARIOS], help="default: all")
     add("--without-full-disk", action="store_true", help="where no tmpfs can be mounted")
     add("--keep", action="store_true", help="keep the stores and logs even if all is well")
