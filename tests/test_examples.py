@@ -80,6 +80,7 @@ def test_mnist_search_stops_weak_trials(idx_folder):
     lengths = [len(trial.series("loss")) for trial in client.get_experiment(1).list_trials()]
     assert (len(lengths), max(lengths)) == (6, 64)
     assert min(lengths) < 64
+    assert client.get_trial(1).splits() == client.get_trial(6).splits()
 
 
 def test_the_core_api_script_learns():

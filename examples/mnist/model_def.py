@@ -61,7 +61,11 @@ class MnistTrial(pytorch.PyTorchTrial):
         settings = self.context.get_data_config()
         held_out = settings.get("validation_fraction", 0.2)
         digits = data.load(settings.get("path"))
-        self.training_set, self.validation_set = random_split(digits, [1 - held_out, held_out])
+        seed = settings.get("split_seed")
+        generator = torch.default_generator if seed is None else torch.Generator().manual_seed(seed)
+        self.training_set, self.validation_set = random_split(
+            digits, [1 - held_out, held_out], generator
+        )
 
     def build_training_data_loader(self) -> pytorch.DataLoader:
         self.split()
