@@ -3,7 +3,7 @@
 import math
 import os
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 _EFFORT = int(os.environ.get("FUZZ", 1))
@@ -20,10 +20,12 @@ ODD_VALUES = st.sampled_from(
 )
 
 
-def examples(count):
+def examples(count, *, shrinks=True):
+    """To shrink a failure takes thousands of tries, which is too many for a slow test."""
     return settings(
         max_examples=count * _EFFORT,
         derandomize=_EFFORT == 1,
+        phases=[Phase.generate, Phase.shrink] if shrinks else [Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),

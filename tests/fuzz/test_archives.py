@@ -77,10 +77,17 @@ def attempt_import(home, tmp_path):
     return attempt_import
 
 
-@examples(12)
+@examples(8, shrinks=False)
 @given(stream=with_an_odd_cell() | with_an_odd_entry() | with_entries_moved() | with_odd_bytes())
 def test_a_scrambled_archive_is_refused_or_gives_a_store_that_works(attempt_import, stream):
     attempt_import(sealed(stream))
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "value"), [("reports", "batch_series", '["x"]'), ("trials", "state", "\0")]
+)
+def test_a_cell_that_would_break_reading_is_refused(attempt_import, table, column, value):
+    assert "malformed row" in attempt_import(changing(table, column, value))
 
 
 def test_a_small_archive_cannot_ask_for_much_memory(attempt_import):

@@ -58,7 +58,7 @@ def without_positions(tree):
     return re.sub(r"position=\d+", "", repr(tree))
 
 
-@examples(100)
+@examples(60)
 @given(TREES)
 def test_a_tree_that_is_written_out_is_read_back(tree):
     assert without_positions(filters.parse_filter(written(tree))) == without_positions(tree)

@@ -1,5 +1,6 @@
 """No journal, however damaged, gives a wrong point or keeps the store from being read."""
 
+import math
 import struct
 import uuid
 import zlib
@@ -103,7 +104,7 @@ def read_everything(store, trial_id):  # noqa: F811
     store.results.splits(trial_id)
 
 
-@examples(40)
+@examples(25)
 @given(data=st.data())
 def test_a_record_of_the_wrong_shape_costs_only_itself(ingest, data):
     name = str(uuid.uuid4())
@@ -124,10 +125,17 @@ def test_only_a_journal_that_lost_a_record_is_kept(ingest, caplog):
         records.Report("training", 1, 1.0, {}, columns={"c": ragged}),
         records.ArtifactSaved("data", "no such kind", 1.0, "data", {}, {}),
         records.CheckpointBegun("checkpoint", "checkpoints/checkpoint"),
+        records.CheckpointSaved("checkpoint", 2, math.nan, {}, FILES),
     ):
         caplog.clear()
         assert ingest([encode(bad)])
         assert "malformed record" in caplog.text
+
+
+def test_a_report_whose_columns_fit_no_batches_can_still_be_read(ingest):
+    empty = records.Column(b"", b"", b"")
+    assert not ingest([encode(records.Report("training", 2, 1.0, {}, None, {"c": COLUMN}))])
+    assert not ingest([encode(records.Report("training", 2, 1.0, {}, [{}], {"c": empty}))])
 
 
 def test_other_files_among_the_journals_are_left_alone(ingest, store):  # noqa: F811

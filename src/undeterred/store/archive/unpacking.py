@@ -17,6 +17,7 @@ import msgspec
 import sqlalchemy as sa
 import zstandard
 
+from undeterred.errors import NotFoundException
 from undeterred.store import schema as t
 from undeterred.store.archive import tables
 from undeterred.store.archive.container import (
@@ -40,7 +41,7 @@ from undeterred.store.store import Store
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 _BAD_VALUE = (
-    *(msgspec.MsgspecError, zstandard.ZstdError, sa.exc.StatementError),
+    *(msgspec.MsgspecError, zstandard.ZstdError, sa.exc.StatementError, NotFoundException),
     *(ValueError, TypeError, LookupError, OverflowError, RecursionError, MemoryError),
 )
 _BAD_NAME = (FileExistsError, NotADirectoryError, IsADirectoryError)
@@ -81,6 +82,8 @@ def _check(table: sa.Table, row: Row) -> None:
             raise BadArchive(f"one of its {table.name} has the invalid name {name!r}")
     if table is t.experiments and (row["supervisor"] or row["state"] == State.RUNNING):
         raise BadArchive("it holds a running experiment")
+    if table is t.trials:
+        State(row["state"])  # Reading back would pass over a trial of an unknown state.
     if table is t.chunks and not _is_whole(row["data"], row["points"]):
         raise BadArchive("it holds a malformed series")
 
@@ -102,6 +105,8 @@ def _read_back(staged: Store) -> None:
             staged.artifacts.of_trial(trial.id)
             staged.media.of_trial(trial.id)
             staged.results.splits(trial.id)
+            for group in staged.results.report_groups(trial.id):
+                staged.results.reports_with_batches(trial.id, group)
     for workspace in staged.workspaces.all():
         staged.workspaces.projects(workspace.name)
     for model in staged.registry.all():

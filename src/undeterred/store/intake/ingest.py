@@ -181,13 +181,15 @@ class _Ingestion:
         for name, value in report.metrics.items():
             if isinstance(value, int | float) and name not in report.columns:
                 self.points.add_point(place, (report.group, name), report.step, value, report.time)
+        # Reading puts these values back into the batches, so both must be there.
+        per_batch = [name for name, column in report.columns.items() if column.steps]
         row = {
             "group": report.group,
             "step": report.step,
             "time": report.time,
             "metrics": report.metrics,
             "batch_metrics": report.batch_metrics,
-            "batch_series": list(report.columns),
+            "batch_series": per_batch if report.batch_metrics else [],
         }
         earlier = self._reports.get((report.group, report.step))
         self._reports[report.group, report.step] = _merged(earlier, row) if earlier else row
@@ -276,6 +278,8 @@ class _Ingestion:
         )
 
     def _commit_checkpoint(self, record: records.CheckpointSaved) -> None:
+        if math.isnan(record.time):  # SQLite would store it as null, which no listing takes.
+            raise ValueError("the time of a checkpoint is NaN")
         changes = {
             "state": CheckpointState.COMPLETED,
             "hidden": self._attempt.revoked,
