@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 MASK = "********"
+# It only says where a secret is to be found, so it is no secret itself.
+VARIABLE_REFERENCE = re.compile(r"\$\{?\w+\}?")
 
 # Anything shorter would turn up in ordinary text by chance.
 _SHORTEST_SECRET = 8
@@ -65,7 +67,7 @@ def without_credentials(url: str, *, path_may_hold_at: bool = True) -> str:
 def masked_assignment(text: str) -> str:
     """`NAME=value`, with the value hidden if the name is a secret's. `NAME=$OTHER` stays."""
     start = _secret_starts(text)
-    if start is None or re.fullmatch(r"\$\{?\w+\}?", text[start:]):
+    if start is None or VARIABLE_REFERENCE.fullmatch(text[start:]):
         return _masked_urls(text)
     return text[:start] + MASK
 

@@ -1,9 +1,10 @@
 """Amounts of training, written as `{batches: n}`, `{records: n}` or `{epochs: n}`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import ConfigDict, Field, PlainSerializer, PlainValidator, TypeAdapter
+from pydantic import ConfigDict, Field, JsonValue, PlainSerializer, PlainValidator, TypeAdapter
 
 from undeterred.config._problems import Problem, as_error
 from undeterred.config._section import Count, PositiveCount, Section
@@ -12,7 +13,15 @@ from undeterred.config._wording import alternatives, quoted
 Unit = Literal["batches", "records", "epochs"]
 
 _UNITS: tuple[Unit, ...] = get_args(Unit)
-_BARE_LENGTH: TypeAdapter[int] = TypeAdapter(PositiveCount, config=ConfigDict(strict=True))
+BARE_COUNT: TypeAdapter[int] = TypeAdapter(PositiveCount, config=ConfigDict(strict=True))
+
+
+def in_exactly_one(units: Iterable[str], json_type: str) -> ConfigDict:
+    """The rule as the JSON Schema has it, for editors."""
+    choices: list[JsonValue] = [
+        {"required": [unit], "properties": {unit: {"type": json_type}}} for unit in units
+    ]
+    return ConfigDict(json_schema_extra={"oneOf": choices})
 
 
 @dataclass(frozen=True)
@@ -24,13 +33,7 @@ class Length:
 class WrittenLength(Section):
     """An amount of training, in exactly one unit."""
 
-    model_config = ConfigDict(
-        json_schema_extra={
-            "oneOf": [
-                {"required": [unit], "properties": {unit: {"type": "integer"}}} for unit in _UNITS
-            ]
-        }
-    )
+    model_config = in_exactly_one(_UNITS, "integer")
 
     batches: Count | None = Field(None, description="A number of batches.")
     records: Count | None = Field(None, description="A number of samples, over all slots.")
@@ -54,7 +57,7 @@ def read_training_length(written: Any) -> Length | int | None:
     if written is None:
         return None
     if isinstance(written, int | float):
-        return _BARE_LENGTH.validate_python(written)
+        return BARE_COUNT.validate_python(written)
     length = read_length(written)
     if length.value == 0:
         raise as_error([Problem((length.unit,), "must be at least 1, not 0")])

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from undeterred.config._secrets import MASK, may_hold_secret
+from undeterred._masking import MASK
+from undeterred.config._secrets import may_hold_secret
 from undeterred.config._tree import Node, Reading
 from undeterred.config._wording import KeyPath, nearest, quoted
 from undeterred.config._yaml import from_text

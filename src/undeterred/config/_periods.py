@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    TypeAdapter,
-)
+from pydantic import Field, PlainSerializer, PlainValidator
 
-from undeterred.config._length import Length, WrittenLength, read_length, write_length
+from undeterred.config._length import (
+    BARE_COUNT,
+    Length,
+    WrittenLength,
+    in_exactly_one,
+    read_length,
+    write_length,
+)
 from undeterred.config._problems import Problem, as_error
 from undeterred.config._section import Count, Flag, PositiveCount, Section
 
 _UNITS: tuple[Literal["batches", "epochs"], ...] = ("batches", "epochs")
-_POINT: TypeAdapter[int] = TypeAdapter(PositiveCount, config=ConfigDict(strict=True))
 
 
 class WrittenRange(Section):
@@ -34,7 +34,7 @@ class WrittenRange(Section):
 def _read_item(written: Any) -> WrittenRange | int:
     if isinstance(written, dict):
         return WrittenRange.model_validate(written)
-    return _POINT.validate_python(written)
+    return BARE_COUNT.validate_python(written)
 
 
 def _write_item(item: WrittenRange | int) -> Any:
@@ -51,13 +51,7 @@ _Items = Annotated[list[_Item], Field(min_length=1)]
 class WrittenSchedule(Section):
     """Ranges and single numbers, in rising order and in exactly one unit."""
 
-    model_config = ConfigDict(
-        json_schema_extra={
-            "oneOf": [
-                {"required": [unit], "properties": {unit: {"type": "array"}}} for unit in _UNITS
-            ]
-        }
-    )
+    model_config = in_exactly_one(_UNITS, "array")
 
     batches: _Items | None = Field(None, description="Numbers of batches completed.")
     epochs: _Items | None = Field(None, description="Numbers of epochs completed.")

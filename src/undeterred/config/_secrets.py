@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from undeterred._masking import MASK as MASK
-from undeterred._masking import is_secret, masked_assignment
+from undeterred._masking import MASK, VARIABLE_REFERENCE, is_secret, masked_assignment
 
 STORAGE_SECRETS = ("access_key", "secret_key", "connection_string", "credential")
 _REGISTRY_SECRETS = ("username", "password", "auth", "identitytoken", "registrytoken")
@@ -24,7 +23,6 @@ _SECRET_PATHS = frozenset(
 
 # A webhook's address is its credential.
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
-_VARIABLE = re.compile(r"\$\{?\w+\}?")
 
 
 def masked(config_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,7 +81,7 @@ def _callback_secrets(config_dict: Mapping[str, Any]) -> Iterator[tuple[Any, Any
 
 
 def _is_secret_argument(name: str, text: str) -> bool:
-    return bool(_URL.match(text)) or (is_secret(name) and not _VARIABLE.fullmatch(text))
+    return bool(_URL.match(text)) or (is_secret(name) and not VARIABLE_REFERENCE.fullmatch(text))
 
 
 def _masked(section: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any]:

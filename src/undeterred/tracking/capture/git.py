@@ -9,7 +9,7 @@ from typing import Any
 
 from undeterred._masking import Masker, without_credentials
 
-LARGEST_DIFF_BYTES = 500_000
+_LARGEST_DIFF_BYTES = 500_000
 _MOST_UNTRACKED = 1000
 _TIMEOUT_SECONDS = 10
 
@@ -39,7 +39,7 @@ def describe(folder: Path, masker: Masker) -> dict[str, Any] | None:
 def take_large_diff(description: dict[str, Any]) -> bytes | None:
     """Remove and return a diff that is too large for the catalog."""
     diff: bytes = description["diff"].encode()
-    if len(diff) <= LARGEST_DIFF_BYTES:
+    if len(diff) <= _LARGEST_DIFF_BYTES:
         return None
     description["diff"] = None
     return diff
