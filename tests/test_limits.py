@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import re
 import struct
 import uuid
@@ -76,11 +77,12 @@ def plan_rungs(count):
     plan({}, name="async_halving", num_rungs=count, max_trials=4, **timing)
 
 
-def list_code(sizes):
+def list_code(*, size=0, files=1):
     Path("code").mkdir(exist_ok=True)
-    for number, size in enumerate(sizes):
-        with Path(f"code/{number}").open("wb") as file:
-            file.truncate(size)
+    with Path("code/0").open("wb") as file:
+        file.truncate(size)
+    for number in range(len(os.listdir("code")), files):  # noqa: PTH208
+        os.link("code/0", f"code/{number}")
     snapshot.list_code(Path("code"))
 
 
@@ -134,8 +136,8 @@ ATTEMPTS = {
     "Characters in a config's keys and values": load_characters,
     "Points in a grid": plan_grid,
     "Rungs in a bracket": plan_rungs,
-    "Size of the code": lambda n: list_code([n]),
-    "Files and folders in the code": lambda n: list_code([0] * n),
+    "Size of the code": lambda n: list_code(size=n),
+    "Files and folders in the code": lambda n: list_code(files=n),
     "Name of a metric": lambda n: log(name=name_of(n)),
     "Name of a group": lambda n: log(group=name_of(n)),
     "Step, of either sign": lambda n: log(step=-n),

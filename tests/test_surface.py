@@ -37,6 +37,7 @@ def test_reading_the_source_finds_what_importing_does(module):
     lines = list(surface.python_names())
     names = {line.partition("(")[0].split()[0] for line in lines}
     aliases = {line.split()[0] for line in lines if " is " in line}
+    members = {tuple(name.split(".")[-2:]) for name in names}
     imported = importlib.import_module(f"undeterred.{module}")
     for name in imported.__all__:
         public, value = f"undeterred.{module}.{name}", getattr(imported, name)
@@ -44,4 +45,5 @@ def test_reading_the_source_finds_what_importing_does(module):
         if inspect.isclass(value) and public not in aliases:
             for member, method in inspect.getmembers(value, inspect.isfunction):
                 if not member.startswith("_") and method.__module__.startswith("undeterred"):
-                    assert f"{public}.{member}" in names
+                    owners = (name, *(base.__name__ for base in value.__mro__[1:]))
+                    assert members & {(owner, member) for owner in owners}, f"{public}.{member}"
