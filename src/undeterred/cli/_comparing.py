@@ -185,7 +185,7 @@ def _compared(comparison: "TrialComparison") -> str:
 
 def _print_weights(comparison: "TrialComparison") -> None:
     if (weights := comparison.weights) is None:
-        print("No weights were compared, as they have no sound checkpoint at the same step.")
+        print("No weights were compared: that takes a checkpoint of each at the same step.")
     else:
         verb = "differ" if weights.different else "are the same"
         files = ", ".join(weights.different or weights.files)

@@ -75,8 +75,8 @@ def retuned(
         if is_changed and all(map(_follows_only_steps, own.values())):
             for place, scheduler in own.items():
                 schedulers[place] = _caught_up(scheduler, schedulers[place]["last_epoch"])
-            for group, built in zip(saved["param_groups"], optimizer.param_groups, strict=False):
-                group["lr"] = built["lr"]
+            for group, new in zip(saved["param_groups"], optimizer.param_groups, strict=False):
+                group["lr"] = new["lr"]
         for scheduler in (schedulers[i] for i in own if "_last_lr" in schedulers[i]):
             scheduler["_last_lr"] = [group["lr"] for group in saved["param_groups"]]
     return {**state, "optimizers_state_dict": optimizers, "lr_schedulers_state_dict": schedulers}
