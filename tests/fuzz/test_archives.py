@@ -84,7 +84,8 @@ def test_a_scrambled_archive_is_refused_or_gives_a_store_that_works(attempt_impo
 
 
 @pytest.mark.parametrize(
-    ("table", "column", "value"), [("reports", "batch_series", '["x"]'), ("trials", "state", "\0")]
+    ("table", "column", "value"),
+    [("reports", "batch_series", '["x"]'), ("trials", "state", "\0"), ("projects", "notes", "[1]")],
 )
 def test_a_cell_that_would_break_reading_is_refused(attempt_import, table, column, value):
     assert "malformed row" in attempt_import(changing(table, column, value))

@@ -270,6 +270,19 @@ def test_files_move_without_the_write_lock_and_go_again_if_the_rows_fail(home, m
     assert len(import_experiments(SAMPLE)) == 3
 
 
+@pytest.mark.parametrize("place", [{"project": "p"}, {"workspace": "w", "project": "p"}])
+def test_an_archive_need_not_hold_the_default_project(place, tmp_path, monkeypatch):
+    store = Store()
+    scripts.finish(
+        store, scripts.begin(store, {"name": "a", **place}, {}), records.Outcome.COMPLETED
+    )
+    export_experiments([1], tmp_path / "archive")
+    monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / "other"))
+    import_experiments(tmp_path / "archive")
+    (found,) = Store().catalog.experiments()
+    assert (found.workspace, found.project) == (place.get("workspace", "Uncategorized"), "p")
+
+
 def read_entries(path):
     """A reader written from the documentation alone."""
     data = path.read_bytes()

@@ -12,6 +12,7 @@ import shutil
 import zlib
 from collections.abc import Collection
 from pathlib import Path
+from typing import get_type_hints
 
 import msgspec
 import sqlalchemy as sa
@@ -36,7 +37,7 @@ from undeterred.store.intake.records import FileDigest
 from undeterred.store.places import snapshot
 from undeterred.store.places.disk import sync_path
 from undeterred.store.reading.series import CHUNK_POINTS, decode_chunk, points_in
-from undeterred.store.rows import State
+from undeterred.store.rows import ProjectRow, State
 from undeterred.store.store import Store
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
@@ -107,11 +108,12 @@ def _read_back(staged: Store) -> None:
             staged.results.splits(trial.id)
             for group in staged.results.report_groups(trial.id):
                 staged.results.reports_with_batches(trial.id, group)
-    for workspace in staged.workspaces.all():
-        staged.workspaces.projects(workspace.name)
     for model in staged.registry.all():
         staged.registry.versions(model.id)
     with staged.database.reading() as connection:
+        # Listing projects would add the default one, whose id or name the archive may have taken.
+        for notes in connection.scalars(sa.select(t.projects.c.notes)):
+            msgspec.convert(notes, get_type_hints(ProjectRow)["notes"])
         for sealed in Layout.of(connection, [one.id for one in experiments]).sealed:
             for name in ("", *sealed.files):
                 _parts(f"{sealed.name}/{name}".removesuffix("/"))
