@@ -18,7 +18,7 @@ from undeterred.store.home import Home
 from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome, Split
 from undeterred.store.places.folders import ModelFolder, WorkingFolder
 from undeterred.store.reading.series import Series
-from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, TrialRow
+from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, TrialRow, provenance_of
 
 if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment
@@ -124,10 +124,8 @@ class Trial(CheckpointOwner, OutputOwner):
     def provenance(self) -> dict[str, Any]:
         """How it was started: git commit and diff, command line, arguments and machine."""
         with opened(self._home) as store:
-            known = store.catalog.experiment(self.experiment_id).provenance or {}
-            for attempt in store.attempts.of_trial(self.id):
-                known |= attempt.provenance or {}
-        return known
+            experiment = store.catalog.experiment(self.experiment_id)
+            return provenance_of(experiment, store.attempts.of_trial(self.id))
 
     def list_files(self, *, include_code: bool = False) -> dict[str, int]:
         """The size of each file that it wrote or changed in its working folder, by path.

@@ -17,8 +17,7 @@ from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
 from undeterred.config._load import Draft
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
-from undeterred.orchestration.host.machine import Machine
-from undeterred.orchestration.submitting import preflight, submit
+from undeterred.orchestration.submitting import originals, submit
 from undeterred.orchestration.supervising.survivors import end_survivors
 from undeterred.store.home import Home
 from undeterred.store.places.disk import writing_to
@@ -131,7 +130,6 @@ def reopen(
     store: Store,
     experiment_id: int,
     *,
-    config_file: Path | None = None,
     overrides: Sequence[str] = (),
     replacement: Draft | None = None,
     served: bool = False,
@@ -148,16 +146,8 @@ def reopen(
             f"Experiment {experiment_id} reproduces trial {mark.trial_id}, so its settings are "
             "fixed. Continue or fork that trial instead."
         )
-    loaded = (replacement or Draft.read(config_file or experiment.written_config, overrides)).load()
-    origin = Path(experiment.origin)
-    preflight.inspect(
-        loaded,
-        origin,
-        experiment.slots,
-        Machine.detect(),
-        executor=experiment.executor,
-        served=served,
-    ).enforce(warn)
+    loaded = (replacement or Draft.read(experiment.written_config, overrides)).load()
+    originals.inspect(loaded, experiment, served=served).enforce(warn)
     columns = submit.settings(loaded, experiment.config)
     _require_same_search(experiment.config, columns["config"])
     with_keys = loaded.config.resolved()

@@ -16,7 +16,7 @@ from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
 from undeterred.store.intake.records import MediaKind, Outcome
 from undeterred.store.reading import timeline
 from undeterred.store.reading.results import LogFilter
-from undeterred.store.rows import State
+from undeterred.store.rows import State, provenance_of
 
 routes = Routes("trials")
 
@@ -211,10 +211,9 @@ def download_splits(store: CurrentStore, trial_id: int, name: str | None = None)
 @routes.get("/trials/{trial_id}/environment")
 def get_environment(store: CurrentStore, trial_id: int) -> Environment:
     experiment = store.catalog.experiment(store.catalog.trial(trial_id).experiment_id)
-    known, packages = experiment.provenance or {}, None
-    for attempt in store.attempts.of_trial(trial_id):
-        known |= attempt.provenance or {}
-        packages = attempt.packages or packages
+    attempts = store.attempts.of_trial(trial_id)
+    known = provenance_of(experiment, attempts)
+    packages = next((one.packages for one in reversed(attempts) if one.packages), None)
     return Environment(known.get("command"), known.get("machine"), known.get("git"), packages)
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from undeterred.config import masked
 from undeterred.store.intake.hparam_index import leaves
+from undeterred.store.rows import provenance_of
 from undeterred.store.store import Store
 
 
@@ -60,9 +61,7 @@ def compare_conditions(store: Store, trial_ids: Sequence[int]) -> list[Differenc
 def _conditions(store: Store, trial_id: int) -> dict[str, Any]:
     trial = store.catalog.trial(trial_id)
     experiment = store.catalog.experiment(trial.experiment_id)
-    provenance = experiment.provenance or {}
-    for attempt in store.attempts.of_trial(trial_id):
-        provenance |= attempt.provenance or {}
+    provenance = provenance_of(experiment, store.attempts.of_trial(trial_id))
     machine = dict(provenance.get("machine") or {})
     # A script's own Python is with its command. A managed trial's command only submitted it.
     python = machine.pop("python", None) or (provenance.get("command") or {}).get("python")
