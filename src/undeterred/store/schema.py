@@ -8,11 +8,10 @@ import msgspec
 import sqlalchemy as sa
 import zstandard
 
+from undeterred.store.intake.records import LONGEST_NAME_BYTES
 from undeterred.store.places.locations import IN_THE_STORE
 
 REVISION = "0004"
-
-_LONGEST_NAME = 1200  # In bytes.
 
 
 class Json(sa.TypeDecorator[Any]):
@@ -49,9 +48,9 @@ def name_as_kept(name: str, dialect: sa.Dialect) -> str:
 
     To refuse a longer one would hold up the rest of its journal for ever.
     """
-    if dialect.name == "sqlite" or len(data := name.encode()) <= _LONGEST_NAME:
+    if dialect.name == "sqlite" or len(data := name.encode()) <= LONGEST_NAME_BYTES:
         return name
-    start = data[: _LONGEST_NAME - 20].decode(errors="ignore")
+    start = data[: LONGEST_NAME_BYTES - 20].decode(errors="ignore")
     return f"{start}...{hashlib.sha256(data).hexdigest()[:16]}"
 
 

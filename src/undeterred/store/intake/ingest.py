@@ -8,10 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from undeterred.store import schema as t
-from undeterred.store.intake import hparam_index, records, rollback
+from undeterred.store.intake import attachments, hparam_index, records, rollback
 from undeterred.store.intake.points import PointBuffer, SeriesKey
 from undeterred.store.processes import leases
-from undeterred.store.reading import artifacts, media
 from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.store.reading.series import (
     CHUNK_POINTS,
@@ -132,7 +131,7 @@ class _Ingestion:
                 self._media.append(record)
             case records.ArtifactSaved():
                 ArtifactKind(record.kind)  # One of an unknown kind would break the listing of all.
-                artifacts.write(self._db, self._attempt, record)
+                attachments.add_artifact(self._db, self._attempt, record)
             case records.Hparams() if not self._attempt.revoked:
                 kept = self._trial_value("hparams")
                 self._trial_changes["hparams"] = records.overlaid(kept, record.values)
@@ -149,7 +148,7 @@ class _Ingestion:
         if self._logs:
             self._db.execute(t.logs.insert(), self._logs)
         if self._media:
-            media.write(self._db, self._attempt, self._media)
+            attachments.add_media(self._db, self._attempt, self._media)
         if self._trial_changes and not self._attempt.revoked:
             self._db.execute(
                 _CHANGE_TRIAL, {"trial": self._attempt.trial_id, **self._trial_changes}

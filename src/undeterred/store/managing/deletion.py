@@ -10,12 +10,12 @@ import sqlalchemy as sa
 from undeterred.errors import CheckpointNotFound, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.home import Home
+from undeterred.store.intake import attachments
 from undeterred.store.managing import catalog, checkpoints
 from undeterred.store.places import locations, snapshot
 from undeterred.store.places.disk import writing_to
 from undeterred.store.places.files import METADATA_FILE
 from undeterred.store.places.removals import Removals, schedule_locations
-from undeterred.store.reading import artifacts
 from undeterred.store.rows import CheckpointRow, CheckpointState, State
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Deletion:
             )
             for row in connection.execute(stored).all():
                 self._schedule_folder(connection, row.location, row.state)
-            artifacts.discard(connection, t.artifacts.c.trial_id.in_(trial_ids))
+            attachments.discard_artifacts(connection, t.artifacts.c.trial_id.in_(trial_ids))
             folders = map(self._home.trial, connection.scalars(trial_ids))
             self._removals.schedule(connection, [*folders, self._home.experiment(experiment_id)])
             uuids = sa.select(t.checkpoints.c.uuid).where(own)

@@ -1,15 +1,11 @@
 """Images, histograms, tables, confusion matrices and figures."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import msgspec
 import sqlalchemy as sa
 
 from undeterred.errors import NotFoundException
 from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
-from undeterred.store.intake import records
 from undeterred.store.intake.records import MediaKind
 from undeterred.store.rows import fetch
 
@@ -64,10 +60,3 @@ class Media:
         if data is None:
             raise NotFoundException(f"There is no media item {media_id}.")
         return bytes(data)
-
-
-def write(
-    connection: sa.Connection, attempt: "sa.Row[Any]", items: Sequence[records.Media]
-) -> None:
-    owner = {"trial_id": attempt.trial_id, "attempt_id": attempt.id, "hidden": attempt.revoked}
-    connection.execute(t.media.insert(), [{**msgspec.structs.asdict(i), **owner} for i in items])
