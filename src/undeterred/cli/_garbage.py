@@ -6,7 +6,7 @@ import gc
 
 def collect_rarely() -> None:
     """Imports make many objects and little garbage, and so does the rest of a short command."""
-    gc.set_threshold(50_000)
+    gc.set_threshold(300_000)
     atexit.register(gc.freeze)  # The last collection is slow, and would free only modules.
 
 
