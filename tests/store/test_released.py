@@ -73,9 +73,21 @@ def check_the_first_three_experiments(tmp_path):
     assert client.get_trial(4).metadata == {"data": {"version": 3}}
 
 
+def check_the_fork_and_the_reproduction():
+    fork, reproduction = client.get_trial(5), client.get_trial(6)
+    assert fork.provenance["fork"]["trial_id"] == 1
+    undeterred("resume", fork.experiment_id)
+    assert fork.series("loss").value.tolist() == [0.125 ** (1 + batch // 2) for batch in range(12)]
+    assert reproduction.provenance["reproduces"]["trial_id"] == 1
+    curves = reproduction.diff(1).curves
+    assert curves.points >= 8
+    assert curves.parting is None
+
+
 def test_a_released_store_opens_whole_and_resumes(revision, home, tmp_path):
     assert query(home, "SELECT * FROM alembic_version") == [(revision,)]
-    assert query(home, "SELECT * FROM series WHERE trial_id = 5") == []
+    last = 7 if revision >= "0004" else 5
+    assert query(home, f"SELECT * FROM series WHERE trial_id = {last}") == []
 
     check_the_first_three_experiments(tmp_path)
     if revision >= "0003":
@@ -83,10 +95,10 @@ def test_a_released_store_opens_whole_and_resumes(revision, home, tmp_path):
         assert plain.image("samples", "worst", step=3).tobytes() == bytes([200] * 6)
         assert plain.artifact("vocab").load() == {"a": 1}
         assert query(home, "SELECT name, role FROM users") == [("bo", "viewer")]
-    killed = client.get_trial(5)
-    assert (killed.state.name, printed(5)) == ("ERROR", ["last words"])
+    killed = client.get_trial(last)
+    assert (killed.state.name, printed(last)) == ("ERROR", ["last words"])
     assert killed.series("loss").value.tolist() == [1, 0.5, 0.25]
-    assert query(home, "SELECT * FROM hparams ORDER BY trial_id, name") == [
+    assert query(home, "SELECT * FROM hparams WHERE trial_id < 5 ORDER BY trial_id, name") == [
         (1, "metrics_base", 0.125, None),
         (2, "metrics_base", 0.25, None),
         (3, "bias", 1.0, None),
@@ -103,10 +115,12 @@ def test_a_released_store_opens_whole_and_resumes(revision, home, tmp_path):
 
     undeterred("resume", 1)
     assert client.get_experiment(1).state.name == "COMPLETED"
-    for trial_id, base in ((1, 0.125), (2, 0.25), (6, 0.5)):
+    for trial_id, base in ((1, 0.125), (2, 0.25), (last + 1, 0.5)):
         loss = client.get_trial(trial_id).series("loss").value.tolist()
         assert loss == [base ** (1 + batch // 2) for batch in range(8)]
     assert [r.trial_run_id for r in client.get_trial(2).iter_metrics("training")] == [1, 1, 1, 2]
+    if revision >= "0004":
+        check_the_fork_and_the_reproduction()
 
 
 def test_the_first_version_of_the_archive_opens_whole(tmp_path):

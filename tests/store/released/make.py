@@ -2,7 +2,7 @@
 
 PYTHONPATH=<a checkout of the release>/src python make.py NNNN
 
-0001 is from commit 90501f6, and 0003 from 302812c.
+0001 is from commit 90501f6, 0003 from 302812c, and each later one from the commit that added it.
 """
 
 import json
@@ -104,6 +104,14 @@ SINCE_0003 = """
     context.run.log_artifact("vocab", {"a": 1}, metadata={"v": 2})
 """
 
+SINCE_0004 = """
+from undeterred import client
+
+original = client.get_trial(1)
+original.fork(8, ["searcher.max_length.batches=12"], activate=False)
+assert original.reproduce().matched
+"""
+
 # It runs last, so that nothing ingests its journal.
 KILLED_SCRIPT = """
 import os, signal
@@ -165,6 +173,8 @@ def main():
     assert start(write("plain.py", PLAIN_SCRIPT + SINCE_0003 * is_later)).wait() == 0
     if is_later:
         assert start("-m", "undeterred", "user", "create", "bo", "--role", "viewer").wait() == 0
+    if REVISION >= "0004":
+        assert start(write("branch.py", SINCE_0004)).wait() == 0
     assert start(write("killed.py", KILLED_SCRIPT)).wait() == -signal.SIGKILL
 
     with tarfile.open(Path(__file__).with_name(f"{REVISION}.tar.gz"), "x:gz") as tar:
