@@ -65,6 +65,14 @@ def test_epochs_that_were_logged_do_not_come_before_earlier_batches():
     assert (parting.name, parting.step) == ("loss", 7)
 
 
+@sqlite_only("The other tests ask the same of each store.")
+def test_the_defaults_that_a_script_lacks_are_no_difference(run, project):
+    run(f"run {project.config(name='managed')} {project.folder}")
+    names = [setting.name for setting in record([(1, 1.0)]).diff(1).config]
+    assert "name" in names
+    assert set(names) <= {"name", "labels", "project", "workspace"}
+
+
 def test_differences_and_warnings(run, capsys):
     record([(1, 1.0), (2, 0.5)], "abc", "de", lr=0.1, depth=2)
     record([(1, 1.0), (2, math.inf)], "abd", "ce", lr=0.1 + 1e-12, depth=2)

@@ -218,6 +218,34 @@ def test_a_fork_is_run_again_from_its_own_checkpoint(run, project, tmp_path, mon
     assert "needs the checkpoint that it began with" in run("trial reproduce 1", 1)
 
 
+@sqlite_only("What is judged is the same in every store.")
+def test_what_a_script_logs_each_time_it_starts_is_no_difference(run, project):
+    project.write(
+        "train.py",
+        """
+        import undeterred as ud
+
+        info = ud.get_cluster_info()
+        with ud.core.init() as core:
+            core.run.log({"size": 5}, step=0)
+            if info.trial.trial_id == 3 and info.latest_checkpoint:
+                core.run.log({"size": 6}, step=0)
+            if not info.latest_checkpoint:
+                core.train.report_training_metrics(1, {"loss": 1})
+                with core.checkpoint.store_path({"steps_completed": 1}) as (path, _):
+                    (path / "empty").mkdir()
+                assert info.trial.trial_id == 2
+        """,
+    )
+    start(run, project, entrypoint="python3 train.py", max_restarts=1)
+    said = run("trial reproduce 1")
+    assert (points(1, "size"), points(2, "size")) == ([(0, 5), (0, 5)], [(0, 5)])
+    assert "Trial 2 matches trial 1 bit for bit." in said
+    assert "No weights were compared" in said  # A folder is none.
+    start(run, project, entrypoint="python3 train.py", max_restarts=1)
+    assert client.get_trial(2).diff(3).curves.unshared[3].values == {3: 6}
+
+
 @sqlite_only("A refusal does not depend on the store.")
 def test_a_script_or_damaged_code_is_refused_and_nothing_is_added(run, project, home):
     with undeterred.init(name="plain") as script:

@@ -36,7 +36,8 @@ class CurveComparison(msgspec.Struct, frozen=True):
     """`series` and `points` count what both trials have, and `parting` is the first that differs.
 
     `unshared` holds, by trial, its first point that the other lacks. System series and `timings`
-    are never the same twice, so they are left out.
+    are never the same twice, so they are left out. So is a point that a resumed trial only repeats,
+    as a script logs some values each time it starts.
     """
 
     series: int
@@ -60,6 +61,7 @@ def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
     held = {trial_id: store.results.series_names(trial_id) for trial_id in (one_id, other_id)}
     keys = [key for key in dict.fromkeys(held[one_id] + held[other_id]) if key[0] != SYSTEM]
     timings = [key for key in keys if _TIMING.search(key[1])]
+    resumed = {trial_id for trial_id in held if len(store.attempts.of_trial(trial_id)) > 1}
     counts: list[int] = []
     partings: list[tuple[float, Point]] = []
     unshared: dict[int, list[Point]] = {trial_id: [] for trial_id in held}
@@ -78,7 +80,10 @@ def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
             point = Point(*key, int(one.points.step[own[i]]), values)
             partings.append((float(one.points.time[own[i]]), point))
         for curve, paired in ((one, own), (other, theirs)):
-            for i in np.delete(np.arange(len(curve.points)), paired)[:1]:
+            alone = np.delete(np.arange(len(curve.points)), paired)
+            if curve.trial_id in resumed:
+                alone = alone[~_repeats(curve.points, alone, paired)]
+            for i in alone[:1]:
                 unshared[curve.trial_id].append(Point(*key, int(curve.points.step[i]), curve.at(i)))
     return CurveComparison(
         series=sum(map(bool, counts)),
@@ -121,6 +126,14 @@ def _shared(
     partners = other.searchsorted(one) + repeats
     has_partner = partners < other.searchsorted(one, side="right")
     return np.flatnonzero(has_partner), partners[has_partner]
+
+
+def _repeats(points: Series, places: NDArray[np.intp], of: NDArray[np.intp]) -> NDArray[np.bool_]:
+    """Which of the points at `places` have the step and the value of one at `of`."""
+    steps, bits = points.step, points.value.view(np.int64)
+    of = of[np.isin(steps[of], steps[places])]
+    known = set(zip(steps[of], bits[of], strict=True))
+    return np.array([(steps[i], bits[i]) in known for i in places], bool)
 
 
 def _differ(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.bool_]:

@@ -33,10 +33,14 @@ class TrialComparison(msgspec.Struct, frozen=True):
 def compare_trials(store: Store, one_id: int, other_id: int) -> TrialComparison:
     both = one_id, other_id
     settings = compare_settings(store, both)
+    config = list(filter(_is_news, settings.config.different))
+    if _is_managed(store, one_id) != _is_managed(store, other_id):
+        # A script has hardly any config, so each of the other's defaults would be listed.
+        config = [setting for setting in config if len(setting.values) == len(both)]
     return TrialComparison(
         both,
         hparams=settings.hparams.different,
-        config=list(filter(_is_news, settings.config.different)),
+        config=config,
         conditions=compare_conditions(store, both),
         packages=settings.packages.different,
         code=compare_code(store, *both),
@@ -45,6 +49,10 @@ def compare_trials(store: Store, one_id: int, other_id: int) -> TrialComparison:
         weights=compare_weights(store, *both),
         warnings=split_warnings(store, both),
     )
+
+
+def _is_managed(store: Store, trial_id: int) -> bool:
+    return store.catalog.experiment(store.catalog.trial(trial_id).experiment_id).managed
 
 
 def _is_news(setting: Difference) -> bool:
