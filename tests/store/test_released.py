@@ -75,7 +75,7 @@ def check_the_first_three_experiments(tmp_path):
 
 def check_the_fork_and_the_reproduction():
     fork, reproduction = client.get_trial(5), client.get_trial(6)
-    assert fork.provenance["fork"]["trial_id"] == 1
+    assert fork.provenance["fork"]["trial"] == 1
     undeterred("resume", fork.experiment_id)
     assert fork.series("loss").value.tolist() == [0.125 ** (1 + batch // 2) for batch in range(12)]
     assert reproduction.provenance["reproduces"]["trial_id"] == 1
