@@ -63,7 +63,8 @@ with core.init() as context:
     for step in range(start + 1, 5):
         total += info.trial.hparams["by"]
         context.train.report_validation_metrics(step, {"validation_error": total})
-        with context.checkpoint.store_path({"steps_completed": step}) as (folder, _):
+        metadata = {"steps_completed": step, "framework": "torch-2.0"}
+        with context.checkpoint.store_path(metadata) as (folder, _):
             (folder / "in").mkdir()
             (folder / "in/state").write_text(f"{step} {total}")
 """

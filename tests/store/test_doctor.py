@@ -120,6 +120,7 @@ def test_damaged_files_and_orphans(project, home, tmp_path, doctor):
     assert all((home / "lost+found" / name / "file").exists() for name in orphans)
     assert [row.step for row in store.checkpoints.of_trial(1)] == [25, 75]
     assert doctor() == ["artifact"]
+    assert "put it back from a backup" in doctor.said
 
     # A disk that is not mounted is no reason to give up a checkpoint, nor changed code a snapshot.
     first.rename(tmp_path / "away")

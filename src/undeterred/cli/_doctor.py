@@ -42,7 +42,8 @@ def doctor(
     else:
         mendable = 0 if repair else sum(report["repairable"] for report in left)
         advice = f" `undeterred doctor --repair` can deal with {mendable}." if mendable else ""
-        _output.say(f"{_output.counted(len(left), 'problem')} in {home.root}.{advice}")
+        where = "left in" if repair else "in"
+        _output.say(f"{_output.counted(len(left), 'problem')} {where} {home.root}.{advice}")
     if left:
         raise typer.Exit(1)
 

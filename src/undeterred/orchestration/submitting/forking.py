@@ -8,6 +8,7 @@ from undeterred import search
 from undeterred.config import ExperimentConfig, Length, LoadedConfig, SearchSpace, load_config
 from undeterred.errors import CheckpointNotFound, UndeterredError, suggestion
 from undeterred.harness._plan import COUNTS
+from undeterred.harness._position import STATE_FILE
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.orchestration.submitting import originals, submit
 from undeterred.store.intake.hparam_index import leaves
@@ -19,6 +20,8 @@ from undeterred.store.store import Store
 _STEPS_LISTED = 20
 # The frameworks for which a changed optimizer setting wins over the checkpoint's.
 _RETUNED = ("torch-", "keras-")
+# A script may name its framework too, but only the harness and Keras's callback write these.
+_OWN_STATE_FILES = frozenset({STATE_FILE, "callback_state"})
 # With another value, the same number of steps would be another place in the data.
 _DEALS_THE_DATA = re.compile(
     r"resources\.slots_per_trial|hyperparameters\.(.*\.)?((global|per_slot|train\w*)_)?batch_size"
@@ -185,7 +188,8 @@ def _doubts(
             "Fork from an earlier step, or raise searcher.max_length."
         )
     hparams = [key for key in changed if key.startswith("hyperparameters.")]
-    if hparams and not str(source.metadata.get("framework")).startswith(_RETUNED):
+    is_retuned = str(source.metadata.get("framework")).startswith(_RETUNED)
+    if hparams and not (is_retuned and _OWN_STATE_FILES & source.files.keys()):
         yield (
             f"The change of {', '.join(hparams)} has no effect on what the trial restores from "
             "its checkpoint, such as a saved optimizer's learning rate."

@@ -18,6 +18,8 @@ from undeterred.store.reading.artifacts import ArtifactRow
 from undeterred.store.rows import CheckpointRow, fetch
 from undeterred.store.store import Store
 
+_NO_REPAIR = "There is no other copy, so put it back from a backup if you have one."
+
 
 class Inspection:
     """Anything may be deleted or replaced while it is read, so a flaw counts only if its row is
@@ -55,7 +57,7 @@ class Inspection:
             rows = fetch(connection, stored.order_by("trial_id", "name"), ArtifactRow)
         for row in self._progress(rows, "Artifacts"):
             try:
-                trouble = (flaw := self._flaw(row)) and f"is damaged. {flaw}"
+                trouble = (flaw := self._flaw(row)) and f"is damaged. {flaw} {_NO_REPAIR}"
             except UndeterredError as error:
                 trouble = f"cannot be checked. {error}"
             now = self._store.artifacts.find(row.trial_id, row.name) if trouble else None
@@ -71,7 +73,7 @@ class Inspection:
 
     def _mark(self, row: CheckpointRow, flaw: str) -> str:
         self._store.checkpoints.mark_damaged(row, flaw)
-        return "It is no longer listed or resumed from. Its files are left where they are."
+        return "It is no longer listed or resumed from. Nothing of it was deleted."
 
     def _flaw(self, row: CheckpointRow | ArtifactRow) -> str | None:
         """Raises an `UndeterredError` if it cannot tell."""
