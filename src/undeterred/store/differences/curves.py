@@ -133,7 +133,9 @@ def _repeats(points: Series, places: NDArray[np.intp], of: NDArray[np.intp]) -> 
     steps, bits = points.step, points.value.view(np.int64)
     of = of[np.isin(steps[of], steps[places])]
     known = set(zip(steps[of], bits[of], strict=True))
-    return np.array([(steps[i], bits[i]) in known for i in places], bool)
+    found = np.isin(steps[places], steps[of])
+    found[found] = [(steps[i], bits[i]) in known for i in places[found]]
+    return found
 
 
 def _differ(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.bool_]:
