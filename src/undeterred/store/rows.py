@@ -250,7 +250,8 @@ _BATCH = 5000
 
 def has_id(column: sa.ColumnElement[int], given: int) -> sa.ColumnElement[bool]:
     """A huge id would overflow the database's integers instead of simply matching nothing."""
-    return column == given if abs(given) <= MAX_ID else sa.false()
+    # `false()` would swallow the conditions beside it, which may be what joins two tables.
+    return column == given if abs(given) <= MAX_ID else column.in_(())
 
 
 def possible_id(given: int) -> int | None:
