@@ -10,11 +10,11 @@ from undeterred.tracking import scripts
 
 
 @contextlib.contextmanager
-def attempt(trial="only", source=None, judged=False, **searcher):
+def attempt(trial="only", source=None, judged=False, continued=False, **searcher):
     """Each with the same name resumes the one before. `source` is a checkpoint to start from."""
     config = {"searcher": {"name": "single", "smaller_is_better": True, **searcher}}
     spec = scripts.begin(config, external_experiment_id="all", external_trial_id=trial)
-    spec = msgspec.structs.replace(spec, managed=True, is_judged=judged)
+    spec = msgspec.structs.replace(spec, managed=True, is_judged=judged, is_continued=continued)
     if source:
         spec = msgspec.structs.replace(spec, latest_checkpoint=source, is_warm_start=True)
     spec.save()

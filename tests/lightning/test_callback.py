@@ -120,6 +120,52 @@ def test_with_no_validation_each_epoch_is_saved_with_its_means():
     assert list(checkpoints(1)) == [4, 8, 12]
 
 
+class Tunable(Model):
+    """Notes the rate and the decay that each step trains with."""
+
+    def __init__(self, rate, decay):
+        super().__init__()
+        self.rate, self.decay, self.used = rate, decay, {}
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.rate, weight_decay=self.decay)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def on_before_optimizer_step(self, optimizer):
+        group = optimizer.param_groups[0]
+        self.used[self.global_step + 1] = group["lr"], group["weight_decay"]
+
+
+def test_a_fork_trains_with_its_new_settings_and_a_resume_keeps_them():
+    with attempt() as context:
+        fit(DetCallback(context), Tunable(0.1, 0), max_epochs=1)
+    with attempt(continued=True) as context:
+        fork = fit(DetCallback(context), Tunable(0.03, 0.5), max_epochs=2)
+    with attempt() as context:
+        resumed = fit(DetCallback(context), Tunable(0.03, 0.5))
+    from_the_start = fit(None, Tunable(0.03, 0.5)).used
+    assert fork.used | resumed.used == {step: from_the_start[step] for step in range(5, 13)}
+
+
+def test_a_fork_with_no_change_trains_as_the_original_would():
+    with attempt() as context:
+        fit(DetCallback(context), max_epochs=1)
+    with attempt(continued=True) as context:
+        fork = fit(DetCallback(context))
+    assert_same_weights(fork, fit(None))
+
+
+def test_a_fork_of_a_checkpoint_without_settings_names_what_it_keeps(caplog, monkeypatch):
+    with attempt() as context, monkeypatch.context() as older:
+        older.setattr("undeterred.lightning._callback._SETTINGS_FILE", "unknown")
+        fit(DetCallback(context), Tunable(0.1, 0), max_epochs=1)
+    with attempt(continued=True) as context:
+        fork = fit(DetCallback(context), Tunable(0.03, 0))
+    assert "The checkpoint's lr replaces what the trial was built with" in caplog.text
+    assert fork.used[5] == fit(None, Tunable(0.1, 0)).used[5]
+
+
 def test_a_warm_start_takes_the_weights_and_counts_from_zero():
     with attempt() as context:
         source = fit(DetCallback(context), max_epochs=1)

@@ -94,6 +94,36 @@ def test_a_crash_goes_back_to_the_stored_checkpoint_and_not_a_later_folder(tmp_p
     assert [step for step, _ in curve(1, "eval_loss", "validation")] == [5, 10, 12]
 
 
+@pytest.mark.parametrize("schedule", ["linear", "polynomial", "reduce_lr_on_plateau"])
+def test_a_fork_trains_with_its_new_rate_and_a_resume_keeps_it(tmp_path, schedule):
+    def settings(rate):
+        return arguments(tmp_path, learning_rate=rate, lr_scheduler_type=schedule)
+
+    for rate, continued, step in ((0.01, False, 4), (0.003, True, 8), (0.003, False, 12)):
+        with attempt(metric="eval_loss", continued=continued) as context:
+            train(context, settings(rate), At(step, lambda: pause(context)))
+    from_the_start = trainer(settings(0.003))
+    from_the_start.train()
+
+    rates = dict(curve(1, "learning_rate"))
+    assert rates[1] == 0.01
+    expected = dict(logged(from_the_start, "learning_rate")[4:])
+    assert {step: rates[step] for step in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_fork_says_that_groups_keep_their_own_rates(tmp_path, caplog):
+    for rate, continued, step in ((0.01, False, 4), (0.003, True, 8)):
+        with attempt(metric="eval_loss", continued=continued) as context:
+            args = arguments(tmp_path, lr_scheduler_type="constant")
+            made = trainer(args, DetCallback(context, args), At(step, lambda: pause(context)))
+            first, *rest = made.model.parameters()
+            groups = [{"params": [first], "lr": rate / 10}, {"params": rest}]
+            made.optimizer = torch.optim.AdamW(groups, rate)
+            made.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    assert "groups have rates of their own" in caplog.text
+    assert [group["lr"] for group in made.optimizer.param_groups] == [0.001, 0.01]
+
+
 @pytest.mark.parametrize("steps", [5, 7], ids=["between epochs", "within an epoch"])
 def test_a_restart_from_the_last_step_trains_no_more(tmp_path, steps):
     with attempt(metric="eval_loss") as context:

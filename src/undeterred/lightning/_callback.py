@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import json
+import logging
 import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from undeterred import core
 from undeterred.core._bridge import Bridge
+from undeterred.core._retuning import Tuning
 from undeterred.errors import CheckpointNotFound
 from undeterred.lightning import _contexts, _loop
 from undeterred.lightning._framework import BaseCallback, TrialStopped
@@ -18,8 +21,11 @@ from undeterred.lightning._logger import Logger, group_of
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
+logger = logging.getLogger("undeterred.lightning")
+
 _STATE_FILE = "lightning.ckpt"
 _DRAWS_FILE = "random_state.pkl"
+_SETTINGS_FILE = "optimizer_settings.json"
 
 
 class DetCallback(BaseCallback):
@@ -31,6 +37,7 @@ class DetCallback(BaseCallback):
 
     _bridge: Bridge
     _gaps: _loop.Gaps
+    _tuning: Tuning
 
     def __init__(self, core_context: core.Context | None = None) -> None:
         self.core_context = core_context
@@ -69,6 +76,10 @@ class DetCallback(BaseCallback):
         if self._bridge.spec.is_warm_start and (folder := self._checkpoint_to_load()):
             state = trainer.strategy.load_checkpoint(folder / _STATE_FILE, weights_only=False)
             trainer.strategy.load_model_state_dict(state, strict=pl_module.strict_loading)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._tuning = Tuning(trainer.optimizers, schedulers, [s.state_dict() for s in schedulers])
+        if self._bridge.spec.is_continued and (folder := self._checkpoint_to_load()):
+            self._retune(trainer, folder / _SETTINGS_FILE)
         self._gaps = _loop.Gaps(trainer, functools.partial(self._after_step, trainer), self._draws)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -100,6 +111,22 @@ class DetCallback(BaseCallback):
         if not (folder / _STATE_FILE).exists():
             raise CheckpointNotFound(f"Checkpoint {uuid} has no {_STATE_FILE}.")
         return folder
+
+    def _retune(self, trainer: "Trainer", settings: Path) -> None:
+        """Lightning has read the checkpoint by now, and is about to load the optimizers from it."""
+        state = trainer._checkpoint_connector._loaded_checkpoint
+        then = json.loads(settings.read_text()) if settings.exists() else None
+        optimizers = state.get("optimizer_states", [])
+        if not (changed := ", ".join(self._tuning.changes(optimizers, then))):
+            return
+        is_loaded_here = trainer.strategy.lightning_restore_optimizer  # Not by DeepSpeed or FSDP.
+        if then and is_loaded_here and self._tuning.has_same_groups(optimizers, then):
+            retuned = self._tuning.retuned(optimizers, state["lr_schedulers"], then)
+            state["optimizer_states"], state["lr_schedulers"] = retuned
+            if self._bridge.is_chief:
+                logger.info("The trial's new %s replaces the checkpoint's.", changed)
+        elif self._bridge.is_chief:
+            logger.warning("The checkpoint's %s replaces what the trial was built with.", changed)
 
     def _report(
         self,
@@ -146,4 +173,5 @@ class DetCallback(BaseCallback):
             trainer.save_checkpoint(folder / _STATE_FILE, weights_only=False)
             if by_rank is not None:
                 (folder / _DRAWS_FILE).write_bytes(pickle.dumps(by_rank))
+                (folder / _SETTINGS_FILE).write_text(json.dumps(self._tuning.settings))
         self._has_unsaved_validation = False

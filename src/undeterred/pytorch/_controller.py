@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from undeterred import core, util, workload
+from undeterred.core._retuning import Tuning
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import CallbackTrialController, EnvContext, Trainer, _load_data
 from undeterred.harness._position import Position
-from undeterred.pytorch import _legacy, _retuning, _rng, _state, _updates
+from undeterred.pytorch import _legacy, _rng, _state, _updates
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._feed import Feed
 from undeterred.pytorch._forward_hooks import ForwardHooks
@@ -64,7 +65,11 @@ class PyTorchTrialController(CallbackTrialController):
         self.epoch_length = self._feed.epoch_length
         self._rng: dict[str, Any] | None = None
         self._buffers = HostBuffers()
-        self._built_with = _retuning.settings_of(context)
+        self._tuning = Tuning(
+            context.optimizers,
+            [wrapped._scheduler for wrapped in context.lr_schedulers],
+            [wrapped.state_dict() for wrapped in context.lr_schedulers],
+        )
 
         hooks = self._trainer.hooks
         self._forward_hooks = ForwardHooks(hooks, self.model)
@@ -178,7 +183,7 @@ class PyTorchTrialController(CallbackTrialController):
             "data_seed": self._feed.seed,
             "ranks": ranks,
             "epoch_length": self._feed.epoch_length,
-            "built_with": self._built_with,
+            "built_with": self._tuning.settings,
         }
         self._trainer.hooks.save_into(state)
 
@@ -213,10 +218,13 @@ class PyTorchTrialController(CallbackTrialController):
         if self._trainer._is_resuming and not is_continued:
             return state
         then = state.get(_state.EXACT_KEY, {}).get("built_with")
-        if not (changed := ", ".join(_retuning.changes(state, then, self._built_with))):
+        optimizers = state.get("optimizers_state_dict") or []
+        if not (changed := ", ".join(self._tuning.changes(optimizers, then))):
             return state
         if is_continued and then is not None:
-            state = _retuning.retuned(self.context, state, then, self._built_with)
+            keys = ("optimizers_state_dict", "lr_schedulers_state_dict")
+            retuned = self._tuning.retuned(optimizers, state[keys[1]], then)
+            state = {**state, **dict(zip(keys, retuned, strict=True))}
             if self.is_chief:
                 logger.info("The trial's new %s replaces the checkpoint's.", changed)
         elif self.is_chief:

@@ -20,7 +20,7 @@ from undeterred.core import Context
 from undeterred.core._bridge import Bridge
 from undeterred.store.intake.records import TRAINING, VALIDATION
 from undeterred.tracking.values import texts
-from undeterred.transformers import _checkpoints
+from undeterred.transformers import _checkpoints, _rates
 
 logger = logging.getLogger("undeterred.transformers")
 
@@ -73,6 +73,9 @@ class DetCallback(TrainerCallback):
                 "Training starts again from step 0. To resume, call "
                 "trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)."
             )
+        elif self._fetched and self._bridge.spec.is_continued:
+            then = _checkpoints.fetched_rate(self._bridge)
+            _rates.retune(kwargs["optimizer"], kwargs["lr_scheduler"], then)
         self._was_finished = state.global_step >= state.max_steps
         if self._was_finished:
             # Within an epoch the trainer looks at its limit only after a step, so it gets no batch.
@@ -117,7 +120,8 @@ class DetCallback(TrainerCallback):
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        _checkpoints.store(self._bridge, args, state.global_step, self.user_data)
+        rate = _rates.rate_of(kwargs.get("optimizer"))
+        _checkpoints.store(self._bridge, args, state.global_step, self.user_data, rate)
         self._is_saved = True
 
     def on_epoch_end(

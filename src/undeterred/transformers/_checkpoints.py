@@ -40,8 +40,19 @@ def fetch(bridge: Bridge, args: TrainingArguments) -> str | None:
     return str(Path(str(args.output_dir), state.parent.name))
 
 
+def fetched_rate(bridge: Bridge) -> float | None:
+    """What the optimizer in the trial's latest checkpoint was built with."""
+    metadata = bridge.core.checkpoint.get_metadata(str(bridge.spec.latest_checkpoint))
+    rate: float | None = metadata.get("learning_rate")
+    return rate
+
+
 def store(
-    bridge: Bridge, args: TrainingArguments, step: int, user_data: Mapping[str, Any] | None
+    bridge: Bridge,
+    args: TrainingArguments,
+    step: int,
+    user_data: Mapping[str, Any] | None,
+    learning_rate: float | None,
 ) -> None:
     name, ranks = f"checkpoint-{step}", bridge.core.distributed
     if bridge.is_chief and user_data is not None:
@@ -50,7 +61,7 @@ def store(
     ranks.gather_local(None)
     bridge.core.checkpoint.upload(
         args.output_dir if ranks.local_rank == 0 else None,
-        bridge.checkpoint_metadata(step),
+        {**bridge.checkpoint_metadata(step), "learning_rate": learning_rate},
         shard=True,
         selector=lambda path: path.startswith((f"{name}/", "runs/")),
     )

@@ -22,6 +22,7 @@ _STEPS_LISTED = 20
 _RETUNED = ("torch-", "keras-")
 # A script may name its framework too, but only the harness and Keras's callback write these.
 _OWN_STATE_FILES = frozenset({STATE_FILE, "callback_state"})
+_LIGHTNING_FILES = frozenset({"lightning.ckpt", "optimizer_settings.json"})
 # With another value, the same number of steps would be another place in the data.
 _DEALS_THE_DATA = re.compile(
     r"resources\.slots_per_trial|hyperparameters\.(.*\.)?((global|per_slot|train\w*)_)?batch_size"
@@ -188,9 +189,17 @@ def _doubts(
             "Fork from an earlier step, or raise searcher.max_length."
         )
     hparams = [key for key in changed if key.startswith("hyperparameters.")]
-    is_retuned = str(source.metadata.get("framework")).startswith(_RETUNED)
-    if hparams and not (is_retuned and _OWN_STATE_FILES & source.files.keys()):
+    if hparams and not _takes_new_settings(source):
+        is_trainers = any(name.endswith("/trainer_state.json") for name in source.files)
+        takes_a_rate = is_trainers and source.metadata.get("learning_rate")
         yield (
             f"The change of {', '.join(hparams)} has no effect on what the trial restores from "
-            "its checkpoint, such as a saved optimizer's learning rate."
+            f"its checkpoint, {'apart from' if takes_a_rate else 'such as'} a saved optimizer's "
+            "learning rate."
         )
+
+
+def _takes_new_settings(source: CheckpointRow) -> bool:
+    is_retuned = str(source.metadata.get("framework")).startswith(_RETUNED)
+    files = source.files.keys()
+    return bool(is_retuned and _OWN_STATE_FILES & files) or files >= _LIGHTNING_FILES

@@ -1,0 +1,177 @@
+"""Keep a checkpoint from undoing the optimizer settings that a user has changed since.
+
+Loading an optimizer's or a scheduler's state restores its settings too. So a checkpoint says how
+they were built, and a setting that the trial now builds differently is one that has been changed.
+"""
+
+import collections
+import numbers
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from undeterred.errors import InvalidExperimentException
+
+# These are no settings, though a trial may build them to suit the step that it starts at.
+_PROGRESS = frozenset(
+    ("params", "param_names", "last_epoch", "_step_count", "_last_lr", "_is_initial")
+)
+
+
+_States = list[dict[str, Any]]
+
+
+class Tuning:
+    """PyTorch optimizers and schedulers as they were built, before any is loaded or stepped."""
+
+    def __init__(
+        self, optimizers: Sequence[Any], schedulers: Sequence[Any], scheduler_states: _States
+    ) -> None:
+        self._optimizers = optimizers
+        self._schedulers = schedulers
+        self._scheduler_states = scheduler_states
+        # Plain values, for a checkpoint to hold. They come back to the methods below as `then`.
+        self.settings: dict[str, Any] = {
+            "classes": [type(holder).__name__ for holder in (*optimizers, *schedulers)],
+            "optimizers": [_of_groups(optimizer.param_groups) for optimizer in optimizers],
+            "lr_schedulers": _plain(scheduler_states),
+        }
+
+    def changes(self, optimizers: _States, then: Mapping[str, Any] | None) -> list[str]:
+        """The changed settings' names. With no `then`, the saved optimizers tell."""
+        if then is None:
+            then = {"optimizers": [_of_groups(one.get("param_groups", [])) for one in optimizers]}
+        now = self.settings
+        kinds = [kind for kind in ("optimizers", "lr_schedulers") if kind in then]
+        return sorted({name for kind in kinds for name in _differing(then[kind], now[kind], kind)})
+
+    def has_same_groups(self, optimizers: _States, then: Mapping[str, Any]) -> bool:
+        """A group that was added during training has no settings to be compared with."""
+        saved = [optimizer["param_groups"] for optimizer in optimizers]
+        versions = zip(saved, then["optimizers"], self.settings["optimizers"], strict=False)
+        return all(len(set(map(len, groups))) == 1 for groups in versions)
+
+    def retuned(
+        self, optimizers: _States, schedulers: _States, then: Mapping[str, Any]
+    ) -> tuple[_States, _States]:
+        """The saved states, with the changed settings in them.
+
+        A rate whose schedule cannot be run again, such as one that follows a metric, keeps its
+        share of the base rate.
+        """
+        now = self.settings
+        if then["classes"] != now["classes"]:
+            raise InvalidExperimentException(
+                f"The checkpoint holds the state of {', '.join(then['classes'])}, which does not "
+                f"fit the trial's {', '.join(now['classes'])}."
+            )
+        optimizers = list(
+            map(
+                _retuned_optimizer,
+                optimizers,
+                self._optimizers,
+                then["optimizers"],
+                now["optimizers"],
+            )
+        )
+        versions = (self._scheduler_states, then["lr_schedulers"], now["lr_schedulers"])
+        schedulers = list(_merged(schedulers, *versions))
+        for optimizer, saved in zip(self._optimizers, optimizers, strict=True):
+            own = {
+                place: scheduler
+                for place, scheduler in enumerate(self._schedulers)
+                if getattr(scheduler, "optimizer", None) is optimizer
+            }
+            is_changed = any(then["lr_schedulers"][i] != now["lr_schedulers"][i] for i in own)
+            if is_changed and all(map(_follows_only_steps, own.values())):
+                for place, scheduler in own.items():
+                    schedulers[place] = _caught_up(scheduler, schedulers[place]["last_epoch"])
+                for group, new in zip(saved["param_groups"], optimizer.param_groups, strict=False):
+                    group["lr"] = new["lr"]
+            for state in (schedulers[i] for i in own if "_last_lr" in schedulers[i]):
+                state["_last_lr"] = [group["lr"] for group in saved["param_groups"]]
+        return optimizers, schedulers
+
+
+def _retuned_optimizer(saved: dict[str, Any], built: Any, then: Any, now: Any) -> dict[str, Any]:
+    versions = (saved["param_groups"], built.param_groups, then, now)
+    if len(set(map(len, versions))) > 1:
+        return saved  # Loading it says what is wrong.
+    return {**saved, "param_groups": list(map(_retuned_group, *versions))}
+
+
+def _follows_only_steps(scheduler: Any) -> bool:
+    kind = type(scheduler)
+    is_stock = kind.__module__ == "torch.optim.lr_scheduler"
+    return is_stock and kind.__name__ not in ("ReduceLROnPlateau", "ChainedScheduler")
+
+
+def _caught_up(scheduler: Any, last_epoch: int) -> dict[str, Any]:
+    """Most schedules work from the last rate, so a cosine that had reached 0 would stay there."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the optimizer has not stepped.
+        for _ in range(last_epoch - scheduler.last_epoch):
+            scheduler.step()
+    return dict(scheduler.state_dict())
+
+
+def _retuned_group(saved: Any, built: Any, then: Any, now: Any) -> dict[str, Any]:
+    group: dict[str, Any] = _merged(saved, built, then, now)
+    if then["lr"] != now["lr"]:
+        share = float(saved["lr"]) / then["lr"] if then["lr"] and now["lr"] is not None else None
+        base = built.get("initial_lr", built["lr"])
+        group["lr"] = base if share is None else base * share
+        if "initial_lr" in built:
+            group["initial_lr"] = base
+    return group
+
+
+def _merged(saved: Any, built: Any, then: Any, now: Any) -> Any:
+    """What was saved, but for those parts of `built` where `now` differs from `then`."""
+    if then == now:
+        return saved
+    if (parts := _shared_parts(then, now)) is None or type(saved) not in (dict, list):
+        return built
+    merged = saved.copy()
+    for part in set(parts) & set(_shared_parts(saved, built) or ()):
+        merged[part] = _merged(saved[part], built[part], then[part], now[part])
+    return merged
+
+
+def _differing(then: Any, now: Any, name: str) -> Iterator[str]:
+    if (parts := _shared_parts(then, now)) is not None:
+        for part in parts:
+            yield from _differing(then[part], now[part], part if isinstance(part, str) else name)
+    elif then != now:
+        yield name
+
+
+def _shared_parts(one: Any, other: Any) -> Iterable[Any] | None:
+    """Their common keys or places, if they are containers whose parts correspond."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() & other.keys()
+    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+        return range(len(one))
+    return None
+
+
+def _of_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Under `lr` is the rate before any schedule."""
+    described: list[dict[str, Any]] = _plain(groups)
+    for group in described:
+        group["lr"] = group.pop("initial_lr", group.get("lr"))
+    return described
+
+
+def _plain(value: Any) -> Any:
+    """None for what cannot be compared."""
+    if isinstance(value, collections.Counter):  # A scheduler's milestones are one setting.
+        return repr(sorted(value.elements()))
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items() if key not in _PROGRESS}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    is_scalar_tensor = hasattr(value, "requires_grad") and getattr(value, "ndim", None) == 0
+    if isinstance(value, numbers.Real) or is_scalar_tensor:
+        return float(value)
+    return str(value) if isinstance(value, str) else None
