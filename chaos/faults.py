@@ -74,7 +74,8 @@ def corrupt_checkpoint(stage: Stage, dice: random.Random) -> bool:
     with stage.store() as store:
         latest = store.checkpoints.of_trial(attempt.trial_id)[-1]
     if is_frozen:
-        name = dice.choice([n for n in latest.files if n != "metadata.json" and n[-1] != "/"])
+        # A folder or an empty `__init__.py` has no byte to damage, and metadata may be edited.
+        name = dice.choice([n for n, f in latest.files.items() if f.size and n != "metadata.json"])
         dice.choice([_flip, _shorten, _remove])(stage.home.locate(latest.location) / name, dice)
         stage.ledger.corrupted[latest.uuid] = time.time()
     stage.ledger.kills[attempt.trial_id] += processes.kill(family)
