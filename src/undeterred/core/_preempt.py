@@ -4,6 +4,7 @@ import enum
 import time
 
 from undeterred.core._distributed import DistributedContext
+from undeterred.store import notes
 from undeterred.store.intake import records
 from undeterred.store.link import Link
 
@@ -21,13 +22,16 @@ class PreemptContext:
         self._link = link
         self._distributed = distributed
         self._mode = PreemptMode(mode)
-        self._acknowledged = False
+        self._has_asked = self._acknowledged = False
 
     def should_preempt(self, auto_ack: bool = True) -> bool:
         """Whether to checkpoint and exit now. Cheap enough to ask after every batch."""
         is_chief = self._distributed.rank == 0
         if self._mode is PreemptMode.ChiefOnly and not is_chief:
             raise RuntimeError("Only the chief may call should_preempt in PreemptMode.ChiefOnly.")
+        if not self._has_asked:  # One that never asks is stopped with SIGTERM instead.
+            notes.leave(notes.ASKS)
+            self._has_asked = True
         if self._mode is PreemptMode.WorkersAskChief:
             requested = self._distributed.broadcast(is_chief and self._link.preemption_requested())
         else:
@@ -39,5 +43,6 @@ class PreemptContext:
     def acknowledge_preemption_signal(self) -> None:
         """Say that the coming exit is a pause, and not the end of training."""
         if not self._acknowledged:
+            notes.leave(notes.ACKNOWLEDGED)
             self._link.append(records.Ended(time.time(), records.Outcome.PREEMPTED))
             self._acknowledged = True

@@ -1,0 +1,40 @@
+"""Small notes that a managed trial's processes leave for the node that runs them.
+
+They are files in a private folder that goes with the attempt, so one may hold a secret. They need
+no supervisor to be listening, and outlast the process that wrote them.
+"""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Collection
+from pathlib import Path
+
+FOLDER_VARIABLE = "UNDETERRED_NOTES"
+
+# The trial has asked whether it should stop.
+ASKS = "asks"
+# It has been told to stop, so its exit is not the end of its work.
+ACKNOWLEDGED = "acknowledged"
+# It has closed its run, and is probably about to exit.
+CLOSED = "closed"
+# How the names of those that hold a `harness._webhooks.Subscription` begin.
+WEBHOOK = "webhook-"
+
+
+def leave(name: str, content: bytes = b"") -> None:
+    """Leave a note, whole or not at all. Outside a managed trial this does nothing."""
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        draft = Path(folder, f".{uuid.uuid4().hex}")
+        with contextlib.suppress(FileNotFoundError):  # A daemon has outlived its attempt.
+            draft.write_bytes(content)
+            draft.replace(draft.with_name(name))
+
+
+def read(folder: Path, known: Collection[str] = ()) -> dict[str, bytes]:
+    """Return the notes in a folder by name, except the `known` ones."""
+    try:
+        names = sorted(os.listdir(folder))
+    except FileNotFoundError:
+        return {}
+    return {n: (folder / n).read_bytes() for n in names if n[0] != "." and n not in known}
