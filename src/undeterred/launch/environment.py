@@ -48,11 +48,16 @@ def for_own_process(home: Home) -> dict[str, str]:
 
 
 def for_experiment(
-    home: Path, configured: Mapping[str, str], layer: Layer | None = None
+    home: Path,
+    configured: Mapping[str, str],
+    layer: Layer | None = None,
+    hash_seed: int | None = None,
 ) -> dict[str, str]:
     """A configured value may use `$NAME` for an inherited variable, or one configured before it."""
     variables = {k: v for k, v in inherited().items() if k not in _OF_A_SLURM_TASK}
     variables["PYTHONUNBUFFERED"] = "1"
+    if hash_seed is not None:
+        variables["PYTHONHASHSEED"] = str(hash_seed)
     for name, value in configured.items():
         variables[name] = string.Template(value).safe_substitute(variables)
     pythons = [layer.python, layer.base.executable] if layer else [Path(sys.executable)]

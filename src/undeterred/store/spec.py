@@ -60,6 +60,9 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     is_reproduction: bool = False
     # The group and step of a report after which it is to save and end, as that other one did.
     stop_after: tuple[str, int] | None = None
+    # The experiment's `Seeds.split` and `Seeds.build`.
+    split_seed: int | None = None
+    build_seed: int | None = None
     # A folder for new artifacts, in place of the trial's own.
     artifact_storage: str | None = None
     # The URL of the server that holds the store. `home` is then the spool for that server, and

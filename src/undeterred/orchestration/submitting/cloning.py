@@ -58,6 +58,7 @@ def clone(
             project_id=None,
             test_mode=False,
             executor=original.executor,
+            original=original,
         )
 
 

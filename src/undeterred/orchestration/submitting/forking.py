@@ -77,7 +77,7 @@ def fork(
         **columns,
         snapshot=original.snapshot,
         origin=original.origin,
-        provenance={**originals.provenance_of_code(original), branching.KEY: lineage},
+        provenance={**originals.provenance_of_run(original), branching.KEY: lineage},
         storage=submit.writable_storage(store, after) if is_moved else original.storage,
         slots=original.slots,
         executor=original.executor,

@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from undeterred.config import LoadedConfig
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.submitting import preflight
 from undeterred.store.managing.workspaces import DEFAULT_NAME
 from undeterred.store.rows import ExperimentRow
+from undeterred.store.running import seeds
 
 
 def present_config(original: ExperimentRow) -> dict[str, Any]:
@@ -24,6 +27,11 @@ def present_config(original: ExperimentRow) -> dict[str, Any]:
 def provenance_of_code(original: ExperimentRow) -> dict[str, Any]:
     """The part that holds for any experiment with the same snapshot."""
     return {key: value for key, value in (original.provenance or {}).items() if key == "git"}
+
+
+def provenance_of_run(original: ExperimentRow) -> dict[str, Any]:
+    """The part that holds for an experiment that repeats or branches one of its trials."""
+    return {**provenance_of_code(original), seeds.KEY: msgspec.to_builtins(seeds.of(original))}
 
 
 def inspect(loaded: LoadedConfig, original: ExperimentRow, *, served: bool) -> preflight.Findings:

@@ -46,7 +46,7 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
     stages, source = _stages(store, trial), _source(store, trial, original)
     for stage in stages:
         originals.inspect(load_config(stage.written_config), original, served=served).enforce(warn)
-    provenance = originals.provenance_of_code(original)
+    provenance = originals.provenance_of_run(original)
     if lineage := _lineage(original):
         provenance[branching.KEY] = lineage
     same = ("snapshot", "origin", "storage", "slots", "executor", "project_id", "test_mode")

@@ -1,10 +1,13 @@
 """Turn a config and a code folder into an experiment."""
 
+import os
 import secrets
 import subprocess
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from undeterred import search
 from undeterred._masking import Masker
@@ -14,7 +17,8 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration.submitting import preflight
 from undeterred.store.places import locations, snapshot
 from undeterred.store.places.buckets import keys
-from undeterred.store.rows import CheckpointRow, CheckpointState
+from undeterred.store.rows import CheckpointRow, CheckpointState, ExperimentRow
+from undeterred.store.running import seeds
 from undeterred.store.store import Store
 from undeterred.tracking.capture import facts, git
 
@@ -45,8 +49,12 @@ def add(
     project_id: int | None,
     test_mode: bool,
     executor: str | None = None,
+    original: ExperimentRow | None = None,
 ) -> int:
-    """The part that is done where the store is, for a config that has passed its preflight."""
+    """The part that is done where the store is, for a config that has passed its preflight.
+
+    `original` is the experiment that this one is a clone of.
+    """
     defaults = {
         "name": source.name,
         "reproducibility": {"experiment_seed": secrets.randbits(31)},
@@ -58,6 +66,9 @@ def add(
     if project_id is not None:
         columns["project_id"] = project_id
     checkpoint = _source_checkpoint(store, loaded.config)
+    shared = _seeds(store, config["reproducibility"]["experiment_seed"], checkpoint, original)
+    provenance = dict(source.provenance)
+    shared = seeds.with_hash(shared, str(provenance.pop(seeds.HASH_VARIABLE, "")))
     with_keys = loaded.config.resolved()
     storage = writable_storage(store, with_keys)
 
@@ -68,7 +79,7 @@ def add(
             config,
             snapshot=saved,
             origin=source.origin,
-            provenance=source.provenance,
+            provenance={**provenance, seeds.KEY: msgspec.to_builtins(shared)},
             storage=storage,
             slots=slots,
             executor=executor,
@@ -108,7 +119,8 @@ def require_whole(store: Store, source: CheckpointRow) -> None:
 
 def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
     """Only now can git be asked, as trials run in copies of the code."""
-    known = {"command": facts.command(masker)}
+    known: dict[str, Any] = {"command": facts.command(masker)}
+    known[seeds.HASH_VARIABLE] = os.environ.get(seeds.HASH_VARIABLE, "")  # For `add` to take out.
     try:
         if description := git.describe(origin, masker):
             git.take_large_diff(description)  # The snapshot has the code itself.
@@ -116,6 +128,27 @@ def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> di
     except (OSError, subprocess.SubprocessError) as error:
         warn(f"The git commit is not recorded. {error}")
     return known
+
+
+def _seeds(
+    store: Store, experiment_seed: int, checkpoint: str | None, original: ExperimentRow | None
+) -> seeds.Seeds:
+    """A warm start has its source's seeds, and a clone its original's unless it was reseeded."""
+    if checkpoint is not None:
+        trial = store.catalog.trial(store.checkpoints.get(checkpoint).trial_id)
+        source = store.catalog.experiment(trial.experiment_id)
+        if source.managed:
+            inherited = seeds.of(source)
+            if inherited.split is None and inherited.build is None:
+                return seeds.Seeds(inherited.hash, build=trial.seed)
+            return inherited
+    own = seeds.Seeds.derived(experiment_seed)
+    if original and original.config["reproducibility"]["experiment_seed"] == experiment_seed:
+        inherited = seeds.of(original)
+        return seeds.Seeds(
+            inherited.hash, own.split if inherited.split is None else inherited.split
+        )
+    return own
 
 
 def _source_checkpoint(store: Store, config: ExperimentConfig) -> str | None:

@@ -13,6 +13,7 @@ from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
 from undeterred.store.places import snapshot
 from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
+from undeterred.store.running import seeds
 from undeterred.store.running.reproductions import reproduction_in
 
 
@@ -36,6 +37,7 @@ class Briefing:
         has_hook = any(snapshot.read(home, experiment.snapshot, STARTUP_HOOK.__eq__))
         self.needs_preparing = has_hook or config.environment.python is not None
         self._reproduction = reproduction_in(experiment)
+        self._seeds = seeds.of(experiment)
         self._is_judged = search.stops_trials
         # ASHA's older form validated at the rungs unasked, and with no period nothing else would.
         is_older_form = "time_metric" not in experiment.written_config["searcher"]
@@ -58,6 +60,8 @@ class Briefing:
             number=attempt.number,
             managed=True,
             seed=trial.seed,
+            split_seed=self._seeds.split,
+            build_seed=self._seeds.build,
             hparams=trial.hparams,
             config=experiment.config,
             written_config={} if experiment.test_mode else experiment.written_config,
