@@ -26,6 +26,8 @@ from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.client._workspace import Project, Workspace
 from undeterred.store.archive.importing import ImportedExperiment
+from undeterred.store.reading.environments import Attempt
+from undeterred.store.reading.resumes import Resume
 from undeterred.store.reading.series import Series
 
 _client = Determined()
@@ -61,6 +63,7 @@ TrainingMetrics = ValidationMetrics = TrialMetrics
 
 __all__ = [
     "Artifact",
+    "Attempt",
     "Checkpoint",
     "CheckpointOrderBy",
     "CheckpointSortBy",
@@ -83,6 +86,7 @@ __all__ = [
     "ModelVersion",
     "OrderBy",
     "Project",
+    "Resume",
     "Series",
     "Table",
     "TrainingMetrics",

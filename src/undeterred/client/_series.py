@@ -12,8 +12,8 @@ from undeterred.errors import NotFoundException, suggestion
 from undeterred.store.reading.series import Series, join, make_series
 
 
-def one(store: Facets, trial_id: int, name: str, group: str | None) -> Series:
-    groups = store.results.series_groups(trial_id, name)
+def one(store: Facets, trial_id: int, name: str, group: str | None, superseded: bool) -> Series:
+    groups = store.results.series_groups(trial_id, name, superseded)
     if group is None and len(groups) > 1:
         raise InvalidRequest(
             f"Trial {trial_id} has {len(groups)} series named {name!r}. "
@@ -21,7 +21,7 @@ def one(store: Facets, trial_id: int, name: str, group: str | None) -> Series:
         )
     if not groups or group not in (None, *groups):
         _refuse(store, trial_id, name, group)
-    return store.results.series(trial_id, group or groups[0], name)
+    return store.results.series(trial_id, group or groups[0], name, superseded)
 
 
 def table(store: Facets, trial_id: int, names: Sequence[str] | None, group: str | None) -> Table:

@@ -17,8 +17,11 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.store.home import Home
 from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome, Split
 from undeterred.store.places.folders import ModelFolder, WorkingFolder
+from undeterred.store.reading import environments
+from undeterred.store.reading.environments import Attempt
+from undeterred.store.reading.resumes import Resume
 from undeterred.store.reading.series import Series
-from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, TrialRow, provenance_of
+from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, State, TrialRow
 
 if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment
@@ -44,7 +47,7 @@ class Trial(CheckpointOwner, OutputOwner):
     def reload(self) -> None:
         with opened(self._home) as store:
             self._take(store.catalog.trial(self.id))
-        for cached in ("error", "packages", "provenance", "summary_metrics"):
+        for cached in ("attempts", "error", "packages", "provenance", "resumes", "summary_metrics"):
             vars(self).pop(cached, None)
 
     def kill(self) -> None:
@@ -99,10 +102,14 @@ class Trial(CheckpointOwner, OutputOwner):
 
     @functools.cached_property
     def error(self) -> str | None:
-        """The traceback or message that the latest attempt ended with, if there was one."""
+        """The traceback or message that the latest attempt ended with, if there was one.
+
+        A later script's failure is not a completed trial's. It is in `attempts`.
+        """
         with opened(self._home) as store:
             attempts = store.attempts.of_trial(self.id)
-        if not attempts:
+            is_completed = store.catalog.trial(self.id).state is State.COMPLETED
+        if not attempts or (is_completed and attempts[-1].outcome is not Outcome.INVALID_HP):
             return None
         if attempts[-1].error is None and attempts[-1].outcome is Outcome.LOST:
             return "The trial's process vanished without recording why."
@@ -115,17 +122,29 @@ class Trial(CheckpointOwner, OutputOwner):
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:
-        """The version of each installed distribution, from the latest attempt that recorded any."""
+        """The version of each distribution that its first attempt had. See also `attempts`."""
         with opened(self._home) as store:
-            attempts = store.attempts.of_trial(self.id)
-        return next((a.packages for a in reversed(attempts) if a.packages is not None), {})
+            experiment = store.catalog.experiment(self.experiment_id)
+            return environments.packages_of(experiment, store.attempts.of_trial(self.id)) or {}
 
     @functools.cached_property
     def provenance(self) -> dict[str, Any]:
-        """How it was started: git commit and diff, command line, arguments and machine."""
+        """How it was first started: git commit and diff, command line, arguments and machine."""
         with opened(self._home) as store:
             experiment = store.catalog.experiment(self.experiment_id)
-            return provenance_of(experiment, store.attempts.of_trial(self.id))
+            return environments.provenance_of(experiment, store.attempts.of_trial(self.id))
+
+    @functools.cached_property
+    def attempts(self) -> list[Attempt]:
+        """Each start of its processes, with that one's command, machine, packages and outcome."""
+        with opened(self._home) as store:
+            return environments.describe_attempts(store.attempts.of_trial(self.id))
+
+    @functools.cached_property
+    def resumes(self) -> list[Resume]:
+        """A record for each resume: its `step`, its `verdict`, and what had changed."""
+        with opened(self._home) as store:
+            return store.results.resumes(self.id)
 
     def list_files(self, *, include_code: bool = False) -> dict[str, int]:
         """The size of each file that it wrote or changed in its working folder, by path.
@@ -168,10 +187,14 @@ class Trial(CheckpointOwner, OutputOwner):
         with opened(self._home) as store:
             return store.results.series_names(self.id)
 
-    def series(self, name: str, group: str | None = None) -> Series:
-        """Every point of a series. `group` is needed only if several groups have that name."""
+    def series(self, name: str, group: str | None = None, *, superseded: bool = False) -> Series:
+        """Every point of a series. `group` is needed only if several groups have that name.
+
+        `superseded` adds the points that restarts have hidden. Each attempt's then follow those of
+        the attempt before, so steps repeat.
+        """
         with opened(self._home) as store:
-            return _series.one(store, self.id, name, group)
+            return _series.one(store, self.id, name, group, bool(superseded))
 
     def series_table(self, names: Iterable[str] | None = None, group: str | None = None) -> Table:
         """A row for each point of these series, or of all: group, name, step, value and time."""

@@ -172,14 +172,6 @@ class AttemptRow(msgspec.Struct, frozen=True):
     ended: float | None
 
 
-def provenance_of(experiment: ExperimentRow, attempts: Sequence[AttemptRow]) -> dict[str, Any]:
-    """A trial's: its experiment's, overlaid with what each of its attempts recorded."""
-    known = dict(experiment.provenance or {})
-    for attempt in attempts:
-        known |= attempt.provenance or {}
-    return known
-
-
 class ReportRow(msgspec.Struct, frozen=True):
     trial_id: int
     attempt: int

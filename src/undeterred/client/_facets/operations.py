@@ -41,8 +41,8 @@ _TABLE = {
         "create delete delete_version edit edit_version register",
     ),
     "results": (
-        "logs report_groups reports reports_with_batches series series_by_id series_groups "
-        "series_names series_summaries splits",
+        "logs report_groups reports reports_with_batches resumes resumes_in series series_by_id "
+        "series_groups series_names series_summaries splits",
         "",
     ),
     "retention": ("doomed", "apply set_counts"),

@@ -14,9 +14,9 @@ from undeterred.errors import NotFoundException
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
 from undeterred.store.intake.records import MediaKind, Outcome
-from undeterred.store.reading import timeline
+from undeterred.store.reading import environments, timeline
 from undeterred.store.reading.results import LogFilter
-from undeterred.store.rows import State, provenance_of
+from undeterred.store.rows import State
 
 routes = Routes("trials")
 
@@ -212,8 +212,8 @@ def download_splits(store: CurrentStore, trial_id: int, name: str | None = None)
 def get_environment(store: CurrentStore, trial_id: int) -> Environment:
     experiment = store.catalog.experiment(store.catalog.trial(trial_id).experiment_id)
     attempts = store.attempts.of_trial(trial_id)
-    known = provenance_of(experiment, attempts)
-    packages = next((one.packages for one in reversed(attempts) if one.packages), None)
+    known = environments.provenance_of(experiment, attempts)
+    packages = environments.packages_of(experiment, attempts)
     return Environment(known.get("command"), known.get("machine"), known.get("git"), packages)
 
 

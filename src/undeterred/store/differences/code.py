@@ -10,6 +10,7 @@ import msgspec
 
 from undeterred.store.home import Home
 from undeterred.store.places import snapshot
+from undeterred.store.reading.environments import provenance_of
 from undeterred.store.store import Store
 
 # Matching lines can take time that grows with the square of their number.
@@ -66,9 +67,7 @@ def compare_code(store: Store, old_trial_id: int, new_trial_id: int) -> CodeComp
 
 def _code_of(store: Store, trial_id: int) -> tuple[Revision, str | None]:
     experiment = store.catalog.experiment(store.catalog.trial(trial_id).experiment_id)
-    git = (experiment.provenance or {}).get("git") or {}
-    for attempt in store.attempts.of_trial(trial_id):
-        git = (attempt.provenance or {}).get("git") or git
+    git = provenance_of(experiment, store.attempts.of_trial(trial_id)).get("git") or {}
     revision = Revision(
         trial_id,
         has_snapshot=experiment.snapshot is not None,

@@ -1,6 +1,5 @@
 """Where two trials' curves part."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,15 +10,10 @@ from numpy.typing import NDArray
 
 from undeterred.store import schema as t
 from undeterred.store.intake.records import SYSTEM, TRAINING
+from undeterred.store.reading import comparing
 from undeterred.store.reading.series import Series, make_series
 from undeterred.store.store import Store
 
-# The names that `Throughput` and Transformers give to timings, and those that people usually do.
-_TIMING = re.compile(
-    r"^(time|timing)/|per_second/(smoothed|overall)$|^data_wait_share$|(^|[_/. -])"
-    r"(time|runtime|walltime|duration|elapsed|latency|throughput|seconds|secs?|ms|per_second)$",
-    re.IGNORECASE,
-)
 _NO_POINTS = make_series([], [], [])
 
 
@@ -60,7 +54,7 @@ class _Curve(NamedTuple):
 def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
     held = {trial_id: store.results.series_names(trial_id) for trial_id in (one_id, other_id)}
     keys = [key for key in dict.fromkeys(held[one_id] + held[other_id]) if key[0] != SYSTEM]
-    timings = [key for key in keys if _TIMING.search(key[1])]
+    timings = [key for key in keys if comparing.is_measurement(*key)]
     resumed = {trial_id for trial_id in held if len(store.attempts.of_trial(trial_id)) > 1}
     counts: list[int] = []
     partings: list[tuple[float, Point]] = []
@@ -68,14 +62,14 @@ def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
 
     def read(trial_id: int, key: tuple[str, str]) -> _Curve:
         found = store.results.series(trial_id, *key) if key in held[trial_id] else _NO_POINTS
-        order = np.argsort(found.step, kind="stable")
-        return _Curve(trial_id, Series(found.step[order], found.value[order], found.time[order]))
+        return _Curve(trial_id, comparing.in_step_order(found))
 
     for key in (key for key in keys if key not in timings):
         one, other = read(one_id, key), read(other_id, key)
-        own, theirs = _shared(one.points.step, other.points.step)
+        own, theirs = comparing.pairs(one.points.step, other.points.step)
         counts.append(len(own))
-        for i in np.flatnonzero(_differ(one.points.value[own], other.points.value[theirs]))[:1]:
+        unequal = comparing.differ(one.points.value[own], other.points.value[theirs])
+        for i in np.flatnonzero(unequal)[:1]:
             values = one.at(own[i]) | other.at(theirs[i])
             point = Point(*key, int(one.points.step[own[i]]), values)
             partings.append((float(one.points.time[own[i]]), point))
@@ -118,16 +112,6 @@ def _logged_freely(store: Store, trial_id: int) -> set[tuple[str, str]]:
         return {(group, name) for group, name in connection.execute(query)}
 
 
-def _shared(
-    one: NDArray[np.int64], other: NDArray[np.int64]
-) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The places in each of the points that both have. Those of a repeated step pair in order."""
-    repeats = np.arange(len(one)) - one.searchsorted(one)
-    partners = other.searchsorted(one) + repeats
-    has_partner = partners < other.searchsorted(one, side="right")
-    return np.flatnonzero(has_partner), partners[has_partner]
-
-
 def _repeats(points: Series, places: NDArray[np.intp], of: NDArray[np.intp]) -> NDArray[np.bool_]:
     """Which of the points at `places` have the step and the value of one at `of`."""
     steps, bits = points.step, points.value.view(np.int64)
@@ -136,9 +120,3 @@ def _repeats(points: Series, places: NDArray[np.intp], of: NDArray[np.intp]) -> 
     found = np.isin(steps[places], steps[of])
     found[found] = [(steps[i], bits[i]) in known for i in places[found]]
     return found
-
-
-def _differ(one: NDArray[np.float64], other: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Bit for bit, except that any NaN equals any other."""
-    unequal: NDArray[np.bool_] = one.view(np.int64) != other.view(np.int64)
-    return unequal & ~(np.isnan(one) & np.isnan(other))

@@ -8,7 +8,7 @@ import msgspec
 
 from undeterred.config import masked
 from undeterred.store.intake.hparam_index import leaves
-from undeterred.store.rows import provenance_of
+from undeterred.store.reading.environments import packages_of, provenance_of
 from undeterred.store.store import Store
 
 
@@ -37,18 +37,16 @@ class SettingsComparison(msgspec.Struct, frozen=True):
 
 def compare_settings(store: Store, trial_ids: Sequence[int]) -> SettingsComparison:
     trials = [store.catalog.trial(trial_id) for trial_id in dict.fromkeys(trial_ids)]
-    experiments = map(store.catalog.experiment, {trial.experiment_id for trial in trials})
-    configs = {experiment.id: masked(experiment.config) for experiment in experiments}
+    experiments = {i: store.catalog.experiment(i) for i in {t.experiment_id for t in trials}}
+    configs = {i: masked(experiment.config) for i, experiment in experiments.items()}
     packages = {
-        trial.id: attempt.packages
+        trial.id: packages_of(experiments[trial.experiment_id], store.attempts.of_trial(trial.id))
         for trial in trials
-        for attempt in store.attempts.of_trial(trial.id)
-        if attempt.packages is not None
     }
     return SettingsComparison(
         _among({trial.id: trial.hparams for trial in trials}),
         _among({trial.id: configs[trial.experiment_id] for trial in trials}),
-        _among(packages),
+        _among({i: versions for i, versions in packages.items() if versions is not None}),
     )
 
 
@@ -65,12 +63,13 @@ def _conditions(store: Store, trial_id: int) -> dict[str, Any]:
     machine = dict(provenance.get("machine") or {})
     # A script's own Python is with its command. A managed trial's command only submitted it.
     python = machine.pop("python", None) or (provenance.get("command") or {}).get("python")
-    known = {"python": python, "machine": machine or None}
+    counts = {name: machine.pop(name, None) for name in ("ranks", "threads")}
+    known = {"python": python, "machine": machine or None, **counts}
     if experiment.managed:  # A script's seed is never applied to it.
         known |= {
             "seed": trial.seed,
             "threads": trial.threads,
-            "ranks": max(experiment.config["resources"]["slots_per_trial"], 1),
+            "ranks": counts["ranks"] or max(experiment.config["resources"]["slots_per_trial"], 1),
             "executor": experiment.executor or "local",
         }
     return {name: value for name, value in known.items() if value is not None}

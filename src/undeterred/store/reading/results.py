@@ -1,4 +1,4 @@
-"""Read what trials recorded: series, reports, logs and splits. Hidden results never show."""
+"""Read what trials recorded: series, reports, logs and splits. Hidden results show if asked for."""
 
 import itertools
 import math
@@ -15,6 +15,8 @@ from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
 from undeterred.store.intake.records import Split
 from undeterred.store.managing import catalog
+from undeterred.store.reading import resumes
+from undeterred.store.reading.resumes import Resume
 from undeterred.store.reading.series import Series, decode_chunks
 from undeterred.store.rows import LogRow, ReportRow, SeriesRow, as_dicts, batches, fetch, has_id
 
@@ -57,10 +59,11 @@ class Results:
         with self._database.reading() as connection:
             return [(group, name) for group, name in connection.execute(query.order_by(c.id))]
 
-    def series_groups(self, trial_id: int, name: str) -> list[str]:
-        """The groups that have a series of this name."""
+    def series_groups(self, trial_id: int, name: str, superseded: bool = False) -> list[str]:
+        """The groups that have a series of this name. With `superseded`, even a hidden one."""
         c = t.series.c
-        query = sa.select(c.group).where(c.trial_id == trial_id, c.name == name, SERIES_SHOWS)
+        query = sa.select(c.group).where(c.trial_id == trial_id, c.name == name)
+        query = query if superseded else query.where(SERIES_SHOWS)
         with self._database.reading() as connection:
             return list(connection.scalars(query.order_by(c.id)))
 
@@ -93,9 +96,21 @@ class Results:
                     found[series_id] = decode_chunks([data for _, data in chunks])
         return found
 
-    def series(self, trial_id: int, group: str, name: str) -> Series:
+    def series(self, trial_id: int, group: str, name: str, superseded: bool = False) -> Series:
+        """A series' points. With `superseded`, hidden ones too, an attempt at a time."""
         with self._database.reading() as connection:
-            return decode_chunks(chunks_of(connection, trial_id, group, name))
+            chunks = chunks_of(connection, trial_id, group, name, superseded=superseded)
+        return decode_chunks(chunks)
+
+    def resumes(self, trial_id: int) -> list[Resume]:
+        """A record for each time that a trial was resumed, with its verdict."""
+        with self._database.reading() as connection:
+            return resumes.of_trial(connection, trial_id)
+
+    def resumes_in(self, experiment_id: int) -> list[Resume]:
+        """The resumes of all an experiment's trials."""
+        with self._database.reading() as connection:
+            return resumes.of_experiment(connection, experiment_id)
 
     def reports(self, trial_id: int, group: str | None = None) -> list[ReportRow]:
         """A trial's reports in step order, without their per-batch values."""
@@ -168,11 +183,18 @@ def series_statistic(statistic: str) -> sa.ColumnElement[Any]:
     return query.where(*_VISIBLE_CHUNKS).correlate(t.series).scalar_subquery()
 
 
-def chunks_of(connection: sa.Connection, trial_id: int, group: str, name: str) -> Sequence[bytes]:
-    own = t.series.c
-    query = sa.select(t.chunks.c.data).join(t.series).order_by(t.chunks.c.id)
+def chunks_of(
+    connection: sa.Connection, trial_id: int, group: str, name: str, *, superseded: bool = False
+) -> Sequence[bytes]:
+    own, c = t.series.c, t.chunks.c
+    query = sa.select(c.data).join(t.series)
     query = query.where(has_id(own.trial_id, trial_id), own.group == group, own.name == name)
-    if not (chunks := connection.scalars(query.where(~t.chunks.c.hidden)).all()):
+    if superseded:
+        # The hidden part of a chunk that a rollback split has a newer id than what followed it.
+        query = query.order_by(c.attempt_id, c.hidden, sa.case((c.hidden, c.min_step), else_=0))
+    else:
+        query = query.where(~c.hidden)
+    if not (chunks := connection.scalars(query.order_by(c.id)).all()):
         raise NotFoundException(f"Trial {trial_id} has no {group} series {name!r}.")
     return chunks
 

@@ -1,0 +1,142 @@
+"""What each of a trial's attempts ran with, and what changed from one to the next."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from undeterred.store.intake.hparam_index import leaves
+from undeterred.store.intake.records import Outcome
+from undeterred.store.rows import AttemptRow, ExperimentRow
+
+ChangeKind = Literal["package", "python", "hardware", "hparam"]
+
+# The keys of a machine's facts that can change results. Its host name and its kernel cannot.
+_HARDWARE = {"cpu": "CPU", "cpus": "CPUs", "gpus": "GPUs", "ranks": "ranks", "threads": "threads"}
+_CHANGES_SHOWN = 8
+
+
+class Change(msgspec.Struct, frozen=True):
+    """One thing that an attempt had otherwise than the attempt before. None means absent."""
+
+    kind: ChangeKind
+    name: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{self.name} {_shown(self.before)} -> {_shown(self.after)}"
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """One start of a trial's processes. What it did not record is None.
+
+    `resumed_step` is the step of the checkpoint that it began from. `hparams` and `arguments` are
+    what this attempt was given, which for a later script need not be the trial's.
+    """
+
+    number: int
+    started: float
+    ended: float | None
+    outcome: Outcome | None
+    error: str | None
+    resumed_step: int | None
+    command: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None
+    hparams: dict[str, Any] | None = None
+    git: dict[str, Any] | None = None
+    machine: dict[str, Any] | None = None
+    packages: dict[str, str] | None = None
+    changes: list[Change] = []
+
+
+class ChangeTracker:
+    """Given a trial's attempts in order, names what each has changed.
+
+    A fact is compared with the latest attempt that recorded it, so one that died early hides none.
+    """
+
+    def __init__(self, earlier: Sequence[AttemptRow] = ()) -> None:
+        self._known: dict[tuple[ChangeKind, str], Any] = {}
+        for attempt in earlier:
+            self.take(attempt.provenance, attempt.packages)
+
+    def take(
+        self, provenance: Mapping[str, Any] | None, packages: Mapping[str, str] | None
+    ) -> list[Change]:
+        """Note an attempt's facts, or some of them, and return those that have changed."""
+        changes: list[Change] = []
+        for (kind, name), after in _facts(provenance or {}, packages):
+            before = self._known.get((kind, name), after)
+            self._known[kind, name] = after
+            # A single fact is a section of one.
+            old, new = ({name: before}, {name: after}) if name else (before, after)
+            changes += [
+                Change(kind, key, old.get(key), new.get(key))
+                for key in sorted(old.keys() | new.keys())
+                if repr(old.get(key)) != repr(new.get(key))  # As text, NaN equals itself.
+            ]
+        return changes
+
+
+def describe_attempts(rows: Sequence[AttemptRow]) -> list[Attempt]:
+    """A trial's attempts, each with what it recorded and what it changed."""
+    tracker = ChangeTracker()
+    parts = ("command", "arguments", "hparams", "git", "machine")
+    return [
+        Attempt(
+            *(row.number, row.started, row.ended, row.outcome, row.error, row.resumed_step),
+            **{part: (row.provenance or {}).get(part) for part in parts},
+            packages=row.packages,
+            changes=tracker.take(row.provenance, row.packages),
+        )
+        for row in rows
+    ]
+
+
+def provenance_of(experiment: ExperimentRow, attempts: Sequence[AttemptRow]) -> dict[str, Any]:
+    """A trial's provenance: its experiment's, overlaid with its first attempt's."""
+    first = next((a.provenance for a in _firsts(experiment, attempts) if a.provenance), {})
+    return {**(experiment.provenance or {}), **{k: v for k, v in first.items() if k != "hparams"}}
+
+
+def packages_of(experiment: ExperimentRow, attempts: Sequence[AttemptRow]) -> dict[str, str] | None:
+    """A trial's packages: those of its first attempt."""
+    return next((a.packages for a in _firsts(experiment, attempts) if a.packages is not None), None)
+
+
+def describe_changes(changes: Sequence[Change]) -> str:
+    """Changes as one line. A new environment may change hundreds of packages."""
+    more = len(changes) - _CHANGES_SHOWN
+    return ", ".join(map(str, changes[:_CHANGES_SHOWN])) + (f" and {more} more" if more > 0 else "")
+
+
+def _firsts(experiment: ExperimentRow, attempts: Sequence[AttemptRow]) -> Sequence[AttemptRow]:
+    """The attempts whose facts may stand for the trial's, in order of preference."""
+    if not experiment.managed:  # A later attempt may be quite another script.
+        return attempts[:1]
+    if "fork" in (experiment.provenance or {}):  # Its first only stands for the original's work.
+        return [*attempts[1:], *attempts[:1]]
+    return attempts
+
+
+def _facts(
+    provenance: Mapping[str, Any], packages: Mapping[str, str] | None
+) -> Iterator[tuple[tuple[ChangeKind, str], Any]]:
+    """Each recorded fact by its kind and name. One with no name is a section of named values."""
+    machine = provenance.get("machine") or {}
+    if python := machine.get("python") or (provenance.get("command") or {}).get("python"):
+        yield ("python", "Python"), python
+    for key, name in _HARDWARE.items():
+        if machine.get(key) is not None:
+            yield ("hardware", name), machine[key]
+    if provenance.get("hparams") is not None:
+        yield ("hparam", ""), dict(leaves(provenance["hparams"]))
+    if packages is not None:
+        yield ("package", ""), packages
+
+
+def _shown(value: Any) -> str:
+    if value is None or value == []:
+        return "none"
+    return f"[{', '.join(map(str, value))}]" if isinstance(value, list) else str(value)
