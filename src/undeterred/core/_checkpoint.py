@@ -40,7 +40,11 @@ class CheckpointContext:
 
     @contextlib.contextmanager
     def store_path(
-        self, metadata: Mapping[str, Any] | None = None, *, shard: bool = False
+        self,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        shard: bool = False,
+        _by_script: bool = True,
     ) -> Iterator[tuple[Path, str]]:
         """Yield a folder to write a checkpoint into, and its UUID.
 
@@ -74,7 +78,8 @@ class CheckpointContext:
             if are_apart:
                 _shards.collect(folder, ranks)
             if is_chief:
-                self._link.commit_checkpoint(folder, self._step_of(final), time.time(), final)
+                step = self._step_of(final)
+                self._link.commit_checkpoint(folder, step, time.time(), final, by_script=_by_script)
         ranks.broadcast(None)
 
     def upload(
@@ -84,6 +89,7 @@ class CheckpointContext:
         *,
         shard: bool = False,
         selector: Selector | None = None,
+        _by_script: bool = True,
     ) -> str:
         """Store a copy of a folder and return its UUID. A rank with no shard passes None."""
         ranks = self._distributed if shard else DistributedContext.alone()
@@ -93,7 +99,7 @@ class CheckpointContext:
         names = _selected(source, selector) if ckpt_dir is not None else []
         if shard:
             names = self._own_share(source, names)
-        with self.store_path(metadata, shard=shard) as (folder, storage_id):
+        with self.store_path(metadata, shard=shard, _by_script=_by_script) as (folder, storage_id):
             _copy(source, names, folder)
         return storage_id
 

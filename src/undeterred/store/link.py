@@ -158,6 +158,8 @@ class Link:
         time: float,
         metadata: Mapping[str, Any],
         replays_after: float | None = None,
+        *,
+        by_script: bool = False,
     ) -> None:
         """If its storage is a bucket, the folder is uploaded first, and is then gone."""
         with writing_to(folder):
@@ -165,7 +167,9 @@ class Link:
         sealed = self._place(f"{self.spec.storage}/{folder.name}").finish(folder)
         self._uncommitted.discard(folder)
         self.append(
-            records.CheckpointSaved(folder.name, step, time, dict(metadata), sealed, replays_after)
+            records.CheckpointSaved(
+                folder.name, step, time, dict(metadata), sealed, replays_after, by_script
+            )
         )
         self._journal.sync()
 

@@ -11,7 +11,7 @@ import zstandard
 from undeterred.store.intake.records import LONGEST_NAME_BYTES
 from undeterred.store.places.locations import IN_THE_STORE
 
-REVISION = "0004"
+REVISION = "0005"
 
 
 class Json(sa.TypeDecorator[Any]):
@@ -210,6 +210,12 @@ attempts = sa.Table(
     sa.Column("error", sa.Text),
     _required("started", sa.Double),
     sa.Column("ended", sa.Double, index=True),
+    # The machine that recorded the outcome. Only between machines does `outcome_time` order them.
+    sa.Column("outcome_machine", sa.Text),
+    # How the processes on each node exited: an outcome, or null until they have.
+    sa.Column("exits", Json),
+    # What ingestion remembers of the records so far: an `intake.sections.Bookmark`.
+    sa.Column("bookmark", Json),
     sa.UniqueConstraint("trial_id", "number"),
     sqlite_autoincrement=True,
 )
@@ -267,6 +273,8 @@ chunks = sa.Table(
     _required("data", sa.LargeBinary),
     # Null for NaN.
     sa.Column("last_value", sa.Double),
+    # Pairs of a section of its attempt's journal and a count of points. See `intake.sections`.
+    sa.Column("sections", Json),
     # Answers "what is this series' latest value" without reading past a chunk's data.
     sa.Index("ix_chunks_latest", "series_id", "hidden", "id", "last_value"),
     # Answers "how far has this trial got" without visiting each of its series.
@@ -289,6 +297,7 @@ reports = sa.Table(
     _required("batch_series", Json),
     # A validation's search metric, negated where larger is better; null unless it is finite.
     sa.Column("score", sa.Double),
+    sa.Column("section", sa.Integer),
     sa.Index("ix_reports_by_step", "trial_id", "group", "step"),
     sa.Index("ix_reports_by_score", "experiment_id", "score"),
     sqlite_autoincrement=True,
@@ -330,6 +339,7 @@ media = sa.Table(
     _required("step", sa.BigInteger),
     _required("time", sa.Double),
     _required("data", sa.LargeBinary),
+    sa.Column("section", sa.Integer),
     sa.Index("ix_media_by_step", "trial_id", "title", "series", "step"),
     sqlite_autoincrement=True,
 )
@@ -362,6 +372,11 @@ checkpoints = sa.Table(
     sa.Column("replays_after", sa.Double),
     sa.Column("metadata", Json),
     sa.Column("files", Json),
+    # True if a script saved it with its own call, and so may read it back.
+    sa.Column("by_script", sa.Boolean),
+    # The last section of its attempt's journal that it covers, and the default steps by then.
+    sa.Column("section", sa.Integer),
+    sa.Column("step_counts", Json),
     sqlite_autoincrement=True,
 )
 

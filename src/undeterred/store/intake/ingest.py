@@ -139,6 +139,8 @@ class _Ingestion:
                 self._add_labels(record)
             case records.Ended():
                 self._write_outcome(record)
+            case records.Exited():
+                self._write_exit(record)
 
     def finish(self) -> None:
         if self._reports:
@@ -285,10 +287,16 @@ class _Ingestion:
             "step": record.step,
             "time": record.time,
             "replays_after": record.replays_after,
+            "by_script": record.by_script,
             "metadata": record.metadata,
             "files": record.files,
         }
         self._db.execute(_CHANGE_CHECKPOINT, {"begun": record.uuid, **changes})
+
+    def _write_exit(self, record: records.Exited) -> None:
+        known = self._db.scalar(sa.select(t.attempts.c.exits).filter_by(id=self._attempt.id))
+        exits = dict(enumerate(known or ())) | {record.node: record.outcome}
+        self._change_attempt(exits=[exits.get(node) for node in range(min(record.nodes, 2**16))])
 
     def _write_outcome(self, record: records.Ended) -> None:
         """Of several ranks' accounts an error counts over none, and the earliest is the cause."""

@@ -133,6 +133,7 @@ class CheckpointSaved(_Record, tag=9):
     metadata: dict[str, Any]
     files: dict[str, FileDigest]
     replays_after: float | None = None
+    by_script: bool = False
 
 
 class CheckpointUsed(_Record, tag=10):
@@ -252,6 +253,17 @@ class CheckpointUnwanted(_Record, tag=21):
     uuid: str
 
 
+class Exited(_Record, tag=22):
+    """Says that all an attempt's processes on one of its `nodes` have exited without failing.
+
+    `outcome` is COMPLETED, or PREEMPTED if they left because they were told to.
+    """
+
+    node: int
+    nodes: int
+    outcome: Outcome
+
+
 Record = (
     Opened
     | Closed
@@ -274,4 +286,5 @@ Record = (
     | Hparams
     | Labels
     | CheckpointUnwanted
+    | Exited
 )

@@ -14,6 +14,8 @@ import msgspec
 
 from undeterred.errors import UndeterredError
 from undeterred.store.home import Home
+from undeterred.store.intake import records
+from undeterred.store.intake.journal import Journal
 from undeterred.store.places import locations, snapshot
 from undeterred.store.places.disk import sync_path, writing_to
 from undeterred.store.processes.liveness import Process
@@ -65,12 +67,19 @@ def arrive(spec: AttemptSpec) -> AttemptSpec:
     return msgspec.structs.replace(spec, storage=str(outbox.checkpoints.relative_to(spool.root)))
 
 
-def depart(spec: AttemptSpec) -> None:
-    """Deliver what the attempt's processes have left. `spec` is the one that `arrive` returned."""
+def depart(spec: AttemptSpec, last: records.Record | None = None) -> None:
+    """Deliver what the attempt's processes have left. `spec` is the one that `arrive` returned.
+
+    `last` is a record that must reach the store only after all else has.
+    """
     outbox = Outbox.of(spec)
     courier = _couriers.pop(outbox.root, None) or _AgentsCourier(outbox)
     try:
         patience.patiently(courier.deliver_the_rest)
+        if last is not None:
+            with contextlib.closing(Journal(outbox.spool.journals, spec.uuid)) as journal:
+                journal.append(last)
+            patience.patiently(courier.deliver_the_rest)
     except UndeterredError as trouble:
         raise UndeterredError(
             f"Not all of trial {spec.trial_id}'s results were delivered. {trouble} The rest is in "
