@@ -30,6 +30,11 @@ def warnings_about(config: ExperimentConfig, tree: Node, site: Site) -> Iterator
                 f"{node.origin}: {dotted(path)} has an accent stored apart from its letter, so it "
                 "differs from the same text when typed; type it again, unless it names a file"
             )
+    if any("CUDA_VISIBLE_DEVICES" in config.environment.variables(on) for on in ("cpu", "cuda")):
+        yield (
+            f"{tree.locate(('environment', 'environment_variables'))}: CUDA_VISIBLE_DEVICES is "
+            "ignored, as a trial sees just the GPUs that it holds; set it for `undeterred run`"
+        )
     for path, entry in written_entries(tree.plain().get("hyperparameters"), ("hyperparameters",)):
         if is_group(entry) and ("vals" in entry or {"minval", "maxval"} <= entry.keys()):
             yield (

@@ -65,6 +65,9 @@ class Recipe:
         self.environment = environment.for_experiment(home.root, configured, self.layer)
         if "TMPDIR" not in configured:  # The spawner gives each attempt its own.
             self.environment.pop("TMPDIR", None)
+        # Where we found no GPU, or a cluster granted none, CUDA may still find some.
+        if not on_gpus:
+            self.environment["CUDA_VISIBLE_DEVICES"] = ""
         self.environment.setdefault("OMP_NUM_THREADS", str(threads))
 
         self.masker = Masker(self.environment)
@@ -141,8 +144,7 @@ class Recipe:
             ("WANDB_RESUME", "allow"),
         ):
             variables[name] = self._configured.get(name, value)
-        if self._has_gpus:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu_uuids)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpu_uuids)
         if self.starts_each_rank(spec):
             return environment.for_ranks(variables, spec.placement or len(spec.slots))
         return [variables]

@@ -13,10 +13,12 @@ from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Reservation
 from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.orchestration.supervising.observer import Observer
+from undeterred.store.home import Home
 from undeterred.store.intake.journal import Journal
 from undeterred.store.intake.records import LogLines, Outcome, Packages, Provenance, Status
 from undeterred.store.places.disk import writing_to
-from undeterred.store.rows import TrialRow
+from undeterred.store.places.displacing import vacate
+from undeterred.store.rows import AttemptRow, TrialRow
 from undeterred.store.store import Store
 
 _NOT_PREPARED = "The startup hook, or building the environment for it, did not finish."
@@ -52,6 +54,7 @@ class RunningAttempt:
         self.storage_error: StorageError | None = None
 
         self.row = store.attempts.start(trial.id, threads=briefing.threads(reservation))
+        _vacate_folder(store.home, self.row)
         self._journal = Journal(store.home.journals, self.row.uuid)
         order = briefing.order(trial, self.row, reservation)
         self._spec = order.spec
@@ -153,3 +156,10 @@ class RunningAttempt:
                 self._keep(0 if rank is None and not is_parallel else rank, printed.stream, texts)
             except StorageError as error:
                 self.storage_error = error
+
+
+def _vacate_folder(home: Home, attempt: AttemptRow) -> None:
+    """A restored catalog may have forgotten a trial's last attempts, or all of them."""
+    folder = home.attempt(attempt.trial_id, attempt.number)
+    if folder.exists():
+        vacate(folder if attempt.number > 1 else home.trial(attempt.trial_id))

@@ -79,5 +79,6 @@ def _unusable(home: Home, reason: str) -> Finding:
         "catalog",
         f"{reason} Nothing else was checked or changed. If it is damaged, stop whatever uses the "
         f"store, copy {home.root}, and {remedy}. Checkpoints and artifacts are ordinary folders, "
-        "which can be read without it.",
+        "which can be read without it. Runs since a backup are not listed again: their folders are "
+        "kept, and doctor names them.",
     )

@@ -20,7 +20,7 @@ from undeterred.store.doctor import dead
 from undeterred.store.doctor.findings import Finding, set_aside
 from undeterred.store.home import Home
 from undeterred.store.intake.journal import JournalFile
-from undeterred.store.places import locations, snapshot
+from undeterred.store.places import displacing, locations, snapshot
 from undeterred.store.processes import leases
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
@@ -28,6 +28,7 @@ from undeterred.store.store import Store
 _PLACES = (
     *("checkpoints/*", "snapshots/*", "experiments/[0-9]*", "trials/[0-9]*"),
     *("trials/*/artifacts/*", "trials/*/incoming/.incoming-*"),
+    f"trials/*/attempts/*{displacing.MARK}*",
 )
 # Where no record comes before a folder, or one may be slow to cross a shared disk.
 _SETTLING_SECONDS = 3600
@@ -48,7 +49,7 @@ def found(store: Store) -> Iterator[list[Finding]]:
         with store.database.writing() as connection:
             claims = _Claims(store.home, connection)
         yield [
-            Finding("orphan", f"Nothing refers to {path}.", functools.partial(_move, store, path))
+            Finding("orphan", _describe(path), functools.partial(_move, store, path))
             for path in candidates
             if claims.is_orphan(path)
         ]
@@ -59,6 +60,15 @@ def _candidates(home: Home) -> list[Path]:
     root = home.root.resolve()
     paths = (path for pattern in _PLACES for path in sorted(home.root.glob(pattern)))
     return [p for p in paths if Path(os.path.realpath(p)) == root / p.relative_to(home.root)]
+
+
+def _describe(path: Path) -> str:
+    if displacing.MARK not in path.name:
+        return f"Nothing refers to {path}."
+    return (
+        f"Nothing refers to {path}. It holds the files of an earlier run with this number, which "
+        "the catalog lost when it was restored or replaced."
+    )
 
 
 def _move(store: Store, path: Path) -> str:
@@ -89,6 +99,8 @@ class _Claims:
                 return is_settled
             case ["checkpoints", _]:
                 return is_settled or not self._in_use
+            case ["trials", trial, "attempts", _]:
+                return trial in self._trials
             case ["trials", trial, _, _]:  # A trial that is itself an orphan goes whole.
                 return trial in self._trials and trial not in self._in_use
             case _:

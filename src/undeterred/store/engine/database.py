@@ -12,17 +12,25 @@ import sqlalchemy as sa
 
 from undeterred.errors import StorageError
 from undeterred.store.engine import outages
+from undeterred.store.home import Home
 
 _Result = TypeVar("_Result")
 
 LOCK_WAIT_SECONDS = 120
 
 
+def home_of(connection: sa.Connection) -> Home:
+    """Return the folder of the store whose catalog this is a connection to."""
+    home: Home = connection.get_execution_options()["home"]
+    return home
+
+
 class Database(abc.ABC):
     """A transaction that an outage cuts raises `CatalogUnreachable`, and is as safe as one that a
     crash cuts: it is stored whole or not at all."""
 
-    def __init__(self, name: str, engine: sa.Engine) -> None:
+    def __init__(self, name: str, engine: sa.Engine, home: Home) -> None:
+        engine.update_execution_options(home=home)
         self.name = name
         # Whether a transaction waits to begin during an outage, and what may end that wait early.
         self.is_patient = False

@@ -27,7 +27,7 @@ class SqliteDatabase(Database):
             max_overflow=-1,  # A server's threads may all be reading at once.
         )
         sa.event.listen(engine, "connect", _configure)
-        super().__init__(str(home.catalog), engine)
+        super().__init__(str(home.catalog), engine, home)
         if pairing := Pairing.of(home):
             raise WrongCatalog(
                 f"The store {home.root} has its catalog in {pairing.database}. "

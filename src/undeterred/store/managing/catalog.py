@@ -10,11 +10,12 @@ import sqlalchemy as sa
 from undeterred._users import user_name
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.store import schema as t
-from undeterred.store.engine.database import Database
+from undeterred.store.engine.database import Database, home_of
 from undeterred.store.intake import hparam_index
 from undeterred.store.intake.records import SYSTEM, TRAINING, VALIDATION
 from undeterred.store.managing import workspaces
 from undeterred.store.managing.edits import ExperimentEdit
+from undeterred.store.places.displacing import vacate
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import (
     CheckpointState,
@@ -134,7 +135,9 @@ def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **colum
         if state == CheckpointState.DELETED:
             raise CheckpointNotFound(f"Checkpoint {source} has been deleted.")
     added = connection.execute(t.experiments.insert().returning(t.experiments.c.id), row)
-    return int(added.scalar_one())
+    experiment_id = int(added.scalar_one())
+    vacate(home_of(connection).experiment(experiment_id))
+    return experiment_id
 
 
 def add_trial(
@@ -156,6 +159,7 @@ def add_trial(
         **columns,
     }
     trial_id = connection.execute(_ADD_TRIAL, row).scalar_one()
+    vacate(home_of(connection).trial(trial_id))
     hparam_index.write(connection, trial_id, hparams)
     return int(trial_id)
 

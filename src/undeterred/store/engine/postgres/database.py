@@ -35,7 +35,7 @@ class PostgresDatabase(Database):
         engine = sa.create_engine(
             dialect.URL, creator=self._server.connect, max_overflow=-1, use_native_hstore=False
         )
-        super().__init__(self._server.name, engine)
+        super().__init__(self._server.name, engine, home)
         # A server that has never answered for this folder is more likely misspelt than down.
         is_known = Pairing.of(home) is not None
         self._pairing = self.despite_outages(self._open) if is_known else self._open()
