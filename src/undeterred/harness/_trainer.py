@@ -57,6 +57,7 @@ class Trainer:
         self.callbacks: dict[str, Any] = {}
         self._given_callbacks = () if callbacks is None else callbacks
         self._is_resuming = False
+        self._load_path: Path | None = None
 
     @property
     def model_dir(self) -> Path:
@@ -72,6 +73,7 @@ class Trainer:
         link = self.context._core._link
         plan = plan.for_one_batch() if link.spec.test_mode else plan
         load_path = link.checkpoint_folder(latest_checkpoint) if latest_checkpoint else None
+        self._load_path = load_path
         position = self._starting_position(controller_class, load_path)
         self.checkpoint_uuid = load_path.name if load_path else None
         self.global_step = self.context._initial_batch = position.batches_trained

@@ -1,17 +1,40 @@
 """Record which samples a trial trains and validates on, and hold every attempt and rank to that."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from undeterred import core
-from undeterred.errors import InvalidExperimentException
+from undeterred.errors import CheckpointNotFound, InvalidExperimentException
+from undeterred.harness import Trainer
+from undeterred.harness._load_data import uuid_of
 from undeterred.pytorch._selections import LoaderView
 from undeterred.store.intake.records import Split, Splits
 
 logger = logging.getLogger("undeterred.pytorch")
 
 TRAIN, VALIDATION = "train", "validation"
+
+
+def settle_splits(
+    trainer: Trainer, loaders: Mapping[str, Any], sharded_by_user: Collection[str]
+) -> None:
+    """Settle the splits of the loaders as they were built. Every rank calls this."""
+    settle(trainer.context._core, loaders, _recorded(trainer), sharded_by_user)
+
+
+def _recorded(trainer: Trainer) -> dict[str, Split]:
+    link = trainer.context._core._link
+    if trainer.context.distributed.rank != 0:
+        return {}
+    if link.spec.number > 1 or link.spec.is_reproduction:
+        return link.automatic_splits(link.spec.trial_id)
+    # Each run of a plain script is a new trial, so its splits lie with the checkpoint's.
+    if trainer._is_resuming and trainer._load_path:
+        with contextlib.suppress(CheckpointNotFound):
+            return link.automatic_splits(link.checkpoint(uuid_of(trainer._load_path)).trial_id)
+    return {}
 
 
 def settle(
