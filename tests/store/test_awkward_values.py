@@ -9,9 +9,9 @@ import pytest
 from undeterred.errors import NotFoundException
 from undeterred.store import schema as t
 from undeterred.store.intake import records
+from undeterred.store.reading import ranking
 from undeterred.store.reading.results import LogFilter
 from undeterred.store.reading.series import CHUNK_POINTS, make_series, to_column
-from undeterred.store.running.supervision import Supervision
 
 
 def test_any_text_comes_back_and_can_be_searched_for(trial):
@@ -88,7 +88,7 @@ def test_of_equal_scores_the_earlier_leads_though_its_row_was_rewritten(trial):
         trial.id = store.catalog.add_trial(trial.experiment_id, number, {}, 0)
     with store.database.writing() as connection:
         connection.execute(t.reports.update().filter_by(trial_id=first).values(step=2))
-    assert Supervision(store, trial.experiment_id).leaders(1) == [first]
+    assert ranking.leaders(store.database, trial.experiment_id, 1) == [first]
 
 
 def test_a_reader_keeps_its_view_and_writers_take_turns(trial):

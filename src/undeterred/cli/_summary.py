@@ -13,6 +13,7 @@ from undeterred.launch.entrypoint import Entrypoint
 from undeterred.store.differences.splits import LEADERS_CHECKED
 from undeterred.store.intake.hparam_index import leaves
 from undeterred.store.places.folders import CheckpointFolder
+from undeterred.store.reading.ranking import rank_trials
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.running.reproductions import reproduction_in
 
@@ -69,7 +70,7 @@ def print_results(store: Facets, experiment_id: int) -> None:
         return
     ending = {State.COMPLETED: "completed", State.CANCELED: "was canceled", State.ERROR: "failed"}
     _output.print_heading(f"Experiment {experiment_id} {ending[experiment.state]}.")
-    ranked = _best_first(trials, experiment.smaller_is_better)
+    ranked = rank_trials(trials, smaller_is_better=experiment.smaller_is_better)
     if len(ranked) > 1:
         _print_ranking(experiment, ranked)
     for trial in ranked[:1]:
@@ -91,13 +92,6 @@ def state_of(trial: TrialRow) -> str:
     is_stopped = trial.state is State.COMPLETED and trial.stop_step is not None
     state = "stopped" if is_stopped and trial.progress < 1 else trial.state.value.lower()
     return _output.cell(f"{state}: {trial.status}" if trial.status else state)
-
-
-def _best_first(trials: list[TrialRow], smaller_is_better: bool) -> list[TrialRow]:
-    sign = 1 if smaller_is_better else -1
-    return sorted(
-        trials, key=lambda t: (t.best_validation is None, sign * (t.best_validation or 0))
-    )
 
 
 def _print_ranking(experiment: ExperimentRow, ranked: list[TrialRow]) -> None:

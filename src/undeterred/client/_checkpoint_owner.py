@@ -23,7 +23,7 @@ class CheckpointOwner(abc.ABC):
     ) -> list[Checkpoint]:
         """Best first by default. `sort_by` may name any validation metric.
 
-        Checkpoints with no finite value come last, and of equals the earliest comes first.
+        Those with no finite value come last. Ties go to the lower trial id, then to the earliest.
         """
         require_counts(max_results=max_results)
         rows = _sorting.sort_checkpoints(*self._checkpoints(), sort_by, order_by)

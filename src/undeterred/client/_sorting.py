@@ -1,6 +1,5 @@
 """Put rows in order. Those with no value come last in either direction, and ties keep theirs."""
 
-import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,6 +15,7 @@ from undeterred.client._enums import (
 from undeterred.client._facets.store import Facets
 from undeterred.client._messages import InvalidRequest, logger
 from undeterred.errors import NotFoundException, suggestion
+from undeterred.store.reading import ranking
 from undeterred.store.rows import CheckpointRow, ExperimentRow, ModelRow, TrialRow
 
 _Row = TypeVar("_Row")
@@ -50,8 +50,7 @@ def sort_trials(
 ) -> list[TrialRow]:
     def score(value: Any) -> float | None:
         """Ascending means best first, whichever way the search metric points."""
-        number = _finite(value)
-        return number if number is None or experiment.smaller_is_better else -number
+        return ranking.score(value, smaller_is_better=experiment.smaller_is_better)
 
     now = time.time()
     keys: dict[TrialSortBy, _Key[TrialRow]] = {
@@ -94,8 +93,10 @@ def sort_checkpoints(
     """`sort_by` may name a validation metric. The default is the search metric, best first."""
     if sort_by is None or sort_by is CheckpointSortBy.SEARCHER_METRIC or isinstance(sort_by, str):
         name = sort_by if isinstance(sort_by, str) else None
-        key = _metric_key(experiment, rows, name)
-        return _sorted(rows, key, order_by or _best_first(experiment, name, None))
+        metric = _metric(experiment, rows, name)
+        is_ascending = OrderBy(order_by) is OrderBy.ASC if order_by else None
+        smaller_is_better = _direction(experiment, name, is_ascending)
+        return ranking.rank_checkpoints(rows, metric, smaller_is_better=smaller_is_better)
     keys: dict[CheckpointSortBy, _Key[CheckpointRow]] = {
         CheckpointSortBy.UUID: _field("uuid"),
         CheckpointSortBy.TRIAL_ID: _field("trial_id"),
@@ -114,35 +115,34 @@ def top_checkpoints(
     smaller_is_better: bool | None,
 ) -> list[CheckpointRow]:
     """The best checkpoint of each of the best trials. A trial with no best offers its latest."""
-    key = _metric_key(experiment, rows, metric)
-    scored = [row for row in rows if key(row) is not None]
-    ranked = _sorted(scored, key, _best_first(experiment, metric, smaller_is_better))
+    name = _metric(experiment, rows, metric)
+    smaller_is_better = _direction(experiment, metric, smaller_is_better)
     by_trial: dict[int, CheckpointRow] = {}
-    for row in (*ranked, *reversed(rows)):
-        by_trial.setdefault(row.trial_id, row)
+    for row in ranking.rank_checkpoints(rows, name, smaller_is_better=smaller_is_better):
+        if row.trial_id not in by_trial or ranking.value_of(by_trial[row.trial_id], name) is None:
+            by_trial[row.trial_id] = row
     top = list(by_trial.values())[:limit]
     for row in top:
-        if key(row) is None:
-            name = metric or experiment.metric
+        if ranking.value_of(row, name) is None:
             reason = f"none has a finite {name!r}" if name else "there is no search metric"
             logger.warning("Taking trial %d's latest checkpoint, as %s.", row.trial_id, reason)
     return top
 
 
-def _metric_key(
+def _metric(
     experiment: ExperimentRow, rows: Sequence[CheckpointRow], metric: str | None
-) -> _Key[CheckpointRow]:
+) -> str | None:
     reported = {name for row in rows for name in row.validation or ()}
     if metric is not None and reported and metric not in reported:
         raise NotFoundException(
             f"No checkpoint has the validation metric {metric!r}. {suggestion(metric, reported)}"
         )
-    return lambda row: _finite(_lookup(row.validation, metric or experiment.metric))
+    return metric or experiment.metric
 
 
-def _best_first(
+def _direction(
     experiment: ExperimentRow, metric: str | None, smaller_is_better: bool | None
-) -> OrderBy:
+) -> bool:
     if smaller_is_better is None:
         smaller_is_better = experiment.smaller_is_better
         if metric not in (None, experiment.metric):
@@ -151,7 +151,7 @@ def _best_first(
                 metric,
                 "smaller" if smaller_is_better else "larger",
             )
-    return OrderBy.ASC if smaller_is_better else OrderBy.DESC
+    return smaller_is_better
 
 
 def _chosen(keys: Mapping[Any, _Key[_Row]], sort_by: Any) -> _Key[_Row]:
@@ -170,10 +170,6 @@ def _sorted(rows: Iterable[_Row], key: _Key[_Row], order_by: OrderBy) -> list[_R
 
 def _lookup(metrics: Mapping[str, Any] | None, name: str | None) -> Any:
     return metrics.get(name) if metrics and name else None
-
-
-def _finite(value: Any) -> float | None:
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
 def _size(checkpoints: Iterable[CheckpointRow]) -> int:

@@ -57,6 +57,8 @@ class SearchMetric:
         self._name = searcher.get("metric")
         self._sign = 1 if searcher.get("smaller_is_better", True) else -1
         self._warned = False
+        # The best that this trial has reached. What it reached before a resume is not known.
+        self._own_best = -math.inf if train._link.spec.steps_completed else math.inf
 
     def read(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric's value if it is a finite number. Its absence is warned of once."""
@@ -74,7 +76,9 @@ class SearchMetric:
         return None
 
     def beats_best(self, value: float | None) -> bool:
+        """A tie with another trial counts, as this one may have the lower id and so be the best."""
         if value is None:
             return False
-        best = self._train.get_experiment_best_validation()
-        return best is None or self._sign * value < self._sign * best
+        best, score = self._train.get_experiment_best_validation(), self._sign * value
+        is_new, self._own_best = score < self._own_best, min(score, self._own_best)
+        return best is None or score < self._sign * best or (value == best and is_new)

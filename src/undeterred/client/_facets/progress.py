@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from undeterred.store.reading import ranking
 from undeterred.store.rows import LogRow, State
 from undeterred.store.running.supervision import SearchEvent, Supervision
 from undeterred.store.store import Store
@@ -37,7 +38,7 @@ class Progress:
         return Supervision(self._store, experiment_id).validations_after(report_id)
 
     def leaders(self, experiment_id: int, count: _Count) -> list[int]:
-        return Supervision(self._store, experiment_id).leaders(count)
+        return ranking.leaders(self._store.database, experiment_id, count)
 
     def count_trials(self, experiment_id: int) -> dict[State, int]:
         return Supervision(self._store, experiment_id).count_trials()

@@ -35,7 +35,7 @@ class _Listed(msgspec.Struct):
 
 
 class ListedExperiment(_Listed):
-    """`values` has the columns of trial `trial_id`: its best by `metric`, or else its newest."""
+    """`values` has the columns of trial `trial_id`: the first of its ranking."""
 
     description: str
     managed: bool

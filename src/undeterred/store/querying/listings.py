@@ -1,7 +1,6 @@
 """Pages of experiments and of trials, and the projects and labels that narrow them.
 
-An experiment's hyperparameters and results are those of its leading trial: the best by its search
-metric or, failing that, the newest.
+An experiment shows the hyperparameters and results of its leading trial, the first of its ranking.
 """
 
 import json
@@ -21,6 +20,7 @@ from undeterred.store.querying import default_columns, filters
 from undeterred.store.querying.filters import Attribute, Comparison, Field, Filter, SortKey
 from undeterred.store.querying.finding import cells_of, warnings_about
 from undeterred.store.querying.matching import Matcher, rows_in_order, with_places
+from undeterred.store.reading import ranking
 from undeterred.store.rows import ExperimentRow, State, TrialRow, batches, has_id
 
 _Row = TypeVar("_Row", ExperimentRow, TrialRow)
@@ -190,16 +190,6 @@ def _leading_trials(connection: sa.Connection, experiment_ids: Sequence[int]) ->
     return {own: trial for each in queries for own, trial in connection.execute(each)}
 
 
-def _leading_trial() -> sa.ColumnElement[int]:
-    reports, trials = t.reports.c, t.trials.alias().c
-    best = sa.select(reports.trial_id).where(reports.experiment_id == t.experiments.c.id)
-    best = best.where(reports.score.is_not(None), ~reports.hidden)
-    best = best.order_by(reports.score, reports.id).limit(1)
-    newest = sa.select(trials.id).where(trials.experiment_id == t.experiments.c.id)
-    newest = newest.order_by(trials.number.desc()).limit(1)
-    return sa.func.coalesce(*(q.correlate(t.experiments).scalar_subquery() for q in (best, newest)))
-
-
 def _is_own(field: Field) -> bool:
     return isinstance(field, Attribute) and field.name != "steps_completed"
 
@@ -212,7 +202,7 @@ def _as_own(field: Field, expression: sa.ColumnElement[Any]) -> sa.ColumnElement
 
 
 _COUNT = sa.func.count()
-_IS_LEADING = t.trials.c.id == _leading_trial()
+_IS_LEADING = t.trials.c.id == ranking.best_trial_id()
 _OWN_COLUMNS = {
     t.trials.c.experiment_id: t.experiments.c.id,
     **{t.trials.c[name]: t.experiments.c[name] for name in ("id", "state", "created", "ended")},
