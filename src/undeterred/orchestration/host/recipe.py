@@ -24,6 +24,7 @@ from undeterred.store.link import AttemptSpec
 from undeterred.store.places import snapshot
 from undeterred.store.places.disk import writing_to
 from undeterred.store.rows import ExperimentRow
+from undeterred.store.running import seeds
 from undeterred.tracking.capture import facts
 
 _ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", _tensorboard.EVENTS_MODULE)
@@ -62,7 +63,9 @@ class Recipe:
 
         on_gpus = has_gpus and config.resources.slots_per_trial
         self._configured = configured = config.environment.variables("cuda" if on_gpus else "cpu")
-        self.environment = environment.for_experiment(home.root, configured, self.layer)
+        # The fork server starts with these too, and its forks keep its hash seed.
+        hash_seed = seeds.of(experiment).hash
+        self.environment = environment.for_experiment(home.root, configured, self.layer, hash_seed)
         if "TMPDIR" not in configured:  # The spawner gives each attempt its own.
             self.environment.pop("TMPDIR", None)
         # Where we found no GPU, or a cluster granted none, CUDA may still find some.
