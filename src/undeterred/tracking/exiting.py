@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from undeterred._programs import command_for
 from undeterred.errors import StorageError
+from undeterred.store import notes
 from undeterred.store.home import Home
 from undeterred.store.intake.records import Ended, Outcome
 from undeterred.store.link import AttemptSpec, open_link
@@ -66,7 +67,9 @@ def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object])
         else:
             atexit.register(at_exit)
             undoing.callback(atexit.unregister, at_exit)
-        if not spec.managed:
+        if spec.managed:
+            undoing.callback(notes.leave, notes.CLOSED)
+        else:
             _open_scripts[spec.uuid] = spec
             _install_hooks()
             undoing.callback(_forget, spec)

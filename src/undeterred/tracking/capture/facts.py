@@ -1,5 +1,7 @@
 """The command, the machine and the packages that a process runs with."""
 
+import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -27,9 +29,20 @@ def machine(gpu_names: Sequence[str]) -> dict[str, Any]:
     return {
         "host": system.nodename,
         "platform": f"{system.sysname} {system.release} {system.machine}",
+        "cpu": _cpu_model(),
         "cpus": os.cpu_count(),
         "gpus": list(gpu_names),
     }
+
+
+@functools.cache
+def _cpu_model() -> str:
+    """The processor's model, which decides the kernels that run, or else its architecture."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return os.uname().machine
 
 
 def importable() -> dict[str, str]:
