@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.intake.records import Outcome
+from undeterred.store.jobs import Job
 from undeterred.store.link import AttemptSpec
 from undeterred.store.managing import catalog, workspaces
 from undeterred.store.processes import leases
@@ -42,6 +43,7 @@ def begin(
     external_experiment_id: str | None = None,
     external_trial_id: str | None = None,
     resume: int | str | bool = False,
+    job: Job | None = None,
     script: Script | None = None,
 ) -> AttemptSpec:
     """Open an attempt for this process, or for `script` unless that has been done already.
