@@ -16,7 +16,12 @@ from undeterred.errors import InvalidExperimentException
 _PROGRESS = frozenset(
     ("params", "param_names", "last_epoch", "_step_count", "_last_lr", "_is_initial")
 )
-
+# A state does not name its optimizer's class, but these settings tell the classes apart.
+_OPTIMIZER_MARKS = (
+    *("betas", "amsgrad", "momentum", "nesterov", "alpha", "rho", "lr_decay", "momentum_decay"),
+    *("etas", "lambd", "history_size", "beta2_decay", "ns_steps"),
+)
+_MOMENT_SWITCHES = ("amsgrad", "centered", "momentum")
 
 _States = list[dict[str, Any]]
 
@@ -91,6 +96,27 @@ class Tuning:
             for state in (schedulers[i] for i in own if "_last_lr" in schedulers[i]):
                 state["_last_lr"] = [group["lr"] for group in saved["param_groups"]]
         return optimizers, schedulers
+
+
+def with_own_settings(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The state that warm-starts an optimizer: the saved moments, under its own settings.
+
+    None if the moments are of another kind of optimizer, or of other groups of parameters.
+    """
+    own, theirs = optimizer.state_dict().get("param_groups"), saved.get("param_groups")
+    if own is None or theirs is None or len(own) != len(theirs):
+        return None
+    for new, old in zip(own, theirs, strict=True):
+        if len(new["params"]) != len(old["params"]) or _moments(new) != _moments(old):
+            return None
+    groups = [{**new, "params": old["params"]} for new, old in zip(own, theirs, strict=True)]
+    return {**saved, "param_groups": groups}
+
+
+def _moments(group: Mapping[str, Any]) -> dict[str, bool]:
+    """A group's settings that decide which values its optimizer keeps for each parameter."""
+    shape = {name: True for name in _OPTIMIZER_MARKS if name in group}
+    return shape | {name: True for name in _MOMENT_SWITCHES if group.get(name)}
 
 
 def _retuned_optimizer(saved: dict[str, Any], built: Any, then: Any, now: Any) -> dict[str, Any]:
