@@ -34,6 +34,7 @@ class TrialContext:
         self._exp_conf = exp_conf
         self._stop_requested = False
         self._told_of_rounding = False
+        self._excluded: set[str] = set()
         if core_context is None:
             self.distributed = core.DistributedContext.alone()
             self.run = Run(0, None)
@@ -105,6 +106,15 @@ class TrialContext:
     def set_stop_requested(self, stop_requested: bool) -> None:
         """Checkpoint and finish at the next boundary. One rank's request stops them all."""
         self._stop_requested = bool(stop_requested)
+
+    def exclude_from_checkpoint(self, name: str) -> None:
+        """Leave the attributes of this name out of the state that checkpoints find and restore.
+
+        The name holds on the trial and on all that it holds. `"dataset.cache"` is narrower.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"exclude_from_checkpoint takes an attribute's name, not {name!r}.")
+        self._excluded.add(name)
 
     def _as_callback(self, name: str, callback: object) -> Callback:
         """Frameworks whose users write another kind of callback adapt it here."""
