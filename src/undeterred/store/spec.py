@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from undeterred.store.home import Home
+from undeterred.store.jobs import Namesake
 from undeterred.store.places import locations
 from undeterred.store.places.disk import writing_to
 
@@ -73,6 +74,8 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     # Set on a cluster's node, where `slots` and `gpu_uuids` are that node's. Without a `server`,
     # `home` is then on a shared disk, and its catalog must not be opened.
     placement: Placement | None = None
+    # For a script with `resume=True`: the run that it continues, or the one that it passed over.
+    namesake: Namesake | None = None
 
     @property
     def trial_folder(self) -> Path:
