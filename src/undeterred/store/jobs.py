@@ -85,4 +85,4 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, str):
         text = _ADDRESS.sub("", value)
         return sorted(found[2].split(", ")) if (found := _SET.fullmatch(text)) else text
-    return "nan" if value != value else value  # noqa: PLR0124
+    return "nan" if value != value else value
