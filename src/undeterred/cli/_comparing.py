@@ -114,7 +114,7 @@ def _print_causes(comparison: "TrialComparison", first_line: str | None = None) 
     if code.old.commit != code.new.commit:
         rows.append(["commit", code.old.commit or "-", code.new.commit or "-"])
     rows += _split_rows(comparison)
-    changes = _code_changes(code)
+    changes = [*_code_changes(code), *map(str, comparison.resumes)]
     if first_line and (rows or changes):
         print(first_line)
     if rows:

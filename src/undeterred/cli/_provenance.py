@@ -2,13 +2,16 @@
 
 import shlex
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from undeterred.cli import _output
+from undeterred.cli import _output, _resumes
 from undeterred.cli._options import Json, TrialId
 from undeterred.errors import UndeterredError
+
+if TYPE_CHECKING:
+    from undeterred.client import Attempt
 
 app = typer.Typer()
 
@@ -19,20 +22,30 @@ def provenance(
     diff: Annotated[
         bool, typer.Option("--diff", help="Print only the uncommitted changes, for git apply.")
     ] = False,
+    attempt: _resumes.AttemptNumber = None,
     as_json: Json = False,
 ) -> None:
-    """Show the commit, the command and the machine that a trial came from."""
+    """Show the commit, the command and the machine that a trial began with."""
     from undeterred import client
+    from undeterred.store.reading.environments import PARTS
 
     if diff and as_json:
         raise UndeterredError("Give --diff or --json, not both. The JSON holds the diff.")
     trial = client.get_trial(trial_id)
-    known = trial.provenance
+    if attempt is None:
+        known, packages = trial.provenance, trial.packages
+        others = [one.number for one in trial.attempts if _is_otherwise(one, known)]
+        _resumes.warn_of_others(trial, "another command, commit or machine", others)
+    else:
+        one = _resumes.find_attempt(trial, attempt)
+        known = {part: value for part in PARTS if (value := getattr(one, part)) is not None}
+        packages = one.packages or {}
     git = known.get("git") or {}
     if as_json:
-        _output.print_json({**known, "packages": trial.packages})
+        _output.print_json({**known, "packages": packages})
     elif not diff:
-        _output.print_fields({"Trial": trial_id, **_fields(known), "Packages": len(trial.packages)})
+        which = {"Trial": trial_id, "Attempt": attempt}
+        _output.print_fields({**which, **_fields(known), "Packages": len(packages)})
     elif "diff_artifact" in git:
         _print_diff(trial.artifact(git["diff_artifact"]).load().read_bytes().decode())
     elif git.get("diff") is not None:
@@ -40,6 +53,11 @@ def provenance(
     else:
         why = "it was too large, and the code snapshot has the changes" if git else "no repository"
         raise UndeterredError(f"No diff was recorded for trial {trial_id}: {why}.")
+
+
+def _is_otherwise(attempt: "Attempt", known: dict[str, Any]) -> bool:
+    parts = ("command", "git", "machine")
+    return any(getattr(attempt, part) not in (None, known.get(part)) for part in parts)
 
 
 def _fields(known: dict[str, Any]) -> dict[str, Any]:
@@ -54,13 +72,17 @@ def _fields(known: dict[str, Any]) -> dict[str, Any]:
         "Command": shlex.join(command.get("argv", ())),
         "Module": command.get("module"),
         "Arguments": known.get("arguments"),
+        "Hyperparameters": known.get("hparams"),
         "Folder": command.get("folder"),
         "Interpreter": command.get("interpreter"),
         "Python": machine.get("python") or command.get("python"),
         "Host": machine.get("host"),
         "Platform": machine.get("platform"),
+        "CPU": machine.get("cpu"),
         "CPUs": machine.get("cpus"),
         "GPUs": machine.get("gpus"),
+        "Ranks": machine.get("ranks"),
+        "Threads": machine.get("threads"),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from undeterred import client, search
-from undeterred.cli import _output
+from undeterred.cli import _output, _resumes
 from undeterred.client._facets.store import Facets
 from undeterred.config import ExperimentConfig
 from undeterred.errors import InvalidExperimentException, NotFoundException
@@ -60,6 +60,9 @@ def print_results(store: Facets, experiment_id: int) -> None:
     trials = store.catalog.trials(experiment_id)
     print_errors(store, experiment_id)
     print()
+    if resumes := store.results.resumes_in(experiment_id):
+        _resumes.print_resumes(resumes)
+        print()
     if experiment.state is State.PAUSED:
         print(
             f"Experiment {experiment_id} is paused. To carry on: undeterred resume {experiment_id}"

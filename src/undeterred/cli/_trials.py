@@ -4,9 +4,10 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
-from undeterred.cli import _forking, _listings, _logs, _output
+from undeterred.cli import _forking, _listings, _logs, _output, _resumes
 from undeterred.cli._checkpoints import report_download
 from undeterred.cli._listings import Format, Listing
 from undeterred.cli._options import (
@@ -52,7 +53,7 @@ def describe(
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
-    """Show a trial's state, hyperparameters, latest results and checkpoints."""
+    """Show a trial's state, hyperparameters, latest results, checkpoints and resumes."""
     form = Format.chosen(as_json, as_csv)
     trial = _get(trial_id)
     own, fork = _listings.trials([trial]), trial.provenance.get("fork")
@@ -65,6 +66,8 @@ def describe(
     if form is Format.JSON:
         nested = {name: part.records for name, part in parts.items()}
         nested["series"] = _listings.latest_values(trial).records
+        nested["attempts"] = _resumes.attempts(trial, form).records
+        nested["resumes"] = msgspec.to_builtins(trial.resumes)
         _output.print_json({**own.records[0], "error": trial.error, "fork": fork, **nested})
     elif form is Format.CSV:
         _listings.show_all([own, *parts.values()], form)
@@ -74,6 +77,11 @@ def describe(
         for part in (part for part in parts.values() if part.records):
             print()
             part.show(form)
+        if trial.resumes:
+            print()
+            _resumes.attempts(trial, form).show(form)
+            print()
+            _resumes.print_resumes(trial.resumes, in_full=True)
         if trial.error:
             print(f"\n{_output.printable(trial.error)}")
 
@@ -170,11 +178,25 @@ def _show_sizes(sizes: dict[str, int], form: Format) -> None:
 
 
 @app.command()
-def packages(trial_id: TrialId, as_json: Json = False) -> None:
-    """Print the packages that a trial ran with, as pip requirements."""
-    versions = _get(trial_id).packages
+def attempts(trial_id: TrialId, as_json: Json = False, as_csv: Csv = False) -> None:
+    """List each start of a trial, with its outcome, its command and what it had changed."""
+    form = Format.chosen(as_json, as_csv)
+    _resumes.attempts(_get(trial_id), form).show(form)
+
+
+@app.command()
+def packages(
+    trial_id: TrialId, attempt: _resumes.AttemptNumber = None, as_json: Json = False
+) -> None:
+    """Print the packages that a trial began with, as pip requirements."""
+    trial = _get(trial_id)
+    versions = trial.packages if attempt is None else _resumes.find_attempt(trial, attempt).packages
+    if attempt is None:
+        others = [one.number for one in trial.attempts if one.packages not in (None, versions)]
+        _resumes.warn_of_others(trial, "other packages", others)
     if not versions:
-        raise UndeterredError(f"Trial {trial_id} has no recorded packages.")
+        which = "" if attempt is None else f" for attempt {attempt}"
+        raise UndeterredError(f"Trial {trial_id} has no recorded packages{which}.")
     if as_json:
         _output.print_json(versions)
     else:

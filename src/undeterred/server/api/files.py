@@ -24,6 +24,7 @@ from undeterred.store.places.folders import (
     ModelFolder,
     WorkingFolder,
 )
+from undeterred.store.reading import ranking
 from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.store.rows import CheckpointState
 from undeterred.store.store import Store
@@ -45,6 +46,7 @@ class CheckpointFiles(msgspec.Struct):
     validation: dict[str, Any] | None
     metadata: dict[str, Any]
     files: dict[str, int]
+    is_best: bool
 
 
 class ArtifactFiles(msgspec.Struct):
@@ -67,13 +69,17 @@ class FileListing(msgspec.Struct):
 
 @routes.get("/trials/{trial_id}/checkpoints")
 def list_checkpoints(store: CurrentStore, trial_id: int) -> list[CheckpointFiles]:
-    """Those that still have files, oldest first."""
-    store.catalog.trial(trial_id)
+    """Those that still have files, oldest first. None `is_best` if none can be ranked."""
+    experiment = store.catalog.experiment(store.catalog.trial(trial_id).experiment_id)
+    rows, metric = store.checkpoints.of_trial(trial_id), experiment.metric
+    ranked = ranking.rank_checkpoints(rows, metric, smaller_is_better=experiment.smaller_is_better)
+    best = [c.uuid for c in ranked[:1] if ranking.value_of(c, metric) is not None]
     return [
         CheckpointFiles(
-            c.uuid, c.step, c.time, c.attempt, c.validation, c.metadata, _sizes(c.files)
+            *(c.uuid, c.step, c.time, c.attempt, c.validation, c.metadata, _sizes(c.files)),
+            is_best=c.uuid in best,
         )
-        for c in store.checkpoints.of_trial(trial_id)
+        for c in rows
     ]
 
 

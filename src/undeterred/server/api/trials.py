@@ -16,6 +16,7 @@ from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
 from undeterred.store.intake.records import MediaKind, Outcome
 from undeterred.store.reading import environments, timeline
 from undeterred.store.reading.results import LogFilter
+from undeterred.store.reading.resumes import Resume
 from undeterred.store.rows import State
 
 routes = Routes("trials")
@@ -63,6 +64,7 @@ class TrialDetail(msgspec.Struct):
     hparams: dict[str, Any]
     metadata: dict[str, Any]
     attempts: list[Attempt]
+    resumes: list[Resume]
 
 
 class LogLine(msgspec.Struct):
@@ -103,9 +105,11 @@ class SplitSummary(msgspec.Struct):
 
 
 class Environment(msgspec.Struct):
-    """How it was last started. What was not recorded is null."""
+    """How a trial or one of its attempts was started. What was not recorded is null."""
 
     command: dict[str, Any] | None
+    arguments: dict[str, Any] | None
+    hparams: dict[str, Any] | None
     machine: dict[str, Any] | None
     git: dict[str, Any] | None
     packages: dict[str, str] | None
@@ -120,6 +124,7 @@ def get_trial(store: CurrentStore, trial_id: int) -> TrialDetail:
         "metric": experiment.metric,
         "smaller_is_better": experiment.smaller_is_better,
         "attempts": store.attempts.of_trial(trial_id),
+        "resumes": store.results.resumes(trial_id),
     }
     return msgspec.convert(msgspec.structs.asdict(row) | joined, TrialDetail, from_attributes=True)
 
@@ -209,12 +214,18 @@ def download_splits(store: CurrentStore, trial_id: int, name: str | None = None)
 
 
 @routes.get("/trials/{trial_id}/environment")
-def get_environment(store: CurrentStore, trial_id: int) -> Environment:
+def get_environment(store: CurrentStore, trial_id: int, attempt: int | None = None) -> Environment:
+    """What the trial began with, or what one `attempt` recorded for itself."""
     experiment = store.catalog.experiment(store.catalog.trial(trial_id).experiment_id)
     attempts = store.attempts.of_trial(trial_id)
-    known = environments.provenance_of(experiment, attempts)
-    packages = environments.packages_of(experiment, attempts)
-    return Environment(known.get("command"), known.get("machine"), known.get("git"), packages)
+    if attempt is None:
+        known = environments.provenance_of(experiment, attempts)
+        packages = environments.packages_of(experiment, attempts)
+    elif 1 <= attempt <= len(attempts):
+        known, packages = attempts[attempt - 1].provenance or {}, attempts[attempt - 1].packages
+    else:
+        raise NotFoundException(f"Trial {trial_id} has no attempt {attempt}.")
+    return Environment(**{part: known.get(part) for part in environments.PARTS}, packages=packages)
 
 
 @routes.get("/trials/{trial_id}/timeline")

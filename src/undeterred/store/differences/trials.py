@@ -12,11 +12,16 @@ from undeterred.store.differences.splits import (
     split_warnings,
 )
 from undeterred.store.differences.weights import WeightComparison, compare_weights
+from undeterred.store.reading.resumes import Resume
 from undeterred.store.store import Store
 
 
 class TrialComparison(msgspec.Struct, frozen=True):
-    """`conditions` are the seed, the Python, the hardware, and the threads and ranks."""
+    """`conditions` are the seed, the Python, the hardware, and the threads and ranks.
+
+    Those and `packages` are what each trial began with. `resumes` lists either trial's resumes
+    that changed its environment, or that differ.
+    """
 
     trial_ids: tuple[int, int]
     hparams: list[Difference]
@@ -28,6 +33,7 @@ class TrialComparison(msgspec.Struct, frozen=True):
     curves: CurveComparison
     weights: WeightComparison | None
     warnings: list[SplitWarning]
+    resumes: list[Resume]
 
 
 def compare_trials(store: Store, one_id: int, other_id: int) -> TrialComparison:
@@ -48,7 +54,13 @@ def compare_trials(store: Store, one_id: int, other_id: int) -> TrialComparison:
         curves=compare_curves(store, *both),
         weights=compare_weights(store, *both),
         warnings=split_warnings(store, both),
+        resumes=[r for one in both for r in store.results.resumes(one) if _may_be_a_cause(r)],
     )
+
+
+def _may_be_a_cause(resume: Resume) -> bool:
+    """Changed hyperparameters are left out, as a fork or a continuation asked for them."""
+    return resume.verdict == "differs" or any(c.kind != "hparam" for c in resume.changes)
 
 
 def _is_managed(store: Store, trial_id: int) -> bool:

@@ -11,6 +11,8 @@ from undeterred.store.rows import AttemptRow, ExperimentRow
 
 ChangeKind = Literal["package", "python", "hardware", "hparam"]
 
+# The keys of an attempt's provenance.
+PARTS = ("command", "arguments", "hparams", "git", "machine")
 # The keys of a machine's facts that can change results. Its host name and its kernel cannot.
 _HARDWARE = {"cpu": "CPU", "cpus": "CPUs", "gpus": "GPUs", "ranks": "ranks", "threads": "threads"}
 _CHANGES_SHOWN = 8
@@ -82,11 +84,10 @@ class ChangeTracker:
 def describe_attempts(rows: Sequence[AttemptRow]) -> list[Attempt]:
     """A trial's attempts, each with what it recorded and what it changed."""
     tracker = ChangeTracker()
-    parts = ("command", "arguments", "hparams", "git", "machine")
     return [
         Attempt(
             *(row.number, row.started, row.ended, row.outcome, row.error, row.resumed_step),
-            **{part: (row.provenance or {}).get(part) for part in parts},
+            **{part: (row.provenance or {}).get(part) for part in PARTS},
             packages=row.packages,
             changes=tracker.take(row.provenance, row.packages),
         )

@@ -72,7 +72,8 @@ class Resume(msgspec.Struct, frozen=True):
             rounding = f", but for a GPU's rounding (up to {self.noise:.1g})" if self.noise else ""
             found = f"exact in {self.points:,} repeated point{'s' * (self.points != 1)}{rounding}"
         changed = f" Changed: {describe_changes(self.changes)}." if self.changes else ""
-        return f"Attempt {self.attempt}, from step {self.step}: {found}.{changed}"
+        which = f"Trial {self.trial_id}, attempt {self.attempt}, from step {self.step}"
+        return f"{which}: {found}.{changed}"
 
 
 class _Chunk(msgspec.Struct, frozen=True):

@@ -6,6 +6,7 @@ import { keepCurrent, redraw } from "../lib/live.js";
 import { crumbs, failure, heading, keyValues, timing } from "../lib/parts.js";
 import { steeringButtons } from "../lib/steering.js";
 import { tabs } from "../lib/tabs.js";
+import { resumeWarnings } from "./trial/resumes.js";
 import { errorOf, loadTrial, results } from "./trial/summary.js";
 import { trialViews } from "./trial/views.js";
 
@@ -36,6 +37,7 @@ export default async function (main, id) {
       [experiment.description, experiment.notes].map((text) => text && h("p.muted.prose", text)),
       keyValues([...(onlyTrial ? results(onlyTrial) : searchResults(experiment)), ...timing(experiment)]),
       failure((onlyTrial && errorOf(onlyTrial)) ?? experiment.error),
+      onlyTrial && resumeWarnings(onlyTrial),
     );
     if (isFirstSight) fill(body, tabs({ ...resultViews(), ...sources }));
   }

@@ -4,6 +4,7 @@ import { keepCurrent, redraw } from "../lib/live.js";
 import { crumbs, failure, heading, keyValues, timing } from "../lib/parts.js";
 import { killButton } from "../lib/steering.js";
 import { tabs } from "../lib/tabs.js";
+import { resumeWarnings } from "./trial/resumes.js";
 import { errorOf, loadTrial, results } from "./trial/summary.js";
 import { trialViews } from "./trial/views.js";
 
@@ -20,6 +21,7 @@ export default async function (main, id) {
       redraw(title, heading(trial), h("a.button", { href: `compare?trial=${id}` }, "Compare"), killButton(trial, () => refresh())),
       keyValues([...results(trial), ...timing(trial)]),
       failure(errorOf(trial)),
+      resumeWarnings(trial),
     );
   };
   draw();

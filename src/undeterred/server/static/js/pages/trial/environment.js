@@ -1,18 +1,42 @@
-// How a trial was started: its command, machine, git commit and packages.
+// How a trial was started, and each of its attempts: command, machine, git commit and packages.
 import { get, url } from "../../lib/api.js";
-import { card, empty, facts, fill, h } from "../../lib/dom.js";
+import { card, empty, facts, fill, h, select, toast } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
-import { watch } from "../../lib/live.js";
+import { redraw, watch } from "../../lib/live.js";
 import { download } from "../../lib/parts.js";
 import { source } from "../../lib/source.js";
 import * as state from "../../lib/state.js";
+import { attemptTable } from "./resumes.js";
 
 export default async function (panel, signal, trial) {
-  const draw = ({ command, machine, git, packages }) => {
-    if (!(command || machine || git || packages)) return fill(panel, empty("Nothing recorded", "The command, machine, git commit and packages appear here."));
-    fill(panel, h(".grid", command && commandCard(command), machine && machineCard(machine), git && gitCard(git)), git && changes(git, trial), packages && packageList(packages));
+  const [history, details] = [h(".stack"), h(".stack")];
+  const chosen = () => trial.attempts.find(({ number }) => String(number) === state.get("attempt"))?.number;
+  const load = async () => {
+    const attempt = chosen();
+    return { attempt, ...(await get(`trials/${trial.id}/environment`, { attempt })) };
   };
-  await watch(trial, () => get(`trials/${trial.id}/environment`), draw, { signal });
+  const choose = (attempt) => (state.set({ attempt }), load().then(draw, (error) => toast(error.message)));
+
+  function drawHistory() {
+    const options = [["", "the trial's start"], ...trial.attempts.map(({ number }) => [number, `attempt ${number}`])];
+    redraw(history, trial.attempts.length > 1 && [attemptTable(trial), h(".row", select("Environment of", options, chosen() ?? "", choose))]);
+    history.hidden = !history.children.length;
+  }
+
+  function draw({ attempt, command, arguments: args, hparams, machine, git, packages }) {
+    if (attempt !== chosen()) return; // Another was chosen while this was on its way.
+    const cards = [command && commandCard(command), machine && machineCard(machine), git && gitCard(git), valueCard("Arguments", args), valueCard("Hyperparameters", hparams)];
+    if (!(cards.some(Boolean) || packages)) return fill(details, empty("Nothing recorded", "The command, machine, git commit and packages appear here."));
+    fill(details, h(".grid", cards), git && changes(git, trial), packages && packageList(packages));
+  }
+
+  fill(panel, history, details);
+  await Promise.all([watch(trial, () => [trial.attempts, trial.resumes], drawHistory, { signal }), watch(trial, load, draw, { signal })]);
+}
+
+function valueCard(title, values) {
+  const pairs = format.leaves(values ?? {}).map(([name, value]) => [name, mono(JSON.stringify(value))]);
+  return pairs.length > 0 && card(title, facts(pairs));
 }
 
 const mono = (text) => text && h("span.mono", text);
@@ -23,9 +47,9 @@ function commandCard({ argv, module, interpreter, python, folder }) {
   return card("Command", h("pre.wrapped", words.map(quoted).join(" ")), facts([["Folder", mono(folder)], ["Interpreter", mono(interpreter)], ["Python", python]]));
 }
 
-function machineCard({ host, platform, cpus, gpus }) {
+function machineCard({ host, platform, cpu, cpus, gpus, ranks, threads }) {
   const kinds = [...Map.groupBy(gpus, String)].map(([name, all]) => `${all.length} × ${name}`);
-  return card("Machine", facts([["Host", host], ["Platform", platform], ["CPUs", cpus], ["GPUs", kinds.join(", ") || "none"]]));
+  return card("Machine", facts([["Host", host], ["Platform", platform], ["CPU", cpu], ["CPUs", cpus], ["GPUs", kinds.join(", ") || "none"], ["Ranks", ranks], ["Threads", threads]]));
 }
 
 function gitCard({ root, remote, branch, commit, diff, untracked }) {

@@ -25,13 +25,13 @@ export default async function (panel, signal, trial) {
   await Promise.all(sections.map(([load, section]) => watch(trial, load, draw(section), { signal, seconds: 8 })));
 }
 
-function checkpoints(all, { metric, best_validation }) {
-  return all.toReversed().map(({ uuid, step, time, validation, metadata, files }, index) => {
+function checkpoints(all, { metric }) {
+  return all.toReversed().map(({ uuid, step, time, validation, metadata, files, is_best }, index) => {
     const score = validation?.[metric];
     return {
       key: uuid,
       name: `Step ${format.count(step)}`,
-      tags: [index === 0 && "latest", score != null && score === best_validation && "best"],
+      tags: [index === 0 && "latest", is_best && "best"],
       remark: score != null && `${metric} ${format.value(score)}`,
       details: { uuid, ...metadata },
       address: (path) => url(`checkpoints/${uuid}/download`, { path }),

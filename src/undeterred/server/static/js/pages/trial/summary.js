@@ -1,6 +1,7 @@
 // What a header says of a trial.
 import { get } from "../../lib/api.js";
 import * as format from "../../lib/format.js";
+import { tally } from "./resumes.js";
 
 /** The trial, and as `latest` the last values of the few series that a list of trials would show. */
 export async function loadTrial(id) {
@@ -19,11 +20,14 @@ export function results(trial) {
     ...values.map(([name, value]) => [name, value == null ? null : format.value(value)]),
     ["Steps", format.count(trial.steps_completed)],
     ["Restarts", trial.restarts || null],
+    ["Resumes", tally(trial.resumes) || null],
     ["Status", trial.status],
   ];
 }
 
-export function errorOf({ attempts }) {
+/** A later script's failure is not a completed trial's. The Environment tab has it. */
+export function errorOf({ attempts, state }) {
   const last = attempts.at(-1);
+  if (state === "COMPLETED" && last?.outcome !== "invalid_hp") return null;
   return last?.error ?? (last?.outcome === "lost" ? "The trial's process vanished without recording why." : null);
 }

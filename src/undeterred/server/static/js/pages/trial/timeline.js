@@ -4,6 +4,7 @@ import { card, fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";
 import { redraw, watch } from "../../lib/live.js";
 import { plainTable } from "../../lib/table.js";
+import { outcomeOf } from "./resumes.js";
 
 const PHASES = {
   queued: ["Queued", "Before the first attempt, including any pause"],
@@ -17,7 +18,6 @@ const PHASES = {
   restarting: ["Restarting", "From a failure to the next attempt"],
   unknown: ["Unknown", "From the last result until the process was found to have vanished"],
 };
-const OUTCOMES = { preempted: "paused", invalid_hp: "invalid hyperparameters", refused: "failed", disk_full: "disk full" };
 
 export default async function (panel, signal, trial) {
   const holder = h(".stack");
@@ -32,7 +32,7 @@ function chart(spans, { attempts }) {
     const length = format.duration(span.end - span.start);
     if (span.attempt === null) return h("p.muted.wait", swatch(span.stretches[0].phase), `${PHASES[span.stretches[0].phase][0]} for ${length}`);
     const { outcome, resumed_step, error } = attempts.find(({ number }) => number === span.attempt) ?? {};
-    const about = [format.moment(span.start), length, resumed_step != null && `from step ${format.count(resumed_step)}`, OUTCOMES[outcome] ?? outcome];
+    const about = [format.moment(span.start), length, resumed_step != null && `from step ${format.count(resumed_step)}`, outcomeOf(outcome)];
     const parts = span.stretches.length ? span.stretches.map(({ phase, start, end }) => [phase, end - start]) : Object.entries(span.seconds);
     return h(
       ".stack.tight",
