@@ -72,8 +72,9 @@ class Resume(msgspec.Struct, frozen=True):
             rounding = f", but for a GPU's rounding (up to {self.noise:.1g})" if self.noise else ""
             found = f"exact in {self.points:,} repeated point{'s' * (self.points != 1)}{rounding}"
         changed = f" Changed: {describe_changes(self.changes)}." if self.changes else ""
-        which = f"Trial {self.trial_id}, attempt {self.attempt}, from step {self.step}"
-        return f"{which}: {found}.{changed}"
+        # With no checkpoint of ours, a script may still have gone on from a file of its own.
+        start = f", from step {self.step}" if self.step else ""
+        return f"Trial {self.trial_id}, attempt {self.attempt}{start}: {found}.{changed}"
 
 
 class _Chunk(msgspec.Struct, frozen=True):

@@ -16,7 +16,7 @@ export function resumeWarnings({ resumes }) {
   const differing = resumes.find(({ difference }) => difference);
   const changed = resumes.find(({ changes }) => changes.some(({ kind }) => kind !== "hparam"));
   if (!(differing || changed)) return null;
-  const which = ({ attempt, step }) => `Attempt ${attempt}, from step ${format.count(step)},`;
+  const which = ({ attempt, step }) => `Attempt ${attempt}${step ? `, from step ${format.count(step)},` : ""}`;
   return h(
     ".stack.tight",
     { role: "alert" },
@@ -27,14 +27,14 @@ export function resumeWarnings({ resumes }) {
 
 export function attemptTable({ attempts, resumes }) {
   const byAttempt = new Map(resumes.map((resume) => [resume.attempt, resume]));
-  const rows = attempts.map(({ number, started, outcome, error }) => {
+  const rows = attempts.map(({ number, started, outcome, error, resumed_step }) => {
     const resume = byAttempt.get(number);
     return h(
       "tr",
       h("th", { scope: "row" }, number),
       h("td", timeCell(started)),
       h("td.wraps", error ? h("details", h("summary", outcomeOf(outcome)), h("pre", error)) : (outcomeOf(outcome) ?? "running")),
-      h("td.number", resume && format.count(resume.step)),
+      h("td.number", resumed_step != null && format.count(resumed_step)),
       h("td.wraps", { class: resume?.difference && "leak" }, resume && check(resume)),
       h("td.wraps", resume && listed(resume.changes)),
     );
