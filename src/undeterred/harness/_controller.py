@@ -71,6 +71,9 @@ class TrialController(abc.ABC):
     train_dataloader: Any = None
     val_dataloader: Any = None
     epoch_length: int | None = None
+    # Batch i is in epoch (i - epoch_offset) // epoch_length. A controller whose epoch begins with
+    # another length sets both, ends the workload after that batch, and answers with "batches".
+    epoch_offset: int = 0
 
     _unfired_hooks: ClassVar[frozenset[str]] = AROUND_BATCHES | INSIDE_STEPS
 
@@ -125,6 +128,9 @@ class TrialController(abc.ABC):
             for name, neutral in _ONLY_FOR_PYTORCH.items()
             if given.get(name, neutral) != neutral
         ]
+
+    def _after_fit_start(self) -> None:
+        """Called once the hooks that every attempt begins with have run."""
 
     def _validating(self) -> contextlib.AbstractContextManager[None]:
         """Held around a validation and its hooks."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from undeterred.harness import _found_arrays as arrays
 from undeterred.harness._found_pickling import fingerprint
+from undeterred.harness._found_walk import is_users
 from undeterred.harness._found_watchers import Attributes, Entries, Holder, Part
 
 # A smaller cache is saved like any state, which is always right, and costs little.
@@ -39,7 +40,7 @@ class LazySetup:
         self._bindings: dict[str, list[_Binding]] = collections.defaultdict(list)
         self._containers: dict[str, list[tuple[Holder, Holder]]] = collections.defaultdict(list)
         self._caching: set[str] = set()
-        self._flags: list[tuple[Entries, Any, bool]] = []
+        self._flags: list[tuple[Holder, Any, bool]] = []
 
     @contextlib.contextmanager
     def first_call(self, *, may_cache: bool) -> Iterator[None]:
@@ -65,7 +66,7 @@ class LazySetup:
         self._flags = [
             (holder, key, value)
             for holder, found in changes
-            if isinstance(holder, Entries)
+            if type(holder) is Entries or is_users(str(type(holder.target).__module__))
             for key, value in found.items()
             if type(value) is bool and isinstance(key, str) and key != "training"
         ]

@@ -43,6 +43,7 @@ class StateFinder:
     entered, and of known tensors only `requires_grad` is kept. The `declared` are entered, but
     their `state_dict` is the framework's to call. No instance of an `opaque` class is entered,
     and no attribute that is `excluded`, or that `bookkeeping(holder)` names as a framework's own.
+    What the data holds of the `models` is no part of it, and is found from the roots alone.
     `views` gives an instance of a class a stand-in with `state_dict` and `load_state_dict`.
     """
 
@@ -51,6 +52,7 @@ class StateFinder:
         roots: Mapping[str, Any],
         *,
         data: Mapping[str, Any] | None = None,
+        models: Iterable[Any] = (),
         known: Iterable[Any] = (),
         declared: Iterable[Any] = (),
         opaque: tuple[type, ...] = (),
@@ -60,12 +62,22 @@ class StateFinder:
         is_quiet: bool = False,
     ) -> None:
         walk = Walk(known, declared, opaque, excluded, views=views, bookkeeping=bookkeeping)
-        for name, root in (data or {}).items():
-            walk.enter(name, root)
+        self._by_root: dict[str, list[Watcher]] = {}
+
+        def enter(name: str, root: Any, stop_at: Collection[int] = ()) -> bool:
+            start, has_stopped = len(walk.watchers), walk.enter(name, root, stop_at)
+            self._by_root[name] = walk.watchers[start:]
+            return has_stopped
+
+        of_models = set(map(id, models))
+        # The names of the data's roots from which a model can be reached.
+        self.leading_to_models = [
+            n for n, root in (data or {}).items() if enter(n, root, of_models)
+        ]
         self._of_data = list(walk.watchers)
         self.data_objects = list(walk.objects.values())
         for name, root in roots.items():
-            walk.enter(name, root)
+            enter(name, root)
         self._objects, self._paths = walk.objects, walk.paths
         self._watchers = {watcher.name: watcher for watcher in walk.watchers}
         for watcher in walk.watchers:
@@ -76,10 +88,15 @@ class StateFinder:
         self._is_quiet = is_quiet
         self._told: set[str] = set()
 
-    def capture(self, *, copy: bool = True) -> Snapshot:
-        """Snapshot all changes. Without `copy`, its arrays are the live ones, to be copied soon."""
+    def capture(self, *, copy: bool = True, replayed: Collection[str] = ()) -> Snapshot:
+        """Snapshot all changes. Without `copy`, its arrays are the live ones, to be copied soon.
+
+        A resume replays the roots that are `replayed`, so nothing under them is lost.
+        """
         snapshot = self._snapshot(self._changes(self._watchers.values()), copy)
         for label in snapshot["lost"]:
+            if label.startswith(tuple(f"{root}." for root in replayed)):
+                continue
             self._tell_once(
                 f"{label} has changed and cannot be saved, so a resume starts with it as it was "
                 "built. If training depends on it, give its holder state_dict and "
@@ -93,9 +110,20 @@ class StateFinder:
 
         With `is_fork`, a value whose first setting is now another keeps the new one.
         """
-        restored = Restored(self._read(snapshot, is_fork))
+        restored = self.read(snapshot, is_fork=is_fork)
         restored.apply()
         return restored
+
+    def read(self, snapshot: Snapshot, *, is_fork: bool = False) -> "Restored":
+        """The changes that `restore` would make, for a caller that makes them in stages."""
+        return Restored(self._read(snapshot, is_fork), self._by_root)
+
+    def note_changes(self) -> None:
+        """Keep what has changed so far in every snapshot, even if it goes back to how it was built.
+
+        Call this after a start-up hook, which a resume runs again, and whose work it must undo.
+        """
+        self._changes(filter(_is_quick, self._watchers.values()))
 
     def mark(self) -> Snapshot:
         """Snapshot the data's changes, quickly. A generator counts even if it is unused, as it
@@ -109,16 +137,20 @@ class StateFinder:
     def rewind(self, mark: Snapshot, latest: Snapshot, *, is_fork: bool = False) -> None:
         """Put the data as it was at a mark. A large array that the mark passed over is taken
         from the snapshot that first found it changed."""
-        unmarked = {
-            watcher: changes
-            for watcher, changes in self._read(latest, is_fork).items()
-            if isinstance(watcher, watchers.Array) and watcher.size > _LARGE_BYTES
-        }
-        Restored(unmarked | self._read(mark, is_fork)).apply()
+        large = [watcher for watcher in self._of_data if _is_large(watcher)]
+        changes = self._read(latest, is_fork) if large else {}
+        unmarked = {watcher: changes[watcher] for watcher in large if watcher in changes}
+        Restored(unmarked | self._read(mark, is_fork), {}).apply()
 
-    def data_signature(self) -> list[Any]:
-        """A value that differs once the data has changed, other than by drawing numbers."""
-        quick = (w for w in self._of_data if _is_quick(w) and type(w) is not watchers.Generator)
+    def data_signature(self, *roots: str, with_draws: bool = False) -> list[Any]:
+        """A value that differs once the data, or what is under these of its roots, has changed.
+
+        A generator's drawing numbers counts only `with_draws`.
+        """
+        among = [w for root in roots for w in self._by_root[root]] if roots else self._of_data
+        quick = (
+            w for w in among if _is_quick(w) and (with_draws or type(w) is not watchers.Generator)
+        )
         return [
             (watcher.name, pickling.fingerprint(_comparable(watcher, changes), self._paths))
             for watcher, changes in self._changes(quick).items()
@@ -212,18 +244,35 @@ class StateFinder:
 class Restored:
     """A snapshot's changes, which can be applied again after a hook has reset something."""
 
-    def __init__(self, changes: _Changes) -> None:
+    def __init__(self, changes: _Changes, by_root: Mapping[str, list[Watcher]]) -> None:
         self._changes = changes
+        self._by_root = by_root
 
-    def apply(self) -> None:
+    def apply(self, *roots: str) -> None:
+        """Apply them all, or those under these roots."""
+        chosen = {watcher for root in roots for watcher in self._by_root[root]}
         for watcher in sorted(self._changes, key=lambda watcher: _TURNS.get(type(watcher), 1)):
-            watcher.apply(self._changes[watcher])
-            watcher.changed |= dict.fromkeys(self._changes[watcher])
+            if watcher in chosen or not roots:
+                changes = self._changes[watcher]
+                if due := {k: v for k, v in changes.items() if not _has_caught_up(watcher, k, v)}:
+                    watcher.apply(due)
+                watcher.changed |= dict.fromkeys(changes)
+
+
+def _has_caught_up(watcher: Watcher, key: Any, saved: Any) -> bool:
+    """Whether a replay has brought an iterator to its saved place. It is then kept, since a
+    running generator may be reading from it."""
+    if not isinstance(saved, Iterator):
+        return False
+    return pickling.fingerprint(watcher.changes().get(key), {}) == pickling.fingerprint(saved, {})
+
+
+def _is_large(watcher: Watcher) -> bool:
+    return isinstance(watcher, watchers.Array) and watcher.size > _LARGE_BYTES
 
 
 def _is_quick(watcher: Watcher) -> bool:
-    is_large = isinstance(watcher, watchers.Array) and watcher.size > _LARGE_BYTES
-    return not is_large or bool(watcher.changed)
+    return not _is_large(watcher) or bool(watcher.changed)
 
 
 def _comparable(watcher: Watcher, changes: dict[Any, Any]) -> Any:

@@ -83,22 +83,29 @@ class Walk:
         self.paths: dict[int, str] = {}
         self.watchers: list[watchers.Watcher] = []
 
-    def enter(self, path: str, root: Any) -> None:
-        """Breadth first, so that paths are short and a bound cuts off only what lies deep."""
+    def enter(self, path: str, root: Any, stop_at: Collection[int] = ()) -> bool:
+        """Walk from a root, and return whether it leads to an object whose id is in `stop_at`.
+
+        It goes breadth first, so that paths are short and a bound cuts off only what lies deep.
+        """
+        has_stopped = False
         self._items_left, objects_left = _MOST_ITEMS, _MOST_OBJECTS
         queue: collections.deque[tuple[str, Any, watchers.Holder | None]]
         queue = collections.deque([(path, root, None)])
         while queue:
             where, thing, holder = queue.popleft()
-            if id(thing) not in self.paths and id(thing) not in self._replaced:
+            if id(thing) in stop_at:
+                has_stopped = True
+            elif id(thing) not in self.paths and id(thing) not in self._replaced:
                 if not (objects_left := objects_left - 1):
                     logger.warning("No state is looked for in %s or beyond: it is too deep.", where)
-                    return
+                    break
                 queue.extend(
                     found for found in self._visit(where, thing) if type(found[1]) not in ATOMS
                 )
             if holder is not None and id(thing) in self._replaced:
                 self._replaced[id(thing)].holders.append(holder)
+        return has_stopped
 
     def _visit(self, path: str, thing: Any) -> Iterator[tuple[str, Any, watchers.Holder | None]]:
         kind = type(thing)
@@ -125,7 +132,7 @@ class Walk:
         elif value := _value_watcher(thing):
             self.watchers.append(value(path, thing, self.paths))
         elif issubclass(kind, type | types.FunctionType):
-            yield from _generators_named_by(thing)
+            yield from _named_by(thing)
         elif kind is types.MethodType:
             yield from ((f"{path}.{n}", getattr(thing, n), None) for n in ("__self__", "__func__"))
         elif kind is functools.partial:
@@ -162,9 +169,10 @@ class Walk:
         holder = watchers.Attributes(path, thing, self._left_out(path, thing))
         self.watchers.append(holder)
         yield from ((f"{path}.{name}", child, holder) for name, child in holder.children())
-        # A model's state_dict holds nothing but the tensors that are found through it.
+        # PyTorch's own state dicts hold nothing but what is found, and restored in place, anyway.
+        is_torchs = _is_torchs(kind, "Module") or _is_in(str(kind.__module__), ["torch"])
         is_declared = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
-        if is_declared and id(thing) not in self._declared and not _is_torchs(kind, "Module"):
+        if is_declared and id(thing) not in self._declared and not is_torchs:
             self.watchers.append(watchers.Declared(path, thing, self.paths))
         yield f"{kind.__module__}:{kind.__qualname__}", kind, None
 
@@ -240,7 +248,7 @@ def _is_open(kind: type) -> bool:
         return True
     if _is_in(module, ("undeterred",)):
         return False
-    if _is_users(module):
+    if is_users(module):
         return True
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
     is_tokenizer = any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
@@ -251,7 +259,7 @@ def _is_in(module: str, packages: Iterable[str]) -> bool:
     return any(module == package or module.startswith(f"{package}.") for package in packages)
 
 
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
     """Whether a module is the user's own and not installed. It may share a package's name."""
     file = getattr(sys.modules.get(module), "__file__", None)
     if file is None:
@@ -275,22 +283,29 @@ def _bookkeeping_of(kind: type) -> frozenset[str]:
     return frozenset(names)
 
 
-def _generators_named_by(code: Any) -> Iterator[tuple[str, Any, None]]:
-    """The generators that a user's class or function reaches by name, past any attribute."""
-    module = str(code.__module__)
-    if not _is_users(module):
+def _named_by(code: Any) -> Iterator[tuple[str, Any, None]]:
+    """What a user's class or function reaches by name, past any attribute.
+
+    That is any random generator, and the objects that it closes over, such as the trial. Other
+    variables are left alone, as they may belong to a script that outlives the trial.
+    """
+    if not is_users(str(code.__module__)):
         return
     spaces: dict[str, Mapping[str, Any]] = {}
     functions = [code]
     if isinstance(code, type):
-        bases = [base for base in code.__mro__ if _is_users(str(base.__module__))]
+        bases = [base for base in code.__mro__ if is_users(str(base.__module__))]
         spaces = {base.__qualname__: vars(base) for base in bases}
         members = (member for base in bases for member in vars(base).values())
         functions = [getattr(m, "__func__", m) for m in members if inspect.isroutine(m)]
     for function in filter(inspect.isfunction, functions):
         spaces[str(function.__module__)] = function.__globals__
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        spaces[function.__qualname__] = {name: _contents(cell) for name, cell in cells}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            value = _contents(cell)
+            if is_generator(value) or is_users(str(type(value).__module__)):
+                yield f"{function.__qualname__}:{name}", value, None
     for space, values in spaces.items():
         yield from ((f"{space}:{n}", v, None) for n, v in list(values.items()) if is_generator(v))
 

@@ -138,7 +138,9 @@ class Attributes(Entries):
     def changes(self) -> dict[Any, Any]:
         found = super().changes()
         found.pop(Part.ORDER, None)
-        return found
+        self.changed |= dict.fromkeys(found)
+        gone = (name for name in self.changed if name not in found and name is not Part.ORDER)
+        return found | dict.fromkeys(() if Part.WHOLE in found else gone, Part.ABSENT)
 
     def apply(self, changes: Mapping[Any, Any]) -> None:
         """Past `__setattr__`, which in a frozen class refuses and in a model registers."""

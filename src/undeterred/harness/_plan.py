@@ -51,11 +51,20 @@ class Epoch(TrainUnit):
 class Cadence:
     """The steps at which something is due. A step is a number of batches completed."""
 
-    def __init__(self, unit: TrainUnit | None, epoch_length: int | None, last_step: int) -> None:
+    def __init__(
+        self,
+        unit: TrainUnit | None,
+        epoch_length: int | None,
+        last_step: int,
+        epoch_offset: int = 0,
+    ) -> None:
         size = unit._batches_each(epoch_length) if unit else 1
-        runs = _runs(unit.value, last_step // size) if unit else ()
+        zero = epoch_offset if isinstance(unit, Epoch) else 0
+        runs = _runs(unit.value, (last_step - zero) // size) if unit else ()
         # In order, and none empty.
-        self._runs = [range(r.start * size, r.stop * size, r.step * size) for r in runs if r]
+        self._runs = [
+            range(zero + r.start * size, zero + r.stop * size, r.step * size) for r in runs if r
+        ]
 
     def __contains__(self, step: int) -> bool:
         return self.next_after(step - 1, step + 1) == step
@@ -133,9 +142,10 @@ class Plan:
     def for_one_batch(self) -> "Plan":
         return replace(self, max_length=Batch(1), validation_batches=1)
 
-    def last_step(self, epoch_length: int | None) -> int:
+    def last_step(self, epoch_length: int | None, epoch_offset: int = 0) -> int:
         assert not isinstance(self.max_length.value, Container)
-        return int(self.max_length.value) * self.max_length._batches_each(epoch_length)
+        zero = epoch_offset if isinstance(self.max_length, Epoch) else 0
+        return zero + int(self.max_length.value) * self.max_length._batches_each(epoch_length)
 
 
 def configured_length(config: Mapping[str, Any], hparams: Mapping[str, Any]) -> TrainUnit:

@@ -20,6 +20,9 @@ class Position:
     last_ckpt: int = NEVER
     segments: int = 0
     stop_requested: bool = False
+    # Set once an epoch has had another length than the first. See `TrialController.epoch_offset`.
+    epoch_length: int | None = None
+    epoch_offset: int = 0
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "Position":

@@ -14,7 +14,7 @@ from undeterred._version import __version__
 from undeterred.errors import InternalException
 from undeterred.harness import _loops
 from undeterred.harness._folders import Executors
-from undeterred.harness._plan import Cadence, Plan, batch_size_in
+from undeterred.harness._plan import Cadence, Plan, TrainUnit, batch_size_in
 from undeterred.harness._position import Position
 from undeterred.harness._reports import SearchMetric, report_training
 from undeterred.harness._saver import Saver
@@ -72,6 +72,7 @@ class Sequencer:
                 self._fire("on_before_load_checkpoint", self._load_path)
                 controller._restore(self._trainer, self._load_path)
             self._fire("on_fit_start", *loaders, loop)
+            controller._after_fit_start()
             yield from self._fit()
             self._saver.wait()
             self._fire("on_fit_end", loop)
@@ -97,7 +98,7 @@ class Sequencer:
 
     def _train_segment(self) -> _Orders[None]:
         controller, index = self._trainer.controller, self._position.segments
-        end = min(due.next_after(self._step, self._last_step) for due in self._validations)
+        start, end = self._step, self._next_validation(self._step)
         loop = self._trainer.loop = self._loop_until(end)
         self._trainer.executor = self._executors.begin(loop)
         with self._phase("train", controller.train_dataloader, loop, index):
@@ -105,17 +106,39 @@ class Sequencer:
             while self._step < end and not self._is_stopping:
                 boundary = self._checkpoints.next_after(self._step, end)
                 yield from self._train(self._reports.next_after(self._step, boundary) - self._step)
+                if self._follow_epoch_length():
+                    end = self._next_validation(self._step - 1)
+                    loop = self._trainer.loop = self._loop_until(end, start)
                 if self._step < end and self._step in self._checkpoints:
                     yield from self._checkpoint()
             self._position.segments += self._step == end
             self._fire("on_train_end", controller.model, loop, index)
 
+    def _next_validation(self, step: int) -> int:
+        return min(due.next_after(step, self._last_step) for due in self._validations)
+
+    def _follow_epoch_length(self) -> bool:
+        """Plan again if the data has grown or shrunk, and return whether it has."""
+        controller, position = self._trainer.controller, self._position
+        epochs = controller.epoch_length, controller.epoch_offset
+        if epochs == self._planned_epochs:
+            return False
+        position.epoch_length, position.epoch_offset = epochs
+        self._measure()
+        return True
+
     def _train(self, batches: int) -> _Orders[None]:
         position, started = self._position, time.time()
         position.step_id += 1
         response = yield from self._ask(_Kind.RUN_STEP, batches=batches)
+        controller = self._trainer.controller
+        if not isinstance(response, Skipped):
+            batches = response.get("batches", batches)
         position.batches_trained += batches
-        position.epochs_trained = self._step // self._epoch_length if self._epoch_length else 0
+        if controller.epoch_length:
+            position.epochs_trained = (
+                self._step - controller.epoch_offset
+            ) // controller.epoch_length
         self._trainer.global_step = self._step
         metrics = self._metrics_in(response, "avg_metrics")
         if metrics is not None:
@@ -257,21 +280,23 @@ class Sequencer:
                 raise
 
     def _measure(self) -> None:
-        spec = self._core._link.spec
-        length = self._trainer.controller.epoch_length
+        spec, controller = self._core._link.spec, self._trainer.controller
+        length = self._position.epoch_length or controller.epoch_length
         if length is None and (records := spec.config.get("records_per_epoch")):
             length = max(records // batch_size_in(spec.hparams), 1)
-        self._epoch_length = self._trainer.controller.epoch_length = length
-        self._last_step = self._plan.last_step(length)
-        self._reports = Cadence(self._plan.reporting_period, length, self._last_step)
-        self._validations = [
-            Cadence(unit, length, self._last_step)
-            for unit in (self._plan.validation_period, self._plan.milestones)
-        ]
-        self._checkpoints = Cadence(self._plan.checkpoint_period, length, self._last_step)
+        offset = self._position.epoch_offset
+        self._planned_epochs = controller.epoch_length, controller.epoch_offset = length, offset
+        self._last_step = self._plan.last_step(length, offset)
 
-    def _loop_until(self, end: int) -> _loops.TrainingLoop:
-        start = min(self._step, end)
+        def cadence(unit: TrainUnit | None) -> Cadence:
+            return Cadence(unit, length, self._last_step, offset)
+
+        self._reports = cadence(self._plan.reporting_period)
+        self._validations = [cadence(self._plan.validation_period), cadence(self._plan.milestones)]
+        self._checkpoints = cadence(self._plan.checkpoint_period)
+
+    def _loop_until(self, end: int, start: int | None = None) -> _loops.TrainingLoop:
+        start = min(self._step, end) if start is None else start
         due = self._checkpoints.between(start, end)
         return _loops.segment(start, end, due, self._last_step, self._plan.validation_batches)
 
