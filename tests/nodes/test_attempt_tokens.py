@@ -22,6 +22,7 @@ ITS_OWN = {
     *("POST journals/{writer}", "PUT files/{sha256}", "POST folder", "POST verdict", "GET trial"),
     *("GET code", "GET last-steps", "GET best", "GET splits/{trial_id}", "GET checkpoints/{uuid}"),
     *("DELETE checkpoints/{uuid}", "GET checkpoints/{uuid}/file", "GET model-dir"),
+    *("POST journals", "GET step-counts"),
 }
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from undeterred.core import _shards
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
 from undeterred.errors import CheckpointNotFound
+from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.store.places import files
 from undeterred.store.places.disk import writing_to
@@ -33,7 +35,14 @@ class DownloadMode(enum.Enum):
 class CheckpointContext:
     """A checkpoint is whole or absent: it is listed only once all its files are on disk."""
 
-    def __init__(self, link: Link, distributed: DistributedContext, train: TrainContext) -> None:
+    def __init__(
+        self,
+        link: Link,
+        distributed: DistributedContext,
+        train: TrainContext,
+        flush_run: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._flush_run = flush_run
         self._link = link
         self._distributed = distributed
         self._train = train
@@ -65,6 +74,9 @@ class CheckpointContext:
 
         self._step_of(agreed_metadata())
         folder = ranks.broadcast(self._link.begin_checkpoint() if is_chief else None)
+        if is_chief and threading.current_thread() is not threading.main_thread():
+            # Training may go on beside such a save, and the checkpoint holds none of that.
+            self._link.append(records.StateCaptured(folder.name))
         are_apart = ranks.cross_size > 1 and self._link.spec.server is not None
         with contextlib.ExitStack() as stack:
             if is_chief:
@@ -78,6 +90,7 @@ class CheckpointContext:
             if are_apart:
                 _shards.collect(folder, ranks)
             if is_chief:
+                self._flush_run()  # A checkpoint must not outrun its curve.
                 step = self._step_of(final)
                 self._link.commit_checkpoint(folder, step, time.time(), final, by_script=_by_script)
         ranks.broadcast(None)

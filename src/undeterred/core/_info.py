@@ -1,9 +1,11 @@
 """What a process can learn about the trial that it is part of."""
 
 import copy
+import functools
 import socket
 
 from undeterred.store.link import AttemptSpec, managed_spec
+from undeterred.store.step_counts import asked_for_checkpoint
 
 
 class TrialInfo:
@@ -31,7 +33,7 @@ class ClusterInfo:
 
     def __init__(self, spec: AttemptSpec) -> None:
         self.trial = TrialInfo(spec)
-        self.latest_checkpoint = spec.latest_checkpoint
+        self._latest_checkpoint = spec.latest_checkpoint
         self.user_data = copy.deepcopy(spec.config.get("data") or {})
         self.agent_id = socket.gethostname()
         self.task_id = f"{spec.experiment_id}.{spec.trial_id}"
@@ -42,6 +44,12 @@ class ClusterInfo:
         self.container_rank = placement.node if placement else 0
         self.container_addrs = [*placement.addresses] if placement else ["127.0.0.1"]
         self.container_slot_counts = [*placement.slot_counts] if placement else [len(spec.slots)]
+
+    @functools.cached_property
+    def latest_checkpoint(self) -> str | None:
+        """The UUID of the checkpoint to resume from, if there is one."""
+        asked_for_checkpoint.set()
+        return self._latest_checkpoint
 
 
 def get_cluster_info() -> ClusterInfo | None:

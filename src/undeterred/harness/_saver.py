@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.store.places.disk import DiskFull, means_disk_full
 
@@ -18,6 +19,7 @@ class Saver:
         self._link = link
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._in_flight: Future[None] | None = None
+        link.append(records.LoopStarted())
 
     def begin(self) -> Path:
         self.wait()
@@ -32,16 +34,19 @@ class Saver:
         in_background: bool,
     ) -> None:
         """Call `write`, then commit the folder."""
-        captured = time.time()
+        captured, mark = time.time(), records.StateCaptured(folder.name)
 
         def save() -> None:
             with self.abandoning_on_error(folder):
                 write()
+                if not in_background:  # What its hooks logged is part of it.
+                    self._link.append(mark)
                 replays_after = captured if in_background else time.time()
                 step = metadata["steps_completed"]
                 self._link.commit_checkpoint(folder, step, captured, metadata, replays_after)
 
         if in_background:
+            self._link.append(mark)
             self._in_flight = self._thread.submit(save)
         else:
             save()

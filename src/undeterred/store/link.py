@@ -5,7 +5,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from undeterred.store.places.place import Place
 from undeterred.store.places.staging import staging_in
 from undeterred.store.processes import forks, interrupts
 from undeterred.store.spec import SPEC_VARIABLE, AttemptSpec, Placement, managed_spec
+from undeterred.store.step_counts import StepCounts, asked_for_checkpoint
 
 if TYPE_CHECKING:
     from undeterred.store.rows import CheckpointRow, TrialRow
@@ -235,6 +236,25 @@ class Link:
     def last_steps(self) -> dict[str, int]:
         with self._catching_up() as store:
             return store.attempts.last_steps(self.spec.trial_id)
+
+    def step_counts(self) -> StepCounts:
+        with self._catching_up() as store:
+            return store.attempts.step_counts(self.spec.uuid)
+
+    def earlier_steps(self, *, of_context: bool = False) -> Callable[[], StepCounts] | None:
+        """Return a function that says where a later attempt's default steps start.
+
+        A script that is told that it has no checkpoint starts over, and it may not have asked yet.
+        In our own loop a context's run counts only in the set-up, which starts over too.
+        """
+        if self.spec.number == 1:
+            return None
+        counts = self.step_counts()
+        if of_context and counts.of_own_loop:
+            return None
+        has_none = self.spec.latest_checkpoint is None or self.spec.is_warm_start
+        may_start_over = self.spec.managed and has_none
+        return lambda: StepCounts() if may_start_over and asked_for_checkpoint.is_set() else counts
 
     def metadata(self) -> dict[str, Any]:
         return self.trial().metadata

@@ -16,6 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from undeterred.errors import CheckpointNotFound
 from undeterred.server import downloads, responses
 from undeterred.server.routing import AnyCaller, Routes, StoreAsItIs
+from undeterred.store.intake.backlog import Slice
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.managing.users import Role
 from undeterred.store.places.folders import CheckpointFolder, ModelFolder
@@ -83,7 +84,24 @@ async def deliver_journal(
     lost: Annotated[list[str] | None, fastapi.Query()] = None,
 ) -> Response:
     """Raw bytes of a writer's stream, from `start`. Those that came before are passed over."""
-    take = functools.partial(own.take_journal, writer, file_start, start, body, lost or ())
+    return await _take(request, own, [Slice(writer, file_start, start, body)], lost)
+
+
+@routes.add("POST", f"{ATTEMPT}/journals", max_bytes=_MAX_JOURNAL_BYTES)
+async def deliver_journals(
+    request: fastapi.Request,
+    own: Own,
+    body: Body,
+    lost: Annotated[list[str] | None, fastapi.Query()] = None,
+) -> Response:
+    """Slices of several writers' streams, whose records are taken in the order of their stamps."""
+    return await _take(request, own, decoded(body, list[Slice]), lost)
+
+
+async def _take(
+    request: fastapi.Request, own: Reception, slices: list[Slice], lost: list[str] | None
+) -> Response:
+    take = functools.partial(own.take_journals, slices, lost or ())
     return packed(await anyio.to_thread.run_sync(take, limiter=request.app.state.ingesting))
 
 
@@ -132,6 +150,12 @@ def await_verdict(own: Own) -> Response:
 @routes.get(f"{ATTEMPT}/last-steps", Role.MEMBER)
 def own_last_steps(own: Own) -> Response:
     return packed(own.store.attempts.last_steps(own.trial_id))
+
+
+@routes.get(f"{ATTEMPT}/step-counts", Role.MEMBER)
+def own_step_counts(own: Own) -> Response:
+    """Where the attempt's default steps stand."""
+    return packed(own.step_counts())
 
 
 @routes.get(f"{ATTEMPT}/best", Role.MEMBER)

@@ -13,10 +13,12 @@ from undeterred.store.reading.artifact_kinds import ArtifactKind
 
 
 def add_media(
-    connection: sa.Connection, attempt: "sa.Row[Any]", items: Sequence[records.Media]
+    connection: sa.Connection, attempt: "sa.Row[Any]", items: Sequence[tuple[int, records.Media]]
 ) -> None:
+    """Store media, each of which comes with its section."""
     owner = {"trial_id": attempt.trial_id, "attempt_id": attempt.id, "hidden": attempt.revoked}
-    connection.execute(t.media.insert(), [{**msgspec.structs.asdict(i), **owner} for i in items])
+    rows = [{**msgspec.structs.asdict(item), **owner, "section": n} for n, item in items]
+    connection.execute(t.media.insert(), rows)
 
 
 def add_artifact(

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,12 +12,15 @@ from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
 from undeterred.store.home import Home
 from undeterred.store.intake import ingest
-from undeterred.store.intake.journal import JournalFile, Stretch
-from undeterred.store.intake.records import Closed, Record
+from undeterred.store.intake.backlog import Backlog
+from undeterred.store.intake.journal import JournalFile, Stretch, in_order
+from undeterred.store.intake.records import Record
+from undeterred.store.rows import batches
 
-_OF_WRITER = t.writers.c.uuid == sa.bindparam("writer")
-_POSITION = sa.select(t.writers.c.position).where(_OF_WRITER)
-_MOVE = t.writers.update().where(_OF_WRITER)
+_POSITIONS = sa.select(t.writers.c.uuid, t.writers.c.position).where(
+    t.writers.c.uuid.in_(sa.bindparam("writers", expanding=True))
+)
+_MOVE = t.writers.update().where(t.writers.c.uuid == sa.bindparam("writer"))
 _ENDED = (
     sa.select(t.attempts.c.uuid)
     .select_from(t.attempts.join(t.trials).join(t.experiments))
@@ -44,110 +47,121 @@ class Inbox:
 
     def ingest(self) -> None:
         """Ingest everything written so far, by live processes and by dead ones."""
-        files = JournalFile.all_in(self._folder)
-        for file in self._needing_attention(files) if files else []:
-            with self._transaction([file]):
-                pass
-
-    def after_ingesting(self, attempt: str) -> contextlib.AbstractContextManager[sa.Connection]:
-        """A write transaction that begins by ingesting one attempt's journals."""
-        return self._transaction(JournalFile.all_in(self._folder, attempt))
-
-    def _needing_attention(self, files: list[JournalFile]) -> list[JournalFile]:
-        """Checked without the write lock, so that reading an idle store takes none."""
-        writers = t.writers.c.uuid.in_({file.writer for file in files})
+        if not (files := JournalFile.all_in(self._folder)):
+            return
+        # Checked without the write lock, so that reading an idle store takes none.
         with self._database.reading() as connection:
-            rows = connection.execute(t.writers.select().where(writers))
-            positions = {row.uuid: row.position for row in rows}
+            positions = positions_of(connection, [*{file.writer for file in files}])
             over = _long_over(connection, {file.attempt for file in files})
-        chosen = []
-        for file in files:
-            with contextlib.suppress(FileNotFoundError):
-                has_news = file.end() != positions.get(file.writer, 0)
-                if has_news or file.writer_has_gone(if_unknown=file.attempt in over):
-                    chosen.append(file)
-        return chosen
+        busy = {file.attempt for file in files if _needs_attention(file, positions, over)}
+        for attempt, backlog in self._survey([f for f in files if f.attempt in busy], over).items():
+            has_more = True
+            while has_more:  # A round at a time, so that other writers get their turn.
+                with self._database.writing() as connection:
+                    has_more, spent = _ingest_round(connection, attempt, backlog)
+                _delete(spent)
 
     @contextlib.contextmanager
-    def _transaction(self, files: list[JournalFile]) -> Iterator[sa.Connection]:
+    def after_ingesting(self, attempt: str) -> Iterator[sa.Connection]:
+        """A write transaction that begins by ingesting one attempt's journals."""
+        spent: list[JournalFile] = []
         with self._database.writing() as connection:
-            finished = [file for file in files if _ingest_file(connection, file)]
+            files = JournalFile.all_in(self._folder, attempt)
+            over = _long_over(connection, {attempt}) if files else set()
+            for backlog in self._survey(files, over).values():
+                has_more = True
+                while has_more:
+                    has_more, spent = _ingest_round(connection, attempt, backlog)
             yield connection
-        for file in finished:
-            file.path.unlink(missing_ok=True)
+        _delete(spent)
+
+    def _survey(self, files: Sequence[JournalFile], over: Collection[str]) -> dict[str, Backlog]:
+        return Backlog.survey(
+            self._folder, files, lambda file: file.writer_has_gone(if_unknown=file.attempt in over)
+        )
 
 
 def position_of(connection: sa.Connection, writer: str) -> int | None:
     """How far a writer's stream has been ingested, if at all."""
-    position: int | None = connection.scalar(_POSITION, {"writer": writer})
-    return position
+    return positions_of(connection, [writer]).get(writer)
+
+
+def positions_of(connection: sa.Connection, writers: Sequence[str]) -> dict[str, int]:
+    found = (connection.execute(_POSITIONS, {"writers": some}) for some in batches(writers))
+    return {row.uuid: row.position for rows in found for row in rows}
 
 
 def take(connection: sa.Connection, attempt: "sa.Row[Any]", writer: str, stretch: Stretch) -> None:
     """Apply the records that follow a writer's position, and move it past them."""
     ingest.apply(connection, attempt, stretch.records)
-    _move(connection, attempt, writer, stretch.end)
+    move(connection, attempt, {writer: stretch.end})
 
 
-def _move(connection: sa.Connection, attempt: "sa.Row[Any]", writer: str, position: int) -> None:
-    if not connection.execute(_MOVE, {"writer": writer, "position": position}).rowcount:
-        row = {"uuid": writer, "attempt_id": attempt.id, "position": position}
-        connection.execute(t.writers.insert(), row)
+def move(connection: sa.Connection, attempt: "sa.Row[Any]", ends: Mapping[str, int]) -> None:
+    """Set writers' positions, in the transaction that applies their records."""
+    for writer, position in ends.items():
+        if not connection.execute(_MOVE, {"writer": writer, "position": position}).rowcount:
+            row = {"uuid": writer, "attempt_id": attempt.id, "position": position}
+            connection.execute(t.writers.insert(), row)
+
+
+def _needs_attention(
+    file: JournalFile, positions: Mapping[str, int], over: Collection[str]
+) -> bool:
+    try:
+        has_news = file.end() != positions.get(file.writer, 0)
+        return has_news or file.writer_has_gone(if_unknown=file.attempt in over)
+    except FileNotFoundError:
+        return False
+
+
+def _ingest_round(
+    connection: sa.Connection, attempt_uuid: str, backlog: Backlog
+) -> tuple[bool, list[JournalFile]]:
+    """Return whether to go on, and the files to delete once the transaction commits."""
+    if (attempt := ingest.find_attempt(connection, attempt_uuid)) is None:
+        return False, backlog.files  # Its experiment was deleted.
+    positions = positions_of(connection, backlog.writers)
+    if not (slices := backlog.next_slices(positions)):
+        return False, backlog.spent(positions)
+    stretches = {part.writer: Stretch.of(part.data, part.start) for part in slices}
+    unfit = _apply_what_fits(connection, attempt, in_order([*stretches.values()]))
+    ends = {writer: stretch.end for writer, stretch in stretches.items()}
+    move(connection, attempt, ends)
+    for part, stretch in zip(slices, stretches.values(), strict=True):
+        reasons = (unfit.get(id(record)) for record in (stretch.records if unfit else ()))
+        if reason := next(filter(None, reasons), stretch.malformed):
+            backlog.file_of(part).keep_as_damaged(f"a malformed record was left out ({reason})")
+    return not backlog.is_read(positions | ends), backlog.spent(positions | ends)
 
 
 def _apply_what_fits(
     connection: sa.Connection, attempt: "sa.Row[Any]", batch: list[Record]
-) -> str | None:
+) -> dict[int, str]:
     """Every reader ingests first, so one record that raised would close the store to all.
 
-    It is found by halving, and left out. Returns what was wrong with it.
+    It is found by halving, and left out. Returns what was wrong with each, by its `id`.
     """
     try:
         with connection.begin_nested():
             ingest.apply(connection, attempt, batch)
-        return None
+        return {}
     except _MALFORMED as error:
         cause = getattr(error, "orig", error)
         if isinstance(error, sa.exc.DBAPIError) and not isinstance(error, _REFUSED_ROW):
             raise  # The catalog is at fault, and the records must wait for it.
     if len(batch) <= 1:
-        return str(cause).partition("\n")[0]
+        return {id(record): str(cause).partition("\n")[0] for record in batch}
     halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
     first, second = (_apply_what_fits(connection, attempt, half) for half in halves)
-    return first or second
+    return first | second
 
 
-def _ingest_file(connection: sa.Connection, file: JournalFile) -> bool:
-    """Return whether the file can be deleted once the transaction commits."""
-    attempt = ingest.find_attempt(connection, file.attempt)
-    if attempt is None:
-        return True  # Its experiment was deleted.
-    position = position_of(connection, file.writer) or 0
-    try:
-        # Asked before reading: a writer that dies in between may have appended more.
-        gone = file.writer_has_gone(if_unknown=bool(_long_over(connection, {file.attempt})))
-        if position < file.start and _has_predecessor(file):
-            return False
-        stretch = file.read(position)
-    except FileNotFoundError:
-        return False  # Another process got there first.
-
-    if stretch.end > max(position, file.start):
-        unfit = _apply_what_fits(connection, attempt, stretch.records)
-        _move(connection, attempt, file.writer, stretch.end)
-        if reason := unfit or stretch.malformed:
-            file.keep_as_damaged(f"a malformed record was left out ({reason})")
-    if stretch.damaged and gone:
-        file.keep_as_damaged()
-    return gone or (bool(stretch.records) and isinstance(stretch.records[-1], Closed))
+def _delete(files: Sequence[JournalFile]) -> None:
+    for file in files:
+        file.path.unlink(missing_ok=True)
 
 
 def _long_over(connection: sa.Connection, attempts: set[str]) -> set[str]:
     before = time.time() - _STRAGGLING_SECONDS
     return set(connection.scalars(_ENDED, {"attempts": [*attempts], "before": before}))
-
-
-def _has_predecessor(file: JournalFile) -> bool:
-    """Whether records before this file's are still to come, as opposed to lost for good."""
-    siblings = JournalFile.all_in(file.path.parent, file.attempt)
-    return any(other.writer == file.writer and other.start < file.start for other in siblings)

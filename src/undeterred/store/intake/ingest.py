@@ -2,21 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import msgspec
+import numpy as np
 import sqlalchemy as sa
 
 from undeterred.store import schema as t
-from undeterred.store.intake import attachments, hparam_index, records, rollback
+from undeterred.store.intake import attachments, hparam_index, records, rollback, sections
 from undeterred.store.intake.points import PointBuffer, SeriesKey
+from undeterred.store.intake.sections import Bookmark, Integers, Sectioner
 from undeterred.store.processes import leases
 from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.store.reading.series import (
     CHUNK_POINTS,
     Series,
     decode_chunk,
-    encode_chunk,
     from_column,
     join,
 )
@@ -25,9 +27,9 @@ from undeterred.store.rows import CheckpointState, batches
 # Every delivery runs these, and building a statement takes longer than running it.
 _ATTEMPT: "sa.Select[Any]" = (
     sa.select(
-        *t.attempts.c["id", "trial_id", "number", "revoked"],
+        *t.attempts.c["id", "trial_id", "number", "revoked", "checkpoint_uuid"],
         t.trials.c.experiment_id,
-        *t.experiments.c["metric", "smaller_is_better"],
+        *t.experiments.c["metric", "smaller_is_better", "managed"],
     )
     .select_from(t.attempts.join(t.trials).join(t.experiments))
     .where(t.attempts.c.uuid == sa.bindparam("uuid"))
@@ -38,7 +40,7 @@ _UNFILLED_CHUNKS = sa.select(*t.chunks.c["series_id", "id"]).where(
     t.chunks.c.hidden == sa.bindparam("hidden"),
     t.chunks.c.points < CHUNK_POINTS,
 )
-_CHUNK_DATA = sa.select(*t.chunks.c["id", "data"]).where(
+_CHUNK_DATA = sa.select(*t.chunks.c["id", "data", "sections"]).where(
     t.chunks.c.id.in_(sa.bindparam("ids", expanding=True))
 )
 _GROW_CHUNK = t.chunks.update().where(t.chunks.c.id == sa.bindparam("tail"))
@@ -46,6 +48,7 @@ _ADD_SERIES = t.series.insert().returning(t.series)
 _CHANGE_TRIAL = t.trials.update().where(t.trials.c.id == sa.bindparam("trial"))
 _CHANGE_ATTEMPT = t.attempts.update().where(t.attempts.c.id == sa.bindparam("attempt"))
 _CHANGE_CHECKPOINT = t.checkpoints.update().where(t.checkpoints.c.uuid == sa.bindparam("begun"))
+_BOOKMARK = sa.select(t.attempts.c.bookmark).where(t.attempts.c.id == sa.bindparam("attempt"))
 _PROVENANCE = sa.select(t.attempts.c.provenance).where(t.attempts.c.id == sa.bindparam("attempt"))
 _REPORTS_BETWEEN = t.reports.select().where(
     t.reports.c.trial_id == sa.bindparam("trial_id"),
@@ -64,10 +67,13 @@ def apply(
     connection: sa.Connection, attempt: "sa.Row[Any]", batch: Iterable[records.Record]
 ) -> None:
     ingestion = _Ingestion(connection, attempt)
+    add_call, note_call = ingestion.points.add_call, ingestion.sectioner.take_call
     for place, record in enumerate(batch):
         if type(record) is records.Points:  # Most records are, and `match` is slow.
-            ingestion.points.add_call(place, record)
+            note_call(place, record)
+            add_call(place, record)
         else:
+            ingestion.sectioner.take(place, record)
             ingestion.take(place, record)
     ingestion.finish()
 
@@ -83,9 +89,13 @@ class _Ingestion:
         self._attempt = attempt
         self._owner = {"attempt_id": attempt.id, "hidden": attempt.revoked}
         self.points = PointBuffer()
+        self._bookmark = connection.scalar(_BOOKMARK, {"attempt": attempt.id})
+        self.sectioner = Sectioner(Bookmark.of(self._bookmark))
+        is_resumed = attempt.number > 1 and not attempt.revoked
+        self._repeats = rollback.Repeats(connection, attempt, self._score) if is_resumed else None
         self._reports: dict[tuple[str, int], dict[str, Any]] = {}
         self._logs: list[dict[str, Any]] = []
-        self._media: list[records.Media] = []
+        self._media: list[tuple[int, records.Media]] = []
         self._trial_changes: dict[str, Any] = {}
 
     def take(self, place: int, record: records.Record) -> None:
@@ -128,7 +138,7 @@ class _Ingestion:
             case records.Provenance():
                 self._write_provenance(record)
             case records.Media():
-                self._media.append(record)
+                self._media.append((self.sectioner.bookmark.section, record))
             case records.ArtifactSaved():
                 ArtifactKind(record.kind)  # One of an unknown kind would break the listing of all.
                 attachments.add_artifact(self._db, self._attempt, record)
@@ -143,20 +153,29 @@ class _Ingestion:
                 self._write_exit(record)
 
     def finish(self) -> None:
-        if self._reports:
-            self._write_reports()
         if columns := self.points.columns():
             self._write_points(columns)
+        if self._reports:
+            self._write_reports()
         if self._logs:
             self._db.execute(t.logs.insert(), self._logs)
         if self._media:
+            if self._repeats:
+                self._repeats.hide_media(item for _, item in self._media)
             attachments.add_media(self._db, self._attempt, self._media)
+        self._write_bookmark()
         if self._trial_changes and not self._attempt.revoked:
             self._db.execute(
                 _CHANGE_TRIAL, {"trial": self._attempt.trial_id, **self._trial_changes}
             )
             if "hparams" in self._trial_changes:
                 hparam_index.write(self._db, self._attempt.trial_id, self._trial_changes["hparams"])
+
+    def _write_bookmark(self) -> None:
+        for uuid, place in self.sectioner.checkpoints.items():
+            self._db.execute(_CHANGE_CHECKPOINT, {"begun": uuid, **place})
+        if self._bookmark is None or self.sectioner.bookmark != Bookmark.of(self._bookmark):
+            self._change_attempt(bookmark=msgspec.to_builtins(self.sectioner.bookmark))
 
     def _trial_value(self, column: str) -> Any:
         if column in self._trial_changes:
@@ -188,6 +207,7 @@ class _Ingestion:
             "group": report.group,
             "step": report.step,
             "time": report.time,
+            "section": self.sectioner.bookmark.section,
             "metrics": report.metrics,
             "batch_metrics": report.batch_metrics,
             "batch_series": per_batch if report.batch_metrics else [],
@@ -200,9 +220,12 @@ class _Ingestion:
         for group, step in self._reports:
             steps_by_group[group].append(step)
         for group, steps in steps_by_group.items():
-            if self._attempt.number > 1 and not self._attempt.revoked:
-                rollback.hide_rereported(self._db, self._attempt, group, min(steps))
             self._merge_into_stored_reports(group, steps)
+            for left in self._repeats.take_over_reports(group, {*steps}) if self._repeats else ():
+                new = self._reports[group, left["step"]]
+                self._reports[group, left["step"]] = _merged(left, new) | {
+                    "section": new["section"]
+                }
         ids = {"experiment_id": self._attempt.experiment_id, "trial_id": self._attempt.trial_id}
         rows = [
             {**row, **ids, **self._owner, "score": self._score(row)}
@@ -219,7 +242,7 @@ class _Ingestion:
                 self._reports[group, stored["step"]] = _merged(dict(stored), new)
                 self._db.execute(t.reports.delete().where(t.reports.c.id == stored["id"]))
 
-    def _score(self, report: dict[str, Any]) -> float | None:
+    def _score(self, report: Mapping[str, Any]) -> float | None:
         value = report["metrics"].get(self._attempt.metric)
         if report["group"] != records.VALIDATION or not isinstance(value, int | float):
             return None
@@ -227,21 +250,27 @@ class _Ingestion:
             return None
         return float(value if self._attempt.smaller_is_better else -value)
 
-    def _write_points(self, columns: dict[SeriesKey, Series]) -> None:
+    def _write_points(self, columns: dict[SeriesKey, tuple[Integers, Series]]) -> None:
         ids = self._series_ids(columns)
+        if self._repeats:
+            self._repeats.hide_points({ids[k]: (k, new.step) for k, (_, new) in columns.items()})
         tails = {row.series_id: row.id for row in self._db.execute(_UNFILLED_CHUNKS, self._owner)}
         growing = [tails[ids[key]] for key in columns if ids[key] in tails]
         stored = {
-            row.id: row.data
+            row.id: row
             for some in batches(growing)
             for row in self._db.execute(_CHUNK_DATA, {"ids": some})
         }
         grown, new = [], []
-        for key, series in columns.items():
+        for key, (places, series) in columns.items():
+            within = self.sectioner.sections_at(places)
             if (tail := tails.get(ids[key])) is not None:
-                series = join([decode_chunk(stored.pop(tail)), series])
-            starts = range(0, len(series), CHUNK_POINTS)
-            chunks = [encode_chunk(series[start : start + CHUNK_POINTS]) for start in starts]
+                row = stored.pop(tail)
+                earlier = decode_chunk(row.data)
+                series = join([earlier, series])
+                within = np.concatenate([sections.unpacked(row.sections, len(earlier)), within])
+            spans = (slice(n, n + CHUNK_POINTS) for n in range(0, len(series), CHUNK_POINTS))
+            chunks = [rollback.chunk_columns(series[span], within[span]) for span in spans]
             if tail is not None:
                 grown.append({**chunks.pop(0), "tail": tail})
             new += [{**chunk, **self._owner, "series_id": ids[key]} for chunk in chunks]
@@ -299,21 +328,25 @@ class _Ingestion:
         self._change_attempt(exits=[exits.get(node) for node in range(min(record.nodes, 2**16))])
 
     def _write_outcome(self, record: records.Ended) -> None:
-        """Of several ranks' accounts an error counts over none, and the earliest is the cause."""
+        """Of several ranks' accounts an error counts over none, and the earliest is the cause.
+
+        One machine's accounts arrive in order. An infinite time marks an echo of another's error.
+        """
         c = t.attempts.c
         replaces: sa.ColumnElement[bool] = c.outcome.is_(None)
         if record.error is not None:
-            replaces = c.error.is_(None) | (c.outcome_time > record.time)
+            goes_by_time = (c.outcome_machine != record.machine) | (c.outcome_time == math.inf)
+            replaces = c.error.is_(None) | (goes_by_time & (c.outcome_time > record.time))
         is_open = c.ended.is_(None) | leases.IS_UNSETTLED
         attempt = t.attempts.update().where(c.id == self._attempt.id, is_open, replaces)
-        self._db.execute(
-            attempt.values(outcome=record.outcome, outcome_time=record.time, error=record.error)
-        )
+        when = {"outcome_time": record.time, "outcome_machine": record.machine}
+        self._db.execute(attempt.values(outcome=record.outcome, error=record.error, **when))
 
 
 def _merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     return {
         **later,
+        "section": earlier["section"],
         "metrics": {**earlier["metrics"], **later["metrics"]},
         "batch_metrics": later["batch_metrics"] or earlier["batch_metrics"],
         "batch_series": earlier["batch_series"] + later["batch_series"],

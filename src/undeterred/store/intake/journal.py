@@ -2,20 +2,24 @@
 
 A writer's records form one stream, cut into files named `<attempt>.<writer>.<position>.journal`.
 A record is numbered by its byte position in that stream, and framed as a little-endian uint32
-length, a uint32 CRC-32 seeded with the position, and a MessagePack payload.
+length, a uint32 CRC-32 seeded with the position, and a payload. The payload is the byte 0xC1,
+which MessagePack never uses, a uint64 stamp, and the record in MessagePack. The stamp is the
+machine's monotonic clock in nanoseconds. A payload that is only a record has the stamp before it.
 """
 
 import contextlib
 import errno
 import logging
+import operator
 import os
 import re
 import struct
 import threading
+import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -32,6 +36,8 @@ logger = logging.getLogger(__name__)
 ROTATE_BYTES = 8 * 2**20
 
 _FRAME = struct.Struct("<II")
+_STAMP = struct.Struct("<BQ")
+_STAMPED = 0xC1
 _NAME = re.compile(r"([^.]+)\.([^.]+)\.([0-9]+)\.journal")
 _SEED_BITS = 0xFFFFFFFF
 _encode = msgspec.msgpack.encode
@@ -81,7 +87,8 @@ class Journal:
                     self._open_file()
                     if self._on_new_file:
                         self._on_new_file()
-                self._write(payload)
+                # Stamped here, where no signal handler can put a later stamp before it.
+                self._write(_STAMP.pack(_STAMPED, time.monotonic_ns()) + payload)
             finally:
                 self._is_mid_write = False
 
@@ -211,10 +218,10 @@ class JournalFile:
         position = max(position, self.start)
         return Stretch.of(self.bytes_from(position), position)
 
-    def bytes_from(self, position: int) -> bytes:
+    def bytes_from(self, position: int, size: int = -1) -> bytes:
         with self.path.open("rb") as file:
             file.seek(position - self.start)
-            return file.read()
+            return file.read(size)
 
     def keep_as_damaged(self, loss: str = "its later records were not read") -> None:
         kept = self.path.with_suffix(".damaged")
@@ -231,31 +238,48 @@ class Stretch:
     damaged: bool
     # What is wrong with a record that was passed over, though its checksum held.
     malformed: str | None = None
+    stamps: list[int] = field(default_factory=list)
 
     @classmethod
     def of(cls, data: bytes, position: int) -> "Stretch":
         """The sound records in bytes that begin at a position of their writer's stream."""
-        records, length, malformed = _sound_records(data, position)
-        return cls(records, position + length, _holds_a_whole_frame(data[length:]), malformed)
+        records, stamps, malformed, end = [], [], None, position
+        for stamp, payload, end in frames(data, position):  # noqa: B007
+            try:
+                records.append(_decode(payload))
+                stamps.append(stamp)
+            except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+                malformed = str(error)
+        return cls(records, end, _holds_a_whole_frame(data[end - position :]), malformed, stamps)
 
 
-def _sound_records(data: bytes, position: int) -> tuple[list[Record], int, str | None]:
-    """Those before the first that is torn or damaged, and the bytes that they take up."""
-    records, malformed = [], None
-    offset, size, header = 0, len(data), _FRAME.size
-    unpack, crc32 = _FRAME.unpack_from, zlib.crc32
+def in_order(stretches: Sequence[Stretch]) -> list[Record]:
+    """Merge the records of several writers on one machine."""
+    if len(stretches) == 1:
+        return stretches[0].records
+    stamped = [pair for one in stretches for pair in zip(one.stamps, one.records, strict=True)]
+    return [record for _, record in sorted(stamped, key=operator.itemgetter(0))]
+
+
+def frames(data: bytes, position: int, stamp: int = 0) -> Iterator[tuple[int, bytes, int]]:
+    """Yield each record's stamp, bytes and end, up to the first that is torn or damaged.
+
+    Stamps never fall, whatever a clock did, so a writer's own order always stands.
+    """
+    offset, size, header, stamp_size = 0, len(data), _FRAME.size, _STAMP.size
+    unpack, unpack_stamp, crc32 = _FRAME.unpack_from, _STAMP.unpack_from, zlib.crc32
     while (start := offset + header) <= size:
         length, checksum = unpack(data, offset)
         end = start + length
         payload = data[start:end]
         if not length or end > size or crc32(payload, (position + offset) & _SEED_BITS) != checksum:
-            break
-        try:
-            records.append(_decode(payload))
-        except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
-            malformed = str(error)
+            return
+        if payload[0] == _STAMPED and length > stamp_size:
+            if (own := unpack_stamp(payload)[1]) > stamp:
+                stamp = own
+            payload = payload[stamp_size:]
         offset = end
-    return records, offset, malformed
+        yield stamp, payload, position + end
 
 
 def _holds_a_whole_frame(data: bytes) -> bool:

@@ -11,7 +11,8 @@ from undeterred.store.intake import records
 from undeterred.store.reading.series import Series, join, make_series
 
 SeriesKey = tuple[str, str]  # Its group and name.
-_Part = tuple[NDArray[np.int64], Series]  # Points, each with the place of its record.
+_Part = tuple[NDArray[np.int64], Series]  # The place of each point's record, and the points.
+_NO_NAMES = msgspec.msgpack.encode([])
 
 
 class PointBuffer:
@@ -27,9 +28,10 @@ class PointBuffer:
         self.free_steps: set[SeriesKey] = set()
 
     def add_call(self, place: int, call: records.Points) -> None:
-        places, calls = self._calls[call.group, call.names]
-        places.append(place)
-        calls.append(call)
+        if call.names != _NO_NAMES:  # Such a call only takes up its step.
+            places, calls = self._calls[call.group, call.names]
+            places.append(place)
+            calls.append(call)
 
     def add_point(self, place: int, key: SeriesKey, step: int, value: float, time: float) -> None:
         self._singles[key].append((place, step, value, time))
@@ -38,7 +40,7 @@ class PointBuffer:
         if len(points):
             self._parts[key].append((np.full(len(points), place), points))
 
-    def columns(self) -> dict[SeriesKey, Series]:
+    def columns(self) -> dict[SeriesKey, _Part]:
         """Call it once, after the last record."""
         for key, part in (*self._from_singles(), *self._from_calls()):
             self._parts[key].append(part)
@@ -68,9 +70,10 @@ def _start(part: _Part) -> int:
     return int(part[0][0])
 
 
-def _in_order(parts: list[_Part]) -> Series:
+def _in_order(parts: list[_Part]) -> _Part:
     if len(parts) == 1:
-        return parts[0][1]
-    order = np.argsort(np.concatenate([places for places, _ in parts]), kind="stable")
+        return parts[0]
+    places = np.concatenate([places for places, _ in parts])
+    order = np.argsort(places, kind="stable")
     points = join([points for _, points in parts])
-    return Series(points.step[order], points.value[order], points.time[order])
+    return places[order], Series(points.step[order], points.value[order], points.time[order])

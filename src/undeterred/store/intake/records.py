@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from undeterred.store.processes.liveness import Process
+from undeterred.store.processes.liveness import Process, this_machine
 
 TRAINING = "training"
 VALIDATION = "validation"
@@ -123,8 +123,8 @@ class CheckpointBegun(_Record, tag=8):
 class CheckpointSaved(_Record, tag=9):
     """Commits a checkpoint whose files are all on disk.
 
-    `replays_after` is the time at which it captured the trial's whole state, if it did: whatever
-    the trial logged after then, it logs again when it resumes from here.
+    `replays_after` is set by our own loop, to the time at which it captured the trial's whole
+    state: whatever the trial logged after its `StateCaptured`, it logs again when it resumes.
     """
 
     uuid: str
@@ -163,6 +163,7 @@ class Ended(_Record, tag=12):
     time: float
     outcome: Outcome
     error: str | None = None
+    machine: str = msgspec.field(default_factory=this_machine)
 
 
 class Status(_Record, tag=13):
@@ -264,6 +265,16 @@ class Exited(_Record, tag=22):
     outcome: Outcome
 
 
+class LoopStarted(_Record, tag=23):
+    """Says that our own training loop takes over, whose work a restart does again exactly."""
+
+
+class StateCaptured(_Record, tag=24):
+    """Marks a checkpoint's place among the results, where that is earlier than its commit."""
+
+    uuid: str
+
+
 Record = (
     Opened
     | Closed
@@ -287,4 +298,6 @@ Record = (
     | Labels
     | CheckpointUnwanted
     | Exited
+    | LoopStarted
+    | StateCaptured
 )

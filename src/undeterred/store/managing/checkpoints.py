@@ -16,11 +16,19 @@ HAS_FILES = sa.or_(
     t.checkpoints.c.state == CheckpointState.COMPLETED,
     t.checkpoints.c.state == CheckpointState.PARTIALLY_DELETED,
 )
+_OTHER = t.checkpoints.alias("other")
+# A script that starts over saves and validates other weights at the same steps.
+_IS_OF_ANOTHER = (
+    sa.exists()
+    .where(_OTHER.c.attempt_id == t.reports.c.attempt_id, _OTHER.c.step == t.reports.c.step)
+    .correlate_except(_OTHER)
+)
 IS_ITS_VALIDATION = sa.and_(
     t.reports.c.trial_id == t.checkpoints.c.trial_id,
     t.reports.c.group == VALIDATION,
     t.reports.c.step == t.checkpoints.c.step,
     ~t.reports.c.hidden,
+    (t.reports.c.attempt_id <= t.checkpoints.c.attempt_id) | ~_IS_OF_ANOTHER,
 )
 
 

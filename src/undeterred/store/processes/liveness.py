@@ -1,5 +1,6 @@
 """Name a process so that the name is never reused, and ask whether it still runs."""
 
+import functools
 import os
 import socket
 import sys
@@ -35,12 +36,22 @@ class Process(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
 
+    @property
+    def machine(self) -> str:
+        """A name that is the same for all processes that share a monotonic clock."""
+        return self.birth.rpartition("+")[0]
+
     def runs_here(self) -> bool:
         return _birth(self.pid) == self.birth
 
     def may_be_alive(self) -> bool:
         """False only for a process known to have ended: another host's cannot be checked."""
         return self.runs_here() or not _is_this_host(self)
+
+
+@functools.cache
+def this_machine() -> str:
+    return Process.of(os.getpid()).machine
 
 
 if sys.platform == "linux":

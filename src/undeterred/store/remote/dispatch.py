@@ -7,10 +7,13 @@ trial and its agent do take turns, or both would send each checkpoint.
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from undeterred.errors import StorageError
 from undeterred.store.intake import records
+from undeterred.store.intake.backlog import Backlog, Slice
 from undeterred.store.intake.journal import JournalFile, Stretch
 from undeterred.store.places import files, snapshot
 from undeterred.store.places.disk import writing_to
@@ -52,10 +55,7 @@ class Dispatch:
             ending = None if self.outbox.has("ended") else self.outbox.ending()
             if not self.trial_id:
                 self.begin()
-            unfinished = set()
-            for file in self.outbox.journals():
-                if file.writer not in unfinished and not self._deliver_journal(file):
-                    unfinished.add(file.writer)
+            self._deliver_journals()
             if not self._has_sent_code:
                 self._deliver_code()
             if self.outbox.is_mirrored and (with_folder or ending):
@@ -65,48 +65,52 @@ class Dispatch:
                 self.sender.call("POST", "/ending", None, ending)
                 self.outbox.write("ended", True)
 
-    def _deliver_journal(self, file: JournalFile) -> bool:
-        """Return whether the file is done with."""
-        try:
-            # Asked before reading: a writer that stops in between may have appended more.
-            is_complete = file.is_closed() or file.writer_has_gone()
-            end = file.start + file.path.stat().st_size
-            while (position := max(self._positions.get(file.writer, 0), file.start)) < end:
-                if not self._send(file, position):
-                    if is_complete and file.read(position).damaged:
-                        file.keep_as_damaged()
-                    break
-            # One whose first record is torn does not say who wrote it.
-            if not is_complete and file.writer_process() is None and self.outbox.is_abandoned():
-                is_complete = True
-                if file.read(file.start).damaged:
-                    file.keep_as_damaged()
-            if is_complete:
-                file.path.unlink()
-        except FileNotFoundError:
-            return True  # Another process got there first.
-        return is_complete
+    def _deliver_journals(self) -> None:
+        folder, files = self.outbox.spool.journals, self.outbox.journals()
+        for backlog in Backlog.survey(folder, files, self._is_final).values():
+            has_more = True
+            while has_more:
+                if slices := backlog.next_slices(self._positions):
+                    self._send(slices)
+                has_more = bool(slices) and not backlog.is_read(self._positions)
+                for file in backlog.spent(self._positions):
+                    file.path.unlink(missing_ok=True)
 
-    def _send(self, file: JournalFile, position: int) -> bool:
-        """Return False if what follows the position is torn or damaged."""
-        data = file.bytes_from(position)
-        query = {"file_start": file.start, "start": position, "lost": sorted(self._lost)}
-        path = f"/journals/{file.writer}"
-        receipt: Receipt = self.sender.call("POST", path, Receipt, params=query, content=data)
-        self._positions[file.writer] = receipt.position
+    def _is_final(self, file: JournalFile) -> bool:
+        if file.is_closed() or file.writer_has_gone():
+            return True
+        # One whose first record is torn does not say who wrote it.
+        return file.writer_process() is None and self.outbox.is_abandoned()
+
+    def _send(self, slices: Sequence[Slice]) -> None:
+        receipt = self._post(slices)
+        has_moved = False
+        for part, position in zip(
+            slices, [receipt.position, *receipt.other_positions], strict=True
+        ):
+            self._positions[part.writer] = position
+            self.delivered_bytes += max(position - part.start, 0)
+            has_moved |= max(position, part.file_start) != part.start
         for warning in receipt.warnings:
             self._warn(warning)
         for name in receipt.stored:
             self.outbox.let_go_of(Path(name).name)
-        if receipt.missing:
-            self._upload(Stretch.of(data, position).records, set(receipt.missing))
-            return True
-        if max(receipt.position, file.start) != position:
-            self.delivered_bytes += max(receipt.position - position, 0)
-            return True
-        if Stretch.of(data, position).records:
+        if missing := set(receipt.missing):
+            for part in slices:
+                self._upload(Stretch.of(part.data, part.start).records, missing)
+        elif not has_moved:
             raise StorageError("A journal was damaged on its way to the server.")
-        return False
+
+    def _post(self, slices: Sequence[Slice]) -> Receipt:
+        query: dict[str, Any] = {"lost": sorted(self._lost)}
+        if len(slices) > 1:
+            receipt: Receipt = self.sender.call("POST", "/journals", Receipt, slices, params=query)
+        else:
+            (part,) = slices
+            query |= {"file_start": part.file_start, "start": part.start}
+            path = f"/journals/{part.writer}"
+            receipt = self.sender.call("POST", path, Receipt, params=query, content=part.data)
+        return receipt
 
     def _upload(self, batch: list[records.Record], missing: set[str]) -> None:
         for commit in filter(admission.is_commit, batch):

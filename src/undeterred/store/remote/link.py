@@ -23,6 +23,7 @@ from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.outbox import Outbox
 from undeterred.store.remote.sender import Sender
 from undeterred.store.remote.turns import turn
+from undeterred.store.step_counts import StepCounts
 
 if TYPE_CHECKING:
     from undeterred.store.rows import CheckpointRow, TrialRow
@@ -96,6 +97,10 @@ class RemoteLink(Link):
 
     def last_steps(self) -> dict[str, int]:
         return dict(self._ask("/last-steps", dict[str, int]))
+
+    def step_counts(self) -> StepCounts:
+        counts: StepCounts = self._ask("/step-counts", StepCounts)
+        return counts
 
     def trial(self) -> "TrialRow":
         row: TrialRow = self._ask("/trial", import_rows().TrialRow)

@@ -40,6 +40,8 @@ class Beginning(msgspec.Struct, frozen=True, kw_only=True):
     external_experiment_id: str | None = None
     external_trial_id: str | None = None
     resume: bool | int | str = False
+    # The monotonic clock of its machine, by which runs that began offline get their ids.
+    stamp: int = 0
 
     @property
     def may_continue(self) -> bool:
@@ -60,6 +62,8 @@ class Receipt(msgspec.Struct, frozen=True):
     # The UUIDs of the checkpoints and artifacts that this delivery has stored.
     stored: list[str] = []
     warnings: list[str] = []
+    # If several writers' bytes came together, `position` is the first's, and these the others'.
+    other_positions: list[int] = []
 
 
 class FolderChanges(msgspec.Struct, frozen=True):

@@ -66,7 +66,17 @@ class Outbox:
         names = {file.attempt for file in JournalFile.all_in(spool.journals)}
         names |= {path.name for path in spool.outbox("*").parent.glob("*")}
         outboxes = [cls(spool, name) for name in sorted(names)]
-        return sorted(outboxes, key=lambda box: wish.time if (wish := box.beginning) else 0)
+        wishes = {box.uuid: wish for box in outboxes if (wish := box.beginning)}
+        # Only the wall clock can compare two boots, or two machines that share a spool.
+        by_time = sorted(wishes.values(), key=lambda wish: wish.time)
+        machines = [*dict.fromkeys(wish.process.machine for wish in by_time)]
+
+        def place(box: "Outbox") -> tuple[float, ...]:
+            if (wish := wishes.get(box.uuid)) is None:
+                return ()
+            return machines.index(wish.process.machine), wish.stamp, wish.time
+
+        return sorted(outboxes, key=place)
 
     @property
     def beginning(self) -> Beginning | None:

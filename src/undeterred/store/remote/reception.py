@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,7 +11,8 @@ import sqlalchemy as sa
 from undeterred.errors import ForbiddenException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.intake import inbox, ingest, records
-from undeterred.store.intake.journal import Stretch
+from undeterred.store.intake.backlog import Slice
+from undeterred.store.intake.journal import Stretch, in_order
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.link import AttemptSpec, Link
 from undeterred.store.listed_keys import ListedKeys
@@ -23,6 +24,7 @@ from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.remote.incoming import Incoming
 from undeterred.store.remote.messages import AttemptUnknown, BadDelivery, Receipt
 from undeterred.store.running import scripts
+from undeterred.store.step_counts import StepCounts
 from undeterred.store.store import Store
 
 _BAD_VALUE = (
@@ -122,6 +124,9 @@ class Reception:
             raise UndeterredError(f"Trial {self.trial_id} has no supervisor to judge it.")
         return Link(AttemptSpec.load(str(path))).verdict()
 
+    def step_counts(self) -> StepCounts:
+        return self.store.attempts.step_counts(self._uuid)
+
     def automatic_splits(self, trial_id: int, checkpoint: str) -> dict[str, records.Split]:
         """Ids can be guessed, so a managed trial must name a checkpoint of any other trial."""
         is_open = trial_id == self.trial_id or not self._is_managed
@@ -137,28 +142,33 @@ class Reception:
             )
         self.store.delete.checkpoint(name, asking_trial=self.trial_id)
 
-    def take_journal(
-        self, writer: str, file_start: int, start: int, data: bytes, lost: Collection[str]
-    ) -> Receipt:
-        """Ingest what is new in bytes of a writer's stream, once their files are all here.
+    def take_journals(self, slices: Sequence[Slice], lost: Collection[str]) -> Receipt:
+        """Ingest what is new in bytes of one machine's writers, once their files are all here.
 
-        `file_start` is the earliest position that the sender still has. `lost` names the folders
-        that it cannot send, whose records are passed over.
+        It takes all or none. `lost` names the folders that the sender cannot send, whose records
+        are passed over.
         """
+        writers = [part.writer for part in slices]
+        if not writers or len(set(writers)) < len(writers):
+            raise BadDelivery("A delivery of journals must hold each of its writers once.")
         with self.store.database.reading() as connection:
-            known = inbox.position_of(connection, writer) or 0
-        position = max(known, file_start)
-        if position < start:
-            return Receipt(position)
+            known = inbox.positions_of(connection, writers)
+        # A file's start is the earliest position that the sender still has.
+        starts = {part.writer: max(known.get(part.writer, 0), part.file_start) for part in slices}
+        if any(starts[part.writer] < part.start for part in slices):
+            return _receipt(starts)
         try:
-            stretch = Stretch.of(data[position - start :], position)
-            if stretch.malformed:
-                raise ValueError(stretch.malformed)
-            if not stretch.records:
-                return Receipt(position)
-            return self._take(
-                writer, known, list(admission.checked(stretch.records)), stretch.end, lost
-            )
+            stretches = [
+                Stretch.of(part.data[start - part.start :], start)
+                for part, start in zip(slices, starts.values(), strict=True)
+            ]
+            for stretch in stretches:
+                if stretch.malformed:
+                    raise ValueError(stretch.malformed)
+            if not (batch := list(admission.checked(in_order(stretches)))):
+                return _receipt(starts)
+            ends = {writer: stretch.end for writer, stretch in zip(writers, stretches, strict=True)}
+            return self._take(known, batch, ends, lost)
         except _BAD_VALUE as error:
             raise BadDelivery(f"A record is malformed: {_reason(error)}.") from None
 
@@ -183,7 +193,11 @@ class Reception:
         return missing
 
     def _take(
-        self, writer: str, known: int, batch: list[records.Record], end: int, lost: Collection[str]
+        self,
+        known: Mapping[str, int],
+        batch: list[records.Record],
+        ends: Mapping[str, int],
+        lost: Collection[str],
     ) -> Receipt:
         commits = [record for record in batch if self._filing.needs_files(record)]
         warnings = [_loss(commit) for commit in commits if admission.folder_name(commit) in lost]
@@ -198,14 +212,17 @@ class Reception:
         ):
             if (attempt := ingest.find_attempt(connection, self._uuid)) is None:
                 raise _unknown(self._uuid)
-            if (position := inbox.position_of(connection, writer) or 0) != known:
-                return Receipt(position)  # Another process has delivered them meanwhile.
+            stored = inbox.positions_of(connection, [*ends])
+            positions = {writer: stored.get(writer, 0) for writer in ends}
+            if stored != known:
+                return _receipt(positions)  # Another process has delivered them meanwhile.
             if missing := self.incoming.missing(filing.digests(kept)):
-                return Receipt(position, missing)
+                return _receipt(positions, missing=missing)
             admitted = list(self._filing.filed(connection, batch, copies, undoing))
             if warnings:
                 admitted.append(records.LogLines(time.time(), None, "stderr", warnings))
-            inbox.take(connection, attempt, writer, Stretch(admitted, end, damaged=False))
+            ingest.apply(connection, attempt, admitted)
+            inbox.move(connection, attempt, ends)
             undoing.pop_all()
         self.incoming.discard(filing.digests(kept))
         warnings += self._delete_unwanted(batch)
@@ -216,7 +233,7 @@ class Reception:
             )
         if any(isinstance(commit, records.ArtifactSaved) for commit in kept):
             self.store.refresh()  # So that a model saved every epoch does not pile up.
-        return Receipt(end, stored=list(map(admission.folder_name, kept)), warnings=warnings)
+        return _receipt(ends, stored=list(map(admission.folder_name, kept)), warnings=warnings)
 
     def _owner_of(self, checkpoint: str) -> int:
         return self.store.checkpoints.get(checkpoint).trial_id
@@ -230,6 +247,11 @@ class Reception:
                 except UndeterredError as error:
                     refusals.append(f"A checkpoint was not deleted. {error}")
         return refusals
+
+
+def _receipt(positions: Mapping[str, int], **news: list[str]) -> Receipt:
+    first, *others = positions.values()
+    return Receipt(first, other_positions=others, **news)
 
 
 def _loss(commit: admission.Commit) -> str:

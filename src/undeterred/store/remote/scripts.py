@@ -44,6 +44,7 @@ def begin(
     beginning = Beginning(
         process=Process.current(),
         time=time.time(),
+        stamp=time.monotonic_ns(),
         config=dict(config),
         hparams=dict(hparams),
         seed=secrets.randbits(31),

@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
 from undeterred.store.home import Home
-from undeterred.store.intake import rollback
 from undeterred.store.intake.inbox import Inbox
 from undeterred.store.intake.records import Outcome
 from undeterred.store.managing import catalog, checkpoints
@@ -22,6 +21,8 @@ from undeterred.store.processes import leases
 from undeterred.store.processes.leases import Lease
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import WAITING_FOR, AttemptRow, CheckpointState, Request, State, fetch
+from undeterred.store.running import restarts
+from undeterred.store.step_counts import StepCounts
 
 _STATES_OF_SCRIPTS = {
     Outcome.COMPLETED: State.COMPLETED,
@@ -78,12 +79,13 @@ class Attempts:
             return _attempts(connection, *chosen, ~t.attempts.c.revoked)
 
     def last_steps(self, trial_id: int) -> dict[str, int]:
-        """The highest step in each group, from which the next attempt counts on."""
-        query = sa.select(t.series.c.group, sa.func.max(t.chunks.c.max_step)).join(t.chunks)
-        query = query.where(t.series.c.trial_id == trial_id)
-        query = query.where(~t.chunks.c.hidden).group_by(t.series.c.group)
+        """The highest step in each group."""
         with self._database.reading() as connection:
-            return dict(connection.execute(query).all())
+            return restarts.last_steps(connection, trial_id)
+
+    def step_counts(self, attempt_uuid: str) -> StepCounts:
+        with self._database.reading() as connection:
+            return restarts.step_counts(connection, attempt_uuid)
 
     def start(
         self,
@@ -96,7 +98,7 @@ class Attempts:
     ) -> AttemptRow:
         """Begin a trial's next attempt from its latest checkpoint, and revoke those before it.
 
-        What the trial recorded past that checkpoint is hidden, unless the attempt is a `script`
+        What our own loop recorded past that checkpoint is hidden, unless the attempt is a `script`
         that no supervisor runs. `threads` is kept only from the trial's first attempt. `within`
         is the transaction of a caller that has ingested what the earlier attempts wrote.
         """
@@ -112,7 +114,7 @@ class Attempts:
                 **columns,
             }
             if earlier:
-                row |= self._supersede(connection, trial_id, roll_back=script is None)
+                row |= self._supersede(connection, trial_id, managed=script is None)
             (started,) = fetch(connection, _ADD, AttemptRow, **row)
             connection.execute(_SET_FIRST_THREADS, {"trial": trial_id, "threads": threads})
             _move_trial(connection, trial_id, State.RUNNING)
@@ -226,7 +228,7 @@ class Attempts:
                 )
 
     def _supersede(
-        self, connection: sa.Connection, trial_id: int, *, roll_back: bool
+        self, connection: sa.Connection, trial_id: int, *, managed: bool
     ) -> dict[str, Any]:
         for attempt in _open_attempts(connection, [trial_id]):
             self._close(connection, attempt, Outcome.LOST, None)
@@ -236,9 +238,11 @@ class Attempts:
         connection.execute(t.attempts.update().filter_by(trial_id=trial_id).values(revoked=True))
         leases.settle(connection, t.attempts.c.trial_id == trial_id)
         latest = checkpoints.latest(connection, trial_id)
-        if roll_back:
-            rollback.hide_after_checkpoint(connection, trial_id, latest)
-        return {"checkpoint_uuid": latest.uuid, "resumed_step": latest.step} if latest else {}
+        start = {"checkpoint_uuid": latest.uuid, "resumed_step": latest.step} if latest else {}
+        return {
+            **start,
+            "bookmark": restarts.go_back(connection, trial_id, latest, managed=managed),
+        }
 
     def _close(
         self, connection: sa.Connection, attempt: AttemptRow, outcome: Outcome, error: str | None

@@ -9,10 +9,12 @@ import contextlib
 import shutil
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 
 from undeterred.errors import CheckpointNotFound, StorageError
@@ -21,11 +23,12 @@ from undeterred.store.archive.importing import import_lock
 from undeterred.store.home import Home
 from undeterred.store.intake import rollback
 from undeterred.store.intake.records import SYSTEM, FileDigest, Outcome
+from undeterred.store.intake.sections import Bookmark, Cut
 from undeterred.store.managing import catalog, checkpoints
 from undeterred.store.places import files, locations
 from undeterred.store.places.disk import writing_to
 from undeterred.store.places.place import Lost, Place, StoredFile
-from undeterred.store.rows import CheckpointRow, CheckpointState, State
+from undeterred.store.rows import CheckpointRow, CheckpointState, State, batches
 from undeterred.store.store import Store
 
 KEY = "fork"  # In its provenance.
@@ -83,23 +86,54 @@ def _copy_results(
     trial_id: int,
     attempt_id: int,
 ) -> None:
-    """All are copied and then rolled back, so that a fork keeps just what a resume would."""
+    """Copy what came before the checkpoint, and what followed it at its own step."""
     owner = {"trial_id": trial_id, "attempt_id": attempt_id, "experiment_id": experiment_id}
+    cut = Cut.at_checkpoint(connection, source.uuid)
+    after = _section_after(connection, source, attempt_id)
     _copy(connection, t.splits, [t.splits.c.trial_id == source.trial_id], **owner)
     for table in (t.reports, t.media):
-        _copy(connection, table, [table.c.trial_id == source.trial_id, ~table.c.hidden], **owner)
+        early, late = [], []
+        for ids, past in rollback.rows_past(connection, table, source.trial_id, cut):
+            early += ids[~past.after].tolist()
+            late += ids[past.after & ~past.dropped].tolist()
+        for some in batches(sorted(early)):
+            _copy(connection, table, [table.c.id.in_(some)], **owner)
+        for some in batches(sorted(late)):
+            _copy(connection, table, [table.c.id.in_(some)], **owner, section=after)
+
+    copies, c = {}, t.chunks.c
     curves = (t.series.c.trial_id == source.trial_id, t.series.c.group != SYSTEM)
     for series in connection.execute(t.series.select().where(*curves).order_by("id")).all():
         row = {"group": series.group, "name": series.name, "free_steps": series.free_steps}
         added = t.series.insert().values(**row, trial_id=trial_id).returning(t.series.c.id)
-        shown = [t.chunks.c.series_id == series.id, ~t.chunks.c.hidden]
-        _copy(connection, t.chunks, shown, **owner, series_id=connection.scalar(added))
-
-    rollback.hide_after_checkpoint(connection, trial_id, source)
-    for table in (t.reports, t.media, t.chunks):
-        connection.execute(table.delete().filter_by(attempt_id=attempt_id, hidden=True))
-    has_points = sa.exists().where(t.chunks.c.series_id == t.series.c.id)
+        copies[series.id] = {"series_id": connection.scalar(added), "attempt_id": attempt_id}
+    cut_short: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+    for chunks, past in rollback.points_past(connection, source.trial_id, cut):
+        within = np.where(past.after, after, chunks.places.section)
+        for chunk, span in chunks.spans():
+            kept = ~past.dropped[span]
+            rest = kept.any() and rollback.chunk_columns(
+                chunks.points[span][kept], within[span][kept]
+            )
+            cut_short[chunk.series_id][chunk.id] = rest
+    for series_id, copy in copies.items():
+        whole = [c.series_id == series_id, ~c.hidden, c.id.not_in(cut_short[series_id])]
+        _copy(connection, t.chunks, whole, **copy)
+        for rest in filter(None, cut_short[series_id].values()):
+            connection.execute(t.chunks.insert(), {**rest, **copy, "hidden": False})
+    has_points = sa.exists().where(c.series_id == t.series.c.id)
     connection.execute(t.series.delete().where(t.series.c.trial_id == trial_id, ~has_points))
+
+
+def _section_after(connection: sa.Connection, source: CheckpointRow, attempt_id: int) -> int:
+    """Have the copy of the checkpoint cover every section of the original. Return the next."""
+    marks = sa.select(t.attempts.c.bookmark).filter_by(trial_id=source.trial_id)
+    last = max(Bookmark.of(mark).section for mark in connection.scalars(marks))
+    connection.execute(t.checkpoints.update().filter_by(attempt_id=attempt_id).values(section=last))
+    counts = connection.scalar(sa.select(t.checkpoints.c.step_counts).filter_by(uuid=source.uuid))
+    own = t.attempts.update().filter_by(id=attempt_id)
+    connection.execute(own.values(bookmark={"section": last + 1, "counts": counts or {}}))
+    return last + 1
 
 
 def _copy(

@@ -33,6 +33,7 @@ class Desk:
             "experiment_best": Link.experiment_best,
             "automatic_splits": Link.automatic_splits,
             "last_steps": Link.last_steps,
+            "step_counts": Link.step_counts,
             "trial": Link.trial,
             "remove_replaced_artifacts": self._refresh,
         }

@@ -11,6 +11,7 @@ from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link, import_rows
 from undeterred.store.shared_disk.questions import Answer, Question, answer_path, questions_folder
 from undeterred.store.shared_disk.watching import Watch, publish
+from undeterred.store.step_counts import StepCounts
 
 if TYPE_CHECKING:
     from undeterred.store.rows import CheckpointRow, TrialRow
@@ -40,6 +41,10 @@ class SharedDiskLink(Link):
 
     def last_steps(self) -> dict[str, int]:
         return dict(self._ask(dict[str, int], "last_steps"))
+
+    def step_counts(self) -> StepCounts:
+        counts: StepCounts = self._ask(StepCounts, "step_counts")
+        return counts
 
     def trial(self) -> "TrialRow":
         row: TrialRow = self._ask(import_rows().TrialRow, "trial")

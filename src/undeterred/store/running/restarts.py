@@ -1,0 +1,74 @@
+"""What a trial's next attempt takes over from the earlier ones, and what it leaves behind."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import sqlalchemy as sa
+
+from undeterred.store import schema as t
+from undeterred.store.intake import rollback
+from undeterred.store.intake.records import SYSTEM, Outcome
+from undeterred.store.intake.sections import Bookmark, Cut, Places
+from undeterred.store.rows import CheckpointRow
+from undeterred.store.step_counts import StepCounts
+
+
+def go_back(
+    connection: sa.Connection, trial_id: int, checkpoint: CheckpointRow | None, *, managed: bool
+) -> Bookmark:
+    """Hide what our own loop will do again, and return the next attempt's first bookmark.
+
+    Default steps go back to their count at the checkpoint. Without one they carry on, as the
+    script may resume from a file of its own. So they do in a plain run that had completed.
+    """
+    query = sa.select(*t.attempts.c["id", "outcome", "bookmark"]).filter_by(trial_id=trial_id)
+    earlier = connection.execute(query.order_by(t.attempts.c.id)).all()
+    cut = Cut.at_checkpoint(connection, checkpoint.uuid) if checkpoint else _loop_start(earlier)
+    if managed and cut.is_own_loop:
+        rollback.hide_past(connection, trial_id, cut)
+        if checkpoint is None:
+            return Bookmark(went_back=True)
+
+    has_completed = any(a.id >= cut.attempt_id and a.outcome == Outcome.COMPLETED for a in earlier)
+    if checkpoint and (managed or not has_completed):
+        saved = sa.select(t.checkpoints.c.step_counts).filter_by(uuid=checkpoint.uuid)
+        if (counts := connection.scalar(saved)) is not None:
+            return Bookmark(counts=msgspec.convert(counts, StepCounts), went_back=True)
+    if managed and earlier[-1].bookmark is not None:
+        return Bookmark(counts=Bookmark.of(earlier[-1].bookmark).counts)
+    last = last_steps(connection, trial_id)
+    latest = max((step for group, step in last.items() if group != SYSTEM), default=0)
+    return Bookmark(counts=StepCounts({group: step + 1 for group, step in last.items()}, latest))
+
+
+def step_counts(connection: sa.Connection, attempt_uuid: str) -> StepCounts:
+    """Return where an attempt's default steps stand now."""
+    attempt = connection.execute(t.attempts.select().filter_by(uuid=attempt_uuid)).first()
+    if attempt is None:
+        return StepCounts()  # Its experiment was deleted.
+    bookmark, c = Bookmark.of(attempt.bookmark), t.media.c
+    cut = Cut.at_checkpoint(connection, attempt.checkpoint_uuid)
+    query = sa.select(*c["title", "series", "attempt_id", "section", "step", "time"])
+    items = connection.execute(query.where(c.trial_id == attempt.trial_id, ~c.hidden)).all()
+    if items and bookmark.went_back:
+        places = Places.of_rows(items)
+        counted = ~cut.is_past(places, free_steps=True) | (places.attempt_id == attempt.id)
+        items = [items[index] for index in np.flatnonzero(counted)]
+    last = {(item.title, item.series): item.step for item in sorted(items, key=lambda i: i.step)}
+    media = [(title, series, step) for (title, series), step in last.items()]
+    return msgspec.structs.replace(bookmark.counts, media=media, of_own_loop=cut.is_own_loop)
+
+
+def last_steps(connection: sa.Connection, trial_id: int) -> dict[str, int]:
+    """Return the highest step that shows in each group."""
+    query = sa.select(t.series.c.group, sa.func.max(t.chunks.c.max_step)).join(t.chunks)
+    query = query.where(t.series.c.trial_id == trial_id, ~t.chunks.c.hidden)
+    return dict(connection.execute(query.group_by(t.series.c.group)).all())
+
+
+def _loop_start(attempts: "Sequence[sa.Row[int, str, object]]") -> Cut:
+    for attempt in attempts:
+        if (section := Bookmark.of(attempt.bookmark).before_loop) is not None:
+            return Cut(attempt.id, section, is_own_loop=True)
+    return Cut()
