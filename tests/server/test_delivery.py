@@ -137,7 +137,8 @@ def test_a_run_arrives_whole_and_can_be_continued(
     assert store.results.series(run.id, "training", "loss").step.tolist() == list(range(301))
     assert values(store, run.id) == list(range(301))
     trial = store.catalog.trial(run.id)
-    assert (trial.state, trial.hparams, trial.labels) == (State.ERROR, {"lr": 0.1}, ["a"])
+    assert (trial.state, trial.hparams, trial.labels) == (State.COMPLETED, {"lr": 0.1}, ["a"])
+    assert "ZeroDivisionError" in store.attempts.of_trial(run.id)[-1].error
 
 
 def test_checkpoints_and_the_trials_folder_go_there_and_back(store, tmp_path, caplog):

@@ -54,6 +54,12 @@ class Writer(Link):
     def log(self, step, value, name="m"):
         self.append(records.Scalars("training", step, time.time(), {name: value}))
 
+    def save_in_own_loop(self, step):
+        folder = self.begin_checkpoint()
+        self.append(records.StateCaptured(folder.name))
+        self.commit_checkpoint(folder, step, time.time(), {"steps_completed": step}, time.time())
+        return folder
+
     def save(self, step, replays_after=None):
         folder = self.begin_checkpoint()
         (folder / "weights").write_text(str(step))

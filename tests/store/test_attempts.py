@@ -18,7 +18,7 @@ def test_a6_a_resume_leaves_one_curve(trial):
     for step in range(1, 1001):
         first.report(step, 1.0)
         if step == 500:
-            saved = first.save(500)
+            saved = first.save_in_own_loop(500)
     second = trial.attempt()
     assert (trial.row.checkpoint_uuid, trial.row.resumed_step) == (saved.name, 500)
     assert trial.series().step.tolist() == list(range(1, 501))
@@ -31,8 +31,10 @@ def test_a6_a_resume_leaves_one_curve(trial):
     ] * 500
 
 
-def test_with_no_checkpoint_everything_is_hidden_and_nothing_deleted(trial):
-    trial.attempt().report(0, 1.0, "validation")
+def test_with_no_checkpoint_all_of_our_own_loop_is_hidden_and_nothing_deleted(trial):
+    first = trial.attempt()
+    first.append(records.LoopStarted())
+    first.report(0, 1.0, "validation")
     trial.attempt()
     assert trial.store.results.series_names(trial.id) == []
     with trial.store.database.reading() as connection:
@@ -43,7 +45,7 @@ def test_a_rollback_takes_back_the_best_so_far(make_trial):
     trial = make_trial(smaller_is_better=False)
     first = trial.attempt()
     first.report(10, 0.5, "validation")
-    first.save(10)
+    first.save_in_own_loop(10)
     first.report(20, 0.9, "validation")
     assert first.experiment_best() == 0.9
     assert trial.attempt().experiment_best() == 0.5
@@ -82,7 +84,7 @@ def test_a_script_that_goes_back_further_than_its_checkpoint_leaves_one_curve(tr
     assert (trial.series().step.tolist(), trial.series().value.tolist()) == ([1, 2], [1.0, 2.0])
 
 
-def test_points_with_steps_of_their_own_roll_back_by_time(trial):
+def test_a_checkpoint_that_has_only_a_time_rolls_back_by_it(trial):
     first = trial.attempt()
     first.log(64_000, 1.0)
     time.sleep(0.001)
@@ -115,11 +117,21 @@ def test_reports_for_one_step_merge_across_ingestions(trial):
     assert writer.experiment_best() == 0.25
 
 
-def test_the_earliest_error_is_the_cause(trial):
+@pytest.mark.parametrize(
+    ("accounts", "cause"),
+    [
+        ([(5.0, "a"), (2.0, "a"), (math.inf, "a")], 0),
+        ([(math.inf, "a"), (5.0, "a"), (2.0, "a")], 1),
+        ([(5.0, "a"), (2.0, "b"), (math.inf, "c")], 1),
+    ],
+)
+def test_the_cause_is_a_machines_first_error_and_between_machines_the_earliest(
+    trial, accounts, cause
+):
     writer = trial.attempt()
-    for moment, error in ((5.0, "later"), (2.0, "first"), (math.inf, "echo")):
-        writer.append(records.Ended(moment, Outcome.FAILED, error))
-    assert trial.store.attempts.account(trial.row).error == "first"
+    for number, (moment, machine) in enumerate(accounts):
+        writer.append(records.Ended(moment, Outcome.FAILED, str(number), machine))
+    assert trial.store.attempts.account(trial.row).error == str(cause)
 
 
 def test_an_experiment_has_one_supervisor_and_pauses_when_it_dies(trial):

@@ -182,7 +182,7 @@ def test_media_comes_back_from_the_client_and_the_command_line(tmp_path, monkeyp
     np.testing.assert_array_equal(Image.open(second["path"]), RGB)
 
 
-@pytest.mark.parametrize(("holds_whole_state", "kept"), [(True, [1, 50]), (False, [1, 2])])
+@pytest.mark.parametrize(("holds_whole_state", "kept"), [(True, [1, 50]), (False, [1, 2, 50])])
 def test_media_rolls_back_with_its_attempt(holds_whole_state, kept):
     with core.init() as context:
         link, item = Link(context._link.spec), media.histogram([1])

@@ -65,6 +65,11 @@ class Report(_Record, tag=4):
     batch_metrics: list[dict[str, Any]] | None = None
     columns: dict[str, Column] = {}
 
+    @property
+    def without_points(self) -> set[str]:
+        """The metrics with an empty column, whose points `run.log` has written, if any."""
+        return {name for name, column in self.columns.items() if not column.steps}
+
 
 class LogLines(_Record, tag=5):
     time: float
@@ -85,13 +90,15 @@ class Split(msgspec.Struct, frozen=True):
 
     `dataset` names the root dataset: ids are comparable between splits that name the same one.
     `selections` holds, for each shard of the data, the index lists that led to `ids`, outermost
-    first, so that a later attempt can put them back.
+    first, so that a later attempt can put them back. `derived` holds digests of what the trial
+    may have worked out from them, which putting them back would leave stale.
     """
 
     ids: list[int | str]
     dataset: str | None = None
     dataset_length: int | None = None
     selections: list[list[list[int]]] = []
+    derived: dict[str, str] = {}
 
     def overlap(self, other: "Split") -> int | None:
         """How many samples both hold; None if their ids refer to different datasets."""

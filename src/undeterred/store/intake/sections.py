@@ -85,7 +85,7 @@ class Sectioner:
             case records.Scalars():
                 self._take_result(place, record.group, record.values)
             case records.Report():
-                self._take_result(place, record.group, record.metrics)
+                self._take_result(place, record.group, record.metrics.keys() - record.without_points)
             case records.Media():
                 self._take_evaluation(place, [f"{record.title}\n{record.series}"])
             case records.LoopStarted() if mark.before_loop is None:

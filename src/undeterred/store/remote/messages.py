@@ -8,6 +8,7 @@ import msgspec
 
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store.intake.records import FileDigest, Outcome
+from undeterred.store.jobs import Job
 from undeterred.store.processes.liveness import Process
 
 MEDIA_TYPE = "application/vnd.msgpack"
@@ -40,6 +41,7 @@ class Beginning(msgspec.Struct, frozen=True, kw_only=True):
     external_experiment_id: str | None = None
     external_trial_id: str | None = None
     resume: bool | int | str = False
+    job: Job | None = None
     # The monotonic clock of its machine, by which runs that began offline get their ids.
     stamp: int = 0
 

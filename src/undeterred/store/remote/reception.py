@@ -73,6 +73,7 @@ def begin(
             external_experiment_id=wish.external_experiment_id,
             external_trial_id=wish.external_trial_id,
             resume=wish.resume,
+            job=wish.job,
             script=script,
         )
     except _BAD_VALUE as error:

@@ -277,8 +277,19 @@ def _end_script(
     own = t.attempts.update().filter_by(id=attempt.id)
     connection.execute(own.values(outcome=outcome, error=error, ended=at))
     done = {"progress": 1.0} if outcome is Outcome.COMPLETED else {}
-    state = _STATES_OF_SCRIPTS.get(outcome, State.ERROR)
+    so_far = (t.attempts.c.trial_id == attempt.trial_id, t.attempts.c.number <= attempt.number)
+    state = _state_of_script([one.outcome for one in _attempts(connection, *so_far)])
     _move_trial(connection, attempt.trial_id, state, ended=at, **done)
+
+
+def _state_of_script(outcomes: Sequence[Outcome | None]) -> State:
+    """A run that has completed stays so, whatever becomes of a script that continues it.
+
+    A later script that was refused has done nothing to it.
+    """
+    kept = [outcomes[0], *(outcome for outcome in outcomes[1:] if outcome is not Outcome.REFUSED)]
+    states = [_STATES_OF_SCRIPTS.get(outcome or Outcome.LOST, State.ERROR) for outcome in kept]
+    return State.COMPLETED if State.COMPLETED in states else states[-1]
 
 
 def _reopen_if_lapsed(connection: sa.Connection, attempt_uuid: str) -> None:
