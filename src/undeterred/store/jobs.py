@@ -1,5 +1,6 @@
 """Tell whether a script with `resume=True` is the same job as an earlier run of its name."""
 
+import enum
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,27 +9,34 @@ import msgspec
 
 # The section of a script's hyperparameters that holds what argparse has parsed.
 ARGUMENTS = "args"
-# Keys of an attempt's provenance: how its job began, and the first value of each hyperparameter
-# that it changed later.
-JOB, FIRST_VALUES = "job", "first_hparams"
+# Keys of an attempt's provenance: how its job began, and the hyperparameters that it had at its
+# first result, if it added to them or changed them afterwards.
+JOB, INITIAL_HPARAMS = "job", "initial_hparams"
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _SET = re.compile(r"(frozenset\()?\{(.*)\}\)?")
+_RESUME_SWITCH = re.compile(r"(^|[._])(resume|continue)[^.]*$")
+
+
+class Stage(enum.IntEnum):
+    """How far a script has come, and so how many of its settings are known."""
+
+    INIT = 0
+    USES_TRIAL = 1  # It has asked for its trial's id or last step, or stored something there.
+    WORKING = 2  # It has a result, or has ended.
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
-    """What is known of the job that a script carries out."""
+    """What is known of the job that a script carries out. Settings go by dotted names."""
 
-    # By dotted name, the first value of each hyperparameter so far.
+    stage: Stage = Stage.INIT
+    # The settings that it had when it called `init`, and those that it has at its stage.
+    given: dict[str, Any] | None = None
     settings: dict[str, Any] = {}
-    # The names of those that it had when it called `init`.
-    given: list[str] = []
     argv: list[str] | None = None
     # Slurm's job and array task, and how often Slurm has requeued them.
     slurm: str | None = None
     requeues: int = 0
-    # Whether it has begun its work, so that no further setting is waited for.
-    is_settled: bool = False
 
 
 class Namesake(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,7 +44,8 @@ class Namesake(msgspec.Struct, frozen=True, kw_only=True):
 
     trial_id: int
     job: Job
-    has_completed: bool
+    # The names of all its hyperparameters, with those that it gave after its first result.
+    names: list[str]
     differing: list[str] = []
     # Whether Slurm's word decided it, whatever the settings say.
     is_requeued: bool = False
@@ -45,35 +54,47 @@ class Namesake(msgspec.Struct, frozen=True, kw_only=True):
 def differences(job: Job, namesake: Namesake) -> list[str]:
     """Name what shows that a job is not the namesake's.
 
-    A setting that only one of them has may be one that the other has yet to give, or was killed
-    before giving. It counts where something else rules that out.
+    A setting that only one of them has counts once the other is past giving it. Until then, other
+    arguments on the command line are the only sign.
     """
-    other = namesake.job
-    only_own, only_other = (a.settings.keys() - b.settings for a, b in ((job, other), (other, job)))
-    if not (namesake.has_completed or has_other_arguments(job, other)):
-        only_own &= set(job.given)
-    if not (job.is_settled and has_other_arguments(job, other)):
-        only_other &= set(other.given if job.given else ())
-    names = sorted({*changed(other.settings, job.settings), *only_own, *only_other})
-    return ["the Slurm job or task", *names] if job.slurm not in (None, other.slurm) else names
+    other, own = namesake.job, job.settings
+    given = job.given or {}
+    if other.given:
+        names = {*changed(other.given, given), *(given.keys() ^ other.given if given else ())}
+    else:
+        names = {*changed(other.settings, given), *(given.keys() - other.settings)}
+    if job.stage > Stage.INIT:
+        names.update(changed(other.settings, own))
+        if other.stage is Stage.WORKING:
+            names |= own.keys() - namesake.names
+        if job.stage is Stage.WORKING and own:
+            names |= other.settings.keys() - own
+        if has_other_arguments(job, other):
+            names |= own.keys() ^ namesake.names
+    listed = sorted(names)
+    return ["the Slurm job or task", *listed] if job.slurm not in (None, other.slurm) else listed
 
 
 def has_other_arguments(job: Job, other: Job) -> bool:
     return job.argv is not None and other.argv is not None and job.argv[1:] != other.argv[1:]
 
 
-def changed(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> list[str]:
-    """The names that both have, with different values."""
-    return [n for n in later if n in earlier and _comparable(earlier[n]) != _comparable(later[n])]
+def changed(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[str]:
+    """The names that both have, with different values. A switch such as `--resume` may differ."""
+    for name in earlier.keys() & later:
+        before, after = earlier[name], later[name]
+        is_switch = type(before) is type(after) is bool and _RESUME_SWITCH.search(name)
+        if not is_switch and _comparable(before) != _comparable(after):
+            yield name
 
 
-def settings_in(hparams: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def settings_in(hparams: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Each value under its dotted name. An empty section, which may be filled later, has none."""
+    settings = {}
     for key, value in hparams.items():
-        if isinstance(value, Mapping):
-            yield from settings_in(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+        name = f"{prefix}{key}"
+        settings |= settings_in(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return settings
 
 
 def _comparable(value: Any) -> Any:

@@ -1,0 +1,162 @@
+"""Look at the code that has called us: what it holds, and what it will use once we return."""
+
+import argparse
+import dis
+import gc
+import inspect
+import sys
+import traceback
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from types import CodeType, FrameType, GeneratorType
+from typing import Any
+
+_OURS = (f"{Path(__file__).parent.parent}/", str(Path(traceback.__file__).with_name("contextlib")))
+_VARIABLE_KINDS = ("FAST", "NAME", "GLOBAL", "DEREF")
+_ENDS_A_STATEMENT = ("STORE_", "POP_TOP")
+# Code that uses one of these can reach a variable without naming it.
+_INDIRECT = frozenset(("locals", "globals", "eval", "exec"))
+_MERE_WRAPPERS = (dict, list, tuple, argparse.Namespace)
+_MOST_WRAPPERS = 4
+
+
+def namespaces() -> list[argparse.Namespace]:
+    """The parsed arguments that callers hold, from the outermost scope in."""
+    scopes = [*map(_variables, _frames()), dict(vars(sys.modules["__main__"]))]
+    values = (value for scope in reversed(scopes) for value in scope.values())
+    # Not `isinstance`, which would wake a lazy proxy by asking for its class.
+    return list({id(v): v for v in values if issubclass(type(v), argparse.Namespace)}.values())
+
+
+def will_use(things: list[Any]) -> bool:
+    """Whether the calling script may use any of these objects again. In doubt, it may.
+
+    It cannot if only its own variables refer to them, and no code that is yet to run loads those.
+    """
+    frames = _frames()
+    followed = {id(things), *map(id, things), id(vars(sys.modules["__main__"]))}
+    followed |= {id(v) for f in frames if _is_ours(f) for v in _variables(f).values()}
+    levels = [things]  # Kept, so that no id is used again.
+    for _ in range(_MOST_WRAPPERS):
+        if _loads_later(frames, set(map(id, levels[-1]))):
+            return True
+        referrers = gc.get_referrers(*levels[-1])
+        levels.append([r for r in referrers if id(r) not in followed and not _is_a_frame(r)])
+        followed |= {id(levels[-1]), *map(id, levels[-1])}
+        del referrers
+        if not levels[-1]:
+            return False
+        if any(type(referrer) not in _MERE_WRAPPERS for referrer in levels[-1]):
+            break
+    return True
+
+
+def will_use_result() -> bool:
+    """Whether the calling script does anything with what we return."""
+    frames = _frames()
+    caller = next(frame for frame in frames if not _is_ours(frame))
+    following = next(i for i in dis.get_instructions(caller.f_code) if i.offset > caller.f_lasti)
+    if following.opname == "STORE_FAST":
+        return _frame_loads(caller, {following.argval})
+    if following.opname in ("STORE_NAME", "STORE_GLOBAL") and _is_in_the_script(caller):
+        return _script_loads(frames, {following.argval})
+    return following.opname != "POP_TOP"
+
+
+def _loads_later(frames: list[FrameType], ids: Collection[int]) -> bool:
+    script = dict(vars(sys.modules["__main__"]))
+    if _script_loads(frames, {name for name, value in script.items() if id(value) in ids}):
+        return True
+    return any(
+        _frame_loads(frame, {n for n, value in _variables(frame).items() if id(value) in ids})
+        for frame in frames
+        if not (_is_ours(frame) or _is_the_scripts_top(frame))
+    )
+
+
+def _script_loads(frames: list[FrameType], names: set[str]) -> bool:
+    """Whether the main script will load one of its global variables."""
+    running = [frame for frame in frames if _is_in_the_script(frame)]
+    if not names or not running or not _is_the_scripts_top(running[-1]):
+        return bool(names)
+    is_passed = True
+    for frame in (frame for frame in frames if not _is_ours(frame)):
+        if frame in running and _frame_loads(frame, names, is_passed):
+            return True
+        is_passed = any(inspect.getargs(frame.f_code))
+    others = set(_functions_in(running[-1].f_code)) - {frame.f_code for frame in running}
+    return any(names.intersection(code.co_names) for code in others)
+
+
+def _frame_loads(frame: FrameType, names: set[str], is_passed: bool = True) -> bool:
+    """Whether a frame loads a variable after its current call, or holds it for an outer one.
+
+    `is_passed` says that the current call may have taken it as an argument.
+    """
+    if not names or _INDIRECT.intersection(frame.f_code.co_names):
+        return bool(names)
+    instructions = list(dis.get_instructions(frame.f_code))
+    held = 0
+    for index, instruction in enumerate(instructions):
+        is_past = instruction.offset <= frame.f_lasti
+        if is_past and instruction.opname.startswith(_ENDS_A_STATEMENT):
+            held = 0
+        if loaded := sum(name in names for name in _loaded_by(instruction)):
+            if not is_past:
+                return True
+            following = [i.opname for i in instructions[index + 1 : index + 3]]
+            takes_a_part = following[0] == "LOAD_ATTR" or following[1:] == ["BINARY_SUBSCR"]
+            held += 0 if takes_a_part else loaded
+    return held > is_passed
+
+
+def _loaded_by(instruction: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13, one instruction may load two variables."""
+    name, argument = instruction.opname, instruction.argval
+    if "LOAD" not in name or not any(kind in name for kind in _VARIABLE_KINDS):
+        return ()
+    if not isinstance(argument, tuple):
+        return (argument,)
+    return argument[1:] if name.startswith("STORE") else argument
+
+
+def _functions_in(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _functions_in(constant)
+
+
+def _frames() -> list[FrameType]:
+    """From the innermost out, without this module's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame for frame in frames if frame.f_globals is not globals()]
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a function's frame keeps the copy that is made of its variables.
+
+    That would keep a model alive after `del`, so it is emptied, unless `locals()` gave it out.
+    """
+    scope = frame.f_locals
+    variables = dict(scope)
+    is_a_copy = type(scope) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(scope) == 3:  # The frame's, ours and the call's.
+        scope.clear()
+    return variables
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OURS)
+
+
+def _is_in_the_script(frame: FrameType) -> bool:
+    return frame.f_globals is vars(sys.modules["__main__"])
+
+
+def _is_the_scripts_top(frame: FrameType) -> bool:
+    return _is_in_the_script(frame) and frame.f_code.co_name == "<module>"
+
+
+def _is_a_frame(thing: Any) -> bool:
+    return type(thing) is FrameType or (type(thing) is GeneratorType and thing.gi_running)

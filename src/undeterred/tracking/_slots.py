@@ -1,0 +1,90 @@
+"""Find where a script's settings object keeps a hyperparameter, and put another value there."""
+
+import contextlib
+import enum
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from undeterred.tracking import _hparams
+
+_ABSENT = object()
+# Stands for a value that is there but cannot be read, such as OmegaConf's `???`.
+_UNREADABLE = "???"
+_NO_SECTION = (str, bytes, int, float, list, type(None), os.PathLike, enum.Enum)
+
+
+class Slot:
+    """One setting. `owners` leads from the settings object to the section that holds `key`."""
+
+    def __init__(self, owners: list[Any], key: str) -> None:
+        self.owners = owners
+        self.key = key
+
+    @property
+    def held(self) -> Any:
+        return _get(self.owners[-1], self.key)
+
+    @property
+    def is_section(self) -> bool:
+        return not isinstance(self.held, _NO_SECTION)
+
+    def holds(self, value: Any) -> bool:
+        """Whether it has this value, be it as text, as a member of an enum or in a tuple."""
+        held = self.held
+        if isinstance(held, enum.Enum) and value in (held.name, held.value):
+            return True
+        if isinstance(held, str) and not isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                return held == str(value) or float(held) == value
+        stored = _hparams.as_dict({"": held})[""]
+        return bool(stored == value) or repr(stored) == repr(value)  # As text, NaN equals itself.
+
+    def put(self, value: Any) -> bool:
+        """Write a value in the type of the one that it replaces. Return whether that worked."""
+        owner = self.owners[-1]
+        # Frozen and validated objects each refuse with an error of their own.
+        with contextlib.suppress(Exception):
+            if isinstance(owner, Mapping):
+                owner[self.key] = _like(self.held, value)  # type: ignore[index]
+            else:
+                setattr(owner, self.key, _like(self.held, value))
+            return self.holds(value) or bool(self.held == _like(self.held, value))
+        return False
+
+
+def find(holder: Any, path: Sequence[str]) -> Slot | None:
+    """Find a nested name, also where the holder has it as one key, such as `optimizer.lr`."""
+    for length in range(1, len(path) + 1):
+        names = [separator.join(path[:length]) for separator in "./"]
+        for key in dict.fromkeys([*names, names[0].replace("-", "_")]):  # As argparse spells it.
+            if (held := _get(holder, key)) is _ABSENT:
+                continue
+            if length == len(path):
+                return Slot([holder], key)
+            if not isinstance(held, _NO_SECTION) and (inner := find(held, path[length:])):
+                return Slot([holder, *inner.owners], inner.key)
+    return None
+
+
+def _get(owner: Any, key: str) -> Any:
+    try:
+        if isinstance(owner, Mapping):
+            return owner[key] if key in set(owner) else _ABSENT
+        held = getattr(owner, key, _ABSENT)
+    except Exception:
+        return _UNREADABLE if isinstance(owner, Mapping) else _ABSENT
+    return _ABSENT if inspect.ismethod(held) or inspect.isbuiltin(held) else held
+
+
+def _like(held: Any, value: Any) -> Any:
+    """A config has only JSON's types, where the script may expect a tuple, a path or an enum."""
+    kind = type(held)
+    if isinstance(held, enum.Enum) and value is not None and not isinstance(value, enum.Enum):
+        return kind[value] if value in kind.__members__ else kind(value)
+    if isinstance(held, os.PathLike) and isinstance(value, str):
+        return kind(value)
+    if isinstance(held, tuple) and isinstance(value, list):
+        return kind(*value) if hasattr(held, "_fields") else tuple(value)
+    return value

@@ -1,0 +1,233 @@
+"""Hand a managed trial's hyperparameters to its script, and fail one that runs without them."""
+
+import argparse
+import contextlib
+import copy
+import functools
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from undeterred._masking import Masker
+from undeterred.errors import InvalidExperimentException, StorageError
+from undeterred.store import notes
+from undeterred.store.jobs import ARGUMENTS
+from undeterred.store.link import AttemptSpec, open_link
+from undeterred.tracking import _callers, _hparams, _slots, exiting, macros
+from undeterred.tracking.endings import ending
+
+logger = logging.getLogger("undeterred")
+
+# A note by which an attempt's processes tell each other that one of them has the values.
+_HAS_VALUES = "has-hparams"
+_VARIABLE = "DET_HPARAMS"
+_REMEDY = (
+    "Give `init(hparams=)` or `Task.connect` the object that the script goes on to read, or read "
+    "`run.hparams`, or pass the values as arguments, with ${args} in the entrypoint."
+)
+_Keys = tuple[str, ...]
+
+
+class TrialValues:
+    """What has become of a trial's hyperparameters in this process. See `of`."""
+
+    def __init__(self, spec: AttemptSpec) -> None:
+        self._spec = spec
+        self._entrypoint = spec.config.get("entrypoint") or ""
+        # Each that the script is not known to have, with the evidence that it has another value.
+        self._untaken: dict[_Keys, str | None] = dict.fromkeys(_leaves(spec.hparams))
+        self._has_connected = self._has_refused = False
+        self._watching: contextlib.ExitStack | None = None
+        self._pid = os.getpid()
+        # Whether the script has come as far as the search's metric.
+        self.has_results = False
+
+    def note_read(self) -> None:
+        """Note that the script has looked the values up, and so answers for using them."""
+        if self._untaken:
+            self._untaken = {}
+            notes.leave(_HAS_VALUES)
+
+    def connect(
+        self, holder: Any, section: str | None = None, *, via: Any = None, is_kept: bool = False
+    ) -> None:
+        """Write the values that differ into a script's settings.
+
+        `via` is an object of ours through which it gave them. `is_kept` says that it is sure to
+        see what is written.
+        """
+        self._has_connected = True
+        written = {}
+        for keys, slot, value in list(self._slots_in(holder, section)):
+            name, before = ".".join(keys), slot.held
+            if slot.holds(value) or self._was_converted(name, before, value):
+                self._take(keys)
+            elif not slot.put(copy.deepcopy(value)):
+                self._doubt(keys, before, f"{type(slot.owners[-1]).__name__} that refuses it")
+            elif is_kept or _callers.will_use(slot.owners + ([] if via is None else [via])):
+                _update_source(slot.key, before, value)
+                written[name] = value
+                self._take(keys)
+            else:
+                self._doubt(keys, before, f"{type(holder).__name__} that it never reads again")
+        if written and self._watching:
+            shown = (f"{name}={value!r}" for name, value in Masker().value(written).items())
+            logger.info("The trial has set %s.", ", ".join(shown))
+
+    def compare(self, hparams: Mapping[str, Any], section: str | None = None) -> None:
+        """Take note of values that the script says it uses."""
+        for keys, slot, value in list(self._slots_in(hparams, section)):
+            if slot.holds(value) or self._was_converted(".".join(keys), slot.held, value):
+                self._take(keys)
+            else:
+                self._doubt(keys, slot.held, None)
+
+    def applied_to(self, hparams: Mapping[str, Any], section: str | None = None) -> dict[str, Any]:
+        """A copy of some settings, with the trial's values in place of their own."""
+        applied = copy.deepcopy(dict(hparams))
+        for _, slot, value in list(self._slots_in(applied, section, is_new=False)):
+            slot.put(copy.deepcopy(value))
+        return applied
+
+    def watch(self) -> None:
+        """Have the script judged as it exits, since it may read the values at any time."""
+        if self._untaken and not self._watching and os.getpid() == self._pid:
+            self._watching = contextlib.ExitStack()
+            self._watching.enter_context(exiting.watching(self._spec, self._at_exit))
+
+    def complaint(self) -> str | None:
+        """Why results would be listed under values that they were not computed with, if so."""
+        found = [f"{'.'.join(keys)} {doubt}" for keys, doubt in self._untaken.items() if doubt]
+        if self._has_connected:
+            found += [f"{name} is not among the script's settings" for name in self._unclaimed()]
+        if not found or self._is_read_elsewhere():
+            return None
+        return f"The script does not use the trial's hyperparameters: {'; '.join(found)}. {_REMEDY}"
+
+    def refuse(self, complaint: str) -> InvalidExperimentException:
+        """Record that the trial has failed for good, whatever the script makes of the error."""
+        error = InvalidExperimentException(complaint)
+        if not self._has_refused:
+            self._has_refused = True
+            with (
+                contextlib.suppress(StorageError),
+                contextlib.closing(open_link(self._spec)) as link,
+            ):
+                link.append(ending(error))
+        return error
+
+    def _at_exit(self, cause: BaseException | None) -> None:
+        has_failed = cause is not None and not (isinstance(cause, SystemExit) and not cause.code)
+        if has_failed or os.getpid() != self._pid:
+            return
+        if not self.has_results and (self._may_go_on() or self._spec.preemption_flag.exists()):
+            return
+        if complaint := self.complaint():
+            self.refuse(complaint)
+        elif (names := list(self._unclaimed(constants_too=True))) and not self._is_read_elsewhere():
+            logger.warning("The script has not read %s. %s", ", ".join(names), _REMEDY)
+
+    def _may_go_on(self) -> bool:
+        """Whether another script may follow this one, as training follows preparing."""
+        scripts = re.findall(r"[\w.-]+\.py\b", str(self._entrypoint))
+        return scripts[-1:] != [Path(sys.argv[0]).name]
+
+    def _unclaimed(self, *, constants_too: bool = False) -> Iterator[str]:
+        """The names that the script has shown no sign of. A constant may be only a label."""
+        space = {} if constants_too else self._spec.config.get("hyperparameters") or {}
+        constants = tuple(f"{name}." for name in macros.constants(space))
+        for keys, doubt in self._untaken.items():
+            name = ".".join(keys)
+            is_excused = f"{name}.".startswith(constants) or macros.passes(self._entrypoint, name)
+            if not (doubt or is_excused):
+                yield name
+
+    def _is_read_elsewhere(self) -> bool:
+        folder = os.environ.get(notes.FOLDER_VARIABLE)
+        if (folder and Path(folder, _HAS_VALUES).exists()) or self._names_the_variable:
+            self._untaken = {}
+        return not self._untaken
+
+    @functools.cached_property
+    def _names_the_variable(self) -> bool:
+        """Reading a variable leaves no trace, so its name in the code has to do."""
+        code = self._spec.trial_folder / "work"
+        sources = (path for pattern in ("*.py", "*.sh") for path in code.rglob(pattern))
+        return _VARIABLE in str(self._entrypoint) or any(
+            _VARIABLE.encode() in path.read_bytes() for path in sources if path.is_file()
+        )
+
+    def _was_converted(self, name: str, held: Any, value: Any) -> bool:
+        """Whether a parser has made something else of an argument, as a class of a class's name."""
+        is_plain = isinstance(held, int | float | type(None)) or type(held) is type(value)
+        return not is_plain and macros.passes(self._entrypoint, name)
+
+    def _take(self, keys: _Keys) -> None:
+        if list(self._untaken) == [keys]:
+            self.note_read()
+        self._untaken.pop(keys, None)
+
+    def _doubt(self, keys: _Keys, held: Any, where: str | None) -> None:
+        if keys in self._untaken and not self._untaken[keys]:
+            pair = _hparams.as_dict({keys[-1]: [_at(self._spec.hparams, keys), held]})
+            value, other = Masker().value(pair)[keys[-1]]
+            doubt = f"is {value!r}, but the script has {other!r}"
+            self._untaken[keys] = f"{doubt}, in a {where}" if where else doubt
+
+    def _slots_in(
+        self, holder: Any, section: str | None, *, is_new: bool = True
+    ) -> Iterator[tuple[_Keys, _slots.Slot, Any]]:
+        """Each value that a holder has a place for. That may be a place for its whole section."""
+        if isinstance(holder, argparse.Namespace) and section is None:
+            section = ARGUMENTS
+        for keys in _leaves(self._spec.hparams):
+            # A section's `lr` is the trial's `lr` only while nothing else is.
+            is_free = section in (None, ARGUMENTS) or (is_new and keys in self._untaken)
+            for length in range(len(keys), 0, -1):
+                paths = _paths(keys[:length], section, is_free)
+                slot = next(filter(None, (_slots.find(holder, path) for path in paths)), None)
+                if slot is not None:
+                    if length == len(keys) or not slot.is_section:
+                        yield keys, slot, _at(self._spec.hparams, keys[:length])
+                    break
+
+
+_by_attempt: dict[str, TrialValues] = {}
+
+
+def of(spec: AttemptSpec) -> TrialValues:
+    """The one for a managed attempt, which a process may open several times."""
+    if spec.uuid not in _by_attempt:
+        _by_attempt[spec.uuid] = TrialValues(spec)
+    return _by_attempt[spec.uuid]
+
+
+def _paths(keys: _Keys, section: str | None, is_free: bool) -> list[list[str]]:
+    """The ways to look a name up in a holder. ClearML writes `General/lr` and `Args/lr`."""
+    path = [part for key in keys for part in re.split(r"[./]", key)]
+    own = {None: ("General",), ARGUMENTS: (ARGUMENTS, "Args", "General")}.get(section, (section,))
+    within = [path[1:]] if len(path) > 1 and path[0] in own else []
+    return [list(keys), path, *within] if is_free else within
+
+
+def _update_source(key: str, before: Any, value: Any) -> None:
+    """A script that copied its arguments into a config may go on to read either."""
+    for namespace in _callers.namespaces():
+        if key in vars(namespace) and vars(namespace)[key] is before:
+            _slots.Slot([namespace], key).put(copy.deepcopy(value))
+
+
+def _leaves(section: Mapping[str, Any]) -> Iterator[_Keys]:
+    for key, value in section.items():
+        if isinstance(value, Mapping) and value:
+            yield from ((key, *keys) for keys in _leaves(value))
+        else:
+            yield (key,)
+
+
+def _at(section: Any, keys: _Keys) -> Any:
+    return _at(section[keys[0]], keys[1:]) if keys else section
