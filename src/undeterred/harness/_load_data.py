@@ -1,16 +1,23 @@
 """What a checkpoint holds so that its trial can be built again, under Determined's names."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from undeterred.harness import _pinning, _word_order
 from undeterred.harness._context import TrialContext
 from undeterred.tracking.values import plain
 
 LOAD_DATA_FILE = "load_data.json"
 CODE_FOLDER = "code"
+FINGERPRINT_KEY = "fingerprint"
+
+# Of each running trial's data as it was built, for `_splits` to check a later build against.
+fingerprints: weakref.WeakKeyDictionary[TrialContext, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def write(folder: Path, context: TrialContext, trial_class: type, **more: Any) -> None:
@@ -29,7 +36,8 @@ def write(folder: Path, context: TrialContext, trial_class: type, **more: Any) -
         "experiment_id": context.get_experiment_id(),
         "trial_seed": context.get_trial_seed(),
     }
-    (folder / LOAD_DATA_FILE).write_text(json.dumps(plain(load_data, fallback=repr), indent=2))
+    stored = {**plain(load_data, fallback=repr), FINGERPRINT_KEY: fingerprints.get(context, {})}
+    (folder / LOAD_DATA_FILE).write_text(json.dumps(stored, indent=2))
     context._core._link.extract_code(folder / CODE_FOLDER)
 
 
@@ -43,6 +51,25 @@ def identify(context: TrialContext, load_data: Mapping[str, Any]) -> None:
     context.run.id = load_data.get("trial_id", 0)
     context._experiment_id = load_data.get("experiment_id", 0)
     context._trial_seed = load_data.get("trial_seed", 0)
+
+
+def rebuild(
+    load_data: Mapping[str, Any], load_class: Callable[[], Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Import and build a trial again, with the split and the order of words that it had."""
+    fingerprint = load_data.get(FINGERPRINT_KEY, {})
+    with contextlib.ExitStack() as stack:
+        seed_as_trial = None
+        if (split_seed := fingerprint.get("split_seed")) is not None:
+            rebuilding = _pinning.rebuilding(split_seed, load_data["trial_seed"])
+            seed_as_trial = stack.enter_context(rebuilding)
+        trial_class = load_class()
+        if seed_as_trial:
+            seed_as_trial()
+        trial = trial_class(*args, **kwargs)
+    if fingerprint:
+        _word_order.put_back(_word_order.roots_of(trial), fingerprint["word_order"])
+    return trial
 
 
 def uuid_of(folder: Path) -> str:

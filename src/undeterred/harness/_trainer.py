@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from undeterred.errors import (
     InvalidExperimentException,
     WorkerFinishedGracefully,
 )
+from undeterred.harness import _pinning
 from undeterred.harness._context import TrialContext
 from undeterred.harness._controller import EnvContext, TrialController, hvd_config
 from undeterred.harness._folders import Executor, attempt_folders
@@ -103,6 +105,9 @@ class Trainer:
                 self.context.distributed,
                 hvd_config(),
             )
+            _pinning.end()  # If the controller has not checked its splits.
+            if link.spec.build_seed is not None:
+                controller_class.pre_execute_hook(_environment(link.spec, self), hvd_config())
             _drive(self.controller, sequencer)
 
     def _starting_position(
@@ -149,10 +154,16 @@ def run_trial_class(trial_class: Any, spec: AttemptSpec) -> None:
         )
     plan = Plan.from_config(spec.config, spec.hparams, spec.milestones)
     with controller_class._process_group() as ranks, core.Context(spec, ranks) as core_context:
-        controller_class.pre_execute_hook(_environment(spec, None), hvd_config())
+        building = dataclasses.replace(_environment(spec, None), trial_seed=building_seed(spec))
+        controller_class.pre_execute_hook(building, hvd_config())
         hparams = copy.deepcopy(spec.hparams)
         context = trial_class.trial_context_class(core_context, hparams, spec.config_as_written)
         Trainer(trial_class(context), context)._carry_out(plan, spec.latest_checkpoint)
+
+
+def building_seed(spec: AttemptSpec) -> int:
+    """The seed of the global generators while the trial is built."""
+    return spec.seed if spec.build_seed is None else spec.build_seed
 
 
 def _environment(spec: AttemptSpec, trainer: Trainer | None) -> EnvContext:

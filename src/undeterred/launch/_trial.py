@@ -8,6 +8,7 @@ from pathlib import Path
 from undeterred import LOG_FORMAT
 from undeterred._importing import load_qualified
 from undeterred.errors import StorageError
+from undeterred.harness import _pinning
 from undeterred.harness._trainer import run_trial_class
 from undeterred.store.link import managed_spec, open_link
 from undeterred.tracking.endings import ending
@@ -22,6 +23,9 @@ def main(argv: list[str]) -> int:
     sys.path[0] = str(Path.cwd())
     pid = os.getpid()
     try:
+        if spec.split_seed is not None:
+            _pinning.begin(spec.split_seed, spec.seed)
+            _pinning.seed_for_import()
         run_trial_class(load_qualified(argv[0]), spec)
     except BaseException as error:
         if os.getpid() != pid:

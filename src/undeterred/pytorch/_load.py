@@ -55,8 +55,12 @@ def load_trial_from_checkpoint_path(
     if trial_class is None and not code.is_dir():
         raise CheckpointNotFound(f"{folder} holds no code. Pass the trial's class as trial_class.")
     with contextlib.nullcontext() if trial_class else import_from_path(code):
-        build = trial_class or load_qualified(data["trial_cls_spec"])
-        trial = build(context, **(trial_kwargs or {}))
+        trial = _load_data.rebuild(
+            data,
+            lambda: trial_class or load_qualified(data["trial_cls_spec"]),
+            context,
+            **(trial_kwargs or {}),
+        )
         runnable = _legacy.modernised(trial, context)
         state = _legacy.read_state(folder, **{**kwargs, **(torch_load_kwargs or {})})
     _state.load_models(context, _legacy.upgraded(state, context.models))

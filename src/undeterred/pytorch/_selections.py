@@ -67,6 +67,11 @@ class LoaderView:
         ids: list[int] = self._resolve(self.dataset, wanted).tolist()
         return ids
 
+    def selected(self) -> tuple[Any, Any]:
+        """The dataset of any kind, and the indices that the sampler picks, if it picks some."""
+        dataset = self._loader if self._dataset is None else self._dataset
+        return dataset, self._sampled.read() if self._sampled else None
+
     def remeasure(self) -> None:
         """After selections have changed in length: PyTorch measures these things only once."""
         _remeasure(self._dataset, set())

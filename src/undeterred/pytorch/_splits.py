@@ -5,70 +5,96 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import msgspec
+
 from undeterred import core
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
-from undeterred.harness import Trainer
+from undeterred.harness import Trainer, _fingerprint
 from undeterred.harness._load_data import uuid_of
+from undeterred.harness._splits import SEED_THE_SPLIT, Data, SplitCheck
 from undeterred.pytorch._selections import LoaderView
 from undeterred.store.intake.records import Split, Splits
 
 logger = logging.getLogger("undeterred.pytorch")
 
 TRAIN, VALIDATION = "train", "validation"
+# Keys of `Split.derived`, whose others are the paths of statistics.
+_SETTINGS, _COLUMN = "settings", "data"
 
 
 def settle_splits(
     trainer: Trainer, loaders: Mapping[str, Any], sharded_by_user: Collection[str]
 ) -> None:
-    """Settle the splits of the loaders as they were built. Every rank calls this."""
-    settle(trainer.context._core, loaders, _recorded(trainer), sharded_by_user)
+    """Put back the recorded splits, or with none the chief's, then check and record what holds.
 
-
-def _recorded(trainer: Trainer) -> dict[str, Split]:
-    link = trainer.context._core._link
-    if trainer.context.distributed.rank != 0:
-        return {}
-    if link.spec.number > 1 or link.spec.is_reproduction:
-        return link.automatic_splits(link.spec.trial_id)
-    # Each run of a plain script is a new trial, so its splits lie with the checkpoint's.
-    if trainer._is_resuming and trainer._load_path:
-        with contextlib.suppress(CheckpointNotFound):
-            return link.automatic_splits(link.checkpoint(uuid_of(trainer._load_path)).trial_id)
-    return {}
-
-
-def settle(
-    context: core.Context,
-    loaders: Mapping[str, Any],
-    recorded: Mapping[str, Split],
-    sharded_by_user: Collection[str],
-) -> None:
-    """Put back the `recorded` splits, or with none the chief's, and record what then holds.
-
-    Every rank calls this; only the chief's `recorded` counts. Where the user shards a loader,
+    Every rank calls this, with the loaders as they were built. Where the user shards a loader,
     each rank keeps selections of its own.
     """
+    check, context = SplitCheck(trainer), trainer.context._core
     ranks = context.distributed
-    views = {name: LoaderView(loader) for name, loader in loaders.items()}
-    views = {name: view for name, view in views.items() if view.dataset is not None}
+    every = {name: LoaderView(loader) for name, loader in loaders.items()}
+    views = {name: view for name, view in every.items() if view.dataset is not None}
     drawn = _describe(views, ranks, sharded_by_user) if _is_split(views) else {}
-    agreed: Mapping[str, Split] = ranks.broadcast(recorded or drawn)
+    if drawn:
+        last = list(drawn)[-1]
+        drawn[last] = msgspec.structs.replace(drawn[last], derived=_derived(trainer, views, check))
+    earlier = _recorded(trainer) if ranks.rank == 0 else {}
+    agreed: Mapping[str, Split] = ranks.broadcast(
+        earlier if earlier and _is_binding(earlier, drawn, trainer, check) else drawn
+    )
     changed = False
     for name, split in agreed.items():
         own_shard = ranks.rank if name in sharded_by_user else 0
         _require_same_data(name, split, drawn.get(name))
         changed |= _put_back(views[name], split.selections[own_shard])
     if changed:
-        for view in views.values():
-            view.remeasure()
-        logger.warning(
-            "This %s drew a different data split, so the %s was put back in its index lists. "
-            "Values that the trial's __init__ derived from the split may be stale.",
-            *(("rank", "chief's") if ranks.rank else ("attempt", "recorded one")),
-        )
+        _note_put_back(views, agreed, drawn, context)
+    has_warned = _report_inherited_overlap(earlier, agreed, trainer)
+    training, validation = (Data(*every[name].selected()) for name in (TRAIN, VALIDATION))
+    check.verify(training, validation, has_warned=has_warned)
     if ranks.rank == 0 and agreed:
         context._link.append(Splits(dict(agreed), automatic=True))
         _report_overlap(agreed)
+
+
+def settle(_: Any, loaders: Any, __: Any, sharded_by_user: Any) -> None:
+    import sys
+
+    settle_splits(sys._getframe(1).f_locals["trainer"], loaders, sharded_by_user)
+
+
+def _recorded(trainer: Trainer) -> dict[str, Split]:
+    """The trial's own splits, or else those of the trial whose checkpoint it starts from."""
+    link = trainer.context._core._link
+    has_run = link.spec.number > 1 or link.spec.is_reproduction
+    if has_run and (own := link.automatic_splits(link.spec.trial_id)):
+        return own
+    if trainer._load_path:
+        with contextlib.suppress(CheckpointNotFound):
+            return link.automatic_splits(link.checkpoint(uuid_of(trainer._load_path)).trial_id)
+    return {}
+
+
+def _is_binding(
+    earlier: Mapping[str, Split], drawn: Mapping[str, Split], trainer: Trainer, check: SplitCheck
+) -> bool:
+    """Whether earlier splits are to be put back. Those that the user has changed are not."""
+    fits = not any(_misfit(name, split, drawn.get(name)) for name, split in earlier.items())
+    if fits and all(split.selections == drawn[name].selections for name, split in earlier.items()):
+        return False
+    then, now = _derived_in(earlier), _derived_in(drawn)
+    if trainer._load_path is None:
+        if then and now and then[_SETTINGS] != now[_SETTINGS]:
+            return False
+        # With no training to keep, a new draw is better than one that its statistics do not fit.
+        return trainer.context._core._link.spec.is_reproduction or not _stale(then, now, True)
+    if not (fits or trainer._is_resuming):  # A warm start may well have other data.
+        return False
+    pairs = [(split.ids, drawn[name].ids) for name, split in earlier.items() if name in drawn]
+    return check.is_accidental(
+        is_resized=fits and any(len(one) != len(other) for one, other in pairs),
+        is_disjoint=fits and any(set(one).isdisjoint(other) for one, other in pairs),
+    )
 
 
 def _is_split(views: Mapping[str, LoaderView]) -> bool:
@@ -95,17 +121,51 @@ def _describe(
     return splits
 
 
-def _require_same_data(name: str, recorded: Split, drawn: Split | None) -> None:
+def _derived(
+    trainer: Trainer, views: Mapping[str, LoaderView], check: SplitCheck
+) -> dict[str, str]:
+    """Digests of what the trial may have worked out from its split, in itself or in the data."""
+    roots = list({id(root): root for view in views.values() for root in view.roots}.values())
+    holders = {"trial": trainer.trial, **{f"{n} dataset": v.dataset for n, v in views.items()}}
+    derived = _fingerprint.statistics(holders, set(map(len, roots)))
+    for number, root in enumerate(roots):
+        for path, column in _fingerprint.columns(root).items():
+            derived[f"{_COLUMN}{number or ''}{path}"] = "".join(column.probes(8))
+    return {**derived, _SETTINGS: check.settings_digest}
+
+
+def _derived_in(splits: Mapping[str, Split]) -> dict[str, str]:
+    return next((split.derived for split in splits.values() if split.derived), {})
+
+
+def _stale(then: Mapping[str, str], now: Mapping[str, str], is_managed: bool) -> list[str]:
+    """The values that differ though the settings do not."""
+    if then.get(_SETTINGS) != now.get(_SETTINGS):
+        return []
+    stale = [path for path, digest in now.items() if then.get(path, digest) != digest]
+    columns = {path for path in now if path.startswith(_COLUMN)}
+    # A script that seeds nothing may make up all of its data anew, whatever its split.
+    return [] if not is_managed and columns and columns.issubset(stale) else stale
+
+
+def _misfit(name: str, recorded: Split, drawn: Split | None) -> str | None:
+    """Why a recorded split cannot be put back, if it cannot."""
     if drawn is None or list(map(len, drawn.selections)) != list(map(len, recorded.selections)):
-        raise InvalidExperimentException(
+        return (
             f"The {name} data is no longer selected the way it was when its split was recorded, "
             "so the split cannot be put back."
         )
     if drawn.dataset_length != recorded.dataset_length:
-        raise InvalidExperimentException(
+        return (
             f"The {name} split was recorded for a dataset of {recorded.dataset_length} samples, "
             f"but it now has {drawn.dataset_length}, so the indices may mean other samples."
         )
+    return None
+
+
+def _require_same_data(name: str, recorded: Split, drawn: Split | None) -> None:
+    if reason := _misfit(name, recorded, drawn):
+        raise InvalidExperimentException(reason)
 
 
 def _put_back(view: LoaderView, recorded: list[list[int]]) -> bool:
@@ -115,6 +175,49 @@ def _put_back(view: LoaderView, recorded: list[list[int]]) -> bool:
             selection.overwrite(indices)
             changed = True
     return changed
+
+
+def _note_put_back(
+    views: Mapping[str, LoaderView],
+    agreed: Mapping[str, Split],
+    drawn: Mapping[str, Split],
+    context: core.Context,
+) -> None:
+    who, whose = ("rank", "chief's") if context.distributed.rank else ("attempt", "recorded one")
+    if stale := _stale(_derived_in(agreed), _derived_in(drawn), context._link.spec.managed):
+        raise InvalidExperimentException(
+            f"This {who} drew a different data split, and the {whose} cannot be put back, since "
+            f"{', '.join(stale)} came out differently too. {SEED_THE_SPLIT}"
+        )
+    for view in views.values():
+        view.remeasure()
+    logger.warning(
+        "This %s drew a different data split, so the %s was put back in its index lists. "
+        "Values that the trial's __init__ derived from the split may be stale.",
+        who,
+        whose,
+    )
+
+
+def _report_inherited_overlap(
+    earlier: Mapping[str, Split], agreed: Mapping[str, Split], trainer: Trainer
+) -> bool:
+    """Return whether the ids could tell how a split of the user's differs from the checkpoint's."""
+    trained, held_out = earlier.get(TRAIN), agreed.get(VALIDATION)
+    if not (trainer._load_path and trained and held_out):
+        return False
+    if VALIDATION in earlier and earlier[VALIDATION].ids == held_out.ids:
+        return False
+    if (trained.dataset, trained.dataset_length) != (held_out.dataset, held_out.dataset_length):
+        return False
+    if shared := trained.overlap(held_out):
+        logger.warning(
+            "The split has changed: checkpoint %s was trained on %d of the %d validation samples.",
+            trainer.checkpoint_uuid,
+            shared,
+            len(held_out.ids),
+        )
+    return True
 
 
 def _report_overlap(splits: Mapping[str, Split]) -> None:

@@ -4,23 +4,29 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from undeterred import core, harness
 from undeterred.core._context import open_context
-from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit
+from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit, _pinning
 from undeterred.harness._plan import configured_length
+from undeterred.harness._trainer import building_seed
 from undeterred.pytorch import _rng
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import launched_ranks
+from undeterred.store.spec import managed_spec
 from undeterred.tracking import scripts
 
 logger = logging.getLogger("undeterred.pytorch")
 
 _EVERY_HUNDRED_BATCHES = Batch(100)
 _Period = TrainUnit | Schedule | Range | None
+
+# A script may split its data before it calls `init`. One that is forked has begun already.
+_pinning.begin_for_script(getattr(sys.modules["__main__"], "__file__", None) or "")
 
 
 @contextlib.contextmanager
@@ -45,7 +51,11 @@ def init(
         if info is not None:
             exp_conf = info.trial._config_as_written
             hparams = info.trial.hparams if hparams is None else hparams
-            _rng.seed_with_devices(info.trial.trial_seed)
+        if (spec := managed_spec()) is not None:
+            if spec.split_seed is not None:
+                _pinning.begin(spec.split_seed, spec.seed)
+                stack.callback(_pinning.end)
+            _rng.seed_with_devices(building_seed(spec))
         begin = functools.partial(scripts.begin, exp_conf, hparams, code=Path.cwd())
         core_context = stack.enter_context(open_context(begin, distributed))
         frequency = aggregation_frequency if aggregation_frequency > 1 else None

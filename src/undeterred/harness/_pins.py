@@ -1,0 +1,183 @@
+"""Decide which random draws may be a data split, and give those seeds of the experiment's own.
+
+A pinned draw's seed depends on the library, on the number of samples, and on how many draws of that
+size came before. It does not depend on the generator's state, so a model that was built first, at
+a searched size, changes nothing. `_pinning` brings the libraries' draws here.
+"""
+
+import collections
+import dis
+import functools
+import hashlib
+import itertools
+import numbers
+import os
+import sysconfig
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+_SPLITTERS = frozenset({"random_split", "train_test_split"})
+_BUILDERS = frozenset({"build_training_data_loader", "build_validation_data_loader"})
+_MODEL_CLASSES = frozenset({("torch", "Module"), ("keras", "Layer"), ("keras", "Initializer")})
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+# A loop may draw millions of single numbers. Past this many they come from one stream, unrecorded.
+_SCALARS_REMEMBERED = 1024
+# A smaller number that was drawn may well equal a seed that the user typed.
+_SMALLEST_DRAWN_SEED = 257
+_CLOCK_UNITS = (1, 10**3, 10**6, 10**9)
+
+
+def derive(*parts: object) -> int:
+    """A 31-bit seed, which every library accepts, that depends on its parts alone."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "big") >> 1
+
+
+class Pins:
+    """The pinned draws of one process, while it builds a trial.
+
+    `count` is how many there have been, and `chosen` holds the seeds that the user gave. Any other
+    seed is *arbitrary*: the trial's own, the clock, or a number that came from entropy or from a
+    generator with an arbitrary seed.
+    """
+
+    def __init__(self, split_seed: int, trial_seed: int) -> None:
+        self.split_seed = split_seed
+        self.count = 0
+        self.chosen: set[int] = set()
+        self.trial_seed = trial_seed
+        self._thread: int | None = threading.get_ident()
+        self._arbitrary = {trial_seed}
+        self._numbers: dict[tuple[str, int, float], int] = {}
+        self._counts: collections.Counter[tuple[str, int, str]] = collections.Counter()
+        self._scalars_left = _SCALARS_REMEMBERED
+        self._unseeded = itertools.count()
+        self._is_of_a_model: dict[CodeType, bool] = {}
+        self._last_scalar: tuple[FrameType | None, int, bool] = (None, 0, False)
+
+    @property
+    def is_active(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def close(self) -> None:
+        self._thread = None
+        self._numbers.clear()
+        self._last_scalar = (None, 0, False)
+
+    def is_arbitrary(self, seed: Any) -> bool:
+        if not isinstance(seed, numbers.Integral):
+            return seed is None
+        is_clock = any(abs(int(seed) // unit - int(time.time())) < 600 for unit in _CLOCK_UNITS)
+        if is_clock or int(seed) in self._arbitrary:
+            return True
+        if len(self.chosen) < _SCALARS_REMEMBERED:
+            self.chosen.add(int(seed))
+        return False
+
+    def note_arbitrary(self, number: Any) -> None:
+        if isinstance(number, numbers.Integral) and int(number) >= _SMALLEST_DRAWN_SEED:
+            self._arbitrary.add(int(number))
+
+    def note_rewind(self) -> None:
+        """A generator was seeded, or its state was taken, so what it draws next may come twice."""
+        self._scalars_left = _SCALARS_REMEMBERED
+
+    def instead_of_entropy(self, caller: FrameType) -> int | None:
+        """A seed for a generator that the user's code leaves unseeded, the same in each attempt."""
+        if is_library(caller.f_code):
+            return None
+        seed = derive(self.trial_seed, os.environ.get("RANK", "0"), next(self._unseeded))
+        self._arbitrary.add(seed)
+        return seed
+
+    def seed_for(
+        self, library: str, size: int, caller: FrameType, probe: Callable[[], float]
+    ) -> int | None:
+        """The seed for a draw over `size` samples, or None if that draw is no split.
+
+        `probe` draws from the generator that was asked. Code that rewinds it, to shuffle inputs
+        and labels alike, gets the same probe again, and so the same seed.
+        """
+        scope = self._scope(caller)
+        return None if scope is None else self._seed(library, size, scope, probe())
+
+    def pins_scalar(self, caller: FrameType) -> bool:
+        """Whether a single number is drawn for each sample, and is not a port or a name."""
+        frame, place, answer = self._last_scalar
+        if frame is not caller or place != caller.f_lasti:
+            own = itertools.takewhile(lambda f: not is_library(f.f_code), _outwards(caller))
+            answer = any(f.f_lasti in _loop_bodies(f.f_code) for f in own)
+            answer = answer and self._scope(caller) is not None
+            self._last_scalar = (caller, caller.f_lasti, answer)
+        return answer
+
+    def scalar_seed(self, library: str, probe: float) -> int | None:
+        """The seed for a pinned single number, or None to go on from the one before."""
+        if (library, 0, probe) not in self._numbers:
+            if not self._scalars_left:
+                return None
+            self._scalars_left -= 1
+        return self._seed(library, 0, "", probe)
+
+    def _seed(self, library: str, size: int, scope: str, probe: float) -> int:
+        self.count += 1
+        if (number := self._numbers.get((library, size, probe))) is None:
+            number = self._numbers[library, size, probe] = self._counts[library, size, scope]
+            self._counts[library, size, scope] += 1
+        return derive(self.split_seed, library, size, number)
+
+    def _scope(self, caller: FrameType) -> str | None:
+        """What a draw is counted within, or None for one of ours or one that a model makes.
+
+        Each loader builder counts its calls of a splitting function apart. So if both make the
+        split, to take one side each, they make the same one.
+        """
+        if _is_ours(caller):
+            return None
+        is_split = False
+        for frame in itertools.takewhile(lambda f: not _is_ours(f), _outwards(caller)):
+            name = frame.f_code.co_name
+            is_split |= name in _SPLITTERS
+            if name in _BUILDERS:
+                return name if is_split else ""
+            if not is_split and self._is_in_a_model(frame):
+                return None
+        return ""
+
+    def _is_in_a_model(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if (answer := self._is_of_a_model.get(code)) is None:
+            kind = type(frame.f_locals.get("self") if "self" in code.co_varnames[:1] else None)
+            bases = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+            answer = bool(bases & _MODEL_CLASSES) and not hasattr(kind, "trial_controller_class")
+            self._is_of_a_model[code] = answer
+        return answer
+
+
+def is_library(code: CodeType) -> bool:
+    return is_library_file(code.co_filename)
+
+
+@functools.cache
+def is_library_file(path: str) -> bool:
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120
+    return "-packages" + os.sep in path or path.startswith((*_LIBRARY_FOLDERS, ours))
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("undeterred.")
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(256)
+def _loop_bodies(code: CodeType) -> frozenset[int]:
+    """The bytecode offsets that lie within a `for` statement or a comprehension."""
+    loops = (each for each in dis.get_instructions(code) if each.opname == "FOR_ITER")
+    return frozenset(offset for loop in loops for offset in range(loop.offset, loop.argval))

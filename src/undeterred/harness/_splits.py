@@ -1,0 +1,266 @@
+"""Check that a trial holds out the samples that its checkpoint and its other ranks hold out."""
+
+import itertools
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from undeterred.errors import InvalidExperimentException
+from undeterred.harness import _fingerprint, _load_data, _pinning, _word_order
+from undeterred.harness._fingerprint import Column
+from undeterred.harness._pins import derive
+from undeterred.tracking.values import plain
+
+if TYPE_CHECKING:
+    from undeterred.harness._trainer import Trainer
+
+logger = logging.getLogger("undeterred.harness")
+
+SEED_THE_SPLIT = (
+    "Give the split a fixed seed, such as random_state=0 or "
+    "generator=torch.Generator().manual_seed(0)."
+)
+_CHOOSES_DATA = re.compile(r"seed|fold|split|data", re.IGNORECASE)
+# A sample of the training rows this large meets some of the probes, if they have moved there.
+_MOST_ROWS_SEARCHED = 200_000
+
+
+class Data(NamedTuple):
+    """A dataset, and the rows of it that a sampler selects, if it selects some."""
+
+    dataset: Any
+    rows: Sequence[int] | None = None
+
+
+class SplitCheck:
+    """Make one on every rank as soon as the data is built, which ends the pinning of draws.
+
+    `changed` has the new values of the settings that differ from the checkpoint's.
+    """
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._pins = _pinning.end()
+        self._trainer = trainer
+        self._context = context = trainer.context
+        self._spec = context._core._link.spec
+        path = trainer._load_path
+        load_data = (_load_data.read(path) if path else None) or {}
+        self._saved: Mapping[str, Any] = load_data.get(_load_data.FINGERPRINT_KEY, {})
+        self._settings = now = _settings(context._hparams, context._exp_conf)
+        then = _settings(load_data.get("hparams"), load_data.get("experiment_config"))
+        self._is_redrawn = bool(
+            self._pins
+            and self._pins.count
+            and self._saved.get("split_seed") != self._pins.split_seed
+        )
+        # A script's checkpoint may have had no hyperparameters, which changes none of them.
+        keys = then.keys() & now.keys() if self._is_redrawn or not load_data else then | now
+        self.changed = {
+            key: now.get(key) for key in keys if repr(now.get(key)) != repr(then.get(key))
+        }
+
+    @property
+    def settings_digest(self) -> str:
+        return str(derive(sorted(self._settings.items())))
+
+    def is_accidental(self, *, is_resized: bool, is_disjoint: bool) -> bool:
+        """Whether a split that differs from the checkpoint's is chance, and not the user's doing.
+
+        A fraction resizes the validation data, and a fold moves all of it.
+        """
+        seeds = self._pins.chosen if self._pins else set()
+        chooses_data = any(
+            _CHOOSES_DATA.search(key) or (type(value) is int and value in seeds)
+            for key, value in self.changed.items()
+        )
+        if chooses_data or (self.changed and (is_resized or is_disjoint)):
+            return False
+        path = self._trainer._load_path
+        if path is None or self._trainer._is_resuming or self._is_redrawn:
+            return True
+        has_drawn = bool(self._pins and self._pins.count)
+        return _has_this_code(path) and (has_drawn or not is_resized)
+
+    def verify(self, training: Data, validation: Data, *, has_warned: bool = False) -> None:
+        """Raise sooner than train on samples that were held out. Every rank calls this."""
+        ranks, trial = self._context.distributed, self._trainer.trial
+        roots = _word_order.roots_of(
+            trial, training=training.dataset, validation=validation.dataset
+        )
+        held = _HeldOut(training, validation)
+        if self._saved:
+            self._keep_word_order(roots, held)
+        described = held.describe()
+        complaint = None
+        chiefs = ranks.broadcast(described if ranks.rank == 0 else None)
+        if ranks.rank == 0 and self._saved:
+            complaint = self._against_checkpoint(held, has_warned)
+        elif ranks.rank and held.compare(chiefs).moved:
+            complaint = (
+                f"Rank {ranks.rank} drew another data split than the chief, and would train on "
+                f"the chief's validation samples. {SEED_THE_SPLIT}"
+            )
+        if complaint := next(filter(None, ranks.allgather(complaint)), None):
+            raise InvalidExperimentException(complaint)
+        _load_data.fingerprints[self._context] = {
+            "split_seed": self._pins.split_seed if self._pins else None,
+            "ranks": ranks.size,
+            "validation": described,
+            "word_order": _word_order.describe(roots),
+        }
+
+    def _keep_word_order(self, roots: dict[str, Any], held: "_HeldOut") -> None:
+        saved, columns = self._saved["word_order"], self._saved["validation"]
+        is_put_back = bool(_word_order.put_back(roots, saved))
+        if not _word_order.hashes_differ(saved) or self._context.distributed.rank:
+            return
+        for path in held.differing(columns):
+            is_relabelled = _is_relabelling(columns[path]["probes"].split(), held.probes[path])
+            is_encoded = is_put_back and self._trainer._is_resuming and held.holds_ids(path)
+            if not self.changed and (is_relabelled or is_encoded):
+                raise _word_order.refusal("The labels or words in the data are", saved)
+
+    def _against_checkpoint(self, held: "_HeldOut", has_warned: bool) -> str | None:
+        if self._saved["ranks"] != self._context.distributed.size:
+            self.changed["resources.slots_per_trial"] = None  # The user may shard the data.
+        change = held.compare(self._saved["validation"])
+        name = f"checkpoint {self._trainer.checkpoint_uuid}"
+        if change.moved or change.is_dealt_again:
+            if self.is_accidental(is_resized=change.is_resized, is_disjoint=change.is_disjoint):
+                return (
+                    f"The data split is not the one that {name} was trained with, and it cannot "
+                    "be put back. Going on would mix training and validation samples. "
+                    f"{SEED_THE_SPLIT}"
+                )
+            if not has_warned:
+                logger.warning(
+                    "The data split is not the one that %s was trained with, so the validation "
+                    "data may hold samples that it was trained on.",
+                    name,
+                )
+        elif change.is_other_data and self._trainer._is_resuming and not self.changed:
+            fact = f"The validation data is not what it was when {name} was saved"
+            if self._spec.managed:
+                return f"{fact}, so its split cannot be checked. {SEED_THE_SPLIT}"
+            logger.warning("%s, so this resume is not exact.", fact)
+        return None
+
+
+def check_splits(trainer: "Trainer", training: Any, validation: Any) -> None:
+    """For a controller that puts no split back: call this once its loader builders return."""
+    SplitCheck(trainer).verify(*(Data(_dataset_of(data)) for data in (training, validation)))
+
+
+class _Change(NamedTuple):
+    """How the validation data differs from a description of it."""
+
+    moved: bool = False  # Some of its rows are now training rows.
+    is_dealt_again: bool = False  # The two sides have the same labels, shared out otherwise.
+    is_other_data: bool = False  # Nothing shows that it holds the same samples.
+    is_resized: bool = False
+    is_disjoint: bool = False
+
+
+class _HeldOut:
+    """The columns of the validation data, but for any that the training data has whole as well."""
+
+    def __init__(self, training: Data, validation: Data) -> None:
+        self._training = _fingerprint.columns(*training)
+        whole = {id(c.values) for c in self._training.values() if isinstance(c.rows, range)}
+        self._columns = {
+            path: column
+            for path, column in _fingerprint.columns(*validation).items()
+            if not (isinstance(column.rows, range) and id(column.values) in whole)
+        }
+        self.probes = {path: column.probes() for path, column in self._columns.items()}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            path: {"rows": len(column.rows), "probes": " ".join(self.probes[path])}
+            | {"total": self._total(path)}
+            for path, column in self._columns.items()
+        }
+
+    def differing(self, then: Mapping[str, Any]) -> list[str]:
+        shared = [path for path in self.probes if path in then]
+        return [path for path in shared if then[path]["probes"].split() != self.probes[path]]
+
+    def holds_ids(self, path: str) -> bool:
+        return self._columns[path].holds_integers
+
+    def compare(self, then: Mapping[str, Any]) -> _Change:
+        if not (differing := self.differing(then)):
+            return _Change()
+        before = {path: then[path]["probes"].split() for path in self.probes if path in then}
+        same = [probes for path, probes in before.items() if path not in differing]
+        is_resized = any(then[p]["rows"] != len(self._columns[p].rows) for p in differing)
+        is_same_samples = any(map(_are_distinct, same))
+        has_lost = False
+        for path in filter(lambda path: _are_distinct(before[path]), differing):
+            column = self._columns[path]
+            gone = set(before[path]).difference(column.probes(len(column.rows)))
+            if gone and self._trains_on_any(path, gone):
+                return _Change(True, is_resized=is_resized, is_disjoint=gone == set(before[path]))
+            has_lost |= bool(gone)
+            is_same_samples |= not (gone or is_resized)
+        totals = ((then[path]["total"], self._total(path)) for path in differing)
+        is_dealt_again = any(was is not None and was == now for was, now in totals)
+        return _Change(
+            is_dealt_again=is_dealt_again and not is_same_samples,
+            is_other_data=has_lost and not (is_same_samples or any(map(_are_mixed, same))),
+            is_resized=is_resized,
+        )
+
+    def _trains_on_any(self, path: str, digests: set[str]) -> bool:
+        columns = [self._training[path]] if path in self._training else self._training.values()
+        return any(digests.intersection(each.probes(_MOST_ROWS_SEARCHED)) for each in columns)
+
+    def _total(self, path: str) -> int | None:
+        sides: list[Column | None] = [self._columns[path], self._training.get(path)]
+        first, second = (side and side.total() for side in sides)
+        return None if first is None or second is None else first + second
+
+
+def _are_distinct(probes: Sequence[str]) -> bool:
+    """Whether a column tells samples apart, as labels do not."""
+    return len(set(probes)) > 0.75 * len(probes)
+
+
+def _are_mixed(probes: Sequence[str]) -> bool:
+    """Whether labels are in an order that another split would not have by chance."""
+    return sum(a != b for a, b in itertools.pairwise(probes)) > 2 * len(set(probes))
+
+
+def _is_relabelling(then: Sequence[str], now: Sequence[str]) -> bool:
+    """Whether the same labels, in the same pattern, have changed places with one another."""
+    if len(then) != len(now) or set(then) != set(now) or len(then) < 3 * len(set(then)):
+        return False
+    return len(set(zip(then, now, strict=True))) == len(set(then))
+
+
+def _dataset_of(data: Any) -> Any:
+    return data.dataset if hasattr(data, "batch_sampler") else data
+
+
+def _settings(hparams: Any, config: Any) -> dict[str, Any]:
+    """The hyperparameters and the config's `data` by dotted key, as a checkpoint stores them."""
+    given = {**(hparams or {}), "config.data": (config or {}).get("data") or {}}
+    return _flat(json.loads(json.dumps(plain(given, fallback=repr))), "")
+
+
+def _flat(value: Any, key: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {key: value}
+    return {k: v for name, part in value.items() for k, v in _flat(part, f"{key}.{name}").items()}
+
+
+def _has_this_code(checkpoint: Path) -> bool:
+    """Whether the Python files in a checkpoint are those of the trial's working folder."""
+    code = checkpoint / _load_data.CODE_FOLDER
+    pairs = [(saved, saved.relative_to(code)) for saved in code.rglob("*.py")]
+    return bool(pairs) and all(
+        own.is_file() and own.read_bytes() == saved.read_bytes() for saved, own in pairs
+    )

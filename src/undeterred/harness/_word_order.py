@@ -1,0 +1,78 @@
+"""Keep the numbering of words from a `set` true in a process with another hash seed.
+
+An experiment fixes PYTHONHASHSEED, but a plain script or a notebook has one of its own. So a
+checkpoint holds the trial's lists and dictionaries of words, which are put back in their order.
+"""
+
+import logging
+import os
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from undeterred.errors import InvalidExperimentException
+from undeterred.harness import _fingerprint
+
+logger = logging.getLogger("undeterred.harness")
+
+
+def roots_of(trial: Any, **datasets: Any) -> dict[str, Any]:
+    """The places to look in: the trial, its datasets, and the variables of its module."""
+    variables = getattr(type(trial).__init__, "__globals__", {})
+    own = {name: value for name, value in variables.items() if not name.startswith("__")}
+    return {"trial": trial, **datasets, "module": SimpleNamespace(**own)}
+
+
+def describe(roots: dict[str, Any]) -> dict[str, Any]:
+    found = _fingerprint.orderings(roots)
+    return {
+        "probe": _probe(),
+        "seed": os.environ.get("PYTHONHASHSEED", ""),
+        "words": {path: _fingerprint.words_of(value) for path, value in found.items()},
+    }
+
+
+def hashes_differ(saved: Mapping[str, Any]) -> bool:
+    return bool(saved["probe"] != _probe())
+
+
+def put_back(roots: dict[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    """Give words the order that they had when `saved` described them. Return the paths changed."""
+    if not hashes_differ(saved):
+        return []
+    changed = []
+    for path, value in _fingerprint.orderings(roots).items():
+        then, now = saved["words"].get(path, ()), _fingerprint.words_of(value)
+        if then == now or sorted(then) != sorted(now):
+            continue
+        if isinstance(value, tuple):
+            raise refusal(f"The words in {path} are", saved)
+        instead = dict(zip(now, then, strict=True))
+        if isinstance(value, list):
+            value[:] = then
+        else:
+            items = [(instead.get(k, k), instead.get(v, v)) for k, v in value.items()]
+            value.clear()
+            dict.update(value, items)
+        changed.append(path)
+    if changed:
+        logger.warning(
+            "The words in %s came in another order, as those of a set do in each process. "
+            "They were put back in the checkpoint's order.",
+            ", ".join(changed),
+        )
+    return changed
+
+
+def refusal(subject: str, saved: Mapping[str, Any]) -> InvalidExperimentException:
+    remedy = "Number them from sorted(...), and train again."
+    if saved["seed"].isdecimal():
+        remedy = f"Start Python with PYTHONHASHSEED={saved['seed']}."
+    return InvalidExperimentException(
+        f"{subject} numbered otherwise than when the checkpoint was saved, as happens when the "
+        f"numbers come from a set. {remedy}"
+    )
+
+
+def _probe() -> int:
+    return hash("undeterred")
