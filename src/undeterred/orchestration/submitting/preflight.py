@@ -21,6 +21,7 @@ from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.paths import CONTAINER_FOLDER, Paths, why_no_bubblewrap
 from undeterred.orchestration.submitting import code_scan
 from undeterred.store.places import locations, snapshot
+from undeterred.tracking.macros import require_hyperparameters
 
 _OUTSIDE_THE_LAYER = re.compile(
     rb"^[^#\n]*\b(apt-get|apt|yum|dnf|conda|mamba)\s.*\binstall\b", re.MULTILINE
@@ -222,6 +223,8 @@ def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:
         return
     try:
         entrypoint = Entrypoint.parse(config.entrypoint)
+        if config.searcher.name != "custom":  # Which may give any hyperparameters.
+            require_hyperparameters(config.entrypoint, config.resolved()["hyperparameters"])
     except InvalidExperimentException as error:
         yield _refusal(key, str(error))
         return
