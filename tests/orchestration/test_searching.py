@@ -211,7 +211,9 @@ def test_a_validation_that_is_reported_in_two_calls_is_judged_whole(project):
 
 def test_hundreds_of_trials_can_start_at_once(project):
     searcher = {"name": "random", "max_trials": 200, "max_concurrent_trials": 0}
-    project.run(entrypoint="true", searcher=searcher, resources={"slots_per_trial": 0})
+    no_slots = {"slots_per_trial": 0}
+    result = project.run(entrypoint="true", searcher=searcher, resources=no_slots, check=False)
+    assert "They logged no series." in result.stderr
     assert Supervision(Store(), 1).count_trials() == {"COMPLETED": 200}
 
 

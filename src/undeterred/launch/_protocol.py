@@ -4,9 +4,24 @@ import os
 import socket
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
+from undeterred.store.intake import records
 from undeterred.store.processes.liveness import Process
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the fork server needs in order to record that a job has ended well."""
+
+    uuid: str
+    node: int
+    nodes: int
+    # None where the record must wait until the node has delivered everything else.
+    journals: Path | None
+    # Without this file, an exit with status 0 was only the startup hook's.
+    prepared_flag: Path | None
 
 
 @dataclass(frozen=True)
@@ -15,6 +30,8 @@ class Start:
 
     job: int
     rank: int
+    size: int
+    attempt: Attempt
     argv: list[str]
     cwd: str
     environment: dict[str, str]
@@ -24,6 +41,13 @@ class Start:
 
 @dataclass(frozen=True)
 class Kill:
+    job: int
+
+
+@dataclass(frozen=True)
+class Terminate:
+    """Send a job SIGTERM, and count it as stopped however it exits."""
+
     job: int
 
 
@@ -38,6 +62,8 @@ class Exited:
     job: int
     rank: int
     status: int
+    # With the last process of a job that has ended well.
+    record: records.Exited | None
 
 
 class Channel:

@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -83,7 +84,10 @@ def run_tagged(
         os.close(to_stdout)
         os.close(to_stderr)
 
+    terminated = threading.Event()
+
     def forward(number: int, _: object) -> None:
+        terminated.set()
         for process in processes:
             process.send_signal(number)
 
@@ -98,7 +102,7 @@ def run_tagged(
 
     reader = LineReader(pipes, relay)
     try:
-        failures = _wait(dict(enumerate(processes, first_rank)), last_words)
+        failures = _wait(dict(enumerate(processes, first_rank)), last_words, terminated)
     finally:
         for process in processes:
             process.kill()
@@ -107,8 +111,13 @@ def run_tagged(
     return exits.cause(_causes(failures, last_words) or failures), last_words
 
 
-def _wait(running: dict[int, subprocess.Popen[bytes]], last_words: LastWords) -> list[Exit]:
-    """Return the failures, once all ranks have ended or the rest have had time to follow one."""
+def _wait(
+    running: dict[int, subprocess.Popen[bytes]], last_words: LastWords, terminated: threading.Event
+) -> list[Exit]:
+    """Return the failures, once all ranks have ended or the rest have had time to follow one.
+
+    After SIGTERM the chief may still be saving when the others die, so its sender sets the limit.
+    """
     failures: list[Exit] = []
     failed_at = math.inf
     while running:
@@ -124,7 +133,7 @@ def _wait(running: dict[int, subprocess.Popen[bytes]], last_words: LastWords) ->
                 failures.append(Exit(rank, process.returncode))
                 failed_at = min(failed_at, time.monotonic())
         patience = exits.GRACE_SECONDS if _causes(failures, last_words) else _LEAVING_SECONDS
-        if time.monotonic() > failed_at + patience:
+        if time.monotonic() > failed_at + patience and not terminated.is_set():
             break
     return failures
 

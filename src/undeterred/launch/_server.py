@@ -2,7 +2,7 @@
 
 It imports the slow modules once and forks each trial from itself. It touches no GPU, thread pool,
 database or user code, so a copy of it is as good as a new process. When its supervisor goes, for
-whatever reason, it kills the trials.
+whatever reason, it kills the trials. It records in the store which of them had finished.
 """
 
 import contextlib
@@ -14,18 +14,64 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
 
+import psutil
+
+from undeterred.errors import StorageError
 from undeterred.launch import _child, strays
 from undeterred.launch._protocol import Channel, Exited, Kill, Start, Started
+from undeterred.store import notes
+from undeterred.store.intake import records
+from undeterred.store.intake.journal import Journal
 from undeterred.store.link import SPEC_VARIABLE
 from undeterred.store.processes.liveness import Process
+
+# How long a trial that has closed its run may take to exit, once its supervisor has gone.
+_LEAVING_SECONDS = 5
+_POLL_SECONDS = 0.05
+
+
+@dataclass
+class _Job:
+    start: Start
+    pids: dict[int, int] = field(default_factory=dict)  # The rank of each that still runs.
+    unreported: list[tuple[int, int, int]] = field(default_factory=list)  # Pid, rank and status.
+    statuses: list[int] = field(default_factory=list)
+    was_terminated: bool = False
+    # Those that had SIGTERM. A shell dies of it at once, and its command may need longer.
+    leaving: list[psutil.Process] = field(default_factory=list)
+
+    def has_note(self, name: str) -> bool:
+        return Path(self.start.environment[notes.FOLDER_VARIABLE], name).exists()
+
+    def kill(self) -> None:
+        self.leaving = []
+        for pid in self.pids:
+            _kill(pid)
+
+    def terminate(self) -> None:
+        self.was_terminated = True
+        self.leaving = [process for pid in self.pids for process in strays.terminate(pid)]
+
+    def exit_record(self) -> records.Exited | None:
+        """Return how it ended, unless it failed or was killed."""
+        attempt = self.start.attempt
+        is_prepared = attempt.prepared_flag is None or attempt.prepared_flag.exists()
+        if not self.was_terminated and (any(self.statuses) or not is_prepared):
+            return None
+        was_told = self.was_terminated or self.has_note(notes.ACKNOWLEDGED)
+        outcome = records.Outcome.PREEMPTED if was_told else records.Outcome.COMPLETED
+        return records.Exited(attempt.node, attempt.nodes, outcome)
 
 
 class _Server:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._children: dict[int, Start] = {}
+        self._jobs: dict[int, _Job] = {}
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -35,19 +81,21 @@ class _Server:
         """Return None once the supervisor has gone. In a forked child, return its request."""
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                ready = select.select([self._channel.fileno(), self._woken], [], [])[0]
+                is_waiting = any(job.unreported for job in self._jobs.values())
+                sources = [self._channel.fileno(), self._woken]
+                ready = select.select(sources, [], [], _POLL_SECONDS if is_waiting else None)[0]
                 if self._woken in ready:
                     os.read(self._woken, 4096)
+                if self._woken in ready or is_waiting:
                     self._reap()
                 if self._channel.fileno() in ready:
                     request, fds = self._channel.receive()
-                    if isinstance(request, Kill):
-                        self._kill_job(request.job)
-                    elif self._fork(request, fds) == 0:
-                        return request  # type: ignore[no-any-return]
-        for pid, start in self._children.items():
-            _kill(pid)
-            strays.kill_descendants(start.environment[SPEC_VARIABLE])
+                    if isinstance(request, Start):
+                        if self._fork(request, fds) == 0:
+                            return request
+                    elif job := self._jobs.get(request.job):
+                        job.kill() if isinstance(request, Kill) else job.terminate()
+        self._end_all()
         return None
 
     def _fork(self, request: Start, fds: list[int]) -> int:
@@ -63,27 +111,50 @@ class _Server:
         for fd in fds:
             os.close(fd)
         if pid:
-            self._children[pid] = request
+            self._jobs.setdefault(request.job, _Job(request)).pids[pid] = request.rank
             self._channel.send(Started(request.job, Process.of(pid)))
         return pid
 
-    def _kill_job(self, job: int) -> None:
-        for pid, start in self._children.items():
-            if start.job == job:
-                _kill(pid)
+    def _end_all(self) -> None:
+        """Kill every job. One that is about to exit does so first, or it would be run again."""
+        spared = {number for number, job in self._jobs.items() if job.has_note(notes.CLOSED)}
+        for number in self._jobs.keys() - spared:
+            self._jobs[number].kill()
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        self._reap()
+        while spared & self._jobs.keys() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            self._reap()
+        for job in self._jobs.values():
+            job.kill()
+            strays.kill_descendants(job.start.environment[SPEC_VARIABLE])
 
     def _reap(self) -> None:
-        while self._children:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if pid == 0:
-                return
-            if start := self._children.pop(pid, None):
-                strays.kill_group(pid)  # Such as its loader workers.
-                # Looking for these is too slow to do after each warm trial that ended well.
-                is_last = all(other.job != start.job for other in self._children.values())
-                if is_last and (status or not start.warm):
-                    strays.kill_descendants(start.environment[SPEC_VARIABLE])
-                self._channel.send(Exited(start.job, start.rank, os.waitstatus_to_exitcode(status)))
+        for job in [*self._jobs.values()]:
+            for pid in [*job.pids]:
+                reaped, status = os.waitpid(pid, os.WNOHANG)
+                if reaped:
+                    status = os.waitstatus_to_exitcode(status)
+                    job.unreported.append((pid, job.pids.pop(pid), status))
+            while job.unreported and not any(map(strays.is_alive, job.leaving)):
+                self._report(job, *job.unreported.pop(0))
+
+    def _report(self, job: _Job, pid: int, rank: int, status: int) -> None:
+        start, record = job.start, None
+        strays.kill_group(pid)  # Such as its loader workers.
+        job.statuses.append(status)
+        if len(job.statuses) == start.size:
+            del self._jobs[start.job]
+            # Looking for these is too slow to do after each warm trial that ended well.
+            if any(job.statuses) or not start.warm:
+                strays.kill_descendants(start.environment[SPEC_VARIABLE])
+            # The supervisor may be suspended, cut off from its catalog, or about to die.
+            if (record := job.exit_record()) and start.attempt.journals:
+                journal = Journal(start.attempt.journals, start.attempt.uuid)
+                with contextlib.suppress(StorageError), contextlib.closing(journal):
+                    journal.append(record)
+        with contextlib.suppress(ConnectionError):  # The next `receive` finds that it has gone.
+            self._channel.send(Exited(start.job, rank, status, record))
 
 
 def _kill(pid: int) -> None:

@@ -1,6 +1,7 @@
 """Tell which of a job's processes brought it down, and say so in words."""
 
 import collections
+import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from undeterred.tracking.endings import LOST_PEER
 # How long the other ranks have to exit by themselves, so that the cause is among those that did.
 GRACE_SECONDS = 0.5
 _LAST_LINES = 30
+_EXCEPTION = re.compile(r"[\w.]*[A-Z]\w*[a-z]\w*(: |$)")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,14 @@ def cause(exits: Sequence[Exit]) -> Exit | None:
     """A rank that loses its peer exits with a status, so a signal is the likelier cause."""
     failures = [exit_ for exit_ in exits if exit_.status]
     return min(failures, key=lambda failure: failure.status >= 0, default=None)
+
+
+def headline(error: str) -> str:
+    """Pick the line of an attempt's error that says most: the signal, or the exception."""
+    first, *rest = lines = error.splitlines() or [""]
+    if " was killed by " in first or not rest:
+        return first
+    return next(filter(_EXCEPTION.match, reversed(lines)), first)
 
 
 def _signal_name(number: int) -> str:

@@ -17,9 +17,11 @@ from pathlib import Path
 
 from undeterred.errors import UndeterredError
 from undeterred.launch import exits, strays
-from undeterred.launch._protocol import Channel, Exited, Kill, Start, Started
+from undeterred.launch._protocol import Attempt, Channel, Exited, Kill, Start, Started, Terminate
 from undeterred.launch.exits import Exit
 from undeterred.launch.output import LineReader
+from undeterred.store import notes
+from undeterred.store.intake import records
 from undeterred.store.processes.liveness import Process
 
 # Takes the rank (None for a job of one process), the stream's name, and lines.
@@ -36,6 +38,7 @@ class Launch:
     # None where the one process is no rank, but a whole trial or its launcher.
     first_rank: int | None
     warm: bool
+    attempt: Attempt
     on_output: OutputHandler
     on_started: Callable[[list[Process]], None]
 
@@ -56,6 +59,17 @@ class Job:
     exits: list[Exit] = field(default_factory=list)
     kill_at: float | None = None
     was_killed: bool = False
+    # Set if it has ended well.
+    exit_record: records.Exited | None = None
+
+    @property
+    def notes_folder(self) -> Path:
+        return _notes_in(self.scratch)
+
+
+def _notes_in(scratch: Path) -> Path:
+    """Beside the job's TMPDIR, which a script may empty."""
+    return scratch.with_suffix(".notes")
 
 
 def new_scratch() -> Path:
@@ -90,13 +104,16 @@ class Spawner:
         number, size = next(self._numbers), len(launch.environments)
         scratch = self.scratch / str(number)
         scratch.mkdir(parents=True)
+        _notes_in(scratch).mkdir()
         pipes: dict[int, tuple[int | None, str]] = {}
         for rank, variables in enumerate(launch.environments):
             (stdout, to_stdout), (stderr, to_stderr) = os.pipe(), os.pipe()
             tag = launch.rank(rank)
             pipes |= {stdout: (tag, "stdout"), stderr: (tag, "stderr")}
             environment = {"TMPDIR": str(scratch), **variables}
-            request = Start(number, rank, [*launch.argv], str(launch.cwd), environment, launch.warm)
+            environment[notes.FOLDER_VARIABLE] = str(_notes_in(scratch))
+            command = [*launch.argv], str(launch.cwd), environment
+            request = Start(number, rank, size, launch.attempt, *command, launch.warm)
             self._send(request, (to_stdout, to_stderr))
             os.close(to_stdout)
             os.close(to_stderr)
@@ -107,6 +124,15 @@ class Spawner:
         if job.running and not job.was_killed:
             job.was_killed = True
             self._send(Kill(job.number))
+
+    def terminate(self, job: Job) -> None:
+        if job.running:
+            self._send(Terminate(job.number))
+
+    def clear_up(self, job: Job) -> None:
+        """Remove the folders of a job that has ended."""
+        for folder in (job.scratch, job.notes_folder):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def wait(self, timeout: float, also: Sequence[int] = ()) -> list[Job]:
         """Return the jobs that have ended, once one has, `also` is readable, or time is up."""
@@ -150,10 +176,10 @@ class Spawner:
             return None
         del self._jobs[job.number]
         job.reader.finish()
-        shutil.rmtree(job.scratch, ignore_errors=True)
+        job.exit_record = message.record
         return job
 
-    def _send(self, message: Start | Kill, fds: tuple[int, ...] = ()) -> None:
+    def _send(self, message: Start | Kill | Terminate, fds: tuple[int, ...] = ()) -> None:
         channel = [self._channel.fileno()]
         # The server stops reading while its replies go unread, so both would wait for ever.
         while select.select(channel, channel, [])[0]:

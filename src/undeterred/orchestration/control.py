@@ -116,6 +116,7 @@ def kill_trial(store: Store, trial_id: int) -> None:
         _wait(lambda: store.catalog.trial(trial_id).state.is_final)
     else:
         supervision.end_trial(trial_id, State.CANCELED)
+        store.retention.apply(experiment_id, trial_id)
 
 
 def configure(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:
@@ -154,6 +155,8 @@ def reopen(
     if with_keys["checkpoint_storage"] != experiment.config["checkpoint_storage"]:
         columns["storage"] = submit.writable_storage(store, with_keys)
 
+    # Or one that has just finished would be taken for finished again, with its new settings.
+    Supervision(store, experiment_id).complete_finished()
     trials = store.catalog.trials(experiment_id)
     if isinstance(loaded.config.searcher, SingleSearcher):
         chosen = {trial.id: _new_hparams(loaded, columns["config"]) for trial in trials}
@@ -205,6 +208,7 @@ def _end(store: Store, experiment_id: int, request: Request) -> None:
     experiment = store.catalog.experiment(experiment_id)
     if experiment.state is State.PAUSED:
         store.catalog.claim(experiment_id, Process.current())
+        store.retention.apply(experiment_id, has_ended=True)
         store.attempts.release(experiment_id, State.CANCELED)
     elif (
         request is Request.KILL and experiment.supervisor and not experiment.supervisor.runs_here()

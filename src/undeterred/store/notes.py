@@ -34,7 +34,7 @@ def leave(name: str, content: bytes = b"") -> None:
 def read(folder: Path, known: Collection[str] = ()) -> dict[str, bytes]:
     """Return the notes in a folder by name, except the `known` ones."""
     try:
-        names = sorted(os.listdir(folder))
+        names = sorted(path.name for path in folder.iterdir())
     except FileNotFoundError:
         return {}
     return {n: (folder / n).read_bytes() for n in names if n[0] != "." and n not in known}

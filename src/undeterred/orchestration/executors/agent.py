@@ -78,6 +78,8 @@ class Agent:
             part = self._running[0]
             if isinstance(order, messages.Kill):
                 part.kill()
+            elif isinstance(order, messages.Terminate):
+                part.terminate()
             else:
                 part.preempt()
 
@@ -103,12 +105,12 @@ class Agent:
             self._say(event)
             return
         assert self._running is not None
-        (_, spec), self._running = self._running, None
+        (part, spec), self._running = self._running, None
         if any(exit_.status < 0 for exit_ in event.exits):
             time.sleep(_OUTLIVING_SECONDS)
         try:
             if spec.server:
-                nodes.depart(spec)
+                nodes.depart(spec, last=part.job.exit_record)
         except UndeterredError as error:
             event = messages.Finished(event.exits, loss=str(error))
         self._end(event)

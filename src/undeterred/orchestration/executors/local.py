@@ -76,6 +76,9 @@ class _Slots:
     def preempt(self) -> None:
         self._part.preempt()
 
+    def terminate(self) -> None:
+        self._part.terminate()
+
     def kill(self) -> None:
         self._part.kill()
 

@@ -32,6 +32,10 @@ class Preempt(_Message, frozen=True):
     """Have the trial checkpoint and exit."""
 
 
+class Terminate(_Message, frozen=True):
+    """Send SIGTERM to a script that does not ask whether it should stop."""
+
+
 class Kill(_Message, frozen=True):
     pass
 
@@ -65,6 +69,12 @@ class Printed(_Message, frozen=True):
     lines: list[str]
 
 
+class Noted(_Message, frozen=True):
+    """The trial has left these notes, as `store.notes` describes them."""
+
+    notes: dict[str, bytes]
+
+
 class Measured(_Message, frozen=True):
     use: Scalars
 
@@ -84,8 +94,8 @@ class Finished(_Message, frozen=True):
     loss: str | None = None
 
 
-Order = Start | Preempt | Kill
-Event = Started | Prepared | Printed | Measured | Leaving | Finished
+Order = Start | Preempt | Terminate | Kill
+Event = Started | Prepared | Printed | Noted | Measured | Leaving | Finished
 
 encode = msgspec.msgpack.encode
 decode_order = msgspec.msgpack.Decoder(Order).decode

@@ -2,13 +2,17 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 
 from undeterred._masking import MASK
 from undeterred.core._profiler import profiled_flag
+from undeterred.launch._protocol import Attempt
 from undeterred.launch.spawner import Job, Launch, Spawner
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.host.recipe import Recipe
+from undeterred.store import notes
+from undeterred.store.home import Home
 from undeterred.store.intake.records import Scalars
 from undeterred.store.places.disk import writing_to
 from undeterred.store.processes.liveness import Process
@@ -37,6 +41,7 @@ class Node:
         ended = self._spawner.wait(timeout, also)
         for part in self._parts.values():
             part.tell_if_prepared()
+            part.tell_new_notes()
         for job in ended:
             self._parts.pop(job).finish()
 
@@ -58,6 +63,7 @@ class Part:
         self._spec = spec = order.spec
         self._tell = listener
         self._is_prepared = False
+        self._told_notes: set[str] = set()
         self._monitor: resources.Monitor | None = None
         launch = Launch(
             argv=recipe.argv(spec),
@@ -65,6 +71,13 @@ class Part:
             environments=recipe.environments(spec, order.trial_uuid),
             first_rank=spec.first_rank if recipe.starts_each_rank(spec) else None,
             warm=recipe.is_warm,
+            attempt=Attempt(
+                spec.uuid,
+                node=spec.placement.node if spec.placement else 0,
+                nodes=len(spec.placement.addresses) if spec.placement else 1,
+                journals=None if spec.server else Home(Path(spec.home)).journals,
+                prepared_flag=spec.prepared_flag if recipe.layer else None,
+            ),
             on_output=self._take_output,
             on_started=self._note_start,
         )
@@ -75,6 +88,9 @@ class Part:
         with writing_to(self._spec.folder):
             self._spec.preemption_flag.touch()
 
+    def terminate(self) -> None:
+        self._spawner.terminate(self.job)
+
     def kill(self) -> None:
         self._spawner.kill(self.job)
 
@@ -83,12 +99,20 @@ class Part:
             self._is_prepared = True
             self._tell(messages.Prepared(self._recipe.packages))
 
+    def tell_new_notes(self) -> None:
+        if new := notes.read(self.job.notes_folder, known=self._told_notes):
+            self._told_notes.update(new)
+            self._tell(messages.Noted(new))
+
     def stop_measuring(self) -> None:
         if self._monitor is not None:
             self._monitor.stop()
 
     def finish(self) -> None:
         self.stop_measuring()
+        self._told_notes.clear()  # The trial may have rewritten them.
+        self.tell_new_notes()
+        self._spawner.clear_up(self.job)
         self._tell(messages.Finished(self.job.exits))
 
     def _note_start(self, processes: list[Process]) -> None:

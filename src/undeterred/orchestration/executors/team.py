@@ -30,6 +30,7 @@ class Team:
         self._started: dict[int, messages.Started] = {}
         self._finished: dict[int, messages.Finished] = {}
         self._must_end_by = math.inf
+        self._is_terminated = False
         self.requested = time.monotonic()
         self.is_reserved = False
         # Whether it is not to be given another trial.
@@ -65,6 +66,7 @@ class Team:
         order.spec.save()  # What answers its nodes' questions reads this one.
         order, seats = self._equipped(order, attempt), self._seats
         self._listener, self._ready, self._started, self._finished = listener, {}, {}, {}
+        self._is_terminated = False
         addresses, counts = [seat.address for seat in seats], [seat.slots for seat in seats]
         secret = secrets.token_hex()
         for node, seat in enumerate(seats):
@@ -79,6 +81,10 @@ class Team:
 
     def preempt(self) -> None:
         self._tell_those_running(messages.Preempt())
+
+    def terminate(self) -> None:
+        self._is_terminated = True
+        self._tell_those_running(messages.Terminate())
 
     def kill(self) -> None:
         self._must_end_by = time.monotonic() + _KILL_SECONDS
@@ -123,7 +129,8 @@ class Team:
     def _note_end(self, node: int, report: messages.Finished) -> None:
         self._finished[node] = report
         self.is_spent |= report.loss is not None
-        if report.refusal or report.loss or any(exit_.status for exit_ in report.exits):
+        has_failed = any(exit_.status for exit_ in report.exits) and not self._is_terminated
+        if report.refusal or report.loss or has_failed:
             self._tell_those_running(messages.Kill())
         if len(reports := self._finished.values()) == len(self._seats):
             self._finish(

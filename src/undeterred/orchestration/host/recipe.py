@@ -121,9 +121,12 @@ class Recipe:
             command = [sys.executable, "-m", "undeterred.launch._prepare", *places, *command]
         return [*self._paths.wrapper(), *command]
 
-    @functools.cached_property
+    @property
     def packages(self) -> dict[str, str]:
-        """What trials can import. With a layer, ask only once an attempt has prepared it."""
+        """What a trial can import now. With a layer, ask only once an attempt has prepared it.
+
+        It is never cached, as a package may be upgraded while a search runs.
+        """
         return self.layer.packages() if self.layer else facts.importable()
 
     def machine_facts(self, spec: AttemptSpec) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from undeterred.store.intake.journal import Journal
 from undeterred.store.intake.records import LogLines, Outcome, Packages, Provenance, Status
 from undeterred.store.places.disk import writing_to
 from undeterred.store.places.displacing import vacate
+from undeterred.store.reading.environments import Change, ChangeTracker, describe_changes
 from undeterred.store.rows import AttemptRow, TrialRow
 from undeterred.store.store import Store
 
@@ -47,7 +48,9 @@ class RunningAttempt:
         self.is_prepared = self.has_overstayed = self.forbids_restarts = False
         # Whether one of its nodes is about to be taken away.
         self.must_move = False
-        self._was_killed = False
+        # What its processes have left for their node, as `store.notes` describes it.
+        self.notes: dict[str, bytes] = {}
+        self._was_preempted = self._was_terminated = self._was_killed = False
         self._kill_at = math.inf
         self._last_words = exits.LastWords()
         self._finished: messages.Finished | None = None
@@ -55,6 +58,9 @@ class RunningAttempt:
 
         self.row = store.attempts.start(trial.id, threads=briefing.threads(reservation))
         _vacate_folder(store.home, self.row)
+        self._changes = ChangeTracker(
+            store.attempts.of_trial(trial.id)[:-1] if self.row.number > 1 else ()
+        )
         self._journal = Journal(store.home.journals, self.row.uuid)
         order = briefing.order(trial, self.row, reservation)
         self._spec = order.spec
@@ -71,15 +77,29 @@ class RunningAttempt:
 
     def preempt(self, timeout: float) -> None:
         """Ask the trial to checkpoint and exit. A call after the timeout kills it."""
-        if self._kill_at == math.inf:
-            self._kill_at = time.monotonic() + timeout
+        is_overdue = time.monotonic() > self._kill_at
+        self._kill_at = min(self._kill_at, time.monotonic() + timeout)
+        if not self._was_preempted:
+            self._was_preempted = True
             with writing_to(self._spec.folder):  # A verdict is read from this one, on any node.
                 self._spec.preemption_flag.touch()
             self.reservation.preempt()
-        elif time.monotonic() > self._kill_at and not self._was_killed:
-            self._log("WARNING: The trial is killed, as it did not stop within preemption_timeout.")
+        elif is_overdue and not self._was_killed:
+            limit = "its grace period" if self._was_terminated else "preemption_timeout"
+            self._log(f"WARNING: The trial is killed, as it did not stop within {limit}.")
             self.has_overstayed = True
             self.kill()
+
+    def terminate(self, grace: float) -> None:
+        """Send SIGTERM for the searcher. A call after the grace period kills the trial."""
+        if not self._was_terminated and not self.has_finished:
+            self._was_terminated = True
+            self._log(
+                "The searcher has stopped this trial. It is sent SIGTERM, as it has not asked "
+                f"should_stop() or should_preempt(), and has {grace:g} seconds to exit."
+            )
+            self.reservation.terminate()
+        self.preempt(grace)
 
     def kill(self) -> None:
         if not self._was_killed and not self.has_finished:
@@ -106,6 +126,12 @@ class RunningAttempt:
         elif account.outcome is Outcome.INVALID_HP:
             ending = Ending(Outcome.INVALID_HP, account.error)
             self._log(f"WARNING: {account.error}")
+        elif account.outcome is Outcome.REFUSED and account.error and not failure:
+            # Found in an exit handler, which cannot change the status.
+            ending = Ending(Outcome.REFUSED, account.error)
+            self._log(f"ERROR: {account.error}")
+        elif self._was_terminated:  # Scripts answer SIGTERM with any status, or any error.
+            ending = Ending(Outcome.PREEMPTED)
         elif failure and account.outcome and account.error and account.outcome_time != math.inf:
             ending = Ending(account.outcome, account.error)
             # A script has printed its own traceback.
@@ -113,7 +139,7 @@ class RunningAttempt:
         elif failure:
             ending = Ending(Outcome.FAILED, self._last_words.explain(failure))
             self._log(f"ERROR: {failure}")
-        elif account.outcome is Outcome.PREEMPTED and self._kill_at != math.inf:
+        elif account.outcome is Outcome.PREEMPTED and self._was_preempted:
             ending = Ending(Outcome.PREEMPTED)
         self._journal.close()
         return ending
@@ -124,16 +150,32 @@ class RunningAttempt:
                 self._take_output(event)
             case messages.Started(processes, machine):
                 self._store.attempts.record_processes(self.row, processes)
-                self._journal.append(Provenance({"machine": machine}))
+                counts = {"ranks": max(len(self._spec.slots), 1), "threads": self._spec.threads}
+                known = {"machine": machine | counts}
+                self._journal.append(Provenance({**known, "hparams": self.trial.hparams}))
+                self._warn_of(self._changes.take(known, None))
             case messages.Prepared(packages) if not self.is_prepared:
                 self.is_prepared = True
                 self._journal.append(Packages(packages))
+                self._warn_of(self._changes.take(None, packages))
+            case messages.Noted(notes):
+                self.notes |= notes
             case messages.Measured(use):
                 self._journal.append(use)
             case messages.Leaving():
                 self.must_move = True
             case messages.Finished():
                 self._finished = event
+
+    def _warn_of(self, changes: list[Change]) -> None:
+        if changes:
+            warning = (
+                f"Trial {self.trial.id} resumes in a changed environment, so its results may "
+                f"change too: {describe_changes(changes)}."
+            )
+            # Not through `_log`, as a log policy is about what the trial itself prints.
+            self._journal.append(LogLines(time.time(), None, "stderr", [f"WARNING: {warning}"]))
+            self._observer.notice(warning)
 
     def _log(self, text: str) -> None:
         self._keep(None, "stderr", text.splitlines())

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from undeterred import search
 from undeterred._importing import import_from_path, load_qualified
-from undeterred.config import CustomSearcher, ExperimentConfig
+from undeterred.config import CustomSearcher, ExperimentConfig, Length, Searcher
 from undeterred.errors import StorageError
+from undeterred.orchestration.supervising.metric_watch import MetricWatch
+from undeterred.search._readings import Halving, time_of
 from undeterred.store.intake.records import Outcome
 from undeterred.store.places import snapshot
 from undeterred.store.rows import ExperimentRow, State, TrialRow
@@ -48,6 +50,9 @@ class SearchDriver:
         self._reached: dict[int, int] = {}  # Each trial's last validation in its current attempt.
         self._pending: list[SearchEvent] = []
         self._held: dict[int, SearchEvent] = {}
+        self._settings = config.searcher
+        self.watch = MetricWatch(store, experiment, config.searcher)
+        self._full_steps: dict[int, int] = {}  # Where each trial first had its full length.
         metric = config.searcher.metric
         self._needed = {metric, getattr(config.searcher, "time_metric", metric)}
 
@@ -63,8 +68,10 @@ class SearchDriver:
             )
             first_actions = self.search.start()
             for event in events:
+                self._observe(event)
                 self._admit(event)
                 self.search.tell(_for_searcher(event))
+        self.watch.begin()
         self._unrecorded = [] if trials else list(first_actions)
         for trial in trials:
             if trial.state.is_final and trial.number not in self._exited:
@@ -86,6 +93,15 @@ class SearchDriver:
         reached = self._reached.get(trial.number, 0)
         return trial.number in self._stop_steps and reached >= self._stop_steps[trial.number]
 
+    def is_at_full_length(self, trial: TrialRow) -> bool:
+        """Whether a trial has validated at the searcher's `max_time` or `max_length`."""
+        return trial.number in self._full_steps
+
+    def is_past_full_length(self, trial: TrialRow) -> bool:
+        """Whether it has validated again since then."""
+        reached = self._reached.get(trial.number, 0)
+        return reached > self._full_steps.get(trial.number, reached)
+
     def advance(self, waiting: Sequence[TrialRow] = ()) -> list[int]:
         """Tell the searcher what is new in the store. Return the ids of the trials it created."""
         validations, self._cursor = self._log.validations_after(self._cursor)
@@ -95,6 +111,7 @@ class SearchDriver:
         for event in self._settled([*validations, *self._pending], waiting):
             if event.step is not None:
                 self._reached[event.trial_number] = event.step
+            self._observe(event)
             if self._admit(event):
                 told.append(event)
                 with _blaming_the_searcher():
@@ -134,6 +151,15 @@ class SearchDriver:
         self._stop_steps |= stops
         return stops
 
+    def _observe(self, stored: SearchEvent) -> None:
+        event = _for_searcher(stored)
+        if isinstance(event, search.Validated):
+            if _has_full_length(event, self._settings):
+                self._full_steps.setdefault(event.trial, event.step)
+            if event.step > self._stop_steps.get(event.trial, event.step):
+                return
+        self.watch.observe(event)
+
     def _admit(self, event: SearchEvent) -> bool:
         """A searcher hears of each (trial, step) once, and of nothing after a trial's exit."""
         number = event.trial_number
@@ -151,6 +177,18 @@ def _for_searcher(event: SearchEvent) -> search.Validated | search.Exited:
     if event.step is None:
         return search.Exited(event.trial_number, search.TrialExit(event.exit))
     return search.Validated(event.trial_number, event.step, dict(event.metrics or {}))
+
+
+def _has_full_length(event: search.Validated, settings: Searcher) -> bool:
+    if isinstance(settings, Halving):
+        return (time_of(event, settings) or 0) >= settings.max_time
+    length = settings.max_length
+    if not isinstance(length, Length):
+        return length is not None and event.step >= length
+    if isinstance(count := event.metrics.get(length.unit), int | float):
+        return count >= length.value
+    # A script's steps may count the length's unit, or something finer.
+    return event.step >= length.value if length.unit == "batches" else event.step == length.value
 
 
 def _custom_class(

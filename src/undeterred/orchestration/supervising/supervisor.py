@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from undeterred._importing import load_qualified
 from undeterred.config import ExperimentConfig
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
+from undeterred.harness import _webhooks
 from undeterred.orchestration import executors
 from undeterred.orchestration.executors.base import Executor
 from undeterred.orchestration.executors.local import LocalExecutor
@@ -20,9 +21,11 @@ from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.orchestration.supervising.inspector import Inspector
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.search_driver import SearchDriver, SearcherFailed
-from undeterred.orchestration.supervising.survivors import end_survivors
+from undeterred.orchestration.supervising.stopping import Stopper
+from undeterred.orchestration.supervising.survivors import take_over
 from undeterred.orchestration.supervising.waiting_room import WaitingRoom
 from undeterred.orchestration.supervising.waiting_status import WaitingStatus
+from undeterred.orchestration.supervising.webhooks import WebhookSender
 from undeterred.store.intake.records import Outcome
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import Request, State, TrialRow
@@ -33,6 +36,14 @@ _TICK_SECONDS = 0.1
 _REFRESH_SECONDS = 0.5
 _DEFAULT_PREEMPTION_SECONDS = 3600
 _MOST_FRUITLESS_MOVES = 10
+# Of its time, the most that goes to retention, whose cost grows with the checkpoints that are kept.
+_PRUNING_SHARE = 0.1
+_FAILURES = (Outcome.FAILED, Outcome.REFUSED)
+_FINAL_EVENTS = {
+    State.COMPLETED: _webhooks.FINISHED,
+    State.ERROR: _webhooks.FAILED,
+    State.CANCELED: _webhooks.CANCELED,
+}
 _UNFINISHED = [state for state in State if not state.is_final]
 
 
@@ -52,7 +63,9 @@ def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
                 Supervision(store, experiment_id).record_error(str(error) or repr(error))
                 store.attempts.release(experiment_id, State.PAUSED)
             raise
-        store.database.despite_outages(store.retention.apply, experiment_id)
+        # Before the release, after which the experiment may be deleted or continued at any time.
+        prune = functools.partial(store.retention.apply, experiment_id, has_ended=state.is_final)
+        store.database.despite_outages(prune)
         return store.database.despite_outages(store.attempts.release, experiment_id, state)
 
 
@@ -97,7 +110,8 @@ class _Supervisor:
         self._log = Supervision(store, experiment_id)
         self._experiment = experiment = store.catalog.experiment(experiment_id)
         self._config = config = ExperimentConfig.model_validate(experiment.config)
-        end_survivors(store, experiment_id)
+        self._webhooks = stack.enter_context(contextlib.closing(WebhookSender(store, config)))
+        take_over(store, experiment_id)
         self._driver = SearchDriver(store, experiment, config, stack)
         search = self._driver.search
         self._most_running = search.max_concurrent
@@ -118,6 +132,10 @@ class _Supervisor:
         stack.callback(self._waiting.close)
         self._briefing = Briefing(store.home, experiment, config, search, self._waiting.path)
 
+        assert experiment.snapshot is not None
+        self._stopper = Stopper(
+            store, self._driver, experiment.snapshot, self._briefing.runs_a_class
+        )
         self._inspector = Inspector(store, observer)
         self._queue = collections.deque(trial.id for trial in unfinished)
         self._running: list[RunningAttempt] = []
@@ -127,15 +145,18 @@ class _Supervisor:
         self._request: Request | None = None
         # Raised once the trials that still run have checkpointed.
         self._obstacle: UndeterredError | None = None
-        self._refreshed = 0.0
+        self._refreshed = self._next_pruning = 0.0
         # Until one trial is past the startup hook, no other starts, and its failure ends them all.
         self._hook_has_worked = not self._briefing.needs_preparing
-        self._hook_has_failed = False
+        # Set once the whole experiment is to end in error.
+        self._has_failed = False
 
     def run(self) -> State:
         while True:
             with self._waiting.holding() as waiting:
                 self._read_requests()
+                for attempt in self._running:
+                    self._stopper.observe(attempt)
                 for attempt in [a for a in self._running if a.has_finished]:
                     self._running.remove(attempt)
                     self._settle(attempt)
@@ -145,9 +166,14 @@ class _Supervisor:
                 if self._request not in (Request.CANCEL, Request.KILL):
                     trials = (attempt.trial for attempt in self._running)
                     self._queue += self._driver.advance([t for t in trials if t.id in waiting])
+                    if self._driver.watch.is_endless:
+                        self._fail_for_want_of_metric()
                 for attempt in self._running:
-                    self._steer(attempt)
+                    self._steer(attempt, has_new_results=is_due)
             self._start_what_fits()
+            is_idle = not self._running and self._request not in (Request.CANCEL, Request.KILL)
+            if is_idle and self._driver.watch.has_failed(is_over=not self._queue):
+                self._fail_for_want_of_metric()
             if not self._running and (self._request or not self._queue):
                 if self._obstacle:
                     raise self._obstacle
@@ -175,19 +201,28 @@ class _Supervisor:
                     "Pausing at the next checkpoint. Press Ctrl-C again not to wait."
                 )
 
-    def _steer(self, attempt: RunningAttempt) -> None:
+    def _fail_for_want_of_metric(self) -> None:
+        self._log.record_error(self._driver.watch.explain())
+        self._has_failed, self._request, self._obstacle = True, Request.KILL, None
+
+    def _steer(self, attempt: RunningAttempt, has_new_results: bool) -> None:
         if attempt.storage_error:
             raise attempt.storage_error
         self._hook_has_worked |= attempt.is_prepared
         is_impatient = self._request is Request.KILL or len(self._interrupts) > 1
+        timeout = self._config.preemption_timeout
+        timeout = _DEFAULT_PREEMPTION_SECONDS if timeout is None else timeout
         if is_impatient or attempt.trial.id in self._doomed:
             attempt.kill()
-        elif self._request or attempt.must_move or self._driver.has_stopped(attempt.trial):
-            timeout = self._config.preemption_timeout
-            attempt.preempt(_DEFAULT_PREEMPTION_SECONDS if timeout is None else timeout)
+            return
+        if self._driver.has_stopped(attempt.trial):
+            self._stopper.stop(attempt, timeout, has_new_results)
+        if self._request or attempt.must_move:
+            attempt.preempt(timeout)
 
     def _start_what_fits(self) -> None:
         most = self._most_running if self._hook_has_worked else 1
+        most = int(min(most, self._driver.watch.most_running))
         while reservation := self._executor.reserve(
             0 if self._request else max(min(len(self._queue), most - len(self._running)), 0)
         ):
@@ -212,32 +247,40 @@ class _Supervisor:
 
     def _is_finished_already(self, trial: TrialRow) -> bool:
         """Whether the searcher stopped it at a step that it has a checkpoint for, or at none."""
-        if trial.stop_step is None:
+        if trial.stop_step is None or self._has_more_to_do(trial):
             return False
         saved = self._store.checkpoints.of_trial(trial.id)
         return (saved[-1].step if saved else 0) >= trial.stop_step
+
+    def _has_more_to_do(self, trial: TrialRow) -> bool:
+        """A script of full length may save and test yet, and only its exit says that it has."""
+        return not self._briefing.runs_a_class and self._driver.is_at_full_length(trial)
 
     def _end_unstarted(self, trial: TrialRow, state: State) -> None:
         self._queue.remove(trial.id)
         self._log.end_trial(trial.id, state)
         self._driver.note_exit(trial, state, None)
+        self._store.retention.apply(self._experiment.id, trial.id)
+        self._webhooks.send(trial.id, _FINAL_EVENTS[state])
 
     def _settle(self, attempt: RunningAttempt) -> None:
         trial, ending = attempt.trial, attempt.judge()
         attempt.reservation.give_back()
         if ending.outcome is Outcome.DISK_FULL:
+            self._webhooks.send(trial.id, _webhooks.PAUSED, ending.error, attempt.notes)
             raise StorageError(ending.error)
         self._hook_has_worked |= attempt.is_prepared
         if ending.outcome is Outcome.FAILED and not self._hook_has_worked:
-            self._hook_has_failed, self._request = True, Request.KILL
+            self._has_failed, self._request = True, Request.KILL
         state = self._state_after(attempt, ending)
-        restarts = state is State.QUEUED and ending.outcome is Outcome.FAILED
+        if attempt.refusal:  # Or that node would fail a whole search, one trial after another.
+            self._pause_because(attempt.refusal)
+        event = self._event_after(ending, state)
+        restarts = event == _webhooks.RETRYING
         self._store.attempts.end(
             attempt.row, ending.outcome, state, error=ending.error, counts_as_restart=restarts
         )
-        if attempt.refusal:  # Or that node would fail a whole search, one trial after another.
-            self._pause_because(attempt.refusal)
-        elif ending.outcome in (Outcome.FAILED, Outcome.REFUSED) and ending.error:
+        if not attempt.refusal and ending.outcome in _FAILURES and ending.error:
             last_line = ending.error.splitlines()[-1]
             sequel = f"Restart {trial.restarts + 1} of {self._config.max_restarts}."
             self._observer.notice(
@@ -250,6 +293,19 @@ class _Supervisor:
             self._queue.appendleft(trial.id)
             if not self._request and (ending.outcome is Outcome.LOST or attempt.must_move):
                 self._note_move(attempt, ending.error or "Its node is about to be taken away.")
+                event = self._event_after(ending, state)
+        self._webhooks.send(trial.id, event, ending.error, attempt.notes)
+
+    def _event_after(self, ending: Ending, state: State) -> str | None:
+        """What becomes of a trial, in a webhook's words. None if it only moves to another node."""
+        if state.is_final:
+            return _FINAL_EVENTS[state]
+        has_failed = ending.outcome is Outcome.FAILED
+        if self._request in (Request.CANCEL, Request.KILL):
+            return _webhooks.FAILED if has_failed else _webhooks.CANCELED
+        if has_failed:
+            return _webhooks.RETRYING
+        return _webhooks.PAUSED if self._request else None
 
     def _note_move(self, attempt: RunningAttempt, cause: str) -> None:
         """Moves are no restarts. But a trial that takes its node down must not do so for ever."""
@@ -274,21 +330,30 @@ class _Supervisor:
             return State.CANCELED
         if attempt.refusal:
             return State.QUEUED
-        if ending.outcome in (Outcome.FAILED, Outcome.REFUSED):
+        if ending.outcome in _FAILURES:
             may_restart = ending.outcome is Outcome.FAILED and not (
-                attempt.forbids_restarts or self._hook_has_failed
+                attempt.forbids_restarts or self._has_failed
             )
             has_restarts = trial.restarts < self._config.max_restarts
-            return State.QUEUED if may_restart and has_restarts else State.ERROR
-        was_cut_short = (
-            ending.outcome in (Outcome.KILLED, Outcome.LOST) and not attempt.has_overstayed
+            if not (may_restart and has_restarts):
+                return State.ERROR
+            is_done = self._is_finished_already(self._store.catalog.trial(trial.id))
+            return State.COMPLETED if is_done else State.QUEUED
+        is_pausing = self._request is not None or attempt.must_move
+        has_ignored_stop = attempt.has_overstayed and not (
+            is_pausing and self._has_more_to_do(trial)
         )
+        was_cut_short = ending.outcome in (Outcome.KILLED, Outcome.LOST) and not has_ignored_stop
         is_done = self._driver.has_stopped(trial) and not was_cut_short
         return State.COMPLETED if is_done else State.QUEUED
 
     def _refresh(self) -> None:
+        if (began := time.monotonic()) > self._next_pruning:
+            for attempt in self._running:
+                self._store.retention.apply(self._experiment.id, attempt.trial.id)
+            self._next_pruning = began + (time.monotonic() - began) / _PRUNING_SHARE
         for attempt in self._running:
-            self._store.retention.apply(self._experiment.id, attempt.trial.id)
+            self._driver.watch.check_running(attempt.trial.id, attempt.trial.number)
         if not (self._queue and (reason := self._executor.waiting_for)):
             self._status.clear()
         elif self._status.show(self._queue[0], reason) and not self._running:
@@ -297,7 +362,7 @@ class _Supervisor:
         self._refreshed = time.monotonic()
 
     def _final_state(self) -> State:
-        if self._hook_has_failed:
+        if self._has_failed:
             return State.ERROR
         if self._request in (Request.CANCEL, Request.KILL):
             return State.CANCELED

@@ -1,12 +1,26 @@
-"""End the processes of attempts that outlived both their supervisor and its fork server."""
+"""Clear up after the attempts of a supervisor that died, or lost its catalog."""
 
 from undeterred.launch import strays
 from undeterred.store.intake.records import Outcome
 from undeterred.store.processes.liveness import Process
+from undeterred.store.rows import State
+from undeterred.store.running.supervision import Supervision
 from undeterred.store.store import Store
 
 
+def take_over(store: Store, experiment_id: int) -> None:
+    """Close what an earlier supervisor left open, and complete the trials that had finished."""
+    log = Supervision(store, experiment_id)
+    for attempt in log.open_attempts():
+        error = store.attempts.account(attempt).error
+        store.attempts.end(attempt, Outcome.LOST, State.QUEUED, error=error)
+    end_survivors(store, experiment_id)
+    store.inbox.ingest()
+    log.complete_finished()
+
+
 def end_survivors(store: Store, experiment_id: int) -> None:
+    """End the processes that outlived their supervisor and were not ended by its fork server."""
     for attempt in store.attempts.unrevoked(experiment_id, Outcome.LOST):
         for process in filter(Process.runs_here, attempt.processes):
             strays.kill_group(process.pid)

@@ -18,8 +18,8 @@ from undeterred.store.store import Store
 # These only add to a trial's results. Any other would replace something, or vouch for a
 # checkpoint whose curve now has a gap.
 _SAFE_TO_ADD = (records.Points, records.Scalars, records.Report, records.LogLines, records.Media)
-# Where a frame may begin: its header, and then an array that starts with a tag.
-_FRAME_START = re.compile(rb"(?=.{8}[\x91-\x9f][\x01-\x7f])", re.DOTALL)
+# Where a frame may begin: its header, its stamp if it has one, and an array that starts with a tag.
+_FRAME_START = re.compile(rb"(?=.{8}(?:\xc1.{8})?[\x91-\x9f][\x01-\x7f])", re.DOTALL)
 _KEPT_NAME = re.compile(r"([^.]+)\.([^.]+)\.([0-9]+)\.damaged")
 
 

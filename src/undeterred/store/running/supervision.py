@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from undeterred.errors import UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.intake import hparam_index
-from undeterred.store.intake.records import VALIDATION
+from undeterred.store.intake.records import SYSTEM, VALIDATION
 from undeterred.store.managing import catalog, checkpoints
-from undeterred.store.rows import LogRow, Request, State, fetch
+from undeterred.store.rows import AttemptRow, LogRow, Request, State, fetch
+from undeterred.store.running import exits
 from undeterred.store.store import Store
 
 
@@ -89,6 +90,25 @@ class Supervision:
                 connection.execute(stopped.values(stop_step=step))
             return ids
 
+    def open_attempts(self) -> list[AttemptRow]:
+        query = sa.select(t.attempts).join(t.trials)
+        query = query.where(self._trials, t.attempts.c.ended.is_(None))
+        with self._database.reading() as connection:
+            return fetch(connection, query, AttemptRow)
+
+    def complete_finished(self) -> None:
+        """Complete the trials that had finished when their attempts were closed as lost."""
+        with self._database.writing() as connection:
+            exits.complete_finished(connection, self._id)
+
+    def series_names(self) -> list[tuple[str, str]]:
+        """The group and name of each series that its trials logged, validation's first."""
+        c = t.series.c
+        query = sa.select(c.group, c.name).join(t.trials).where(self._trials, c.group != SYSTEM)
+        with self._database.reading() as connection:
+            found = [(group, name) for group, name in connection.execute(query.distinct())]
+        return sorted(found, key=lambda key: (key[0] != VALIDATION, key))
+
     def end_trial(self, trial_id: int, state: State) -> None:
         """End a trial that has no attempt running."""
         with self._database.writing() as connection:
@@ -113,15 +133,6 @@ class Supervision:
         query = sa.select(t.trials.c.state, sa.func.count()).where(self._trials).group_by("state")
         with self._database.reading() as connection:
             return {State(state): count for state, count in connection.execute(query)}
-
-    def leaders(self, count: int) -> list[int]:
-        """The trials behind the best validations, best first. There may be fewer than asked for."""
-        c = t.reports.c
-        scored = sa.select(c.trial_id).where(c.experiment_id == self._id, c.score.is_not(None))
-        scored = scored.where(~c.hidden).order_by(c.score, c.id)
-        with self._database.reading() as connection:
-            best = connection.scalars(scored.limit(50 * count))
-            return list(dict.fromkeys(best))[:count]
 
     def request(self, request: Request) -> State:
         """Leave a request for the supervisor, if there is one. Return the experiment's state."""

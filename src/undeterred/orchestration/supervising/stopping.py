@@ -1,0 +1,73 @@
+"""End the trials that a searcher has stopped, whether or not they ask if they should stop."""
+
+import functools
+import math
+import re
+import time
+import weakref
+from dataclasses import dataclass, field
+
+from undeterred.orchestration.supervising.attempt import RunningAttempt
+from undeterred.orchestration.supervising.search_driver import SearchDriver
+from undeterred.store import notes
+from undeterred.store.intake.records import SYSTEM
+from undeterred.store.places import snapshot
+from undeterred.store.store import Store
+
+_GRACE_SECONDS = 30
+_SILENT_SECONDS = 10
+_ASKING = re.compile(rb"should_(preempt|stop)")
+
+
+@dataclass
+class _Stopped:
+    """What a trial had logged when it was found to be stopped, and whether it has gone on."""
+
+    since: float = field(default_factory=time.monotonic)
+    points: dict[int, int] = field(default_factory=dict)
+    is_ignoring: bool = False
+
+
+class Stopper:
+    """Tells a trial that asks, and sends SIGTERM to a script that trains on without asking.
+
+    A script often validates, saves and only then asks for the first time. So it is not taken to
+    ignore the stop until one of its series grows, and never once any of the trials has asked.
+    """
+
+    def __init__(self, store: Store, driver: SearchDriver, code: str, runs_a_class: bool) -> None:
+        self._store = store
+        self._driver = driver
+        self._code = code
+        self._trials_ask = runs_a_class
+        self._stopped = weakref.WeakKeyDictionary[RunningAttempt, _Stopped]()
+
+    def observe(self, attempt: RunningAttempt) -> None:
+        self._trials_ask |= notes.ASKS in attempt.notes
+
+    def stop(self, attempt: RunningAttempt, timeout: float, has_new_results: bool) -> None:
+        """Call it at every tick, from when the searcher stops the trial until it has gone."""
+        trial = attempt.trial
+        if self._trials_ask:
+            attempt.preempt(timeout)
+        elif self._driver.is_at_full_length(trial):  # Its last save and test are still to come.
+            attempt.preempt(timeout if self._driver.is_past_full_length(trial) else math.inf)
+        elif (stopped := self._stopped.setdefault(attempt, _Stopped())).is_ignoring:
+            attempt.terminate(min(timeout, _GRACE_SECONDS))
+        else:
+            attempt.preempt(timeout)
+            # Acted on at the next tick, by when its node has said if it asked in the meantime.
+            stopped.is_ignoring = has_new_results and self._has_gone_on(trial.id, stopped)
+
+    def _has_gone_on(self, trial_id: int, stopped: _Stopped) -> bool:
+        summaries = self._store.results.series_summaries(trial_id)
+        points = {series.id: series.points for series in summaries if series.group != SYSTEM}
+        earlier, stopped.points = stopped.points, points
+        if any(points.get(series_id, 0) > count for series_id, count in earlier.items()):
+            return True
+        return time.monotonic() - stopped.since > _SILENT_SECONDS and not self._code_may_ask
+
+    @functools.cached_property
+    def _code_may_ask(self) -> bool:
+        sources = snapshot.read(self._store.home, self._code, lambda name: name.endswith(".py"))
+        return any(_ASKING.search(source) for _, source in sources)
