@@ -126,7 +126,7 @@ def test_rolled_back_points_never_count():
     trial = SupervisedTrial(local_store())
     writer = trial.attempt()
     writer.log(1, 5.0)
-    writer.save(1)
+    writer.save_in_own_loop(1)
     writer.log(2, 0.5)
     writer.log(2, 1.0, name="late")
     assert ids("training.m = 0.5 and steps_completed = 2") == [trial.id]

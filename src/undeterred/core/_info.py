@@ -1,15 +1,55 @@
 """What a process can learn about the trial that it is part of."""
 
 import copy
-import functools
 import socket
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 from undeterred.store.link import AttemptSpec, managed_spec
 from undeterred.store.step_counts import asked_for_checkpoint
+from undeterred.tracking import _trial_values
+
+_Value = TypeVar("_Value")
+
+
+class _Watched(Generic[_Value]):
+    """An ordinary attribute, but that `on_read` is called with its owner whenever it is read."""
+
+    def __init__(self, on_read: Callable[[Any], None]) -> None:
+        self._on_read = on_read
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        self._on_read(instance)
+        value: _Value = vars(instance)[self._name]
+        return value
+
+    def __set__(self, instance: object, value: _Value) -> None:
+        vars(instance)[self._name] = value
+
+
+def _note_resuming(_: object) -> None:
+    asked_for_checkpoint.set()
+
+
+def _note_values_read(trial: "TrialInfo") -> None:
+    """A script that reads its hyperparameters answers for using them."""
+    if trial._spec.managed:
+        _trial_values.of(trial._spec).note_read()
 
 
 class TrialInfo:
+    __slots__ = ("__dict__", "_spec")  # Scripts save `vars(info.trial)`, and a spec has secrets.
+
+    hparams = _Watched[dict[str, Any]](_note_values_read)
+    _steps_completed = _Watched[int](_note_resuming)
+
     def __init__(self, spec: AttemptSpec) -> None:
+        self._spec = spec
         self.trial_id = spec.trial_id
         self.experiment_id = spec.experiment_id
         self.trial_seed = spec.seed
@@ -30,10 +70,11 @@ class ClusterInfo:
     session_token = ""
     master_cert_name: str | None = None
     master_cert_file: str | None = None
+    latest_checkpoint = _Watched[str | None](_note_resuming)
 
     def __init__(self, spec: AttemptSpec) -> None:
         self.trial = TrialInfo(spec)
-        self._latest_checkpoint = spec.latest_checkpoint
+        self.latest_checkpoint = spec.latest_checkpoint
         self.user_data = copy.deepcopy(spec.config.get("data") or {})
         self.agent_id = socket.gethostname()
         self.task_id = f"{spec.experiment_id}.{spec.trial_id}"
@@ -44,12 +85,6 @@ class ClusterInfo:
         self.container_rank = placement.node if placement else 0
         self.container_addrs = [*placement.addresses] if placement else ["127.0.0.1"]
         self.container_slot_counts = [*placement.slot_counts] if placement else [len(spec.slots)]
-
-    @functools.cached_property
-    def latest_checkpoint(self) -> str | None:
-        """The UUID of the checkpoint to resume from, if there is one."""
-        asked_for_checkpoint.set()
-        return self._latest_checkpoint
 
 
 def get_cluster_info() -> ClusterInfo | None:

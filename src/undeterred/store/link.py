@@ -229,6 +229,19 @@ class Link:
         with self._catching_up() as store:
             return store.results.best_validation(self.spec.experiment_id)
 
+    def best_without_repeats(self) -> float | None:
+        """The experiment's best, but for the validations that this attempt is to do again."""
+        with self._catching_up() as store:
+            return store.attempts.best_without_repeats(self.spec.uuid)
+
+    def best_to_beat(self) -> float | None:
+        """A validation that is done again must beat the others, and not its own earlier self.
+
+        Or a script that was killed as it saved its best model would never save that one.
+        """
+        went_back = self.spec.managed and self.spec.number > 1 and asked_for_checkpoint.is_set()
+        return self.best_without_repeats() if went_back else self.experiment_best()
+
     def automatic_splits(self, trial_id: int) -> dict[str, records.Split]:
         with self._catching_up() as store:
             return store.results.splits(trial_id, only_automatic=True)

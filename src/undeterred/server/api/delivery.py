@@ -159,8 +159,9 @@ def own_step_counts(own: Own) -> Response:
 
 
 @routes.get(f"{ATTEMPT}/best", Role.MEMBER)
-def own_experiments_best(own: Own) -> Response:
-    return packed(own.store.results.best_validation(own.experiment_id))
+def own_experiments_best(own: Own, without_repeats: bool = False) -> Response:
+    """`without_repeats` leaves out the validations that the attempt is to do again."""
+    return packed(own.best(without_repeats=without_repeats))
 
 
 @routes.get(f"{ATTEMPT}/splits/{{trial_id}}", Role.MEMBER)

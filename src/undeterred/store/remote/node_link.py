@@ -39,6 +39,10 @@ class NodeLink(RemoteLink):
         best: float | None = self._ask("/best", float | None)
         return best
 
+    def best_without_repeats(self) -> float | None:
+        best: float | None = self._ask("/best?without_repeats=true", float | None)
+        return best
+
     def extract_code(self, target: Path) -> None:
         if self.spec.snapshot:
             snapshot.extract(self._home, self.spec.snapshot, target)

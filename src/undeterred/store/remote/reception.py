@@ -125,6 +125,11 @@ class Reception:
             raise UndeterredError(f"Trial {self.trial_id} has no supervisor to judge it.")
         return Link(AttemptSpec.load(str(path))).verdict()
 
+    def best(self, *, without_repeats: bool) -> float | None:
+        if without_repeats:
+            return self.store.attempts.best_without_repeats(self._uuid)
+        return self.store.results.best_validation(self.experiment_id)
+
     def step_counts(self) -> StepCounts:
         return self.store.attempts.step_counts(self._uuid)
 

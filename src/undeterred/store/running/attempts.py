@@ -87,6 +87,10 @@ class Attempts:
         with self._database.reading() as connection:
             return restarts.step_counts(connection, attempt_uuid)
 
+    def best_without_repeats(self, attempt_uuid: str) -> float | None:
+        with self._database.reading() as connection:
+            return restarts.best_without_repeats(connection, attempt_uuid)
+
     def start(
         self,
         trial_id: int,

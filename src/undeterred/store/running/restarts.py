@@ -60,6 +60,27 @@ def step_counts(connection: sa.Connection, attempt_uuid: str) -> StepCounts:
     return msgspec.structs.replace(bookmark.counts, media=media, of_own_loop=cut.is_own_loop)
 
 
+def best_without_repeats(connection: sa.Connection, attempt_uuid: str) -> float | None:
+    """Return the experiment's best validation, but for those that an attempt is to do again."""
+    own = sa.select(t.attempts, t.trials.c.experiment_id).join(t.trials)
+    if (
+        attempt := connection.execute(own.where(t.attempts.c.uuid == attempt_uuid)).first()
+    ) is None:
+        return None
+    c, cut = t.reports.c, Cut.at_checkpoint(connection, attempt.checkpoint_uuid)
+    query = sa.select(*c["trial_id", "attempt_id", "section", "step", "time", "score"])
+    query = query.where(c.experiment_id == attempt.experiment_id, c.score.is_not(None), ~c.hidden)
+    direction = sa.select(t.experiments.c.smaller_is_better).filter_by(id=attempt.experiment_id)
+    sign = 1 if connection.scalar(direction) else -1
+    with connection.execute(query.order_by(c.score)) as best_first:
+        for row in best_first:
+            is_earlier = row.trial_id == attempt.trial_id and row.attempt_id != attempt.id
+            is_past = cut.is_past(Places.of_rows([row]), free_steps=False)[0]
+            if not (is_earlier and is_past and row.step != cut.step):
+                return float(sign * row.score)
+    return None
+
+
 def last_steps(connection: sa.Connection, trial_id: int) -> dict[str, int]:
     """Return the highest step that shows in each group."""
     query = sa.select(t.series.c.group, sa.func.max(t.chunks.c.max_step)).join(t.chunks)

@@ -31,6 +31,7 @@ class Desk:
             "checkpoint": Link.checkpoint,
             "delete_checkpoint": Link.delete_checkpoint,
             "experiment_best": Link.experiment_best,
+            "best_without_repeats": Link.best_without_repeats,
             "automatic_splits": Link.automatic_splits,
             "last_steps": Link.last_steps,
             "step_counts": Link.step_counts,

@@ -36,6 +36,10 @@ class SharedDiskLink(Link):
         best: float | None = self._ask(float | None, "experiment_best")
         return best
 
+    def best_without_repeats(self) -> float | None:
+        best: float | None = self._ask(float | None, "best_without_repeats")
+        return best
+
     def automatic_splits(self, trial_id: int) -> dict[str, records.Split]:
         return dict(self._ask(dict[str, records.Split], "automatic_splits", trial_id))
 
