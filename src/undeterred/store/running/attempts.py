@@ -21,7 +21,7 @@ from undeterred.store.processes import leases
 from undeterred.store.processes.leases import Lease
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import WAITING_FOR, AttemptRow, CheckpointState, Request, State, fetch
-from undeterred.store.running import restarts
+from undeterred.store.running import exits, restarts
 from undeterred.store.step_counts import StepCounts
 
 _STATES_OF_SCRIPTS = {
@@ -184,6 +184,7 @@ class Attempts:
             own = t.trials.c.experiment_id == experiment_id
             for attempt in _open_attempts(connection, sa.select(t.trials.c.id).where(own)):
                 self._close(connection, attempt, Outcome.LOST, attempt.error)
+            exits.complete_finished(connection, experiment_id)
             unfinished = t.trials.c.state.in_([s for s in State if not s.is_final])
             queued = (t.trials.c.state == State.QUEUED, t.trials.c.status.startswith(WAITING_FOR))
             connection.execute(t.trials.update().where(own, *queued).values(status=None))
