@@ -86,7 +86,12 @@ def describe_attempts(rows: Sequence[AttemptRow]) -> list[Attempt]:
     tracker = ChangeTracker()
     return [
         Attempt(
-            *(row.number, row.started, row.ended, row.outcome, row.error, row.resumed_step),
+            number=row.number,
+            started=row.started,
+            ended=row.ended,
+            outcome=row.outcome,
+            error=row.error,
+            resumed_step=row.resumed_step,
             **{part: (row.provenance or {}).get(part) for part in PARTS},
             packages=row.packages,
             changes=tracker.take(row.provenance, row.packages),

@@ -21,6 +21,8 @@ from undeterred.store.reading.environments import Change, describe_attempts, des
 from undeterred.store.reading.series import Series, decode_chunks
 from undeterred.store.rows import AttemptRow, batches, fetch, has_id
 
+Verdict = Literal["exact", "differs", "unchecked"]
+
 # The relative gap below which a GPU's rounding first shows, for each step since the last point.
 _ONSET = 2e-4
 _MOST_UNSEEN_STEPS = 250
@@ -54,7 +56,7 @@ class Resume(msgspec.Struct, frozen=True):
     trial_id: int
     attempt: int
     step: int
-    verdict: Literal["exact", "differs", "unchecked"]
+    verdict: Verdict
     points: int
     difference: Mismatch | None
     noise: float
@@ -124,12 +126,10 @@ def of_trial(connection: sa.Connection, trial_id: int) -> list[Resume]:
         may_round = row.id in on_gpus or any(earlier in on_gpus for earlier, _ in compared)
         difference, noise = _first_difference(repeats, step, may_round=may_round)
         points = _count(repeats)
+        verdict: Verdict = "differs" if difference else "exact" if points else "unchecked"
+        changes = attempts[index].changes
         resumes.append(
-            Resume(
-                *(trial_id, row.number, step),
-                "differs" if difference else "exact" if points else "unchecked",
-                *(points, difference, noise, attempts[index].changes),
-            )
+            Resume(trial_id, row.number, step, verdict, points, difference, noise, changes)
         )
         courses.append(hidden[index] + ([] if difference else _beyond(expected, chunks[row.id])))
     return resumes
@@ -243,8 +243,12 @@ def _first_difference(
     repeats: Sequence[_Repeated], resumed_step: int, *, may_round: bool
 ) -> tuple[Mismatch | None, float]:
     """The first point that differs by more than rounding, and else the largest gap of any."""
+    if not any(comparing.differ(repeated.before, repeated.after).any() for repeated in repeats):
+        return None, 0.0
     gaps = [_gaps(repeated) for repeated in repeats]
-    limits = _rounding_limits(repeats, gaps, resumed_step) if may_round else [0.0] * len(repeats)
+    limits = [np.zeros_like(gap) for gap in gaps]
+    if may_round:
+        limits = _rounding_limits(repeats, gaps, resumed_step)
     found = []
     for repeated, gap, limit in zip(repeats, gaps, limits, strict=True):
         for i in np.flatnonzero(gap > limit)[:1]:
@@ -255,7 +259,7 @@ def _first_difference(
             found.append((order, Mismatch(step, *repeated[:2], *map(float, values))))
     if found:
         return min(found, key=lambda pair: pair[0])[1], 0.0
-    return None, max((float(gap.max()) for gap in gaps), default=0.0)
+    return None, max(float(gap.max()) for gap in gaps)
 
 
 def _gaps(repeated: _Repeated) -> NDArray[np.float64]:
@@ -279,8 +283,6 @@ def _rounding_limits(
     is judged by the drift before it: the series' own largest gap, or that of any series since
     this one's last point, as a validation may follow hundreds of drifting steps.
     """
-    if not repeats:
-        return []
     steps = np.concatenate([repeated.step for repeated in repeats])
     order = np.argsort(steps, kind="stable")
     steps, all_gaps = steps[order], np.concatenate(gaps)[order]
