@@ -119,8 +119,9 @@ def of_trial(connection: sa.Connection, trial_id: int) -> list[Resume]:
     resumes: list[Resume] = []
     for index, row in enumerate(rows[1:], start=1):
         writer = min(writers.get(row.checkpoint_uuid or "", index), index) - 1
-        since = (resume for resume in resumes[writer:] if resume.verdict != "differs")
-        expected = courses[writer] + [c for resume in since for c in hidden[resume.attempt - 1]]
+        expected = courses[writer]
+        for since in (resume for resume in resumes[writer:] if resume.verdict != "differs"):
+            expected = expected + _beyond(hidden[since.attempt - 1], expected)
         compared = list(_repeated(connection, chunks[row.id], expected))
         step, repeats = row.resumed_step or 0, [repeated for _, repeated in compared]
         may_round = row.id in on_gpus or any(earlier in on_gpus for earlier, _ in compared)
@@ -173,10 +174,10 @@ def _chunks(connection: sa.Connection, trial_id: int) -> defaultdict[int, list[_
     return found
 
 
-def _beyond(expected: Sequence[_Chunk], own: Sequence[_Chunk]) -> list[_Chunk]:
-    """The chunks that reach further than an attempt got. For the rest, its own points will do."""
-    reached = {chunk.series_id: chunk.max_step for chunk in sorted(own, key=lambda c: c.max_step)}
-    return [c for c in expected if c.series_id not in reached or c.max_step > reached[c.series_id]]
+def _beyond(chunks: Sequence[_Chunk], others: Sequence[_Chunk]) -> list[_Chunk]:
+    """The chunks that reach further than the others do, which stand for the rest."""
+    reached = {c.series_id: c.max_step for c in sorted(others, key=lambda c: c.max_step)}
+    return [c for c in chunks if c.series_id not in reached or c.max_step > reached[c.series_id]]
 
 
 def _repeated(
