@@ -75,6 +75,7 @@ def _run_python(arguments: list[str]) -> int:
             runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
         else:
             sys.argv = arguments
+            _pin_splits(arguments[0])
             _run_script(Path(arguments[0]).absolute())
     except SystemExit as exit_:
         if exit_.code is None or isinstance(exit_.code, int):
@@ -89,6 +90,13 @@ def _run_python(arguments: list[str]) -> int:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0
+
+
+def _pin_splits(script: str) -> None:
+    from undeterred.harness import _pinning  # A server that forks scripts has imported it.
+
+    if _pinning.begin_for_script(script):
+        _pinning.seed_for_import()
 
 
 def _run_script(path: Path) -> None:

@@ -103,11 +103,8 @@ class Recipe:
         return ("torch", "undeterred.keras")
 
     def argv(self, spec: AttemptSpec) -> Sequence[str]:
-        trial_class, command, layer = (
-            self._entrypoint.trial_class,
-            self._entrypoint.command,
-            self.layer,
-        )
+        entrypoint = self._entrypoint.for_trial(spec.hparams)
+        trial_class, command, layer = entrypoint.trial_class, entrypoint.command, self.layer
         if trial_class and layer and spec.total_slots > 1:  # The ranks start after the one hook.
             launcher = "undeterred.launch.torch_distributed"
             command = [str(layer.python), "-m", launcher, "--trial", trial_class]
@@ -115,7 +112,7 @@ class Recipe:
             python = str(layer.python) if layer else sys.executable
             command = [python, "-m", "undeterred.launch._trial", trial_class]
         elif self.is_warm:
-            command = [sys.executable, *self._entrypoint.python_arguments]
+            command = [sys.executable, *entrypoint.python_arguments]
         if layer:
             places = map(str, (layer.folder, layer.base.executable, spec.prepared_flag))
             command = [sys.executable, "-m", "undeterred.launch._prepare", *places, *command]
