@@ -13,12 +13,17 @@ import zlib
 
 import msgspec
 import pytest
+from server_support import Server
 
 import undeterred
 from undeterred import client
+from undeterred.store.home import Home
 from undeterred.store.intake import backlog, journal, records
 from undeterred.store.intake.journal import Journal, JournalFile
 from undeterred.store.processes import liveness
+from undeterred.store.remote import courier
+from undeterred.store.remote.messages import Beginning
+from undeterred.store.remote.outbox import Outbox
 from undeterred.store.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process.*fork")
@@ -140,12 +145,11 @@ def write_from_every_kind_of_process(run):
     return next(numbers)
 
 
-def check_the_last_write_stands(count):
+def check_the_last_write_stands(count, store):
     trial, last = client.get_trial(1), count - 1
     assert trial.artifact("weights").load() == str(last).encode()
     assert trial.series("n").value.tolist() == [*range(count)]
     assert (trial.hparams, trial.metadata) == ({"n": last}, {"n": last})
-    store = Store()
     assert [line.text for line in store.results.logs(1)] == [*map(str, range(count))]
     tables = [store.media.data(item.id) for item in store.media.of_trial(1)]
     assert [msgspec.json.decode(table)["rows"] for table in tables] == [[[n]] for n in range(count)]
@@ -154,4 +158,26 @@ def check_the_last_write_stands(count):
 def test_the_last_write_stands_whichever_process_made_it(falling_clock):
     with undeterred.init(capture=False) as run:
         count = write_from_every_kind_of_process(run)
-    check_the_last_write_stands(count)
+    check_the_last_write_stands(count, Store())
+
+
+def test_the_last_write_stands_through_a_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(courier, "_couriers", {})
+    with Server(tmp_path / "server") as server:
+        monkeypatch.setenv("UNDETERRED_URL", server.url)
+        monkeypatch.setenv("UNDETERRED_TOKEN", server.token)
+        with monkeypatch.context() as held_back:  # So that all its writers go in one delivery.
+            held_back.setattr(courier.Courier, "wake", lambda _: True)
+            run = undeterred.init(capture=False)
+            count = write_from_every_kind_of_process(run)
+        run.close()
+        check_the_last_write_stands(count, Store(Home(server.home)))
+
+
+def test_runs_that_began_offline_keep_their_order(tmp_path, falling_clock):
+    spool, names = Home(tmp_path, "http://127.0.0.1"), ["b", "c", "a"]
+    for name in names:
+        when = {"time": time.time(), "stamp": time.monotonic_ns()}
+        wish = Beginning(process=liveness.Process.current(), config={}, hparams={}, seed=0, **when)
+        Outbox(spool, name).write("beginning", wish)
+    assert [outbox.uuid for outbox in Outbox.all_in(spool)] == names

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -94,6 +94,7 @@ class _Ingestion:
         is_resumed = attempt.number > 1 and not attempt.revoked
         self._repeats = rollback.Repeats(connection, attempt, self._score) if is_resumed else None
         self._reports: dict[tuple[str, int], dict[str, Any]] = {}
+        self._reported: defaultdict[str, list[records.Report]] = defaultdict(list)
         self._logs: list[dict[str, Any]] = []
         self._media: list[tuple[int, records.Media]] = []
         self._trial_changes: dict[str, Any] = {}
@@ -196,6 +197,7 @@ class _Ingestion:
         self._db.execute(t.experiments.update().where(own).values(labels=labels))
 
     def _take_report(self, place: int, report: records.Report) -> None:
+        self._reported[report.group].append(report)
         for name, column in report.columns.items():
             self.points.add_column(place, (report.group, name), from_column(column))
         for name, value in report.metrics.items():
@@ -216,16 +218,14 @@ class _Ingestion:
         self._reports[report.group, report.step] = _merged(earlier, row) if earlier else row
 
     def _write_reports(self) -> None:
-        steps_by_group: defaultdict[str, list[int]] = defaultdict(list)
-        for group, step in self._reports:
-            steps_by_group[group].append(step)
-        for group, steps in steps_by_group.items():
+        for group, reports in self._reported.items():
+            steps = {report.step for report in reports}
             self._merge_into_stored_reports(group, steps)
-            for left in self._repeats.take_over_reports(group, {*steps}) if self._repeats else ():
-                new = self._reports[group, left["step"]]
-                self._reports[group, left["step"]] = _merged(left, new) | {
-                    "section": new["section"]
-                }
+            if self._repeats:
+                self._repeats.hide_reports(group, reports)
+                for left in self._repeats.take_over_reports(group, steps):
+                    new = self._reports[group, left["step"]]
+                    new |= _merged(left, new) | {"section": new["section"]}
         ids = {"experiment_id": self._attempt.experiment_id, "trial_id": self._attempt.trial_id}
         rows = [
             {**row, **ids, **self._owner, "score": self._score(row)}
@@ -233,7 +233,7 @@ class _Ingestion:
         ]
         self._db.execute(t.reports.insert(), rows)
 
-    def _merge_into_stored_reports(self, group: str, steps: Sequence[int]) -> None:
+    def _merge_into_stored_reports(self, group: str, steps: Collection[int]) -> None:
         own = {**self._owner, "trial_id": self._attempt.trial_id}
         span = {"group": group, "first": min(steps), "last": max(steps)}
         for stored in self._db.execute(_REPORTS_BETWEEN, own | span).mappings().all():
@@ -253,7 +253,7 @@ class _Ingestion:
     def _write_points(self, columns: dict[SeriesKey, tuple[Integers, Series]]) -> None:
         ids = self._series_ids(columns)
         if self._repeats:
-            self._repeats.hide_points({ids[k]: (k, new.step) for k, (_, new) in columns.items()})
+            self._repeats.hide_points({ids[key]: new.step for key, (_, new) in columns.items()})
         tails = {row.series_id: row.id for row in self._db.execute(_UNFILLED_CHUNKS, self._owner)}
         growing = [tails[ids[key]] for key in columns if ids[key] in tails]
         stored = {

@@ -8,6 +8,7 @@ at or before an earlier attempt's step. Hiding is done once, here, so that every
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,10 +19,9 @@ import sqlalchemy as sa
 
 from undeterred.store import schema as t
 from undeterred.store.intake import sections
-from undeterred.store.intake.points import SeriesKey
-from undeterred.store.intake.records import SYSTEM, Media, Outcome
+from undeterred.store.intake.records import SYSTEM, Media, Outcome, Report
 from undeterred.store.intake.sections import Cut, Integers, Mask, Places
-from undeterred.store.reading.series import Series, decode_chunks, encode_chunk
+from undeterred.store.reading.series import Series, decode_chunks, encode_chunk, from_column
 from undeterred.store.rows import batches
 
 _PLACE = ("id", "attempt_id", "section", "step", "time")
@@ -153,36 +153,21 @@ class Repeats:
         self._attempt = attempt
         self._score = score
 
-    def hide_points(self, new: Mapping[int, tuple[SeriesKey, Integers]]) -> None:
-        """Hide points, and the same values in reports. `new` has each series' steps by its id."""
-        lowest = {
-            key: int(steps.min()) for key, ((group, _), steps) in new.items() if group != SYSTEM
-        }
-        if not lowest:
-            return
-        c = t.chunks.c
-        query = _SHOWN_CHUNKS.where(
-            c.attempt_id.in_(self._earlier), c.max_step >= min(lowest.values())
-        )
+    def hide_points(self, new: Mapping[int, Integers]) -> None:
+        """`new` has the steps of each series, by its id."""
+        lowest, c = {series_id: int(steps.min()) for series_id, steps in new.items()}, t.chunks.c
+        reaching = (c.attempt_id.in_(self._earlier), c.max_step >= min(lowest.values()))
         reached = (
             chunk
-            for chunk in self._db.execute(query).all()
-            if chunk.series_id in lowest
-            and chunk.max_step >= lowest[chunk.series_id]
+            for chunk in self._db.execute(_SHOWN_CHUNKS.where(*reaching)).all()
+            if chunk.max_step >= lowest.get(chunk.series_id, math.inf)
             and not (chunk.free_steps and chunk.attempt_id in self._finished)
         )
-        hidden: defaultdict[str, dict[str, set[tuple[int, int]]]] = defaultdict(dict)
         for series_id, listed in itertools.groupby(reached, key=lambda chunk: chunk.series_id):
-            chunks, ((group, name), steps) = Chunks.read(self._db, [*listed]), new[series_id]
-            is_first = self._has_none(t.chunks, series_id=series_id)
-            places = chunks.places
-            repeated = self._repeated(places, steps, is_first, free_steps=chunks.free_steps)
-            chunks.hide(self._db, repeated)
-            if repeated.any():
-                where = places.attempt_id[repeated].tolist(), places.step[repeated].tolist()
-                hidden[group][name] = set(zip(*where, strict=True))
-        for group, by_name in hidden.items():
-            self._hide_in_reports(group, by_name)
+            chunks = Chunks.read(self._db, [*listed])
+            is_first = functools.partial(self._has_none, t.chunks, series_id=series_id)
+            steps, is_free = new[series_id], chunks.free_steps
+            chunks.hide(self._db, self._repeated(chunks.places, steps, is_first, is_free))
 
     def hide_media(self, items: Iterable[Media]) -> None:
         new = defaultdict(list)
@@ -193,11 +178,34 @@ class Repeats:
         for (title, series), steps in new.items():
             key = {"trial_id": self._attempt.trial_id, "title": title, "series": series}
             if rows := self._db.execute(query.filter_by(**key).where(c.step >= min(steps))).all():
-                is_first = self._has_none(t.media, **key)
-                repeated = self._repeated(
-                    Places.of_rows(rows), np.array(steps), is_first, free_steps=True
-                )
+                is_first = functools.partial(self._has_none, t.media, **key)
+                repeated = self._repeated(Places.of_rows(rows), np.array(steps), is_first, True)
                 hide_rows(self._db, t.media, [r.id for r in itertools.compress(rows, repeated)])
+
+    def hide_reports(self, group: str, reports: Sequence[Report]) -> None:
+        """Each metric goes as its series would. A report's other metrics stay, in a row apart."""
+        new: defaultdict[str, list[int]] = defaultdict(list)
+        for report in reports:
+            for name in {*report.metrics, *report.columns}:
+                covered = from_column(report.columns[name]).step if name in report.columns else ()
+                new[name].append(int(min(covered, default=report.step)))
+        if not new:
+            return
+        query = self._earlier_reports(group).where(t.reports.c.step >= min(map(min, new.values())))
+        old = self._db.execute(query.order_by(t.reports.c.id)).all()
+        logged = {name for report in reports for name in report.without_points}
+        own_names = functools.cache(functools.partial(self._names_reported, group))
+        gone = defaultdict(set)
+        for name, steps in new.items() if old else ():
+            spared = self._finished if name in logged else ()
+            having = (row for row in old if name in row.metrics or name in row.batch_series)
+            if rows := [row for row in having if row.attempt_id not in spared]:
+                is_first = functools.partial(lambda name: name not in own_names(), name)
+                places = Places.of_rows(rows)
+                repeated = self._repeated(places, np.array(steps), is_first, name in logged)
+                for row in itertools.compress(rows, repeated):
+                    gone[row.id].add(name)
+        self._hide_metrics([(row, gone[row.id]) for row in old if row.id in gone])
 
     def take_over_reports(self, group: str, steps: Collection[int]) -> list[dict[str, Any]]:
         """Hide and return what is left of earlier reports at these steps, which show only one."""
@@ -207,33 +215,37 @@ class Repeats:
         hide_rows(self._db, t.reports, [row["id"] for row in rows])
         return rows
 
-    def _repeated(self, old: Places, new: Integers, is_first: bool, *, free_steps: bool) -> Mask:
-        """Results from before the checkpoint go only if the series starts again among them."""
-        after = self._cut.is_past(old, free_steps=free_steps)
-        repeated: Mask = after & (old.step >= new.min())
-        if is_first and not _goes_on(old.step, after, new[0]):
-            before = ~after & (old.step >= new[0])
-            if self._cut.is_own_loop and free_steps:
-                before &= old.section == sections.FIRST
-            repeated |= before
-        return repeated
+    def _repeated(
+        self, old: Places, new: Integers, is_first: Callable[[], bool], free_steps: bool
+    ) -> Mask:
+        """Results from before the checkpoint go only if the series starts again among them.
 
-    def _hide_in_reports(self, group: str, hidden: Mapping[str, set[tuple[int, int]]]) -> None:
-        """`hidden` has the attempt and step of each metric's points. A report's others stay."""
-        lowest = min(step for places in hidden.values() for _, step in places)
-        query, whole = self._earlier_reports(group).where(t.reports.c.step >= lowest), []
-        for row in self._db.execute(query).all():
-            names = (*row.metrics, *row.batch_series)
-            gone = {name for name in names if (row.attempt_id, row.step) in hidden.get(name, ())}
-            left = self._part_of(row, set(names) - gone)
-            if gone and not any(isinstance(n, int | float) for n in left["metrics"].values()):
-                whole.append(row.id)
-            elif gone:
+        `is_first` says whether these are the attempt's first results in the series.
+        """
+        after = self._cut.is_past(old, free_steps=free_steps)
+        before = ~after & (old.step >= new[0])
+        if self._cut.is_own_loop and free_steps:
+            before &= old.section == sections.FIRST
+        goes_back = before.any() and not _goes_on(old.step, after, new[0]) and is_first()
+        repeated: Mask = after & (old.step >= new.min())
+        return repeated | before if goes_back else repeated
+
+    def _hide_metrics(self, gone: "Iterable[tuple[sa.Row[Any], set[str]]]") -> None:
+        whole = []
+        for row, names in gone:
+            left = self._part_of(row, {*row.metrics, *row.batch_series} - names)
+            if any(isinstance(value, int | float) for value in left["metrics"].values()):
                 self._db.execute(t.reports.update().filter_by(id=row.id).values(left))
                 copy = {name: value for name, value in row._asdict().items() if name != "id"}
-                part = self._part_of(row, gone) | {"hidden": True}
+                part = self._part_of(row, names) | {"hidden": True}
                 self._db.execute(t.reports.insert(), copy | part)
+            else:
+                whole.append(row.id)
         hide_rows(self._db, t.reports, whole)
+
+    def _names_reported(self, group: str) -> set[str]:
+        query = sa.select(t.reports.c.metrics).filter_by(attempt_id=self._attempt.id, group=group)
+        return {name for metrics in self._db.scalars(query) for name in metrics}
 
     def _part_of(self, report: "sa.Row[Any]", names: Collection[str]) -> dict[str, Any]:
         metrics = {name: value for name, value in report.metrics.items() if name in names}
@@ -277,7 +289,7 @@ def _goes_on(steps: Integers, after: Mask, first: int) -> bool:
 
     Some series repeat steps in an unbroken run too, such as an epoch's number for every batch.
     """
-    if after.all() or (after.any() and steps[after][0] == first):
+    if after.any() and steps[after][0] == first:
         return True
     if len(np.unique(steps)) == len(steps):
         return False
