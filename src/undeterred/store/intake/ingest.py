@@ -10,7 +10,14 @@ import numpy as np
 import sqlalchemy as sa
 
 from undeterred.store import schema as t
-from undeterred.store.intake import attachments, hparam_index, records, rollback, sections
+from undeterred.store.intake import (
+    attachments,
+    hparam_index,
+    records,
+    rollback,
+    sections,
+    shared_splits,
+)
 from undeterred.store.intake.points import PointBuffer, SeriesKey
 from undeterred.store.intake.sections import Bookmark, Integers, Sectioner
 from undeterred.store.processes import leases
@@ -296,7 +303,10 @@ class _Ingestion:
         return {key: ids[kept[key]] for key in kept}
 
     def _write_splits(self, record: records.Splits) -> None:
-        for name, split in record.splits.items():
+        splits = record.splits
+        if record.unless_shared:
+            splits = shared_splits.first_like(self._db, self._attempt.experiment_id, splits)
+        for name, split in splits.items():
             key = {"trial_id": self._attempt.trial_id, "name": name, "automatic": record.automatic}
             self._db.execute(t.splits.delete().filter_by(**key))
             self._db.execute(t.splits.insert(), {**key, "split": split})

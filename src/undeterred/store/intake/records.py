@@ -109,10 +109,13 @@ class Splits(_Record, tag=7):
     """One record for all, so that a crash cannot keep one side of a split without the other.
 
     A split that the user logs shows in place of an `automatic` one of its name, which is kept.
+    With `unless_shared`, the splits of the experiment's first trial that has some of the same
+    shape are stored instead. Records are ingested one at a time, so parallel trials agree.
     """
 
     splits: dict[str, Split]
     automatic: bool
+    unless_shared: bool = False
 
 
 class FileDigest(msgspec.Struct, frozen=True):
