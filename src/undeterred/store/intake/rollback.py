@@ -120,6 +120,8 @@ def rows_past(
 def _past(cut: Cut, places: Places, *, free_steps: bool) -> Past:
     """What follows a checkpoint at its own step, such as its validation, may not be done again."""
     after = cut.is_past(places, free_steps=free_steps)
+    if free_steps and not cut.is_own_loop:  # Its step may count something else.
+        return Past(after, after)
     return Past(after, after & np.logical_or.accumulate(after & (places.step != cut.step)))
 
 
