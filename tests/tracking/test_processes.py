@@ -152,14 +152,14 @@ def test_in_a_managed_trial_init_joins_it(project):
         "train.py",
         """
         import undeterred
-        with undeterred.init("elsewhere", hparams={"lr": 9}, tags="joined") as run:
-            run.log({"loss": 0.5})
+        with undeterred.init("elsewhere", hparams={"lr": 9, "size": 2}, tags="joined") as run:
+            run.log({"loss": run.hparams["lr"] / run.hparams["size"]})
             print("once")
         """,
     )
     project.run(entrypoint="python3 train.py", hyperparameters={"lr": 1})
     (trial,) = client.find_trials()
-    assert (trial.hparams, trial.metadata) == ({"lr": 1}, {"hparams": {"lr": 9}})
+    assert (trial.hparams, trial.metadata) == ({"lr": 1}, {"hparams": {"lr": 1, "size": 2}})
     assert (trial.series("loss").value.tolist(), trial.labels) == ([0.5], {"joined"})
     log = "".join(trial.logs())
     assert (log.count("once"), log.count("init ignores: project")) == (1, 1)

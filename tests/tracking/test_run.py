@@ -142,13 +142,16 @@ def test_d2_a_continued_run_keeps_everything_and_shifts_nothing(way):
         pass
     resume = {"id": first.id, "name": "long"}.get(way, True)
     name = "long" if way is True else None
-    with begin("p", name, resume=resume, hparams={"epochs": 2}, tags="b") as run:
+    later = {"lr": 1, "epochs": 1} if way is True else {"epochs": 2}
+    with begin("p", name, resume=resume, hparams=later, tags="b") as run:
+        assert run.hparams == {"lr": 1, **later}
         assert (run.id, run.name, run.last_step) == (first.id, "long", 100)
         run.log({"loss": 1.5})
         run.log({"loss": 1.0}, step=105)
     assert points(run, "loss") == [(100, 2.0), (101, 1.5), (105, 1.0)]
     trial = client.get_trial(run.id)
-    assert (trial.hparams, trial.labels) == ({"lr": 1, "epochs": 2}, {"a", "b"})
+    assert (trial.hparams, trial.labels) == ({"lr": 1, "epochs": 1}, {"a", "b"})
+    assert trial.attempts[1].hparams == later
 
 
 def test_a_continued_run_keeps_its_type_and_says_so(caplog):

@@ -14,8 +14,9 @@ from undeterred.clearml import _figures
 from undeterred.clearml._figures import Labels, Layout, SeriesInfo, axes, heading
 from undeterred.clearml._messages import NoEffect, warn_unused
 from undeterred.errors import UndeterredError
+from undeterred.store.intake.records import VALIDATION
 from undeterred.tracking import media
-from undeterred.tracking.values import plain
+from undeterred.tracking.values import one_number, plain
 
 if TYPE_CHECKING:
     from undeterred.clearml._task import Task
@@ -55,7 +56,12 @@ class Logger:
         return self._task.flush()
 
     def report_scalar(self, title: str, series: str, value: Any, iteration: int | None) -> None:
-        self._run.log({series_name(title, series): value}, iteration)
+        """ClearML has no groups, so a searcher's metric may name the series without one."""
+        run, name = self._run, series_name(title, series)
+        run.log({name: value}, iteration)
+        name = str(series) if title == VALIDATION else name
+        if (metric := run._search_metric) and metric.name in (name, f"{title}/{series}"):
+            run._show_searcher(VALIDATION, run._latest_step, {metric.name: one_number(name, value)})
 
     def report_single_value(self, name: str, value: Any) -> None:
         self._run.log({name: value}, 0, SUMMARY)

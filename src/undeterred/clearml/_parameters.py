@@ -44,9 +44,8 @@ class WatchedDict(dict[Any, Any]):
 
 
 def watched(values: Mapping[Any, Any], record: Callable[[dict[Any, Any]], None]) -> WatchedDict:
-    """Record the values now, and again after each write to the dict that is returned."""
+    """A copy of the values, which is recorded again after each write to it."""
     copy: WatchedDict = WatchedDict(values, lambda: record(copy))
-    record(copy)
     return copy
 
 

@@ -124,7 +124,7 @@ class StoredTask:
     def _hparams(self) -> dict[str, Any]:
         """What a managed trial adds to its searcher's is in its metadata."""
         trial = self._trial()
-        return dict(overlaid(trial.hparams, trial.metadata.get("hparams", {})))
+        return dict(overlaid(trial.metadata.get("hparams", {}), trial.hparams))
 
     def _trial(self) -> "client.Trial":
         from undeterred import client

@@ -15,7 +15,8 @@ from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
 from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags, trial_id
 from undeterred.errors import UndeterredError
 from undeterred.store.intake import records
-from undeterred.tracking import Run, capture, endings
+from undeterred.store.link import managed_spec
+from undeterred.tracking import Run, _callers, _trial_values, capture, endings
 
 _NO_AGENT = "no agent runs the task again"
 _NO_SERVER = "there is no server"
@@ -151,19 +152,27 @@ class Task(_stored.StoredTask):
     ) -> Any:
         """Record hyperparameters. Writes to the dict that comes back for a dict are recorded too.
 
-        Nothing overrides them from afar, so `ignore_remote_overrides` holds either way.
+        In a managed trial the trial's values are written into the object first, or for a parser
+        into what it parses, unless `ignore_remote_overrides` is set.
         """
-        record = functools.partial(self.run.log_hparams, section=_parameters.section(name))
-        if isinstance(mutable, dict):
-            return _parameters.watched(mutable, record)
+        run, section = self.run, _parameters.section(name)
         if isinstance(mutable, argparse.ArgumentParser):
             warn_unused(
                 "parsed arguments go in Args", {"A parser's name": name not in (None, "Args")}
             )
+            if not ignore_remote_overrides:
+                self._captures.enter_context(_overriding_arguments())
             arguments = capture.Switches(arguments={"*": True})
-            self._captures.enter_context(capture.start(self.run, arguments))
+            self._captures.enter_context(capture.start(run, arguments))
+            return mutable
+        if ignore_remote_overrides:
+            run.log_hparams(mutable, section)
         else:
-            record(mutable)
+            is_kept = bool(run._trial_values) and _callers.will_use_result()
+            run._connect(mutable, section, is_kept=is_kept)
+        if isinstance(mutable, dict):
+            record = functools.partial(run._record_hparams, section=section)
+            return _parameters.watched(mutable, record)
         return mutable
 
     def connect_configuration(
@@ -180,6 +189,8 @@ class Task(_stored.StoredTask):
             metadata={"description": description} if description else None,
         )
         if isinstance(configuration, dict):
+            self.run._compare_hparams(configuration)
+            record(configuration)
             return _parameters.watched(configuration, record)
         record(Path(configuration) if isinstance(configuration, str) else configuration)
         return configuration
@@ -195,7 +206,7 @@ class Task(_stored.StoredTask):
     def set_progress(self, progress: float) -> None:
         if not 0 <= progress <= 100:
             raise ValueError(f"progress is a percentage, unlike {progress}.")
-        self.run._append(records.Progress(float(progress) / 100))
+        self.run._store(records.Progress(float(progress) / 100))
 
     def set_parameters(self, *parameters: Mapping[str, Any], **more: Any) -> None:
         """Set parameters by names such as `Data/size`, and keep the others."""
@@ -299,8 +310,12 @@ class Task(_stored.StoredTask):
     @classmethod
     def _start(cls, options: Options) -> "Task":
         arguments = options.for_init()
-        run = tracking.init(**arguments)
-        task = Task._current = cls(run.id, run.project, run.name, run)
+        with contextlib.ExitStack() as stack:
+            if options.auto_connect_arg_parser:  # Before capture, which then sees what is used.
+                stack.enter_context(_overriding_arguments())
+            run = tracking.init(**arguments)
+            task = Task._current = cls(run._id, run.project, run.name, run)
+            task._captures = stack.pop_all()
         task._options = options
         if run._end is not None:
             run._end = functools.partial(task._end, run._end)
@@ -319,6 +334,11 @@ class Task(_stored.StoredTask):
         task = cls._start(options)
         task._belongs_to_logger = True
         return task
+
+    def _hparams(self) -> dict[str, Any]:
+        if self._run is not None and self._run._trial_values:
+            self._run._trial_values.note_read()
+        return super()._hparams()
 
     def _joined(self, options: Options) -> "Task":
         changes = dict.fromkeys(options.changes_to(self._options), True)
@@ -350,3 +370,10 @@ class Task(_stored.StoredTask):
         """However the run ends: by this task's `close`, by its own, or with the process."""
         self._captures.close()
         end_run(error if isinstance(error, Exception) else self._failure or error)
+
+
+def _overriding_arguments() -> contextlib.AbstractContextManager[None]:
+    """As in a task that ClearML's optimizer starts, parsers give a managed trial's values."""
+    if (spec := managed_spec()) is None:
+        return contextlib.nullcontext()
+    return capture.after_parsing(functools.partial(_trial_values.of(spec).connect, is_kept=True))

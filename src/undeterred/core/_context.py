@@ -63,9 +63,14 @@ class Context:
         self._tensorboard = Tensorboard(link, distributed.rank, TensorboardMode(tensorboard_mode))
         self.info = ClusterInfo(spec) if spec.managed else None
         self.distributed = distributed
-        self.run = Run(spec.trial_id, link if distributed.rank == 0 else None)
-        self.train = TrainContext(link, distributed, self._tensorboard)
-        self.checkpoint = CheckpointContext(link, distributed, self.train)
+        self.run = Run(spec.trial_id, link if distributed.rank == 0 else None, spec)
+        if distributed.rank == 0:
+            self.run._earlier_steps = link.earlier_steps(of_context=True)
+        self.run._broadcast = distributed.broadcast
+        if self.run._script_hparams and not _is_guest:
+            self.run._script_hparams.record_given([])
+        self.train = TrainContext(link, distributed, self._tensorboard, self.run)
+        self.checkpoint = CheckpointContext(link, distributed, self.train, self.run.flush)
         self.preempt = PreemptContext(link, distributed, preempt_mode)
         self.searcher = SearcherContext(link, distributed, self.train)
         self.profiler = ProfilerContext(link, distributed.rank)

@@ -11,6 +11,7 @@ from undeterred.core._distributed import DistributedContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.tracking import Run, _search_metric
 from undeterred.tracking.values import checked_group, checked_name, checked_step, plain
 
 logger = logging.getLogger("undeterred.core")
@@ -27,8 +28,10 @@ class TrainContext:
     """A report survives `kill -9` once its call has returned."""
 
     def __init__(
-        self, link: Link, distributed: DistributedContext, tensorboard: Tensorboard
+        self, link: Link, distributed: DistributedContext, tensorboard: Tensorboard, run: Run
     ) -> None:
+        self._run = run
+        self._search_metric = _search_metric.of(link)
         self._link = link
         self._distributed = distributed
         self._tensorboard = tensorboard
@@ -76,7 +79,7 @@ class TrainContext:
         self._link.append(records.Ended(time.time(), records.Outcome.INVALID_HP, message))
 
     def get_experiment_best_validation(self) -> float | None:
-        return self._link.experiment_best()
+        return self._link.best_to_beat()
 
     def get_tensorboard_path(self) -> Path:
         return self._tensorboard.path()
@@ -120,6 +123,20 @@ class TrainContext:
         self._tensorboard.write(group, step, values)
         if not self._link.spec.managed:
             logger.info("%s metrics at step %d: %s", group, step, values)
+        if self._search_metric:
+            in_loop = self._run._clock is not None
+            self._search_metric.take_reported(self._link, group, step, values, in_loop=in_loop)
+
+    def _searched_value(self, validation: Mapping[str, Any]) -> Any:
+        """The value of `searcher.metric` by which a validation will be judged, if it has one."""
+        return self._search_metric.value_for(validation) if self._search_metric else None
+
+    def _take_over_search(self) -> set[str]:
+        """Have the searcher hear only of reports. Return the names that validations need."""
+        if self._search_metric is None:
+            return set()
+        self._search_metric.is_reported = True
+        return self._search_metric.needed_in_validations()
 
     def _has_validated(self, name: str) -> bool:
         reports = self._reported.items()

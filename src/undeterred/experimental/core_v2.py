@@ -16,6 +16,7 @@ from undeterred.core import TensorboardMode as TensorboardMode
 from undeterred.core._context import open_context
 from undeterred.store.link import AttemptSpec
 from undeterred.tracking import scripts
+from undeterred.tracking._run import connect_hparams
 
 logger = logging.getLogger("undeterred.core")
 
@@ -58,7 +59,9 @@ def init_context(
     """A context for a `with` block. Every `client` reads the same store, so any will do."""
     given = [vars(part) for part in (defaults, unmanaged, config) if part is not None]
     settings = {key: value for part in given for key, value in part.items() if value is not None}
+    owners: list[Config] = []
     if settings and core.get_cluster_info() is not None:
+        owners = [p for p in (config, unmanaged, defaults) if p and p.hparams is not None]
         logger.info("The experiment's own config applies, and not the one given to core_v2.")
         settings = {}
     hparams = settings.pop("hparams", {})
@@ -76,6 +79,8 @@ def init_context(
     # Unlike `core.init`, this does not insist on ranks where a trial has several slots.
     ranks = distributed or DistributedContext.alone()
     context = open_context(begin, ranks, storage, preempt_mode, tensorboard_mode)
+    if owners:
+        connect_hparams(context.run, owners[0].hparams, owners[0])
     context.info = core.ClusterInfo(context._link.spec)
     return context
 

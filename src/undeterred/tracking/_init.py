@@ -5,11 +5,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from undeterred.errors import InvalidExperimentException
 from undeterred.store.intake import records
-from undeterred.store.link import AttemptSpec, managed_spec, open_link
+from undeterred.store.jobs import ARGUMENTS, Job, Namesake, Stage
+from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
 from undeterred.store.places import locations
 from undeterred.store.processes import interrupts
-from undeterred.tracking import _hparams, _ranks, exiting, scripts
+from undeterred.tracking import _continuing, _hparams, _ranks, _trial_values, exiting, scripts
 from undeterred.tracking import capture as capturing
 from undeterred.tracking._run import Run, logger
 from undeterred.tracking.endings import ending
@@ -31,14 +33,19 @@ def init(
 ) -> Run:
     """Track this script as an experiment with one trial, or join the trial that started it.
 
-    `resume` continues a run, erasing nothing: the one with that id, the latest of that name, or
-    with `True` the latest of this project and name if there is one. `output_uri` is a folder for
-    artifacts. `capture` switches off automatic capture, or parts of it: `{"git": False}`.
+    In a managed trial, the trial's hyperparameters are written into the object `hparams`.
+
+    `resume` continues a run: the one with that id, the latest of that name, or with `True` the one
+    of this project and name that is the same job, if there is one. The run keeps its first command
+    and hyperparameters. `output_uri` is a folder for artifacts. `capture` switches off automatic
+    capture, or parts of it: `{"git": False}`.
 
     The run ends with its `with` block, at `close`, or when the process does.
     """
     switches = capturing.switches(capture)
-    values = {} if hparams is None else _hparams.as_dict(hparams)
+    spec = managed_spec()
+    # A managed trial may have yet to fill in what cannot be read, such as OmegaConf's `???`.
+    values = {} if hparams is None or spec else _hparams.as_dict(hparams)
     labels = [] if tags is None else texts("tags", tags)
     artifacts = None if output_uri is None else locations.for_artifacts(output_uri)
     resume = False if resume is None else plain(resume, fallback=lambda other: other)
@@ -49,35 +56,36 @@ def init(
         if not isinstance(value, str | None):
             raise TypeError(f"{argument} must be text, not {value!r}.")
 
-    run = Run(0, None)
+    run = Run(spec.trial_id if spec else 0, None, spec)
     run._outlives_failures = True
-    run.name, run.project = name, project
-    spec = managed_spec()
-    if not _ranks.is_chief():
-        run.id = spec.trial_id if spec else 0
-        return run
+    run.name, run.project, run._given = name, project, values
     given = {key: value for key, value in named.items() if value is not None}
+    session = _Session(
+        run, {**given, "labels": labels, "task_type": task_type}, artifacts, switches
+    )
+    if spec and hparams is not None:  # Before capture, which must see the values that are used.
+        _trial_values.of(spec).connect(hparams)
+        values = run._given = _trial_values.of(spec).applied_to(_hparams.as_dict(hparams))
+    if not _ranks.is_chief():
+        return run
     with contextlib.ExitStack() as if_interrupted:
         with interrupts.deferred():
             if spec is None:
-                config = {**given, "labels": labels, "task_type": task_type}
                 with run._guarding():
-                    spec = scripts.begin(config, values, resume=resume)
+                    spec = session.begin(values, resume)
             if spec is None:
                 return run
-            spec = scripts.with_storage(spec, "output_uri", artifact_storage=artifacts)
-            run = if_interrupted.enter_context(_open(spec, switches))
+            session.open(spec)
+            if_interrupted.enter_context(run)
         if_interrupted.pop_all()
 
     if task_type != "training":
         given["task_type"] = task_type
     if ignored := _ignored(given, resume, spec):
         logger.warning("This is trial %d, so init ignores: %s.", spec.trial_id, ", ".join(ignored))
-    if spec.managed or spec.number > 1:
-        if values:
-            run.log_hparams(values)
-        if labels:
-            run.add_tags(labels)
+    if spec.managed:
+        run._watch_hparams()
+        run._record_hparams(values)
     return run
 
 
@@ -89,17 +97,97 @@ def _ignored(given: Mapping[str, str], resume: object, spec: AttemptSpec) -> lis
     return [key for key, value in given.items() if value and kept.get(key) != value]
 
 
-def _open(spec: AttemptSpec, switches: capturing.Switches) -> Run:
-    link = open_link(spec)
-    run = Run(spec.trial_id, link)
-    run._outlives_failures = True
-    if spec.number > 1:
-        with run._guarding():
-            run._carry_on_from({group: step + 1 for group, step in link.last_steps().items()})
-    undoing = contextlib.ExitStack()
+class _Session:
+    """Opens and ends the attempt that a run from `init` writes to."""
 
-    def end(error: BaseException | None) -> None:
-        ended = ending(error)
+    _spec: AttemptSpec
+    _link: Link
+
+    def __init__(
+        self,
+        run: Run,
+        config: dict[str, Any],
+        artifacts: str | None,
+        switches: capturing.Switches,
+    ) -> None:
+        self._run = run
+        self._config = config
+        self._artifacts = artifacts
+        self._switches = switches
+        self._job: Job | None = None
+        self._undoing = contextlib.ExitStack()
+        self._pid = os.getpid()
+
+    def begin(self, hparams: dict[str, Any], resume: int | str | bool) -> AttemptSpec:
+        settings = None
+        if resume is True:
+            masker = self._run._masker
+            arguments = capturing.parsed_so_far(self._switches.arguments, masker)
+            settings = records.overlaid(
+                masker.value(hparams), {ARGUMENTS: arguments} if arguments else {}
+            )
+        self._job = _continuing.this_job(settings)
+        return self._begin(hparams, resume)
+
+    def open(self, spec: AttemptSpec) -> None:
+        run = self._run
+        self._spec = spec = scripts.with_storage(
+            spec, "output_uri", artifact_storage=self._artifacts
+        )
+        self._link = link = open_link(spec)
+        run._attach(link)
+        run._earlier_steps = None
+        with run._guarding():
+            run._earlier_steps = link.earlier_steps()
+        run._end = run._end or self._end
+        self._undoing.enter_context(exiting.watching(spec, run.close))
+        if hparams := run._script_hparams:
+            hparams.job, hparams.move = self._job, self._move
+            hparams.record_given(self._config["labels"])
+        elif self._config["labels"]:
+            run.add_tags(self._config["labels"])
+        self._undoing.enter_context(capturing.start(run, self._switches))
+
+    def _begin(self, hparams: dict[str, Any], resume: int | str | bool) -> AttemptSpec:
+        spec = scripts.begin(self._config, hparams, resume=resume, job=self._job)
+        if (other := spec.namesake) and other.differing:
+            logger.warning(
+                "This is a new run, trial %d. Trial %d has its name, but differs in: %s. "
+                "To continue that one all the same, pass resume=%d.",
+                *(spec.trial_id, other.trial_id, _continuing.listed(other.differing)),
+                other.trial_id,
+            )
+        return spec
+
+    def _move(self, job: Job, left: Namesake, is_bound: bool) -> None:
+        """Leave a run that the script's later settings have shown to be another job's."""
+        run, hparams = self._run, self._run._script_hparams
+        assert hparams is not None
+        differing = _continuing.listed(left.differing)
+        cause = f"Trial {left.trial_id} is another job than this script, by its {differing}."
+        too_late = InvalidExperimentException(
+            f"{cause} That came out only after the script had used the trial. Give the "
+            f"hyperparameters first, or pass resume={left.trial_id} to continue it all the same."
+        )
+        if os.getpid() != self._pid:
+            run._attach(None)
+            raise too_late
+        with interrupts.deferred(), contextlib.ExitStack() as if_failed:
+            if_failed.callback(run._attach, None)
+            self._end_attempt(InvalidExperimentException(f"{cause} The script has left it."))
+            self._job = job
+            self.open(self._begin(hparams.known, True))
+            if_failed.pop_all()
+        if is_bound and not run.closed:  # It may have loaded the other job's weights.
+            raise too_late
+
+    def _end(self, error: BaseException | None) -> None:
+        self._run._reach(Stage.WORKING)
+        if self._run._own_link:
+            self._end_attempt(error)
+
+    def _end_attempt(self, error: BaseException | None) -> None:
+        spec, link, ended = self._spec, self._link, ending(error)
         with contextlib.ExitStack() as steps:  # Each is tried, whatever became of the one before.
             if not spec.managed:  # A supervisor goes by the exit status.
                 steps.callback(scripts.finish, spec, ended.outcome, error)
@@ -111,9 +199,4 @@ def _open(spec: AttemptSpec, switches: capturing.Switches) -> Run:
             if ended.error is not None and not (spec.managed or exiting.was_printed(error)):
                 lines = records.LogLines(ended.time, 0, "stderr", ended.error.splitlines())
                 steps.callback(link.append, lines)
-            steps.enter_context(undoing)
-
-    run._end = end
-    undoing.enter_context(exiting.watching(spec, run.close))
-    undoing.enter_context(capturing.start(run, switches))
-    return run
+            steps.enter_context(self._undoing)

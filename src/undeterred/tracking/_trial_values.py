@@ -66,14 +66,14 @@ class TrialValues:
             name, before = ".".join(keys), slot.held
             if slot.holds(value) or self._was_converted(name, before, value):
                 self._take(keys)
-            elif not slot.put(copy.deepcopy(value)):
-                self._doubt(keys, before, f"{type(slot.owners[-1]).__name__} that refuses it")
-            elif is_kept or _callers.will_use(slot.owners + ([] if via is None else [via])):
+            elif not (is_kept or _callers.will_use(slot.owners + ([] if via is None else [via]))):
+                self._doubt(keys, before, f"{type(holder).__name__} that it never reads again")
+            elif slot.put(copy.deepcopy(value)):
                 _update_source(slot.key, before, value)
                 written[name] = value
                 self._take(keys)
             else:
-                self._doubt(keys, before, f"{type(holder).__name__} that it never reads again")
+                self._doubt(keys, before, f"{type(slot.owners[-1]).__name__} that refuses it")
         if written and self._watching:
             shown = (f"{name}={value!r}" for name, value in Masker().value(written).items())
             logger.info("The trial has set %s.", ", ".join(shown))

@@ -13,12 +13,13 @@ import sqlalchemy as sa
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.intake.records import Outcome
-from undeterred.store.jobs import Job
+from undeterred.store.jobs import Job, Namesake
 from undeterred.store.link import AttemptSpec
 from undeterred.store.managing import catalog, workspaces
 from undeterred.store.processes import leases
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import AttemptRow, State, fetch, has_id
+from undeterred.store.running import namesakes
 from undeterred.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -48,9 +49,10 @@ def begin(
 ) -> AttemptSpec:
     """Open an attempt for this process, or for `script` unless that has been done already.
 
-    An external id names what to join or continue, as does `resume`: see `undeterred.init`.
+    An external id names what to join or continue, as does `resume`: see `undeterred.init`. With
+    `resume=True`, the `job` decides among the runs of that name.
     """
-    script = script or Script()
+    script, job = script or Script(), job or Job()
     if resume is not False or external_trial_id is not None:
         store.refresh()
 
@@ -69,22 +71,27 @@ def begin(
             connection, experiment_id, external_trial_id, hparams, seed, script.started
         )
 
-    def open_attempt() -> "tuple[AttemptRow, sa.Row[Any, Any, Any]]":
+    def open_attempt() -> "tuple[AttemptRow, Namesake | None, sa.Row[Any, Any, Any]]":
         with store.database.writing() as connection:
             own = t.attempts.select().filter_by(uuid=script.attempt_uuid)
             if known := fetch(connection, own, AttemptRow):
-                return known[0], _settings_of(connection, known[0])
+                same = sa.select(t.trials.c.id).filter_by(id=known[0].trial_id)
+                is_matched = resume is True and known[0].number > 1
+                namesake = namesakes.choose(connection, same, job) if is_matched else None
+                return known[0], namesake, _settings_of(connection, known[0])
+            trial_id, namesake = _to_continue(connection, config, resume, job)
             attempt = store.attempts.start(
-                _to_continue(connection, config, resume) or new_trial(connection),
+                trial_id or new_trial(connection),
                 script=script.process,
                 within=connection,
                 uuid=script.attempt_uuid,
                 started=script.started,
+                provenance=namesakes.provenance_of(job) or None,
             )
             leases.grant(connection, attempt.id, script.remote_user)
-            return attempt, _settings_of(connection, attempt)
+            return attempt, namesake, _settings_of(connection, attempt)
 
-    attempt, (trial_seed, experiment_id, stored_config) = store.database.despite_outages(
+    attempt, namesake, (trial_seed, experiment_id, stored_config) = store.database.despite_outages(
         open_attempt
     )
     if external_trial_id is not None and attempt.number > 1:
@@ -102,6 +109,7 @@ def begin(
         snapshot=snapshot,
         latest_checkpoint=attempt.checkpoint_uuid,
         steps_completed=attempt.resumed_step or 0,
+        namesake=namesake,
     )
 
 
@@ -127,10 +135,11 @@ def _settings_of(connection: sa.Connection, attempt: AttemptRow) -> "sa.Row[Any,
 
 
 def _to_continue(
-    connection: sa.Connection, config: Mapping[str, Any], resume: int | str | bool
-) -> int | None:
+    connection: sa.Connection, config: Mapping[str, Any], resume: int | str | bool, job: Job
+) -> tuple[int | None, Namesake | None]:
+    """The trial's id if there is one, and the run that `resume=True` has matched or passed over."""
     if resume is False:
-        return None
+        return None, None
     query = sa.select(t.trials.c.id, t.trials.c.state, t.experiments.c.managed)
     query = query.select_from(t.trials.join(t.experiments).join(t.projects).join(t.workspaces))
     if isinstance(resume, str | bool):
@@ -144,10 +153,14 @@ def _to_continue(
     else:
         query = query.where(has_id(t.trials.c.id, resume))
         missing = f"There is no trial {resume} to continue."
+    namesake = None
+    if resume is True:
+        namesake = namesakes.choose(connection, query.with_only_columns(t.trials.c.id), job)
+        if namesake is None or namesake.differing:
+            return None, namesake
+        query = query.where(t.trials.c.id == namesake.trial_id)
     trial = connection.execute(query.order_by(t.trials.c.id.desc()).limit(1)).first()
     if trial is None:
-        if resume is True:
-            return None
         raise NotFoundException(missing)
     if trial.managed:
         raise UndeterredError(
@@ -155,7 +168,7 @@ def _to_continue(
         )
     if trial.state == State.RUNNING:
         _require_stopped(connection, trial.id, is_named_by_id=not isinstance(resume, str | bool))
-    return int(trial.id)
+    return int(trial.id), namesake
 
 
 def _require_stopped(connection: sa.Connection, trial_id: int, *, is_named_by_id: bool) -> None:

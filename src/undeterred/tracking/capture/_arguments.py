@@ -2,17 +2,14 @@
 
 import argparse
 import contextlib
-import inspect
 import io
-import sys
-import traceback
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred._masking import Masker
 from undeterred.store.intake import records
-from undeterred.tracking import _hparams
+from undeterred.store.jobs import ARGUMENTS
+from undeterred.tracking import _callers, _hparams
 from undeterred.tracking.capture._patching import Guard, patched
 
 if TYPE_CHECKING:
@@ -23,52 +20,49 @@ _PARSING_METHODS = ("parse_known_args", "parse_known_intermixed_args")
 
 
 @contextlib.contextmanager
-def watching(
-    run: "Run", wanted: Mapping[str, bool], masker: Masker, *, managed: bool
-) -> Iterator[None]:
+def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker) -> Iterator[None]:
     guard = Guard("arguments")
     recorded: dict[str, Any] = {}
 
     def record(namespace: object) -> None:
-        chosen = {k: _by_name(v) for k, v in vars(namespace).items() if wanted.get(k, wanted["*"])}
-        if not (values := masker.value(_hparams.as_dict(chosen))):
+        if not (values := _chosen(namespace, wanted)):
             return
-        if managed:  # Its hyperparameters are the searcher's, and its next attempt is given them.
-            recorded.update(values)
+        if run._trial_values:  # The trial's hyperparameters are the searcher's.
+            run._trial_values.compare(vars(namespace), ARGUMENTS)
+            recorded.update(masker.value(values))
             run._append(records.Provenance({"arguments": recorded}))
-        else:
-            run._append(records.Hparams({"args": values}))
+        elif run._script_hparams:
+            run._script_hparams.add({ARGUMENTS: masker.value(values)})
 
-    for namespace in _held_by_callers():
+    for namespace in _callers.namespaces():
         with guard:
             record(namespace)
-    around = guard.after(lambda result, /, *_, **__: record(result[0]))
+    with after_parsing(record):
+        yield
+
+
+def parsed_so_far(wanted: Mapping[str, bool] | None, masker: Masker) -> dict[str, Any]:
+    """The arguments that `watching` would record if it began now."""
+    values: dict[str, Any] = {}
+    for namespace in _callers.namespaces() if wanted else ():
+        with contextlib.suppress(Exception):  # It warns of these itself.
+            values |= masker.value(_chosen(namespace, wanted or {}))
+    return values
+
+
+@contextlib.contextmanager
+def after_parsing(observe: Callable[[Any], None]) -> Iterator[None]:
+    """Call `observe` with each namespace that is parsed, before the script gets it."""
+    around = Guard("arguments").after(lambda result, /, *_, **__: observe(result[0]))
     with contextlib.ExitStack() as stack:
         for name in _PARSING_METHODS:
             stack.enter_context(patched(argparse.ArgumentParser, name, around))
         yield
 
 
-def _held_by_callers() -> list[argparse.Namespace]:
-    """From the outermost scope in, so that the nearest has the last word."""
-    scopes = [_variables(frame) for frame, _ in traceback.walk_stack(sys._getframe().f_back)]
-    scopes.append(list(vars(sys.modules["__main__"]).values()))
-    values = (value for scope in reversed(scopes) for value in scope)
-    # Not `isinstance`, which would wake a lazy proxy by asking for its class.
-    return list({id(v): v for v in values if issubclass(type(v), argparse.Namespace)}.values())
-
-
-def _variables(frame: FrameType) -> list[Any]:
-    """Before Python 3.13 a function's frame keeps the copy that is made of its variables.
-
-    That would keep a model alive after `del`, so it is emptied, unless `locals()` gave it out.
-    """
-    scope = frame.f_locals
-    values = list(scope.values())
-    is_a_copy = type(scope) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_a_copy and sys.getrefcount(scope) == 3:  # The frame's, ours and the call's.
-        scope.clear()
-    return values
+def _chosen(namespace: object, wanted: Mapping[str, bool]) -> dict[str, Any]:
+    items = vars(namespace).items()
+    return _hparams.as_dict({k: _by_name(v) for k, v in items if wanted.get(k, wanted["*"])})
 
 
 def _by_name(value: Any) -> Any:

@@ -18,7 +18,6 @@ from undeterred.tracking.capture._switches import Switches
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
 
-_DIFF_ARTIFACT = "git.diff"
 _LONGEST_WAIT_SECONDS = 30
 
 
@@ -62,7 +61,9 @@ def _record_git(run: "Run", link: Link, folder: Path, masker: Masker) -> None:
     if (description := git.describe(folder, masker)) is None:
         return
     if (diff := git.take_large_diff(description)) is not None:
-        with run._guarding(), link.saving_artifact(_DIFF_ARTIFACT, "file", {}) as saved:
-            (saved / _DIFF_ARTIFACT).write_bytes(diff)
-        description["diff_artifact"] = _DIFF_ARTIFACT
+        # A later script must not replace the first one's.
+        name = "git.diff" if link.spec.number == 1 else f"git-{link.spec.number}.diff"
+        with run._guarding(), link.saving_artifact(name, "file", {}) as saved:
+            (saved / name).write_bytes(diff)
+        description["diff_artifact"] = name
     run._append(records.Provenance({"git": description}))

@@ -41,7 +41,7 @@ def start(run: "Run", chosen: Switches) -> contextlib.ExitStack:
     if chosen.console and not managed:
         begin("console", lambda: _console.watching(run, masker))
     if wanted := chosen.arguments:
-        begin("arguments", lambda: _arguments.watching(run, wanted, masker, managed=managed))
+        begin("arguments", lambda: _arguments.watching(run, wanted, masker))
     if chosen.tensorboard:
         begin("tensorboard", lambda: _tensorboard.watching(run, masker, managed=managed))
     if chosen.torch_save:
@@ -59,7 +59,7 @@ def _monitoring(run: "Run", link: Link, interval: float) -> Iterator[None]:
         run._append,
         lambda: Meter([os.getpid()], None, link.spec.home),
         interval,
-        first_step=run._peek(records.SYSTEM) if records.SYSTEM in run._steps else 0,
+        first_step=link.last_steps().get(records.SYSTEM, -1) + 1 if link.spec.number > 1 else 0,
         delay=SHORTEST_INTERVAL,  # Importing psutil at once would hold up the rest of `init`.
         first_interval=_FIRST_REPORT_SECONDS,
         samples_at_stop=True,

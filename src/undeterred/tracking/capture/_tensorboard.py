@@ -57,14 +57,18 @@ class _Listener:
         when = time.time() if walltime is None else walltime
         for record in records_of(summary, int(global_step or 0), when, prefix=prefix):
             if isinstance(record, records.Hparams):
-                if self._managed:  # Its hyperparameters are the searcher's.
-                    continue
-                record.values = self._masker.value(record.values)
+                if self._run._trial_values:  # Its hyperparameters are the searcher's.
+                    self._run._trial_values.compare(record.values)
+                else:
+                    self._run.log_hparams(record.values)
             elif isinstance(record, records.LogLines):
                 record.lines = self._masker.value(record.lines)
+                self._run._append(record)
             elif isinstance(record, records.Scalars):
                 record.values = self._well_named(record.values)
-            self._run._append(record)
+                self._run._log_scalars(record)
+            else:
+                self._run._store(record)
 
     def _around_add_scalars(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Its summaries all bear the main tag, and differ only in the folders that they go to."""
@@ -90,7 +94,8 @@ class _Listener:
         }
         when = time.time() if walltime is None else walltime
         step = int(global_step or 0)
-        self._run._append(records.Scalars(records.TRAINING, step, when, self._well_named(values)))
+        named = self._well_named(values)
+        self._run._log_scalars(records.Scalars(records.TRAINING, step, when, named))
 
     def _well_named(self, values: Mapping[str, float]) -> dict[str, float]:
         """A name past the limit costs a warning and its own value, but not the others."""

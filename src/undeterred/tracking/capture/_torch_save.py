@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from undeterred.store.home import Home
+from undeterred.store.jobs import Stage
 from undeterred.store.link import Link
 from undeterred.store.places import locations
 from undeterred.store.places.staging import staging_in
@@ -33,8 +34,9 @@ def watching(run: "Run", globs: Sequence[str]) -> Patch:
             from undeterred.tracking import artifacts
 
             metadata = {"saved_by": "torch.save"}
+            run._reach(Stage.USES_TRIAL)
             with run._guarding():
-                artifacts.refer(link, plain(name), str(path), metadata, automatic=True)
+                artifacts.refer(run._link or link, plain(name), str(path), metadata, automatic=True)
 
     return once_imported("torch", guard, lambda torch: [patched(torch, "save", guard.after(take))])
 
