@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+from server_support import Server
 
 import undeterred
 from undeterred import client
@@ -171,3 +172,16 @@ def test_clearml_continues_the_task_with_the_same_parameters():
 
     assert [task(1), task(2), task(1)] == ["1", "2", "1"]
     assert steps(1) == [1, 2]
+
+
+def test_jobs_are_told_apart_through_a_server(tmp_path, monkeypatch, caplog):
+    with Server(tmp_path / "server") as server:
+        monkeypatch.setenv("UNDETERRED_URL", server.url)
+        monkeypatch.setenv("UNDETERRED_TOKEN", server.token)
+        assert [job({"size": 1}, late=[{"lr": lr}]) for lr in (1, 2, 1)] == [1, 2, 1]
+        assert job({"size": 2}) == 3
+        assert job({"size": 9}, resume=2, error=OSError()) == 2
+        assert ["differs in: lr." in caplog.text, "differs in: size." in caplog.text] == [True] * 2
+        trial = client.get_trial(2)
+        assert (trial.state, trial.hparams) == (client.TrialState.COMPLETED, {"size": 1, "lr": 2})
+        assert (steps(1), trial.attempts[-1].hparams) == ([0, 1], {"size": 9})

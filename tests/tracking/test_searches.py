@@ -5,12 +5,15 @@ import collections
 import dataclasses
 import enum
 import pathlib
+import signal
+import sys
 import textwrap
 import types
 
 import msgspec
 import pydantic
 import pytest
+from support import printed, wait_until
 
 import undeterred
 from undeterred import client
@@ -78,8 +81,10 @@ class Plain:
 
 def test_the_values_go_into_any_holder(trial):
     trial({"lr": 0.01})
+    slotted = type("S", (), {"__slots__": ("lr",)})()
+    slotted.lr = 0.5
     holders = [argparse.Namespace(lr=0.5), Optimizer(), Model(), Plain(), type("C", (Plain,), {})]
-    for holder in holders:
+    for holder in (*holders, slotted):
         begin(holder).close()
         assert holder.lr == 0.01
     assert Plain.lr == 0.5
@@ -319,3 +324,58 @@ def test_a_script_that_never_has_its_values_fails_once_however_it_ends(project):
     for one in trials[2:]:
         assert (len(one.attempts), validations(one.id)) == (1, [])
         assert f"lr is {one.hparams['lr']}, but the script has 0.5, in a dict that it" in one.error
+
+
+@pytest.mark.parametrize(
+    ("source", "fails"),
+    [("LR = 0.5", True), ("Adam(lr=0.5)", True), ("x = 0.5", False), ("lr == 0.5", False)],
+)
+def test_a_script_that_gives_no_settings_fails_if_it_sets_a_searched_name_itself(
+    trial, tmp_path, monkeypatch, source, fails
+):
+    (script := tmp_path / "train.py").write_text(source)
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script))
+    values = trial({"lr": 0.01, "x": 1})
+    begin(None)
+    assert ("lr is set in the script" in (values.complaint() or "")) is fails
+
+
+def test_results_wait_for_a_script_whose_code_reads_its_values_late(trial, tmp_path, monkeypatch):
+    (script := tmp_path / "train.py").write_text("rate = run.hparams['lr']")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script))
+    trial({"lr": 0.01})
+    with begin(Frozen()) as run:
+        for loss in (3, 2, 1):
+            run.log({"loss": loss}, group="validation")
+        assert validations() == []
+        assert run.hparams["lr"] == 0.01
+    assert [metrics["loss"] for _, metrics in validations()] == [3, 2, 1]
+
+
+RANKS = """
+import argparse, time, torch.distributed as dist, undeterred
+dist.init_process_group("gloo")
+args = argparse.Namespace(lr=0.5)
+with undeterred.init(hparams=args) as run:
+    step = 0
+    while not run.should_stop():
+        run.log({"loss": 1.0}, step=(step := step + 1), group="validation")
+        time.sleep(0.02 * dist.get_rank())
+    print("left at", step, "with", args.lr, run.hparams["lr"])
+"""
+
+
+@pytest.mark.heavy
+def test_every_rank_has_the_values_and_stops_at_the_same_step_when_paused(project):
+    project.write("train.py", RANKS)
+    launcher = "python3 -m undeterred.launch.torch_distributed"
+    process = project.start(
+        entrypoint=f"{launcher} --nproc-per-node=2 -- python3 train.py",
+        hyperparameters={"lr": 0.01},
+        searcher={"metric": "loss", "max_length": None},
+    )
+    wait_until(lambda: client.find_trials("validation.loss = 1"))
+    process.send_signal(signal.SIGTERM)
+    process.wait(60)
+    assert client.get_trial(1).state is client.TrialState.PAUSED
+    assert printed(1) == [f"left at {len(validations())} with 0.01 0.01"] * 2

@@ -90,7 +90,7 @@ def changed(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[st
 
 def settings_in(hparams: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Each value under its dotted name. An empty section, which may be filled later, has none."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in hparams.items():
         name = f"{prefix}{key}"
         settings |= settings_in(value, f"{name}.") if isinstance(value, Mapping) else {name: value}

@@ -36,12 +36,14 @@ def will_use(things: list[Any]) -> bool:
     frames = _frames()
     followed = {id(things), *map(id, things), id(vars(sys.modules["__main__"]))}
     followed |= {id(v) for f in frames if _is_ours(f) for v in _variables(f).values()}
-    levels = [things]  # Kept, so that no id is used again.
+    # Kept, so that no id is used again. As tuples, they are the very arguments of the call below.
+    levels = [tuple(things)]
+    followed.add(id(levels[0]))
     for _ in range(_MOST_WRAPPERS):
         if _loads_later(frames, set(map(id, levels[-1]))):
             return True
-        referrers = gc.get_referrers(*levels[-1])
-        levels.append([r for r in referrers if id(r) not in followed and not _is_a_frame(r)])
+        referrers = gc.get_referrers(*levels[-1]) + _owners_of_attributes(levels[-1])
+        levels.append(tuple(r for r in referrers if not (id(r) in followed or _is_a_frame(r))))
         followed |= {id(levels[-1]), *map(id, levels[-1])}
         del referrers
         if not levels[-1]:
@@ -61,6 +63,16 @@ def will_use_result() -> bool:
     if following.opname in ("STORE_NAME", "STORE_GLOBAL") and _is_in_the_script(caller):
         return _script_loads(frames, {following.argval})
     return following.opname != "POP_TOP"
+
+
+def _owners_of_attributes(things: tuple[Any, ...]) -> list[Any]:
+    """The objects whose `vars` these are. From Python 3.13 they refer only to its values."""
+    ids = {id(thing) for thing in things if type(thing) is dict}
+    samples = [next(iter(thing.values())) for thing in things if id(thing) in ids and thing]
+    if sys.version_info < (3, 13) or not samples:
+        return []
+    instances = [r for r in gc.get_referrers(*samples) if type(r).__dictoffset__ < 0]
+    return [r for r in instances if id(object.__getattribute__(r, "__dict__")) in ids]
 
 
 def _loads_later(frames: list[FrameType], ids: Collection[int]) -> bool:

@@ -36,7 +36,7 @@ class DeviceQueue:
 
     _is_timed: bool
 
-    def __init__(self, append: Callable[[records.Record], None]) -> None:
+    def __init__(self, append: Callable[[records.Scalars], None]) -> None:
         self._append = append
         self._start_afresh()
 

@@ -23,6 +23,8 @@ def _fields(holder: Any) -> Mapping[str, Any]:
     if isinstance(holder, tuple) and hasattr(holder, "_fields"):
         return dict(zip(holder._fields, holder, strict=True))
     if not hasattr(holder, "__dict__"):
+        if slots := [n for n in dir(holder) if _is_a_setting_in_a_slot(holder, n)]:
+            return {name: getattr(holder, name) for name in slots}
         raise TypeError(
             "Hyperparameters come as a dict, a Namespace, a dataclass or an object with "
             f"attributes, not as {type(holder).__name__}."
@@ -38,6 +40,11 @@ def _fields(holder: Any) -> Mapping[str, Any]:
         if not name.startswith("_")
         and not (isinstance(owner, type) and (inspect.isroutine(value) or _is_computed(value)))
     }
+
+
+def _is_a_setting_in_a_slot(holder: Any, name: str) -> bool:
+    is_slot = inspect.ismemberdescriptor(getattr(type(holder), name, None))
+    return is_slot and not name.startswith("_") and hasattr(holder, name)
 
 
 def _is_computed(attribute: Any) -> bool:

@@ -55,7 +55,7 @@ class SearchMetric:
         self, link: Link, group: str, step: int, values: Mapping[str, float], *, in_loop: bool
     ) -> None:
         """Take a call of `run.log`. `in_loop` says that a loop of ours validates and keeps time."""
-        if self._time_name in values:
+        if self._time_name and self._time_name in values:
             self._time = values[self._time_name]
         value = self._value_in(group, values)
         if self.is_reported:
@@ -75,7 +75,7 @@ class SearchMetric:
         self, link: Link, group: str, step: int, metrics: Mapping[str, Any], *, in_loop: bool
     ) -> None:
         """Take a report of the Core API, once it is written."""
-        if self._time_name in metrics:
+        if self._time_name and self._time_name in metrics:
             self._time = metrics[self._time_name]
         own = self._value_in(group, metrics)
         self.is_reported |= own is not None
@@ -106,7 +106,8 @@ class SearchMetric:
         """A script without its hyperparameters may validate once, as some do before training."""
         if self._values:
             self._values.has_results = True
-            if self._step not in (None, step) and (complaint := self._values.complaint()):
+            is_due = self._step not in (None, step) and not self._values.may_read_later
+            if is_due and (complaint := self._values.complaint()):
                 raise self._values.refuse(complaint)
         self._step = step
         if metrics:

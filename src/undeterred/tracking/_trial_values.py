@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ logger = logging.getLogger("undeterred")
 
 # A note by which an attempt's processes tell each other that one of them has the values.
 _HAS_VALUES = "has-hparams"
-_VARIABLE = "DET_HPARAMS"
+# These ways of reading the values leave no trace, so their text in the code has to do.
+_UNSEEN_READ = re.compile(r"DET_HPARAMS|get_trial\(.*\)\.hparams")
+_READ = re.compile(r"(?<!self)\.hparams\b|\.get_parameter")
 _REMEDY = (
     "Give `init(hparams=)` or `Task.connect` the object that the script goes on to read, or read "
     "`run.hparams`, or pass the values as arguments, with ${args} in the entrypoint."
@@ -61,7 +64,6 @@ class TrialValues:
         see what is written.
         """
         self._has_connected = True
-        written = {}
         for keys, slot, value in list(self._slots_in(holder, section)):
             name, before = ".".join(keys), slot.held
             if slot.holds(value) or self._was_converted(name, before, value):
@@ -70,13 +72,9 @@ class TrialValues:
                 self._doubt(keys, before, f"{type(holder).__name__} that it never reads again")
             elif slot.put(copy.deepcopy(value)):
                 _update_source(slot.key, before, value)
-                written[name] = value
                 self._take(keys)
             else:
                 self._doubt(keys, before, f"{type(slot.owners[-1]).__name__} that refuses it")
-        if written and self._watching:
-            shown = (f"{name}={value!r}" for name, value in Masker().value(written).items())
-            logger.info("The trial has set %s.", ", ".join(shown))
 
     def compare(self, hparams: Mapping[str, Any], section: str | None = None) -> None:
         """Take note of values that the script says it uses."""
@@ -104,9 +102,18 @@ class TrialValues:
         found = [f"{'.'.join(keys)} {doubt}" for keys, doubt in self._untaken.items() if doubt]
         if self._has_connected:
             found += [f"{name} is not among the script's settings" for name in self._unclaimed()]
+        elif self._watching:
+            found += [
+                f"{n} is set in the script" for n in self._unclaimed() if self._is_hard_coded(n)
+            ]
         if not found or self._is_read_elsewhere():
             return None
         return f"The script does not use the trial's hyperparameters: {'; '.join(found)}. {_REMEDY}"
+
+    @functools.cached_property
+    def may_read_later(self) -> bool:
+        """Whether the script has code that reads the values, which it may have yet to reach."""
+        return _READ.search(self._script) is not None
 
     def refuse(self, complaint: str) -> InvalidExperimentException:
         """Record that the trial has failed for good, whatever the script makes of the error."""
@@ -148,18 +155,26 @@ class TrialValues:
 
     def _is_read_elsewhere(self) -> bool:
         folder = os.environ.get(notes.FOLDER_VARIABLE)
-        if (folder and Path(folder, _HAS_VALUES).exists()) or self._names_the_variable:
+        if (folder and Path(folder, _HAS_VALUES).exists()) or self._is_read_unseen:
             self._untaken = {}
         return not self._untaken
 
     @functools.cached_property
-    def _names_the_variable(self) -> bool:
-        """Reading a variable leaves no trace, so its name in the code has to do."""
+    def _is_read_unseen(self) -> bool:
         code = self._spec.trial_folder / "work"
-        sources = (path for pattern in ("*.py", "*.sh") for path in code.rglob(pattern))
-        return _VARIABLE in str(self._entrypoint) or any(
-            _VARIABLE.encode() in path.read_bytes() for path in sources if path.is_file()
-        )
+        paths = (path for pattern in ("*.py", "*.sh") for path in code.rglob(pattern))
+        return any(map(_UNSEEN_READ.search, chain([str(self._entrypoint)], map(_text_of, paths))))
+
+    @functools.cached_property
+    def _script(self) -> str:
+        path = getattr(sys.modules["__main__"], "__file__", None)
+        return _text_of(Path(path)) if path else ""
+
+    def _is_hard_coded(self, name: str) -> bool:
+        """Whether the script sets this name itself, as it would not a dummy for repeats."""
+        last = re.split(r"[./]", name)[-1]
+        assigned = rf"(?i)\b{re.escape(last)}\s*(:\s*\w+\s*)?=(?!=)"
+        return len(last) > 1 and re.search(assigned, self._script) is not None
 
     def _was_converted(self, name: str, held: Any, value: Any) -> bool:
         """Whether a parser has made something else of an argument, as a class of a class's name."""
@@ -231,3 +246,7 @@ def _leaves(section: Mapping[str, Any]) -> Iterator[_Keys]:
 
 def _at(section: Any, keys: _Keys) -> Any:
     return _at(section[keys[0]], keys[1:]) if keys else section
+
+
+def _text_of(path: Path) -> str:
+    return path.read_text(errors="replace") if path.is_file() else ""
