@@ -35,6 +35,7 @@ class Trial:
             hparams={},
             config={},
             snapshot=None,
+            latest_checkpoint=self.row.checkpoint_uuid,
         )
         return Writer(spec)
 

@@ -10,6 +10,7 @@ from typing import Any
 from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.store.places.disk import DiskFull, means_disk_full
+from undeterred.tracking import _ranks
 
 
 class Saver:
@@ -19,7 +20,8 @@ class Saver:
         self._link = link
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._in_flight: Future[None] | None = None
-        link.append(records.LoopStarted())
+        if _ranks.is_chief():  # Another rank may get here while the chief still sets up.
+            link.append(records.LoopStarted())
 
     def begin(self) -> Path:
         self.wait()

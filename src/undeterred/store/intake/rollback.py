@@ -43,7 +43,7 @@ class Chunks:
     free_steps: bool
 
     @classmethod
-    def read(cls, connection: sa.Connection, listed: "Sequence[sa.Row[Any]]") -> "Chunks":
+    def read(cls, connection: sa.Connection, listed: Sequence[Any]) -> "Chunks":
         query = t.chunks.select().order_by(t.chunks.c.id)
         rows = [
             row

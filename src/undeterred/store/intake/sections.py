@@ -180,11 +180,13 @@ class Cut:
 
     def is_past(self, places: Places, *, free_steps: bool) -> Mask:
         """Which results came after the cut. `free_steps` are of the user's choosing."""
-        past: Mask = places.attempt_id > self.attempt_id
+        is_later: Mask
         if self.section is not None:
-            return past | ((places.attempt_id == self.attempt_id) & (places.section > self.section))
-        # All that is known of a checkpoint from before there were sections.
-        if free_steps and self.replays_after is not None:
+            is_later = places.section > self.section
+        # The rest is all that is known of a checkpoint from before there were sections.
+        elif free_steps and self.replays_after is not None:
             is_later = places.time > self.replays_after
-            return past | ((places.attempt_id == self.attempt_id) & is_later)
-        return past | (places.step > (self.step or 0))
+        else:
+            return (places.attempt_id > self.attempt_id) | (places.step > (self.step or 0))
+        is_own: Mask = places.attempt_id == self.attempt_id
+        return (places.attempt_id > self.attempt_id) | (is_own & is_later)

@@ -1,9 +1,9 @@
 """What a trial's next attempt takes over from the earlier ones, and what it leaves behind."""
 
+import itertools
 from collections.abc import Sequence
 
 import msgspec
-import numpy as np
 import sqlalchemy as sa
 
 from undeterred.store import schema as t
@@ -36,7 +36,7 @@ def go_back(
         if (counts := connection.scalar(saved)) is not None:
             return Bookmark(counts=msgspec.convert(counts, StepCounts), went_back=True)
     if managed and earlier[-1].bookmark is not None:
-        return Bookmark(counts=Bookmark.of(earlier[-1].bookmark).counts)
+        return Bookmark(counts=_furthest([Bookmark.of(a.bookmark).counts for a in earlier]))
     last = last_steps(connection, trial_id)
     latest = max((step for group, step in last.items() if group != SYSTEM), default=0)
     return Bookmark(counts=StepCounts({group: step + 1 for group, step in last.items()}, latest))
@@ -54,7 +54,7 @@ def step_counts(connection: sa.Connection, attempt_uuid: str) -> StepCounts:
     if items and bookmark.went_back:
         places = Places.of_rows(items)
         counted = ~cut.is_past(places, free_steps=True) | (places.attempt_id == attempt.id)
-        items = [items[index] for index in np.flatnonzero(counted)]
+        items = [*itertools.compress(items, counted)]
     last = {(item.title, item.series): item.step for item in sorted(items, key=lambda i: i.step)}
     media = [(title, series, step) for (title, series), step in last.items()]
     return msgspec.structs.replace(bookmark.counts, media=media, of_own_loop=cut.is_own_loop)
@@ -86,6 +86,12 @@ def last_steps(connection: sa.Connection, trial_id: int) -> dict[str, int]:
     query = sa.select(t.series.c.group, sa.func.max(t.chunks.c.max_step)).join(t.chunks)
     query = query.where(t.series.c.trial_id == trial_id, ~t.chunks.c.hidden)
     return dict(connection.execute(query.group_by(t.series.c.group)).all())
+
+
+def _furthest(counts: Sequence[StepCounts]) -> StepCounts:
+    """An attempt that died early may have logged only its set-up, at a low step."""
+    by_step = sorted((step, group) for one in counts for group, step in one.groups.items())
+    return StepCounts({group: step for step, group in by_step}, max(one.latest for one in counts))
 
 
 def _loop_start(attempts: "Sequence[sa.Row[int, str, object]]") -> Cut:
