@@ -1,11 +1,16 @@
 """Splits are recorded with no help from the trial, and a restart cannot redraw them."""
 
+import os
+import random
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 from torch.utils import data as torch_data
-from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler
-from torch_support import Augmented, Classifier, fit, flat, samples, variant
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch_support import Augmented, Classifier, fit, flat, on_ranks, samples, variant
 
 from undeterred import client
 from undeterred.errors import InvalidExperimentException
@@ -93,8 +98,9 @@ def splitting(make_loaders):
     return Splitting
 
 
-def restarted(first, trial_class):
-    return fit(trial_class, Epoch(2), latest_checkpoint=first.checkpoints[len(first.losses)].uuid)
+def restarted(first, trial_class, **options):
+    latest = first.checkpoints[len(first.losses)].uuid
+    return fit(trial_class, Epoch(2), latest_checkpoint=latest, **options)
 
 
 @pytest.mark.parametrize("kind", SPLITS)
@@ -176,3 +182,146 @@ def test_splits_are_recorded_before_the_first_batch():
 
 def test_separate_whole_datasets_are_no_split():
     assert fit(Classifier, 1).record.splits() == {}
+
+
+LARGE = samples(200)
+
+
+class Listed(torch_data.Dataset):
+    """Holds the names of its samples, as a dataset of files does."""
+
+    def __init__(self, ids):
+        self.names = [f"/downloads/{random.random()}/images/{i}.png" for i in ids]
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return LARGE[int(self.names[index].rpartition("/")[2].removesuffix(".png"))]
+
+
+def standardised(sides):
+    mean = LARGE[sides[0]][0].mean(0)
+    return [TensorDataset(x - mean, y, y) for x, y, _ in (LARGE[side] for side in sides)]
+
+
+APART = {
+    "tensors": lambda sides: [Augmented(TensorDataset(*LARGE[side])) for side in sides],
+    "files": lambda sides: map(Listed, sides),
+    "standardised": standardised,
+    "shuffled root": lambda sides: torch_data.random_split(
+        TensorDataset(*LARGE[np.concatenate(sides)]), [150, 50], torch.Generator()
+    ),
+}
+
+
+def apart(kind, seed):
+    def make_loaders():
+        return loaders(APART[kind](np.split(np.random.default_rng(seed).permutation(200), [150])))
+
+    return splitting(make_loaders)
+
+
+@pytest.mark.parametrize("kind", APART)
+def test_a_split_that_cannot_be_put_back_stops_a_resume_and_a_seeded_one_does_not(kind, caplog):
+    first = fit(apart(kind, 0), 1)
+    restarted(first, apart(kind, 0), seed=5)
+    assert "WARNING" not in caplog.text
+    with pytest.raises(InvalidExperimentException, match="cannot be put back"):
+        restarted(first, apart(kind, 1))
+
+
+def test_noise_and_changed_preprocessing_in_the_validation_data_are_no_new_split(caplog):
+    def preprocessed(scale):
+        x, *rest = LARGE.tensors
+        x = scale * x + torch.tensor(np.random.default_rng().normal(size=(200, 4))).float()
+        sides = (slice(150), slice(150, 200))
+        return loaders(TensorDataset(x[side], rest[0][side], rest[0][side]) for side in sides)
+
+    first = fit(splitting(lambda: preprocessed(1)), 1, hparams={"scale": 1})
+    for scale in (1, 2):
+        restarted(first, splitting(lambda s=scale: preprocessed(s)), hparams={"scale": scale})
+    assert "WARNING" not in caplog.text
+
+
+def test_a_split_is_not_put_back_under_statistics_of_another():
+    class Normalising(splitting(SPLITS["random_split"])):
+        def __init__(self, context):
+            super().__init__(context)
+            self.mean = self.training.dataset[:][0].mean(0)
+
+    with pytest.raises(InvalidExperimentException, match=r"trial\.mean came out differently"):
+        restarted(fit(Normalising, 1), Normalising)
+
+
+@pytest.mark.parametrize(
+    ("hparams", "held_out"), [({"k": 1}, range(15, 30)), ({"fraction": 0.5}, range(30))]
+)
+def test_a_split_that_a_changed_hyperparameter_moves_is_left_alone(hparams, held_out, caplog):
+    def holding_out(ids):
+        rest = [i for i in range(60) if i not in ids]
+        return splitting(lambda: loaders([Subset(ROOT, rest), Subset(ROOT, list(ids))]))
+
+    first = fit(holding_out(range(15)), 1, hparams={"k": 0, "fraction": 0.25})
+    second = restarted(first, holding_out(held_out), hparams=first.record.hparams | hparams)
+    assert sorted(flat(second.trial.validated_on)) == [*held_out]
+    assert second.record.splits()["validation"] == [*held_out]
+    assert f"was trained on 15 of the {len(held_out)} validation samples" in caplog.text
+
+
+def train_on_a_split_of_ones_own():
+    try:
+        fit(apart("tensors", int(os.environ["RANK"])), 1)
+    except InvalidExperimentException as error:
+        return str(error)
+
+
+@pytest.mark.heavy
+def test_ranks_that_split_into_separate_datasets_must_agree():
+    errors, _ = on_ranks(2, train_on_a_split_of_ones_own)
+    assert all("Rank 1 drew another data split" in error for error in errors)
+
+
+WORDS = """
+import sys, torch
+from undeterred import client, pytorch
+from undeterred.errors import InvalidExperimentException
+
+WORDS = "cat dog bird fish frog horse ship truck".split()
+
+class Trial(pytorch.PyTorchTrial):
+    def __init__(self, context, is_eager):
+        self.model = context.wrap_model(torch.nn.Linear(1, 1))
+        context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), 0.1))
+        self.number = {word: i for i, word in enumerate(set(WORDS))}
+        self.data = [self.number[word] for word in WORDS * 5] if is_eager else WORDS * 5
+    def build_training_data_loader(self):
+        return pytorch.DataLoader(self.data[:])
+    build_validation_data_loader = build_training_data_loader
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        print(self.number)
+        return {"loss": 0.0}
+    def evaluate_batch(self, batch):
+        return {"loss": 0.0}
+
+length = int(sys.argv[1])
+for is_eager in (False, True):
+    latest = client.get_trial(1 + is_eager).list_checkpoints()[0].uuid if length > 1 else None
+    with pytorch.init() as context:
+        trainer = pytorch.Trainer(Trial(context, is_eager), context)
+        trainer.fit(max_length=pytorch.Batch(length), latest_checkpoint=latest)
+"""
+
+
+@pytest.mark.heavy
+def test_a_plain_script_resumes_with_its_numbering_of_a_set_or_says_why_not(tmp_path):
+    (tmp_path / "words.py").write_text(WORDS)
+
+    def run(number):
+        variables = {**os.environ, "PYTHONHASHSEED": number}
+        command = [sys.executable, "words.py", number]
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+
+    first, second = run("1"), run("2")
+    assert second.stdout.splitlines() == first.stdout.splitlines()[:1] != []
+    assert "Start Python with PYTHONHASHSEED=1." in second.stderr

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undeterred.harness._pins import Pins, derive, is_library_file
+from undeterred.harness._pins import Pins, derive, is_library, is_library_file
 from undeterred.store.spec import managed_spec
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported
 
@@ -193,6 +193,8 @@ class _Call(NamedTuple):
         return self.function(*self.args, **self.kwargs)
 
     def probe(self) -> float:
+        if isinstance(self.generator, random.SystemRandom):  # It has no state to draw from.
+            return self.generator.random()
         return float(_PROBES[self.kind](self.generator))
 
 
@@ -234,7 +236,7 @@ class _Pinning:
             self._arbitrary.pop(id(generator), None)
 
     def draw(self, call: _Call) -> Any:
-        if not self.is_arbitrary(call.generator):
+        if not (self.is_arbitrary(call.generator) or _deals_by_system(call)):
             return call.as_asked()
         measures = _PYTHON if call.kind is random.Random else _NUMPY
         size, library = measures[call.name](*call.args, **call.kwargs), call.kind.__name__
@@ -307,6 +309,16 @@ class _Pinning:
                 return _draw_in_torch(torch, pinning.pins, draw, size, sys._getframe(1))
 
         return [PinnedDraws()]
+
+
+def _deals_by_system(call: _Call) -> bool:
+    """Whether the user's code orders samples with `SystemRandom`. Secrets are left to it."""
+    if not isinstance(call.generator, random.SystemRandom) or is_library(call.caller.f_code):
+        return False
+    items = call.first_argument
+    is_many = call.name in ("shuffle", "sample") and _length(items) >= _FEWEST_SAMPLES
+    # Letters or words may be those of a password.
+    return is_many and isinstance(items, list | range) and not isinstance(items[0], str)
 
 
 def _draw_in_torch(
@@ -436,6 +448,7 @@ def _noting(source: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         drawn = source(*args, **kwargs)
         if (pinning := _active()) is not None:
+            pinning.pins.note_entropy(sys._getframe(1))
             is_bytes = isinstance(drawn, bytes)
             orders: Any = ("big", "little")
             for number in [int.from_bytes(drawn[:17], o) for o in orders] if is_bytes else [drawn]:
@@ -445,8 +458,19 @@ def _noting(source: Any) -> Any:
     return wrapper
 
 
+def _entropy_for_numpy(bits: int) -> int:
+    """For a bit generator that the user's code makes itself, as in `Generator(PCG64())`."""
+    if (pinning := _active()) is None or is_library((caller := sys._getframe(1)).f_code):
+        return secrets.randbits(bits)
+    seed = pinning.pins.seed_for("entropy", bits, caller, lambda: secrets.randbits(bits))
+    return secrets.randbits(bits) if seed is None else seed
+
+
 _REPLACEMENTS: dict[Any, dict[str, Any]] = {
-    random: _watched_functions(random, random.Random, _PYTHON_GLOBAL),
+    random: {
+        **_watched_functions(random, random.Random, _PYTHON_GLOBAL),
+        "_urandom": _noting(vars(random)["_urandom"]),
+    },
     random.Random: _watched_methods(random.Random),
     np.random: {
         **_watched_functions(np.random, _RandomState, _NUMPY_GLOBAL),
@@ -454,6 +478,7 @@ _REPLACEMENTS: dict[Any, dict[str, Any]] = {
         "RandomState": _RandomStateStandIn,
     },
     np.random.mtrand: {"_rand": _GlobalStandIn(_NUMPY_GLOBAL._bit_generator)},
+    np.random.bit_generator: {"randbits": _entropy_for_numpy},
     os: {"urandom": _noting(os.urandom)},
     secrets: {name: _noting(getattr(secrets, name)) for name in ("randbits", "randbelow")},
 }

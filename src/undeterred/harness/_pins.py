@@ -22,6 +22,7 @@ from typing import Any
 _SPLITTERS = frozenset({"random_split", "train_test_split"})
 _BUILDERS = frozenset({"build_training_data_loader", "build_validation_data_loader"})
 _MODEL_CLASSES = frozenset({("torch", "Module"), ("keras", "Layer"), ("keras", "Initializer")})
+_INSTALLED = "-packages" + os.sep
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 # A loop may draw millions of single numbers. Past this many they come from one stream, unrecorded.
 _SCALARS_REMEMBERED = 1024
@@ -46,6 +47,7 @@ class Pins:
     def __init__(self, split_seed: int, trial_seed: int) -> None:
         self.split_seed = split_seed
         self.count = 0
+        self.entropy_draws = 0
         self.chosen: set[int] = set()
         self.trial_seed = trial_seed
         self._thread: int | None = threading.get_ident()
@@ -79,6 +81,11 @@ class Pins:
     def note_arbitrary(self, number: Any) -> None:
         if isinstance(number, numbers.Integral) and int(number) >= _SMALLEST_DRAWN_SEED:
             self._arbitrary.add(int(number))
+
+    def note_entropy(self, caller: FrameType) -> None:
+        """Count a draw from the operating system that the user's code asked for. None is pinned."""
+        outside = (f for f in _outwards(caller) if not _is_standard(f.f_code.co_filename))
+        self.entropy_draws += any(not is_library(f.f_code) for f in itertools.islice(outside, 1))
 
     def note_rewind(self) -> None:
         """A generator was seeded, or its state was taken, so what it draws next may come twice."""
@@ -115,10 +122,12 @@ class Pins:
 
     def scalar_seed(self, library: str, probe: float) -> int | None:
         """The seed for a pinned single number, or None to go on from the one before."""
-        if (library, 0, probe) not in self._numbers:
-            if not self._scalars_left:
-                return None
+        if (library, 0, probe) in self._numbers:
+            self._scalars_left = 0  # A repeat must leave the record where the first run did.
+        elif self._scalars_left:
             self._scalars_left -= 1
+        else:
+            return None
         return self._seed(library, 0, "", probe)
 
     def _seed(self, library: str, size: int, scope: str, probe: float) -> int:
@@ -163,7 +172,11 @@ def is_library(code: CodeType) -> bool:
 @functools.cache
 def is_library_file(path: str) -> bool:
     ours = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120
-    return "-packages" + os.sep in path or path.startswith((*_LIBRARY_FOLDERS, ours))
+    return _INSTALLED in path or path.startswith((*_LIBRARY_FOLDERS, ours))
+
+
+def _is_standard(path: str) -> bool:
+    return path.startswith(_LIBRARY_FOLDERS) and _INSTALLED not in path
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -12,6 +12,7 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.harness import _fingerprint, _load_data, _pinning, _word_order
 from undeterred.harness._fingerprint import Column
 from undeterred.harness._pins import derive
+from undeterred.tracking.macros import constants
 from undeterred.tracking.values import plain
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ SEED_THE_SPLIT = (
     "Give the split a fixed seed, such as random_state=0 or "
     "generator=torch.Generator().manual_seed(0)."
 )
+_FEWEST_ENTROPY_DRAWS = 16
 _CHOOSES_DATA = re.compile(r"seed|fold|split|data", re.IGNORECASE)
 # A sample of the training rows this large meets some of the probes, if they have moved there.
 _MOST_ROWS_SEARCHED = 200_000
@@ -66,17 +68,37 @@ class SplitCheck:
     def settings_digest(self) -> str:
         return str(derive(sorted(self._settings.items())))
 
-    def is_accidental(self, *, is_resized: bool, is_disjoint: bool) -> bool:
+    @property
+    def draws_from_system(self) -> bool:
+        """Whether the trial has drawn enough from the operating system to have split by it."""
+        return self._pins is not None and self._pins.entropy_draws >= _FEWEST_ENTROPY_DRAWS
+
+    def compare_with_search(self) -> bool:
+        """Count the searched hyperparameters as changed. Return whether there are other trials."""
+        config = self._spec.config
+        if not self._spec.managed or config["searcher"]["name"] == "single":
+            return False
+        fixed = tuple(f".{name}." for name in constants(config["hyperparameters"]))
+        searched = _flat(self._spec.hparams, "").items()
+        self.changed = {key: value for key, value in searched if not f"{key}.".startswith(fixed)}
+        return True
+
+    def is_accidental(self, *, is_resized: bool, folds: int) -> bool:
         """Whether a split that differs from the checkpoint's is chance, and not the user's doing.
 
-        A fraction resizes the validation data, and a fold moves all of it.
+        A fraction resizes the validation data. A fold moves all of it, and `folds` is then how
+        many there would be, and otherwise 0.
         """
         seeds = self._pins.chosen if self._pins else set()
         chooses_data = any(
             _CHOOSES_DATA.search(key) or (type(value) is int and value in seeds)
             for key, value in self.changed.items()
         )
-        if chooses_data or (self.changed and (is_resized or is_disjoint)):
+        names_a_fold = folds and any(
+            not isinstance(value, int | float) or (type(value) is int and 0 <= value <= folds)
+            for value in self.changed.values()
+        )
+        if chooses_data or names_a_fold or (self.changed and is_resized):
             return False
         path = self._trainer._load_path
         if path is None or self._trainer._is_resuming or self._is_redrawn:
@@ -129,7 +151,7 @@ class SplitCheck:
         change = held.compare(self._saved["validation"])
         name = f"checkpoint {self._trainer.checkpoint_uuid}"
         if change.moved or change.is_dealt_again:
-            if self.is_accidental(is_resized=change.is_resized, is_disjoint=change.is_disjoint):
+            if self.is_accidental(is_resized=change.is_resized, folds=change.folds):
                 return (
                     f"The data split is not the one that {name} was trained with, and it cannot "
                     "be put back. Going on would mix training and validation samples. "
@@ -161,7 +183,7 @@ class _Change(NamedTuple):
     is_dealt_again: bool = False  # The two sides have the same labels, shared out otherwise.
     is_other_data: bool = False  # Nothing shows that it holds the same samples.
     is_resized: bool = False
-    is_disjoint: bool = False
+    folds: int = 0  # If all of its rows have gone, how many times it goes into the whole.
 
 
 class _HeldOut:
@@ -203,7 +225,8 @@ class _HeldOut:
             column = self._columns[path]
             gone = set(before[path]).difference(column.probes(len(column.rows)))
             if gone and self._trains_on_any(path, gone):
-                return _Change(True, is_resized=is_resized, is_disjoint=gone == set(before[path]))
+                folds = self._folds(path) if gone == set(before[path]) else 0
+                return _Change(moved=True, is_resized=is_resized, folds=folds)
             has_lost |= bool(gone)
             is_same_samples |= not (gone or is_resized)
         totals = ((then[path]["total"], self._total(path)) for path in differing)
@@ -213,6 +236,10 @@ class _HeldOut:
             is_other_data=has_lost and not (is_same_samples or any(map(_are_mixed, same))),
             is_resized=is_resized,
         )
+
+    def _folds(self, path: str) -> int:
+        trained = max(len(column.rows) for column in self._training.values())
+        return trained // len(self._columns[path].rows) + 2
 
     def _trains_on_any(self, path: str, digests: set[str]) -> bool:
         columns = [self._training[path]] if path in self._training else self._training.values()

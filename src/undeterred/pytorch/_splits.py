@@ -19,7 +19,7 @@ logger = logging.getLogger("undeterred.pytorch")
 
 TRAIN, VALIDATION = "train", "validation"
 # Keys of `Split.derived`, whose others are the paths of statistics.
-_SETTINGS, _COLUMN = "settings", "data"
+_SETTINGS, _SEED, _COLUMN = "settings", "seed", "data"
 
 
 def settle_splits(
@@ -40,7 +40,7 @@ def settle_splits(
         drawn[last] = msgspec.structs.replace(drawn[last], derived=_derived(trainer, views, check))
     earlier = _recorded(trainer) if ranks.rank == 0 else {}
     agreed: Mapping[str, Split] = ranks.broadcast(
-        earlier if earlier and _is_binding(earlier, drawn, trainer, check) else drawn
+        _choose(earlier, drawn, trainer, check) if ranks.rank == 0 else None
     )
     changed = False
     for name, split in agreed.items():
@@ -75,26 +75,49 @@ def _recorded(trainer: Trainer) -> dict[str, Split]:
     return {}
 
 
-def _is_binding(
-    earlier: Mapping[str, Split], drawn: Mapping[str, Split], trainer: Trainer, check: SplitCheck
-) -> bool:
-    """Whether earlier splits are to be put back. Those that the user has changed are not."""
-    fits = not any(_misfit(name, split, drawn.get(name)) for name, split in earlier.items())
-    if fits and all(split.selections == drawn[name].selections for name, split in earlier.items()):
-        return False
+def _choose(
+    earlier: dict[str, Split], drawn: dict[str, Split], trainer: Trainer, check: SplitCheck
+) -> dict[str, Split]:
+    """The splits to use: earlier ones if these differ by chance, and not by the user's doing."""
+    link = trainer.context._core._link
+    if earlier and not _differ(earlier, drawn):
+        return drawn
+    if earlier and trainer._load_path:
+        # A warm start may well have other data.
+        is_comparable = trainer._is_resuming or _fit(earlier, drawn)
+        return earlier if is_comparable and _is_chance(earlier, drawn, check) else drawn
     then, now = _derived_in(earlier), _derived_in(drawn)
-    if trainer._load_path is None:
-        if then and now and then[_SETTINGS] != now[_SETTINGS]:
-            return False
-        # With no training to keep, a new draw is better than one that its statistics do not fit.
-        return trainer.context._core._link.spec.is_reproduction or not _stale(then, now, True)
-    if not (fits or trainer._is_resuming):  # A warm start may well have other data.
-        return False
-    pairs = [(split.ids, drawn[name].ids) for name, split in earlier.items() if name in drawn]
-    return check.is_accidental(
-        is_resized=fits and any(len(one) != len(other) for one, other in pairs),
-        is_disjoint=fits and any(set(one).isdisjoint(other) for one, other in pairs),
+    has_same_settings = not (then and now) or then[_SETTINGS] == now[_SETTINGS]
+    # With no training to keep, a new draw is better than one that its statistics do not fit.
+    if earlier and has_same_settings and (link.spec.is_reproduction or not _stale(then, now)):
+        return earlier
+    if drawn and check.draws_from_system and not trainer._load_path and check.compare_with_search():
+        link.append(Splits(drawn, automatic=True, unless_shared=True))
+        shared = link.automatic_splits(link.spec.trial_id)
+        return shared if _differ(shared, drawn) and _is_chance(shared, drawn, check) else drawn
+    return drawn
+
+
+def _fit(earlier: Mapping[str, Split], drawn: Mapping[str, Split]) -> bool:
+    return not any(_misfit(name, split, drawn.get(name)) for name, split in earlier.items())
+
+
+def _differ(earlier: Mapping[str, Split], drawn: Mapping[str, Split]) -> bool:
+    return not _fit(earlier, drawn) or any(
+        split.selections != drawn[name].selections for name, split in earlier.items()
     )
+
+
+def _is_chance(earlier: Mapping[str, Split], drawn: Mapping[str, Split], check: SplitCheck) -> bool:
+    if not _fit(earlier, drawn):
+        return check.is_accidental(is_resized=False, folds=0)
+    is_resized = any(len(split.ids) != len(drawn[name].ids) for name, split in earlier.items())
+    folds = 0
+    if (held_out := earlier.get(VALIDATION)) and set(held_out.ids).isdisjoint(
+        drawn[VALIDATION].ids
+    ):
+        folds = (held_out.dataset_length or 0) // max(len(held_out.ids), 1) + 1
+    return check.is_accidental(is_resized=is_resized, folds=folds)
 
 
 def _is_split(views: Mapping[str, LoaderView]) -> bool:
@@ -131,21 +154,23 @@ def _derived(
     for number, root in enumerate(roots):
         for path, column in _fingerprint.columns(root).items():
             derived[f"{_COLUMN}{number or ''}{path}"] = "".join(column.probes(8))
-    return {**derived, _SETTINGS: check.settings_digest}
+    spec = trainer.context._core._link.spec
+    return {**derived, _SETTINGS: check.settings_digest, _SEED: str(spec.managed and spec.seed)}
 
 
 def _derived_in(splits: Mapping[str, Split]) -> dict[str, str]:
     return next((split.derived for split in splits.values() if split.derived), {})
 
 
-def _stale(then: Mapping[str, str], now: Mapping[str, str], is_managed: bool) -> list[str]:
+def _stale(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """The values that differ though the settings do not."""
     if then.get(_SETTINGS) != now.get(_SETTINGS):
         return []
-    stale = [path for path, digest in now.items() if then.get(path, digest) != digest]
+    stale = {path for path, digest in now.items() if then.get(path, digest) != digest}
     columns = {path for path in now if path.startswith(_COLUMN)}
-    # A script that seeds nothing may make up all of its data anew, whatever its split.
-    return [] if not is_managed and columns and columns.issubset(stale) else stale
+    # Data that the trial makes up, from another seed or from none, differs whatever the split.
+    is_made_up = columns & stale and (_SEED in stale or columns <= stale)
+    return [] if is_made_up else sorted(stale - {_SEED})
 
 
 def _misfit(name: str, recorded: Split, drawn: Split | None) -> str | None:
@@ -184,7 +209,7 @@ def _note_put_back(
     context: core.Context,
 ) -> None:
     who, whose = ("rank", "chief's") if context.distributed.rank else ("attempt", "recorded one")
-    if stale := _stale(_derived_in(agreed), _derived_in(drawn), context._link.spec.managed):
+    if stale := _stale(_derived_in(agreed), _derived_in(drawn)):
         raise InvalidExperimentException(
             f"This {who} drew a different data split, and the {whose} cannot be put back, since "
             f"{', '.join(stale)} came out differently too. {SEED_THE_SPLIT}"

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -31,7 +32,7 @@ class ComparedSplit(msgspec.Struct, frozen=True):
 
     `shared` counts those also in the first compared split of this name, and is null if that is of
     another dataset. For a validation or test split, `trained_on_by` counts those that each trial,
-    itself included, trained on.
+    itself included, trained on. Other folds of a cross-validation are not counted.
     """
 
     trial_id: int
@@ -66,21 +67,68 @@ class _Samples(NamedTuple):
     bits: int
 
 
+class _Folds:
+    """Recognises cross-validation, which rightly trains on one fold while it holds out another.
+
+    The folds may be one trial's, with names such as `train_0` and `val_0`, or one in each trial.
+    """
+
+    def __init__(self, store: Store, splits: Sequence[_Samples]) -> None:
+        self._hparams = functools.cache(lambda trial_id: store.catalog.trial(trial_id).hparams)
+        self._named = {(split.trial_id, split.name): split for split in splits}
+        self._trained = {
+            (split.trial_id, _fold_in(split.name)): split
+            for split in splits
+            if split.name.lower().startswith(_TRAINED_ON)
+        }
+
+    def explain(self, held_out: _Samples, trained_on: _Samples) -> bool:
+        """Whether these are of different folds, so that they are meant to overlap."""
+        fold = _fold_in(held_out.name)
+        if (
+            fold
+            and (held_out.trial_id, fold) in self._trained
+            and fold != _fold_in(trained_on.name)
+        ):
+            return True
+        other = self._named.get((trained_on.trial_id, held_out.name))
+        return other is not None and self.are_two(held_out, other)
+
+    def are_two(self, one: _Samples, other: _Samples) -> bool:
+        """Whether two trials held out different folds: none shared, and one trained on whole."""
+        if one.bits & other.bits or one.dataset != other.dataset:
+            return False
+        for held_out, rival in ((one, other), (other, one)):
+            trained = self._trained.get((rival.trial_id, _fold_in(rival.name)))
+            if trained and trained.bits & held_out.bits == held_out.bits:
+                # Two small random splits share nothing by chance.
+                is_large = one.bits.bit_count() * other.bits.bit_count() > trained.bits.bit_count()
+                return is_large or self._hparams(one.trial_id) != self._hparams(other.trial_id)
+        return False
+
+
+@functools.cache
+def _fold_in(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\d+", name))
+
+
 def compare_splits(store: Store, trial_ids: Sequence[int]) -> list[ComparedSplit]:
     splits = list(_read(store, trial_ids))
     firsts = {split.name: split for split in reversed(splits)}
-    trained: defaultdict[_Dataset, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+    folds = _Folds(store, splits)
+    trained: defaultdict[_Dataset, list[_Samples]] = defaultdict(list)
     for split in splits:
         if split.name.lower().startswith(_TRAINED_ON):
-            trained[split.dataset][split.trial_id] |= split.bits
+            trained[split.dataset].append(split)
 
     def compared(split: _Samples) -> ComparedSplit:
         first = firsts[split.name]
         shared = (split.bits & first.bits).bit_count() if split.dataset == first.dataset else None
-        trainers = trained[split.dataset] if split.name.lower().startswith(_HELD_OUT) else {}
-        seen = {
-            other: n for other, bits in trainers.items() if (n := (bits & split.bits).bit_count())
-        }
+        leaked: defaultdict[int, int] = defaultdict(int)
+        for other in trained[split.dataset] if split.name.lower().startswith(_HELD_OUT) else ():
+            if (bits := other.bits & split.bits) and not folds.explain(split, other):
+                leaked[other.trial_id] |= bits
+        seen = {trial_id: bits.bit_count() for trial_id, bits in leaked.items()}
         size = split.bits.bit_count()
         return ComparedSplit(split.trial_id, split.name, size, split.dataset[0], shared, seen)
 
@@ -100,10 +148,12 @@ def split_warnings(store: Store, trial_ids: Sequence[int]) -> list[SplitWarning]
         held_out = [split for split in splits if split.name.lower().startswith(_HELD_OUT)]
         trained_on = [split for split in splits if split.name.lower().startswith(_TRAINED_ON)]
         seen = functools.reduce(operator.or_, (split.bits for split in trained_on), 0)
-        pairs = [*itertools.product((s for s in held_out if s.bits & seen), trained_on)]
+        folds = _Folds(store, splits)
+        every = itertools.product((s for s in held_out if s.bits & seen), trained_on)
+        pairs = [pair for pair in every if not folds.explain(*pair)]
         own = (pair for pair in pairs if _is_of_one_trial(*pair))
         others = (pair for pair in pairs if not _is_of_one_trial(*pair))
-        for warnings in (_leaks(own), _mismatches(held_out), _leaks(others)):
+        for warnings in (_leaks(own), _mismatches(held_out, folds), _leaks(others)):
             if warning := next(warnings, None):
                 found.setdefault(warning.kind, warning)
     return list(found.values())
@@ -113,16 +163,16 @@ def _is_of_one_trial(one: _Samples, other: _Samples) -> bool:
     return one.trial_id == other.trial_id
 
 
-def _mismatches(held_out: Sequence[_Samples]) -> Iterator[SplitWarning]:
+def _mismatches(held_out: Sequence[_Samples], folds: _Folds) -> Iterator[SplitWarning]:
     firsts = {split.name: split for split in reversed(held_out)}
     for split in held_out:
-        if (first := firsts[split.name]).bits != split.bits:
+        if (first := firsts[split.name]).bits != split.bits and not folds.are_two(first, split):
             yield SplitWarning(
                 "different_samples",
                 f"Trials {first.trial_id} and {split.trial_id} were scored on different samples: "
                 f"their {split.name} splits, of {first.bits.bit_count():,} and "
                 f"{split.bits.bit_count():,}, share {(first.bits & split.bits).bit_count():,}. "
-                "To compare trials fairly, split the data with a seed that is the same in all.",
+                "To compare trials fairly, hold out the same samples in all.",
             )
 
 
