@@ -5,9 +5,6 @@ hyperparameters:
   learning_rate: {type: log, base: 10, minval: -4, maxval: -1}
   filters: {type: int, minval: 4, maxval: 24}
   dropout: {type: double, minval: 0, maxval: 0.6}
-data:
-  # Without it each trial draws its own split, and the ranking is partly luck.
-  split_seed: 0
 searcher:
   name: adaptive_asha
   metric: accuracy

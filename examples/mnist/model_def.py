@@ -57,15 +57,11 @@ class MnistTrial(pytorch.PyTorchTrial):
         self.f1 = context.wrap_reducer(PerClassF1(), for_training=False)
 
     def split(self) -> None:
-        """Undeterred records this split by itself, and keeps to it after a restart."""
+        """Undeterred records this split, and gives every trial and restart the same one."""
         settings = self.context.get_data_config()
         held_out = settings.get("validation_fraction", 0.2)
         digits = data.load(settings.get("path"))
-        seed = settings.get("split_seed")
-        generator = torch.default_generator if seed is None else torch.Generator().manual_seed(seed)
-        self.training_set, self.validation_set = random_split(
-            digits, [1 - held_out, held_out], generator
-        )
+        self.training_set, self.validation_set = random_split(digits, [1 - held_out, held_out])
 
     def build_training_data_loader(self) -> pytorch.DataLoader:
         self.split()

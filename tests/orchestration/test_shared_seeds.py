@@ -142,7 +142,7 @@ def test_trials_stored_without_seeds_keep_their_split(project):
         hyperparameters={"global_batch_size": 50, "how": "random_split", "apart": True},
         searcher={"max_length": {"batches": 4}},
     )
-    experiment = client.create_experiment(config, project.folder, activate=False)
+    experiment = client.create_experiment(config, project.folder, paused=True)
     with local_store().database.writing() as connection:
         connection.execute(schema.experiments.update().values(provenance={}))
     supervise(local_store(), experiment.id, Observer())
@@ -158,7 +158,7 @@ def test_the_hash_seed_is_the_users_or_follows_the_experiment_seed(project, monk
     def hash_seed_of(shell=None, **settings):
         monkeypatch.setenv("PYTHONHASHSEED", shell or "")
         config = project.config(entrypoint="python3 show.py", **settings)
-        experiment = client.create_experiment(config, project.folder, activate=False)
+        experiment = client.create_experiment(config, project.folder, paused=True)
         monkeypatch.setenv("PYTHONHASHSEED", "99")  # As in another shell, which resumes it.
         return seeds.of(local_store().catalog.experiment(experiment.id)).hash
 

@@ -47,4 +47,7 @@ def test_splits_that_partly_overlap_are_no_folds():
     one = record({"train": range(20, 60), "validation": range(20)}, fold=0)
     other = record({"train": [*range(10), *range(30, 60)], "validation": range(10, 30)}, fold=1)
     kinds, leaks = findings([one, other])
-    assert (kinds, leaks) == (["different_samples", "trained_on_anothers"], [{other: 10}, {one: 10}])
+    assert (kinds, leaks) == (
+        ["different_samples", "trained_on_anothers"],
+        [{other: 10}, {one: 10}],
+    )

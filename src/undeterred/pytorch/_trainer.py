@@ -19,6 +19,7 @@ from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import launched_ranks
 from undeterred.store.spec import managed_spec
 from undeterred.tracking import scripts
+from undeterred.tracking._run import connect_hparams
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -50,7 +51,6 @@ def init(
         distributed = stack.enter_context(launched_ranks(distributed))
         if info is not None:
             exp_conf = info.trial._config_as_written
-            hparams = info.trial.hparams if hparams is None else hparams
         if (spec := managed_spec()) is not None:
             if spec.split_seed is not None:
                 _pinning.begin(spec.split_seed, spec.seed)
@@ -58,6 +58,8 @@ def init(
             _rng.seed_with_devices(building_seed(spec))
         begin = functools.partial(scripts.begin, exp_conf, hparams, code=Path.cwd())
         core_context = stack.enter_context(open_context(begin, distributed))
+        if info is not None:
+            hparams = connect_hparams(core_context.run, hparams)
         frequency = aggregation_frequency if aggregation_frequency > 1 else None
         context = PyTorchTrialContext(core_context, hparams, exp_conf, frequency)
         context._is_trainer = True
