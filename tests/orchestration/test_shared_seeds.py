@@ -146,6 +146,7 @@ def test_trials_stored_without_seeds_keep_their_split(project):
     with local_store().database.writing() as connection:
         connection.execute(schema.experiments.update().values(provenance={}))
     supervise(local_store(), experiment.id, Observer())
+    assert client.get_trial(1).error is None
 
     run(project, {"name": "single", "source_trial_id": 1}, seed=8, how="random_split", apart=True)
     for key in ("held_out", "mean", "labels"):
