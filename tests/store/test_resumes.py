@@ -1,5 +1,6 @@
 """Each resume is compared with the points that it superseded."""
 
+import contextlib
 import math
 import time
 
@@ -8,9 +9,11 @@ import pytest
 
 from undeterred import client
 from undeterred.store.intake import records
+from undeterred.store.intake.journal import Journal
 from undeterred.store.reading import comparing, resumes
 from undeterred.store.reading.resumes import Mismatch
 from undeterred.store.reading.series import CHUNK_POINTS, make_series, to_column
+from undeterred.store.running import scripts
 
 GPU = {"gpus": ["H100"]}
 
@@ -232,3 +235,16 @@ def test_changes_are_named_against_the_last_attempt_that_recorded_them(trial):
         {"machine": machine},
     )
     assert [one.machine for one in read_back.attempts] == [machine, None, moved]
+
+
+def test_a_script_that_turned_out_to_be_another_job_does_not_stand_for_the_trial(store):
+    for version, outcome in (("1", "failed"), ("2", "refused"), ("1", "failed"), ("2", "refused")):
+        resume = 1 if store.catalog.experiments() else False
+        spec = scripts.begin(store, {"name": "job"}, {}, resume=resume)
+        with contextlib.closing(Journal(store.home.journals, spec.uuid)) as journal:
+            journal.append(records.Packages({"foo": version}))
+        store.attempts.end_script(spec.uuid, records.Outcome(outcome), f"error {spec.number}")
+
+    trial = client.get_trial(1)
+    assert [(resume.attempt, resume.changes) for resume in trial.resumes] == [(3, [])]
+    assert (trial.error, len(trial.attempts)) == ("error 3", 4)

@@ -9,19 +9,20 @@ from undeterred._tables import Table
 from undeterred.client import _arguments, _logs, _metrics, _series, _states, _working_files
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
+from undeterred.client._facets.store import Facets
 from undeterred.client._messages import InvalidRequest, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._outputs import OutputOwner
 from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
 from undeterred.store.home import Home
-from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome, Split
+from undeterred.store.intake.records import TRAINING, VALIDATION, Split
 from undeterred.store.places.folders import ModelFolder, WorkingFolder
 from undeterred.store.reading import environments
 from undeterred.store.reading.environments import Attempt
 from undeterred.store.reading.resumes import Resume
 from undeterred.store.reading.series import Series
-from undeterred.store.rows import CheckpointRow, ExperimentRow, SeriesRow, State, TrialRow
+from undeterred.store.rows import AttemptRow, CheckpointRow, ExperimentRow, SeriesRow, TrialRow
 
 if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment
@@ -107,13 +108,7 @@ class Trial(CheckpointOwner, OutputOwner):
         A later script's failure is not a completed trial's. It is in `attempts`.
         """
         with opened(self._home) as store:
-            attempts = store.attempts.of_trial(self.id)
-            is_completed = store.catalog.trial(self.id).state is State.COMPLETED
-        if not attempts or (is_completed and attempts[-1].outcome is not Outcome.INVALID_HP):
-            return None
-        if attempts[-1].error is None and attempts[-1].outcome is Outcome.LOST:
-            return "The trial's process vanished without recording why."
-        return attempts[-1].error
+            return environments.error_of(*self._history(store))
 
     @functools.cached_property
     def summary_metrics(self) -> dict[str, dict[str, dict[str, Any]]]:
@@ -138,7 +133,7 @@ class Trial(CheckpointOwner, OutputOwner):
     def attempts(self) -> list[Attempt]:
         """Each start of its processes, with that one's command, machine, packages and outcome."""
         with opened(self._home) as store:
-            return environments.describe_attempts(store.attempts.of_trial(self.id))
+            return environments.describe_attempts(*self._history(store))
 
     @functools.cached_property
     def resumes(self) -> list[Resume]:
@@ -274,6 +269,10 @@ class Trial(CheckpointOwner, OutputOwner):
 
     def stream_validation_metrics(self) -> Iterator[TrialMetrics]:
         return self.iter_metrics(VALIDATION)
+
+    def _history(self, store: Facets) -> tuple[ExperimentRow, TrialRow, list[AttemptRow]]:
+        experiment = store.catalog.experiment(self.experiment_id)
+        return experiment, store.catalog.trial(self.id), store.attempts.of_trial(self.id)
 
     def _series_summaries(self) -> list[SeriesRow]:
         with opened(self._home) as store:

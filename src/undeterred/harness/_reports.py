@@ -62,7 +62,7 @@ class SearchMetric:
 
     def read(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric's value if it is a finite number. Its absence is warned of once."""
-        value = plain(metrics.get(self._name or ""), fallback=repr)
+        value = plain(self._train._searched_value(metrics), fallback=repr)
         if isinstance(value, int | float):
             return value if math.isfinite(value) else None
         if self._name and not self._warned:

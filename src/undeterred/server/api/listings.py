@@ -51,6 +51,7 @@ class ListedTrial(_Listed):
     experiment_id: int
     steps_completed: int
     restarts: int
+    best_validation: float | None
 
 
 class ExperimentList(msgspec.Struct):

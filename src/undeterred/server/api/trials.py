@@ -63,6 +63,7 @@ class TrialDetail(msgspec.Struct):
     latest_validation: dict[str, Any] | None
     hparams: dict[str, Any]
     metadata: dict[str, Any]
+    error: str | None
     attempts: list[Attempt]
     resumes: list[Resume]
 
@@ -119,11 +120,13 @@ class Environment(msgspec.Struct):
 def get_trial(store: CurrentStore, trial_id: int) -> TrialDetail:
     row = store.catalog.trial(trial_id)
     experiment = store.catalog.experiment(row.experiment_id)
+    attempts = store.attempts.of_trial(trial_id)
     joined = {
         "managed": experiment.managed,
         "metric": experiment.metric,
         "smaller_is_better": experiment.smaller_is_better,
-        "attempts": store.attempts.of_trial(trial_id),
+        "error": environments.error_of(experiment, row, attempts),
+        "attempts": attempts,
         "resumes": store.results.resumes(trial_id),
     }
     return msgspec.convert(msgspec.structs.asdict(row) | joined, TrialDetail, from_attributes=True)
@@ -216,16 +219,16 @@ def download_splits(store: CurrentStore, trial_id: int, name: str | None = None)
 @routes.get("/trials/{trial_id}/environment")
 def get_environment(store: CurrentStore, trial_id: int, attempt: int | None = None) -> Environment:
     """What the trial began with, or what one `attempt` recorded for itself."""
-    experiment = store.catalog.experiment(store.catalog.trial(trial_id).experiment_id)
-    attempts = store.attempts.of_trial(trial_id)
+    trial, attempts = store.catalog.trial(trial_id), store.attempts.of_trial(trial_id)
+    experiment = store.catalog.experiment(trial.experiment_id)
     if attempt is None:
         known = environments.provenance_of(experiment, attempts)
         packages = environments.packages_of(experiment, attempts)
-    elif 1 <= attempt <= len(attempts):
-        known, packages = attempts[attempt - 1].provenance or {}, attempts[attempt - 1].packages
-    else:
+        return Environment(**{p: known.get(p) for p in environments.PARTS}, packages=packages)
+    if not 1 <= attempt <= len(attempts):
         raise NotFoundException(f"Trial {trial_id} has no attempt {attempt}.")
-    return Environment(**{part: known.get(part) for part in environments.PARTS}, packages=packages)
+    chosen = environments.describe_attempts(experiment, trial, attempts)[attempt - 1]
+    return msgspec.convert(chosen, Environment, from_attributes=True)
 
 
 @routes.get("/trials/{trial_id}/timeline")

@@ -23,6 +23,7 @@ from undeterred.store.querying.filters import (
     Or,
     SortKey,
 )
+from undeterred.store.reading import ranking
 from undeterred.store.reading.results import series_statistic
 from undeterred.store.rows import State
 
@@ -36,6 +37,7 @@ _NUMBERS: dict[str, sa.ColumnElement[Any]] = {
     "created": t.trials.c.created,
     "ended": t.trials.c.ended,
     "steps_completed": catalog.STEPS_COMPLETED,
+    "best_validation": ranking.BEST_VALIDATION,
 }
 _TEXTS: dict[str, sa.ColumnElement[Any]] = {
     "name": t.experiments.c.name,

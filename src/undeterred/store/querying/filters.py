@@ -15,7 +15,7 @@ MAX_COMPARISONS = 100
 
 ATTRIBUTES = (
     *("id", "experiment_id", "name", "project", "workspace", "state", "labels", "task_type"),
-    *("user", "created", "ended", "steps_completed"),
+    *("user", "created", "ended", "steps_completed", "best_validation"),
 )
 _ALIASES = {"tags": "labels"}
 _CONSTANTS = {"true": 1.0, "false": 0.0}

@@ -191,7 +191,7 @@ def _leading_trials(connection: sa.Connection, experiment_ids: Sequence[int]) ->
 
 
 def _is_own(field: Field) -> bool:
-    return isinstance(field, Attribute) and field.name != "steps_completed"
+    return isinstance(field, Attribute) and field.name not in ("steps_completed", "best_validation")
 
 
 def _as_own(field: Field, expression: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:

@@ -7,7 +7,8 @@ import msgspec
 
 from undeterred.store.intake.hparam_index import leaves
 from undeterred.store.intake.records import Outcome
-from undeterred.store.rows import AttemptRow, ExperimentRow
+from undeterred.store.jobs import ARGUMENTS
+from undeterred.store.rows import AttemptRow, ExperimentRow, State, TrialRow
 
 ChangeKind = Literal["package", "python", "hardware", "hparam"]
 
@@ -81,23 +82,52 @@ class ChangeTracker:
         return changes
 
 
-def describe_attempts(rows: Sequence[AttemptRow]) -> list[Attempt]:
+def own_attempts(rows: Sequence[AttemptRow], *, managed: bool) -> list[AttemptRow]:
+    """A trial's attempts, less those of scripts that turned out to be another job, and left."""
+    return [row for row in rows if managed or row.number == 1 or row.outcome is not Outcome.REFUSED]
+
+
+def changes_of(rows: Sequence[AttemptRow], *, managed: bool) -> dict[int, list[Change]]:
+    """What each of a trial's own attempts changed, by its number."""
+    tracker, own = ChangeTracker(), own_attempts(rows, managed=managed)
+    return {row.number: tracker.take(row.provenance, row.packages) for row in own}
+
+
+def describe_attempts(
+    experiment: ExperimentRow, trial: TrialRow, rows: Sequence[AttemptRow]
+) -> list[Attempt]:
     """A trial's attempts, each with what it recorded and what it changed."""
-    tracker = ChangeTracker()
-    return [
-        Attempt(
-            number=row.number,
-            started=row.started,
-            ended=row.ended,
-            outcome=row.outcome,
-            error=row.error,
-            resumed_step=row.resumed_step,
-            **{part: (row.provenance or {}).get(part) for part in PARTS},
-            packages=row.packages,
-            changes=tracker.take(row.provenance, row.packages),
+    changes, attempts = changes_of(rows, managed=experiment.managed), []
+    for row in rows:
+        known = row.provenance or {}
+        if row.number == 1 and not experiment.managed:  # What it was given became the trial's.
+            hparams = dict(trial.hparams)
+            arguments = hparams.pop(ARGUMENTS) if isinstance(hparams.get(ARGUMENTS), dict) else None
+            known = {**known, "arguments": arguments, "hparams": hparams or None}
+        attempts.append(
+            Attempt(
+                number=row.number,
+                started=row.started,
+                ended=row.ended,
+                outcome=row.outcome,
+                error=row.error,
+                resumed_step=row.resumed_step,
+                **{part: known.get(part) for part in PARTS},
+                packages=row.packages,
+                changes=changes.get(row.number, []),
+            )
         )
-        for row in rows
-    ]
+    return attempts
+
+
+def error_of(experiment: ExperimentRow, trial: TrialRow, rows: Sequence[AttemptRow]) -> str | None:
+    """The error that a trial's latest attempt ended with, unless the trial had completed."""
+    own = own_attempts(rows, managed=experiment.managed)
+    if not own or (trial.state is State.COMPLETED and own[-1].outcome is not Outcome.INVALID_HP):
+        return None
+    if own[-1].error is None and own[-1].outcome is Outcome.LOST:
+        return "The trial's process vanished without recording why."
+    return own[-1].error
 
 
 def provenance_of(experiment: ExperimentRow, attempts: Sequence[AttemptRow]) -> dict[str, Any]:

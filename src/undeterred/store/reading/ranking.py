@@ -22,6 +22,11 @@ _REPORTS_BEST_FIRST = (t.reports.c.score, t.reports.c.trial_id)
 # For checkpoints joined to their validations.
 CHECKPOINTS_BEST_FIRST = (*_REPORTS_BEST_FIRST, t.checkpoints.c.id)
 
+# A trial's best value of the metric, for a query on `trials` and `experiments`.
+BEST_VALIDATION = catalog.best_validation(
+    t.reports.c.trial_id == t.trials.c.id, t.reports.c.group == VALIDATION
+)
+
 _SCORED_TRIALS = (
     sa.select(t.reports.c.trial_id)
     .where(t.reports.c.score.is_not(None), ~t.reports.c.hidden)
@@ -68,8 +73,7 @@ def value_of(checkpoint: CheckpointRow, metric: str | None) -> float | None:
 def best_first(database: Database, experiment: ExperimentRow, limit: int) -> list[RankedRow]:
     """The first of an experiment's trials, best first."""
     c = t.trials.c
-    own = (t.reports.c.trial_id == c.id, t.reports.c.group == VALIDATION)
-    best = catalog.best_validation(*own).label("best_validation")
+    best = BEST_VALIDATION.label("best_validation")
     order = best.asc() if experiment.smaller_is_better else best.desc()
     query = sa.select(c.id, c.state, c.hparams, best).join_from(t.trials, t.experiments)
     query = query.where(c.experiment_id == experiment.id).order_by(order.nulls_last(), c.id)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from undeterred.store import schema as t
 from undeterred.store.intake.records import SYSTEM, TRAINING
 from undeterred.store.reading import comparing
-from undeterred.store.reading.environments import Change, describe_attempts, describe_changes
+from undeterred.store.reading.environments import Change, changes_of, describe_changes
 from undeterred.store.reading.series import Series, decode_chunks
 from undeterred.store.rows import AttemptRow, batches, fetch, has_id
 
@@ -101,7 +101,7 @@ class _Repeated(NamedTuple):
 
 
 def of_trial(connection: sa.Connection, trial_id: int) -> list[Resume]:
-    """A record for each attempt but the first.
+    """A record for each of a trial's own attempts but the first.
 
     An attempt should go on as the writer of its checkpoint did. So it is compared with that one,
     and with every other that is not known to have left the same course.
@@ -111,7 +111,8 @@ def of_trial(connection: sa.Connection, trial_id: int) -> list[Resume]:
     if len(rows) < 2:
         return []
     chunks, writers = _chunks(connection, trial_id), _checkpoint_writers(connection, trial_id)
-    attempts = describe_attempts(rows)
+    is_managed = sa.select(t.experiments.c.managed).join(t.trials).where(t.trials.c.id == trial_id)
+    changes = changes_of(rows, managed=connection.execute(is_managed).scalar_one())
     on_gpus = {a.id for a in rows if ((a.provenance or {}).get("machine") or {}).get("gpus")}
     hidden = [[chunk for chunk in chunks[row.id] if chunk.hidden] for row in rows]
     # For each attempt, how its course goes on: what it and those that it agreed with had logged.
@@ -128,12 +129,12 @@ def of_trial(connection: sa.Connection, trial_id: int) -> list[Resume]:
         difference, noise = _first_difference(repeats, step, may_round=may_round)
         points = _count(repeats)
         verdict: Verdict = "differs" if difference else "exact" if points else "unchecked"
-        changes = attempts[index].changes
+        changed = changes.get(row.number, [])
         resumes.append(
-            Resume(trial_id, row.number, step, verdict, points, difference, noise, changes)
+            Resume(trial_id, row.number, step, verdict, points, difference, noise, changed)
         )
         courses.append(hidden[index] + ([] if difference else _beyond(expected, chunks[row.id])))
-    return resumes
+    return [resume for resume in resumes if resume.attempt in changes]
 
 
 def of_experiment(connection: sa.Connection, experiment_id: int) -> list[Resume]:

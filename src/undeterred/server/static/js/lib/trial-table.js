@@ -4,6 +4,7 @@ import { count } from "./format.js";
 import { CREATED, DURATION, ID, PROJECT, STATE, named } from "./listing/columns.js";
 import { firstRun } from "./listing/first-run.js";
 import { listing } from "./listing/listing.js";
+import { valueCell } from "./table.js";
 
 const NAME = { label: "Name", sort: "name", cell: (trial) => named(`trials/${trial.id}`, trial) };
 const TRIAL = { label: "Trial", sort: "id", cell: ({ id }) => h("a.name", { href: `trials/${id}` }, `Trial ${id}`) };
@@ -16,11 +17,11 @@ const EXPERIMENT = {
 };
 
 /**
- * `sortBy`, such as "-max(validation.accuracy)", and the list `columns` hold until the user chooses
- * others. The element fills itself, and its `ready` settles when it has.
+ * `sortBy`, such as "-best_validation", and the list `columns` hold until the user chooses others.
+ * `metric` adds a column of its best value. The element fills itself, and its `ready` settles then.
  */
-export function trialTable({ experimentId, sortBy, columns, signal } = {}) {
-  const own = (values, offset) => [rank(offset), TRIAL, STATE, ...values, STEPS, DURATION];
+export function trialTable({ experimentId, metric, sortBy, columns, signal } = {}) {
+  const own = (values, offset) => [rank(offset), TRIAL, STATE, ...(metric ? [best(metric)] : []), ...values, STEPS, DURATION];
   const all = (values) => [ID, NAME, STATE, ...values, STEPS, EXPERIMENT, PROJECT, CREATED];
   return listing({
     noun: "trial",
@@ -33,4 +34,5 @@ export function trialTable({ experimentId, sortBy, columns, signal } = {}) {
   });
 }
 
+const best = (metric) => ({ label: metric, above: "best", sort: "best_validation", number: true, class: "value", cell: (trial) => valueCell(trial.best_validation) });
 const rank = (offset) => ({ label: "#", number: true, class: "snug", cell: (_, at) => h("span.muted", offset + at + 1) });

@@ -7,7 +7,7 @@ import { crumbs, failure, heading, keyValues, timing } from "../lib/parts.js";
 import { steeringButtons } from "../lib/steering.js";
 import { tabs } from "../lib/tabs.js";
 import { resumeWarnings } from "./trial/resumes.js";
-import { errorOf, loadTrial, results } from "./trial/summary.js";
+import { loadTrial, results } from "./trial/summary.js";
 import { trialViews } from "./trial/views.js";
 
 export default async function (main, id) {
@@ -36,7 +36,7 @@ export default async function (main, id) {
       redraw(title, heading(experiment), steering),
       [experiment.description, experiment.notes].map((text) => text && h("p.muted.prose", text)),
       keyValues([...(onlyTrial ? results(onlyTrial) : searchResults(experiment)), ...timing(experiment)]),
-      failure((onlyTrial && errorOf(onlyTrial)) ?? experiment.error),
+      failure(onlyTrial?.error ?? experiment.error),
       onlyTrial && resumeWarnings(onlyTrial),
     );
     if (isFirstSight) fill(body, tabs({ ...resultViews(), ...sources }));

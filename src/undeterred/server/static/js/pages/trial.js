@@ -5,7 +5,7 @@ import { crumbs, failure, heading, keyValues, timing } from "../lib/parts.js";
 import { killButton } from "../lib/steering.js";
 import { tabs } from "../lib/tabs.js";
 import { resumeWarnings } from "./trial/resumes.js";
-import { errorOf, loadTrial, results } from "./trial/summary.js";
+import { loadTrial, results } from "./trial/summary.js";
 import { trialViews } from "./trial/views.js";
 
 export default async function (main, id) {
@@ -20,7 +20,7 @@ export default async function (main, id) {
       crumbs(trial.project, experiment, `Trial ${id}`),
       redraw(title, heading(trial), h("a.button", { href: `compare?trial=${id}` }, "Compare"), killButton(trial, () => refresh())),
       keyValues([...results(trial), ...timing(trial)]),
-      failure(errorOf(trial)),
+      failure(trial.error),
       resumeWarnings(trial),
     );
   };

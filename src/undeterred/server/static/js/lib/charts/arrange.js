@@ -13,7 +13,7 @@ const COUNTERS = ["batches", "epochs"];
 export function arrange(series, trials, { overlay, lead }) {
   const isCounter = ({ name }) => COUNTERS.includes(name);
   if (!overlay) return byTitle(series.toSorted((a, b) => isCounter(a) - isCounter(b)), trials[0]);
-  const isLead = ({ group, name }) => group === lead?.group && name === lead?.name;
+  const isLead = ({ group, name }) => (group === "validation" && name === lead) || `${group}.${name}` === lead;
   const rank = (one) => (isLead(one) ? 0 : isCounter(one) ? 3 : one.group === "validation" ? 1 : 2);
   const lines = linesOfTrials(trials);
   return series.toSorted((a, b) => rank(a) - rank(b)).map((one) => ({

@@ -18,7 +18,7 @@ const TICKS_WHEN_IDLE = 10;
  *
  * `groups` says which groups of series to show, as a list or a test; by default all but `system`.
  * `overlay: false` is for a lone trial, whose related series then share a chart.
- * `lead`, as `{group, name}`, comes first and wide. `pageSize` charts show before "Show more".
+ * `lead`, a searcher's metric, comes first and wide. `pageSize` charts show before "Show more".
  * `tools` are more controls for the toolbar.
  */
 export function curves({ signal, groups, overlay = true, lead, pageSize = 24, tools = [] } = {}) {

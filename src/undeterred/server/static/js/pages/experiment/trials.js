@@ -15,7 +15,7 @@ const LEADERS_CHECKED = 20; // As on the command line.
 export default async function (panel, signal, experiment) {
   const { id, metric } = experiment;
   const [chooser, palette] = [h("span"), new Palette()];
-  const view = curves({ signal, lead: metric && { group: "validation", name: metric }, pageSize: metric ? 1 : 3, tools: [chooser] });
+  const view = curves({ signal, lead: metric, pageSize: metric ? 1 : 3, tools: [chooser] });
   const warnings = splitWarnings();
   let [ranked, checked] = [[], ""];
 
@@ -53,12 +53,11 @@ export default async function (panel, signal, experiment) {
 function byBest({ metric, smaller_is_better, config }, trials) {
   if (!metric) return {};
   const spelt = (name) => (/^[\w./]+$/.test(name) ? name : `"${name.replace(/["\\]/g, "\\$&")}"`);
-  const best = `${smaller_is_better ? "min" : "max"}(validation.${spelt(metric)})`;
   const names = [...new Set(trials.flatMap((trial) => Object.keys(trial.hparams)))];
   const varies = (name) => new Set(trials.map((trial) => JSON.stringify(trial.hparams[name]))).size > 1;
   const isSearched = (name) => (name.split(".").reduce((section, key) => section?.[key], config.hyperparameters)?.type ?? "const") !== "const";
   const hparams = names.filter((name) => isSearched(name) || varies(name)).slice(0, MOST_HPARAMS);
-  return { sortBy: smaller_is_better ? best : `-${best}`, columns: [best, ...hparams.map((name) => `hparams.${spelt(name)}`)] };
+  return { metric, sortBy: `${smaller_is_better ? "" : "-"}best_validation`, columns: hparams.map((name) => `hparams.${spelt(name)}`) };
 }
 
 /** One chart holds only so many curves, so a larger search is seen a range of ranks at a time. */

@@ -24,10 +24,3 @@ export function results(trial) {
     ["Status", trial.status],
   ];
 }
-
-/** A later script's failure is not a completed trial's. The Environment tab has it. */
-export function errorOf({ attempts, state }) {
-  const last = attempts.at(-1);
-  if (state === "COMPLETED" && last?.outcome !== "invalid_hp") return null;
-  return last?.error ?? (last?.outcome === "lost" ? "The trial's process vanished without recording why." : null);
-}
