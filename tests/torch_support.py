@@ -154,7 +154,7 @@ def assert_resumes_exactly(trial_class, length, steps, **options):
     for step in steps:
         uuid = unbroken.checkpoints[step].uuid
         resumed = fit(trial_class, length, seed=step, latest_checkpoint=uuid, **options)
-        assert resumed.trial.trained_on == unbroken.trial.trained_on[step:], step
+        assert resumed.trial.trained_on == unbroken.trial.trained_on, step
         assert resumed.losses == unbroken.losses[step:], step
         assert same(resumed.weights, unbroken.weights), step
         assert resumed.reports("validation")[length] == unbroken.reports("validation")[length]

@@ -173,7 +173,8 @@ def test_a1_the_rest_of_an_interrupted_epoch_runs_each_sample_once():
     trial_class = variant(training=lambda: pytorch.DataLoader(samples(100), 4, shuffle=True))
     first = fit(trial_class, 5)
     rest = fit(trial_class, Epoch(1), seed=1, latest_checkpoint=first.checkpoints[5].uuid)
-    assert sorted(flat(first.trial.trained_on + rest.trial.trained_on)) == list(range(100))
+    assert rest.trial.trained_on[:5] == first.trial.trained_on
+    assert sorted(flat(rest.trial.trained_on)) == list(range(100))
 
 
 def test_validating_reporting_and_saving_leave_the_training_alone():

@@ -8,7 +8,7 @@ from undeterred import core
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException, suggestion
 from undeterred.harness._callback import Callback
 from undeterred.harness._plan import batch_size_in
-from undeterred.tracking import Run
+from undeterred.tracking import Run, _trial_values
 
 logger = logging.getLogger("undeterred.harness")
 
@@ -68,6 +68,8 @@ class TrialContext:
     def get_hparams(self) -> Any:
         if self._hparams is None:
             raise InvalidConfigurationException("No hyperparameters were given to this trial.")
+        if self._core_context is not None and (spec := self._core_context._link.spec).managed:
+            _trial_values.of(spec).note_read()
         return self._hparams
 
     def get_hparam(self, name: str) -> Any:

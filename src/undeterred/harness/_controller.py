@@ -129,7 +129,7 @@ class TrialController(abc.ABC):
             if given.get(name, neutral) != neutral
         ]
 
-    def _after_fit_start(self) -> None:
+    def _after_fit_start(self) -> None:  # noqa: B027 (optional)
         """Called once the hooks that every attempt begins with have run."""
 
     def _validating(self) -> contextlib.AbstractContextManager[None]:

@@ -66,7 +66,7 @@ class LazySetup:
         self._flags = [
             (holder, key, value)
             for holder, found in changes
-            if type(holder) is Entries or is_users(str(type(holder.target).__module__))
+            if type(holder) is Entries or is_users(type(holder.target))
             for key, value in found.items()
             if type(value) is bool and isinstance(key, str) and key != "training"
         ]

@@ -246,9 +246,7 @@ def _is_open(kind: type) -> bool:
         return False
     if module in _OPEN_MODULES or f"{module}.{kind.__qualname__}" in _OPEN_CLASSES:
         return True
-    if _is_in(module, ("undeterred",)):
-        return False
-    if is_users(module):
+    if is_users(kind):
         return True
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
     is_tokenizer = any(base.__name__ == "PreTrainedTokenizerBase" for base in kind.__mro__)
@@ -259,11 +257,19 @@ def _is_in(module: str, packages: Iterable[str]) -> bool:
     return any(module == package or module.startswith(f"{package}.") for package in packages)
 
 
-def is_users(module: str) -> bool:
+def is_users(kind: type) -> bool:
+    """Whether a class, or one that it derives from, is the user's own."""
+    return any(_is_users_module(str(base.__module__)) for base in kind.__mro__)
+
+
+def _is_users_module(module: str) -> bool:
     """Whether a module is the user's own and not installed. It may share a package's name."""
     file = getattr(sys.modules.get(module), "__file__", None)
-    if file is None:
-        return module == "__main__" or module not in sys.modules
+    if file is None:  # A notebook, a file that was loaded by its path, or something compiled.
+        is_compiled = (
+            module.startswith(("_", "pybind11")) or module.partition(".")[0] in sys.modules
+        )
+        return module == "__main__" or not is_compiled
     return not (file.startswith(_installed()) or _is_in(module, ("undeterred",)))
 
 
@@ -289,12 +295,12 @@ def _named_by(code: Any) -> Iterator[tuple[str, Any, None]]:
     That is any random generator, and the objects that it closes over, such as the trial. Other
     variables are left alone, as they may belong to a script that outlives the trial.
     """
-    if not is_users(str(code.__module__)):
+    if not (is_users(code) if isinstance(code, type) else _is_users_module(str(code.__module__))):
         return
     spaces: dict[str, Mapping[str, Any]] = {}
     functions = [code]
     if isinstance(code, type):
-        bases = [base for base in code.__mro__ if is_users(str(base.__module__))]
+        bases = [base for base in code.__mro__ if is_users(base)]
         spaces = {base.__qualname__: vars(base) for base in bases}
         members = (member for base in bases for member in vars(base).values())
         functions = [getattr(m, "__func__", m) for m in members if inspect.isroutine(m)]
@@ -304,7 +310,7 @@ def _named_by(code: Any) -> Iterator[tuple[str, Any, None]]:
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             value = _contents(cell)
-            if is_generator(value) or is_users(str(type(value).__module__)):
+            if is_generator(value) or is_users(type(value)):
                 yield f"{function.__qualname__}:{name}", value, None
     for space, values in spaces.items():
         yield from ((f"{space}:{n}", v, None) for n, v in list(values.items()) if is_generator(v))

@@ -14,7 +14,14 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Callback, TrialContext
 from undeterred.pytorch import _callback, _forward
 from undeterred.pytorch._batches import to_device
-from undeterred.pytorch._parallel import ParallelModel, Phase, device_of, unwrapped
+from undeterred.pytorch._parallel import (
+    LateParameters,
+    ParallelModel,
+    Phase,
+    device_of,
+    refuse_sharded,
+    unwrapped,
+)
 from undeterred.pytorch._reducers import WrappedReducers
 from undeterred.pytorch._schedulers import LRScheduler
 from undeterred.pytorch._updates import Updates
@@ -64,8 +71,10 @@ class PyTorchTrialContext(TrialContext):
 
         self._phase = Phase(aggregation_frequency or settings.get("aggregation_frequency", 1))
         self._updates = Updates(self._phase, settings.get("average_aggregated_gradients", True))
+        if self.distributed.size > 1:
+            self._updates.late = LateParameters(self.models, self.optimizers)
         self._reducers = WrappedReducers(self.distributed)
-        self._epoch_len = sys.maxsize
+        self._epoch_len, self._epoch_offset = sys.maxsize, 0
         self._half_dtype: torch.dtype | None = None
         self._averages_training_metrics = settings.get("average_training_metrics", True)
         self._compiles = bool(settings.get("compile"))
@@ -81,6 +90,7 @@ class PyTorchTrialContext(TrialContext):
     def wrap_model(self, model: _Model) -> _Model:
         """Move a model to the device and checkpoint it. Use the model that is returned."""
         if self._core_context is not None:
+            refuse_sharded([model])
             model = model.to(self.device)
             if self._half_dtype is not None:
                 _forward.autocast(model, self.device, self._half_dtype)
@@ -212,13 +222,13 @@ class PyTorchTrialContext(TrialContext):
         return self._phase.batch_idx
 
     def current_train_epoch(self) -> int:
-        return self.current_train_batch() // self._epoch_len
+        return (self.current_train_batch() - self._epoch_offset) // self._epoch_len
 
     def is_epoch_start(self) -> bool:
-        return self.current_train_batch() % self._epoch_len == 0
+        return (self.current_train_batch() - self._epoch_offset) % self._epoch_len == 0
 
     def is_epoch_end(self) -> bool:
-        return (self.current_train_batch() + 1) % self._epoch_len == 0
+        return (self.current_train_batch() + 1 - self._epoch_offset) % self._epoch_len == 0
 
     def get_tensorboard_path(self) -> Path:
         return self._core.train.get_tensorboard_path()

@@ -1,6 +1,6 @@
 """Turn indices into batches on the device, by the quickest way that gives the same batches."""
 
-import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,31 +8,55 @@ import numpy as np
 import torch
 import torch.utils.data as torch_data
 
+from undeterred.harness import _found_generators
+from undeterred.harness._found_walk import generators_in
 from undeterred.pytorch import _rng
 from undeterred.pytorch._data import TorchLoader, with_order
 from undeterred.pytorch._placement import Placement
 
+_GENERATOR_NAME = re.compile("rng|rand|gen|^_?rs$", re.IGNORECASE)
 
-def fetch(
-    loader: TorchLoader, order: Iterable[Any], seeds: Iterator[int], placement: Placement
-) -> Iterator[Any]:
-    """The batch for each entry of `order`. Workers, if any, seed each from `seeds`."""
-    if loader.num_workers:
-        first = next(seeds)
-        # The loader's own pinning fails on an expanded tensor, which stacking never gives.
-        stacks = loader.collate_fn is torch_data.default_collate
-        in_workers = with_order(
-            loader,
-            map(_SeededIndices, order, itertools.chain([first], seeds)),
-            # Otherwise starting the workers would draw from the training's generator.
-            generator=torch.Generator().manual_seed(first),
-            pin_memory=loader.pin_memory or (placement.is_gpu and stacks),
-        )
-        return placement.place(in_workers, read_ahead=True)
+
+def fetch(loader: TorchLoader, order: Iterable[Any], placement: Placement) -> Iterator[Any]:
+    """The batch for each entry of `order`, loaded in this process."""
     if gather := _whole_batch_indexing(loader):
         batches = map(gather, order)
         return placement.place(batches, read_ahead=True) if placement.is_gpu else batches
     return placement.place(map(_sample_by_sample(loader), order), read_ahead=False)
+
+
+class Workers:
+    """A loader's worker processes. They start with the first `fetch`, and keep the dataset as it
+    is then. Unless they are `persistent`, they end with it too."""
+
+    def __init__(
+        self, loader: TorchLoader, seed: int, placement: Placement, *, persistent: bool = False
+    ) -> None:
+        self._order = _Order()
+        self._placement = placement
+        # The loader's own pinning fails on an expanded tensor, which stacking never gives.
+        stacks = loader.collate_fn is torch_data.default_collate
+        self._loader = with_order(
+            loader,
+            self._order,
+            # Otherwise starting the workers would draw from the training's generator.
+            generator=torch.Generator().manual_seed(seed),
+            pin_memory=loader.pin_memory or (placement.is_gpu and stacks),
+            persistent_workers=persistent,
+            worker_init_fn=_WorkerSeeder(loader),
+        )
+
+    def fetch(self, order: Iterable[Any], seeds: Iterator[int]) -> Iterator[Any]:
+        """The batch for each entry of `order`, with its draws seeded from `seeds`."""
+        self._order.entries = map(_SeededIndices, order, seeds)
+        return self._placement.place(iter(self._loader), read_ahead=True)
+
+
+class _Order:
+    entries: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.entries
 
 
 class _SeededIndices:
@@ -50,8 +74,44 @@ class _SeededIndices:
 
 
 def _seed_worker(indices: Any, seed: int) -> Any:
-    _rng.seed_host(seed)
+    assert _WorkerSeeder.of_this_worker is not None
+    _WorkerSeeder.of_this_worker.seed(indices, seed)
     return indices
+
+
+class _WorkerSeeder:
+    """Runs as a worker starts, after the user's own function, and finds the data's generators."""
+
+    of_this_worker: "_WorkerSeeder | None" = None
+
+    def __init__(self, loader: TorchLoader) -> None:
+        self._own_init = loader.worker_init_fn
+        self._roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        self._is_batched = loader.batch_sampler is not None
+        self._generators: dict[str, Any] | None = None
+
+    def __call__(self, worker_id: int) -> None:
+        if self._own_init is not None:
+            self._own_init(worker_id)
+        _WorkerSeeder.of_this_worker = self
+
+    def seed(self, indices: Any, seed: int) -> None:
+        if self._generators is None:
+            self._make_lazy_generators(next(iter(indices), None) if self._is_batched else indices)
+            self._generators = generators_in(self._roots)
+        _rng.seed_host(seed)
+        for path, generator in self._generators.items():
+            if not _rng.is_global(generator):
+                _found_generators.seed(generator, _rng.derive(seed, path))
+
+    def _make_lazy_generators(self, index: Any) -> None:
+        """A dataset often makes its generator with its first sample, one for each worker."""
+        dataset = part = self._roots["dataset"]
+        while (attributes := getattr(part, "__dict__", None)) and index is not None:
+            if any(v is None and _GENERATOR_NAME.search(k) for k, v in attributes.items()):
+                dataset[index]
+                return
+            part = attributes.get("dataset")
 
 
 def _sample_by_sample(loader: TorchLoader) -> Callable[[Any], Any]:

@@ -1,14 +1,14 @@
 """The order in which a map-style dataset is read, from any batch number onwards.
 
-Batches are numbered through all passes and ranks. An order yields passes, and a pass yields each
-batch's indices.
+Batches are numbered through all passes and ranks. Each pass follows its sampler as that is when
+the pass begins, as in a hand-written loop.
 """
 
-import collections
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ import torch.utils.data as torch_data
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch import _rng
-from undeterred.pytorch._data import TorchLoader, index_sampler, sampler_chain
+from undeterred.pytorch._data import TorchLoader, index_sampler, length_of, sampler_chain
+from undeterred.pytorch._data_state import DataState
 
 FIXED_SAMPLERS = (list, tuple, range, np.ndarray)
 _SEEDED_SAMPLERS = (
@@ -30,25 +31,7 @@ _KNOWN_SAMPLERS = (
     torch_data.SequentialSampler,
     torch_data.DistributedSampler,
 )
-
-
-class Order(Protocol):
-    # How it finds its place again, for the log; None if that is free.
-    resumes_by: str | None
-
-    def passes(self, start: int, state: Any) -> Iterator[Iterator[Any]]: ...
-
-    def state(self, number: int) -> Any: ...
-
-
-def order_of(loader: TorchLoader, seed: int, consumed: Callable[[], int]) -> Order:
-    """`consumed` gives the number of the next batch to train on; reading may be ahead of it."""
-    outer = index_sampler(loader)
-    if loader.batch_sampler is None and type(outer) in _KNOWN_SAMPLERS:
-        return _PureOrder(outer, None, seed)
-    if type(outer) is torch_data.BatchSampler and type(outer.sampler) in _KNOWN_SAMPLERS:
-        return _PureOrder(outer.sampler, outer, seed)
-    return _OpaqueOrder(loader, seed, consumed)
+_END = object()
 
 
 def validation_order(loader: TorchLoader, seed: int) -> tuple[list[Any], bool]:
@@ -78,96 +61,199 @@ def no_batches() -> InvalidExperimentException:
     return InvalidExperimentException("The training data loader yields no batch.")
 
 
-class _PureOrder:
-    """For PyTorch's own samplers: each pass is a function of the seed and the epoch alone."""
+@dataclass(frozen=True, eq=False)
+class StockPass:
+    """A copy of one of PyTorch's own samplers, whose pass follows from a seed alone.
 
-    resumes_by: str | None = None
-
-    def __init__(self, sampler: Any, batching: torch_data.BatchSampler | None, seed: int) -> None:
-        self._sampler = sampler
-        self._batching = batching
-        self._length = len(sampler if batching is None else batching)
-        self._seed = seed
-
-    def passes(self, start: int, state: Any) -> Iterator[Iterator[Any]]:
-        first_epoch, skipped = divmod(start, self._length)
-        for epoch in itertools.count(first_epoch):
-            yield self._one_pass(epoch, skipped if epoch == first_epoch else 0)
-
-    def state(self, number: int) -> None:
-        return None
-
-    def _one_pass(self, epoch: int, skipped: int) -> Iterator[Any]:
-        indices = self._indices(epoch)
-        if self._batching is None:
-            yield from indices[skipped:]
-            return
-        size = self._batching.batch_size
-        end = len(indices) - (len(indices) % size if self._batching.drop_last else 0)
-        if not end:
-            raise no_batches()
-        for start in range(skipped * size, end, size):
-            yield list(indices[start : start + size])
-
-    def _indices(self, epoch: int) -> Sequence[Any]:
-        sampler = self._sampler
-        if isinstance(sampler, torch_data.SequentialSampler):
-            return range(len(sampler))
-        if isinstance(sampler, torch_data.DistributedSampler):
-            sampler.set_epoch(epoch)
-        return list(_seeded(sampler, _rng.derive(self._seed, epoch)))
-
-
-class _OpaqueOrder:
-    """For any other sampler, which may keep state and draw from the global generators.
-
-    Its `state_dict`, if it has one, is taken as each pass begins, since workers read ahead of
-    training. The indices since then, or since the very start, are drawn again and dropped.
+    Checkpoints store these.
     """
 
-    def __init__(self, loader: TorchLoader, seed: int, consumed: Callable[[], int]) -> None:
-        self._chain = list(sampler_chain(loader))
-        self._stateful = next((s for s in self._chain if has_state(s)), None)
-        self._seed = seed
-        self._consumed = consumed
-        self._marks: collections.deque[dict[str, Any]] = collections.deque()
-        self.resumes_by: str | None = (
-            "replaying its sampler, which loads no data"
-            if self._stateful is None
-            else "its sampler's state_dict"
-        )
+    sampler: Any
+    batch_size: int | None
+    drop_last: bool
 
-    def passes(self, start: int, state: Any) -> Iterator[Iterator[Any]]:
-        if state is not None and self._stateful is not None and state["number"] <= start:
-            self._stateful.load_state_dict(state["sampler"])
+    @classmethod
+    def of(cls, loader: TorchLoader) -> "StockPass | None":
+        outer = index_sampler(loader)
+        if loader.batch_sampler is None and type(outer) in _KNOWN_SAMPLERS:
+            return cls(_detached(outer), None, False)
+        if type(outer) is torch_data.BatchSampler and type(outer.sampler) in _KNOWN_SAMPLERS:
+            return cls(_detached(outer.sampler), outer.batch_size, outer.drop_last)
+        return None
+
+    def __len__(self) -> int:
+        count, size = len(self.sampler), self.batch_size or 1
+        return count // size if self.drop_last else -(-count // size)
+
+    def is_like(self, other: "StockPass | None") -> bool:
+        return other is not None and _equal(vars(self), vars(other))
+
+    def batches(self, seed: int, epoch: int, skipped: int = 0) -> Iterator[Any]:
+        sampler = self.sampler
+        if isinstance(sampler, torch_data.DistributedSampler):
+            sampler = copy.copy(sampler)
+            sampler.set_epoch(epoch)
+        indices: Sequence[Any] = sampler
+        if not isinstance(sampler, range):
+            indices = list(_seeded(sampler, _rng.derive(seed, epoch)))
+        if (size := self.batch_size) is None:
+            return iter(indices[skipped:])
+        starts = range(skipped * size, len(self) * size, size)
+        return (list(indices[start : start + size]) for start in starts)
+
+
+def _detached(sampler: Any) -> Any:
+    """A copy that later changes do not reach, and that holds no dataset."""
+    if isinstance(sampler, torch_data.SequentialSampler):
+        return range(len(sampler))
+    own = copy.copy(sampler)
+    for name, value in getattr(own, "__dict__", {}).items():
+        if name in ("data_source", "dataset"):
+            vars(own)[name] = range(len(value))
+        elif name in ("generator", "epoch"):
+            vars(own)[name] = None
         else:
-            state = {"epoch": 0, "number": 0}
-        self._number = state["number"]
-        for epoch in itertools.count(state["epoch"]):
-            yield self._one_pass(epoch, start)
+            vars(own)[name] = value.detach().clone() if torch.is_tensor(value) else copy.copy(value)
+    return own
 
-    def state(self, number: int) -> Any:
-        return next((mark for mark in reversed(self._marks) if mark["number"] <= number), None)
 
-    def _one_pass(self, epoch: int, start: int) -> Iterator[Any]:
-        first = self._number
-        if self._stateful is not None:
-            saved = copy.deepcopy(self._stateful.state_dict())
-            self._marks.append({"epoch": epoch, "number": first, "sampler": saved})
-            while len(self._marks) > 1 and self._marks[1]["number"] <= self._consumed():
-                self._marks.popleft()
-        for sampler in self._chain:
+def _equal(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, torch_data.Sampler):
+        return _equal(vars(one), vars(other))
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if isinstance(one, torch.Tensor | np.ndarray):
+        return one.shape == other.shape and bool((one == other).all())
+    try:
+        return bool(one == other)
+    except (ValueError, RuntimeError):  # A list of arrays, which is then saved.
+        return False
+
+
+class Order:
+    """An endless iterator of batches' indices.
+
+    A resume finds its place from the order's origin, which is the start of a pass. For a stock
+    sampler that takes no time. Any other may keep state and draw from the global generators, so
+    it is put back as it was at the origin, and the indices since then are drawn again and dropped.
+    """
+
+    def __init__(self, loader: TorchLoader, seed: int, data: DataState) -> None:
+        self._loader = loader
+        self._seed = seed
+        self._data = data
+        self._as_built = StockPass.of(loader)
+        self._stateful = next(filter(has_state, sampler_chain(loader)), None)
+        self._number = self._epoch = 0  # Of the next batch, and of the next pass.
+        self._pass: Iterator[Any] = iter(())
+        self._expected_end: int | None = 0
+        self._ahead: list[Any] = []
+        self._origin: dict[str, Any] | None = None
+        self._origin_signature: Any = None
+        self._is_replaying = False
+        self.resumes_by: str | None = None
+        if self._as_built is None:
+            by_replay = "replaying its sampler, which loads no data"
+            self.resumes_by = by_replay if self._stateful is None else "its sampler's state_dict"
+
+    def __next__(self) -> Any:
+        indices = self._ahead.pop() if self._ahead else next(self._pass, _END)
+        if indices is _END:
+            self._begin_pass()
+            if (indices := next(self._pass, _END)) is _END:
+                raise no_batches()
+        self._number += 1
+        return indices
+
+    @property
+    def should_be_between_passes(self) -> bool:
+        """Going by the sampler's length, which need not be right."""
+        return self._number == self._expected_end
+
+    def is_between_passes(self) -> bool:
+        """This asks the sampler for more, which runs whatever follows its last `yield`."""
+        if not self._ahead:
+            self._ahead.append(next(self._pass, _END))
+        return self._ahead[0] is _END
+
+    def abandon_pass(self) -> None:
+        self._ahead = [_END]
+
+    def state(self) -> dict[str, Any]:
+        origin = self._origin
+        if origin and (stock := origin.get("stock")) is not None and stock.is_like(self._as_built):
+            origin = {**origin, "stock": None}  # A resume has the same, or a fork its new one.
+        ahead = [[] if indices is _END else [indices] for indices in self._ahead]
+        return {"origin": origin, "ahead": ahead}
+
+    def resume(self, number: int, origin: Any, ahead: Sequence[list[Any]] = ()) -> None:
+        """Go to a batch's number. With no origin, the data is taken never to have changed."""
+        if origin is None or origin["number"] > number:
+            epoch = number // len(self._as_built) if self._as_built is not None else 0
+            origin = {"epoch": epoch, "number": epoch * len(self._as_built or ())}
+        self._epoch, self._number = origin["epoch"], origin["number"]
+        if (stock := origin.get("stock") or self._as_built) is not None and "mark" not in origin:
+            self._begin_stock_pass(stock, number - self._number)
+            self._number = number
+        else:
+            self._data.rewind(origin.get("mark"))
+            if self._stateful is not None and "sampler" in origin:
+                self._stateful.load_state_dict(copy.deepcopy(origin["sampler"]))
+            if "mark" in origin:
+                self._origin, self._is_replaying = origin, True
+                self._origin_signature = self._data.signature(with_draws=True)
+            for _ in range(number - self._number):
+                next(self)
+            self._is_replaying = False
+        for saved in ahead:
+            self.is_between_passes()
+            self._ahead = saved[:] or [_END]
+
+    def _begin_pass(self) -> None:
+        stock = StockPass.of(self._loader)
+        if stock is None and not self._is_replaying:
+            self._move_origin()
+        for sampler in sampler_chain(self._loader):
             if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+                sampler.set_epoch(self._epoch)
+        if stock is not None:
+            self._begin_stock_pass(stock, 0)
+            return
+        length = length_of(index_sampler(self._loader))
+        self._expected_end = None if length is None else self._number + length
+        self._pass = self._own_pass(self._number)
+        self._epoch += 1
+
+    def _begin_stock_pass(self, stock: StockPass, skipped: int) -> None:
+        self._origin = {"epoch": self._epoch, "number": self._number, "stock": stock}
+        self._origin_signature = None
+        self._expected_end = self._number + len(stock)
+        self._pass = stock.batches(self._seed, self._epoch, skipped) if len(stock) else iter(())
+        self._epoch += 1
+
+    def _own_pass(self, first: int) -> Iterator[Any]:
         # A sampler that was loaded with the end of a pass first has that, empty, to finish.
         for _ in range(2):
-            for indices in _rng.isolated_pass(self._chain[0], self._seed, first):
-                self._number += 1
-                if self._number > start:
-                    yield indices
-            if self._number > first:
+            batches = _rng.isolated_pass(index_sampler(self._loader), self._seed, first)
+            if (indices := next(batches, _END)) is not _END:
+                yield from itertools.chain([indices], batches)
                 return
-        raise no_batches()
+
+    def _move_origin(self) -> None:
+        """Unless the sampler may have state that cannot be seen, which only a replay gives back."""
+        signature = self._data.signature(with_draws=True)
+        is_first = self._origin_signature is None
+        is_free = is_first or self._stateful is not None or self._data.reads_models
+        if not is_free and signature == self._origin_signature:
+            return
+        mark = self._data.mark()
+        if is_free or self._data.is_whole(mark):
+            self._origin = {"epoch": self._epoch, "number": self._number, "mark": mark}
+            self._origin_signature = signature
+            if self._stateful is not None:
+                self._origin["sampler"] = copy.deepcopy(self._stateful.state_dict())
 
 
 def has_state(thing: Any) -> bool:

@@ -1,8 +1,9 @@
 """Data parallelism: the process group, and the wrapper that keeps ranks' models alike."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from undeterred import core
+from undeterred.errors import InvalidExperimentException
+from undeterred.store.link import managed_spec
 
 
 class Phase:
@@ -36,6 +39,7 @@ class ParallelModel(DistributedDataParallel):
         # the sums then depends on where the attempt began, and from 4 ranks on so do the weights.
         super().__init__(module, find_unused_parameters=True)
         self._phase = phase
+        self._averaged = {id(p) for p in module.parameters() if p.requires_grad}
         _use_up_the_flags_warning(next(module.parameters()).device)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +64,59 @@ class ParallelModel(DistributedDataParallel):
             buffer.copy_(shared)
 
 
+class LateParameters:
+    """Averages the gradients that DDP does not: those of parameters that were frozen when their
+    model was wrapped, were added later, or are in no model. The ranks would drift apart."""
+
+    def __init__(self, models: Sequence[torch.nn.Module], optimizers: Sequence[Any]) -> None:
+        self._models = models
+        self._optimizers = optimizers
+        self._sizes: list[int] = []
+        self._candidates: list[torch.Tensor] = []
+        self.are_averaged = False
+
+    def average_unless_done(self) -> None:
+        """For a trial that calls `loss.backward()` itself."""
+        if not self.are_averaged:
+            self.average()
+
+    def average(self) -> None:
+        self.are_averaged = True
+        if not (parameters := [p for p in self._outside_ddp() if p.requires_grad]):
+            return
+        used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)
+        dist.all_reduce(used := used.to(parameters[0].device))
+        gradients = []
+        for parameter in itertools.compress(parameters, used.tolist()):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad.detach().div_(dist.get_world_size()))
+        for work in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
+            work.wait()
+
+    def _outside_ddp(self) -> list[torch.Tensor]:
+        groups = [g["params"] for optimizer in self._optimizers for g in optimizer.param_groups]
+        if (sizes := [len(self._models), *map(len, groups)]) != self._sizes:
+            parts = (part for model in self._models for part in model.modules())
+            parallel = [part for part in parts if isinstance(part, ParallelModel)]
+            averaged = set().union(*(model._averaged for model in parallel))
+            held = dict.fromkeys(itertools.chain.from_iterable(groups))
+            self._sizes, self._candidates = sizes, [p for p in held if id(p) not in averaged]
+        return self._candidates
+
+
+def refuse_sharded(models: Iterable[torch.nn.Module]) -> None:
+    """A checkpoint would hold only the chief's part of such a model."""
+    for model in models:
+        kinds = {type(part).__name__ for part in (*model.parameters(), *model.modules())}
+        if sharded := kinds & {"DTensor", "ShardedTensor", "FullyShardedDataParallel"}:
+            raise InvalidExperimentException(
+                f"The model {type(unwrapped(model)).__name__} is sharded ({min(sharded)}), and a "
+                "checkpoint would hold only one rank's part of it. Sharded models are not "
+                "supported: pass the whole model to wrap_model, and do not shard it afterwards."
+            )
+
+
 def _use_up_the_flags_warning(device: torch.device) -> None:
     """The first model with no unused parameter makes DDP advise turning the flag off, which users
     cannot do. That comes once in a process, from C++, where no warnings filter reaches."""
@@ -79,7 +136,20 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def device_of(ranks: core.DistributedContext) -> torch.device:
-    if not torch.cuda.is_available():
+    """A managed trial uses the GPUs that it holds, and no others. A script takes what it finds."""
+    spec = managed_spec()
+    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if spec is not None and spec.gpu_uuids and usable <= ranks.local_rank:
+        cause = (
+            f"PyTorch {torch.__version__} was built without CUDA"
+            if not torch.backends.cuda.is_built()
+            else f"PyTorch {torch.__version__} cannot reach it: check the driver's version"
+        )
+        raise InvalidExperimentException(
+            f"The trial holds a GPU, but {cause}. Install a build that suits this machine, or "
+            "train on the CPU with resources.slots_per_trial: 0."
+        )
+    if not usable or (spec is not None and not spec.gpu_uuids):
         return torch.device("cpu")
     device = torch.device("cuda", ranks.local_rank)
     torch.cuda.set_device(device)

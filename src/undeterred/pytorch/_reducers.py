@@ -3,6 +3,8 @@
 import abc
 import enum
 import itertools
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -128,9 +130,30 @@ class WrappedReducers:
         metrics = {}
         for wrapped, parts in zip(chosen, zip(*contributions, strict=True), strict=False):
             if isinstance(wrapped.reducer, FunctionReducer) and not any(parts):
-                continue
-            metrics.update(_named(wrapped, wrapped.reducer.cross_slot_reduce(list(parts))))
+                metrics.update(_without_values(wrapped))
+            else:
+                metrics.update(_named(wrapped, wrapped.reducer.cross_slot_reduce(list(parts))))
         return metrics
+
+
+def _without_values(wrapped: _Wrapped) -> dict[str, Any]:
+    """A function that was given no values may read the trial's own state, or count to zero.
+
+    One that has no answer for an empty list, as `max` and `mean` have none, reports nothing.
+    """
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            result = wrapped.reducer.cross_slot_reduce([])
+    except (ValueError, TypeError, IndexError, ArithmeticError, RuntimeError):
+        return {}
+    named = _named(wrapped, result).items()
+    return {name: value for name, value in named if not _is_nan(value)}
+
+
+def _is_nan(value: Any) -> bool:
+    is_number = isinstance(value, float | np.floating) or torch.is_tensor(value)
+    return is_number and not getattr(value, "ndim", 0) and math.isnan(value)
 
 
 def _off_the_gpu(leaf: Any) -> Any:

@@ -30,6 +30,13 @@ def seed_with_devices(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def is_global(generator: Any) -> bool:
+    return any(
+        generator is own
+        for own in (torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"])
+    )
+
+
 def capture(device: torch.device = _HOST) -> dict[str, Any]:
     state = {
         "cpu_rng_state": torch.get_rng_state(),

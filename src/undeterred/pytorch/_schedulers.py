@@ -38,7 +38,7 @@ class LRScheduler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._scheduler.load_state_dict(state_dict)
 
-    def _steps_due(self, completed: int, window: int, epoch_length: int) -> int:
+    def _steps_due(self, completed: int, window: int, epoch_length: int, epoch_offset: int) -> int:
         """How often to step once `completed` batches are done, `window` of them for this update."""
         mode = LRScheduler.StepMode
         if self._step_mode is mode.STEP_EVERY_BATCH:
@@ -47,8 +47,8 @@ class LRScheduler:
             before, after = completed // window - 1, completed // window
         elif self._step_mode is mode.STEP_EVERY_EPOCH:
             # The next update should already use the rate of the epoch that it falls in.
-            before = 0 if completed == window else (completed - 1) // epoch_length
-            after = (completed - 1 + window) // epoch_length
+            before = 0 if completed == window else (completed - 1 - epoch_offset) // epoch_length
+            after = (completed - 1 - epoch_offset + window) // epoch_length
         else:
             return 0
         return after // self._frequency - before // self._frequency

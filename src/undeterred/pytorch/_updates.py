@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.pytorch._parallel import Phase
+from undeterred.pytorch._parallel import LateParameters, Phase
 from undeterred.pytorch._schedulers import LRScheduler
 
 HOOKS = frozenset(
@@ -24,6 +24,8 @@ class Updates:
         self.averaging: dict[int, bool] = {}  # By the optimizer's id, where it differs.
         self.scaler: Any = None
         self.scales_automatically = False
+        # Set on several ranks.
+        self.late: LateParameters | None = None
         # Fires a hook with the model as its first argument. None while no callback listens.
         self.fire: Callable[..., None] | None = None
 
@@ -38,12 +40,16 @@ class Updates:
             self.fire("on_before_backward", {"loss": loss})
         scaled = self.scaler.scale(loss) if self.scales_automatically else loss
         scaled.backward(gradient, retain_graph or create_graph, create_graph)
+        if self.late and not self._phase.is_accumulating:
+            self.late.average()
         if self.fire:
             self.fire("on_after_backward", {"loss": loss})
 
     def step(
         self, optimizer: Any, clip_grads: Callable[..., Any] | None, zero_grads: bool, scaler: Any
     ) -> None:
+        if self.late and not self._phase.is_accumulating:
+            self.late.average_unless_done()
         if self._phase.aggregation_frequency > 1 and not self._finish_window(optimizer, zero_grads):
             return
         fire = self.fire
@@ -69,14 +75,20 @@ class Updates:
                 fire("on_after_optimizer_zero_grad", optimizer)
 
     def finish_batch(
-        self, completed: int, schedulers: Sequence[LRScheduler], epoch_length: int
+        self,
+        completed: int,
+        schedulers: Sequence[LRScheduler],
+        epoch_length: int,
+        epoch_offset: int,
     ) -> None:
+        if self.late:
+            self.late.are_averaged = False
         if self._scaler_was_used:
             self._scaler_was_used = False
             self.scaler.update()
         window = self._phase.aggregation_frequency
         for wrapped in schedulers if completed % window == 0 else ():
-            for _ in range(wrapped._steps_due(completed, window, epoch_length)):
+            for _ in range(wrapped._steps_due(completed, window, epoch_length, epoch_offset)):
                 pair = (getattr(wrapped._scheduler, "optimizer", None), wrapped._scheduler)
                 if self.fire:
                     self.fire("on_before_scheduler_step", *pair)

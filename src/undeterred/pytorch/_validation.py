@@ -20,6 +20,11 @@ logger = logging.getLogger("undeterred.pytorch")
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Batches = Callable[[], Iterator[tuple[Any, int | None]]]
+_FirstCall = Callable[..., contextlib.AbstractContextManager[None]]
+
+
+def _unwatched(*, may_cache: bool) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def optional(method: _Method) -> _Method:
@@ -52,6 +57,7 @@ class Validation:
         self._loader = loader
         self._passes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
         self._warned_of_length = False
+        self._has_run = False
 
     @contextlib.contextmanager
     def mode(self) -> Iterator[None]:
@@ -69,9 +75,18 @@ class Validation:
         finally:
             context._phase.is_validating = False
 
-    def run(self, batches: _Batches) -> dict[str, Any]:
-        """Every rank calls this. The chief's result is the one that counts."""
-        metrics, took_part = self._batch_by_batch(batches) if self.by_batch else self._whole()
+    def run(self, batches: _Batches, first_call: _FirstCall) -> dict[str, Any]:
+        """Every rank calls this. The chief's result is the one that counts.
+
+        `first_call` is held around the loading and the evaluation of the very first batch.
+        """
+        watched = _unwatched if self._has_run else first_call
+        self._has_run = True
+        if self.by_batch:
+            metrics, took_part = self._batch_by_batch(batches, watched)
+        else:
+            with watched(may_cache=False):
+                metrics, took_part = self._whole()
         metrics |= self._context._reducers.reduce(for_training=False, had_batches=took_part)
         return {name: on_host(value) for name, value in metrics.items()}
 
@@ -82,17 +97,22 @@ class Validation:
         metrics.add(self._trial.evaluate_full_dataset(data_loader=self._loader))
         return metrics.fetch()[0], True
 
-    def _batch_by_batch(self, batches: _Batches) -> tuple[dict[str, Any], bool]:
+    def _batch_by_batch(
+        self, batches: _Batches, watched: _FirstCall
+    ) -> tuple[dict[str, Any], bool]:
         fire, model = self._trainer.hooks.fire, self._context.models[0]
         metrics, lengths = BatchMetrics("evaluate_batch"), []
         fire("on_validate_epoch_start", model)
         limited = itertools.islice(batches(), self._trainer.validation_loop.eval_steps)
-        for index, (batch, sampled) in enumerate(limited):
+        with watched(may_cache=True):
+            first = list(itertools.islice(limited, 1))
+        for index, (batch, sampled) in enumerate(itertools.chain(first, limited)):
             lengths.append(self._length_of(batch, sampled))
             fire("on_validate_batch_start", model, batch, index)
             fire("on_validate_step_start", model, batch)
             extra = {"batch_idx": index} if self._passes_index else {}
-            outputs = self._trial.evaluate_batch(batch=batch, **extra)
+            with (_unwatched if index else watched)(may_cache=False):
+                outputs = self._trial.evaluate_batch(batch=batch, **extra)
             metrics.add(outputs)
             fire("on_validate_step_end", model, outputs, batch)
             fire("on_validate_batch_end", model, outputs, batch, index)
