@@ -24,7 +24,8 @@ def folder(script_folder):
 
 def test_the_layout_is_determineds(folder):
     assert {path.name for path in folder.iterdir()} == {
-        *("state_dict.pth", "trial_state.pkl", "load_data.json", "metadata.json", "code")
+        *("state_dict.pth", "trial_state.pkl", "load_data.json", "metadata.json", "code"),
+        "found_state.pth",
     }
     state = torch.load(folder / "state_dict.pth")
     assert state.keys() == {

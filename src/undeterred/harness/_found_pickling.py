@@ -12,6 +12,7 @@ import numpy as np
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import _found_arrays as arrays
+from undeterred.harness import _found_loaders as loaders
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 # A container with more items is handled whole, at the speed of C, and never item by item.
@@ -65,7 +66,12 @@ def _is_plain(value: Any) -> bool:
     return type(value) in ATOMS or isinstance(value, np.generic)
 
 
-class _Saver(pickle.Pickler):
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        return loaders.reduced(thing) if loaders.is_loader_iterator(thing) else NotImplemented
+
+
+class _Saver(_Pickler):
     def __init__(self, file: io.BytesIO, paths: Mapping[int, str], copy: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[Any] = []
@@ -138,7 +144,7 @@ class _Loader(pickle.Unpickler):
         return torch.nn.Parameter(tensor, learns) if is_parameter else tensor.requires_grad_(learns)
 
 
-class _Digester(pickle.Pickler):
+class _Digester(_Pickler):
     def __init__(self, file: io.BytesIO, paths: Mapping[int, str]) -> None:
         def digest(buffer: pickle.PickleBuffer) -> None:
             file.write(arrays.checksum(np.frombuffer(buffer.raw(), np.uint8)))

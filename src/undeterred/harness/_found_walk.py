@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from undeterred.harness import _found_arrays as arrays
+from undeterred.harness import _found_loaders as loaders
 from undeterred.harness import _found_watchers as watchers
 from undeterred.harness._found_generators import is_generator
 from undeterred.harness._found_pickling import ATOMS, LONG
@@ -117,6 +118,8 @@ class Walk:
         if _is_saved_whole(thing) and id(thing) not in self._known:
             self._replaced[id(thing)] = watchers.Replaced(path, thing, self.paths)
             self.watchers.append(self._replaced[id(thing)])
+            for name in loaders.PARTS if loaders.is_loader_iterator(thing) else ():
+                yield f"{path}.{name}", getattr(thing, name), None
             return
         while path in self.objects:  # Two classes or functions may have one name.
             path += "'"

@@ -1,5 +1,6 @@
 """Point the state finder at a PyTorch trial, and keep what it finds in a file of its own."""
 
+import pickle
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -117,7 +118,7 @@ class FoundState:
 
 def write(folder: Path, ranks: list[dict[str, Any]]) -> None:
     with (folder / FOUND_FILE).open("wb") as file:
-        torch.save(ranks, file, pickle_protocol=5)
+        torch.save(ranks, file, pickle, 5)  # The default protocol writes arrays as text.
 
 
 def read(folder: Path, rank: int) -> dict[str, Any] | None:
