@@ -126,7 +126,7 @@ def track(**options):
     return undeterred.init(capture=False, **options)
 def use(*things):
     return things[0]
-args = argparse.Namespace(lr=0.5)
+args = argparse.Namespace(lr=0.5, epochs=1)
 """
 TAKEN = [
     "track(hparams=args); used = args.lr",
@@ -134,6 +134,8 @@ TAKEN = [
     "config = {'lr': 0.5}; track(hparams=config); used = config['lr']",
     "config = {'lr': 0.5}; used = use(config, track(hparams=config))['lr']",
     "config = dict(vars(args)); track(hparams=config); print(config); used = args.lr",
+    "use(args.lr); track(hparams=args); use(args.epochs); used = use(args).lr",
+    "c = {'lr': 0.5, 'n': 1}; use(c['lr']); track(hparams=c); use(c['n']); used = c.get('lr')",
     "used = track(hparams={'lr': 0.5}).hparams['lr']",
     "track(hparams=Frozen()); used = undeterred.get_cluster_info().trial.hparams['lr']",
     "track(hparams={'other': 1}); track(hparams=args); used = args.lr",
@@ -153,6 +155,8 @@ UNTAKEN = [
     "config = {'lr': args.lr}; track(name=str(config['lr']), hparams=config); print(args.lr)",
     "rate = args.lr; undeterred.init(hparams=args); print(rate)",
     "config = Optimizer(); track(hparams=dataclasses.asdict(config)); print(config.lr)",
+    "rate = args.lr; undeterred.init(hparams=vars(args)); print(rate, args.epochs)",
+    "config = {'lr': 0.5, 'n': 1}; use(config['lr']); track(hparams=config); use(config['n'])",
     "track(hparams=Optimizer())",
     "config = Frozen(); track(hparams=config); print(config.lr)",
     "config = collections.namedtuple('C', 'lr')(0.5); track(hparams=config); print(config.lr)",
@@ -323,7 +327,7 @@ def test_a_script_that_never_has_its_values_fails_once_however_it_ends(project):
     assert [one.state.name for one in trials] == ["COMPLETED"] * 2 + ["ERROR"] * 2
     for one in trials[2:]:
         assert (len(one.attempts), validations(one.id)) == (1, [])
-        assert f"lr is {one.hparams['lr']}, but the script has 0.5, in a dict that it" in one.error
+        assert f"lr is {one.hparams['lr']}, but the script has 0.5, in a dict from" in one.error
 
 
 @pytest.mark.parametrize(

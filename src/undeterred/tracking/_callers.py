@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import CodeType, FrameType, GeneratorType
-from typing import Any
+from typing import Any, NamedTuple
 
 _OURS = (f"{Path(__file__).parent.parent}/", str(Path(traceback.__file__).with_name("contextlib")))
 _VARIABLE_KINDS = ("FAST", "NAME", "GLOBAL", "DEREF")
@@ -20,6 +20,13 @@ _MERE_WRAPPERS = (dict, list, tuple, argparse.Namespace)
 _MOST_WRAPPERS = 4
 
 
+class _Load(NamedTuple):
+    """A use of a variable. It has a `key` if it only takes that part, as `a.lr` or `a["lr"]` do."""
+
+    offset: int
+    key: str | None
+
+
 def namespaces() -> list[argparse.Namespace]:
     """The parsed arguments that callers hold, from the outermost scope in."""
     scopes = [*map(_variables, _frames()), dict(vars(sys.modules["__main__"]))]
@@ -28,10 +35,11 @@ def namespaces() -> list[argparse.Namespace]:
     return list({id(v): v for v in values if issubclass(type(v), argparse.Namespace)}.values())
 
 
-def will_use(things: list[Any]) -> bool:
-    """Whether the calling script may use any of these objects again. In doubt, it may.
+def will_use(things: list[Any], key: str = "", other_keys: Collection[str] = ()) -> bool:
+    """Whether the calling script may read a key of these objects again. In doubt, it may.
 
     It cannot if only its own variables refer to them, and no code that is yet to run loads those.
+    Nor can it if it has read the key already, and from here on takes only `other_keys`.
     """
     frames = _frames()
     followed = {id(things), *map(id, things), id(vars(sys.modules["__main__"]))}
@@ -40,7 +48,7 @@ def will_use(things: list[Any]) -> bool:
     levels = [tuple(things)]
     followed.add(id(levels[0]))
     for _ in range(_MOST_WRAPPERS):
-        if _loads_later(frames, set(map(id, levels[-1]))):
+        if _loads_later(frames, set(map(id, levels[-1])), key, other_keys):
             return True
         referrers = gc.get_referrers(*levels[-1]) + _owners_of_attributes(levels[-1])
         levels.append(tuple(r for r in referrers if not (id(r) in followed or _is_a_frame(r))))
@@ -75,51 +83,82 @@ def _owners_of_attributes(things: tuple[Any, ...]) -> list[Any]:
     return [r for r in instances if id(object.__getattribute__(r, "__dict__")) in ids]
 
 
-def _loads_later(frames: list[FrameType], ids: Collection[int]) -> bool:
-    script = dict(vars(sys.modules["__main__"]))
-    if _script_loads(frames, {name for name, value in script.items() if id(value) in ids}):
-        return True
-    return any(
-        _frame_loads(frame, {n for n, value in _variables(frame).items() if id(value) in ids})
+def _loads_later(
+    frames: list[FrameType], ids: Collection[int], key: str, other_keys: Collection[str]
+) -> bool:
+    names = {
+        frame: {name for name, value in _variables(frame).items() if id(value) in ids}
         for frame in frames
         if not (_is_ours(frame) or _is_the_scripts_top(frame))
+    }
+    script = {
+        name for name, value in vars(sys.modules["__main__"]).copy().items() if id(value) in ids
+    }
+    has_read = any(
+        load.key == key and load.offset <= frame.f_lasti
+        for frame in frames
+        for load in _loads(frame.f_code, names.get(frame, set()) | _among(frame, script))
+    )
+    unrelated = other_keys if has_read else ()
+    return _script_loads(frames, script, unrelated) or any(
+        _frame_loads(frame, own, unrelated) for frame, own in names.items()
     )
 
 
-def _script_loads(frames: list[FrameType], names: set[str]) -> bool:
-    """Whether the main script will load one of its global variables."""
+def _among(frame: FrameType, script_names: set[str]) -> set[str]:
+    return script_names if _is_in_the_script(frame) else set()
+
+
+def _script_loads(
+    frames: list[FrameType], names: set[str], unrelated: Collection[str] = ()
+) -> bool:
+    """Whether the main script will load one of its global variables, but for `unrelated` keys."""
     running = [frame for frame in frames if _is_in_the_script(frame)]
     if not names or not running or not _is_the_scripts_top(running[-1]):
         return bool(names)
     is_passed = True
     for frame in (frame for frame in frames if not _is_ours(frame)):
-        if frame in running and _frame_loads(frame, names, is_passed):
+        if frame in running and _frame_loads(frame, names, unrelated, is_passed):
             return True
         is_passed = any(inspect.getargs(frame.f_code))
     others = set(_functions_in(running[-1].f_code)) - {frame.f_code for frame in running}
-    return any(names.intersection(code.co_names) for code in others)
+    using = (code for code in others if names.intersection(code.co_names))
+    return any(load.key not in unrelated for code in using for load in _loads(code, names))
 
 
-def _frame_loads(frame: FrameType, names: set[str], is_passed: bool = True) -> bool:
+def _frame_loads(
+    frame: FrameType, names: set[str], unrelated: Collection[str] = (), is_passed: bool = True
+) -> bool:
     """Whether a frame loads a variable after its current call, or holds it for an outer one.
 
     `is_passed` says that the current call may have taken it as an argument.
     """
     if not names or _INDIRECT.intersection(frame.f_code.co_names):
         return bool(names)
-    instructions = list(dis.get_instructions(frame.f_code))
-    held = 0
+    ends = (i for i in dis.get_instructions(frame.f_code) if i.opname.startswith(_ENDS_A_STATEMENT))
+    start = max((end.offset for end in ends if end.offset < frame.f_lasti), default=0)
+    loads = [load for load in _loads(frame.f_code, names) if load.offset >= start]
+    held = sum(load.offset <= frame.f_lasti and load.key is None for load in loads)
+    return held > is_passed or any(
+        load.offset > frame.f_lasti and load.key not in unrelated for load in loads
+    )
+
+
+def _loads(code: CodeType, names: set[str]) -> Iterator[_Load]:
+    instructions = list(dis.get_instructions(code)) if names else []
     for index, instruction in enumerate(instructions):
-        is_past = instruction.offset <= frame.f_lasti
-        if is_past and instruction.opname.startswith(_ENDS_A_STATEMENT):
-            held = 0
-        if loaded := sum(name in names for name in _loaded_by(instruction)):
-            if not is_past:
-                return True
-            following = [i.opname for i in instructions[index + 1 : index + 3]]
-            takes_a_part = following[0] == "LOAD_ATTR" or following[1:] == ["BINARY_SUBSCR"]
-            held += 0 if takes_a_part else loaded
-    return held > is_passed
+        loaded = _loaded_by(instruction)
+        for place, name in enumerate(loaded, 1):
+            if name in names:
+                following = instructions[index + 1 : index + 3] if place == len(loaded) else []
+                yield _Load(instruction.offset, _key_taken_by(following))
+
+
+def _key_taken_by(following: list[dis.Instruction]) -> str | None:
+    match [instruction.opname for instruction in following]:
+        case ["LOAD_ATTR", *_] | ["LOAD_CONST", "BINARY_SUBSCR"]:
+            return str(following[0].argval)
+    return None
 
 
 def _loaded_by(instruction: dis.Instruction) -> tuple[str, ...]:

@@ -393,9 +393,12 @@ class Run:
         earlier, self._earlier_steps = self._earlier_steps, None
         if earlier:
             counts = earlier()
-            if not self._steps:
+            # What a script logs at step 0 whenever it starts says nothing of where it goes on.
+            moved_on = {group for group in [*self._steps] if self._peek(group) > 1}
+            if not moved_on:
                 self._latest_step = counts.latest
-            self._steps = {g: itertools.count(n) for g, n in counts.groups.items()} | self._steps
+            for group in counts.groups.keys() - moved_on:
+                self._steps[group] = itertools.count(counts.groups[group])
             media = {(title, series): step for title, series, step in counts.media}
             self._media_steps = media | self._media_steps
 

@@ -30,6 +30,13 @@ class Slot:
     def is_section(self) -> bool:
         return not isinstance(self.held, _NO_SECTION)
 
+    @property
+    def neighbours(self) -> set[str]:
+        """The keys of the plain values beside it, none of which can lead back to it."""
+        owner = self.owners[-1]
+        values = owner if type(owner) is dict else getattr(owner, "__dict__", {})
+        return {k for k, v in values.items() if isinstance(v, _NO_SECTION) and k != self.key}
+
     def holds(self, value: Any) -> bool:
         """Whether it has this value, be it as text, as a member of an enum or in a tuple."""
         held = self.held

@@ -68,8 +68,10 @@ class TrialValues:
             name, before = ".".join(keys), slot.held
             if slot.holds(value) or self._was_converted(name, before, value):
                 self._take(keys)
-            elif not (is_kept or _callers.will_use(slot.owners + ([] if via is None else [via]))):
-                self._doubt(keys, before, f"{type(holder).__name__} that it never reads again")
+            elif not (is_kept or _will_be_read(slot, via)):
+                self._doubt(
+                    keys, before, f"{type(holder).__name__} from which it never reads that again"
+                )
             elif slot.put(copy.deepcopy(value)):
                 _update_source(slot.key, before, value)
                 self._take(keys)
@@ -227,6 +229,11 @@ def _paths(keys: _Keys, section: str | None, is_free: bool) -> list[list[str]]:
     own = {None: ("General",), ARGUMENTS: (ARGUMENTS, "Args", "General")}.get(section, (section,))
     within = [path[1:]] if len(path) > 1 and path[0] in own else []
     return [list(keys), path, *within] if is_free else within
+
+
+def _will_be_read(slot: _slots.Slot, via: Any) -> bool:
+    owners = slot.owners if via is None else [*slot.owners, via]
+    return _callers.will_use(owners, slot.key, slot.neighbours if len(owners) == 1 else ())
 
 
 def _update_source(key: str, before: Any, value: Any) -> None:
