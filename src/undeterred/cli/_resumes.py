@@ -22,18 +22,19 @@ _RESUMES_SHOWN = 5
 
 
 def print_resumes(resumes: Sequence["Resume"], *, in_full: bool = False) -> None:
-    """A tally and a line for each. Of many, those that differ or changed something come first."""
+    """A tally, and a line for the few that say the most, or `in_full` for each."""
     if not resumes:
         return
     tally = collections.Counter(resume.verdict for resume in resumes)
     _output.print_heading(f"Resumes: {', '.join(f'{n:,} {word}' for word, n in tally.items())}.")
-    shown = resumes
-    if not in_full and len(resumes) > _RESUMES_SHOWN:
-        shown = sorted(resumes, key=lambda r: (not r.difference, not r.changes))[:_RESUMES_SHOWN]
-    for resume in shown:
+    telling = [resume for resume in resumes if in_full or resume.points or resume.changes]
+    more = 0 if in_full else max(len(telling) - _RESUMES_SHOWN, 0)
+    if more:
+        telling = sorted(telling, key=lambda r: (not r.difference, not r.changes))[:_RESUMES_SHOWN]
+    for resume in telling:
         print(_output.cell(resume))
-    if len(shown) < len(resumes):
-        print(f"... and {len(resumes) - len(shown):,} more: undeterred trial describe TRIAL_ID")
+    if more:
+        print(f"... and {more:,} more: undeterred trial describe TRIAL_ID")
     if "differs" in tally:
         print(
             "A resume that differs did not go on as the run before it had. Look for a changed "
