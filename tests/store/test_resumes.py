@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from undeterred import client
+from undeterred.store import schema
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import Journal
 from undeterred.store.reading import comparing, resumes
 from undeterred.store.reading.resumes import Mismatch
 from undeterred.store.reading.series import CHUNK_POINTS, make_series, to_column
-from undeterred.store.running import scripts
+from undeterred.store.running import branching, scripts
 
 GPU = {"gpus": ["H100"]}
 
@@ -248,3 +249,18 @@ def test_a_script_that_turned_out_to_be_another_job_does_not_stand_for_the_trial
     trial = client.get_trial(1)
     assert [(resume.attempt, resume.changes) for resume in trial.resumes] == [(3, [])]
     assert (trial.error, len(trial.attempts)) == ("error 3", 4)
+
+
+def test_a_fork_has_its_own_environment_and_need_not_repeat_its_original(trial):
+    for version, value in (("1", 0.5), ("2", 0.6), ("2", 0.6)):
+        writer = trial.attempt()
+        writer.append(records.Packages({"foo": version}))
+        writer.log(1, value)
+    assert verdicts(trial) == [(0, "differs", 1), (0, "exact", None)]
+    assert client.get_trial(trial.id).packages == {"foo": "1"}
+
+    with trial.store.database.writing() as connection:
+        connection.execute(schema.experiments.update().values(provenance={branching.KEY: {}}))
+
+    assert verdicts(trial) == [(0, "unchecked", None), (0, "exact", None)]
+    assert client.get_trial(trial.id).packages == {"foo": "2"}

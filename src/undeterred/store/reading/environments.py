@@ -147,11 +147,16 @@ def describe_changes(changes: Sequence[Change]) -> str:
     return ", ".join(map(str, changes[:_CHANGES_SHOWN])) + (f" and {more} more" if more > 0 else "")
 
 
+def is_fork(provenance: Mapping[str, Any] | None) -> bool:
+    """Whether an experiment is a fork, whose first attempt only stands for the original's work."""
+    return "fork" in (provenance or {})
+
+
 def _firsts(experiment: ExperimentRow, attempts: Sequence[AttemptRow]) -> Sequence[AttemptRow]:
     """The attempts whose facts may stand for the trial's, in order of preference."""
     if not experiment.managed:  # A later attempt may be quite another script.
         return attempts[:1]
-    if "fork" in (experiment.provenance or {}):  # Its first only stands for the original's work.
+    if is_fork(experiment.provenance):
         return [*attempts[1:], *attempts[:1]]
     return attempts
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from undeterred.store import schema as t
 from undeterred.store.intake.records import SYSTEM, TRAINING
 from undeterred.store.reading import comparing
-from undeterred.store.reading.environments import Change, changes_of, describe_changes
+from undeterred.store.reading.environments import Change, changes_of, describe_changes, is_fork
 from undeterred.store.reading.series import Series, decode_chunks
 from undeterred.store.rows import AttemptRow, batches, fetch, has_id
 
@@ -111,12 +111,14 @@ def of_trial(connection: sa.Connection, trial_id: int) -> list[Resume]:
     if len(rows) < 2:
         return []
     chunks, writers = _chunks(connection, trial_id), _checkpoint_writers(connection, trial_id)
-    is_managed = sa.select(t.experiments.c.managed).join(t.trials).where(t.trials.c.id == trial_id)
-    changes = changes_of(rows, managed=connection.execute(is_managed).scalar_one())
+    owner = sa.select(*t.experiments.c["managed", "provenance"]).join(t.trials)
+    managed, provenance = connection.execute(owner.where(t.trials.c.id == trial_id)).one()
+    changes = changes_of(rows, managed=managed)
     on_gpus = {a.id for a in rows if ((a.provenance or {}).get("machine") or {}).get("gpus")}
     hidden = [[chunk for chunk in chunks[row.id] if chunk.hidden] for row in rows]
     # For each attempt, how its course goes on: what it and those that it agreed with had logged.
-    courses = [hidden[0]]
+    # A fork's first attempt stands for the original, whose course it is free to leave.
+    courses = [[] if is_fork(provenance) else hidden[0]]
     resumes: list[Resume] = []
     for index, row in enumerate(rows[1:], start=1):
         writer = min(writers.get(row.checkpoint_uuid or "", index), index) - 1
