@@ -182,7 +182,7 @@ class _Ingestion:
     def _write_bookmark(self) -> None:
         for uuid, place in self.sectioner.checkpoints.items():
             self._db.execute(_CHANGE_CHECKPOINT, {"begun": uuid, **place})
-        if self._bookmark is None or self.sectioner.bookmark != Bookmark.of(self._bookmark):
+        if self.sectioner.bookmark != Bookmark.of(self._bookmark):
             self._change_attempt(bookmark=msgspec.to_builtins(self.sectioner.bookmark))
 
     def _trial_value(self, column: str) -> Any:

@@ -105,12 +105,12 @@ def points_past(
 
 
 def rows_past(
-    connection: sa.Connection, table: sa.Table, trial_id: int, cut: Cut
+    connection: sa.Connection, table: sa.Table, trial_id: int, cut: Cut, *among: sa.ColumnElement[bool]
 ) -> Iterator[tuple[Integers, Past]]:
     """Yield the ids of shown reports by group, or those of shown media by title and series."""
     keys = table.c["title", "series"] if table is t.media else [table.c.group]
     query = sa.select(*keys, *table.c[_PLACE]).where(table.c.trial_id == trial_id, ~table.c.hidden)
-    found = connection.execute(query.order_by(*keys, table.c.id)).all()
+    found = connection.execute(query.where(*among).order_by(*keys, table.c.id)).all()
     for _, group in itertools.groupby(found, key=lambda row: row[: len(keys)]):
         rows = [*group]
         past = _past(cut, Places.of_rows(rows), free_steps=table is t.media)
@@ -130,7 +130,7 @@ def hide_past(connection: sa.Connection, trial_id: int, cut: Cut) -> None:
     for chunks, past in points_past(connection, trial_id, cut):
         chunks.hide(connection, past.dropped)
     for table in (t.reports, t.media):
-        for ids, past in rows_past(connection, table, trial_id, cut):
+        for ids, past in rows_past(connection, table, trial_id, cut, cut.may_be_past(table)):
             hide_rows(connection, table, ids[past.dropped].tolist())
 
 

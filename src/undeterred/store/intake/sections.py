@@ -35,6 +35,8 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
 
     section: int = FIRST
     counts: StepCounts = msgspec.field(default_factory=StepCounts)
+    # Whether the attempt began before steps were counted, so that `counts` may lack some.
+    is_partial: bool = False
     # Whether the attempt began with the counts of its checkpoint.
     went_back: bool = False
     # The last section before our own loop, if that has started.
@@ -48,7 +50,7 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, stored: Any) -> "Bookmark":
-        return msgspec.convert(stored or {}, cls)
+        return cls(is_partial=True) if stored is None else msgspec.convert(stored, cls)
 
 
 class Sectioner:
@@ -123,7 +125,8 @@ class Sectioner:
         self.bookmark.evaluated.clear()
 
     def _cover(self, uuid: str, section: int, counts: StepCounts) -> None:
-        self.checkpoints[uuid] = {"section": section, "step_counts": msgspec.to_builtins(counts)}
+        known = None if self.bookmark.is_partial else msgspec.to_builtins(counts)
+        self.checkpoints[uuid] = {"section": section, "step_counts": known}
 
 
 def packed(sections: Integers) -> list[tuple[int, int]]:
@@ -177,6 +180,12 @@ class Cut:
         if row is None:
             return cls()
         return cls(**row._asdict(), is_own_loop=row.replays_after is not None)
+
+    def may_be_past(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        """A condition that spares reading the reports or media that are surely before the cut."""
+        if self.section is None:
+            return sa.true()
+        return (table.c.attempt_id > self.attempt_id) | (table.c.section > self.section)
 
     def is_past(self, places: Places, *, free_steps: bool) -> Mask:
         """Which results came after the cut. `free_steps` are of the user's choosing."""

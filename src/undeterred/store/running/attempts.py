@@ -115,6 +115,7 @@ class Attempts:
                 "number": len(earlier) + 1,
                 "processes": [script] if script else [],
                 "started": time.time(),
+                "bookmark": {},
                 **columns,
             }
             if earlier:

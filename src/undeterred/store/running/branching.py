@@ -130,9 +130,8 @@ def _section_after(connection: sa.Connection, source: CheckpointRow, attempt_id:
     marks = sa.select(t.attempts.c.bookmark).filter_by(trial_id=source.trial_id)
     last = max(Bookmark.of(mark).section for mark in connection.scalars(marks))
     connection.execute(t.checkpoints.update().filter_by(attempt_id=attempt_id).values(section=last))
-    counts = connection.scalar(sa.select(t.checkpoints.c.step_counts).filter_by(uuid=source.uuid))
-    own = t.attempts.update().filter_by(id=attempt_id)
-    connection.execute(own.values(bookmark={"section": last + 1, "counts": counts or {}}))
+    bookmark = Bookmark(section=last + 1, is_partial=True)  # Its checkpoint has the counts.
+    connection.execute(t.attempts.update().filter_by(id=attempt_id).values(bookmark=bookmark))
     return last + 1
 
 

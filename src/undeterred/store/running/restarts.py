@@ -33,13 +33,15 @@ def go_back(
     has_completed = any(a.id >= cut.attempt_id and a.outcome == Outcome.COMPLETED for a in earlier)
     if checkpoint and (managed or not has_completed):
         saved = sa.select(t.checkpoints.c.step_counts).filter_by(uuid=checkpoint.uuid)
-        if (counts := connection.scalar(saved)) is not None:
-            return Bookmark(counts=msgspec.convert(counts, StepCounts), went_back=True)
-    if managed and earlier[-1].bookmark is not None:
-        return Bookmark(counts=_furthest([Bookmark.of(a.bookmark).counts for a in earlier]))
-    last = last_steps(connection, trial_id)
-    latest = max((step for group, step in last.items() if group != SYSTEM), default=0)
-    return Bookmark(counts=StepCounts({group: step + 1 for group, step in last.items()}, latest))
+        if (at_save := connection.scalar(saved)) is not None:
+            return Bookmark(counts=msgspec.convert(at_save, StepCounts), went_back=True)
+    bookmarks = [Bookmark.of(attempt.bookmark) for attempt in earlier]
+    counts = [bookmark.counts for bookmark in bookmarks if managed]
+    if not managed or any(bookmark.is_partial for bookmark in bookmarks):
+        last = last_steps(connection, trial_id)
+        latest = max((step for group, step in last.items() if group != SYSTEM), default=0)
+        counts.append(StepCounts({group: step + 1 for group, step in last.items()}, latest))
+    return Bookmark(counts=_furthest(counts))
 
 
 def step_counts(connection: sa.Connection, attempt_uuid: str) -> StepCounts:
