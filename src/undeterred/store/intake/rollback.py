@@ -105,7 +105,11 @@ def points_past(
 
 
 def rows_past(
-    connection: sa.Connection, table: sa.Table, trial_id: int, cut: Cut, *among: sa.ColumnElement[bool]
+    connection: sa.Connection,
+    table: sa.Table,
+    trial_id: int,
+    cut: Cut,
+    *among: sa.ColumnElement[bool],
 ) -> Iterator[tuple[Integers, Past]]:
     """Yield the ids of shown reports by group, or those of shown media by title and series."""
     keys = table.c["title", "series"] if table is t.media else [table.c.group]

@@ -87,7 +87,9 @@ class Sectioner:
             case records.Scalars():
                 self._take_result(place, record.group, record.values)
             case records.Report():
-                self._take_result(place, record.group, record.metrics.keys() - record.without_points)
+                self._take_result(
+                    place, record.group, record.metrics.keys() - record.without_points
+                )
             case records.Media():
                 self._take_evaluation(place, [f"{record.title}\n{record.series}"])
             case records.LoopStarted() if mark.before_loop is None:
