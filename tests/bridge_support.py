@@ -37,6 +37,17 @@ def curve(trial_id, name, group="training"):
     return list(zip(series.step.tolist(), series.value.tolist(), strict=True))
 
 
+def points(trial_id):
+    """Every reported value, with its group, step and name."""
+    trial = client.get_trial(trial_id)
+    return sorted(
+        (group, report.steps_completed, *item)
+        for group in ("training", "validation", "test")
+        for report in trial.iter_metrics(group)
+        for item in report.metrics.items()
+    )
+
+
 def checkpoints(trial_id):
     """By step."""
     listed = client.get_trial(trial_id).list_checkpoints()

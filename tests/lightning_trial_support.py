@@ -36,6 +36,9 @@ class Fragile:
         self.register_buffer("average", torch.zeros(()))
         self.actions = actions or {}
         self.losses, self.errors = {}, {}
+        # Of this attempt alone: a checkpoint cannot reach a list through its methods.
+        steps = []
+        self.note_step, self.steps_trained = steps.append, steps.copy
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters(), 0.1)
@@ -48,6 +51,7 @@ class Fragile:
 
     def training_step(self, batch):
         self.actions.get(self.global_step + 1, int)()
+        self.note_step(self.global_step + 1)
         loss = self.layers(batch).square().mean()
         self.losses[self.global_step + 1] = loss.item()
         self.log("loss", loss)

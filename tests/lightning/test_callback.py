@@ -83,13 +83,13 @@ def test_pauses_change_neither_weights_nor_curves(settings, pauses):
     with attempt(metric="error") as context:
         model = fit(DetCallback(context), Model({last: lambda: pause(context)}), **settings)
 
-    assert min(model.losses) == pauses[-1] + 1
+    assert min(model.steps_trained()) == pauses[-1] + 1
     assert_same_weights(model, unbroken)
     assert curve(1, "loss") == list(unbroken.losses.items())
     assert curve(1, "error", "validation") == list(unbroken.errors.items())
 
     with attempt(metric="error") as context:
-        assert not fit(DetCallback(context), **settings).losses
+        assert not fit(DetCallback(context), **settings).steps_trained()
 
 
 def test_a_crash_resumes_from_the_trials_checkpoint_and_not_the_scripts(tmp_path):
@@ -101,7 +101,7 @@ def test_a_crash_resumes_from_the_trials_checkpoint_and_not_the_scripts(tmp_path
     fit(None, max_epochs=2).trainer.save_checkpoint(tmp_path / "other.ckpt")
     with attempt(metric="error") as context:
         model = fit(DetCallback(context), ckpt_path=tmp_path / "other.ckpt")
-    assert min(model.losses) == 5
+    assert min(model.steps_trained()) == 5
     assert curve(1, "loss") == list(fit(None).losses.items())
 
 
@@ -145,7 +145,8 @@ def test_a_fork_trains_with_its_new_settings_and_a_resume_keeps_them():
     with attempt() as context:
         resumed = fit(DetCallback(context), Tunable(0.03, 0.5))
     from_the_start = fit(None, Tunable(0.03, 0.5)).used
-    assert fork.used | resumed.used == {step: from_the_start[step] for step in range(5, 13)}
+    assert fork.steps_trained() + resumed.steps_trained() == list(range(5, 13))
+    assert [resumed.used[n] for n in range(5, 13)] == [from_the_start[n] for n in range(5, 13)]
 
 
 def test_a_fork_with_no_change_trains_as_the_original_would():
@@ -158,7 +159,7 @@ def test_a_fork_with_no_change_trains_as_the_original_would():
 
 def test_a_fork_of_a_checkpoint_without_settings_names_what_it_keeps(caplog, monkeypatch):
     with attempt() as context, monkeypatch.context() as older:
-        older.setattr("undeterred.lightning._callback._SETTINGS_FILE", "unknown")
+        older.setattr("undeterred.lightning._optimizers._SETTINGS_FILE", "unknown")
         fit(DetCallback(context), Tunable(0.1, 0), max_epochs=1)
     with attempt(continued=True) as context:
         fork = fit(DetCallback(context), Tunable(0.03, 0))

@@ -111,17 +111,18 @@ def test_a_fork_trains_with_its_new_rate_and_a_resume_keeps_it(tmp_path, schedul
     assert {step: rates[step] for step in expected} == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_fork_says_that_groups_keep_their_own_rates(tmp_path, caplog):
-    for rate, continued, step in ((0.01, False, 4), (0.003, True, 8)):
+def test_a_fork_takes_every_changed_setting_of_every_group(tmp_path):
+    for rate, beta, continued, step in ((0.01, 0.9, False, 4), (0.003, 0.5, True, 8)):
         with attempt(metric="eval_loss", continued=continued) as context:
             args = arguments(tmp_path, lr_scheduler_type="constant")
             made = trainer(args, DetCallback(context, args), At(step, lambda: pause(context)))
             first, *rest = made.model.parameters()
             groups = [{"params": [first], "lr": rate / 10}, {"params": rest}]
-            made.optimizer = torch.optim.AdamW(groups, rate)
+            made.optimizer = torch.optim.AdamW(groups, rate, (beta, 0.99), weight_decay=beta / 2)
             made.train(resume_from_checkpoint=args.resume_from_checkpoint)
-    assert "groups have rates of their own" in caplog.text
-    assert [group["lr"] for group in made.optimizer.param_groups] == [0.001, 0.01]
+    used = [(g["lr"], g["betas"][0], g["weight_decay"]) for g in made.optimizer.param_groups]
+    assert used == [(0.003 / 10, 0.5, 0.25), (0.003, 0.5, 0.25)]
+    assert made.optimizer.state[first]["step"] == 8
 
 
 @pytest.mark.parametrize("steps", [5, 7], ids=["between epochs", "within an epoch"])
@@ -173,7 +174,7 @@ def test_a_config_that_the_trainer_cannot_serve_is_refused(tmp_path, searcher, m
         train(context, arguments(tmp_path))
 
 
-def test_mistakes_are_named(tmp_path, caplog):
+def test_mistakes_are_named(tmp_path):
     args = arguments(tmp_path / "out", max_steps=1)
     with pytest.raises(TypeError, match=r"the result of core\.init"):
         DetCallback(args, args)
@@ -184,7 +185,6 @@ def test_mistakes_are_named(tmp_path, caplog):
     with attempt() as context:
         trainer(args, DetCallback(context, args)).train()
         context.checkpoint.upload(tmp_path / "out/checkpoint-1", {"steps_completed": 2})
-    assert "Training starts again from step 0" in caplog.text
     with attempt() as context, pytest.raises(CheckpointNotFound, match="not saved by a Transf"):
         DetCallback(context, args)
 

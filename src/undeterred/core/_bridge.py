@@ -5,10 +5,15 @@ from typing import Any
 
 from undeterred.core._context import Context
 from undeterred.core._preempt import PreemptContext, PreemptMode
+from undeterred.errors import InvalidExperimentException
 from undeterred.store.intake.records import VALIDATION
 
 _COUNTS = ("batches", "epochs")
 _SEARCHED = ("metric", "time_metric")
+
+
+class _ConfigMismatch(InvalidExperimentException, ValueError):
+    """The script cannot serve its config, however often it is restarted."""
 
 
 class Bridge:
@@ -49,7 +54,7 @@ class Bridge:
         else:
             agrees = length is None or length in lengths.values()
         if not agrees:
-            raise ValueError(
+            raise _ConfigMismatch(
                 f"searcher.{key} is {length}, but the trainer is set to run for {dict(lengths)}. "
                 f"Change the config, or {arguments}."
             )
@@ -79,7 +84,7 @@ class Bridge:
 
     def require_searched_metrics(self) -> None:
         if self.is_chief and (missing := self.unreported()):
-            raise ValueError(
+            raise _ConfigMismatch(
                 f"The config's searcher needs the validation metric {missing[0]!r}, but there "
                 f"are only: {', '.join(sorted(self._latest[VALIDATION][1]))}."
             )

@@ -23,8 +23,6 @@ def _packages_in_use() -> list[str]:
 
 
 if TYPE_CHECKING:
-    from lightning.fabric.utilities.seed import _collect_rng_states as capture_random_state
-    from lightning.fabric.utilities.seed import _set_rng_states as restore_random_state
     from lightning.pytorch import Callback as BaseCallback
     from lightning.pytorch import Trainer
     from lightning.pytorch.loggers import Logger as BaseLogger
@@ -39,9 +37,6 @@ else:
     class BaseCallback(*(package.Callback for package in _packages)):
         pass
 
-    capture_random_state = _packages[0].utilities.seed._collect_rng_states
-    restore_random_state = _packages[0].utilities.seed._set_rng_states
-
     from lightning_utilities.core.rank_zero import rank_zero_only
 
 __all__ = [
@@ -49,9 +44,7 @@ __all__ = [
     "BaseLogger",
     "TrialStopped",
     "calling_trainer",
-    "capture_random_state",
     "rank_zero_only",
-    "restore_random_state",
 ]
 
 

@@ -1,54 +1,24 @@
-"""Reach the places in Lightning's fit loop that have no hook, and resume from them exactly.
+"""Read where Lightning's fit loop is, and save what its checkpoints leave out of the trainer."""
 
-Every hook fires with part of a step or an epoch still to do: the module's own hook, validation,
-a scheduler, logging. A checkpoint taken there loses that part, so ours are taken between them.
-"""
-
-import contextlib
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import io
+import pickle
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-
-from undeterred.lightning._framework import capture_random_state, restore_random_state
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-RandomState = dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Draws:
-    """One rank's random state, which Lightning's checkpoints lack.
-
-    A loader shuffles either when its iterator is made or when that is first read. Both are None
-    between epochs.
-    """
-
-    now: RandomState
-    at_iterator: RandomState | None
-    at_first_batch: RandomState | None
-
-
-@contextlib.contextmanager
-def wrapped(owner: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls of one object's method go to `wrapper`, with the original as the first argument."""
-    setattr(owner, method, functools.partial(wrapper, getattr(owner, method)))
-    try:
-        yield
-    finally:
-        delattr(owner, method)
-
-
-def resuming_from(trainer: "Trainer", path: Path) -> contextlib.AbstractContextManager[None]:
-    """As if `fit`, which has begun by the time that a callback hears of it, was given `path`."""
-
-    def load(resume_start: Callable[..., None], *_: Any, **__: Any) -> None:
-        resume_start(path, weights_only=False)
-
-    return wrapped(trainer._checkpoint_connector, "resume_start", load)
+# These describe one process's own start and clock.
+_TRANSIENT = frozenset(
+    (
+        *("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint", "_restart_stage"),
+        *("_train_start_time", "_last_val_time"),
+    )
+)
+_LOGGED = (
+    *("_callback_metrics", "_logged_metrics", "_progress_bar_metrics"),
+    *("_first_loop_iter", "_current_fx"),
+)
 
 
 def is_between_epochs(trainer: "Trainer") -> bool:
@@ -64,79 +34,90 @@ def epochs_completed(trainer: "Trainer") -> float:
     return whole + done
 
 
+def steppers(trainer: "Trainer") -> list[Any]:
+    """The optimizers and the schedulers."""
+    return [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+
+
+def settings(trainer: "Trainer") -> dict[tuple[str, str], Any]:
+    """The plain values that callbacks may change, such as `accumulate_grad_batches`."""
+    return {
+        (owner, name): value
+        for owner, part in _parts(trainer).items()
+        for name, value in vars(part).items()
+        if isinstance(value, int | float | str | None) and name not in _TRANSIENT
+    }
+
+
+def change_settings(trainer: "Trainer", changes: Mapping[tuple[str, str], Any]) -> None:
+    for (owner, name), value in changes.items():
+        vars(_parts(trainer)[owner])[name] = value
+
+
+def forget_restart(trainer: "Trainer") -> None:
+    """No step is half done, so Lightning must make none of its amends for a restart."""
+    for name, part in _parts(trainer).items():
+        if name != "trainer":
+            part.on_iteration_done()
+    trainer.fit_loop._combined_loader_states_to_load = []
+
+
+def save_logged(trainer: "Trainer") -> bytes | None:
+    """What `self.log` has summed in this epoch, and the values that callbacks monitor.
+
+    None if that cannot be pickled, as with a process group of the user's own.
+    """
+    logged = {name: getattr(trainer._logger_connector, name) for name in _LOGGED}
+    names = {id(thing): name for name, thing in _rebuilt(trainer).items()}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> str | None:
+            return names.get(id(thing))
+
+    results = trainer.fit_loop.epoch_loop._results
+    # A sum that is over, or that refers to an object of its own, is made again when it is logged.
+    sums = {
+        key: metric
+        for key, metric in results.items()
+        if not metric.has_reset and (metric.is_tensor or id(metric.value) in names)
+    }
+    file = io.BytesIO()
+    try:
+        Pickler(file).dump((logged, sums))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        return None
+    return file.getvalue()
+
+
+def load_logged(trainer: "Trainer", saved: bytes) -> None:
+    rebuilt = _rebuilt(trainer)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return rebuilt[name]
+
+    logged, sums = Unpickler(io.BytesIO(saved)).load()
+    vars(trainer._logger_connector).update(logged)
+    trainer.fit_loop.epoch_loop._results.update(sums)
+
+
+def _rebuilt(trainer: "Trainer") -> dict[str, Any]:
+    """The objects that a logged value refers to, and that a new process has too."""
+    modules = {f"module {name}": each for name, each in trainer.lightning_module.named_modules()}
+    return {"strategy": trainer.strategy, **modules}
+
+
+def _parts(trainer: "Trainer") -> dict[str, Any]:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return {
+        "trainer": trainer,
+        "fit": trainer.fit_loop,
+        "epoch": epoch_loop,
+        "validation": epoch_loop.val_loop,
+        "optimization": epoch_loop.automatic_optimization,
+    }
+
+
 def _epochs(trainer: "Trainer") -> Any:
     """Unlike `current_epoch`, `processed` counts an epoch before its means are logged."""
     return trainer.fit_loop.epoch_progress.current
-
-
-class Gaps:
-    """Calls `visit` once after each optimizer step that another follows, when all else is done."""
-
-    def __init__(self, trainer: "Trainer", visit: Callable[[], None], saved: Draws | None) -> None:
-        self._trainer = trainer
-        self._loop = trainer.fit_loop
-        self._visit = visit
-        self._saved = saved
-        self._visited_step = 0
-        self._at_start = capture_random_state()
-        self._at_iterator: RandomState | None = None
-        self._at_first_batch: RandomState | None = None
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        self._visited_step = self._trainer.global_step
-        with (
-            wrapped(self._loop, "on_advance_start", self._start_epoch),
-            wrapped(self._loop.epoch_loop, "advance", self._train_batch),
-        ):
-            yield
-
-    def draws(self) -> Draws:
-        if is_between_epochs(self._trainer):
-            return Draws(capture_random_state(), None, None)
-        return Draws(capture_random_state(), self._at_iterator, self._at_first_batch)
-
-    def _start_epoch(self, start: Callable[[], None]) -> None:
-        if self._saved and self._saved.at_iterator is None:
-            self._take_up(self._saved)
-        self._visit_once()
-        start()
-        # The first epoch's iterator is made before training starts.
-        is_first = self._trainer.current_epoch == 0
-        self._at_iterator = self._at_start if is_first else capture_random_state()
-        self._at_first_batch = None
-
-    def _train_batch(self, train: Callable[[Any], None], fetcher: Any) -> None:
-        if self._saved:
-            self._replay(fetcher, self._saved)
-            self._take_up(self._saved)
-        self._at_first_batch = self._at_first_batch or capture_random_state()
-        self._visit_once()
-        train(fetcher)
-
-    def _visit_once(self) -> None:
-        if self._trainer.global_step != self._visited_step:
-            self._visited_step = self._trainer.global_step
-            self._visit()
-
-    def _replay(self, fetcher: Any, saved: Draws) -> None:
-        """Left alone, Lightning would fill the rest of the epoch from the start of a new order."""
-        assert saved.at_iterator
-        assert saved.at_first_batch
-        self._at_iterator, self._at_first_batch = saved.at_iterator, saved.at_first_batch
-        if fetcher.combined_loader._state_dicts():  # Such loaders have been put back already.
-            return
-        restore_random_state(saved.at_iterator)
-        iter(fetcher)
-        restore_random_state(saved.at_first_batch)
-        # Not `for` over the fetcher, which would begin another pass.
-        done = self._loop.epoch_loop.batch_progress.current.completed
-        for _ in range(done):
-            next(fetcher, None)
-
-    def _take_up(self, saved: Draws) -> None:
-        """No step is half done, so Lightning must make none of its amends for a restart."""
-        for loop in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
-            loop.on_iteration_done()
-        restore_random_state(saved.now)
-        self._saved = None

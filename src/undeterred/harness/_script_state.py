@@ -1,0 +1,47 @@
+"""Keep each rank's state beside the checkpoint that a script's trainer writes."""
+
+import logging
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from undeterred.harness._found_state import Snapshot, StateFinder
+
+logger = logging.getLogger("undeterred.harness")
+
+_told: set[str] = set()
+
+
+def write(folder: Path, rank: int, state: Mapping[str, Any]) -> None:
+    with (folder / f"fit_state-{rank}.pkl").open("wb") as file:
+        pickle.dump(state, file, pickle.HIGHEST_PROTOCOL)
+
+
+def read(folder: Path, rank: int) -> dict[str, Any] | None:
+    """None for a checkpoint that has only what its trainer wrote."""
+    if not (ranks := len(list(folder.glob("fit_state-*.pkl")))):
+        return None
+    with (folder / f"fit_state-{rank % ranks}.pkl").open("rb") as file:
+        return dict(pickle.load(file))
+
+
+def capture(finder: StateFinder) -> Snapshot:
+    """What has changed, to be written at once. What cannot be saved is named once."""
+    snapshot = finder.capture(copy=False)
+    for label in set(snapshot["lost"]) - _told:
+        _told.add(label)
+        logger.warning(
+            "%s has changed and cannot be saved, so a restart begins with it as it was built. If "
+            "training depends on it, give its holder state_dict and load_state_dict methods.",
+            label,
+        )
+    return snapshot
+
+
+def pickled(value: Any) -> bytes | None:
+    """None for a value that cannot be pickled."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception:  # Pickling runs the objects' own code, which may raise anything.
+        return None

@@ -1,0 +1,144 @@
+"""The parts of a PyTorch fit that Lightning's and Transformers' checkpoints leave out.
+
+Only those trainers' callbacks come here, so PyTorch has been imported.
+"""
+
+import hashlib
+import random
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+# By generator, under the names that Lightning gives them.
+RandomState = dict[str, Any]
+# For each group of each optimizer, its parameters' names. None for one that the model lacks.
+GroupNames = list[list[list[str | None]]]
+
+
+def capture_random_state(*, of_gpus: bool = True) -> RandomState:
+    torch = sys.modules["torch"]
+    state = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+    if of_gpus and torch.cuda.is_initialized():
+        state["torch.cuda"] = torch.cuda.get_rng_state_all()
+    return state
+
+
+def restore_random_state(state: RandomState) -> None:
+    """Set those generators that `state` holds."""
+    torch = sys.modules["torch"]
+    setters = {
+        "python": random.setstate,
+        "numpy": np.random.set_state,
+        "torch": torch.set_rng_state,
+        "torch.cuda": lambda states: torch.cuda.set_rng_state_all(
+            states[: torch.cuda.device_count()]
+        ),
+    }
+    for name, value in state.items():
+        setters[name](value)
+
+
+def moved_generators(before: RandomState, after: RandomState) -> set[str]:
+    """Those of the CPU's generators in `after` that `before` lacks or holds in another state."""
+    are_equal = {
+        "python": lambda one, other: one == other,
+        "numpy": lambda one, other: one[2:] == other[2:] and np.array_equal(one[1], other[1]),
+        "torch": lambda one, other: one.equal(other),
+    }
+    return {
+        name
+        for name in after.keys() & are_equal.keys()
+        if name not in before or not are_equal[name](before[name], after[name])
+    }
+
+
+def capture_switches(model: Any, *, with_gradients: bool = False) -> dict[str, Any]:
+    """What is frozen, what is in evaluation mode, and perhaps the gradients summed so far."""
+    parameters = dict(model.named_parameters())
+    return {
+        "requires_grad": {name: each.requires_grad for name, each in parameters.items()},
+        "training": {name: module.training for name, module in model.named_modules()},
+        "gradients": {
+            name: each.grad.detach().cpu()
+            for name, each in parameters.items()
+            if with_gradients and each.grad is not None
+        },
+    }
+
+
+def restore_switches(model: Any, saved: Mapping[str, Any]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(saved["requires_grad"].get(name, parameter.requires_grad))
+        if name in saved["gradients"]:
+            parameter.grad = saved["gradients"][name].to(parameter.device)
+    for name, module in model.named_modules():
+        module.training = saved["training"].get(name, module.training)
+
+
+def group_names(model: Any, optimizers: Sequence[Any]) -> GroupNames:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [
+        [[names.get(id(each)) for each in group["params"]] for group in optimizer.param_groups]
+        for optimizer in optimizers
+    ]
+
+
+def regroup(model: Any, optimizers: Sequence[Any], saved: GroupNames) -> None:
+    """Give optimizers the groups that they had come to have, so that their state can be loaded."""
+    parameters = dict(model.named_parameters())
+    for optimizer, now, then in zip(
+        optimizers, group_names(model, optimizers), saved, strict=False
+    ):
+        if now == then:
+            continue
+        groups = optimizer.param_groups
+        del groups[len(then) :]
+        groups += [dict(optimizer.defaults) for _ in then[len(groups) :]]
+        for group, names in zip(groups, then, strict=True):
+            if all(name in parameters for name in names):
+                group["params"] = [parameters[name] for name in names]
+
+
+class Structure:
+    """The objects that a fit starts with. A restart builds these, and none that replace them."""
+
+    def __init__(self, model: Any, steppers: Sequence[Any]) -> None:
+        """`steppers` are the optimizers and schedulers."""
+        self._model = model
+        self._steppers = list(steppers)
+        self._parameters = dict(model.named_parameters())
+        self._shapes = _shapes(model)
+
+    def has_same_model(self) -> bool:
+        """Pruning, for one, replaces parameters."""
+        parameters, shapes = dict(self._model.named_parameters()), _shapes(self._model)
+        return (
+            parameters.keys() == self._parameters.keys()
+            and all(self._shapes.get(name, shape) == shape for name, shape in shapes.items())
+            and self._shapes.keys() <= shapes.keys()
+        )
+
+    def has_same_steppers(self, steppers: Sequence[Any]) -> bool:
+        return list(map(id, steppers)) == list(map(id, self._steppers))
+
+
+def build_of(model: Any) -> str:
+    """A digest that is the same for models that were built alike, and not loaded or trained since.
+
+    PyTorch counts the writes to each tensor.
+    """
+    writes = [(name, each._version) for name, each in model.named_parameters()]
+    origin = getattr(model, "name_or_path", "")
+    return hashlib.sha256(repr((origin, writes)).encode()).hexdigest()[:16]
+
+
+def _shapes(model: Any) -> dict[str, Any]:
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {name: tensor.shape for name, tensor in tensors if not is_lazy(tensor)}

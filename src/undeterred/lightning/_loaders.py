@@ -1,0 +1,216 @@
+"""Follow a fit's loaders, and put them back where they were.
+
+Left alone, Lightning fills the rest of an epoch from the start of a new order.
+"""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from undeterred.harness import _script_state
+from undeterred.harness._found_state import Snapshot, StateFinder
+from undeterred.harness._passes import Passes, draws_its_order_once, has_persistent_workers
+from undeterred.harness._torch_state import RandomState, capture_random_state, restore_random_state
+from undeterred.harness._wrapping import wrapped
+from undeterred.lightning import _loop
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+class TrainingLoaders:
+    """The loaders that a fit starts with. A restart builds these, and none that were reloaded."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self._combined: Any = trainer.fit_loop._combined_loader
+        self._fetcher: Any = trainer.fit_loop._data_fetcher
+        self.loaders = list(self._combined.flattened)
+        # Those with a position of their own, which need not be read again.
+        self.stateful = [each for each in self.loaders if _is_stateful(each)]
+        self._is_ordered_once = all(map(draws_its_order_once, self.loaders))
+        self._draws_as_it_goes = len(self.loaders) > 1 or not self._is_ordered_once
+        self._passes = Passes()
+        self._iterators: list[Any] = []
+
+    @contextlib.contextmanager
+    def watching(self, finder: StateFinder) -> Iterator[None]:
+        self._finder = finder
+        loop = self._trainer.fit_loop.epoch_loop
+        with (
+            wrapped(loop, "on_run_start", self._begin_pass),
+            wrapped(loop, "_on_before_fetch", self._before_fetch),
+            wrapped(loop, "_on_after_fetch", self._after_fetch),
+        ):
+            yield
+
+    def capture(self) -> dict[str, Any] | None:
+        """None if a restart could not put the loaders back."""
+        is_between = _loop.is_between_epochs(self._trainer)
+        if self._is_reloaded():
+            now = self._trainer.fit_loop._combined_loader.flattened  # type: ignore[union-attr]
+            lives_on = (x for x in now if any(x is first for first in self.loaders))
+            if any(has_persistent_workers(each) or _is_stateful(each) for each in lives_on):
+                return None
+            return {} if is_between and self._trainer.fit_loop._should_reload_train_dl else None
+        saved: dict[str, Any] = {}
+        if self.stateful:
+            if not is_between and len(self.stateful) < len(self.loaders):
+                return None
+            saved["states"] = [each.state_dict() for each in self.stateful]
+        elif not is_between or any(map(has_persistent_workers, self.loaders)):
+            if not self._passes.can_repeat:
+                return None
+            saved["passes"] = self._passes.state_dict()
+        if not is_between:
+            kept = vars(self._fetcher).keys() & {"fetched", "done", "batches"}
+            saved["fetcher"] = _script_state.pickled({k: vars(self._fetcher)[k] for k in kept})
+            if saved["fetcher"] is None:
+                return None
+        return saved
+
+    def restore(self, saved: Mapping[str, Any], found: Snapshot | None, *, is_fork: bool) -> None:
+        fetcher = self._fetcher
+        if "states" in saved:
+            self._set_epoch(self._trainer.current_epoch)
+            for loader, state in zip(self.stateful, saved["states"], strict=True):
+                loader.load_state_dict(state)
+            fetcher.iterator = iter(self._combined)
+        self._passes.load_state_dict(saved.get("passes", []))
+        for each in self._passes.kept:
+            if found and each.found:
+                self._finder.rewind(each.found, found, is_fork=is_fork)
+            self._set_epoch(each.epoch)
+            restore_random_state(each.random)
+            if each.has_own_iterator:
+                fetcher.iterator = iter(self._combined)
+            each.repeat(lambda: next(fetcher.iterator, None))
+        if "fetcher" in saved:
+            vars(fetcher).update(pickle.loads(saved["fetcher"]))
+            self._listen()
+
+    def from_draws(self, draws: Mapping[str, Any]) -> dict[str, Any]:
+        """What `capture` gives, for a checkpoint that holds only a rank's random state."""
+        if draws["at_iterator"] is None:
+            return {}
+        loop = self._trainer.fit_loop
+        done = loop.epoch_loop.batch_progress.current.completed
+        if self.stateful:
+            states = self._trainer._checkpoint_connector._loaded_checkpoint["loops"]["fit_loop"]
+            saved = {"states": states["state_dict"]["combined_loader"]}
+        else:
+            begun = {"epoch": self._trainer.current_epoch, "random": draws["at_iterator"]}
+            saved = {"passes": [{**begun, "fetches": done, "draws": {0: draws["at_first_batch"]}}]}
+        return {**saved, "fetcher": pickle.dumps({"fetched": done, "batches": []})}
+
+    def _is_reloaded(self) -> bool:
+        return self._trainer.fit_loop._data_fetcher is not self._fetcher
+
+    def _is_recording(self) -> bool:
+        return not (self.stateful or self._is_reloaded())
+
+    def _set_epoch(self, epoch: int) -> None:
+        for loader in self.loaders:
+            batches = getattr(loader, "batch_sampler", None)
+            for holder in (loader, batches):
+                if hasattr(sampler := getattr(holder, "sampler", None), "set_epoch"):
+                    sampler.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def _listen(self) -> None:
+        """A fetcher calls these around each read, also when it reads ahead."""
+        loop = self._trainer.fit_loop.epoch_loop
+        self._fetcher._start_profiler = loop._on_before_fetch
+        self._fetcher._stop_profiler = loop._on_after_fetch
+
+    def _begin_pass(self, begin: Callable[[Any], None], fetcher: Any) -> None:
+        if not self._is_recording():
+            begin(fetcher)
+            return
+        begun = self._passes.begin(self._trainer.current_epoch, self._finder.mark(), self.loaders)
+        earlier = self._combined._iterator
+        self._listen()
+        begin(fetcher)
+        begun.has_own_iterator = self._combined._iterator is not earlier
+
+    def _before_fetch(self, before: Callable[[], None]) -> None:
+        if self._draws_as_it_goes and self._is_recording():
+            self._iterators = list(self._combined._iterator.iterators)
+            self._passes.before_fetch()
+        before()
+
+    def _after_fetch(self, after: Callable[[], None]) -> None:
+        after()
+        if self._is_recording():
+            # Of combined loaders, a short one starts over within the epoch.
+            pairs = zip(self._iterators, self._combined._iterator.iterators, strict=False)
+            has_cycled = any(then is not now for then, now in pairs)
+            self._passes.after_fetch(affects_order=has_cycled or not self._is_ordered_once)
+
+
+class ValidationLoaders:
+    """The validation loaders that a fit first builds, and the passes that it makes over them."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self._loop = trainer.fit_loop.epoch_loop.val_loop
+        self._builds = 0
+        self._at_build: RandomState | None = None
+        # Only for workers that persist: the generators as each pass began, and its lengths.
+        self._passes: list[tuple[RandomState, list[int | float]]] = []
+
+    @property
+    def loaders(self) -> list[Any]:
+        combined = self._loop._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with (
+            wrapped(self._loop, "setup_data", self._build),
+            wrapped(self._loop, "reset", self._begin_pass),
+        ):
+            yield
+
+    def capture(self) -> dict[str, Any] | None:
+        """None if the next validation would use a reloaded loader, which a restart lacks."""
+        if self._builds <= 1:
+            return {"at_build": self._at_build, "passes": self._passes, "builds": self._builds}
+        trainer = self._trainer
+        period = trainer.check_val_every_n_epoch or 1
+        next_epoch = trainer.current_epoch + -(trainer.current_epoch + 1) % period
+        age = next_epoch - self._loop._last_val_dl_reload_epoch
+        if age < trainer.reload_dataloaders_every_n_epochs:
+            return None
+        return {"at_build": self._at_build, "passes": [], "builds": self._builds}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        if saved["at_build"] and not self.loaders:
+            restore_random_state(saved["at_build"])
+            self._trainer.validating = True
+            self._loop.setup_data()
+            self._trainer.training = True
+        combined: Any = self._loop._combined_loader
+        for random, lengths in saved["passes"][len(self._passes) :]:
+            restore_random_state(random)
+            combined.limits = lengths
+            for _ in combined:
+                pass
+        self._passes, self._builds = saved["passes"], saved["builds"]
+
+    def _build(self, build: Callable[[], None]) -> None:
+        earlier = self._loop._combined_loader
+        is_due = earlier is None or self._loop._should_reload_val_dl
+        if is_due and not self._builds:
+            self._at_build = capture_random_state(of_gpus=False)
+        build()
+        self._builds += is_due
+
+    def _begin_pass(self, begin: Callable[[], None]) -> None:
+        if self._builds == 1 and any(map(has_persistent_workers, self.loaders)):
+            self._passes.append((capture_random_state(of_gpus=False), [*self._loop.max_batches]))
+        begin()
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
