@@ -9,7 +9,6 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.store.intake.records import VALIDATION
 
 _COUNTS = ("batches", "epochs")
-_SEARCHED = ("metric", "time_metric")
 
 
 class _ConfigMismatch(InvalidExperimentException, ValueError):
@@ -28,7 +27,7 @@ class Bridge:
         self.is_preempted = False
         self._searcher = self.spec.config["searcher"] if self.spec.managed else {}
         # The names that the searcher reads in a validation.
-        self.searched = {name for key in _SEARCHED if (name := self._searcher.get(key))}
+        self.searched = core.train._take_over_search() if self.spec.managed else set()
         # Ranks must stop at the same step, whichever mode the script chose for itself.
         self._preempt = PreemptContext(core._link, core.distributed, PreemptMode.WorkersAskChief)
         self._latest: dict[str, tuple[int, set[str]]] = {}
