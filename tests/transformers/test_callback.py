@@ -166,7 +166,10 @@ def test_with_nothing_to_evaluate_the_end_is_still_saved(tmp_path):
         ({"max_length": 13}, "searcher.max_length is 13"),
         ({"time_metric": "batches", "max_time": 8}, "searcher.max_time is {'batches': 8}"),
         ({"metric": "eval_f1"}, "'eval_f1', but there are only: batches, epochs, eval_loss"),
-        ({"time_metric": "tokens", "max_time": 8}, "needs the validation metric 'tokens'"),
+        (
+            {"metric": "eval_loss", "time_metric": "tokens", "max_time": 8},
+            "needs the validation metric 'tokens'",
+        ),
     ],
 )
 def test_a_config_that_the_trainer_cannot_serve_is_refused(tmp_path, searcher, message):
