@@ -1,9 +1,11 @@
 import http.server
 import json
 import math
+import subprocess
 import threading
 
 import pytest
+from support import COMMAND
 
 from undeterred import Callback, client
 from undeterred.callbacks import EarlyStopping, Webhook
@@ -153,3 +155,53 @@ def test_each_way_for_a_managed_trial_to_end(project, server):
     trials = [client.get_trial(number) for number in range(1, 6)]
     assert [trial.restarts for trial in trials] == [0, 0, 1, 0, 0]
     assert [trial.state.name for trial in trials] == ["COMPLETED"] * 2 + ["ERROR"] * 3
+
+
+def test_the_message_is_the_supervisors_decision(project, server):
+    project.write(
+        "fates.py",
+        """
+        import os, signal
+        from undeterred.harness.noop import NoOpController, NoOpTrial
+
+        class Controller(NoOpController):
+            def _metric(self):
+                trial = self.context.get_trial_id()
+                if trial == 1:
+                    print("The data is corrupt.")  # Only the log has it, and not the error.
+                    raise RuntimeError("broken")
+                if trial == 2:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(int(os.environ["SUPERVISOR"]), signal.SIGTERM)
+                return 1.0
+
+        class Trial(NoOpTrial):
+            trial_controller_class = Controller
+
+            def __init__(self, context):
+                if context.get_trial_id() == 3:
+                    raise KeyError("before any callback")
+                super().__init__(context)
+        """,
+    )
+    events = ["retrying", "failed", "paused"]
+    config = project.config(
+        entrypoint="fates:Trial",
+        searcher={"name": "random", "max_trials": 4, "max_concurrent_trials": 1}
+        | {"max_length": {"batches": 10**9}},
+        max_restarts=1,
+        log_policies=[{"pattern": "is corrupt", "action": "cancel_retries"}],
+        callbacks=[{"class": "Webhook", "args": {"url_variable": "HOOK_URL", "events": events}}],
+    )
+    command = ["sh", "-c", 'SUPERVISOR=$$ exec "$@"', "-", *COMMAND, "run", config, project.folder]
+    subprocess.run(command, capture_output=True, timeout=170)
+    killed = "The process was killed by SIGKILL. It may have run out of memory."
+    assert [(m["trial_id"], m["event"], m["error"]) for m in server.messages] == [
+        (1, "failed", "RuntimeError: broken"),
+        (2, "retrying", killed),
+        (2, "failed", killed),
+        (3, "retrying", "KeyError: 'before any callback'"),
+        (3, "failed", "KeyError: 'before any callback'"),
+        (4, "paused", None),
+    ]
+    assert [client.get_trial(number).restarts for number in range(1, 5)] == [0, 1, 1, 0]

@@ -30,6 +30,10 @@ DESCRIBE = """
     import json, os
     print(json.dumps(dict(os.environ)))
 """
+REPORT = """
+    import undeterred
+    undeterred.core.init().train.report_validation_metrics(1, {"validation_error": 1})
+"""
 
 
 @pytest.fixture
@@ -214,7 +218,7 @@ def test_a_waiting_job_says_why_and_is_cancelled_with_its_experiment_or_its_supe
 
 
 def test_a_held_allocation_is_shared_out_in_steps_and_nothing_is_submitted(cluster, project):
-    project.write("train.py", DESCRIBE)
+    project.write("train.py", DESCRIBE + REPORT)
     config = project.config(
         entrypoint="python3 train.py",
         searcher={"name": "random", "max_trials": 2},

@@ -55,6 +55,7 @@ def test_two_experiments_at_once_each_see_their_own_pin_and_install_it_once(tmp_
             """
             import os, iniconfig, pinned, determined.core
             print(pinned.VERSION, iniconfig.VERSION, os.environ["HOOKED"])
+            determined.core.init().train.report_validation_metrics(1, {"validation_error": 1})
             """,
         )
         started.append(

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import signal
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import types
 
 import msgspec
 import pytest
-from support import wait_until
+from support import printed, wait_until
 
 from undeterred import client
 from undeterred.client._submitting import submit
@@ -135,7 +136,8 @@ def test_a_search_runs_as_many_trials_as_its_slots_allow(project, tmp_path, each
     project.write(
         "meet.py",
         f"""
-        import os, pathlib, time
+        import os, pathlib, time, undeterred
+        undeterred.core.init().train.report_validation_metrics(1, {{"validation_error": 1}})
         room = pathlib.Path({str(tmp_path / "room")!r})
         room.mkdir(exist_ok=True)
         (room / str(os.getpid())).touch()
@@ -176,3 +178,14 @@ def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monk
     ranks = Recipe(store.home, experiment, True, 1).environments(spec, order.trial_uuid)
     seen = [(r["CUDA_VISIBLE_DEVICES"], r["LOCAL_RANK"], r["OMP_NUM_THREADS"]) for r in ranks]
     assert seen == [("GPU-c,GPU-a", "0", "4"), ("GPU-c,GPU-a", "1", "4")]
+
+
+def test_a_trial_that_holds_no_gpu_sees_none_whatever_it_inherits(project):
+    result = project.run(
+        entrypoint='echo "[$CUDA_VISIBLE_DEVICES]"',
+        resources={"slots_per_trial": 0},
+        environment={"environment_variables": ["CUDA_VISIBLE_DEVICES=1"]},
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": "0"},
+    )
+    assert printed(1) == ["[]"]
+    assert "CUDA_VISIBLE_DEVICES is ignored" in result.stderr

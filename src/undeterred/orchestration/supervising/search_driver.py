@@ -1,6 +1,7 @@
 """Tell a searcher what its trials do, and carry out what it decides."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 
 from undeterred import search
@@ -17,6 +18,7 @@ from undeterred.store.running.supervision import NewTrial, SearchEvent, Supervis
 from undeterred.store.store import Store
 from undeterred.tracking.endings import ending
 
+_HOLDING_SECONDS = 1
 _EXITS = {
     State.COMPLETED: search.TrialExit.COMPLETED,
     State.ERROR: search.TrialExit.FAILED,
@@ -50,6 +52,7 @@ class SearchDriver:
         self._reached: dict[int, int] = {}  # Each trial's last validation in its current attempt.
         self._pending: list[SearchEvent] = []
         self._held: dict[int, SearchEvent] = {}
+        self._held_since: dict[int, float] = {}
         self._settings = config.searcher
         self.watch = MetricWatch(store, experiment, config.searcher)
         self._full_steps: dict[int, int] = {}  # Where each trial first had its full length.
@@ -93,6 +96,10 @@ class SearchDriver:
         reached = self._reached.get(trial.number, 0)
         return trial.number in self._stop_steps and reached >= self._stop_steps[trial.number]
 
+    def is_past_stop(self, trial: TrialRow) -> bool:
+        """Whether a stopped trial has validated again since the step at which it was stopped."""
+        return self._reached.get(trial.number, 0) > self._stop_steps[trial.number]
+
     def is_at_full_length(self, trial: TrialRow) -> bool:
         """Whether a trial has validated at the searcher's `max_time` or `max_length`."""
         return trial.number in self._full_steps
@@ -131,7 +138,11 @@ class SearchDriver:
         self, events: Sequence[SearchEvent], waiting: Sequence[TrialRow]
     ) -> Iterator[SearchEvent]:
         """A script may report one step in several calls. So a validation that lacks something is
-        held back until it is whole, or its trial moves on, exits or waits to be judged."""
+        held back until it is whole, or its trial moves on, exits or waits to be judged.
+
+        Its step can stand for `batches`, so that is not awaited for long: a script that never asks
+        for a verdict would train on until its next validation.
+        """
         for event in events:
             held = self._held.pop(event.trial_number, None)
             if held is not None and held.step != event.step:
@@ -140,7 +151,12 @@ class SearchDriver:
                 yield event
             else:
                 self._held[event.trial_number] = event
+                self._held_since[event.trial_number] = time.monotonic()
         yield from (self._held.pop(t.number) for t in waiting if t.number in self._held)
+        for number, event in [*self._held.items()]:
+            is_usable = self._needed - {"batches"} <= (event.metrics or {}).keys()
+            if is_usable and time.monotonic() - self._held_since[number] > _HOLDING_SECONDS:
+                yield self._held.pop(number)
 
     def _take_stops(self, actions: Sequence[search.Action]) -> dict[int, int]:
         stops = {

@@ -57,7 +57,9 @@ class Stopper:
         else:
             attempt.preempt(timeout)
             # Acted on at the next tick, by when its node has said if it asked in the meantime.
-            stopped.is_ignoring = has_new_results and self._has_gone_on(trial.id, stopped)
+            stopped.is_ignoring = self._driver.is_past_stop(trial) or (
+                has_new_results and self._has_gone_on(trial.id, stopped)
+            )
 
     def _has_gone_on(self, trial_id: int, stopped: _Stopped) -> bool:
         summaries = self._store.results.series_summaries(trial_id)

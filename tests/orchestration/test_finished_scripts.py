@@ -1,0 +1,107 @@
+"""What finished while its supervisor was away is not run again, and nothing else passes for it."""
+
+import signal
+
+import psutil
+import pytest
+from support import is_gone, undeterred, wait_until
+
+from undeterred import client
+from undeterred.client._submitting import submit
+from undeterred.config._load import Draft
+from undeterred.errors import CatalogUnreachable
+from undeterred.launch import strays
+from undeterred.orchestration.supervising.attempt import RunningAttempt
+from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.supervisor import supervise
+from undeterred.store.intake.journal import Journal
+from undeterred.store.intake.records import Exited, Outcome
+from undeterred.store.link import AttemptSpec
+from undeterred.store.rows import State
+from undeterred.store.running.supervision import Supervision
+from undeterred.store.store import Store
+
+SCRIPT = """
+import os, pathlib, sys, time, undeterred
+
+info = undeterred.get_cluster_info()
+fate, is_first = info.trial.hparams["fate"], os.environ["DET_TRIAL_RUN_ID"] == "1"
+pathlib.Path("runs").open("a").write("x")
+with undeterred.core.init() as context:
+    context.train.report_validation_metrics(1, {"validation_error": 0.1 if is_first else 0.9})
+    pathlib.Path("ready").touch()
+    while is_first and (fate == "runs on" or not pathlib.Path("go").exists()):
+        time.sleep(0.02)
+    context.preempt.should_preempt()
+pathlib.Path("closed").touch()
+if is_first and fate == "is leaving":
+    while not pathlib.Path("orphaned").exists():
+        time.sleep(0.02)
+sys.exit(is_first and fate == "fails")
+"""
+RUNS = {"finishes": 1, "is leaving": 1, "fails": 2, "is paused": 2, "runs on": 2, "first of two": 2}
+
+
+def test_only_a_script_that_finished_is_spared_a_second_run(project, home):
+    project.write("s.py", SCRIPT)
+    hanging = 'test $DET_TRIAL_RUN_ID = 2 || case "$DET_HPARAMS" in *two*) sleep 600;; esac'
+    supervisor = project.start(
+        entrypoint=f"python3 s.py && ({hanging})",
+        searcher={"name": "grid"},
+        hyperparameters={"fate": {"type": "categorical", "vals": [*RUNS]}},
+        resources={"slots_per_trial": 0},
+    )
+    wait_until(lambda: len([*home.glob("trials/*/work/ready")]) == len(RUNS))
+    store = Store()
+    ids = {trial.hparams["fate"]: trial.id for trial in store.catalog.trials(1)}
+    work = {fate: store.home.trial(trial_id) / "work" for fate, trial_id in ids.items()}
+    (server,) = psutil.Process(supervisor.pid).children()
+    with store.database.writing():  # So that it is not suspended with the write lock.
+        supervisor.send_signal(signal.SIGSTOP)
+    AttemptSpec.load(store.home.attempt_spec(ids["is paused"], 1)).preemption_flag.touch()
+    for folder in work.values():
+        (folder / "go").touch()
+    wait_until(lambda: len([*home.glob("trials/*/work/closed")]) == len(RUNS) - 1)
+    wait_until(lambda: len(server.children()) == 3)
+    supervisor.kill()
+    supervisor.wait()
+    wait_until(lambda: sum(map(strays.is_alive, server.children())) == 2)
+    (work["is leaving"] / "orphaned").touch()
+    wait_until(lambda: is_gone(server.pid))
+
+    undeterred("resume", 1)
+    assert {fate: len((folder / "runs").read_text()) for fate, folder in work.items()} == RUNS
+    for fate, runs in RUNS.items():
+        trial = client.get_trial(ids[fate])
+        assert (trial.state.name, trial.restarts) == ("COMPLETED", 0)
+        assert trial.series("validation_error").value.tolist() == [0.1 if runs == 1 else 0.9]
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_trial_that_finished_as_its_catalog_was_lost(project, monkeypatch, slots):
+    def outage(_):
+        monkeypatch.setattr(RunningAttempt, "judge", judge)
+        raise CatalogUnreachable("The catalog is away.")
+
+    store, judge = Store(), RunningAttempt.judge
+    monkeypatch.setattr(RunningAttempt, "judge", outage)
+    draft = Draft.read(project.config(resources={"slots_per_trial": slots}))
+    experiment_id = submit(store.home, draft, project.folder, slots=slots)
+    assert supervise(store, experiment_id, Observer()) is State.COMPLETED
+    assert [attempt.outcome for attempt in store.attempts.of_trial(1)] == [Outcome.COMPLETED]
+
+
+def test_every_node_must_have_finished():
+    store = Store()
+    experiment_id = store.catalog.create_experiment({"name": "two nodes"})
+    attempt = store.attempts.start(store.catalog.add_trial(experiment_id, 0, {}, 1))
+    store.attempts.release(experiment_id, State.PAUSED)
+    states = []
+    for node in (1, 0):
+        journal = Journal(store.home.journals, attempt.uuid)
+        journal.append(Exited(node, 2, Outcome.COMPLETED))
+        journal.close()
+        store.refresh()
+        Supervision(store, experiment_id).complete_finished()
+        states.append(store.catalog.trial(attempt.trial_id).state)
+    assert states == [State.PAUSED, State.COMPLETED]
