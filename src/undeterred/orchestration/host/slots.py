@@ -102,7 +102,9 @@ class SlotQueue:
                 terms.most_for_user is not None and after + same_user > terms.most_for_user * WHOLE
             )
             claim.last_asked = time.time()
-            claim.waiting_since = None if is_capped else claim.waiting_since or claim.last_asked
+            # Behind all who wait already, even if the clock has been set back since they came.
+            arrival = max([claim.last_asked, *((c.waiting_since or 0) + 1e-6 for c in others)])
+            claim.waiting_since = None if is_capped else claim.waiting_since or arrival
             outsiders = [s for s in computing if all(s not in c.held for c in (claim, *others))]
             slots = None if is_capped else _turn_of(claim, others, outsiders)
             if slots is None:
