@@ -230,6 +230,7 @@ def test_the_libraries_and_the_callers_generators_are_left_as_they_were():
         generators = [default_rng(), np.random.RandomState(), utils.check_random_state(None)]
         assert all(isinstance(each, np.random.RandomState) for each in generators[1:])
         assert isinstance(np.random.RandomState(1), np.random.RandomState)
+        assert pickle.loads(pickle.dumps([shuffle, default_rng])) == [shuffle, default_rng]
         twins = pickle.loads(pickle.dumps([*generators, random.Random()]))
     assert (names(), states()) == before
     assert not torch.overrides.has_torch_function([torch.zeros(1)])

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 _DEEPEST = 5
+_DEEPEST_IN_A_ROW = 3
 _MOST_OBJECTS = 5000
 # A longer list or dictionary holds data, and a shorter one may hold the places where data is.
 _LONGEST_CONTAINER = 16
@@ -36,14 +37,14 @@ class Column:
 
     @property
     def holds_integers(self) -> bool:
-        first = _essence(_row(self.values, int(self.rows[0])), 1)
+        first = self._essence_at(0)
         return all(type(part) is int for part in (first if isinstance(first, list) else [first]))
 
     def probes(self, most: int = _PROBES) -> list[str]:
         """The digests of evenly spaced rows."""
         count = len(self.rows)
         places = range(count) if count <= most else (i * count // most for i in range(most))
-        return [_digest(_row(self.values, int(self.rows[place]))) for place in places]
+        return [_digest(self._essence_at(place)) for place in places]
 
     def total(self) -> int | None:
         """A sum that does not depend on the rows' order, if each row is a whole number."""
@@ -53,12 +54,18 @@ class Column:
                 return None
         elif getattr(values, "ndim", 0) != 1:
             return None
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(TypeError, ValueError, IndexError, RuntimeError):
             whole = _as_array(values)
             if whole.dtype.kind in "iub":
                 selected = whole[np.asarray(self.rows)].astype(np.int64)
                 return int(((selected * 2654435761 % 1000003) ** 2 % 1000003).sum())
         return None
+
+    def _essence_at(self, place: int) -> Any:
+        try:
+            return _essence(_row(self.values, int(self.rows[place])), _DEEPEST_IN_A_ROW)
+        except Exception:  # A row of a kind that cannot be read is no reason to fail the trial.
+            return None
 
 
 def columns(dataset: Any, rows: Sequence[int] | None = None) -> dict[str, Column]:
@@ -95,11 +102,11 @@ def statistics(roots: dict[str, Any], lengths: Collection[int]) -> dict[str, str
         # Weights that the trial keeps a copy of come in containers, among matrices.
         copies = {_container(path) for path, value in held.items() if _rank(value) > 1} - {None}
         for path, value in held.items():
-            is_vector = _rank(value) <= 1 and "float" in str(getattr(value, "dtype", ""))
-            is_vector = is_vector and _is_array(value) and _length(value) not in lengths
+            is_floats = _is_array(value) and "float" in str(value.dtype)
+            is_vector = is_floats and _rank(value) <= 1 and _length(value) not in lengths
             is_number = isinstance(value, float | np.floating) and abs(value) < _EARLIEST_TIME
             if (is_number or is_vector) and _container(path) not in copies:
-                found[path] = _digest(value)
+                found[path] = _digest(_essence(value, 0))
     return found
 
 
@@ -175,7 +182,8 @@ def _parts(holder: Any) -> list[tuple[str, Any]]:
     )
     held = {} if is_opaque else getattr(holder, "__dict__", {})
     # Models and optimizers get their state from the checkpoint.
-    if "param_groups" in held or ("_parameters" in held and any(True for _ in holder.parameters())):
+    is_module = "_parameters" in held and "_modules" in held
+    if "param_groups" in held or (is_module and any(True for _ in holder.parameters())):
         return []
     return [(f".{name}", value) for name, value in held.items()]
 
@@ -196,7 +204,8 @@ def _has_rows(value: Any) -> bool:
 def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return True
-    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    # Not its subclasses, which are parameters, or may be sharded or have no values yet.
+    is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
     return is_tensor and "strided" in str(value.layout) and not (value.is_meta or value.is_nested)
 
 
@@ -213,7 +222,7 @@ def _rank(value: Any) -> int:
 def _length(value: Any) -> int:
     try:
         return len(value)
-    except (TypeError, NotImplementedError):
+    except Exception:  # A stream may refuse in any way.
         return -1
 
 
@@ -234,8 +243,8 @@ def _as_array(value: Any) -> Any:
     return np.asarray(value)
 
 
-def _digest(value: Any) -> str:
-    return hashlib.blake2b(repr(_essence(value, 3)).encode(), digest_size=6).hexdigest()
+def _digest(essence: Any) -> str:
+    return hashlib.blake2b(ascii(essence).encode(), digest_size=6).hexdigest()
 
 
 def _essence(value: Any, depth: int) -> Any:
@@ -245,7 +254,7 @@ def _essence(value: Any, depth: int) -> Any:
     if isinstance(value, numbers.Number | bytes | np.generic):
         return value.item() if isinstance(value, np.generic) else value
     if _is_array(value):
-        flat = value.reshape(-1)
+        flat = (np.asarray(value) if isinstance(value, np.ndarray) else value).reshape(-1)
         flat = _as_array(flat[:: len(flat) // _NUMBERS_IN_A_ROW + 1]).tolist()
         return _essence(flat, depth) if str(value.dtype) == "object" else flat
     if not depth:

@@ -302,7 +302,8 @@ class _Pinning:
                 self, function: Any, types: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
                 kwargs = kwargs or {}
-                if function not in measures or _active() is not pinning or "out" in kwargs:
+                is_draw = function in measures and "out" not in kwargs
+                if not is_draw or torch.compiler.is_compiling() or _active() is not pinning:
                     return function(*args, **kwargs)
                 size = measures[function](*args, **kwargs)
                 draw = functools.partial(function, *args, **kwargs)
@@ -494,6 +495,8 @@ def _replaced() -> Iterator[None]:
     ]
     for owner, name, _, new in swaps:
         setattr(owner, name, new)
+        if isinstance(owner, ModuleType) and callable(new):  # Pickle finds it by these.
+            new.__module__, new.__qualname__ = owner.__name__, name
     functions = [(old, new) for owner, _, old, new in swaps if owner is not random.Random]
     _rebind({id(old): new for old, new in functions})
     try:

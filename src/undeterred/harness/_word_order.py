@@ -1,9 +1,10 @@
 """Keep the numbering of words from a `set` true in a process with another hash seed.
 
 An experiment fixes PYTHONHASHSEED, but a plain script or a notebook has one of its own. So a
-checkpoint holds the trial's lists and dictionaries of words, which are put back in their order.
+checkpoint holds the order of the trial's lists and dictionaries of words, which is put back.
 """
 
+import hashlib
 import logging
 import os
 from collections.abc import Mapping
@@ -28,7 +29,7 @@ def describe(roots: dict[str, Any]) -> dict[str, Any]:
     return {
         "probe": _probe(),
         "seed": os.environ.get("PYTHONHASHSEED", ""),
-        "words": {path: _fingerprint.words_of(value) for path, value in found.items()},
+        "words": {p: " ".join(map(_digest, _fingerprint.words_of(v))) for p, v in found.items()},
     }
 
 
@@ -42,8 +43,10 @@ def put_back(roots: dict[str, Any], saved: Mapping[str, Any]) -> list[str]:
         return []
     changed = []
     for path, value in _fingerprint.orderings(roots).items():
-        then, now = saved["words"].get(path, ()), _fingerprint.words_of(value)
-        if then == now or sorted(then) != sorted(now):
+        now = _fingerprint.words_of(value)
+        by_digest = {_digest(word): word for word in now}
+        then = [by_digest.get(digest) for digest in saved["words"].get(path, "").split()]
+        if then == now or len(then) != len(now) or set(then) != set(now):
             continue
         if isinstance(value, tuple):
             raise refusal(f"The words in {path} are", saved)
@@ -72,6 +75,11 @@ def refusal(subject: str, saved: Mapping[str, Any]) -> InvalidExperimentExceptio
         f"{subject} numbered otherwise than when the checkpoint was saved, as happens when the "
         f"numbers come from a set. {remedy}"
     )
+
+
+def _digest(word: str) -> str:
+    """The words themselves are not saved, as one could be a credential."""
+    return hashlib.blake2b(word.encode(errors="surrogatepass"), digest_size=6).hexdigest()
 
 
 def _probe() -> int:
