@@ -30,6 +30,8 @@ def built(draw, *, split=1, trial=1000):
         np.random.normal(size=trial % 5 + 1)
         random.gauss(0, 1)
         np.random.permutation(trial % 11 + 2)
+        if trial % 2:  # Such as label noise, which a hyperparameter turns on.
+            np.random.binomial(1, 0.1, N)
         return np.asarray(draw(trial)).tolist()
 
 

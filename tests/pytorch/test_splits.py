@@ -269,6 +269,13 @@ def test_a_split_that_a_changed_hyperparameter_moves_is_left_alone(hparams, held
     assert f"was trained on 15 of the {len(held_out)} validation samples" in caplog.text
 
 
+def test_a_script_that_finds_its_data_in_a_new_folder_keeps_its_split():
+    trial_class = splitting(SPLITS["random_split"])
+    first = fit(trial_class, 1, hparams={"data_dir": "/old", "epochs": 1})
+    second = restarted(first, trial_class, hparams={"data_dir": "/new", "epochs": 2})
+    assert second.record.splits() == first.record.splits()
+
+
 def train_on_a_split_of_ones_own():
     try:
         fit(apart("tensors", int(os.environ["RANK"])), 1)

@@ -240,10 +240,10 @@ class _Pinning:
             return call.as_asked()
         measures = _PYTHON if call.kind is random.Random else _NUMPY
         size, library = measures[call.name](*call.args, **call.kwargs), call.kind.__name__
-        if (
-            size
-            and (seed := self.pins.seed_for(library, size, call.caller, call.probe)) is not None
-        ):
+        seed = (
+            self.pins.seed_for(library, call.name, size, call.caller, call.probe) if size else None
+        )
+        if seed is not None:
             own = self._own_generator(call.kind, seed, for_scalars=False)
         elif size == 0 and self.pins.pins_scalar(call.caller):
             seed = self.pins.scalar_seed(library, call.probe())
@@ -269,7 +269,7 @@ class _Pinning:
             return call.as_asked()
         # Hugging Face Datasets takes its seeds from the global generator's state.
         if str(call.caller.f_globals.get("__name__")).startswith("datasets."):
-            seed = self.pins.seed_for("datasets", 0, call.caller, call.probe)
+            seed = self.pins.seed_for("datasets", "shuffle", 0, call.caller, call.probe)
             return call.as_asked() if seed is None else _RandomState(seed).get_state()
         self.pins.note_rewind()
         state = call.as_asked()
@@ -339,7 +339,7 @@ def _draw_in_torch(
         where = {"dtype": torch.float64, "device": generator.device}
         return float(torch.rand((), generator=generator, **where))
 
-    if (pinned := pins.seed_for("torch", size, caller, probe)) is None:
+    if (pinned := pins.seed_for("torch", draw.func.__name__, size, caller, probe)) is None:
         return draw()
     drawn = draw(generator=torch.Generator().manual_seed(pinned), device="cpu")
     return drawn.to(draw.keywords.get("device") or torch.get_default_device())
@@ -463,7 +463,9 @@ def _entropy_for_numpy(bits: int) -> int:
     """For a bit generator that the user's code makes itself, as in `Generator(PCG64())`."""
     if (pinning := _active()) is None or is_library((caller := sys._getframe(1)).f_code):
         return secrets.randbits(bits)
-    seed = pinning.pins.seed_for("entropy", bits, caller, lambda: secrets.randbits(bits))
+    seed = pinning.pins.seed_for(
+        "entropy", "randbits", bits, caller, lambda: secrets.randbits(bits)
+    )
     return secrets.randbits(bits) if seed is None else seed
 
 

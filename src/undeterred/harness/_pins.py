@@ -1,8 +1,8 @@
 """Decide which random draws may be a data split, and give those seeds of the experiment's own.
 
-A pinned draw's seed depends on the library, on the number of samples, and on how many draws of that
-size came before. It does not depend on the generator's state, so a model that was built first, at
-a searched size, changes nothing. `_pinning` brings the libraries' draws here.
+A pinned draw's seed depends on the function, on the number of samples, and on how many such draws
+came before. It does not depend on the generator's state, so a model that was built first, at a
+searched size, changes nothing. `_pinning` brings the libraries' draws here.
 """
 
 import collections
@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+SPLITTER = "split"  # Stands for the draws of any of these functions.
 _SPLITTERS = frozenset({"random_split", "train_test_split"})
 _BUILDERS = frozenset({"build_training_data_loader", "build_validation_data_loader"})
 _MODEL_CLASSES = frozenset({("torch", "Module"), ("keras", "Layer"), ("keras", "Initializer")})
@@ -39,21 +40,21 @@ def derive(*parts: object) -> int:
 class Pins:
     """The pinned draws of one process, while it builds a trial.
 
-    `count` is how many there have been, and `chosen` holds the seeds that the user gave. Any other
-    seed is *arbitrary*: the trial's own, the clock, or a number that came from entropy or from a
-    generator with an arbitrary seed.
+    `functions` names those that had a draw pinned, and `chosen` holds the seeds that the user gave.
+    Any other seed is *arbitrary*: the trial's own, the clock, or a number that came from entropy or
+    from a generator with an arbitrary seed.
     """
 
     def __init__(self, split_seed: int, trial_seed: int) -> None:
         self.split_seed = split_seed
-        self.count = 0
+        self.functions: set[str] = set()
         self.entropy_draws = 0
         self.chosen: set[int] = set()
         self.trial_seed = trial_seed
         self._thread: int | None = threading.get_ident()
         self._arbitrary = {trial_seed}
-        self._numbers: dict[tuple[str, int, float], int] = {}
-        self._counts: collections.Counter[tuple[str, int, str]] = collections.Counter()
+        self._seeds: dict[tuple[str, int, float], int] = {}
+        self._counts: collections.Counter[tuple[str, int, str, str]] = collections.Counter()
         self._scalars_left = _SCALARS_REMEMBERED
         self._unseeded = itertools.count()
         self._is_of_a_model: dict[CodeType, bool] = {}
@@ -65,7 +66,7 @@ class Pins:
 
     def close(self) -> None:
         self._thread = None
-        self._numbers.clear()
+        self._seeds.clear()
         self._last_scalar = (None, 0, False)
 
     def is_arbitrary(self, seed: Any) -> bool:
@@ -100,7 +101,7 @@ class Pins:
         return seed
 
     def seed_for(
-        self, library: str, size: int, caller: FrameType, probe: Callable[[], float]
+        self, library: str, function: str, size: int, caller: FrameType, probe: Callable[[], float]
     ) -> int | None:
         """The seed for a draw over `size` samples, or None if that draw is no split.
 
@@ -108,7 +109,9 @@ class Pins:
         and labels alike, gets the same probe again, and so the same seed.
         """
         scope = self._scope(caller)
-        return None if scope is None else self._seed(library, size, scope, probe())
+        if scope is None:
+            return None
+        return self._seed(library, SPLITTER if scope else function, size, scope, probe())
 
     def pins_scalar(self, caller: FrameType) -> bool:
         """Whether a single number is drawn for each sample, and is not a port or a name."""
@@ -122,26 +125,28 @@ class Pins:
 
     def scalar_seed(self, library: str, probe: float) -> int | None:
         """The seed for a pinned single number, or None to go on from the one before."""
-        if (library, 0, probe) in self._numbers:
+        if (library, 0, probe) in self._seeds:
             self._scalars_left = 0  # A repeat must leave the record where the first run did.
         elif self._scalars_left:
             self._scalars_left -= 1
         else:
             return None
-        return self._seed(library, 0, "", probe)
+        return self._seed(library, "scalar", 0, "", probe)
 
-    def _seed(self, library: str, size: int, scope: str, probe: float) -> int:
-        self.count += 1
-        if (number := self._numbers.get((library, size, probe))) is None:
-            number = self._numbers[library, size, probe] = self._counts[library, size, scope]
-            self._counts[library, size, scope] += 1
-        return derive(self.split_seed, library, size, number)
+    def _seed(self, library: str, function: str, size: int, scope: str, probe: float) -> int:
+        self.functions.add(function)
+        if (library, size, probe) not in self._seeds:
+            self._counts[library, size, function, scope] += 1
+            number = self._counts[library, size, function, scope]
+            seed = derive(self.split_seed, library, function, size, number)
+            self._seeds[library, size, probe] = seed
+        return self._seeds[library, size, probe]
 
     def _scope(self, caller: FrameType) -> str | None:
-        """What a draw is counted within, or None for one of ours or one that a model makes.
+        """What a splitting function's draw is counted within, and "" for any other draw.
 
-        Each loader builder counts its calls of a splitting function apart. So if both make the
-        split, to take one side each, they make the same one.
+        It is None for a draw of ours, or one that a model makes. Each loader builder counts apart,
+        so that if both make the split, to take one side each, they make the same one.
         """
         if _is_ours(caller):
             return None
@@ -153,7 +158,7 @@ class Pins:
                 return name if is_split else ""
             if not is_split and self._is_in_a_model(frame):
                 return None
-        return ""
+        return SPLITTER if is_split else ""
 
     def _is_in_a_model(self, frame: FrameType) -> bool:
         code = frame.f_code

@@ -4,14 +4,14 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import _fingerprint, _load_data, _pinning, _word_order
 from undeterred.harness._fingerprint import Column
-from undeterred.harness._pins import derive
+from undeterred.harness._pins import SPLITTER, derive
 from undeterred.tracking.macros import constants
 from undeterred.tracking.values import plain
 
@@ -25,7 +25,11 @@ SEED_THE_SPLIT = (
     "generator=torch.Generator().manual_seed(0)."
 )
 _FEWEST_ENTROPY_DRAWS = 16
-_CHOOSES_DATA = re.compile(r"seed|fold|split|data", re.IGNORECASE)
+# Names of settings that choose the split, of those that may, and of those that have no say in it.
+_CHOOSES_SPLIT = re.compile(r"fold|split", re.IGNORECASE)
+_CHOOSES_DATA = re.compile(r"fold|split|seed|data", re.IGNORECASE)
+_CHOOSES_LENGTH = re.compile(r"resum|checkpoint|ckpt|epochs|max_steps", re.IGNORECASE)
+_SHUFFLES = frozenset({SPLITTER, "randperm", "permutation", "shuffle", "sample", "choice"})
 # A sample of the training rows this large meets some of the probes, if they have moved there.
 _MOST_ROWS_SEARCHED = 200_000
 
@@ -47,19 +51,20 @@ class SplitCheck:
         self._pins = _pinning.end()
         self._trainer = trainer
         self._context = context = trainer.context
-        self._spec = context._core._link.spec
+        self._spec = spec = context._core._link.spec
         path = trainer._load_path
         load_data = (_load_data.read(path) if path else None) or {}
         self._saved: Mapping[str, Any] = load_data.get(_load_data.FINGERPRINT_KEY, {})
         self._settings = now = _settings(context._hparams, context._exp_conf)
         then = _settings(load_data.get("hparams"), load_data.get("experiment_config"))
-        self._is_redrawn = bool(
-            self._pins
-            and self._pins.count
-            and self._saved.get("split_seed") != self._pins.split_seed
-        )
+        self._pinned = self._pins.functions if self._pins else set()
+        self._is_redrawn = bool(self._pinned) and self._saved.get("split_seed") != spec.split_seed
         # A script's checkpoint may have had no hyperparameters, which changes none of them.
-        keys = then.keys() & now.keys() if self._is_redrawn or not load_data else then | now
+        keys: Iterable[str] = (
+            then.keys() & now.keys() if self._is_redrawn or not load_data else then | now
+        )
+        if trainer._is_resuming and spec.managed and not spec.is_continued:
+            keys = ()  # Only the trial's own code can have changed its hyperparameters.
         self.changed = {
             key: now.get(key) for key in keys if repr(now.get(key)) != repr(then.get(key))
         }
@@ -90,8 +95,10 @@ class SplitCheck:
         many there would be, and otherwise 0.
         """
         seeds = self._pins.chosen if self._pins else set()
+        # A resume goes on with the same data, though it may find that in another place.
+        names = _CHOOSES_SPLIT if self._trainer._is_resuming else _CHOOSES_DATA
         chooses_data = any(
-            _CHOOSES_DATA.search(key) or (type(value) is int and value in seeds)
+            names.search(key) or (type(value) is int and value in seeds)
             for key, value in self.changed.items()
         )
         names_a_fold = folds and any(
@@ -103,8 +110,10 @@ class SplitCheck:
         path = self._trainer._load_path
         if path is None or self._trainer._is_resuming or self._is_redrawn:
             return True
-        has_drawn = bool(self._pins and self._pins.count)
-        return _has_this_code(path) and (has_drawn or not is_resized)
+        if _has_this_code(path):
+            return bool(self._pinned) or not is_resized
+        # New code may make the same unseeded split by other draws.
+        return bool(self._pinned & _SHUFFLES) and not (is_resized or folds)
 
     def verify(self, training: Data, validation: Data, *, has_warned: bool = False) -> None:
         """Raise sooner than train on samples that were held out. Every rank calls this."""
@@ -275,7 +284,8 @@ def _dataset_of(data: Any) -> Any:
 def _settings(hparams: Any, config: Any) -> dict[str, Any]:
     """The hyperparameters and the config's `data` by dotted key, as a checkpoint stores them."""
     given = {**(hparams or {}), "config.data": (config or {}).get("data") or {}}
-    return _flat(json.loads(json.dumps(plain(given, fallback=repr))), "")
+    settings = _flat(json.loads(json.dumps(plain(given, fallback=repr))), "")
+    return {key: value for key, value in settings.items() if not _CHOOSES_LENGTH.search(key)}
 
 
 def _flat(value: Any, key: str) -> dict[str, Any]:

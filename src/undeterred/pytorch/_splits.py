@@ -57,12 +57,6 @@ def settle_splits(
         _report_overlap(agreed)
 
 
-def settle(_: Any, loaders: Any, __: Any, sharded_by_user: Any) -> None:
-    import sys
-
-    settle_splits(sys._getframe(1).f_locals["trainer"], loaders, sharded_by_user)
-
-
 def _recorded(trainer: Trainer) -> dict[str, Split]:
     """The trial's own splits, or else those of the trial whose checkpoint it starts from."""
     link = trainer.context._core._link
