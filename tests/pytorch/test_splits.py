@@ -88,6 +88,8 @@ def splitting(make_loaders):
         def __init__(self, context):
             super().__init__(context)
             self.training, self.validation = make_loaders()
+            context.exclude_from_checkpoint("trained_on")
+            context.exclude_from_checkpoint("validated_on")
 
         def build_training_data_loader(self):
             return self.training
