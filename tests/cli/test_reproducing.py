@@ -239,7 +239,8 @@ def test_what_a_script_logs_each_time_it_starts_is_no_difference(run, project):
     )
     start(run, project, entrypoint="python3 train.py", max_restarts=1)
     said = run("trial reproduce 1")
-    assert (points(1, "size"), points(2, "size")) == ([(0, 5), (0, 5)], [(0, 5)])
+    assert points(1, "size") == points(2, "size") == [(0, 5)]
+    assert client.get_trial(1).series("size", superseded=True).step.tolist() == [0, 0]
     assert "Trial 2 matches trial 1 bit for bit." in said
     assert "No weights were compared" in said  # A folder is none.
     start(run, project, entrypoint="python3 train.py", max_restarts=1)

@@ -13,7 +13,7 @@ from undeterred import _tables
 from undeterred.errors import NotFoundException
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
-from undeterred.store.intake.records import MediaKind, Outcome
+from undeterred.store.intake.records import MediaKind
 from undeterred.store.reading import environments, timeline
 from undeterred.store.reading.results import LogFilter
 from undeterred.store.reading.resumes import Resume
@@ -24,17 +24,6 @@ routes = Routes("trials")
 _MAX_LINES = 10_000
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _LineId = Query(ge=0, lt=2**63)
-
-
-class Attempt(msgspec.Struct):
-    """One start of a trial's processes. `resumed_step` is that of the checkpoint it began from."""
-
-    number: int
-    started: float
-    ended: float | None
-    outcome: Outcome | None
-    error: str | None
-    resumed_step: int | None
 
 
 class TrialDetail(msgspec.Struct):
@@ -64,7 +53,7 @@ class TrialDetail(msgspec.Struct):
     hparams: dict[str, Any]
     metadata: dict[str, Any]
     error: str | None
-    attempts: list[Attempt]
+    attempts: list[environments.AttemptSummary]
     resumes: list[Resume]
 
 

@@ -31,12 +31,8 @@ class Change(msgspec.Struct, frozen=True):
         return f"{self.name} {_shown(self.before)} -> {_shown(self.after)}"
 
 
-class Attempt(msgspec.Struct, frozen=True):
-    """One start of a trial's processes. What it did not record is None.
-
-    `resumed_step` is the step of the checkpoint that it began from. `hparams` and `arguments` are
-    what this attempt was given, which for a later script need not be the trial's.
-    """
+class AttemptSummary(msgspec.Struct, frozen=True):
+    """One start of a trial's processes. `resumed_step` is that of the checkpoint it began from."""
 
     number: int
     started: float
@@ -44,6 +40,14 @@ class Attempt(msgspec.Struct, frozen=True):
     outcome: Outcome | None
     error: str | None
     resumed_step: int | None
+
+
+class Attempt(AttemptSummary, frozen=True):
+    """One start of a trial's processes, with its environment. What it did not record is None.
+
+    `hparams` and `arguments` are what it was given, which for a later script are not the trial's.
+    """
+
     command: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = None
     hparams: dict[str, Any] | None = None
