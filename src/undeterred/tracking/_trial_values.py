@@ -26,7 +26,7 @@ logger = logging.getLogger("undeterred")
 # A note by which an attempt's processes tell each other that one of them has the values.
 _HAS_VALUES = "has-hparams"
 # These ways of reading the values leave no trace, so their text in the code has to do.
-_UNSEEN_READ = re.compile(r"DET_HPARAMS|get_trial\(.*\)\.hparams")
+_UNSEEN_READ = re.compile(r"DET_HPARAMS|get_trial\(.*\)\.hparams|vars\(.*\.trial\)")
 _READ = re.compile(r"(?<!self)\.hparams\b|\.get_parameter")
 _REMEDY = (
     "Give `init(hparams=)` or `Task.connect` the object that the script goes on to read, or read "
