@@ -29,7 +29,7 @@ SAMPLERS = (
     *("own_generator", "adaptive", "buckets", "hardest_first"),
     *("stream", "stream_by_epoch", "endless_stream"),
 )
-SIZE, BATCH, WORDS = 40, 3, "cat dog bird fish".split()
+SIZE, BATCH, WORDS = 40, 3, ["cat", "dog", "bird", "fish"]
 NOISE = np.random.default_rng(3)
 
 

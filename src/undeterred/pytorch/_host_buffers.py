@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 
-def tensors_in(state: Any) -> Iterator[torch.Tensor]:
+def tensors_in(state: Any, *, dense: bool = True) -> Iterator[torch.Tensor]:
+    """The ordinary tensors in nested containers, or else the sparse, quantized and nested ones."""
     if type(state) in (torch.Tensor, torch.nn.Parameter):
-        if state.layout is torch.strided and not state.is_quantized and not state.is_nested:
+        if dense == (state.layout is torch.strided and not (state.is_quantized or state.is_nested)):
             yield state
     elif isinstance(state, dict | list | tuple):
         for item in state.values() if isinstance(state, dict) else state:
             if not isinstance(item, int | float | str):
-                yield from tensors_in(item)
+                yield from tensors_in(item, dense=dense)
 
 
 class HostBuffers:
@@ -32,7 +33,8 @@ class HostBuffers:
             views.setdefault(place, []).append(tensor)
 
         buffers = self._take([tensor for tensor, *_ in views.values()])
-        copies: dict[int, Any] = {}
+        # `deepcopy` fails on several of these.
+        copies = {id(t): t.detach().to("cpu", copy=True) for t in tensors_in(state, dense=False)}
         with torch.no_grad():
             for buffer, tensors in zip(buffers, views.values(), strict=True):
                 buffer.copy_(tensors[0], non_blocking=tensors[0].is_cuda)

@@ -1,0 +1,132 @@
+"""Put a trial back where its own checkpoint left it, and say what a checkpoint needs for that."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from undeterred.harness import Trainer
+from undeterred.harness._found_pickling import fingerprint
+from undeterred.harness._found_state import Restored
+from undeterred.pytorch import _found, _legacy, _state
+from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._data import is_indexed
+from undeterred.pytorch._feed import Feed
+from undeterred.pytorch._settings import Settings
+from undeterred.pytorch._training import Training
+
+logger = logging.getLogger("undeterred.pytorch")
+
+
+class Resume:
+    """A resume has two stages. `load` comes before the hooks that every attempt begins with, and
+    `finish` after them, since they would reset the state that it restores."""
+
+    def __init__(
+        self,
+        context: PyTorchTrialContext,
+        trainer: Trainer,
+        feed: Feed,
+        found: _found.FoundState,
+        training: Training,
+        settings: Settings,
+    ) -> None:
+        self._context = context
+        self._trainer = trainer
+        self._feed = feed
+        self._found = found
+        self._training = training
+        self._settings = settings
+        self._is_fork = context._core._link.spec.is_continued
+        # This rank's entry in the file of found state, until the data has taken its place.
+        self._entry: dict[str, Any] | None = None
+        self._changes: Restored | None = None
+
+    def entry(self) -> dict[str, Any]:
+        """This rank's entry for a new checkpoint, less the found state. It never changes."""
+        if self._entry is not None:
+            return {key: value for key, value in self._entry.items() if key != "found"}
+        stream, flags = self._training.stream, self._found.finder.raised_flags()
+        ranks = self._context.distributed
+        needs_sample = any(ranks.allgather(bool(flags)))
+        has_sample = needs_sample and all(ranks.allgather(bool(fingerprint(stream.sample(), {}))))
+        return {
+            "data": stream.state(self._trainer.global_step),
+            "is_data_changed": stream.change.state(),
+            "eval_layers": sorted(self._training.eval_layers),
+            "flags": flags,
+            "sample": stream.sample() if has_sample else None,
+        }
+
+    def load(self, path: Path, state: dict[str, Any]) -> dict[str, Any] | None:
+        """Load the models and optimizers, and return this rank's random state."""
+        context, ranks = self._context, self._context.distributed
+        if (entry := _found.read(path, ranks.rank)) is not None:
+            self._changes = self._found.finder.read(entry["found"], is_fork=self._is_fork)
+            self._found.restore_structure(self._changes)
+        shared = _legacy.upgraded(state, context.models)
+        _state.load_shared_state(
+            context, self._settings.retuned(shared) if self._is_fork else shared
+        )
+        if self._trainer.global_step:
+            self._training.stand_at(self._trainer.global_step - 1)
+        if (exact := state.get(_state.EXACT_KEY)) is None:
+            self._entry = {}
+            self._warn_inexact("The checkpoint does not say where in its data the trial was")
+            return state.get("rng_state")
+        saved, length = exact["ranks"], self._feed.epoch_length
+        own = saved[ranks.rank % len(saved)]
+        self._entry, self._feed.seed = entry or {"data": own.get("data")}, exact["data_seed"]
+        if len(saved) != ranks.size:
+            _state.load_gradients(context, _state.mean_gradients(saved))
+            self._entry["data"] = None
+            self._warn_inexact(
+                f"The checkpoint is from {len(saved)} ranks, and now there are {ranks.size}"
+            )
+        else:
+            _state.load_gradients(context, own["gradients"])
+            if (was := exact.get("epoch_length", length)) != length:
+                if is_indexed(self._trainer.controller.train_dataloader):
+                    self._entry["data"] = None
+                self._warn_inexact(f"An epoch had {was} batches, and now it has {length}")
+        return dict(own["rng_state"])
+
+    def set_up_again(self) -> bool:
+        """Run the first batch once more if it raised a flag, and return whether it has run. The
+        caller then loads the checkpoint over what that changed.
+
+        Such a flag may stand for a download, which a new machine needs again, or for weights
+        scaled to that batch, which must not be. Nothing tells which, and this is right for both.
+        """
+        if self._entry is None or not self._entry.get("sample"):
+            return False
+        self._tell("The first batch runs once more, to redo its set-up, and is then undone.")
+        self._found.finder.lower(self._entry["flags"])
+        self._training.repeat_first_batch(self._entry["sample"])
+        return True
+
+    def finish(self) -> None:
+        """Find the place in the data, unless nothing is left to train, and restore the rest."""
+        if (entry := self._entry) is None:
+            return
+        step, stream = self._trainer.global_step, self._training.stream
+        if has_more := step < self._trainer.loop.max_steps:
+            epoch_end = self._training.epoch_end(step - 1) if step else 0
+            with self._found.data.replaying(entry.get("found"), self._is_fork):
+                stream.resume(step, epoch_end, entry.get("data"))
+            if step and stream.resumes_by:
+                self._tell(f"The training data finds its place again by {stream.resumes_by}.")
+        if self._changes is not None:
+            self._found.restore_the_rest(self._changes)
+        self._training.eval_layers = set(entry.get("eval_layers", ()))
+        if has_more:
+            stream.change.resume(entry.get("is_data_changed"))
+            self._entry = None
+        self._changes = None
+
+    def _tell(self, message: str) -> None:
+        if self._context.distributed.rank == 0:
+            logger.info("%s", message)
+
+    def _warn_inexact(self, reason: str) -> None:
+        if self._context.distributed.rank == 0:
+            logger.warning("%s, so this resume is not exact.", reason)
