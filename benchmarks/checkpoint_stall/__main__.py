@@ -12,7 +12,13 @@ from benchmarks.support import report
 from benchmarks.support.contender import Contender, Start, interleaved, lined_up
 from benchmarks.support.results import trials_in
 
-COPY, OURS = "A plain copy into existing buffers", "Undeterred"
+COPY = "A plain copy into existing buffers"
+# By what the trial holds besides, in which a checkpoint looks for changes.
+OURS = {
+    "Undeterred": "nothing",
+    "Undeterred, with a million-item list on the dataset": "list",
+    "Undeterred, beside a frozen model of the same size": "teacher",
+}
 METHODS = {
     COPY: "copy",
     "`torch.save`": "torch_save",
@@ -28,9 +34,10 @@ def script(method: str) -> Start:
     return lambda space: space.run_module("benchmarks.checkpoint_stall.by_hand", method)
 
 
-def experiment(saves: int) -> Start:
+def experiment(holds: str, saves: int) -> Start:
     config = {
         "entrypoint": "trial:LargeTrial",
+        "hyperparameters": {"holds": holds},
         "searcher": {"name": "single", "metric": "loss", "max_length": {"batches": saves + 1}},
         "min_checkpoint_period": {"batches": 1},
     }
@@ -59,9 +66,11 @@ def main() -> None:
     rounds = parser.parse_args().rounds
 
     starts = {name: script(method) for name, method in METHODS.items()}
-    with lined_up({**starts, OURS: experiment(1 + rounds)}) as contenders:
+    starts |= {name: experiment(holds, 1 + rounds) for name, holds in OURS.items()}
+    with lined_up(starts) as contenders:
         measures = {name: contender.take_turn for name, contender in contenders.items()}
-        saves = interleaved({**measures, OURS: until_stored(contenders[OURS])}, 1 + rounds)
+        measures |= {name: until_stored(contenders[name]) for name in OURS}
+        saves = interleaved(measures, 1 + rounds)
 
     rows = []
     for name, (first, *later) in saves.items():
@@ -75,7 +84,7 @@ def main() -> None:
         stalls = [
             f"{stall * 1e3:,.0f} ms" for stall in (first["seconds"], statistics.median(seconds))
         ]
-        verdict = "; ".join(verdicts) if name == OURS else ""
+        verdict = "; ".join(verdicts) if OURS.get(name) in ("nothing", "list") else ""
         rows.append([name, *stalls, f"{ratio:.2f}x", f"{copies:.2f} copies", verdict])
     report.print_table(
         ["Method", "First save", "Later saves", "Ratio", "Peak extra memory", "Target"],

@@ -3,6 +3,7 @@
 import torch
 
 from benchmarks.checkpoint_stall import task
+from benchmarks.support.file_list import file_list
 from benchmarks.support.tiny_trial import TinyTrial
 from undeterred import pytorch
 
@@ -11,6 +12,13 @@ class LargeTrial(TinyTrial):
     def __init__(self, context: pytorch.PyTorchTrialContext) -> None:
         super().__init__(context)
         context.wrap_model(task.model())
+        self.holds = context.get_hparam("holds")
+        self.teacher = task.model().requires_grad_(False) if self.holds == "teacher" else None
+
+    def build_training_data_loader(self) -> pytorch.DataLoader:
+        loader = super().build_training_data_loader()
+        loader.dataset.files = file_list() if self.holds == "list" else []
+        return loader
 
     def train_batch(
         self, batch: list[torch.Tensor], epoch_idx: int, batch_idx: int

@@ -10,7 +10,7 @@ from benchmarks.support.contender import Start, interleaved, lined_up
 
 BY_HAND, OURS = "Hand-written DataLoader loop", "Undeterred"
 # The highest ratio to the hand-written loop that is aimed for, on each kind of dataset.
-TARGETS = {"ordinary": 1.05, "TensorDataset": 0.8}
+TARGETS = {"ordinary": 1.05, "listing": 1.05, "TensorDataset": 0.8}
 PEER_MODULES = {
     peers.IGNITE: "with_ignite",
     peers.DETERMINED: "trial",
@@ -50,7 +50,7 @@ def main() -> None:
 
     rows = []
     for kind, limit in TARGETS.items():
-        seconds = measure(kind, compared, options.rounds)
+        seconds = measure(kind, [] if kind == "listing" else compared, options.rounds)
         for name, own in seconds.items():
             ratio = report.median_ratio(own, seconds[BY_HAND])
             verdict = report.target(f"at most {limit}x", ratio <= limit) if name == OURS else ""

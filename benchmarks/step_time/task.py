@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
+from benchmarks.support.file_list import file_list
 from benchmarks.support.turns import Turns
 
 BATCH_SIZE = 32
@@ -27,6 +28,14 @@ class OrdinaryDataset(Dataset):
         return self.features[index], self.labels[index]
 
 
+class ListingDataset(OrdinaryDataset):
+    """It also holds a million-item list, as one of image files does."""
+
+    def __init__(self, features: torch.Tensor, labels: torch.Tensor) -> None:
+        super().__init__(features, labels)
+        self.files = file_list()
+
+
 def tensors() -> tuple[torch.Tensor, torch.Tensor]:
     samples, seeded = BATCH_SIZE * BATCHES_PER_EPOCH, torch.Generator().manual_seed(0)
     features = torch.randn(samples, 64, generator=seeded)
@@ -34,7 +43,8 @@ def tensors() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def dataset(kind: str) -> Dataset:
-    return {"ordinary": OrdinaryDataset, "TensorDataset": TensorDataset}[kind](*tensors())
+    kinds = {"ordinary": OrdinaryDataset, "listing": ListingDataset, "TensorDataset": TensorDataset}
+    return kinds[kind](*tensors())
 
 
 def model() -> nn.Module:
