@@ -22,7 +22,7 @@ HABITS = (
     *("counter", "scheduler", "teacher", "unfreeze", "new_group", "labels", "replay_buffer"),
     *("helper", "layer_state", "own_optimizer", "lazy_file", "scaled_to_first_batch", "plateau"),
     *("start_hook", "global_generator", "dataset_generator", "collator", "difficulty", "cache"),
-    *("growth", "relabelling", "mined_set", "cycle", "second_loader"),
+    *("growth", "relabelling", "mined_set", "cycle", "second_loader", "bypass"),
 )
 SAMPLERS = (
     *("sequential", "shuffled", "curriculum", "mined", "pool", "distributed"),
@@ -315,7 +315,8 @@ class Habitual(pytorch.PyTorchTrial):
             labels = torch.tensor([self.classes[WORDS[label]] for label in labels])
         if len(features) == 1:  # Batch normalisation needs two.
             features, labels = features.repeat(2, 1), labels.repeat(2)
-        outputs = self.model(features) * self.scale / self.temperature + self.shift
+        model = self.net if "bypass" in habits else self.model
+        outputs = model(features) * self.scale / self.temperature + self.shift
         loss = nn.functional.cross_entropy(outputs, labels)
         if "teacher" in habits:
             loss = loss + (outputs - self.teacher(features).detach()).square().mean()

@@ -125,10 +125,15 @@ def thirds_on_each_rank():
         def make_optimizer(self):
             return torch.optim.SGD(self.net.parameters(), 0.1)
 
-    return fit(Curriculum, Epoch(3)).trial.trained_on, fit(Unfreezing, 5).weights
+    class Bypassing(Unfreezing):
+        def loss(self, batch):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    weights = [fit(trial_class, 5).weights for trial_class in (Unfreezing, Bypassing)]
+    return fit(Curriculum, Epoch(3)).trial.trained_on, weights
 
 
-def test_on_two_ranks_a_hook_governs_its_epoch_and_an_unfrozen_layer_is_averaged():
+def test_on_two_ranks_a_hook_governs_its_epoch_and_every_gradient_is_averaged():
     results, _ = on_ranks(2, thirds_on_each_rank)
     torch.manual_seed(0)
     net, batches = network(), list(data.DataLoader(samples(20), 4)) * 2
@@ -142,7 +147,7 @@ def test_on_two_ranks_a_hook_governs_its_epoch_and_an_unfrozen_layer_is_averaged
         optimizer.zero_grad()
     for trained_on, weights in results:
         assert [{i // 10 for i in batch} for batch in trained_on] == [{n // 3} for n in range(9)]
-        torch.testing.assert_close(weights, net.state_dict())
+        torch.testing.assert_close(weights, [net.state_dict()] * 2)
 
 
 def test_a_layer_that_a_hook_puts_in_eval_mode_stays_so_through_its_epoch():

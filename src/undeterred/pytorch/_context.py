@@ -15,7 +15,7 @@ from undeterred.harness import Callback, TrialContext
 from undeterred.pytorch import _callback, _forward
 from undeterred.pytorch._batches import to_device
 from undeterred.pytorch._parallel import (
-    LateParameters,
+    StrayGradients,
     ParallelModel,
     Phase,
     device_of,
@@ -72,7 +72,7 @@ class PyTorchTrialContext(TrialContext):
         self._phase = Phase(aggregation_frequency or settings.get("aggregation_frequency", 1))
         self._updates = Updates(self._phase, settings.get("average_aggregated_gradients", True))
         if self.distributed.size > 1:
-            self._updates.late = LateParameters(self.models, self.optimizers)
+            self._updates.strays = StrayGradients(self.models, self.optimizers, self._phase)
         self._reducers = WrappedReducers(self.distributed)
         self._epoch_len, self._epoch_offset = sys.maxsize, 0
         self._half_dtype: torch.dtype | None = None

@@ -22,6 +22,8 @@ class Phase:
         self.aggregation_frequency = aggregation_frequency
         self.batch_idx: int | None = None
         self.is_validating = False
+        # The ids of the parallel models that this batch has called, with gradients.
+        self.called: set[int] = set()
 
     @property
     def is_accumulating(self) -> bool:
@@ -39,12 +41,14 @@ class ParallelModel(DistributedDataParallel):
         # the sums then depends on where the attempt began, and from 4 ranks on so do the weights.
         super().__init__(module, find_unused_parameters=True)
         self._phase = phase
-        self._averaged = {id(p) for p in module.parameters() if p.requires_grad}
+        self._averaged = [parameter for parameter in module.parameters() if parameter.requires_grad]
         _use_up_the_flags_warning(next(module.parameters()).device)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._phase.is_validating:  # Ranks have unequal numbers of batches, so must not talk.
             return self.module(*args, **kwargs)
+        if torch.is_grad_enabled():
+            self._phase.called.add(id(self))
         with self.no_sync() if self._phase.is_accumulating else contextlib.nullcontext():
             return DistributedDataParallel.forward(self, *args, **kwargs)
 
@@ -64,24 +68,32 @@ class ParallelModel(DistributedDataParallel):
             buffer.copy_(shared)
 
 
-class LateParameters:
-    """Averages the gradients that DDP does not: those of parameters that were frozen when their
-    model was wrapped, were added later, or are in no model. The ranks would drift apart."""
+class StrayGradients:
+    """Averages the gradients that DDP does not, without which the ranks would drift apart.
 
-    def __init__(self, models: Sequence[torch.nn.Module], optimizers: Sequence[Any]) -> None:
+    They are those of a model that a batch uses without calling it, as in `model.encode(x)`, and
+    of parameters that were frozen when their model was wrapped, were added later, or are in none.
+    """
+
+    def __init__(
+        self, models: Sequence[torch.nn.Module], optimizers: Sequence[Any], phase: Phase
+    ) -> None:
         self._models = models
         self._optimizers = optimizers
+        self._phase = phase
         self._sizes: list[int] = []
-        self._candidates: list[torch.Tensor] = []
-        self.are_averaged = False
+        # The optimizers' parameters, by the id of the parallel model that averages them, or None.
+        self._by_model: dict[int | None, list[torch.Tensor]] = {}
+        self._are_averaged = False
 
-    def average_unless_done(self) -> None:
+    def before_step(self) -> None:
         """For a trial that calls `loss.backward()` itself."""
-        if not self.are_averaged:
+        if not self._are_averaged:
             self.average()
+        self._are_averaged = False
 
     def average(self) -> None:
-        self.are_averaged = True
+        self._are_averaged = True
         if not (parameters := [p for p in self._outside_ddp() if p.requires_grad]):
             return
         used = torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)
@@ -98,11 +110,14 @@ class LateParameters:
         groups = [g["params"] for optimizer in self._optimizers for g in optimizer.param_groups]
         if (sizes := [len(self._models), *map(len, groups)]) != self._sizes:
             parts = (part for model in self._models for part in model.modules())
-            parallel = [part for part in parts if isinstance(part, ParallelModel)]
-            averaged = set().union(*(model._averaged for model in parallel))
-            held = dict.fromkeys(itertools.chain.from_iterable(groups))
-            self._sizes, self._candidates = sizes, [p for p in held if id(p) not in averaged]
-        return self._candidates
+            owners = {
+                id(p): id(m) for m in parts if isinstance(m, ParallelModel) for p in m._averaged
+            }
+            self._sizes, self._by_model = sizes, {}
+            for parameter in dict.fromkeys(itertools.chain.from_iterable(groups)):
+                self._by_model.setdefault(owners.get(id(parameter)), []).append(parameter)
+        called = self._phase.called
+        return [p for model, own in self._by_model.items() if model not in called for p in own]
 
 
 def refuse_sharded(models: Iterable[torch.nn.Module]) -> None:

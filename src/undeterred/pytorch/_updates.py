@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.pytorch._parallel import LateParameters, Phase
+from undeterred.pytorch._parallel import StrayGradients, Phase
 from undeterred.pytorch._schedulers import LRScheduler
 
 HOOKS = frozenset(
@@ -25,7 +25,7 @@ class Updates:
         self.scaler: Any = None
         self.scales_automatically = False
         # Set on several ranks.
-        self.late: LateParameters | None = None
+        self.strays: StrayGradients | None = None
         # Fires a hook with the model as its first argument. None while no callback listens.
         self.fire: Callable[..., None] | None = None
 
@@ -40,16 +40,16 @@ class Updates:
             self.fire("on_before_backward", {"loss": loss})
         scaled = self.scaler.scale(loss) if self.scales_automatically else loss
         scaled.backward(gradient, retain_graph or create_graph, create_graph)
-        if self.late and not self._phase.is_accumulating:
-            self.late.average()
+        if self.strays and not self._phase.is_accumulating:
+            self.strays.average()
         if self.fire:
             self.fire("on_after_backward", {"loss": loss})
 
     def step(
         self, optimizer: Any, clip_grads: Callable[..., Any] | None, zero_grads: bool, scaler: Any
     ) -> None:
-        if self.late and not self._phase.is_accumulating:
-            self.late.average_unless_done()
+        if self.strays and not self._phase.is_accumulating:
+            self.strays.before_step()
         if self._phase.aggregation_frequency > 1 and not self._finish_window(optimizer, zero_grads):
             return
         fire = self.fire
@@ -81,8 +81,8 @@ class Updates:
         epoch_length: int,
         epoch_offset: int,
     ) -> None:
-        if self.late:
-            self.late.are_averaged = False
+        if self.strays:
+            self._phase.called.clear()
         if self._scaler_was_used:
             self._scaler_was_used = False
             self.scaler.update()
