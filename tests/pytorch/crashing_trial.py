@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import threading
+import uuid
 from pathlib import Path
 
 import torch
@@ -53,7 +54,7 @@ class Crashing(Classifier, pytorch.PyTorchCallback):
         context.wrap_lr_scheduler(decay, pytorch.LRScheduler.StepMode.STEP_EVERY_BATCH)
         generator = torch.Generator()
         if settings.get("entropy"):
-            generator.seed()
+            generator.manual_seed(uuid.uuid4().int % 2**31)  # No pinning sees through this.
         self.training, self.validation = random_split(Augmented(samples(80)), [64, 16], generator)
 
     def note(self, *entry):

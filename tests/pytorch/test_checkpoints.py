@@ -25,7 +25,7 @@ def folder(script_folder):
 def test_the_layout_is_determineds(folder):
     assert {path.name for path in folder.iterdir()} == {
         *("state_dict.pth", "trial_state.pkl", "load_data.json", "metadata.json", "code"),
-        "found_state.pth",
+        "found_state.zip",
     }
     state = torch.load(folder / "state_dict.pth")
     assert state.keys() == {

@@ -223,7 +223,7 @@ def test_a_cache_a_frozen_model_and_an_excluded_attribute_are_not_saved(monkeypa
 
     unbroken = assert_resumes_exactly(Distilling, 12, [7])
     folder = Path(unbroken.checkpoints[7].download())
-    assert (folder / "found_state.pth").stat().st_size < 20_000
+    assert (folder / "found_state.zip").stat().st_size < 20_000
     assert "models_state_dict" in torch.load(folder / "state_dict.pth", weights_only=True)
 
 

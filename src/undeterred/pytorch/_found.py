@@ -19,7 +19,7 @@ from undeterred.pytorch._data_state import DATASET, LOADER, SAMPLER, DataState
 from undeterred.pytorch._parallel import unwrapped
 
 # Any pickle may be in it, so it is apart from the state file, which loads with `weights_only`.
-FOUND_FILE = "found_state.pth"
+FOUND_FILE = "found_state.zip"
 _MODELS, _WRAPPED, _TRIAL, _CALLBACKS, _VALIDATION = (
     *("context.models", "context", "trial", "callbacks", "validation_loader"),
 )

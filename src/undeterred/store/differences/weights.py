@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 # Folders, and what Undeterred and the frameworks put beside the weights, with ids, paths and times.
 _BOOKKEEPING = re.compile(
-    r"/$|^(code/.*|metadata\.json|load_data\.json|trial_state\.pkl)$"
+    r"/$|^(code/.*|metadata\.json|load_data\.json|trial_state\.pkl|found_state\..*)$"
     r"|(^|/)(trainer_state\.json|training_args\.bin)$"
 )
 _WEIGHTS = re.compile(r"\.(pth?|ckpt|safetensors|bin|keras|h5|np[yz]|onnx|data-\d+-of-\d+)$")
