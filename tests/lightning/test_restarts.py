@@ -186,25 +186,41 @@ class Positioned:
         self.done = state["done"]
 
 
-def workers():
-    return DataLoader(Noisy(), 2, shuffle=True, num_workers=1, persistent_workers=True)
-
-
 @pytest.mark.parametrize(
     "loaders",
     [
         lambda: [{n: DataLoader(Subset(Noisy(), range(n)), 2, shuffle=True) for n in (4, 10)}],
         lambda: [DataLoader(Shuffled(), 2)],
         lambda: [Positioned()],
-        lambda: [workers(), workers()],
     ],
-    ids=["combined", "stream", "stateful", "persistent workers"],
+    ids=["combined", "stream", "stateful"],
 )
 def test_loaders_go_on_where_they_were(loaders):
     def script(trainer):
         return fitted(trainer(max_epochs=3), Net(), *loaders())
 
     check(script, -3, -5, -2, repeats=0)
+
+
+def test_persistent_workers_go_on_without_reading_earlier_epochs_again(tmp_path):
+    class Counting(Noisy):
+        def __init__(self, name):
+            self.name, self.reads = name, 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            with (tmp_path / self.name).open("a") as file:
+                file.write(f"{self.reads} ")
+            return super().__getitem__(index) + self.reads / 10
+
+    def script(trainer):
+        options = {"num_workers": 1, "persistent_workers": True}
+        loaders = (DataLoader(Counting(name), 4, shuffle=True, **options) for name in "tv")
+        return fitted(trainer(max_epochs=6, num_sanity_val_steps=0), Net(), *loaders)
+
+    check(script, -9, 2, repeats=1)
+    # The two unbroken runs and the first attempt read the third epoch, and no restart does.
+    assert [(tmp_path / name).read_text().split().count("20") for name in "tv"] == [3, 3]
 
 
 def test_gradients_that_are_accumulated_by_hand():
@@ -237,6 +253,39 @@ def test_what_replaces_a_scheduler_or_a_parameter_restarts_from_before_that():
         return fitted(trainer(Pruning(), callbacks.StochasticWeightAveraging(0.1, 4), max_epochs=5))
 
     check(script, -6, 14)
+
+
+@pytest.mark.parametrize("habit", ["hook", "iterator"])
+def test_what_cannot_be_saved_restarts_from_before_it(habit):
+    class Late(Net):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1 and habit == "hook":
+                self.head[1].weight.register_hook(lambda gradient: gradient.clamp(min=0))
+            elif self.current_epoch == 1:
+                self.scales = (1 / n for n in itertools.count(1))
+
+        def training_step(self, batch):
+            return super().training_step(batch) * next(getattr(self, "scales", iter([1])))
+
+    expected = run(lambda trainer: fitted(trainer(max_epochs=3), Late()))
+    with pytest.raises(SystemExit), attempt() as context:
+        ACTIONS[9] = functools.partial(pause, context)
+        run(lambda trainer: fitted(trainer(max_epochs=3), Late()), context)
+    with attempt() as context:
+        result = run(lambda trainer: fitted(trainer(max_epochs=3), Late()), context)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    assert TRAINED == list(range(4, 12))
+
+
+def test_a_stage_that_starts_from_the_scripts_own_file(tmp_path):
+    def script(trainer):
+        (first := trainer(max_epochs=1)).fit(Net())
+        first.save_checkpoint(tmp_path / "first.ckpt")
+        (second := trainer(max_epochs=3)).fit(model := Net(), ckpt_path=tmp_path / "first.ckpt")
+        return model.state_dict(), second.global_step
+
+    check(script, -6, 5, repeats=3)
+    assert [step for step, _ in curve(2, "loss_step")] == list(range(1, 13))
 
 
 def test_stages_with_early_stopping_a_tuner_and_the_best_model(tmp_path):

@@ -32,8 +32,9 @@ def capture(finder: StateFinder) -> Snapshot:
     for label in set(snapshot["lost"]) - _told:
         _told.add(label)
         logger.warning(
-            "%s has changed and cannot be saved, so a restart begins with it as it was built. If "
-            "training depends on it, give its holder state_dict and load_state_dict methods.",
+            "%s has changed and cannot be saved, so a restart must go back to before that. "
+            "To spare it this, set it up in on_train_start or on_train_begin, or keep a count in "
+            "place of an iterator.",
             label,
         )
     return snapshot

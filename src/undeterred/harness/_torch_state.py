@@ -16,6 +16,16 @@ RandomState = dict[str, Any]
 # For each group of each optimizer, its parameters' names. None for one that the model lacks.
 GroupNames = list[list[list[str | None]]]
 
+_STOCK_PACKAGES = (
+    *("torch", "accelerate", "transformers", "peft", "deepspeed"),
+    *("lightning", "pytorch_lightning"),
+)
+
+
+def is_stock(thing: Any) -> bool:
+    """Whether a function, or an object's class, is PyTorch's or a trainer's own."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in _STOCK_PACKAGES
+
 
 def capture_random_state(*, of_gpus: bool = True) -> RandomState:
     torch = sys.modules["torch"]
@@ -114,14 +124,16 @@ class Structure:
         self._steppers = list(steppers)
         self._parameters = dict(model.named_parameters())
         self._shapes = _shapes(model)
+        self._hooks = _hooks(model)
 
     def has_same_model(self) -> bool:
-        """Pruning, for one, replaces parameters."""
+        """Pruning, for one, replaces parameters, and a hook may mask gradients."""
         parameters, shapes = dict(self._model.named_parameters()), _shapes(self._model)
         return (
             parameters.keys() == self._parameters.keys()
             and all(self._shapes.get(name, shape) == shape for name, shape in shapes.items())
             and self._shapes.keys() <= shapes.keys()
+            and self._hooks == _hooks(self._model)
         )
 
     def has_same_steppers(self, steppers: Sequence[Any]) -> bool:
@@ -136,6 +148,15 @@ def build_of(model: Any) -> str:
     writes = [(name, each._version) for name, each in model.named_parameters()]
     origin = getattr(model, "name_or_path", "")
     return hashlib.sha256(repr((origin, writes)).encode()).hexdigest()[:16]
+
+
+def _hooks(model: Any) -> set[int]:
+    """The ids of the script's own hooks. Libraries add and remove theirs as they need them."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    holders = (*model.modules(), *model.parameters())
+    tables = (getattr(holder, name, None) or {} for holder in holders for name in names)
+    hooks = ((key, getattr(hook, "func", hook)) for table in tables for key, hook in table.items())
+    return {key for key, hook in hooks if not is_stock(hook)}
 
 
 def _shapes(model: Any) -> dict[str, Any]:

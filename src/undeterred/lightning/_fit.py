@@ -19,6 +19,7 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.harness import _script_state, _torch_state
 from undeterred.harness._data_fingerprint import fingerprint
 from undeterred.harness._found_state import StateFinder
+from undeterred.harness._persistent_workers import Workers
 from undeterred.harness._wrapping import wrapped
 from undeterred.lightning import _loop
 from undeterred.lightning._framework import TrialStopped
@@ -36,7 +37,14 @@ _DRAWS_FILE = "random_state.pkl"
 _UNENTERED = frozenset(
     ("DetCallback", "ModelCheckpoint", "ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor")
 )
-_EXCLUDED = ("_trainer", "_current_fx_name", "_device", "_metric_attributes", "_restarting")
+_EXCLUDED = (
+    "_trainer",
+    "_current_fx_name",
+    "_device",
+    "_metric_attributes",
+    "_restarting",
+    "_get_iterator",
+)
 
 
 class Fit:
@@ -49,7 +57,9 @@ class Fit:
         self._saved: dict[str, Any] = {}
         # The optimizers' states in a warm start's checkpoint.
         self._moments: list[dict[str, Any]] = []
-        self._validation = ValidationLoaders(trainer)
+        self._workers = Workers(self._stack)
+        self._validation = ValidationLoaders(trainer, self._workers)
+        self._has_begun = False
         # Whether the checkpoint was taken within an epoch, or when the fit had ended.
         self._goes_on_within_epoch = False
         self._had_ended = False
@@ -64,6 +74,7 @@ class Fit:
                 self._trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load
             )
             self._wrap(self._trainer, "_run_stage", self._run)
+            self._wrap(self._trainer.strategy, "process_dataloader", self._follow_workers)
             try:
                 yield
             finally:
@@ -78,6 +89,14 @@ class Fit:
 
     def _wrap(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
         self._stack.enter_context(wrapped(owner, method, wrapper))
+
+    def _follow_workers(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        """Not those of reloaded loaders, which would then be kept alive."""
+        loader = process(loader)
+        is_reloaded = self._has_begun if self._trainer.training else self._validation.loaders
+        if not is_reloaded:
+            self._workers.follow(loader)
+        return loader
 
     def _load(self, load: Callable[..., None], path: Any = None, *options: Any) -> None:
         """Find the fit's checkpoint, as Lightning is about to load the script's `ckpt_path`."""
@@ -138,6 +157,7 @@ class Fit:
     def _begin(self, begin: Callable[[], None]) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop
         self._bridge.begin_fit(self._identity, self._resume, trainer.global_step)
+        self._has_begun = True
         begin()
         self._training = TrainingLoaders(trainer)
         self._finder = self._find_state()
@@ -146,7 +166,7 @@ class Fit:
         self._settings = _loop.settings(trainer)
         self._limits = [trainer.max_epochs, trainer.max_steps]
         self._total_steps = trainer.estimated_stepping_batches
-        self._stack.enter_context(self._training.watching(self._finder))
+        self._stack.enter_context(self._training.watching(self._finder, self._workers))
         if self._resume:
             self._restore(self._resume, self._saved)
             self._saved = {}
@@ -284,7 +304,7 @@ class Fit:
         trainer = self._trainer
         is_manual = not self._model.automatic_optimization
         settings = _loop.settings(trainer)
-        state = {
+        state: dict[str, Any] = {
             "start": self._start,
             "now": _torch_state.capture_random_state(),
             "has_ended": has_ended,
@@ -301,9 +321,8 @@ class Fit:
             "best": self._best.capture(),
             "found": _script_state.capture(self._finder),
         }
-        can_train_on = state["has_same_optimizers"] and all(
-            state[part] is not None for part in ("training", "validation", "logged")
-        )
+        is_whole = all(state[part] is not None for part in ("training", "validation", "logged"))
+        can_train_on = is_whole and state["has_same_optimizers"] and not state["found"]["lost"]
         uuid = self._bridge.save(
             trainer.global_step,
             functools.partial(self._store, state),

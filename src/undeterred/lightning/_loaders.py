@@ -5,12 +5,13 @@ Left alone, Lightning fills the rest of an epoch from the start of a new order.
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred.harness import _script_state
 from undeterred.harness._found_state import Snapshot, StateFinder
-from undeterred.harness._passes import Passes, draws_its_order_once, has_persistent_workers
+from undeterred.harness._passes import Evaluations, Pass, Passes, draws_its_order_once
+from undeterred.harness._persistent_workers import Workers, has_persistent_workers
 from undeterred.harness._torch_state import RandomState, capture_random_state, restore_random_state
 from undeterred.harness._wrapping import wrapped
 from undeterred.lightning import _loop
@@ -31,12 +32,11 @@ class TrainingLoaders:
         self.stateful = [each for each in self.loaders if _is_stateful(each)]
         self._is_ordered_once = all(map(draws_its_order_once, self.loaders))
         self._draws_as_it_goes = len(self.loaders) > 1 or not self._is_ordered_once
-        self._passes = Passes()
         self._iterators: list[Any] = []
 
     @contextlib.contextmanager
-    def watching(self, finder: StateFinder) -> Iterator[None]:
-        self._finder = finder
+    def watching(self, finder: StateFinder, workers: Workers) -> Iterator[None]:
+        self._passes = Passes(self.loaders, finder, workers)
         loop = self._trainer.fit_loop.epoch_loop
         with (
             wrapped(loop, "on_run_start", self._begin_pass),
@@ -59,10 +59,10 @@ class TrainingLoaders:
             if not is_between and len(self.stateful) < len(self.loaders):
                 return None
             saved["states"] = [each.state_dict() for each in self.stateful]
-        elif not is_between or any(map(has_persistent_workers, self.loaders)):
+        elif not is_between or self._passes.persist:
             if not self._passes.can_repeat:
                 return None
-            saved["passes"] = self._passes.state_dict()
+            saved["passes"] = self._passes.capture()
         if not is_between:
             kept = vars(self._fetcher).keys() & {"fetched", "done", "batches"}
             saved["fetcher"] = _script_state.pickled({k: vars(self._fetcher)[k] for k in kept})
@@ -77,15 +77,7 @@ class TrainingLoaders:
             for loader, state in zip(self.stateful, saved["states"], strict=True):
                 loader.load_state_dict(state)
             fetcher.iterator = iter(self._combined)
-        self._passes.load_state_dict(saved.get("passes", []))
-        for each in self._passes.kept:
-            if found and each.found:
-                self._finder.rewind(each.found, found, is_fork=is_fork)
-            self._set_epoch(each.epoch)
-            restore_random_state(each.random)
-            if each.has_own_iterator:
-                fetcher.iterator = iter(self._combined)
-            each.repeat(lambda: next(fetcher.iterator, None))
+        self._passes.repeat(saved.get("passes", []), found, self._start_again, is_fork=is_fork)
         if "fetcher" in saved:
             vars(fetcher).update(pickle.loads(saved["fetcher"]))
             self._listen()
@@ -103,6 +95,13 @@ class TrainingLoaders:
             begun = {"epoch": self._trainer.current_epoch, "random": draws["at_iterator"]}
             saved = {"passes": [{**begun, "fetches": done, "draws": {0: draws["at_first_batch"]}}]}
         return {**saved, "fetcher": pickle.dumps({"fetched": done, "batches": []})}
+
+    def _start_again(self, saved: Pass) -> Iterator[Any]:
+        self._set_epoch(saved.epoch)
+        if saved.has_own_iterator:
+            self._fetcher.iterator = iter(self._combined)
+        iterator: Iterator[Any] = self._fetcher.iterator
+        return iterator
 
     def _is_reloaded(self) -> bool:
         return self._trainer.fit_loop._data_fetcher is not self._fetcher
@@ -127,16 +126,16 @@ class TrainingLoaders:
         if not self._is_recording():
             begin(fetcher)
             return
-        begun = self._passes.begin(self._trainer.current_epoch, self._finder.mark(), self.loaders)
+        begun = self._passes.begin(self._trainer.current_epoch)
         earlier = self._combined._iterator
         self._listen()
         begin(fetcher)
         begun.has_own_iterator = self._combined._iterator is not earlier
 
     def _before_fetch(self, before: Callable[[], None]) -> None:
-        if self._draws_as_it_goes and self._is_recording():
+        if self._is_recording():
             self._iterators = list(self._combined._iterator.iterators)
-            self._passes.before_fetch()
+            self._passes.before_fetch(may_affect_order=self._draws_as_it_goes)
         before()
 
     def _after_fetch(self, after: Callable[[], None]) -> None:
@@ -151,13 +150,12 @@ class TrainingLoaders:
 class ValidationLoaders:
     """The validation loaders that a fit first builds, and the passes that it makes over them."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: "Trainer", workers: Workers) -> None:
         self._trainer = trainer
         self._loop = trainer.fit_loop.epoch_loop.val_loop
         self._builds = 0
         self._at_build: RandomState | None = None
-        # Only for workers that persist: the generators as each pass began, and its lengths.
-        self._passes: list[tuple[RandomState, list[int | float]]] = []
+        self._passes = Evaluations(workers)
 
     @property
     def loaders(self) -> list[Any]:
@@ -175,7 +173,11 @@ class ValidationLoaders:
     def capture(self) -> dict[str, Any] | None:
         """None if the next validation would use a reloaded loader, which a restart lacks."""
         if self._builds <= 1:
-            return {"at_build": self._at_build, "passes": self._passes, "builds": self._builds}
+            return {
+                "at_build": self._at_build,
+                "passes": self._passes.capture(),
+                "builds": self._builds,
+            }
         trainer = self._trainer
         period = trainer.check_val_every_n_epoch or 1
         next_epoch = trainer.current_epoch + -(trainer.current_epoch + 1) % period
@@ -190,13 +192,13 @@ class ValidationLoaders:
             self._trainer.validating = True
             self._loop.setup_data()
             self._trainer.training = True
+        self._passes.repeat(saved["passes"], self.loaders, self._start_again)
+        self._builds = saved["builds"]
+
+    def _start_again(self, lengths: list[int | float]) -> Iterable[Any]:
         combined: Any = self._loop._combined_loader
-        for random, lengths in saved["passes"][len(self._passes) :]:
-            restore_random_state(random)
-            combined.limits = lengths
-            for _ in combined:
-                pass
-        self._passes, self._builds = saved["passes"], saved["builds"]
+        combined.limits = lengths
+        return combined  # type: ignore[no-any-return]
 
     def _build(self, build: Callable[[], None]) -> None:
         earlier = self._loop._combined_loader
@@ -208,7 +210,7 @@ class ValidationLoaders:
 
     def _begin_pass(self, begin: Callable[[], None]) -> None:
         if self._builds == 1 and any(map(has_persistent_workers, self.loaders)):
-            self._passes.append((capture_random_state(of_gpus=False), [*self._loop.max_batches]))
+            self._passes.begin(self.loaders, [*self._loop.max_batches])
         begin()
 
 

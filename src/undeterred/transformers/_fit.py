@@ -20,6 +20,7 @@ from undeterred.core._fits import FitBridge
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness import _script_state, _torch_state
 from undeterred.harness._data_fingerprint import fingerprint
+from undeterred.harness._persistent_workers import Workers
 from undeterred.harness._wrapping import wrapped
 from undeterred.transformers import _checkpoints
 from undeterred.transformers._found import find_state
@@ -199,7 +200,7 @@ class Fit:
         control = begin(*arguments)
         self._finder = find_state(trainer)
         self._structure = _torch_state.Structure(trainer.model, steppers(trainer))
-        self._loaders = Loaders(trainer, self._finder)
+        self._loaders = Loaders(trainer, self._finder, Workers(self._since_begin))
         self._since_begin.enter_context(self._loaders.watching())
         if self._resume:
             self._is_saved = True
@@ -322,7 +323,7 @@ class Fit:
         best = Path(state.best_model_checkpoint).name if state.best_model_checkpoint else None
         best_uuid = None if best in (None, folder.name) else self._uuids.get(str(best))
         is_between = self._is_epoch_over and not (stopped and state.epoch % 1)
-        saved = {
+        saved: dict[str, Any] = {
             "random": _torch_state.capture_random_state(),
             "epoch": self._epoch,
             "is_epoch_over": self._is_epoch_over,
@@ -346,12 +347,13 @@ class Fit:
             self._optimizer.write_settings(folder)
             if self._user_data is not None:
                 (folder / "my_data.json").write_text(json.dumps(self._user_data))
+        is_lost = saved["loaders"] is None or saved["found"]["lost"]
         structure = self._structure
         is_as_built = structure.has_same_model() and structure.has_same_steppers(steppers(trainer))
         self._uuids[folder.name] = self._bridge.save(
             state.global_step,
             functools.partial(_checkpoints.store, self._bridge, folder),
-            is_exact=is_whole and is_as_built and saved["loaders"] is not None,
+            is_exact=is_whole and is_as_built and not is_lost,
             spared=filter(None, [best_uuid]),
         )
         self._is_saved = True

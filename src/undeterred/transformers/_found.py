@@ -30,7 +30,7 @@ def find_state(trainer: Any) -> StateFinder:
         data={"train_dataloader": handler.train_dataloader},
         known=(*own, *unentered, *steppers(trainer), *trainer.model.parameters()),
         declared=[handler.train_dataloader],  # Accelerate's has the methods, and no state.
-        excluded=("gradient_state", "distributed_state"),
+        excluded=("gradient_state", "distributed_state", "_get_iterator"),
         bookkeeping=lambda thing: _trainers_own() if isinstance(thing, Trainer) else (),
         is_quiet=True,
     )

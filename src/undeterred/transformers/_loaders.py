@@ -4,6 +4,7 @@ Left alone, the trainer skips batches without loading them, so what they would h
 by later ones, and it takes a stream's length from `max_steps`.
 """
 
+import collections
 import contextlib
 import pickle
 from collections.abc import Callable, Iterator, Mapping
@@ -13,25 +14,28 @@ from accelerate.data_loader import DataLoaderShard
 
 from undeterred.harness import _script_state
 from undeterred.harness._found_state import Snapshot, StateFinder
-from undeterred.harness._passes import Passes, draws_its_order_once, has_persistent_workers
-from undeterred.harness._torch_state import RandomState, capture_random_state, restore_random_state
+from undeterred.harness._passes import Evaluations, Pass, Passes, draws_its_order_once
+from undeterred.harness._persistent_workers import Workers, has_persistent_workers
 from undeterred.harness._wrapping import wrapped
 
 _END = object()
 
 
 class Loaders:
-    def __init__(self, trainer: Any, finder: StateFinder) -> None:
+    def __init__(self, trainer: Any, finder: StateFinder, workers: Workers) -> None:
         self._trainer = trainer
-        self._finder = finder
+        self._workers = workers
+        self._get_eval_dataloader = trainer.get_eval_dataloader
         self._loader = trainer.callback_handler.train_dataloader
         self._is_ordered_once = draws_its_order_once(self._loader)
-        self._passes = Passes()
+        self._passes = Passes([self._loader], finder, workers)
+        workers.follow(self._loader)
         self._iterator: Any = None
         # The batch that Accelerate had read ahead when the checkpoint was taken.
         self._read_ahead: list[Any] = []
-        # Only for workers that persist: each evaluation's data set, and the generators then.
-        self._evaluations: list[tuple[str | None, RandomState]] = []
+        # By the data set's name, for loaders whose workers persist.
+        self._evaluations: dict[str | None, Evaluations]
+        self._evaluations = collections.defaultdict(lambda: Evaluations(workers))
         # How many batches this epoch has had, and how many of those the trainer itself skipped.
         self.batches = self._skipped = 0
 
@@ -44,40 +48,39 @@ class Loaders:
             yield
 
     def begin_epoch(self, epoch: int, skipped: int) -> None:
-        self._passes.begin(epoch, self._finder.mark(), [self._loader])
+        self._passes.begin(epoch)
         self.batches = self._skipped = skipped
 
     def capture(self, *, is_between_epochs: bool) -> dict[str, Any] | None:
         """None if a restart could not put the loaders back."""
-        saved: dict[str, Any] = {"evaluations": self._evaluations, "batches": self.batches}
-        if self._skipped or (is_between_epochs and not has_persistent_workers(self._loader)):
+        evaluations = {name: each.capture() for name, each in self._evaluations.items()}
+        saved: dict[str, Any] = {"evaluations": evaluations, "batches": self.batches}
+        if self._skipped or (is_between_epochs and not self._passes.persist):
             return saved
         frame = getattr(self._iterator, "gi_frame", None)
         reads_ahead = frame and type(self._loader) is DataLoaderShard and not is_between_epochs
         ahead = [frame.f_locals.get("next_batch")] if frame and reads_ahead else []
-        saved |= {"passes": self._passes.state_dict(), "ahead": _script_state.pickled(ahead)}
+        saved |= {"passes": self._passes.capture(), "ahead": _script_state.pickled(ahead)}
         return saved if self._passes.can_repeat and saved["ahead"] else None
 
     def restore(self, saved: Mapping[str, Any], found: Snapshot, *, is_fork: bool) -> None:
-        for dataset, random in saved["evaluations"]:
-            restore_random_state(random)
-            for _ in self._trainer.get_eval_dataloader(dataset):
-                pass
+        for name, passes in saved["evaluations"].items():
+            loader = self._get_eval_dataloader(name)
+            self._workers.follow(loader)
+            self._evaluations[name].repeat(passes, [loader], lambda _, own=loader: own)  # type: ignore[misc]
         self.batches = saved["batches"]
         self._skipped = 0 if "passes" in saved else self.batches
-        self._passes.load_state_dict(saved.get("passes", []))
-        for each in self._passes.kept:
-            self._finder.rewind(each.found, found, is_fork=is_fork)
-            batches = getattr(getattr(self._loader, "batch_sampler", None), "batch_sampler", None)
-            for holder in (self._loader, batches):
-                if hasattr(holder, "set_epoch"):
-                    holder.set_epoch(each.epoch)
-            restore_random_state(each.random)
-            self._iterator = iter(self._loader)
-            each.repeat(lambda: next(self._iterator, None))
-        if not self._passes.kept:
-            self._passes.begin(0, None, [])  # Nothing of it will be repeated.
+        self._passes.repeat(saved.get("passes", []), found, self._start_again, is_fork=is_fork)
         self._read_ahead = pickle.loads(saved["ahead"]) if "ahead" in saved else []
+
+    def _start_again(self, saved: Pass) -> Iterator[Any]:
+        batches = getattr(getattr(self._loader, "batch_sampler", None), "batch_sampler", None)
+        for holder in (self._loader, batches):
+            if hasattr(holder, "set_epoch"):
+                holder.set_epoch(saved.epoch)
+        iterator: Iterator[Any] = iter(self._loader)
+        self._iterator = iterator
+        return iterator
 
     def rest_of_epoch(self, skip: Callable[..., Any], *arguments: Any) -> Any:
         """Stands in for the trainer's `get_resumed_dataloader`."""
@@ -90,10 +93,12 @@ class Loaders:
 
     def _watched(self, iterator: Any) -> Iterator[Any]:
         while True:
-            if not self._is_ordered_once:
-                self._passes.before_fetch()
-            batch = next(iterator, _END)
-            self._passes.after_fetch(affects_order=not self._is_ordered_once)
+            if self._skipped:  # This pass cannot be repeated.
+                batch = next(iterator, _END)
+            else:
+                self._passes.before_fetch(may_affect_order=not self._is_ordered_once)
+                batch = next(iterator, _END)
+                self._passes.after_fetch(affects_order=not self._is_ordered_once)
             if batch is _END:
                 return
             self.batches += 1
@@ -103,5 +108,6 @@ class Loaders:
         loader = get(eval_dataset)
         if has_persistent_workers(loader):
             name = eval_dataset if isinstance(eval_dataset, str) else None
-            self._evaluations.append((name, capture_random_state(of_gpus=False)))
+            self._workers.follow(loader)
+            self._evaluations[name].begin([loader])
         return loader
