@@ -93,9 +93,9 @@ def check(script, *stops, repeats=None):
         assert trained - batches == repeats
 
 
-def fitted(trainer, model=None, *data):
+def fitted(trainer, model=None, *data, **options):
     model = model or Net()
-    trainer.fit(model, *data)
+    trainer.fit(model, *data, **options)
     return model.state_dict(), dict(trainer.callback_metrics), torch.rand(1)
 
 
@@ -274,7 +274,7 @@ def test_what_cannot_be_saved_restarts_from_before_it(habit):
     with attempt() as context:
         result = run(lambda trainer: fitted(trainer(max_epochs=3), Late()), context)
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
-    assert TRAINED == list(range(4, 12))
+    assert list(range(4, 12)) == TRAINED
 
 
 def test_a_stage_that_starts_from_the_scripts_own_file(tmp_path):
@@ -286,6 +286,16 @@ def test_a_stage_that_starts_from_the_scripts_own_file(tmp_path):
 
     check(script, -6, 5, repeats=3)
     assert [step for step, _ in curve(2, "loss_step")] == list(range(1, 13))
+
+
+def test_a_script_that_resumes_by_itself_is_resumed_exactly(tmp_path):
+    def script(trainer):
+        folder = tmp_path / str(next(folders))
+        own = callbacks.ModelCheckpoint(folder, every_n_train_steps=1, save_last=True)
+        return fitted(trainer(own, max_epochs=2, enable_checkpointing=True), ckpt_path="last")
+
+    folders = itertools.chain((0, 1), itertools.repeat(2))
+    check(script, 3, 7, repeats=3 + 3)  # The first crash precedes any checkpoint of the trial.
 
 
 def test_stages_with_early_stopping_a_tuner_and_the_best_model(tmp_path):

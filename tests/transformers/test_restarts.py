@@ -163,6 +163,23 @@ def test_a_checkpoint_of_the_model_alone_is_passed_over(check):
     check(script, -1, 3, repeats=3 + 4)
 
 
+def test_a_script_that_resumes_by_itself_passes_over_a_torn_folder(tmp_path, monkeypatch):
+    def script(folder, context=None):
+        args = arguments(folder, max_steps=3, save_strategy="steps", save_steps=2)
+        made = trainer(
+            args, *[DetCallback(context, args)] if context else [], train_dataset=Noisy()
+        )
+        made.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+        return made.model.state_dict()
+
+    with pytest.raises(ZeroDivisionError), attempt() as context, monkeypatch.context() as crash:
+        crash.setattr(transformers.Trainer, "_save_rng_state", lambda *_: 1 / 0)
+        script(tmp_path / "out", context)
+    with attempt() as context:
+        weights = script(tmp_path / "out", context)
+    torch.testing.assert_close(weights, script(tmp_path / "unbroken"), rtol=0, atol=0)
+
+
 def test_a_model_that_is_saved_under_other_names(check, tmp_path):
     trainer(arguments(tmp_path)).model.save_pretrained(tmp_path / "old")
     weights = safetensors.torch.load_file(tmp_path / "old/model.safetensors")

@@ -77,7 +77,7 @@ class FitBridge(Bridge):
         self._history = _History()
         # The fits of earlier attempts that the script has yet to reach.
         self._ahead: list[_Fit] = []
-        self._is_fitting = False
+        self.is_fitting = False
         self._last_step = 0
         self._fitted: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -124,18 +124,18 @@ class FitBridge(Bridge):
             self._history.fits.append(_Fit(identity, offset=max(self._last_step - step, 0)))
             self._ahead = []
         self._history.is_exact = resume is not None
-        self._is_fitting = True
+        self.is_fitting = True
 
     def end_fit(self, step: int, *, has_ended: bool) -> None:
         """End a fit at its trainer's `step`. One that `has_ended` has just been saved."""
-        if self._is_fitting:
+        if self.is_fitting:
             self._last_step = self.trial_step(step)
             self._history.fits[-1].has_ended = has_ended and self._history.is_exact
-            self._is_fitting = False
+            self.is_fitting = False
 
     def trial_step(self, step: int) -> int:
         """A trainer's step among the trial's, which run on from one fit to the next."""
-        if self._is_fitting:
+        if self.is_fitting:
             return self._history.fits[-1].offset + step
         return self._last_step if self._history.fits else step
 
@@ -193,6 +193,28 @@ class FitBridge(Bridge):
             if self._ahead:  # The trial's own checkpoint has all that came of it.
                 return None
             raise
+
+    def signature(self, started_from: str | None) -> dict[str, Any]:
+        """What marks a file that the script's trainer writes by itself in the current fit."""
+        return {
+            "trial": [self.spec.trial_id, self.spec.seed],
+            "attempt": self.spec.uuid,
+            "fit": len(self._history.fits) - 1,
+            "started_from": started_from,
+        }
+
+    def is_done_again(self, signature: Mapping[str, Any] | None) -> bool:
+        """Whether a file is an earlier attempt's, from the next fit or a later one.
+
+        A script that resumes by itself finds such a file. Its trainer alone would not be exact.
+        """
+        return bool(
+            signature
+            and self.spec.managed
+            and signature["trial"] == [self.spec.trial_id, self.spec.seed]
+            and signature["attempt"] != self.spec.uuid
+            and signature["fit"] >= len(self._history.fits)
+        )
 
     def cannot_continue(self, reason: str) -> InvalidExperimentException:
         return InvalidExperimentException(

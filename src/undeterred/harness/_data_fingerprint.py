@@ -56,6 +56,12 @@ def _parts(value: Any, depth: int, *, is_data: bool) -> Iterator[Any]:
     elif isinstance(value, torch.utils.data.DataLoader):
         yield from _parts(value.dataset, depth - 1, is_data=False)
         yield from _parts(getattr(value.sampler, "indices", None), depth - 1, is_data=False)
+    elif isinstance(value, torch.nn.Module):
+        # Its own tensors, such as the noise that a GAN draws samples from, are no data.
+        kinds = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
+        for _, held in sorted(vars(value).items()):
+            if isinstance(held, kinds):
+                yield from _parts(held, depth - 1, is_data=False)
     elif depth == _DEPTH or _is_dataset(value):
         for name, held in sorted(getattr(value, "__dict__", {}).items()):
             if "cache" not in name:
@@ -82,5 +88,4 @@ def _places(length: int) -> Sequence[int]:
 def _is_dataset(value: Any) -> bool:
     torch = sys.modules["torch"]
     is_indexed = hasattr(type(value), "__getitem__") or hasattr(type(value), "flattened")
-    is_like_one = is_indexed or isinstance(value, torch.utils.data.Dataset)
-    return is_like_one and not isinstance(value, torch.nn.Module)
+    return is_indexed or isinstance(value, torch.utils.data.Dataset)

@@ -25,13 +25,13 @@ class DetCallback(BaseCallback):
     """
 
     _bridge: FitBridge
-    _fit: Fit
 
     def __init__(self, core_context: core.Context | None = None) -> None:
         self.core_context = core_context
         if core_context is not None:
             self._bridge = FitBridge.of(core_context)
         self._until_teardown = contextlib.ExitStack()
+        self._fit: Fit | None = None
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if hasattr(trainer.strategy.launcher, "_start_method"):
@@ -51,14 +51,22 @@ class DetCallback(BaseCallback):
         lengths = {unit: limit for unit, limit in limits.items() if limit != -1}
         self._bridge.require_length(lengths, "max_steps or max_epochs")
         self._fit = Fit(self._bridge, trainer)
+        self._until_teardown.callback(setattr, self, "_fit", None)
         self._until_teardown.enter_context(self._fit.running())
 
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._fit.note_optimizers()
+        if self._fit:
+            self._fit.note_optimizers()
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if self._fit and not trainer.sanity_checking:
             self._fit.note_validation()
+
+    def on_save_checkpoint(
+        self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]
+    ) -> None:
+        if self._fit and self._bridge.is_fitting:
+            self._fit.sign(checkpoint)
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._until_teardown.close()

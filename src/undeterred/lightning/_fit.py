@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _STATE_FILE = "lightning.ckpt"
 # In checkpoints that have no file for each rank.
 _DRAWS_FILE = "random_state.pkl"
+_SIGNATURE = "undeterred"
 # Callbacks that only display or write files, and Lightning's own bookkeeping on a module.
 _UNENTERED = frozenset(
     ("DetCallback", "ModelCheckpoint", "ProgressBar", "ModelSummary", "Timer", "ThroughputMonitor")
@@ -55,8 +56,8 @@ class Fit:
         self._stack = contextlib.ExitStack()
         self._resume: Resume | None = None
         self._saved: dict[str, Any] = {}
-        # The optimizers' states in a warm start's checkpoint.
-        self._moments: list[dict[str, Any]] = []
+        # A warm start's checkpoint, and the optimizers' states in it.
+        self._moments: tuple[Path, list[dict[str, Any]]] | None = None
         self._workers = Workers(self._stack)
         self._validation = ValidationLoaders(trainer, self._workers)
         self._has_begun = False
@@ -87,6 +88,9 @@ class Fit:
     def note_validation(self) -> None:
         self._has_validated = self._has_unsaved_validation = True
 
+    def sign(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_SIGNATURE] = self._bridge.signature(self._start["path"])
+
     def _wrap(self, owner: object, method: str, wrapper: Callable[..., Any]) -> None:
         self._stack.enter_context(wrapped(owner, method, wrapper))
 
@@ -100,7 +104,7 @@ class Fit:
 
     def _load(self, load: Callable[..., None], path: Any = None, *options: Any) -> None:
         """Find the fit's checkpoint, as Lightning is about to load the script's `ckpt_path`."""
-        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        trainer = self._trainer
         # A tuner's call of `fit` leaves before it trains.
         is_tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)  # type: ignore[attr-defined]
         if not is_tuning:
@@ -108,38 +112,39 @@ class Fit:
             self._resume = self._bridge.upcoming(self._identity)
         if self._resume:
             self._saved = _read(self._resume, trainer.global_rank)
-            if start := self._saved.get("start"):
-                _torch_state.restore_random_state(start["random"])
-            # A script that resumes by itself now names a later file than the fit started from.
-            if path and not (start and start["ckpt_step"] == self._step_in(path, *options)):
-                path = None
-        self._start = {"random": _torch_state.capture_random_state()}
+            start = self._saved.get("start", {})
+            _torch_state.restore_random_state(start.get("random", {}))
+            path = path if start.get("path") else None
+        if path and self._bridge.spec.number > 1:
+            path = self._first_path(path, *options)
+        random = _torch_state.capture_random_state()
+        self._start: dict[str, Any] = {"random": random, "path": path and str(path)}
         build = _torch_state.build_of(self._model)
         source = self._bridge.warm_start_for(self._model, build, is_fit=not is_tuning)
         load(path, *options)
-        self._start["ckpt_step"] = connector._loaded_checkpoint.get("global_step")
         if source:
             state = trainer.strategy.load_checkpoint(_state_file(source), weights_only=False)
             trainer.strategy.load_model_state_dict(state, strict=self._model.strict_loading)
-            self._moments = state.get("optimizer_states", [])
+            self._moments = source, state.get("optimizer_states", [])
 
-    def _step_in(self, path: Any, weights_only: bool | None = None) -> int | None:
-        if self._saved["start"]["ckpt_step"] is None:
-            return -1  # The file is not read, as a crash may have torn it.
+    def _first_path(self, path: Any, weights_only: bool | None = None) -> Any:
+        """The `ckpt_path` that the fit first had, if the script now names one of its own files."""
         state = self._trainer.strategy.load_checkpoint(path, weights_only=weights_only)
-        return state.get("global_step")
+        signature = state.get(_SIGNATURE)
+        return signature["started_from"] if self._bridge.is_done_again(signature) else path  # type: ignore[index]
 
     def _identify(self) -> str:
         trainer = self._trainer
         loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop)
         sources = [loop._data_source.instance for loop in loops]
-        data = self._bridge.core.distributed.allgather(fingerprint(*sources))
-        return f"{type(self._model).__name__} {data[0]}"
+        data = self._bridge.core.distributed.broadcast(fingerprint(*sources))
+        return f"{type(self._model).__name__} {data}"
 
     def _run(self, run: Callable[[], Any]) -> Any:
         """Tuners have had their turn with the loop by now."""
-        self._optimizers.take_moments(self._moments)
-        self._moments = []
+        if self._moments:
+            self._optimizers.take_moments(*self._moments)
+            self._moments = None
         self._stack.enter_context(self._validation.watching())
         self._wrap(self._trainer, "_run_sanity_check", self._check_sanity)
         self._wrap(self._trainer.fit_loop, "on_run_start", self._begin)
@@ -206,9 +211,8 @@ class Fit:
 
     def _restore(self, resume: Resume, saved: dict[str, Any]) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
-        # Continuing a trial overrules early stopping.
-        goes_on = saved.get("limits") != self._limits or (resume.is_continued and saved["stopped"])
-        self._had_ended = resume.is_followed or (saved.get("has_ended", False) and not goes_on)
+        is_over = saved.get("has_ended", False) and saved["limits"] == self._limits
+        self._had_ended = resume.is_followed or is_over
         own_path = connector._ckpt_path
         connector.resume_start(resume.folder / _STATE_FILE, weights_only=False)
         state = connector._loaded_checkpoint
@@ -236,6 +240,8 @@ class Fit:
                 raise self._bridge.cannot_continue("The fit's loaders have been reloaded.")
             else:
                 self._validation.restore(saved["validation"])
+            self._training.restore(saved["training"], found, is_fork=resume.is_continued)
+        elif "states" in (saved["training"] or {}):  # The next fit may read the same loaders.
             self._training.restore(saved["training"], found, is_fork=resume.is_continued)
         connector.restore_datamodule()
         if found:
@@ -308,7 +314,6 @@ class Fit:
             "start": self._start,
             "now": _torch_state.capture_random_state(),
             "has_ended": has_ended,
-            "stopped": trainer.should_stop,
             "has_validated": self._has_validated,
             "limits": self._limits,
             "settings": {k: v for k, v in settings.items() if v != self._settings.get(k, ())},

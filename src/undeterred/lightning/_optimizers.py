@@ -1,18 +1,15 @@
 """Load a checkpoint into a fit's optimizers, without undoing the settings that the user chose."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from undeterred.core._fits import Resume
-from undeterred.core._retuning import Tuning, with_own_settings
-from undeterred.harness._fork_settings import retuned
+from undeterred.core._retuning import Tuning
+from undeterred.harness import _optimizer_settings
 from undeterred.harness._torch_state import GroupNames, regroup
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-
-_SETTINGS_FILE = "optimizer_settings.json"
 
 
 class Optimizers:
@@ -24,20 +21,23 @@ class Optimizers:
         self._tuning = Tuning(trainer.optimizers, schedulers, [s.state_dict() for s in schedulers])
 
     def write_settings(self, folder: Path) -> None:
-        (folder / _SETTINGS_FILE).write_text(json.dumps(self._tuning.settings))
+        trainer = self._trainer
+        _optimizer_settings.write(
+            folder, self._tuning, trainer.lightning_module, trainer.optimizers
+        )
 
-    def take_moments(self, states: list[dict[str, Any]]) -> None:
-        """Warm-start each optimizer that is of the same kind as the source's."""
-        if self._trainer.strategy.lightning_restore_optimizer:  # Not under DeepSpeed or FSDP.
-            for optimizer, saved in zip(self._trainer.optimizers, states, strict=False):
-                if (state := with_own_settings(optimizer, saved)) is not None:
-                    optimizer.load_state_dict(state)
+    def take_moments(self, folder: Path, states: list[dict[str, Any]]) -> None:
+        trainer = self._trainer
+        if trainer.strategy.lightning_restore_optimizer:  # Not under DeepSpeed or FSDP.
+            _optimizer_settings.take_moments(
+                folder, states, trainer.lightning_module, trainer.optimizers
+            )
 
     def restore(self, resume: Resume, groups: GroupNames | None, *, is_chief: bool) -> None:
         """Load them from the checkpoint that Lightning has read, with any groups added since."""
         trainer = self._trainer
         if resume.is_continued:
-            self._retune(resume.folder / _SETTINGS_FILE, is_chief)
+            self._retune(resume.folder, is_chief)
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if added := getattr(callback, "_internal_optimizer_metadata", None):
                 # A fine-tuning callback would add its groups again in the next fit.
@@ -53,13 +53,13 @@ class Optimizers:
             self._trainer.lightning_module.get_parameter(name).requires_grad_()
         return groups
 
-    def _retune(self, settings: Path, is_chief: bool) -> None:
+    def _retune(self, folder: Path, is_chief: bool) -> None:
         state = self._trainer._checkpoint_connector._loaded_checkpoint
-        state["optimizer_states"], state["lr_schedulers"] = retuned(
+        state["optimizer_states"], state["lr_schedulers"] = _optimizer_settings.retuned(
             self._tuning,
             state.get("optimizer_states", []),
             state["lr_schedulers"],
-            settings,
+            folder,
             can_apply=self._trainer.strategy.lightning_restore_optimizer,
             is_chief=is_chief,
         )

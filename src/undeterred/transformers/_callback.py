@@ -83,6 +83,8 @@ class DetCallback(TrainerCallback):
         # A pause leaves no mark on the curves, from the trainer's summary or what follows it.
         if self._bridge.is_preempted:
             return
+        if "train_loss" in logs and self._fit and not self._fit.has_summary:
+            return
         metrics = {name: value for name, value in logs.items() if self._is_wanted(name)}
         if any(name.startswith("eval_") for name in logs):
             self._bridge.report(VALIDATION, state.global_step, state.epoch or 0, metrics)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
+from transformers.trainer_utils import get_last_checkpoint
 
 from undeterred.core._fits import FitBridge
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
@@ -29,6 +30,7 @@ from undeterred.transformers._optimizer import Optimizer, is_sharded, steppers
 
 logger = logging.getLogger("undeterred.transformers")
 
+_SIGNATURE_FILE = "written_by.json"
 # What the trainer averages `loss` and `train_loss` from.
 _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
@@ -51,6 +53,7 @@ class Fit:
         self._resume = bridge.upcoming(self._identity)
         self._saved: dict[str, Any] | None = None
         self._source: Path | None = None
+        self._started_from: str | None = None
         self._has_begun = False
         self._epoch = 0
         self._is_epoch_over = False
@@ -89,6 +92,11 @@ class Fit:
                 self._bridge.end_fit(trainer.state.global_step, has_ended=has_ended)
         return output
 
+    @property
+    def has_summary(self) -> bool:
+        """Whether `train_loss` covers any step. A checkpoint may lack the sums."""
+        return bool(self._saved) or not self._must_stop
+
     def note_change(self) -> None:
         """Call this after a step or an evaluation, which moves generators and schedulers."""
         self._is_saved = False
@@ -99,14 +107,18 @@ class Fit:
     def _output_dir(self) -> str:
         return str(self._trainer._get_output_dir(self._trial))
 
+    def _folder(self) -> Path:
+        return Path(self._output_dir(), f"checkpoint-{self._trainer.state.global_step}")
+
+    def _is_within_epoch(self) -> bool:
+        return bool((self._trainer.state.epoch or 0) % 1)
+
     def _fetch(self, asked: Any) -> Any:
         if not (resume := self._resume):
-            asked = asked.replaces if isinstance(asked, _checkpoints.Fetched) else asked
-            # What an earlier attempt left in `output_dir` is what the fit must not go on from.
-            is_left = asked is True or (asked and Path(asked).parent == Path(self._output_dir()))
-            return None if is_left and self._bridge.is_catching_up else asked
+            return self._first_start(asked)
         stored = _checkpoints.trainers_folder(resume.folder)
         self._saved = _script_state.read(stored, self._trainer.args.process_index)
+        self._started_from = (self._saved and self._saved["started_from"]) or None
         self._uuids[stored.name] = resume.uuid
         if self._saved and (best := self._saved["best"]) and best[0] != stored.name:
             self._fetch_best(*best)
@@ -114,6 +126,18 @@ class Fit:
             logger.warning("ignore_data_skip is not followed, as a restart must be exact.")
         # Not the last in `output_dir`, where a crash may have left a later one half written.
         return _checkpoints.fetch(self._bridge, resume.uuid, self._output_dir())
+
+    def _first_start(self, asked: Any) -> str | None:
+        """What the script asks to resume, unless an earlier attempt of this fit wrote that."""
+        asked = asked.replaces if isinstance(asked, _checkpoints.Fetched) else asked
+        if asked is True:  # With no folder there, the trainer says so.
+            asked = get_last_checkpoint(self._trainer.args.output_dir) or True
+        if isinstance(asked, str | Path):
+            file = Path(asked, _SIGNATURE_FILE)
+            signature = json.loads(file.read_text()) if file.exists() else {}
+            is_own = self._bridge.is_done_again(signature)
+            asked = self._started_from = signature["started_from"] if is_own else str(asked)
+        return asked  # type: ignore[no-any-return]
 
     def _fetch_best(self, name: str, uuid: str | None) -> None:
         """Without its folder, the trainer would take its last model for its best."""
@@ -150,11 +174,10 @@ class Fit:
         self._must_stop = bool(self._resume) and state.global_step >= state.max_steps
         if not (saved and self._resume):
             return place
-        # Continuing a trial overrules early stopping.
-        goes_on = self._resume.is_continued or saved["max_steps"] != state.max_steps
+        goes_on = saved["max_steps"] != state.max_steps
         self._must_stop |= self._resume.is_followed or (saved["stopped"] and not goes_on)
-        was_cut_short = saved["stopped"] and not self._must_stop and state.epoch % 1
-        self._goes_on_within_epoch = not saved["is_epoch_over"] or bool(was_cut_short)
+        was_cut_short = saved["stopped"] and not self._must_stop and self._is_within_epoch()
+        self._goes_on_within_epoch = not saved["is_epoch_over"] or was_cut_short
         if self._goes_on_within_epoch:
             return saved["epoch"], saved["loaders"]["batches"]
         return sys.maxsize if self._must_stop else saved["epoch"] + 1, 0
@@ -285,7 +308,7 @@ class Fit:
                     trainer.args, state, trainer.control
                 )
         # An epoch that has had its last step is left to end.
-        elif (self._is_epoch_over or state.epoch % 1) and self._bridge.should_stop():
+        elif (self._is_epoch_over or self._is_within_epoch()) and self._bridge.should_stop():
             self._save_for_a_pause()
             trainer.control.should_training_stop = True
 
@@ -293,7 +316,7 @@ class Fit:
         trainer, args = self._trainer, self._trainer.args
         if self._is_saved and not args.save_only_model:
             return
-        if f"checkpoint-{trainer.state.global_step}" not in self._uuids:
+        if self._folder().name not in self._uuids:
             self._paused_at.append(trainer.state.global_step)
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, args, "save_only_model", args.save_only_model)
@@ -302,8 +325,12 @@ class Fit:
         self._store(is_whole=True)
 
     def _write(self, write: Callable[..., None], *arguments: Any) -> None:
-        """A folder that only a pause wrote must not become the best."""
         state = self._trainer.state
+        if self._trainer.args.should_save:
+            self._folder().mkdir(parents=True, exist_ok=True)
+            signature = self._bridge.signature(self._started_from)
+            (self._folder() / _SIGNATURE_FILE).write_text(json.dumps(signature))
+        # A folder that only a pause wrote must not become the best.
         best = state.best_global_step
         state.best_global_step = None if best in self._paused_at else best
         try:
@@ -318,13 +345,14 @@ class Fit:
 
     def _store(self, *, is_whole: bool) -> None:
         trainer, state = self._trainer, self._trainer.state
-        folder = Path(self._output_dir(), f"checkpoint-{state.global_step}")
+        folder = self._folder()
         stopped = trainer.control.should_training_stop
         best = Path(state.best_model_checkpoint).name if state.best_model_checkpoint else None
         best_uuid = None if best in (None, folder.name) else self._uuids.get(str(best))
-        is_between = self._is_epoch_over and not (stopped and state.epoch % 1)
+        is_between = self._is_epoch_over and not (stopped and self._is_within_epoch())
         saved: dict[str, Any] = {
             "random": _torch_state.capture_random_state(),
+            "started_from": self._started_from,
             "epoch": self._epoch,
             "is_epoch_over": self._is_epoch_over,
             "ends_epoch": trainer.control.should_epoch_stop,

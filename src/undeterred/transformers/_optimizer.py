@@ -1,6 +1,5 @@
 """Load a checkpoint into a trainer's optimizer, and keep the settings that the user chose."""
 
-import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +9,11 @@ import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from undeterred.core._retuning import Tuning, with_own_settings
-from undeterred.harness._fork_settings import retuned
+from undeterred.core._retuning import Tuning
+from undeterred.harness import _optimizer_settings
+from undeterred.harness._optimizer_settings import retuned
 
 logger = logging.getLogger("undeterred.transformers")
-
-_SETTINGS_FILE = "optimizer_settings.json"
 
 
 def is_sharded(trainer: Trainer) -> bool:
@@ -39,30 +37,31 @@ class Optimizer:
         self._tuning = Tuning([own], [self._scheduler], [self._scheduler.state_dict()])
 
     def write_settings(self, folder: Path) -> None:
-        (folder / _SETTINGS_FILE).write_text(json.dumps(self._tuning.settings))
+        _optimizer_settings.write(
+            folder, self._tuning, self._trainer.model, [self._trainer.optimizer]
+        )
 
     def take_moments(self, folder: Path) -> None:
         """Warm-start the optimizer, if it is of the same kind as the source's."""
         if (folder / OPTIMIZER_NAME).exists():
-            state = with_own_settings(self._optimizer, _load(folder / OPTIMIZER_NAME))
-            if state is not None:
-                self._optimizer.load_state_dict(state)
+            states = [_load(folder / OPTIMIZER_NAME)]
+            _optimizer_settings.take_moments(folder, states, self._trainer.model, [self._optimizer])
 
     def load_for_a_fork(
         self, load: Callable[[], None], folder: Path, rate: float | None, *, is_chief: bool
     ) -> None:
         """`load` is the trainer's own way. `rate` is all that some checkpoints say of settings."""
-        settings = folder / _SETTINGS_FILE
-        if is_sharded(self._trainer) or not settings.exists():
+        has_settings = _optimizer_settings.read(folder) is not None
+        if is_sharded(self._trainer) or not has_settings:
             load()
-            if settings.exists():
-                retuned(self._tuning, [], [], settings, can_apply=False, is_chief=is_chief)
+            if has_settings:
+                retuned(self._tuning, [], [], folder, can_apply=False, is_chief=is_chief)
             else:
                 self._change_rate(rate)
             return
         states = [_load(folder / OPTIMIZER_NAME)], [_load(folder / SCHEDULER_NAME)]
         (optimizer,), (scheduler,) = retuned(
-            self._tuning, *states, settings, can_apply=True, is_chief=is_chief
+            self._tuning, *states, folder, can_apply=True, is_chief=is_chief
         )
         self._optimizer.load_state_dict(optimizer)
         self._scheduler.load_state_dict(scheduler)
