@@ -1,12 +1,14 @@
 """What every executor promises. Only `--executor` differs between the runs of each test."""
 
 import json
+import os
 import signal
 
 import pytest
 from support import is_gone, printed, undeterred, wait_until
 
 from undeterred import client
+from undeterred.store import schema
 from undeterred.store.intake.records import Outcome
 from undeterred.store.store import Store
 
@@ -217,3 +219,45 @@ def test_trials_run_side_by_side_as_far_as_the_slots_allow(project, there, slots
 
     (first,), (second,) = attempts(1), attempts(2)
     assert (second.started < first.ended) == (slots == 2)
+
+
+def test_a_script_is_stopped_unasked_and_one_that_finished_is_not_run_again(project, there):
+    project.write(
+        "train.py",
+        """
+        import signal, sys, time, undeterred
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("terminated") or 143))
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
+        with undeterred.core.init() as context:
+            trial = context.info.trial.trial_id
+            error = {"validation_error": {1: 2, 2: 3, 3: 1}[trial]}
+            for step in (1, 2) if trial == 2 else (1, 4):
+                context.train.report_validation_metrics(step, {**error, "batches": step})
+            while trial > 1:
+                time.sleep(0.05)
+        """,
+    )
+    searcher = {**ASHA["searcher"], "max_trials": 3, "divisor": 4, "max_length": {"batches": 4}}
+    supervisor = project.start(*there, entrypoint="python3 train.py", searcher=searcher)
+    store = Store()
+    wait_until(lambda: store.catalog.experiments() and len(store.catalog.trials(1)) == 3, 150)
+    wait_until(lambda: store.catalog.trial(3).stop_step)
+    (process,) = wait_until(lambda: attempts(3)[0].processes)
+    with store.database.writing():  # So that it is not suspended with the write lock.
+        supervisor.send_signal(signal.SIGSTOP)
+    os.kill(process.pid, signal.SIGUSR1)
+
+    def exits():
+        store.refresh()
+        with store.database.reading() as connection:
+            return connection.execute(schema.attempts.select().filter_by(trial_id=3)).one().exits
+
+    wait_until(exits)
+    supervisor.kill()
+    supervisor.wait()
+    trials = client.get_experiment(1).list_trials()
+    assert [(trial.state.name, len(attempts(trial.id))) for trial in trials] == [
+        ("COMPLETED", 1)
+    ] * 3
+    assert [printed(trial.id) for trial in trials] == [[], ["terminated"], []]
