@@ -39,18 +39,18 @@ def test_lost_state_and_an_upgrade_are_named_wherever_the_trial_is_read(
     project, run, tmp_path, monkeypatch
 ):
     (tmp_path / "site/foo-1.0.dist-info").mkdir(parents=True)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    environment = {"environment_variables": [f"PYTHONPATH={tmp_path / 'site'}"]}
     project.write("train.py", FORGETFUL)
     with monkeypatch.context() as local:
         local.delenv("UNDETERRED_URL", raising=False)
-        summary = project.run(entrypoint="python3 train.py", max_restarts=2).stdout
+        ran = project.run(entrypoint="python3 train.py", max_restarts=2, environment=environment)
 
     said = [
         "Trial 1, attempt 2, from step 4: exact in 2 repeated points. Changed: foo 1.0 -> 2.0.",
         "Trial 1, attempt 3, from step 4: differs at step 7, where training.loss was 7.0 and is "
         "now 13.0.",
     ]
-    for text in (summary, run("trial describe 1")):
+    for text in (ran.stdout, run("trial describe 1")):
         assert "\n".join(["Resumes: 1 exact, 1 differs.", *said]) in text
     assert "may change too: foo 1.0 -> 2.0." in run("trial logs 1")
     described = json.loads(run("trial describe 1 --json"))

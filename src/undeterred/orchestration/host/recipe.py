@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 import re
 import shutil
 import sys
@@ -124,7 +125,11 @@ class Recipe:
 
         It is never cached, as a package may be upgraded while a search runs.
         """
-        return self.layer.packages() if self.layer else facts.importable()
+        first = map(Path, self.environment["PYTHONPATH"].split(os.pathsep))
+        # A relative folder lies in the trial's code, which its snapshot records.
+        on_the_path = facts.installed(folder for folder in first if folder.is_absolute())
+        others = self.layer.packages() if self.layer else facts.importable()
+        return dict(sorted((others | on_the_path).items()))
 
     def machine_facts(self, spec: AttemptSpec) -> dict[str, Any]:
         version = self.layer.base.version if self._has_own_python and self.layer else None
