@@ -193,7 +193,7 @@ class Listed(torch_data.Dataset):
     """Holds the names of its samples, as a dataset of files does."""
 
     def __init__(self, ids):
-        self.names = [f"/downloads/{random.random()}/images/{i}.png" for i in ids]
+        self.names = [f"/downloads/{random.random()}/{i}.png" for i in ids]
 
     def __len__(self):
         return len(self.names)

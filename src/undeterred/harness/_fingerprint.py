@@ -40,6 +40,12 @@ class Column:
         first = self._essence_at(0)
         return all(type(part) is int for part in (first if isinstance(first, list) else [first]))
 
+    @property
+    def holds_positions(self) -> bool:
+        """Whether it only numbers the rows, which says nothing of which samples they are."""
+        last = len(self.rows) - 1
+        return all(self._essence_at(place) in (place, [place]) for place in (0, last // 2, last))
+
     def probes(self, most: int = _PROBES) -> list[str]:
         """The digests of evenly spaced rows."""
         count = len(self.rows)
@@ -250,7 +256,7 @@ def _digest(essence: Any) -> str:
 def _essence(value: Any, depth: int) -> Any:
     """A bounded part of a row, which is the same in every process."""
     if isinstance(value, str | os.PathLike):  # A download's folder may differ between attempts.
-        return str(value).rsplit("/", 2)[-2:]
+        return str(value).rpartition("/")[2]
     if isinstance(value, numbers.Number | bytes | np.generic):
         return value.item() if isinstance(value, np.generic) else value
     if _is_array(value):

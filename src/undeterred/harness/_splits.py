@@ -205,6 +205,7 @@ class _HeldOut:
             path: column
             for path, column in _fingerprint.columns(*validation).items()
             if not (isinstance(column.rows, range) and id(column.values) in whole)
+            and not column.holds_positions
         }
         self.probes = {path: column.probes() for path, column in self._columns.items()}
 
