@@ -14,7 +14,7 @@ from torch_support import Augmented, Classifier, fit, flat, on_ranks, samples, v
 
 from undeterred import client
 from undeterred.errors import InvalidExperimentException
-from undeterred.pytorch import Epoch
+from undeterred.pytorch import Epoch, load_trial_from_checkpoint_path
 
 ROOT = samples(60)
 
@@ -187,6 +187,7 @@ def test_separate_whole_datasets_are_no_split():
 
 
 LARGE = samples(200)
+MEAN = 0.0
 
 
 class Listed(torch_data.Dataset):
@@ -246,14 +247,32 @@ def test_noise_and_changed_preprocessing_in_the_validation_data_are_no_new_split
     assert "WARNING" not in caplog.text
 
 
-def test_a_split_is_not_put_back_under_statistics_of_another():
+def test_statistics_in_a_global_or_a_closure_are_found_too(monkeypatch):
+    class Normalising(splitting(SPLITS["random_split"])):
+        def __init__(self, context):
+            super().__init__(context)
+            spread = self.training.dataset[:][0].std(0)
+            self.scale = lambda x: x / spread
+            monkeypatch.setitem(globals(), "MEAN", self.training.dataset[:][0].mean().item())
+
+        def loss(self, batch):
+            return super().loss([self.scale(batch[0] - MEAN), batch[1]])
+
+    with pytest.raises(InvalidExperimentException, match=r"module\.MEAN, trial\.scale\.spread"):
+        restarted(fit(Normalising, 1), Normalising)
+
+
+def test_a_split_is_not_put_back_under_statistics_of_another(caplog):
     class Normalising(splitting(SPLITS["random_split"])):
         def __init__(self, context):
             super().__init__(context)
             self.mean = self.training.dataset[:][0].mean(0)
 
+    first = fit(Normalising, 1)
     with pytest.raises(InvalidExperimentException, match=r"trial\.mean came out differently"):
-        restarted(fit(Normalising, 1), Normalising)
+        restarted(first, Normalising)
+    load_trial_from_checkpoint_path(first.checkpoints[1].download(), Normalising)
+    assert "trial.mean came out differently than when the trial was trained" in caplog.text
 
 
 @pytest.mark.parametrize(

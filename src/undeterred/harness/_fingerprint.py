@@ -12,10 +12,12 @@ import os
 import sys
 from collections.abc import Collection, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+
+from undeterred.harness._pins import is_library
 
 _DEEPEST = 5
 _DEEPEST_IN_A_ROW = 3
@@ -110,10 +112,28 @@ def statistics(roots: dict[str, Any], lengths: Collection[int]) -> dict[str, str
         for path, value in held.items():
             is_floats = _is_array(value) and "float" in str(value.dtype)
             is_vector = is_floats and _rank(value) <= 1 and _length(value) not in lengths
-            is_number = isinstance(value, float | np.floating) and abs(value) < _EARLIEST_TIME
+            is_number = (
+                isinstance(value, float | np.floating) and abs(float(value)) < _EARLIEST_TIME
+            )
             if (is_number or is_vector) and _container(path) not in copies:
                 found[path] = _digest(_essence(value, 0))
     return found
+
+
+def globals_used_by(*instances: Any) -> SimpleNamespace:
+    """The module variables that the methods of these objects' own classes refer to."""
+    used: dict[str, Any] = {}
+    for kind in (base for instance in instances for base in type(instance).__mro__):
+        for method in vars(kind).values():
+            if isinstance(method, FunctionType) and not is_library(method.__code__):
+                names = _names_in(method.__code__) & method.__globals__.keys()
+                used |= {name: method.__globals__[name] for name in sorted(names)}
+    return SimpleNamespace(**used)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return set(code.co_names).union(*inner)
 
 
 def orderings(roots: dict[str, Any]) -> dict[str, Any]:
@@ -141,7 +161,7 @@ def words_of(value: Any) -> list[str]:
 def is_subset(dataset: Any) -> bool:
     """Whether it is a `Subset`, or a class of the user's own with the same two attributes."""
     held = getattr(dataset, "__dict__", {})
-    indices = held.get("indices")
+    indices: Any = held.get("indices")
     if isinstance(indices, list | tuple | range):
         holds_indices = all(hasattr(first, "__index__") for first in indices[:1])
     else:
@@ -180,6 +200,10 @@ def _parts(holder: Any) -> list[tuple[str, Any]]:
             return []
         items = holder.items() if isinstance(holder, dict) else enumerate(holder)
         return [(f"[{key!r}]", value) for key, value in items if isinstance(key, str | int)]
+    if isinstance(holder, FunctionType):  # Such as a lambda that normalises.
+        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
+        with contextlib.suppress(ValueError):  # A variable that has no value yet.
+            return [(f".{name}", cell.cell_contents) for name, cell in cells]
     package = str(type(holder).__module__).partition(".")[0]
     is_opaque = (
         isinstance(holder, type | ModuleType | FunctionType | MethodType)

@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import logging
 import sys
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred.harness import _pinning, _word_order
+from undeterred.harness import _fingerprint, _pinning, _word_order
 from undeterred.harness._context import TrialContext
 from undeterred.tracking.values import plain
+
+logger = logging.getLogger("undeterred.harness")
 
 LOAD_DATA_FILE = "load_data.json"
 CODE_FOLDER = "code"
@@ -69,7 +72,18 @@ def rebuild(
         trial = trial_class(*args, **kwargs)
     if fingerprint:
         _word_order.put_back(_word_order.roots_of(trial), fingerprint["word_order"])
+        _warn_of_other_statistics(trial, fingerprint["statistics"])
     return trial
+
+
+def _warn_of_other_statistics(trial: Any, then: Mapping[str, str]) -> None:
+    now = _fingerprint.statistics({"trial": trial}, ())
+    if paths := [path for path, digest in now.items() if then.get(path, digest) != digest]:
+        logger.warning(
+            "%s came out differently than when the trial was trained, as statistics of an "
+            "unseeded split do.",
+            ", ".join(paths),
+        )
 
 
 def uuid_of(folder: Path) -> str:

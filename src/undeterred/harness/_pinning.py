@@ -45,7 +45,7 @@ def _population(x: Any = None, *_: Any, **named: Any) -> int | None:
 
 
 def _length(x: Any) -> int:
-    return len(x) if isinstance(x, Sized) and getattr(x, "ndim", 1) else 0
+    return len(x) if isinstance(x, Sized) and getattr(x, "ndim", None) != 0 else 0
 
 
 def _vector(size: Any = None, *_: Any, **__: Any) -> int | None:
@@ -396,7 +396,9 @@ def _watched_class(kind: type) -> Any:
     return type(kind.__name__, (kind,), {**_watched_methods(kind), "__deepcopy__": deep_copy})
 
 
-_WATCHED_CLASSES = {kind: _watched_class(kind) for kind in (_RandomState, np.random.Generator)}
+_WATCHED_CLASSES: dict[type, Any] = {
+    kind: _watched_class(kind) for kind in (_RandomState, np.random.Generator)
+}
 
 
 def _new_generator(kind: type, seed: Any, caller: FrameType) -> Any:
@@ -435,7 +437,7 @@ _RandomStateStandIn = _StandIn("RandomState", (_RandomState,), {})
 _GLOBAL_METHODS = _watched_functions(_NUMPY_GLOBAL, _RandomState, _NUMPY_GLOBAL)
 
 
-class _GlobalStandIn(_RandomState):
+class _GlobalStandIn(np.random.RandomState):
     """Forwards to NumPy's global generator, which scikit-learn takes from `mtrand._rand`."""
 
     def __getattribute__(self, name: str) -> Any:

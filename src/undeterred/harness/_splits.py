@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import _fingerprint, _load_data, _pinning, _word_order
-from undeterred.harness._fingerprint import Column
 from undeterred.harness._pins import SPLITTER, derive
 from undeterred.tracking.macros import constants
 from undeterred.tracking.values import plain
@@ -140,6 +139,7 @@ class SplitCheck:
             "split_seed": self._pins.split_seed if self._pins else None,
             "ranks": ranks.size,
             "validation": described,
+            "statistics": _fingerprint.statistics({"trial": trial}, ()),
             "word_order": _word_order.describe(roots),
         }
 
@@ -256,8 +256,9 @@ class _HeldOut:
         return any(digests.intersection(each.probes(_MOST_ROWS_SEARCHED)) for each in columns)
 
     def _total(self, path: str) -> int | None:
-        sides: list[Column | None] = [self._columns[path], self._training.get(path)]
-        first, second = (side and side.total() for side in sides)
+        if path not in self._training:
+            return None
+        first, second = self._columns[path].total(), self._training[path].total()
         return None if first is None or second is None else first + second
 
 

@@ -144,6 +144,7 @@ def _derived(
     """Digests of what the trial may have worked out from its split, in itself or in the data."""
     roots = list({id(root): root for view in views.values() for root in view.roots}.values())
     holders = {"trial": trainer.trial, **{f"{n} dataset": v.dataset for n, v in views.items()}}
+    holders["module"] = _fingerprint.globals_used_by(*holders.values(), *roots)
     derived = _fingerprint.statistics(holders, set(map(len, roots)))
     for number, root in enumerate(roots):
         for path, column in _fingerprint.columns(root).items():
