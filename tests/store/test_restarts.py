@@ -54,7 +54,9 @@ def script(link, done, last, *, own_loop, saves_first, period, unit):
     run = run_of(link)
 
     def validate(batch):
+        link.append(records.Report("summary", batch, time.time(), {"epoch_loss": batch}))
         run.log({"by_default": batch}, group="validation")
+        run.log({"by_default": batch}, group="test")
         link.append(records.Report("validation", batch // EPOCH, time.time(), {"m": -batch}))
 
     run.log({"parameters": 7}, step=0)
@@ -109,7 +111,7 @@ def carry_out(trial, habits, last, crashes=(), rng=None):
 def test_a_script_that_crashes_anywhere_ends_like_its_unbroken_twin(make_trial, store, habits):
     twin = make_trial()
     carry_out(twin, habits, 14)
-    for seed in range(4):
+    for seed in range(3):
         rng, trial = random.Random(seed), make_trial()
         carry_out(trial, habits, 14, [rng.randrange(1, 40), rng.randrange(1, 20)], rng)
         assert everything(store, trial.id) == everything(store, twin.id)

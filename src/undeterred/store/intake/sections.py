@@ -41,12 +41,13 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
     went_back: bool = False
     # The last section before our own loop, if that has started.
     before_loop: int | None = None
-    # The section and counts of each checkpoint that is captured and not yet committed.
+    # The section and counts of each checkpoint that is not yet committed, or is `just_saved`.
     captured: dict[str, tuple[int, StepCounts]] = {}
     # A script's latest checkpoint, for as long as its own validation may still follow.
     just_saved: str | None = None
-    # The validation metrics and media since the last training result.
+    # The validation metrics and media since the last training result, and this section's others.
     evaluated: set[str] = msgspec.field(default_factory=set)
+    trained: set[str] = msgspec.field(default_factory=set)
 
     @classmethod
     def of(cls, stored: Any) -> "Bookmark":
@@ -56,8 +57,8 @@ class Bookmark(msgspec.Struct, omit_defaults=True):
 class Sectioner:
     """Follows a batch of an attempt's records, each with its `place` in the batch.
 
-    Many scripts save first and validate next. So a script's checkpoint also covers the validation
-    and media that follow it with no training between, unless they had just come before it too.
+    Many scripts save first and validate next. So a script's checkpoint also covers what follows it
+    until the work goes on, which shows in a series that came before the save and comes again.
     """
 
     def __init__(self, bookmark: Bookmark) -> None:
@@ -66,20 +67,25 @@ class Sectioner:
         self.checkpoints: dict[str, dict[str, Any]] = {}
         self._first = bookmark.section
         self._starts: list[int] = []
+        # The calls whose names are in `trained`, so that a loop's are decoded only once.
+        self._known: set[tuple[str, bytes]] = set()
 
     def sections_at(self, places: Integers) -> Integers:
         return self._first + np.searchsorted(self._starts, places, side="right")
 
     def take_call(self, place: int, call: records.Points) -> None:
-        mark = self.bookmark
-        if call.group == records.VALIDATION:
-            self._take_evaluation(place, _decode_names(call.names))
-        elif mark.just_saved or mark.evaluated:
-            self._take_result(place, call.group, ())
-        mark.counts.groups[call.group] = call.step + 1
+        mark, group = self.bookmark, call.group
+        if mark.just_saved or mark.evaluated or (group, call.names) not in self._known:
+            self._take_result(place, group, _decode_names(call.names) or [""])
+            if group != records.VALIDATION:
+                self._known.add((group, call.names))
+        mark.counts.groups[group] = call.step + 1
         mark.counts.latest = call.step
-        if mark.just_saved:
-            self._cover(mark.just_saved, mark.section, mark.counts)
+        # A training result may as well open the next epoch, and so is not counted.
+        if mark.just_saved and group != records.TRAINING:
+            counts = mark.captured[mark.just_saved][1]
+            counts.groups[group], counts.latest = call.step + 1, call.step
+            self._cover(mark.just_saved)
 
     def take(self, place: int, record: records.Record) -> None:
         mark = self.bookmark
@@ -99,20 +105,27 @@ class Sectioner:
                 mark.captured[record.uuid] = mark.section, copy.deepcopy(mark.counts)
                 self._start_section(place)
             case records.CheckpointSaved() if record.uuid in mark.captured:
-                self._cover(record.uuid, *mark.captured.pop(record.uuid))
+                self._cover(record.uuid)
+                if record.uuid != mark.just_saved:
+                    del mark.captured[record.uuid]
             case records.CheckpointSaved() if record.replays_after is None:
                 if mark.just_saved:
                     self._start_section(place)
+                mark.captured[record.uuid] = mark.section, copy.deepcopy(mark.counts)
                 mark.just_saved = record.uuid
-                self._cover(record.uuid, mark.section, mark.counts)
+                self._cover(record.uuid)
 
     def _take_result(self, place: int, group: str, names: Iterable[str]) -> None:
+        mark = self.bookmark
         if group == records.VALIDATION:
             self._take_evaluation(place, names)
         elif group != records.SYSTEM:
-            self.bookmark.evaluated.clear()
-            if self.bookmark.just_saved:
+            new = {f"{group}\n{name}" for name in names}
+            if mark.just_saved and (new & mark.trained or not mark.trained):
                 self._start_section(place)
+            if not mark.just_saved:
+                mark.evaluated.clear()
+            mark.trained |= new
 
     def _take_evaluation(self, place: int, names: Iterable[str]) -> None:
         mark, new = self.bookmark, set(names)
@@ -121,12 +134,17 @@ class Sectioner:
         mark.evaluated |= new
 
     def _start_section(self, place: int) -> None:
+        mark = self.bookmark
         self._starts.append(place)
-        self.bookmark.section += 1
-        self.bookmark.just_saved = None
-        self.bookmark.evaluated.clear()
+        mark.section += 1
+        if mark.just_saved:
+            del mark.captured[mark.just_saved]
+        mark.just_saved = None
+        for names in (mark.evaluated, mark.trained, self._known):
+            names.clear()
 
-    def _cover(self, uuid: str, section: int, counts: StepCounts) -> None:
+    def _cover(self, uuid: str) -> None:
+        section, counts = self.bookmark.captured[uuid]
         known = None if self.bookmark.is_partial else msgspec.to_builtins(counts)
         self.checkpoints[uuid] = {"section": section, "step_counts": known}
 
