@@ -21,7 +21,7 @@ logger = logging.getLogger("undeterred.harness")
 # Between checkpoints, a larger array is not read until a checkpoint has found it changed.
 _LARGE_BYTES = 8 * 2**20
 # Objects are swapped before their holders change, and what loads itself has the last word.
-_TURNS = {watchers.Replaced: 0, watchers.Declared: 2}
+_TURNS: dict[type, int] = {watchers.Replaced: 0, watchers.Declared: 2}
 
 _Changes = dict[Watcher, dict[Any, Any]]
 

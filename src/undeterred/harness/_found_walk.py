@@ -109,7 +109,7 @@ class Walk:
         return has_stopped
 
     def _visit(self, path: str, thing: Any) -> Iterator[tuple[str, Any, watchers.Holder | None]]:
-        kind = type(thing)
+        kind: type = type(thing)
         if issubclass(kind, tuple):
             if id(thing) not in self._tuples and self._has_room(thing):
                 self._tuples.add(id(thing))
@@ -180,7 +180,7 @@ class Walk:
         yield f"{kind.__module__}:{kind.__qualname__}", kind, None
 
     def _left_out(self, path: str, thing: Any) -> frozenset[str]:
-        kind = type(thing)
+        kind: type = type(thing)
         names = _bookkeeping_of(kind)
         if _is_torchs(kind, "DistributedDataParallel"):
             names = frozenset(vars(thing)).difference(_NOT_OF_DDP)

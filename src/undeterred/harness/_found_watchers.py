@@ -190,7 +190,7 @@ class Items(Holder):
 
     def __init__(self, path: str, target: Any) -> None:
         super().__init__(path, target)
-        self._kind = next(k for k in (dict, set, collections.deque, list) if isinstance(target, k))
+        self._kind: Any = next(k for k in (dict, set, collections.deque, list) if isinstance(target, k))
         self._first = self._copy()
         self._rows: list[Any] = []
         self._first_rows: list[Any] = []
@@ -221,7 +221,7 @@ class Items(Holder):
             refill(self.target, items)
         else:
             self.target.clear()
-            self._kind.extend(self.target, items)  # type: ignore[attr-defined]
+            self._kind.extend(self.target, items)
 
     def setting(self, key: Any) -> Any:
         return as_setting(self._first)

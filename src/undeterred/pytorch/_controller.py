@@ -95,8 +95,11 @@ class PyTorchTrialController(CallbackTrialController):
         counted = per_rank if context._averages_training_metrics else per_rank[:1]
         answer = util.make_metrics(None, average_over_ranks(counted))
         answer["avg_metrics"] |= {name: on_host(value) for name, value in reduced.items()}
-        response = util.wrap_metrics({**answer, "batch_times": times}, context.get_stop_requested())
-        return {**response, "batches": len(times)}
+        return {
+            "metrics": {**answer, "batch_times": times},
+            "stop_requested": context.get_stop_requested(),
+            "batches": len(times),
+        }
 
     def compute_validation_metrics(self, step_id: int) -> workload.Response:
         self._rewind_rng()
@@ -117,7 +120,7 @@ class PyTorchTrialController(CallbackTrialController):
             own, found = self._buffers.copy((own, found))
             context.distributed.gather((own, {"found": found, **data}))
             return workload.Skipped()
-        _, *others = context.distributed.gather(None)
+        _, *others = context.distributed.gather(None) or []
         state = _state.shared_state(context)
         state["rng_state"] = own["rng_state"]
         state[_state.EXACT_KEY] = {

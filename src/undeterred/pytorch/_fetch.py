@@ -86,7 +86,7 @@ class _WorkerSeeder:
 
     def __init__(self, loader: TorchLoader) -> None:
         self._own_init = loader.worker_init_fn
-        self._roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        self._roots: dict[str, Any] = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         self._is_batched = loader.batch_sampler is not None
         self._generators: dict[str, Any] | None = None
 

@@ -75,7 +75,7 @@ class IterableStream:
         self._first_batch: list[Any] = []
         self._is_replaying = self._told_of_leftovers = False
         self.batches = self._batches()
-        self.replayed = (DATASET, SAMPLER, LOADER)
+        self.replayed: tuple[str, ...] = (DATASET, SAMPLER, LOADER)
         self.change = ChangeDetector(data.signature)
         self.resumes_by: str | None = (
             "the trial's own skipping"

@@ -93,9 +93,9 @@ class IndexedStream:
         self._fork: dict[str, Any] | None = None
         self._fork_signature: Any = None
         self._resumed_run: Iterator[Any] = iter(())
-        self.batches = itertools.chain.from_iterable(self._runs())
+        self.batches: Iterator[Any] = itertools.chain.from_iterable(self._runs())
         self.resumes_by = "the trial's own skipping" if user_skips else self._order.resumes_by
-        self.replayed = (SAMPLER,)
+        self.replayed: tuple[str, ...] = (SAMPLER,)
         self.change = ChangeDetector(data.signature)
 
     def begin_epoch(self, step: int, end: int, is_changed: bool) -> None:
