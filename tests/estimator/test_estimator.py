@@ -14,6 +14,7 @@ from support import undeterred
 from undeterred import client, core, harness
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness import Batch
+from undeterred.store.spec import SPEC_VARIABLE
 from undeterred.tracking import scripts
 
 pytest.importorskip("tensorflow_estimator", reason="needs TensorFlow 2.15: make test-estimator")
@@ -71,6 +72,7 @@ def fit(
     exports=(),
     start=None,
     seed=7,
+    told=(),
     **config,
 ):
     """Train in this process, with a report every 2 batches and a checkpoint every 6."""
@@ -91,7 +93,9 @@ def fit(
         def build_serving_input_receiver_fns(self):
             return dict.fromkeys(exports, receiver)
 
-    spec = msgspec.structs.replace(scripts.begin(config, {}), seed=seed, config=config)
+    spec = msgspec.structs.replace(
+        scripts.begin(config, {}), seed=seed, config=config, **dict(told)
+    )
     plan = harness.Plan(
         max_length=Batch(STEPS),
         reporting_period=Batch(2),
@@ -174,16 +178,114 @@ def test_the_trial_seed_fixes_the_order_and_a_resume_carries_on_in_it():
 
     resumed = fit(model=unseeded, start=checkpoints(straight)[6].uuid)
     assert curve(resumed) == curve(straight)[6:]
-    assert not set(curve(resumed, "noise")) & set(curve(straight, "noise"))
+    assert curve(resumed, "noise") == curve(straight, "noise")[6:]
+    assert len(set(curve(straight, "noise"))) == STEPS
 
 
-def test_tensors_that_run_out_start_again(caplog):
+def test_tensors_that_run_out_start_again_and_resume_at_their_place():
     trial = fit(train=as_tensors)
     assert curve(trial) == trained_plainly(lambda: in_order().repeat())[1]
-    assert "The data starts again" not in caplog.text
     resumed = fit(train=as_tensors, start=checkpoints(trial)[6].uuid)
-    assert curve(resumed, "first")[0] == X[0, 0]
-    assert "The data starts again" in caplog.text
+    for name in ("loss", "noise"):
+        assert curve(resumed, name) == curve(trial, name)[6:]
+
+
+def with_dropout(features, labels, mode):
+    weights = v1.get_variable("weights", (3, 1))
+    scale = v1.placeholder_with_default(1.0, (), "scale")
+    _, mean = v1.metrics.mean(features)  # A local variable.
+    dropped = tf.nn.dropout(features + tf.random.normal((3,)) * mean, 0.3)
+    loss = scale * tf.reduce_mean((dropped @ weights - labels) ** 2)
+    update = v1.train.MomentumOptimizer(0.01, 0.9).minimize(loss, v1.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
+
+
+class Annealing(tf.estimator.SessionRunHook):
+    def begin(self):
+        self.batches = 0
+
+    def before_run(self, run_context):
+        self.batches += 1
+        return tf.estimator.SessionRunArgs([], {"scale:0": 1 / self.batches})
+
+
+def noisy():
+    def rows():
+        return ((X[row] + np.random.normal(), Y[row]) for row in np.random.permutation(20))
+
+    signature = tf.TensorSpec(3), tf.TensorSpec(1)
+    return tf.data.Dataset.from_generator(rows, output_signature=signature).batch(4).prefetch(2)
+
+
+def test_dropout_hooks_local_variables_and_generators_resume_exactly():
+    def fit_untidily(**options):
+        np.random.seed(0)
+        options |= {"train": noisy, "validate": tf.estimator.EvalSpec(noisy)}
+        model = lambda: tf.estimator.Estimator(with_dropout)  # noqa: E731
+        return fit(model=model, hooks=lambda estimator: [Annealing()], **options)
+
+    straight = fit_untidily()
+    resumed = fit_untidily(start=checkpoints(straight)[6].uuid)
+    assert curve(resumed) == curve(straight)[6:]
+
+
+def test_dropout_draws_what_it_does_in_a_plain_train():
+    config, losses = tf.estimator.RunConfig(tf_random_seed=7), Losses()
+    plain = tf.estimator.Estimator(with_dropout, config=config)
+    plain.train(lambda: in_order().repeat().skip(0), [losses], steps=STEPS)
+    trial = fit(model=lambda: tf.estimator.Estimator(with_dropout), train=in_order)
+    assert curve(trial) == losses.seen
+
+
+def tuned(rate, kind="SGD"):
+    def model_fn(features, labels, mode):
+        weights, step = (
+            v1.get_variable("weights", initializer=tf.ones((3, 1))),
+            v1.train.get_global_step(),
+        )
+        loss = tf.reduce_mean((features @ weights - labels) ** 2)
+        if kind == "SGD":
+            optimizer = tf.keras.optimizers.legacy.SGD(rate, momentum=0.5)
+            optimizer.iterations = step
+            update = optimizer.get_updates(loss, [weights])[0]
+        else:
+            decayed = v1.train.exponential_decay(rate, v1.train.get_global_step(), 1, 0.5)
+            update = v1.train.MomentumOptimizer(decayed, 0.0).minimize(loss, step)
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
+
+    return lambda: tf.estimator.Estimator(model_fn)
+
+
+def descend(weights, velocity, rates, first, momentum):
+    losses = []
+    for batch, rate in enumerate(rates, first):
+        x, y = X[batch % 5 * 4 :][:4], Y[batch % 5 * 4 :][:4]
+        losses.append(np.mean((x @ weights - y) ** 2))
+        velocity = momentum * velocity - rate * 2 * x.T @ (x @ weights - y) / 4
+        weights = weights + velocity
+    return weights, velocity, losses
+
+
+def test_a_warm_start_and_a_fork_use_their_own_settings():
+    start = checkpoints(fit(model=tuned(0.01), train=in_order))[6].uuid
+    weights, velocity, _ = descend(np.ones((3, 1)), 0, [0.01] * 6, 0, 0.5)
+    for told, model, rates, first, momentum in (
+        ("is_warm_start", tuned(0.03), [0.03] * 12, 0, 0.5),
+        ("is_continued", tuned(0.03), [0.03] * 6, 6, 0.5),
+        ("is_warm_start", tuned(0.1, "Momentum"), 0.1 * 0.5 ** np.arange(12), 0, 0),
+    ):
+        trial = fit(model=model, train=in_order, start=start, told={told: True})
+        expected = descend(weights, velocity, rates, first, momentum)[2]
+        np.testing.assert_allclose(curve(trial), expected, rtol=1e-3)
+
+
+def test_a_gpu_that_cannot_be_used_is_refused(monkeypatch):
+    spec = msgspec.structs.replace(scripts.begin(), gpu_uuids=["GPU-0"])
+    monkeypatch.setenv(SPEC_VARIABLE, str(spec.save()))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-0")
+    env = harness.EnvContext({}, {}, 0, managed_training=True)
+    with pytest.raises(InvalidExperimentException, match="holds a GPU, but TensorFlow"):
+        estimator.EstimatorTrial.trial_controller_class.pre_execute_hook(env, None)
 
 
 def test_a_canned_estimator_warm_starts_only_when_it_is_not_resuming(tmp_path):

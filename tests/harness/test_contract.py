@@ -118,6 +118,8 @@ class Framework:
             trial_controller_class = Controller
 
             def build_callbacks(self):
+                for record in ("orders", "answers", "hooks"):  # Each attempt has its own.
+                    self.context.exclude_from_checkpoint(record)
                 return {"meddler": Meddler(outcome, at, do), **named}
 
         config = {"searcher": {"metric": self.metric}}

@@ -1,9 +1,11 @@
 """A checkpoint's layout, which is Determined's: a `model_dir`, with a folder for each export."""
 
 import json
+import pickle
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,12 +13,24 @@ from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness._load_data import CODE_FOLDER, LOAD_DATA_FILE
 
 _STATE_FILE = "checkpoint"
+_OWN_STATE_FILE = "estimator_state.pkl"
 
 
 def describe(folder: Path, prefix: str) -> None:
     """Name the variables by a relative path, so that the folder can be moved."""
     tf.compat.v1.train.update_checkpoint_state(str(folder.absolute()), Path(prefix).name)
     (folder / LOAD_DATA_FILE).write_text(json.dumps({"trial_type": "EstimatorTrial"}))
+
+
+def write_state(folder: Path, state: dict[str, Any]) -> None:
+    (folder / _OWN_STATE_FILE).write_bytes(pickle.dumps(state))
+
+
+def read_state(folder: Path | None) -> dict[str, Any]:
+    """Empty for a checkpoint that holds only TensorFlow's variables."""
+    if folder is None or not (folder / _OWN_STATE_FILE).exists():
+        return {}
+    return dict(pickle.loads((folder / _OWN_STATE_FILE).read_bytes()))
 
 
 def variables_in(folder: Path) -> str:

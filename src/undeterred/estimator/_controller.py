@@ -4,24 +4,31 @@ import contextlib
 import copy
 import logging
 import os
+import random
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from undeterred import core, util, workload
 from undeterred.errors import InvalidExperimentException
 from undeterred.estimator import _checkpoints, _settings
-from undeterred.estimator._hooks import RunHook, TrainingHook, ValidationHook
+from undeterred.estimator._hooks import RunHook, SetupHook, TrainingHook, ValidationHook
+from undeterred.estimator._variables import Variables, ancestors
 from undeterred.harness import EnvContext, TrialController
+from undeterred.harness._found_state import StateFinder
 from undeterred.harness._load_data import CODE_FOLDER
+from undeterred.harness._tensorflow import deterministic_input, opaque_classes, require_gpu
+from undeterred.store.link import managed_spec
 
 logger = logging.getLogger("undeterred.estimator")
 
 _Kind = workload.Workload.Kind
+_OF_GRAPHS = (tf.Variable, tf.compat.v1.Session, tf.estimator.Estimator)
 
 
 class EstimatorTrialController(TrialController):
@@ -51,6 +58,11 @@ class EstimatorTrialController(TrialController):
         _checkpoints.check_export_names(self._exports)
 
         self._step: int = self.context.get_initial_batch()
+        self._saved = _checkpoints.read_state(self.load_path)
+        self._is_warm_start = self.load_path is not None and not self._trainer._is_resuming
+        # The step at which the input was last built. A Dataset repeats, and is built at step 0.
+        self._input_start: int = 0 if self._is_warm_start else self._saved.get("input_start", 0)
+        self._opening_input = contextlib.ExitStack()
         self._has_run_out = False
         self._is_finished = False
         self._batches: list[dict[str, Any]] = []
@@ -58,6 +70,8 @@ class EstimatorTrialController(TrialController):
 
     @staticmethod
     def pre_execute_hook(env: EnvContext, hvd_config: Any) -> None:
+        if (spec := managed_spec()) and spec.gpu_uuids:
+            require_gpu()
         TrialController.pre_execute_hook(env, hvd_config)
         tf.random.set_seed(env.trial_seed)
 
@@ -78,15 +92,18 @@ class EstimatorTrialController(TrialController):
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.callback(_checkpoints.point_at, self._model_dir, None)
             stack.callback(tf.compat.v1.summary.FileWriterCache.clear)
+            stack.enter_context(self._opening_input)
             self._load()
+            hooks = [SetupHook(self._on_graph, self._set_up), *self.train_dataloader.hooks]
             while not self._is_finished:
-                first_step = self._step
-                self._estimator.train(self._training_input, hooks=self.train_dataloader.hooks)
-                if self._step == first_step and not self._is_finished:
+                self._estimator.train(self._training_input, hooks=hooks)
+                if self._step == self._input_start and not self._is_finished:
                     raise InvalidExperimentException("The TrainSpec's input_fn gave no batches.")
-                self._has_run_out = True
+                self._has_run_out, self._input_start = True, self._step
 
-    def on_session(self) -> bool:
+    def on_session(self, session: Any) -> bool:
+        self._opening_input.close()
+        self._session = session
         return self._has_run_out or self._answer_until_training()
 
     def on_batch(self, metrics: dict[str, Any]) -> bool:
@@ -125,7 +142,9 @@ class EstimatorTrialController(TrialController):
         steps = self._trainer.validation_loop.eval_steps or spec.steps
         self._set_variables_aside()
         hooks = [*spec.hooks, watcher]
+        generators = _capture_generators()
         results = self._estimator.evaluate(spec.input_fn, steps, hooks, name=spec.name)
+        _restore_generators(generators)
         if not watcher.batches:
             raise InvalidExperimentException("The EvalSpec's input_fn gave no batches.")
         del results[tf.compat.v1.GraphKeys.GLOBAL_STEP]
@@ -136,6 +155,10 @@ class EstimatorTrialController(TrialController):
     def _save(self, folder: Path) -> workload.Response:
         prefix = self._hook.save(folder)
         _checkpoints.describe(folder, prefix)
+        generators = _capture_generators()
+        found = self._finder.capture(copy=False)
+        state = {"input_start": self._input_start, "generators": generators, "found": found}
+        _checkpoints.write_state(folder, {**self._variables.state(self._session), **state})
         for name, receiver_fn in self._exports.items():
             self._estimator.export_saved_model(
                 str(folder / name), receiver_fn, checkpoint_path=prefix
@@ -143,6 +166,7 @@ class EstimatorTrialController(TrialController):
         self.context._core._link.extract_code(folder / CODE_FOLDER)
         for hook in self._run_hooks:
             hook.on_checkpoint_end(str(folder))
+        _restore_generators(generators)
         return {"framework": f"tensorflow-{tf.__version__}", "format": "saved_model"}
 
     def _load(self) -> None:
@@ -150,6 +174,53 @@ class EstimatorTrialController(TrialController):
         _checkpoints.point_at(self._model_dir, prefix)
         for hook in self._run_hooks if self.load_path else ():
             hook.on_checkpoint_load(str(self.load_path))
+
+    def _on_graph(self) -> None:
+        if self._is_warm_start and not self._has_run_out:
+            assert self.load_path is not None
+            if self._variables.load_shared(_checkpoints.variables_in(self.load_path)):
+                _checkpoints.point_at(self._model_dir, None)
+        if self._dataset is not None:
+            self._opening_input.enter_context(deterministic_input(self._dataset))
+
+    def _set_up(self, session: Any) -> None:
+        self._variables.initialize(session)
+        if self._has_run_out:
+            return
+        if self._is_warm_start:
+            self._variables.reset_settings(session, self._saved)
+        elif self.context._core._link.spec.is_continued:
+            self._variables.retune(session, self._saved)
+
+    def _after_fit_start(self) -> None:
+        hooks = [*self.train_dataloader.hooks, *self.val_dataloader.hooks]
+        callbacks = self._trainer.callbacks
+        self._finder = StateFinder(
+            {"trial": self._trainer.trial, "hooks": hooks, **callbacks},
+            known=[hook for hook in hooks if type(hook).__module__.startswith("tensorflow")],
+            declared=callbacks.values(),
+            opaque=(*opaque_classes(), *_OF_GRAPHS),
+            excluded=self.context._excluded,
+        )
+        if self._trainer._is_resuming:
+            self._resume()
+
+    def _resume(self) -> None:
+        """The input is read first, as reading it may move state that is then restored."""
+        unread = min(self._step, 1) if self._dataset is not None else self._step - self._input_start
+        is_fed = any(operation.type == "Placeholder" for operation in ancestors(self._next_batch))
+        if self._dataset is None and unread and not self._saved:
+            logger.warning("The data starts again, as the checkpoint does not say where it was.")
+            self._input_start = self._step
+        elif not is_fed:
+            with contextlib.suppress(tf.errors.OutOfRangeError):
+                for _ in range(unread):
+                    self._session.run(self._next_batch)
+        self._variables.restore(self._session, self._saved)
+        if self._saved:
+            is_fork = self.context._core._link.spec.is_continued
+            self._finder.restore(self._saved["found"], is_fork=is_fork)
+            _restore_generators(self._saved["generators"])
 
     def _set_variables_aside(self) -> None:
         """Files are the only way for an Estimator's next graph to get this one's variables."""
@@ -175,25 +246,37 @@ class EstimatorTrialController(TrialController):
     def _model_fn(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
         if mode != tf.estimator.ModeKeys.TRAIN:
             return self._as_built.model_fn(features, labels, mode, config)
-        self._reseed_graph()
+        self._reseed_graph(self._step)
         spec = self._as_built.model_fn(features, labels, mode, config)
+        batch = tf.nest.flatten((features, labels), expand_composites=True)
+        self._next_batch = tf.group([part for part in batch if tf.is_tensor(part)])
+        summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
+        self._variables = Variables([spec.train_op, spec.loss, *summaries])
         self._hook = TrainingHook(self, self.context, spec)
         return spec._replace(training_hooks=(*spec.training_hooks, self._hook))
 
     def _training_input(self, mode: str) -> Any:
-        if self._has_run_out:
-            self._reseed_graph()
+        self._reseed_graph(self._input_start)
         given = self._estimator._call_input_fn(self.train_dataloader.input_fn, mode)
-        if isinstance(given, tf.data.Dataset):
-            # Even with nothing to skip, since an operation's seed depends on how many precede it.
-            return given.repeat().skip(self._step)
-        if self._step and not self._has_run_out:
-            logger.warning("The data starts again, as input_fn returns tensors and not a Dataset.")
-        return given
+        self._dataset = given if isinstance(given, tf.data.Dataset) else None
+        if self._dataset is None:
+            return given
+        # Even with nothing to skip, since an operation's seed depends on how many precede it.
+        # The last batch to drop is left for `_resume`, whose read makes the skipping happen.
+        return given.repeat().skip(max(self._step - 1, 0))
 
-    def _reseed_graph(self) -> None:
-        """Random operations keep no state between graphs, and would repeat their first draws."""
-        tf.compat.v1.set_random_seed(self._estimator.config.tf_random_seed + self._step)
+    def _reseed_graph(self, step: int) -> None:
+        """Random operations whose state is not restored would repeat their first draws."""
+        tf.compat.v1.set_random_seed(self._estimator.config.tf_random_seed + step)
+
+
+def _capture_generators() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
+
+
+def _restore_generators(states: tuple[Any, Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
 
 
 def _built(build: Any, kind: type) -> Any:

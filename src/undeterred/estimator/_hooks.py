@@ -1,6 +1,6 @@
 """Session hooks: the one that users subclass, and those that the controller listens through."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,11 +25,25 @@ class RunHook(tf.estimator.SessionRunHook):  # type: ignore[misc]
 class Listener(Protocol):
     """What a `TrainingHook` tells. Training goes on for as long as the answer is True."""
 
-    def on_session(self) -> bool: ...
+    def on_session(self, session: Any) -> bool: ...
 
     def on_batch(self, metrics: dict[str, Any]) -> bool: ...
 
     def on_session_end(self) -> None: ...
+
+
+class SetupHook(tf.estimator.SessionRunHook):  # type: ignore[misc]
+    """Comes first, so that other hooks find the variables as training will."""
+
+    def __init__(self, on_graph: Callable[[], None], on_session: Callable[[Any], None]) -> None:
+        self._on_graph = on_graph
+        self._on_session = on_session
+
+    def begin(self) -> None:
+        self._on_graph()
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self._on_session(session)
 
 
 class TrainingHook(tf.estimator.SessionRunHook):  # type: ignore[misc]
@@ -61,7 +75,7 @@ class TrainingHook(tf.estimator.SessionRunHook):  # type: ignore[misc]
         if self._session is not None:  # The new one would silently go back to older weights.
             raise RuntimeError("TensorFlow lost its session in the middle of training.")
         self._session, self._coordinator = session, coord
-        if not self._listener.on_session():
+        if not self._listener.on_session(session):
             coord.request_stop()
 
     def before_run(self, run_context: Any) -> tf.estimator.SessionRunArgs:
