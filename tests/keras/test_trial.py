@@ -1,52 +1,16 @@
 import logging
 
 import keras
-import msgspec
 import numpy as np
 import pytest
+from keras_support import ON_TORCH, Line, X, Y, fit, last_checkpoint
 
 import undeterred
-from undeterred import client, core, errors, harness
-from undeterred.harness import Batch
-from undeterred.keras import InputData, TFKerasTrial, callbacks
-from undeterred.tracking import scripts
+from undeterred import client, errors, harness
+from undeterred.keras import callbacks
 
 # Keras's own conversion of PyTorch's tensors.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
-
-ON_TORCH = keras.backend.backend() == "torch"
-HPARAMS = {"global_batch_size": 4}
-# Ten samples make epochs of three batches, the last of them short.
-X = np.random.default_rng(0).normal(size=(10, 2)).astype("float32")
-Y = (X.sum(axis=1, keepdims=True) > 0).astype("float32")
-
-
-class Line(TFKerasTrial):
-    """Simple enough for NumPy to follow."""
-
-    rate = 0.1
-    listeners = ()
-    hooks = None
-
-    def build_model(self):
-        self.context.configure_fit(shuffle=False)
-        line = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
-        self.model = self.context.wrap_model(keras.Sequential([keras.Input((2,)), line]))
-        optimizer = self.context.wrap_optimizer(keras.optimizers.SGD(self.rate))
-        self.model.compile(optimizer, "mse", metrics=["mae", keras.metrics.RootMeanSquaredError()])
-        return self.model
-
-    def build_training_data_loader(self) -> InputData:
-        return self.context.wrap_dataset((X, Y))
-
-    def build_validation_data_loader(self):
-        return X, Y
-
-    def keras_callbacks(self):
-        return list(self.listeners)
-
-    def build_callbacks(self):
-        return {"hooks": self.hooks} if self.hooks else {}
 
 
 def by_hand(steps, sample_weight=None):
@@ -59,29 +23,6 @@ def by_hand(steps, sample_weight=None):
         losses.append(np.mean(scale[rows] * error**2))
         weights -= 0.1 * 2 * X[rows].T @ (scale[rows] * error) / len(error)
     return losses, X @ weights - Y
-
-
-def fit(trial_class, steps, *, start=None, validate_every=None, told=(), config=(), **attributes):
-    """`told` overrides fields of the attempt's spec."""
-    config = {"searcher": {"metric": "val_loss"}, **dict(config)}
-    spec = msgspec.structs.replace(scripts.begin(config, HPARAMS), seed=3, **dict(told))
-    plan = harness.Plan(
-        max_length=Batch(steps),
-        validation_period=validate_every and Batch(validate_every),
-        checkpoint_policy="none",
-    )
-    with core.Context(spec, core.DistributedContext.alone()) as core_context:
-        env = harness.EnvContext(HPARAMS, config, spec.seed, managed_training=False)
-        trial_class.trial_controller_class.pre_execute_hook(env, None)
-        context = trial_class.trial_context_class(core_context, HPARAMS, config)
-        trial = trial_class(context)
-        vars(trial).update(attributes)
-        harness.Trainer(trial, context)._carry_out(plan, start)
-    return client.get_trial(spec.trial_id)
-
-
-def last_checkpoint(trial):
-    return max(trial.list_checkpoints(), key=lambda c: c.metadata["steps_completed"]).uuid
 
 
 class Epochs(keras.callbacks.Callback):
@@ -267,10 +208,10 @@ def test_early_stopping_keeps_its_patience_across_a_resume(stopper, validate_eve
         ({"is_continued": True}, 0.4, 0.2, "new learning_rate replaces"),
         ({"is_continued": True}, 0.1, 0.05, None),
         ({}, 0.1, 0.05, None),
-        ({"is_warm_start": True}, 0.4, 0.05, "learning_rate, 0.05, replaces the 0.4"),
+        ({"is_warm_start": True}, 0.4, 0.4, None),
     ],
 )
-def test_a_changed_learning_rate_is_carried_out_or_named(told, rate, then, said, caplog):
+def test_a_changed_learning_rate_is_carried_out(told, rate, then, said, caplog):
     halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
     start = last_checkpoint(fit(Line, 1, listeners=[halving]))
     with caplog.at_level(logging.INFO, "undeterred.keras"):

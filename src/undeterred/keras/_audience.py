@@ -1,9 +1,10 @@
 """Show a trial's Keras callbacks the epochs that they expect, though `fit` runs only one."""
 
 import collections
+import copy
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -53,7 +54,6 @@ class Audience:
             )
         self.listeners = list(listeners)
         self._epoch: _Epoch | None = None
-        self._has_announced_epoch = False
         self._last_logs: dict[str, Any] = {}
 
     def tell(self, hook: str, *args: Any) -> None:
@@ -65,12 +65,18 @@ class Audience:
             if isinstance(listener, callbacks.Callback):
                 getattr(listener, hook)(*args)
 
-    def begin_batch(self, epoch: int, index: int) -> None:
-        self.end_epoch()
-        self._epoch = self._epoch or _Epoch(epoch)
-        if not self._has_announced_epoch:
-            self._announce_epoch(epoch)
-        self.tell("on_train_batch_begin", index, {})
+    def begin_epoch(self, index: int) -> None:
+        self._epoch = _Epoch(index)
+        self.announce_epoch()
+
+    def announce_epoch(self) -> None:
+        assert self._epoch is not None
+        self.tell("on_epoch_begin", self._epoch.index, {})
+
+    @property
+    def is_in_epoch(self) -> bool:
+        """Whether any callback has seen an epoch begin, and not end."""
+        return self._epoch is not None and bool(self.listeners)
 
     def end_batch(self, index: int, logs: Mapping[str, Any], samples: int, is_last: bool) -> None:
         assert self._epoch is not None
@@ -88,9 +94,6 @@ class Audience:
         """Does nothing unless an epoch has had its last batch."""
         if self._epoch is not None and self._epoch.is_trained:
             epoch, self._epoch = self._epoch, None
-            if not self._has_announced_epoch:
-                self._announce_epoch(epoch.index)
-            self._has_announced_epoch = False
             self._last_logs = {**epoch.means(), **(validation or {})}
             self.tell("on_epoch_end", epoch.index, self._last_logs)
 
@@ -98,33 +101,40 @@ class Audience:
         self.tell("on_train_end", self._last_logs)
 
     def state(self) -> dict[str, Any]:
-        states = {}
-        for key, listener in self._keyed():
-            kinds = (names for kind, names in _PROGRESS.items() if isinstance(listener, kind))
-            progress = {name: getattr(listener, name) for names in kinds for name in names}
-            own = listener.get_state() if isinstance(listener, callbacks.Callback) else None
-            states[key] = (progress, own)
-        return {"epoch": self._epoch and dataclasses.asdict(self._epoch), "callbacks": states}
+        epoch = self._epoch and dataclasses.asdict(self._epoch)
+        return {"epoch": epoch, "callbacks": progress_of(self.listeners), "logs": self._last_logs}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         self._epoch = _Epoch(**state["epoch"]) if state["epoch"] else None
-        for key, listener in self._keyed():
-            progress, own = state["callbacks"].get(key, ({}, None))
-            vars(listener).update(progress)
-            if own is not None:
-                listener.load_state(own)
+        self._last_logs = state.get("logs", {})
+        load_progress(self.listeners, state["callbacks"])
 
-    def _announce_epoch(self, index: int) -> None:
-        self._has_announced_epoch = True
-        is_resumed = self._epoch is not None and self._epoch.samples > 0
-        for listener in self.listeners:
-            # It has set this epoch's rate already, and may derive each rate from the last.
-            if not (is_resumed and isinstance(listener, keras.callbacks.LearningRateScheduler)):
-                listener.on_epoch_begin(index, {})
 
-    def _keyed(self) -> Iterator[tuple[str, Any]]:
-        seen: collections.Counter[str] = collections.Counter()
-        for listener in self.listeners:
-            name = type(listener).__name__
-            seen[name] += 1
-            yield f"{name} {seen[name]}", listener
+def progress_of(listeners: Sequence[Any]) -> dict[str, Any]:
+    """What stock callbacks have learnt, and what ours declare."""
+    states = {}
+    for key, listener in named(listeners).items():
+        kinds = (names for kind, names in _PROGRESS.items() if isinstance(listener, kind))
+        progress = {name: getattr(listener, name) for names in kinds for name in names}
+        own = listener.get_state() if isinstance(listener, callbacks.Callback) else None
+        states[key] = (progress, own)
+    return states
+
+
+def load_progress(listeners: Sequence[Any], states: Mapping[str, Any]) -> None:
+    for key, listener in named(listeners).items():
+        progress, own = copy.deepcopy(states.get(key, ({}, None)))
+        vars(listener).update(progress)
+        if own is not None:
+            listener.load_state(own)
+
+
+def named(listeners: Sequence[Any]) -> dict[str, Any]:
+    """Each callback under its class's name and its number among those of that class."""
+    seen: collections.Counter[str] = collections.Counter()
+    names = {}
+    for listener in listeners:
+        name = type(listener).__name__
+        seen[name] += 1
+        names[f"{name} {seen[name]}"] = listener
+    return names

@@ -1,6 +1,10 @@
-"""Import Keras, and say what to do if it or its backend is missing."""
+"""Import Keras, and say what to do if it or its backend is missing or cannot use a GPU."""
+
+import sys
 
 from undeterred._extras import MissingExtra, advice, require
+from undeterred.errors import InvalidExperimentException
+from undeterred.harness import _tensorflow
 
 
 def require_keras() -> None:
@@ -20,4 +24,16 @@ def require_keras() -> None:
         raise MissingExtra(
             f"undeterred.keras needs Keras 3, not {keras.__version__}. {advice('keras')}",
             name="keras",
+        )
+
+
+def require_gpu() -> None:
+    """For a trial that holds a GPU. Keras would quietly train on the CPU."""
+    if sys.modules["keras"].backend.backend() == "tensorflow":
+        _tensorflow.require_gpu()
+    elif not (torch := sys.modules["torch"]).cuda.is_available():
+        reason = "finds no device that it can use" if torch.version.cuda else "has no CUDA support"
+        raise InvalidExperimentException(
+            f"The trial holds a GPU, but PyTorch {torch.__version__} {reason}. Install a build "
+            "that suits the driver, or set resources.slots_per_trial to 0 to train on the CPU."
         )

@@ -1,133 +1,112 @@
-"""Hand batches to Keras in such a way that its hooks know which batch is under way."""
+"""Load training batches one at a time, when hooks have had their say, and keep the place."""
 
-import collections
 import contextlib
-import gc
-import itertools
-from collections.abc import Generator, Iterator, Mapping
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import keras
 import numpy as np
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.keras._sources import Source
+from undeterred.harness._found_state import Snapshot
+from undeterred.keras._sources import END, Batches, Source
 
 
-class Place(NamedTuple):
-    """A pass over the data, and how many of its batches have been used."""
+@dataclasses.dataclass
+class Place:
+    """A pass over the data, how many of its batches have been used, and how many it has."""
 
     number: int = 0
     used: int = 0
+    length: int | None = None
 
 
-Batches = Generator[tuple[Any, Place], None, None]
+class TrainingFeed:
+    """The batches of pass after pass. A pass begins with its first batch and ends with its last.
 
-
-class Feed:
-    """Batches with two readers, Keras and our hooks. Whichever is ahead loads the next one.
-
-    `place` counts only what the hooks have taken, so what Keras has peeked at is not lost.
+    `mark` is a stream's state as its pass began, from which a resume reads that pass again.
     """
 
-    def __init__(self, batches: Batches, place: Place, signature: Any, what: str) -> None:
-        self.place = place
-        self._batches = batches
-        self._signature = signature
-        self._for_keras: collections.deque[Any] = collections.deque()
-        self._for_hooks: collections.deque[tuple[Any, Place]] = collections.deque()
-        self._open_dataset: Any = None
-        if not self._load():
-            raise InvalidExperimentException(f"The {what} data holds no batches.")
+    def __init__(self, source: Source, class_weight: Mapping[int, float] | None) -> None:
+        self.place = Place()
+        self.mark: Snapshot | None = None
+        self._source = source
+        self._class_weight = class_weight
+        self._pass: Batches | None = None
+        self._ahead: list[Any] = []
+        self._has_loaded = False
 
-    @classmethod
-    def for_training(
-        cls, source: Source, start: Place, class_weight: Mapping[int, float] | None
-    ) -> "Feed":
-        def endless() -> Batches:
-            for number in range(start.number):
-                source.skip(number)
-            for number in itertools.count(start.number):
-                used = first = start.used if number == start.number else 0
-                for used, batch in enumerate(source.read(number, first), first + 1):
-                    yield _weighted(_packed(batch), class_weight), Place(number, used)
-                if not used:
-                    raise InvalidExperimentException(
-                        f"Pass {number + 1} over the training data holds no batches."
-                    )
-
-        return cls(endless(), start, source.signature, "training")
-
-    @classmethod
-    def for_validation(cls, source: Source, limit: int | None) -> "Feed":
-        batches = ((_packed(batch), Place()) for batch in itertools.islice(source.read(0), limit))
-        return cls(batches, Place(), source.signature, "validation")
-
-    def upcoming(self) -> Any:
-        return self._for_hooks[0][0]
+    def begin_pass(self) -> None:
+        """Does nothing within a pass."""
+        if self._pass is None:
+            source, place = self._source, self.place
+            source.begin(place.number)
+            place.length = source.measure()
+            self.mark = source.finder.mark() if source.is_stream else None
+            self._pass = source.read(place.number, 0, place.length)
 
     def take(self) -> Any:
-        """The batch that Keras is about to use, or None once there are no more."""
-        if not self._for_hooks and not self._load():
-            return None
-        batch, self.place = self._for_hooks.popleft()
-        return batch
+        self.begin_pass()
+        while (batch := self._ahead.pop() if self._ahead else self._load()) is END:
+            if not self.place.used:
+                raise InvalidExperimentException(
+                    f"Pass {self.place.number + 1} over the training data holds no batches."
+                )
+            self._end_pass()
+            self.begin_pass()
+        self.place.used += 1
+        return _weighted(packed(batch), self._class_weight)
 
-    def for_keras(self) -> Any:
-        if keras.backend.backend() != "tensorflow":
-            return self._generate()
-        import tensorflow as tf
+    def end_batch(self) -> None:
+        """End the pass if this was its last batch. A stream may be longer than it says."""
+        if self.place.used == self.place.length:
+            if (batch := self._load()) is END:
+                self._end_pass()
+            else:
+                self._ahead.append(batch)
 
-        # Keras would read a generator ahead on another thread, which no seeding could tame.
-        dataset = tf.data.Dataset.from_generator(self._generate, output_signature=self._describe())
-        options = tf.data.Options()
-        options.experimental_optimization.inject_prefetch = False
-        self._open_dataset = dataset.with_options(options)
-        return self._open_dataset
+    def resume(self, place: Place, mark: Snapshot | None, rewind: Callable[[], None]) -> None:
+        """Go to a place. This changes the data's state, so restore that afterwards."""
+        source, self.place, self.mark = self._source, place, mark
+        source.skip(place.number)
+        if not place.used:
+            return
+        rewind()
+        source.begin(place.number)
+        place.length = source.measure() if place.length is None else place.length
+        self._pass = source.read(place.number, place.used, place.length)
+        for _ in range(place.used if source.is_stream else 0):
+            self._load()
+
+    def replay_passes(self, count: int) -> None:
+        """Bring data whose state was not saved through the beginnings and ends of these passes."""
+        for number in range(count):
+            self._source.begin(number)
+            self._source.end(number)
 
     def close(self) -> None:
-        self._batches.close()
-        if self._open_dataset is not None:
-            # Keras's iterator is garbage, and TensorFlow logs errors if it outlives its dataset.
-            gc.collect()
+        if self._pass is not None:
+            self._pass.close()
 
-    def _generate(self) -> Iterator[Any]:
-        while self._for_keras or self._load():
-            yield self._for_keras.popleft()
-        self._open_dataset = None
+    def _load(self) -> Any:
+        assert self._pass is not None
+        with contextlib.ExitStack() as stack:
+            if not self._has_loaded:
+                self._has_loaded = True
+                stack.enter_context(self._source.finder.first_call(may_cache=True))
+            return next(self._pass, END)
 
-    def _load(self) -> bool:
-        with contextlib.suppress(StopIteration):
-            loaded = next(self._batches)
-            self._for_hooks.append(loaded)
-            self._for_keras.append(loaded[0])
-            return True
-        return False
-
-    def _describe(self) -> Any:
-        """As in Keras, a dimension may vary if it differs between the first two batches."""
-        import tensorflow as tf
-
-        def describe(*examples: Any) -> Any:
-            if examples[0] is None:
-                return tf.type_spec_from_value(None)
-            dimensions = list(zip(*(np.shape(example) for example in examples), strict=True))
-            shape = [sizes[0] if len(set(sizes)) == 1 else None for sizes in dimensions[1:]]
-            return tf.TensorSpec([None, *shape], tf.convert_to_tensor(examples[0]).dtype)
-
-        if self._signature is None:
-            self._load()
-            return keras.tree.map_structure(describe, *self._for_keras)
-        known = _packed(self._signature)
-        # Weights that `class_weight` added are not in the data's own description.
-        return (*known, *map(describe, self.upcoming()[len(known) :]))
+    def _end_pass(self) -> None:
+        self._source.end(self.place.number)
+        self.place, self.mark, self._pass = Place(self.place.number + 1), None, None
 
 
 def samples_in(batch: Any) -> int:
     return int(next(part for part in keras.tree.flatten(batch) if part is not None).shape[0])
 
 
-def _packed(batch: Any) -> Any:
+def packed(batch: Any) -> Any:
     """`(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
     parts = list(batch) if isinstance(batch, tuple | list) else [batch]
     while parts[-1] is None:

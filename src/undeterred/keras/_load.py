@@ -1,5 +1,6 @@
 """Build a trial's model again from a downloaded checkpoint."""
 
+import functools
 import logging
 import os
 from collections.abc import Sequence
@@ -36,8 +37,13 @@ def load_model_from_checkpoint_path(
     context = TFKerasTrialContext(None, data["hparams"], data["experiment_config"])
     _load_data.identify(context, data)
     with import_from_path(code):
-        model = load_qualified(data["trial_cls_spec"])(context).build_model()
+        trial = _load_data.rebuild(data, lambda: load_qualified(data["trial_cls_spec"]), context)
+        model = trial.build_model()
         if not model.built:
             model.build_from_config(keras.saving.deserialize_keras_object(data["build_config"]))
-    _state.load_weights(model, folder / _state.WEIGHTS_FILE)
+    state = _state.read_pickle(folder / _state.STATE_FILE)
+    # How it was compiled again in training does not bear on its predictions.
+    saved = {**state.get("model", {}), "compiled": None}
+    read = functools.partial(model.load_weights, folder / _state.WEIGHTS_FILE)
+    _state.ModelState(model).load(read, saved, _state.Start.RESUME)
     return model

@@ -1,29 +1,34 @@
 """For scripts that call `fit` themselves, as an experiment's trials or on their own."""
 
-import pickle
+import functools
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import keras
+import msgspec
 
 from undeterred import core
-from undeterred.core._bridge import Bridge
+from undeterred.core._fits import FitBridge
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
 from undeterred.harness._load_data import CODE_FOLDER
-from undeterred.keras import _rates, _rng, _state, callbacks
+from undeterred.keras import _state, callbacks
+from undeterred.keras._script_fit import STATE_FILE, ScriptFit, variables_of_fit
+from undeterred.keras._state import Start
 from undeterred.store.intake.records import TRAINING, VALIDATION
 
 _MODEL_NAME = "model_checkpoint"
-_STATE_FILE = "callback_state"
 
 
 class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Reports metrics, stores checkpoints, and ends `fit` after an epoch when asked to stop.
 
-    The model always starts from `checkpoint`, if there is one. The count of epochs and batches
-    goes on from it only if it was saved with the same `continue_id`, such as the trial's id.
-    `checkpoint_epochs=0` saves only when `fit` ends.
+    The model starts from `checkpoint`, if there is one. Training goes on where that left off if it
+    was saved with the same `continue_id`, and is otherwise a warm start. A restarted trial always
+    goes on from its own latest checkpoint. `checkpoint_epochs=0` saves only when `fit` ends.
     """
+
+    _fit: ScriptFit
 
     def __init__(
         self,
@@ -45,7 +50,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             raise ValueError(
                 f"checkpoint_epochs must be a whole number, 0 or more, not {checkpoint_epochs!r}."
             )
-        self._bridge = Bridge(core_context)
+        self._bridge = cast("_KerasBridge", _KerasBridge.of(core_context))
         if (ranks := core_context.distributed.size) > 1:
             raise InvalidConfigurationException(
                 f"DeterminedCallback runs in one process, but this trial has {ranks} ranks."
@@ -55,8 +60,8 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._continue_id = continue_id
         self._report_batches = period if isinstance(period, int) else None
         self._checkpoint_epochs = checkpoint_epochs
-        self._epochs = self._steps = self._epoch_start = self._saved_steps = 0
-        self._compiled_rate: float | None = None
+        self._upcoming: ScriptFit | None = None
+        self._after_end: tuple[Path, dict[str, Any]] | None = None
 
     def save_model(
         self, model: keras.Model, path: str, distributed: core.DistributedContext
@@ -72,37 +77,49 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 "The model has no weights to load a checkpoint into. Begin it with keras.Input, "
                 "or call it once before fit."
             )
-        _state.load_weights(model, Path(path + _state.WEIGHTS_ENDING))
+        _state.read_weights(model, Path(path + _state.WEIGHTS_ENDING))
+
+    def set_model(self, model: keras.Model) -> None:
+        """Go last among the callbacks, so that a checkpoint has all that an epoch did."""
+        super().set_model(model)
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_locals.get("self") is self:  # Past a subclass's method.
+            caller = caller.f_back
+        if isinstance(group := caller.f_locals.get("self"), keras.callbacks.CallbackList):
+            group.callbacks = [*(each for each in group.callbacks if each is not self), self]
+        if variables_of_fit():  # Other callbacks may copy a warm start's weights as they begin.
+            self._prepare()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._compiled_rate is None:
-            self._compiled_rate = _rates.rate_of(self.model)
-        if self._checkpoint is None:
+        fit, bridge, epochs = self._upcoming or self._prepare(), self._bridge, self.params["epochs"]
+        self._fit, self._upcoming, self._after_end = fit, None, None
+        identity = fit.begin(epochs)
+        resume = bridge.upcoming(identity)
+        bridge.begin_fit(identity, resume, 0)
+        if resume is None:
             return
-        with self._core.checkpoint.restore_path(self._checkpoint) as folder:
-            self.load_model(self.model, str(folder / _MODEL_NAME), self._core.distributed)
-            path = folder / _STATE_FILE
-            state = pickle.loads(path.read_bytes()) if path.exists() else None
-        self._checkpoint = None  # Another `fit` goes on from where this one ends.
-        if state is not None and state["continue_id"] == self._continue_id:
-            self._steps = self._saved_steps = state["steps_completed"]
-            # The attribute by which Keras's own BackupAndRestore moves the first epoch.
-            self._epochs = self.model._initial_epoch = state["epoch"] + 1
-            if "rng" in state:
-                _rng.restore(self.model, state["rng"])
-            if self._bridge.spec.is_continued:
-                _rates.retune(self.model, state.get("compiled_rate"), self._compiled_rate)
+        saved = _state.read_pickle(resume.folder / STATE_FILE)
+        may_go_on = resume.is_continued and not resume.is_followed
+        has_stopped = saved.get("has_stopped") and not may_go_on
+        if has_ended := resume.is_followed or has_stopped or saved["epoch"] + 1 >= epochs:
+            fit.end_as_before()
         else:
-            _rates.warn_if_replaced(self.model, self._compiled_rate)
+            fit.pass_over(saved.get("epochs_trained", saved["epoch"] + 1))
+        self._resume(resume.folder, saved)
+        if has_ended and saved.get("is_after_end"):
+            self._after_end = resume.folder, saved
+        # The attribute by which Keras's own BackupAndRestore moves the first epoch.
+        self.model._initial_epoch = max(epochs, fit.epochs) if has_ended else fit.epochs
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epochs, self._epoch_start = epoch + 1, self._steps
+        self._fit.epochs, self._fit.steps_before_epoch = epoch + 1, self._fit.steps
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # With steps_per_execution, `batch` leaps, and its last leap may pass the epoch's end.
-        done = min(batch + 1, self.params.get("steps") or batch + 1)
-        before, self._steps = self._steps, self._epoch_start + done
-        if (period := self._report_batches) and self._steps // period > before // period:
+        fit, done = self._fit, min(batch + 1, self.params.get("steps") or batch + 1)
+        before, fit.steps = self._bridge.trial_step(fit.steps), fit.steps_before_epoch + done
+        now = self._bridge.trial_step(fit.steps)
+        if (period := self._report_batches) and now // period > before // period:
             self._report(TRAINING, logs)
 
     def on_test_end(self, logs: Any = None) -> None:
@@ -111,42 +128,107 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._bridge.require_searched_metrics()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        fit = self._fit
+        fit.end_epoch(logs or {})
         if self._report_batches is None:
-            own = {name: value for name, value in logs.items() if not name.startswith("val_")}
+            own = {name: value for name, value in fit.logs.items() if not name.startswith("val_")}
             self._report(TRAINING, own)
-        self._bridge.report_progress(self._epochs / self.params["epochs"])
+        self._bridge.report_progress(fit.epochs / self.params["epochs"])
         # With training done, finishing is no slower than pausing.
-        goes_on = self._epochs < self.params["epochs"] and not self.model.stop_training
+        goes_on = fit.epochs < self.params["epochs"] and not fit.has_stopped
         is_preempted = goes_on and self._core.preempt.should_preempt(auto_ack=False)
-        is_due = self._checkpoint_epochs and self._epochs % self._checkpoint_epochs == 0
+        is_due = self._checkpoint_epochs and fit.epochs % self._checkpoint_epochs == 0
         if is_due or is_preempted:
-            self._save()
+            self._save(is_after_end=False)
         if is_preempted:
             self._core.preempt.acknowledge_preemption_signal()
-            self.model.stop_training = True
+            self.model.stop_training = self._bridge.is_preempted = True
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model._initial_epoch = None
-        if self._steps > self._saved_steps:
-            self._save()
+        if self._after_end:  # What ends a fit, such as averaging weights, has now been done twice.
+            self._resume(*self._after_end)
+        if self._fit.steps > self._fit.saved_steps:
+            self._save(is_after_end=True)
+        self._bridge.end_fit(self._fit.steps, has_ended=not self._bridge.is_preempted)
+
+    def _prepare(self) -> ScriptFit:
+        """Note the model as it was built, and give it a warm start's weights."""
+        bridge = self._bridge
+        if bridge.has_trained and (bridge.is_preempted or self._core.preempt.should_preempt()):
+            raise SystemExit(0)  # This fit would build on one that was cut short, or never pause.
+        fit = self._upcoming = ScriptFit(self.model)
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is not None and checkpoint != bridge.own_checkpoint:
+            with self._core.checkpoint.restore_path(checkpoint) as folder:
+                saved = _state.read_pickle(folder / STATE_FILE)
+            goes_on = bool(saved) and saved["continue_id"] == self._continue_id
+            bridge.start_from(checkpoint, goes_on=goes_on)
+        layers = (layer for layer in self.model._flatten_layers() if layer._trainable_variables)
+        # By a layer, as a later stage may wrap the same ones in a new model.
+        if source := bridge.warm_start_for(next(layers, self.model), fit.build):
+            saved = _state.read_pickle(source / STATE_FILE)
+            fit.load_model(functools.partial(self._read_model, source), saved, Start.WARM)
+        return fit
+
+    def _resume(self, folder: Path, saved: dict[str, Any]) -> None:
+        start = Start.FORK if self._bridge.spec.is_continued else Start.RESUME
+        self._fit.load_model(functools.partial(self._read_model, folder), saved, start)
+        self._fit.restore(folder, saved, start)
+        self.model.make_train_function()  # The model may have been compiled again.
+
+    def _read_model(self, folder: Path) -> None:
+        self.load_model(self.model, str(folder / _MODEL_NAME), self._core.distributed)
 
     def _report(self, group: str, logs: Any) -> None:
-        self._bridge.report(group, self._steps, self._epochs, logs)
+        steps, epochs = (self._fit.steps, self._fit.epochs) if hasattr(self, "_fit") else (0, 0)
+        self._bridge.report(
+            group, steps, epochs, {"batches": self._bridge.trial_step(steps), **logs}
+        )
 
-    def _save(self) -> None:
-        metadata = {"steps_completed": self._steps, "framework": f"keras-{keras.__version__}"}
-        state = {
-            "epoch": self._epochs - 1,
-            "steps_completed": self._steps,
-            "continue_id": self._continue_id,
-            "rng": _rng.capture(self.model),
-            "compiled_rate": self._compiled_rate,
-        }
-        with self._core.checkpoint.store_path(metadata) as (folder, _):
-            self.save_model(self.model, str(folder / _MODEL_NAME), self._core.distributed)
-            (folder / _STATE_FILE).write_bytes(pickle.dumps(state))
-            self._core._link.extract_code(folder / CODE_FOLDER)
-        self._saved_steps = self._steps
+    def _save(self, *, is_after_end: bool) -> None:
+        def store(metadata: dict[str, Any]) -> str:
+            metadata = {**metadata, "framework": f"keras-{keras.__version__}"}
+            with self._core.checkpoint.store_path(metadata, _by_script=False) as (folder, uuid):
+                self.save_model(self.model, str(folder / _MODEL_NAME), self._core.distributed)
+                self._fit.save(folder, continue_id=self._continue_id, is_after_end=is_after_end)
+                self._core._link.extract_code(folder / CODE_FOLDER)
+            return uuid
+
+        self._bridge.save(self._fit.steps, store, is_exact=True)
+
+
+class _KerasBridge(FitBridge):
+    """A `FitBridge` that also takes the checkpoint which a script names."""
+
+    @property
+    def own_checkpoint(self) -> str | None:
+        return None if self.spec.is_warm_start else self.spec.latest_checkpoint
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self._history.fits) and not self.is_catching_up
+
+    def start_from(self, uuid: str, *, goes_on: bool) -> None:
+        """A trial that has a checkpoint of its own goes on from that, whatever is named."""
+        if goes_on and not (self.spec.managed and self.own_checkpoint):
+            changes = {"latest_checkpoint": uuid, "is_warm_start": False, "is_continued": True}
+            self.spec = msgspec.structs.replace(self.spec, **changes)
+            self._read_history()
+        elif uuid != self._history.source:
+            self._history.source, self._history.first_build = uuid, None
+            self._fitted.clear()
+
+    def _read_history(self) -> None:
+        """Outside an experiment, and for a warm start, the script says where to start."""
+        uuid, is_named = self.own_checkpoint, self.spec is not self.core._link.spec
+        if uuid and (is_named or (self.spec.managed and self._is_ours(uuid))):
+            super()._read_history()
+        else:
+            self.spec = msgspec.structs.replace(self.spec, latest_checkpoint=None)
+
+    def _is_ours(self, uuid: str) -> bool:
+        return (self.core._link.checkpoint_folder(uuid) / STATE_FILE).exists()
 
 
 class TensorBoard(callbacks.TensorBoard):
