@@ -238,6 +238,17 @@ def test_a_layer_and_an_optimizer_that_training_adds_come_back():
     assert_resumes_exactly(variant(build_callbacks=at_epoch_start(grow)), 12, [3, 7])
 
 
+def test_weights_that_the_first_epochs_hook_sets_govern_the_rest_of_it_after_a_resume():
+    class Curriculum(Classifier):
+        build_callbacks = at_epoch_start(lambda trial, epoch: trial.sampler.weights[:10].zero_())
+
+        def build_training_data_loader(self):
+            self.sampler = data.WeightedRandomSampler(torch.ones(20), 20)
+            return data.DataLoader(samples(20), 4, sampler=self.sampler)
+
+    assert min(flat(assert_resumes_exactly(Curriculum, 5, [2]).trial.trained_on)) >= 10
+
+
 def test_a_mined_array_too_large_to_mark_is_still_replayed():
     class Ranked(data.Sampler):
         def __init__(self):

@@ -111,8 +111,8 @@ class IterableStream:
             "has_run_out": self._reader.has_run_out,
         }
 
-    def resume(self, step: int, epoch_end: int, state: Any) -> None:
-        self._epoch_end = epoch_end
+    def resume(self, step: int, epoch_end: int, seed: int, state: Any) -> None:
+        self._epoch_end, self._seed = epoch_end, seed
         if self._user_skips or not step:
             return
         if state and ("marks" in state or self._stateful is not None or self._passes_stand_alone):

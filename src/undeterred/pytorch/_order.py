@@ -138,11 +138,12 @@ class Order:
     A resume finds its place from the order's origin, which is the start of a pass. For a stock
     sampler that takes no time. Any other may keep state and draw from the global generators, so
     it is put back as it was at the origin, and the indices since then are drawn again and dropped.
+    Make it before any hook has run, as it notes the sampler as it was built.
     """
 
     def __init__(self, loader: TorchLoader, seed: int, data: DataState) -> None:
         self._loader = loader
-        self._seed = seed
+        self.seed = seed
         self._data = data
         self._as_built = StockPass.of(loader)
         self._stateful = next(filter(has_state, sampler_chain(loader)), None)
@@ -230,13 +231,13 @@ class Order:
         self._origin = {"epoch": self._epoch, "number": self._number, "stock": stock}
         self._origin_signature = None
         self._expected_end = self._number + len(stock)
-        self._pass = stock.batches(self._seed, self._epoch, skipped) if len(stock) else iter(())
+        self._pass = stock.batches(self.seed, self._epoch, skipped) if len(stock) else iter(())
         self._epoch += 1
 
     def _own_pass(self, first: int) -> Iterator[Any]:
         # A sampler that was loaded with the end of a pass first has that, empty, to finish.
         for _ in range(2):
-            batches = _rng.isolated_pass(index_sampler(self._loader), self._seed, first)
+            batches = _rng.isolated_pass(index_sampler(self._loader), self.seed, first)
             if (indices := next(batches, _END)) is not _END:
                 yield from itertools.chain([indices], batches)
                 return

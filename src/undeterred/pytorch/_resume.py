@@ -112,7 +112,7 @@ class Resume:
         if has_more := step < self._trainer.loop.max_steps:
             epoch_end = self._training.epoch_end(step - 1) if step else 0
             with self._found.data.replaying(entry.get("found"), self._is_fork):
-                stream.resume(step, epoch_end, entry.get("data"))
+                stream.resume(step, epoch_end, self._feed.seed, entry.get("data"))
             if step and stream.resumes_by:
                 self._tell(f"The training data finds its place again by {stream.resumes_by}.")
         if self._changes is not None:

@@ -38,7 +38,7 @@ class TrainingStream(Protocol):
     def state(self, step: int) -> Any:
         """What `resume` will need in order to start at this step, which is the current one."""
 
-    def resume(self, step: int, epoch_end: int, state: Any) -> None:
+    def resume(self, step: int, epoch_end: int, seed: int, state: Any) -> None:
         """Go to a step. `epoch_end` is that of the epoch which the step before it was in."""
 
     def sample(self) -> Any:
@@ -113,8 +113,9 @@ class IndexedStream:
         pending = list(self._recent)[len(self._recent) - (self._drawn - step) :]
         return {**self._order.state(), "pending": pending, "fork": self._fork}
 
-    def resume(self, step: int, epoch_end: int, state: Any) -> None:
+    def resume(self, step: int, epoch_end: int, seed: int, state: Any) -> None:
         self._drawn, self._end = step, epoch_end
+        self._seed = self._order.seed = seed
         if not self._user_skips:
             state = state if state and "origin" in state else {"origin": state}
             pending, fork, origin = state.get("pending", []), state.get("fork"), state["origin"]

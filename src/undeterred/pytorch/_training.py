@@ -1,7 +1,6 @@
 """The training loop: batches, and the epochs that they fall into."""
 
 import contextlib
-import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -17,7 +16,6 @@ from undeterred.pytorch._forward_hooks import ForwardHooks
 from undeterred.pytorch._found import FoundState
 from undeterred.pytorch._metrics import BatchMetrics
 from undeterred.pytorch._parallel import unwrapped
-from undeterred.pytorch._streams import TrainingStream
 from undeterred.tracking import Run
 
 _BATCH_HOOKS = frozenset(
@@ -43,6 +41,7 @@ class Training:
         self._found = found
         self._model = context.models[0]
         self._has_trained = False
+        self.stream = feed.training_stream(found.data)
         # The layers that an epoch's start hook has put in eval mode, such as frozen batch norms.
         self.eval_layers: set[tuple[int, str]] = set()
         hooks = trainer.hooks
@@ -52,11 +51,6 @@ class Training:
         self._is_watched = bool(
             _BATCH_HOOKS & hooks.active.keys() or self._forward_hooks or context.profiler
         )
-
-    @functools.cached_property
-    def stream(self) -> TrainingStream:
-        """Made on first use, as a resume brings the data's seed."""
-        return self._feed.training_stream(self._found.data)
 
     def run(self, count: int) -> tuple[BatchMetrics, list[float]]:
         """Train this many batches, or up to the first of an epoch whose length is a new one."""
