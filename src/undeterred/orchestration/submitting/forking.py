@@ -202,6 +202,7 @@ def _doubts(
 def _takes_new_settings(source: CheckpointRow) -> bool:
     is_retuned = str(source.metadata.get("framework")).startswith(_RETUNED)
     files = source.files.keys()
-    if any(name.endswith("/optimizer_settings.json") for name in files):  # A Transformers script's.
+    is_trainers = any(name.endswith("/optimizer_settings.json") for name in files)
+    if is_trainers or "estimator_state.pkl" in files:
         return True
     return bool(is_retuned and _OWN_STATE_FILES & files) or files >= _LIGHTNING_FILES
