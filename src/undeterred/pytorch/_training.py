@@ -1,6 +1,5 @@
 """The training loop: batches, and the epochs that they fall into."""
 
-import contextlib
 import sys
 import time
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from undeterred.harness import Trainer
+from undeterred.harness._muting import unrecorded
 from undeterred.pytorch import _updates
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._feed import Feed
@@ -16,7 +16,6 @@ from undeterred.pytorch._forward_hooks import ForwardHooks
 from undeterred.pytorch._found import FoundState
 from undeterred.pytorch._metrics import BatchMetrics
 from undeterred.pytorch._parallel import unwrapped
-from undeterred.tracking import Run
 
 _BATCH_HOOKS = frozenset(
     f"on_train_{unit}_{end}" for unit in ("batch", "step") for end in ("start", "end")
@@ -89,7 +88,7 @@ class Training:
         context._epoch_offset = 0
         self._enter_training_mode()
         fire, context._updates.fire = context._updates.fire, None
-        with _unrecorded(context.run):
+        with unrecorded(context.run):
             self._trainer.hooks.fire("on_train_epoch_start", self._model, 0)
             self._first_train_batch(batch=self.stream.load_sample(sample), epoch_idx=0, batch_idx=0)
         context._updates.finish_batch(1, (), context._epoch_len, 0)
@@ -165,14 +164,3 @@ class Training:
 
     def _index_in_segment(self) -> int:
         return self._context.current_train_batch() - self._trainer.loop.start_step
-
-
-@contextlib.contextmanager
-def _unrecorded(run: Run) -> Iterator[None]:
-    """Make a run that the trial holds behave as another rank's does, which records nothing."""
-    own = dict(vars(run))
-    vars(run).update(vars(Run(run.id, None)))
-    try:
-        yield
-    finally:
-        vars(run).update(own)
