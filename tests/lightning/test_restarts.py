@@ -394,6 +394,14 @@ def test_a_fork_that_could_not_be_exact_is_refused():
             run(script, context)
 
 
+def test_a_fit_that_the_searcher_would_cut_short_is_refused():
+    searcher = {"metric": "error", "time_metric": "epochs", "max_time": 2}
+    refusal = pytest.raises(InvalidExperimentException, match="would be cut short")
+    with refusal, attempt(judged=True, **searcher) as context:
+        run(folds, context)
+    assert len(TRAINED) == 4
+
+
 def test_a_warm_start_gives_each_new_model_the_weights_and_moments_under_its_own_rate():
     class Noting(lightning.Callback):
         def on_train_start(self, trainer, model):

@@ -17,6 +17,7 @@ import msgspec
 from undeterred.core._bridge import Bridge
 from undeterred.core._context import Context
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
+from undeterred.store.intake.records import VALIDATION
 
 logger = logging.getLogger("undeterred.core")
 
@@ -40,6 +41,8 @@ class _History(msgspec.Struct):
     # Whether the last fit can go on from the checkpoint that holds this.
     is_exact: bool = True
     reported: dict[str, tuple[int, list[str]]] = {}
+    # Whether a validation has reached the searcher's `max_time`.
+    is_at_max_time: bool = False
     # A warm start's checkpoint, and how the first model that took it had been built.
     source: str | None = None
     first_build: str | None = None
@@ -108,6 +111,12 @@ class FitBridge(Bridge):
 
     def begin_fit(self, identity: str, resume: Resume | None, step: int) -> None:
         """Start a fit from what `upcoming` gave. Without that, its trainer is at `step`."""
+        if self.spec.is_judged and self._history.is_at_max_time and not resume:
+            raise InvalidExperimentException(
+                "An earlier fit has reached searcher.max_time, where the searcher ends a trial, so "
+                "this one would be cut short. Give the callback to the last fit alone, or log a "
+                "time_metric of your own that runs on through all the fits."
+            )
         place = self._place_of(identity)
         if self._ahead and not (resume and resume.is_followed):
             self._explain_going_back(identity, place, resume)
@@ -117,7 +126,8 @@ class FitBridge(Bridge):
             self._history.fits[-1].has_ended = False
             self._ahead = self._ahead[place + 1 :] if resume.is_followed else []
             metadata = self.core.checkpoint.get_metadata(resume.uuid)
-            reported = _history_in(metadata).reported
+            saved = _history_in(metadata)
+            reported, self._history.is_at_max_time = saved.reported, saved.is_at_max_time
             self._latest = {group: (at, set(names)) for group, (at, names) in reported.items()}
             self._last_step = metadata["steps_completed"]
         else:
@@ -141,8 +151,13 @@ class FitBridge(Bridge):
 
     def report(self, group: str, step: int, epochs: float, metrics: Mapping[str, Any]) -> None:
         """`batches` and `epochs` stay the trainer's own, as the searcher's length is."""
-        if not self.is_catching_up:
-            super().report(group, self.trial_step(step), epochs, {"batches": step, **metrics})
+        if self.is_catching_up:
+            return
+        timed = {"batches": step, "epochs": epochs, **metrics}
+        super().report(group, self.trial_step(step), epochs, timed)
+        time = timed.get(self._searcher.get("time_metric", ""))
+        if group == VALIDATION and time is not None and self._searcher.get("max_time"):
+            self._history.is_at_max_time |= bool(time >= self._searcher["max_time"])
 
     def has_validated(self, step: int) -> bool:
         return super().has_validated(self.trial_step(step))
