@@ -42,6 +42,7 @@ sys.exit(is_first and fate == "fails")
 RUNS = {"finishes": 1, "is leaving": 1, "fails": 2, "is paused": 2, "runs on": 2, "first of two": 2}
 
 
+@pytest.mark.heavy
 def test_only_a_script_that_finished_is_spared_a_second_run(project, home):
     project.write("s.py", SCRIPT)
     hanging = 'test $DET_TRIAL_RUN_ID = 2 || case "$DET_HPARAMS" in *two*) sleep 600;; esac'
@@ -105,3 +106,24 @@ def test_every_node_must_have_finished():
         Supervision(store, experiment_id).complete_finished()
         states.append(store.catalog.trial(attempt.trial_id).state)
     assert states == [State.PAUSED, State.COMPLETED]
+
+
+def test_a_shell_does_not_hide_a_crash_but_may_recover_from_one(project):
+    project.write(
+        "s.py",
+        """
+        import sys, undeterred
+        try:
+            with undeterred.core.init():
+                1 / int(sys.argv[1])
+        except ZeroDivisionError:
+            if "caught" not in sys.argv:
+                raise
+        """,
+    )
+    store, states = Store(), []
+    for command in ("0 | tee log", "0 || python3 s.py 1", "0 caught | tee log"):
+        draft = Draft.read(project.config(entrypoint=f"python3 s.py {command}"))
+        states.append(supervise(store, submit(store.home, draft, project.folder), Observer()))
+    assert states == [State.ERROR, State.COMPLETED, State.COMPLETED]
+    assert "ZeroDivisionError" in store.attempts.of_trial(1)[0].error

@@ -18,6 +18,8 @@ ASKS = "asks"
 ACKNOWLEDGED = "acknowledged"
 # It has closed its run, and is probably about to exit.
 CLOSED = "closed"
+# It is not empty if the last process to open the run died of an exception.
+CRASHED = "crashed"
 # How the names of those that hold a `harness._webhooks.Subscription` begin.
 WEBHOOK = "webhook-"
 

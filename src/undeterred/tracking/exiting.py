@@ -69,6 +69,9 @@ def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object])
             undoing.callback(atexit.unregister, at_exit)
         if spec.managed:
             undoing.callback(notes.leave, notes.CLOSED)
+            notes.leave(notes.CRASHED, b"")
+            atexit.unregister(_note_crash)
+            atexit.register(_note_crash)
         else:
             _open_scripts[spec.uuid] = spec
             _install_hooks()
@@ -97,6 +100,12 @@ def finish_by_exit_status(spec: AttemptSpec) -> None:
     if pipe:
         _libc["__cxa_atexit"](_libc.pclose, pipe, None)  # Handlers run last first.
         _libc.on_exit(_libc.fputc, pipe)
+
+
+def _note_crash() -> None:
+    """A shell hides the status of `python train.py | tee log`, or of any command but its last."""
+    if getattr(sys, "last_value", None) is not None:
+        notes.leave(notes.CRASHED, b"yes")
 
 
 def _cause(outermost: FrameType) -> BaseException | None:

@@ -13,6 +13,7 @@ from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Reservation
 from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.orchestration.supervising.observer import Observer
+from undeterred.store import notes
 from undeterred.store.home import Home
 from undeterred.store.intake.journal import Journal
 from undeterred.store.intake.records import LogLines, Outcome, Packages, Provenance, Status
@@ -139,6 +140,9 @@ class RunningAttempt:
         elif failure:
             ending = Ending(Outcome.FAILED, self._last_words.explain(failure))
             self._log(f"ERROR: {failure}")
+        elif account.outcome and account.error and self.notes.get(notes.CRASHED):
+            ending = Ending(account.outcome, account.error)
+            self._log("ERROR: The script failed, though its entrypoint exited with status 0.")
         elif account.outcome is Outcome.PREEMPTED and self._was_preempted:
             ending = Ending(Outcome.PREEMPTED)
         self._journal.close()
@@ -158,8 +162,8 @@ class RunningAttempt:
                 self.is_prepared = True
                 self._journal.append(Packages(packages))
                 self._warn_of(self._changes.take(None, packages))
-            case messages.Noted(notes):
-                self.notes |= notes
+            case messages.Noted(left):
+                self.notes |= left
             case messages.Measured(use):
                 self._journal.append(use)
             case messages.Leaving():
