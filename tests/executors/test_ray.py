@@ -214,7 +214,8 @@ def test_trials_see_exactly_their_own_gpus(project, ray_cluster):
         """
         import os, pathlib, sys, time, undeterred
 
-        undeterred.core.init().train.report_validation_metrics(1, {"validation_error": 1})
+        context = undeterred.core.init(distributed=undeterred.core.DummyDistributedContext())
+        context.train.report_validation_metrics(1, {"validation_error": 1})
         print(repr(os.environ["CUDA_VISIBLE_DEVICES"]), os.environ["OMP_NUM_THREADS"])
         (pathlib.Path.home() / f"{os.getpid()}.here").touch()
         while len(list(pathlib.Path.home().glob("*.here"))) < int(sys.argv[1]):

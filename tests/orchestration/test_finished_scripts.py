@@ -15,10 +15,10 @@ from undeterred.orchestration.supervising.attempt import RunningAttempt
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
 from undeterred.store.intake.journal import Journal
-from undeterred.store.intake.records import Exited, Outcome
+from undeterred.store.intake.records import Exited, Outcome, Scalars
 from undeterred.store.link import AttemptSpec
 from undeterred.store.rows import State
-from undeterred.store.running.supervision import Supervision
+from undeterred.store.running.supervision import NewTrial, Supervision
 from undeterred.store.store import Store
 
 SCRIPT = """
@@ -127,3 +127,19 @@ def test_a_shell_does_not_hide_a_crash_but_may_recover_from_one(project):
         states.append(supervise(store, submit(store.home, draft, project.folder), Observer()))
     assert states == [State.ERROR, State.COMPLETED, State.COMPLETED]
     assert "ZeroDivisionError" in store.attempts.of_trial(1)[0].error
+
+
+def test_one_that_was_told_to_leave_is_complete_only_at_its_searchers_stop():
+    store = Store()
+    log = Supervision(store, store.catalog.create_experiment({"name": "stopped at 10"}))
+    (trial_id,) = log.record_search([], [NewTrial(0, {}, 1)], {0: 10})
+    states = []
+    for step, outcome in ((10, None), (5, Outcome.PREEMPTED), (10, Outcome.PREEMPTED)):
+        journal = Journal(store.home.journals, store.attempts.start(trial_id).uuid)
+        journal.append(Scalars("training", step, 0.0, {f"loss {step}": 1.0}))
+        if outcome:
+            journal.append(Exited(0, 1, outcome))
+        journal.close()
+        store.attempts.release(1, State.PAUSED)
+        states.append(store.catalog.trial(trial_id).state)
+    assert states == [State.PAUSED, State.PAUSED, State.COMPLETED]

@@ -1,6 +1,7 @@
 """Complete the trials that finished while no supervisor could take note of it."""
 
 import time
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,7 +12,9 @@ from undeterred.store.rows import State
 
 _NOTICE = "The trial finished while its supervisor was away, so its last output may be missing."
 _LOST = (
-    sa.select(*t.attempts.c["id", "trial_id", "number", "exits"], t.trials.c.stop_step)
+    sa.select(
+        *t.attempts.c["id", "trial_id", "number", "resumed_step", "exits"], t.trials.c.stop_step
+    )
     .join_from(t.attempts, t.trials)
     .where(
         t.trials.c.experiment_id == sa.bindparam("experiment"),
@@ -30,7 +33,7 @@ def complete_finished(connection: sa.Connection, experiment_id: int) -> None:
         if None in attempt.exits:
             continue
         was_told = Outcome.PREEMPTED in attempt.exits
-        if was_told and not _has_reached(connection, attempt.trial_id, attempt.stop_step):
+        if was_told and not _has_reached(connection, attempt):
             continue  # It left for a pause.
         outcome = Outcome.PREEMPTED if was_told else Outcome.COMPLETED
         connection.execute(t.attempts.update().filter_by(id=attempt.id).values(outcome=outcome))
@@ -40,10 +43,11 @@ def complete_finished(connection: sa.Connection, experiment_id: int) -> None:
         connection.execute(t.logs.insert(), {**line, "time": time.time(), "text": _NOTICE})
 
 
-def _has_reached(connection: sa.Connection, trial_id: int, stop_step: int | None) -> bool:
-    """Whether a searcher stopped the trial, and it is not on its way back to that step."""
-    if stop_step is None:
+def _has_reached(connection: sa.Connection, attempt: Any) -> bool:
+    """Whether a searcher stopped the trial, and this attempt came as far as that step."""
+    if attempt.stop_step is None:
         return False
     furthest = sa.select(sa.func.max(t.chunks.c.max_step)).join(t.series)
-    own = (t.series.c.trial_id == trial_id, t.series.c.group != SYSTEM, ~t.chunks.c.hidden)
-    return (connection.scalar(furthest.where(*own)) or 0) >= stop_step
+    own = (t.chunks.c.attempt_id == attempt.id, t.series.c.group != SYSTEM)
+    steps = (connection.scalar(furthest.where(*own)), attempt.resumed_step)
+    return bool(max(step or 0 for step in steps) >= attempt.stop_step)
