@@ -102,7 +102,8 @@ def fitted(trainer, model=None, *data, **options):
 def test_fine_tuning_and_an_accumulation_schedule():
     def script(trainer):
         schedule = callbacks.GradientAccumulationScheduler({0: 1, 1: 2, 3: 3})
-        return fitted(trainer(callbacks.BackboneFinetuning(1), schedule))
+        others = callbacks.BackboneFinetuning(1), schedule, callbacks.TQDMProgressBar()
+        return fitted(trainer(*others, enable_progress_bar=True))
 
     check(script, -2, -4, 4, -1, repeats=2)
 
@@ -202,6 +203,7 @@ def test_loaders_go_on_where_they_were(loaders):
     check(script, -3, -5, -2, repeats=0)
 
 
+@pytest.mark.heavy
 def test_persistent_workers_go_on_without_reading_earlier_epochs_again(tmp_path):
     class Counting(Noisy):
         def __init__(self, name):
@@ -298,6 +300,7 @@ def test_a_script_that_resumes_by_itself_is_resumed_exactly(tmp_path):
     check(script, 3, 7, repeats=3 + 3)  # The first crash precedes any checkpoint of the trial.
 
 
+@pytest.mark.heavy
 def test_stages_with_early_stopping_a_tuner_and_the_best_model(tmp_path):
     def script(trainer):
         model, results = Net(), []
@@ -333,7 +336,7 @@ def folds(trainer, numbers=range(3)):
         lightning.seed_everything(fold, verbose=False)
         kept = Subset(rows, [n for n in range(12) if n % 3 != fold])
         loaders = DataLoader(kept, 4, shuffle=True), DataLoader(Subset(rows, range(fold, 12, 3)), 4)
-        model, made = Net(), trainer(max_epochs=2)
+        model, made = Net(), trainer(max_epochs=2, enable_progress_bar=True)
         made.fit(model, *loaders)
         results += [model.state_dict(), made.test(model, loaders[1], verbose=False)]
     return results

@@ -2,15 +2,36 @@
 
 import logging
 import pickle
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from undeterred.harness._found_state import Snapshot, StateFinder
+from undeterred.harness._found_walk import Views
 
 logger = logging.getLogger("undeterred.harness")
 
 _told: set[str] = set()
+
+
+class _StreamEpoch:
+    """All the state of a Hugging Face stream: a replay gives it its place within an epoch."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": int(self._stream.epoch)}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._stream.set_epoch(state["epoch"])
+
+
+def views() -> Views:
+    """Stand-ins for objects that the state finder does not enter."""
+    stream = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    return {stream: _StreamEpoch} if stream and hasattr(stream, "epoch") else {}
 
 
 def write(folder: Path, rank: int, state: Mapping[str, Any]) -> None:

@@ -206,6 +206,7 @@ class Fit:
             known=known,
             declared=(roots["datamodule"], *entered),
             excluded=_EXCLUDED,
+            views=_script_state.views(),
             is_quiet=True,
         )
 

@@ -25,8 +25,8 @@ class TrainingLoaders:
 
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
-        self._combined: Any = trainer.fit_loop._combined_loader
-        self._fetcher: Any = trainer.fit_loop._data_fetcher
+        loop: Any = trainer.fit_loop
+        self._combined, self._fetcher = loop._combined_loader, loop._data_fetcher
         self.loaders = list(self._combined.flattened)
         # Those with a position of their own, which need not be read again.
         self.stateful = [each for each in self.loaders if _is_stateful(each)]
@@ -182,7 +182,7 @@ class ValidationLoaders:
         period = trainer.check_val_every_n_epoch or 1
         next_epoch = trainer.current_epoch + -(trainer.current_epoch + 1) % period
         age = next_epoch - self._loop._last_val_dl_reload_epoch
-        if age < trainer.reload_dataloaders_every_n_epochs:
+        if age < trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             return None
         return {"at_build": self._at_build, "passes": [], "builds": self._builds}
 

@@ -131,7 +131,7 @@ class Fit:
         """What the script asks to resume, unless an earlier attempt of this fit wrote that."""
         asked = asked.replaces if isinstance(asked, _checkpoints.Fetched) else asked
         if asked is True:  # With no folder there, the trainer says so.
-            asked = get_last_checkpoint(self._trainer.args.output_dir) or True
+            asked = get_last_checkpoint(self._trainer.args.output_dir) or True  # type: ignore[no-untyped-call]
         if isinstance(asked, str | Path):
             file = Path(asked, _SIGNATURE_FILE)
             signature = json.loads(file.read_text()) if file.exists() else {}

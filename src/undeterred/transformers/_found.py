@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from undeterred.harness import _script_state
 from undeterred.harness._found_state import StateFinder
 from undeterred.transformers._optimizer import steppers
 
@@ -32,6 +33,7 @@ def find_state(trainer: Any) -> StateFinder:
         declared=[handler.train_dataloader],  # Accelerate's has the methods, and no state.
         excluded=("gradient_state", "distributed_state", "_get_iterator"),
         bookkeeping=lambda thing: _trainers_own() if isinstance(thing, Trainer) else (),
+        views=_script_state.views(),
         is_quiet=True,
     )
 

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 
 from undeterred.harness import _script_state
 from undeterred.harness._found_state import Snapshot, StateFinder
@@ -76,8 +76,8 @@ class Loaders:
     def _start_again(self, saved: Pass) -> Iterator[Any]:
         batches = getattr(getattr(self._loader, "batch_sampler", None), "batch_sampler", None)
         for holder in (self._loader, batches):
-            if hasattr(holder, "set_epoch"):
-                holder.set_epoch(saved.epoch)
+            if set_epoch := getattr(holder, "set_epoch", None):
+                set_epoch(saved.epoch)
         iterator: Iterator[Any] = iter(self._loader)
         self._iterator = iterator
         return iterator
