@@ -73,6 +73,7 @@ SPLITS = {
     "NumPy shuffle": lambda _: shuffled(np.random.shuffle),
     "choice": lambda _: np.random.choice(N, 40, replace=False),
     "NumPy mask": lambda _: np.random.rand(N) < 0.8,
+    "NumPy sample": lambda _: np.random.sample(N) < 0.8,
     "reseeded by trial": lambda s: after(lambda: np.random.seed(s), lambda: np.random.rand(N)),
     "default_rng": lambda _: default_rng().permutation(N),
     "default_rng mask": lambda _: np.random.default_rng().random(N) < 0.8,
@@ -88,6 +89,10 @@ SPLITS = {
     "Random": lambda _: shuffled(random.Random().shuffle),
     "SystemRandom": lambda _: random.SystemRandom().sample(range(N), 40),
     "a coin for each": lambda _: [i for i in range(3000) if random.random() < 0.2],
+    "a key for each": lambda _: sorted(range(N), key=lambda _: random.random()),
+    "bernoulli": lambda _: torch.bernoulli(torch.full((N,), 0.8)),
+    "multinomial": lambda _: torch.multinomial(torch.ones(N), 40),
+    "by the clock's float": lambda _: random.Random(time.time()).sample(range(N), 40),
     "a fold for each": lambda _: [np.random.randint(5) for _ in range(N)],
 }
 
@@ -113,7 +118,15 @@ def reseeded_instance():
     return generator.permutation(N)
 
 
+def after_many_small_numbers(_):
+    for _ in map(np.random.randint, [2000] * 20_000):
+        pass
+    return np.random.RandomState(1234).permutation(N)
+
+
 SEEDED = [
+    after_many_small_numbers,
+    lambda _: torch.randperm(N, generator=torch.Generator().manual_seed(0xDEADBEEFCAFEBABE)),
     lambda _: torch.randperm(N, generator=torch.Generator().manual_seed(0)),
     lambda _: torch.randperm(N, generator=torch.Generator()),
     lambda _: after(lambda: torch.manual_seed(42), lambda: torch.randperm(N)),
@@ -141,6 +154,7 @@ class Masked(torch.nn.Module):
 
 OF_THE_TRIAL = [
     lambda _: torch.nn.Linear(N, 1).weight.detach(),
+    lambda _: [torch.rand(N, requires_grad=True).detach()],
     lambda _: Masked().drawn.reshape(3, N),
     lambda _: [torch.rand(N, 2).flatten(), np.random.uniform(-1, 1, 2 * N)],
     lambda _: [default_rng().normal(size=N)],
@@ -154,6 +168,46 @@ def test_weights_ports_and_names_follow_the_trial(draw):
     first = built(draw)
     assert built(draw, split=2) == first
     assert all(a != b for a, b in zip(built(draw, trial=2001), first, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["sklearn by trial", "torch by trial", "reseeded by trial"])
+def test_seeds_near_the_trials_are_shared_and_stay_apart(kind):
+    def by_rank(seed):
+        return [SPLITS[kind](seed + rank) for rank in range(3)]
+
+    first = built(by_rank, trial=123_456_788)
+    assert built(by_rank, trial=987_654_320) == first
+    assert len(set(map(tuple, first))) == 3
+
+
+def test_functions_that_the_trial_keeps_work_as_the_originals_do():
+    with _pinning.rebuilding(1, 1000):
+
+        class Augmenting:
+            pick, noise, make = random.choice, np.random.rand, np.random.default_rng
+
+        assert Augmenting().pick([3]) == 3
+        kept = [random.random, np.random.uniform, np.random.default_rng, os.urandom]
+        assert kept[0].__self__ is random.gauss.__self__
+    assert Augmenting().noise(2).shape == (2,)
+    assert Augmenting().make(1).random() == default_rng(1).random()
+    originals = [random.random, np.random.uniform, np.random.default_rng, os.urandom]
+    assert pickle.loads(pickle.dumps(kept)) == originals
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_draws_within_a_traced_computation_are_left_alone():
+    zeros = torch.zeros(N)
+    with _pinning.rebuilding(1, 1000):
+        noisy = [
+            torch.fx.symbolic_trace(lambda x: x + torch.rand(x.shape[0])),
+            torch.jit.trace(lambda x: x + torch.rand(N), zeros, check_trace=False),
+        ]
+        mapped = torch.vmap(lambda x: x + torch.rand(()), randomness="different")(zeros)
+    assert len(mapped.unique()) > 1
+    for each in noisy:
+        drawn = after(lambda: torch.manual_seed(0), lambda each=each: each(zeros))
+        assert torch.equal(drawn, after(lambda: torch.manual_seed(0), lambda: torch.rand(N)))
 
 
 def in_unison_by_state(_):

@@ -10,6 +10,7 @@ import functools
 import math
 import os
 import pickle
+import pkgutil
 import random
 import re
 import secrets
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undeterred.harness._pins import Pins, derive, is_library, is_library_file
+from undeterred.harness._pins import Pins, derive, is_library, is_library_file, own_frames
 from undeterred.store.spec import managed_spec
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported
 
@@ -35,6 +36,13 @@ _INHERITED = object()
 # Each takes a function's arguments, and gives the number of samples that its draw is over: 0 for a
 # single number, and None for a draw that is no split.
 _Measure = Callable[..., int | None]
+
+
+def _measured(measure: _Measure, args: Any, kwargs: Any) -> int | None:
+    try:
+        return measure(*args, **kwargs)
+    except Exception:  # Arguments that are wrong, or symbolic, are for the library to judge.
+        return None
 
 
 def _population(x: Any = None, *_: Any, **named: Any) -> int | None:
@@ -76,6 +84,10 @@ def _torch_integers(*bounds_and_size: Any, size: Any = None, **_: Any) -> int | 
     return _vector(bounds_and_size[-1] if size is None else size)
 
 
+def _torch_chances(input: Any, *_: Any, **__: Any) -> int | None:
+    return _vector(tuple(input.shape)) or None if input.device.type == "cpu" else None
+
+
 _PYTHON: dict[str, _Measure] = {
     **dict.fromkeys(("shuffle", "sample", "choices"), _population),
     **dict.fromkeys(("random", "randint", "randrange"), lambda *_, **__: 0),
@@ -94,6 +106,7 @@ _TORCH: dict[str, _Measure] = {
     "randperm": _population,
     "rand": _dimensions,
     "randint": _torch_integers,
+    **dict.fromkeys(("bernoulli", "multinomial"), _torch_chances),
 }
 
 _RandomState, _default_rng = np.random.RandomState, np.random.default_rng
@@ -204,8 +217,8 @@ class _Pinning:
     def __init__(self, pins: Pins) -> None:
         self.pins = pins
         # NumPy's generators take no weak references.
-        self._arbitrary = {id(each): each for each in (_PYTHON_GLOBAL, _NUMPY_GLOBAL)}
-        self._arbitrary_states: set[int] = set()
+        self._offsets = {id(each): (each, 0) for each in (_PYTHON_GLOBAL, _NUMPY_GLOBAL)}
+        self._offsets_of_states: dict[int, int] = {}
         self._own: dict[tuple[type, bool], Any] = {}
         self._torch_seed: int | None = None
         self._undo = contextlib.ExitStack()
@@ -218,28 +231,31 @@ class _Pinning:
         return self.pins
 
     def seed_globals(self, seed: int) -> None:
-        self.pins.note_arbitrary(seed)
+        self.pins.note_given(seed)
         random.seed(seed)
         np.random.seed(seed)
         self._torch_seed = seed
         if torch := sys.modules.get("torch"):
             torch.default_generator.manual_seed(seed)
 
-    def is_arbitrary(self, generator: Any) -> bool:
-        return id(generator) in self._arbitrary
+    def offset_of(self, generator: Any) -> int | None:
+        """The offset of a generator's seed, if that is arbitrary."""
+        return self._offsets.get(id(generator), (None, None))[1]
 
-    def mark(self, generator: Any, is_arbitrary: bool) -> None:
-        if is_arbitrary:
-            self._arbitrary[id(generator)] = generator
-            self.pins.note_rewind()
+    def mark(self, generator: Any, offset: int | None) -> None:
+        if offset is None:
+            self._offsets.pop(id(generator), None)
         else:
-            self._arbitrary.pop(id(generator), None)
+            self._offsets[id(generator)] = (generator, offset)
+            self.pins.note_rewind()
 
     def draw(self, call: _Call) -> Any:
-        if not (self.is_arbitrary(call.generator) or _deals_by_system(call)):
+        offset = 0 if _deals_by_system(call) else self.offset_of(call.generator)
+        if offset is None:
             return call.as_asked()
         measures = _PYTHON if call.kind is random.Random else _NUMPY
-        size, library = measures[call.name](*call.args, **call.kwargs), call.kind.__name__
+        size = _measured(measures[call.name], call.args, call.kwargs)
+        library = _stream(call.kind.__name__, offset)
         seed = (
             self.pins.seed_for(library, call.name, size, call.caller, call.probe) if size else None
         )
@@ -251,13 +267,13 @@ class _Pinning:
         else:
             result = call.as_asked()
             if size == 0:
-                self.pins.note_arbitrary(result)
+                self.pins.note_arbitrary(result, offset)
             return result
         return getattr(own, call.name)(*call.args, **call.kwargs)
 
     def seed(self, call: _Call) -> Any:
         seed, caller = call.first_argument, call.caller
-        self.mark(call.generator, self.pins.is_arbitrary(seed))
+        self.mark(call.generator, self.pins.offset_of(seed))
         if caller.f_code is random.Random.__init__.__code__:
             caller = caller.f_back or caller
         if seed is None and (instead := self.pins.instead_of_entropy(caller)) is not None:
@@ -265,19 +281,21 @@ class _Pinning:
         return call.as_asked()
 
     def get_state(self, call: _Call) -> Any:
-        if not self.is_arbitrary(call.generator):
+        if (offset := self.offset_of(call.generator)) is None:
             return call.as_asked()
         # Hugging Face Datasets takes its seeds from the global generator's state.
         if str(call.caller.f_globals.get("__name__")).startswith("datasets."):
-            seed = self.pins.seed_for("datasets", "shuffle", 0, call.caller, call.probe)
+            library = _stream("datasets", offset)
+            seed = self.pins.seed_for(library, "shuffle", 0, call.caller, call.probe)
             return call.as_asked() if seed is None else _RandomState(seed).get_state()
         self.pins.note_rewind()
         state = call.as_asked()
-        self._arbitrary_states.add(hash(pickle.dumps(state)))
+        self._offsets_of_states[hash(pickle.dumps(state))] = offset
         return state
 
     def set_state(self, call: _Call) -> Any:
-        self.mark(call.generator, hash(pickle.dumps(call.first_argument)) in self._arbitrary_states)
+        state = hash(pickle.dumps(call.first_argument))
+        self.mark(call.generator, self._offsets_of_states.get(state))
         return call.as_asked()
 
     def _own_generator(self, kind: type, seed: int | None, *, for_scalars: bool) -> Any:
@@ -303,13 +321,33 @@ class _Pinning:
             ) -> Any:
                 kwargs = kwargs or {}
                 is_draw = function in measures and "out" not in kwargs
-                if not is_draw or torch.compiler.is_compiling() or _active() is not pinning:
+                # What needs a gradient is a weight.
+                is_draw = is_draw and not kwargs.get("requires_grad")
+                if not is_draw or _is_transforming(torch) or _active() is not pinning:
                     return function(*args, **kwargs)
-                size = measures[function](*args, **kwargs)
+                size = _measured(measures[function], args, kwargs)
                 draw = functools.partial(function, *args, **kwargs)
                 return _draw_in_torch(torch, pinning.pins, draw, size, sys._getframe(1))
 
         return [PinnedDraws()]
+
+
+def _stream(library: str, offset: int) -> str:
+    return f"{library}{offset:+}" if offset else library
+
+
+def _is_transforming(torch: Any) -> bool:
+    """Whether a draw is being compiled, traced or vectorised, and so is part of a computation."""
+    is_captured = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return bool(is_captured or torch._C._are_functorch_transforms_active())
+
+
+def _is_torch_entropy(seed: int, caller: FrameType) -> bool:
+    """A seed of that size may also be the user's, where their code calls only `manual_seed`."""
+    if seed < _SMALLEST_ENTROPY:
+        return False
+    names = {name for frame in own_frames(caller) for name in frame.f_code.co_names}
+    return "seed" in names or "manual_seed" not in names
 
 
 def _deals_by_system(call: _Call) -> bool:
@@ -327,21 +365,27 @@ def _draw_in_torch(
 ) -> Any:
     generator = draw.keywords.get("generator") or torch.default_generator
     seed = generator.initial_seed()
-    if size is None or not (seed >= _SMALLEST_ENTROPY or pins.is_arbitrary(seed)):
+    if size is None:
+        return draw()
+    if (offset := 0 if _is_torch_entropy(seed, caller) else pins.offset_of(seed)) is None:
         return draw()
     if size == 0 and not pins.pins_scalar(caller):
         result = draw()
         if not result.is_meta:
-            pins.note_arbitrary(result.item())
+            pins.note_arbitrary(result.item(), offset)
         return result
 
     def probe() -> float:
         where = {"dtype": torch.float64, "device": generator.device}
         return float(torch.rand((), generator=generator, **where))
 
-    if (pinned := pins.seed_for("torch", draw.func.__name__, size, caller, probe)) is None:
+    name = draw.func.__name__
+    if (pinned := pins.seed_for(_stream("torch", offset), name, size, caller, probe)) is None:
         return draw()
-    drawn = draw(generator=torch.Generator().manual_seed(pinned), device="cpu")
+    own = torch.Generator().manual_seed(pinned)
+    if _TORCH[name] is _torch_chances:  # It draws where its input is.
+        return draw(generator=own)
+    drawn = draw(generator=own, device="cpu")
     return drawn.to(draw.keywords.get("device") or torch.get_default_device())
 
 
@@ -368,18 +412,48 @@ def _watched_methods(kind: type) -> dict[str, Any]:
     return {name: watched(name, getattr(kind, name)) for name in _HANDLERS if hasattr(kind, name)}
 
 
-def _watched_functions(owner: Any, kind: type, generator: Any) -> dict[str, Any]:
-    def watched(name: str, function: Any) -> Any:
-        @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if (pinning := _active()) is None:
-                return function(*args, **kwargs)
-            call = _Call(kind, generator, name, function, args, kwargs, sys._getframe(1))
-            return _HANDLERS[name](pinning, call)
+class _Watched:
+    """Stands in for a module's function, and may be kept by the user's code for good.
 
-        return wrapper
+    A Python function would not do: in a class it would take `self`, which a bound method or a
+    builtin does not, and it could not be pickled for a worker once the original is back.
+    """
 
-    return {name: watched(name, getattr(owner, name)) for name in _HANDLERS if hasattr(owner, name)}
+    def __init__(
+        self, module: ModuleType, name: str, handle: Callable[..., Any], function: Any = None
+    ) -> None:
+        """`handle` takes the pinning, the function, its arguments and the caller's frame."""
+        self._path, self._handle = f"{module.__name__}:{name}", handle
+        self._function = function or getattr(module, name)
+        functools.update_wrapper(self, self._function, updated=())
+        self.__module__, self.__name__ = module.__name__, name
+        if hasattr(self._function, "__self__"):
+            self.__self__ = self._function.__self__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (pinning := _active()) is None:
+            return self._function(*args, **kwargs)
+        return self._handle(pinning, self._function, args, kwargs, sys._getframe(1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._path,)
+
+    @property
+    def _numba_type_(self) -> Any:
+        """Numba knows the original, and not this, if it compiled something before the pinning."""
+        registry = sys.modules.get("numba.core.registry")
+        return registry and registry.cpu_target.typing_context._get_global_type(self._function)
+
+
+def _watched_functions(module: ModuleType, kind: type, generator: Any) -> dict[str, Any]:
+    def handle(name: str, pinning: _Pinning, *call: Any) -> Any:
+        return _HANDLERS[name](pinning, _Call(kind, generator, name, *call))
+
+    return {
+        name: _Watched(module, name, functools.partial(handle, name), getattr(generator, name))
+        for name in _HANDLERS
+        if hasattr(module, name) and hasattr(generator, name)
+    }
 
 
 def _watched_class(kind: type) -> Any:
@@ -390,7 +464,7 @@ def _watched_class(kind: type) -> Any:
             copy.deepcopy(getattr(self, "bit_generator", None) or self._bit_generator)
         )
         if (pinning := _active()) is not None:
-            pinning.mark(twin, pinning.is_arbitrary(self))
+            pinning.mark(twin, pinning.offset_of(self))
         return twin
 
     return type(kind.__name__, (kind,), {**_watched_methods(kind), "__deepcopy__": deep_copy})
@@ -404,17 +478,17 @@ _WATCHED_CLASSES: dict[type, Any] = {
 def _new_generator(kind: type, seed: Any, caller: FrameType) -> Any:
     """One with a seed of the user's is NumPy's own, and is never looked at again."""
     make: Any = _default_rng if kind is np.random.Generator else kind
-    if (pinning := _active()) is None or not pinning.pins.is_arbitrary(seed):
+    if (pinning := _active()) is None or (offset := pinning.pins.offset_of(seed)) is None:
         return make(seed)
     seed = pinning.pins.instead_of_entropy(caller) if seed is None else seed
     generator = _WATCHED_CLASSES[kind](np.random.PCG64(seed) if make is _default_rng else seed)
-    pinning.mark(generator, True)
+    pinning.mark(generator, offset)
     return generator
 
 
-@functools.wraps(_default_rng)
-def _watched_default_rng(seed: Any = None) -> Any:
-    return _new_generator(np.random.Generator, seed, sys._getframe(1))
+def _new_default_rng(_: _Pinning, make: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+    seed = next(iter((*args, *kwargs.values())), None)
+    return _new_generator(np.random.Generator, seed, caller)
 
 
 class _StandIn(type):
@@ -433,8 +507,8 @@ class _StandIn(type):
         return (_RandomState if cls is _RandomStateStandIn else cls) in other.__mro__
 
 
-_RandomStateStandIn = _StandIn("RandomState", (_RandomState,), {})
-_GLOBAL_METHODS = _watched_functions(_NUMPY_GLOBAL, _RandomState, _NUMPY_GLOBAL)
+_RandomStateStandIn = _StandIn("RandomState", (_RandomState,), {"__module__": "numpy.random"})
+_GLOBAL_METHODS = _watched_functions(np.random, _RandomState, _NUMPY_GLOBAL)
 
 
 class _GlobalStandIn(np.random.RandomState):
@@ -444,21 +518,15 @@ class _GlobalStandIn(np.random.RandomState):
         return _GLOBAL_METHODS.get(name) or getattr(_NUMPY_GLOBAL, name)
 
 
-def _noting(source: Any) -> Any:
-    """A source of entropy, whose numbers count as arbitrary if they become seeds."""
-
-    @functools.wraps(source)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        drawn = source(*args, **kwargs)
-        if (pinning := _active()) is not None:
-            pinning.pins.note_entropy(sys._getframe(1))
-            is_bytes = isinstance(drawn, bytes)
-            orders: Any = ("big", "little")
-            for number in [int.from_bytes(drawn[:17], o) for o in orders] if is_bytes else [drawn]:
-                pinning.pins.note_arbitrary(number)
-        return drawn
-
-    return wrapper
+def _draw_entropy(pinning: _Pinning, source: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+    """Its numbers count as arbitrary if they become seeds."""
+    drawn = source(*args, **kwargs)
+    pinning.pins.note_entropy(caller)
+    is_bytes = isinstance(drawn, bytes)
+    orders: Any = ("big", "little")
+    for number in [int.from_bytes(drawn[:17], o) for o in orders] if is_bytes else [drawn]:
+        pinning.pins.note_arbitrary(number)
+    return drawn
 
 
 def _entropy_for_numpy(bits: int) -> int:
@@ -474,18 +542,18 @@ def _entropy_for_numpy(bits: int) -> int:
 _REPLACEMENTS: dict[Any, dict[str, Any]] = {
     random: {
         **_watched_functions(random, random.Random, _PYTHON_GLOBAL),
-        "_urandom": _noting(vars(random)["_urandom"]),
+        "_urandom": _Watched(random, "_urandom", _draw_entropy),
     },
     random.Random: _watched_methods(random.Random),
     np.random: {
-        **_watched_functions(np.random, _RandomState, _NUMPY_GLOBAL),
-        "default_rng": _watched_default_rng,
+        **_GLOBAL_METHODS,
+        "default_rng": _Watched(np.random, "default_rng", _new_default_rng),
         "RandomState": _RandomStateStandIn,
     },
     np.random.mtrand: {"_rand": _GlobalStandIn(_NUMPY_GLOBAL._bit_generator)},
     np.random.bit_generator: {"randbits": _entropy_for_numpy},
-    os: {"urandom": _noting(os.urandom)},
-    secrets: {name: _noting(getattr(secrets, name)) for name in ("randbits", "randbelow")},
+    os: {"urandom": _Watched(os, "urandom", _draw_entropy)},
+    secrets: {name: _Watched(secrets, name, _draw_entropy) for name in ("randbits", "randbelow")},
 }
 
 
@@ -499,8 +567,6 @@ def _replaced() -> Iterator[None]:
     ]
     for owner, name, _, new in swaps:
         setattr(owner, name, new)
-        if isinstance(owner, ModuleType) and callable(new):  # Pickle finds it by these.
-            new.__module__, new.__qualname__ = owner.__name__, name
     functions = [(old, new) for owner, _, old, new in swaps if owner is not random.Random]
     _rebind({id(old): new for old, new in functions})
     try:

@@ -22,6 +22,7 @@ from typing import Any
 SPLITTER = "split"  # Stands for the draws of any of these functions.
 _SPLITTERS = frozenset({"random_split", "train_test_split"})
 _BUILDERS = frozenset({"build_training_data_loader", "build_validation_data_loader"})
+_FOR_EACH = frozenset({"sorted", "sort", "filter", "map", "apply"})
 _MODEL_CLASSES = frozenset({("torch", "Module"), ("keras", "Layer"), ("keras", "Initializer")})
 _INSTALLED = "-packages" + os.sep
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
@@ -29,6 +30,10 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _SCALARS_REMEMBERED = 1024
 # A smaller number that was drawn may well equal a seed that the user typed.
 _SMALLEST_DRAWN_SEED = 257
+# So may one of very many below this, so only the last few of those count.
+LARGEST_TYPED_SEED = 2**20
+_SMALL_NUMBERS_REMEMBERED = 8
+_LARGEST_OFFSET = 2**12
 _CLOCK_UNITS = (1, 10**3, 10**6, 10**9)
 
 
@@ -42,7 +47,8 @@ class Pins:
 
     `functions` names those that had a draw pinned, and `chosen` holds the seeds that the user gave.
     Any other seed is *arbitrary*: the trial's own, the clock, or a number that came from entropy or
-    from a generator with an arbitrary seed.
+    from a generator with an arbitrary seed. One that is the trial's plus a rank, say, has that as
+    its *offset*, and draws at different offsets stay different.
     """
 
     def __init__(self, split_seed: int, trial_seed: int) -> None:
@@ -52,7 +58,10 @@ class Pins:
         self.chosen: set[int] = set()
         self.trial_seed = trial_seed
         self._thread: int | None = threading.get_ident()
-        self._arbitrary = {trial_seed}
+        self._offsets = {trial_seed: 0}
+        self._small: collections.deque[tuple[int, int]] = collections.deque(
+            maxlen=_SMALL_NUMBERS_REMEMBERED
+        )
         self._seeds: dict[tuple[str, int, float], int] = {}
         self._counts: collections.Counter[tuple[str, int, str, str]] = collections.Counter()
         self._scalars_left = _SCALARS_REMEMBERED
@@ -69,19 +78,38 @@ class Pins:
         self._seeds.clear()
         self._last_scalar = (None, 0, False)
 
-    def is_arbitrary(self, seed: Any) -> bool:
+    def offset_of(self, seed: Any) -> int | None:
+        """The offset of an arbitrary seed, and None for a seed that the user chose."""
+        if isinstance(seed, float):
+            return 0 if _is_clock(seed) else None
         if not isinstance(seed, numbers.Integral):
-            return seed is None
-        is_clock = any(abs(int(seed) // unit - int(time.time())) < 600 for unit in _CLOCK_UNITS)
-        if is_clock or int(seed) in self._arbitrary:
-            return True
+            return 0 if seed is None else None
+        number = int(seed)
+        offset = number - self.trial_seed
+        if number in self._offsets:
+            return self._offsets[number]
+        if number in (small := dict(self._small)):
+            return self._offsets.setdefault(number, small[number])
+        if _is_clock(number):
+            return 0
+        if number > LARGEST_TYPED_SEED and abs(offset) <= _LARGEST_OFFSET:
+            return offset
         if len(self.chosen) < _SCALARS_REMEMBERED:
-            self.chosen.add(int(seed))
-        return False
+            self.chosen.add(number)
+        return None
 
-    def note_arbitrary(self, number: Any) -> None:
-        if isinstance(number, numbers.Integral) and int(number) >= _SMALLEST_DRAWN_SEED:
-            self._arbitrary.add(int(number))
+    def note_arbitrary(self, number: Any, offset: int = 0) -> None:
+        if not isinstance(number, numbers.Integral) or int(number) < _SMALLEST_DRAWN_SEED:
+            return
+        if int(number) > LARGEST_TYPED_SEED:
+            self._offsets[int(number)] = offset
+        else:
+            self._small.append((int(number), offset))
+
+    def note_given(self, seed: int) -> int:
+        """A seed that we give a generator is arbitrary, whatever its size."""
+        self._offsets[seed] = 0
+        return seed
 
     def note_entropy(self, caller: FrameType) -> None:
         """Count a draw from the operating system that the user's code asked for. None is pinned."""
@@ -96,9 +124,8 @@ class Pins:
         """A seed for a generator that the user's code leaves unseeded, the same in each attempt."""
         if is_library(caller.f_code):
             return None
-        seed = derive(self.trial_seed, os.environ.get("RANK", "0"), next(self._unseeded))
-        self._arbitrary.add(seed)
-        return seed
+        rank = os.environ.get("RANK", "0")
+        return self.note_given(derive(self.trial_seed, rank, next(self._unseeded)))
 
     def seed_for(
         self, library: str, function: str, size: int, caller: FrameType, probe: Callable[[], float]
@@ -117,8 +144,9 @@ class Pins:
         """Whether a single number is drawn for each sample, and is not a port or a name."""
         frame, place, answer = self._last_scalar
         if frame is not caller or place != caller.f_lasti:
-            own = itertools.takewhile(lambda f: not is_library(f.f_code), _outwards(caller))
+            own = () if is_library(caller.f_code) else own_frames(caller)
             answer = any(f.f_lasti in _loop_bodies(f.f_code) for f in own)
+            answer = answer or _is_called_for_each(caller)
             answer = answer and self._scope(caller) is not None
             self._last_scalar = (caller, caller.f_lasti, answer)
         return answer
@@ -168,6 +196,24 @@ class Pins:
             answer = bool(bases & _MODEL_CLASSES) and not hasattr(kind, "trial_controller_class")
             self._is_of_a_model[code] = answer
         return answer
+
+
+def own_frames(caller: FrameType | None) -> Iterator[FrameType]:
+    """The user's frames nearest to a call, from where it enters a library."""
+    frames = itertools.dropwhile(lambda f: is_library(f.f_code), _outwards(caller))
+    return itertools.takewhile(lambda f: not is_library(f.f_code), frames)
+
+
+def _is_called_for_each(caller: FrameType) -> bool:
+    """Whether it is a lambda of the user's that serves as the key of a sort, say."""
+    if caller.f_code.co_name != "<lambda>" or is_library(caller.f_code):
+        return False
+    outer = itertools.islice(own_frames(caller.f_back), 1)
+    return any(_FOR_EACH.intersection(frame.f_code.co_names) for frame in outer)
+
+
+def _is_clock(seed: float) -> bool:
+    return any(abs(seed // unit - int(time.time())) < 600 for unit in _CLOCK_UNITS)
 
 
 def is_library(code: CodeType) -> bool:
