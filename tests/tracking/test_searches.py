@@ -141,6 +141,17 @@ TAKEN = [
     "track(hparams={'other': 1}); track(hparams=args); used = args.lr",
     "box = [Optimizer()]; track(hparams=box[0]); used = box[0].lr",
     "me = Plain(); me.config = {'lr': 0.5}; track(hparams=me.config); used = me.config['lr']",
+    "lr = 0.5; config = {'lr': lr}; track(hparams=config); used = use(config)['lr']",
+    "lr = 0.5; config = {'lr': lr}; track(hparams=config); print(lr); used = config['lr']",
+    "lr = 0.5; c = {'lr': lr}; track(hparams=c); lr = use(c)['lr']; used = lr",
+    "lr = 0.5; c = {'lr': lr}; track(hparams=c)\n"
+    "def fit(given): return given['lr']\nused = use(fit(c), lr)",
+    "lr = args.lr; track(hparams=vars(args)); print(lr); used = args.lr",
+    "c = dataclasses.asdict(Optimizer()); K = Optimizer; track(hparams=c); used = K(**c).lr",
+    "drop = 0.5; config = {'lr': 0.5}; track(hparams=config); used = use(config, drop)['lr']",
+    "o = Optimizer(); c = dataclasses.asdict(o); track(hparams=c); used = use(c, o.betas)['lr']",
+    "a, b = Optimizer(), Optimizer(); use(a.lr); track(hparams=a); used = use(a, b).lr",
+    "a = Plain(); use(a.lr); track(hparams=a); used = use(a, Plain).lr",
     "used = start().connect({'lr': 0.5})['lr']",
     "config = {'lr': 0.5}; start().connect(config, 'Train'); used = config['lr']",
     "start().connect({'lr': 0.5}); used = Task.current_task().get_parameter('lr', cast=True)",
@@ -158,6 +169,11 @@ UNTAKEN = [
     "rate = args.lr; undeterred.init(hparams=vars(args)); print(rate, args.epochs)",
     "config = {'lr': 0.5, 'n': 1}; use(config['lr']); track(hparams=config); use(config['n'])",
     "track(hparams=Optimizer())",
+    "lr = 0.5; config = {'lr': lr}; track(hparams=config); print(config, lr)",
+    "LR = 0.5; config = {'lr': LR}; start().connect(config); print(config, LR)",
+    "o = Optimizer(); config = dataclasses.asdict(o); track(hparams=config); print(config, o.lr)",
+    "built = Optimizer(args.lr); undeterred.init(hparams=args); use(args, built)",
+    "o = Plain(); o.param_groups = [{'lr': use(args).lr}]; track(hparams=args); use(args, o)",
     "config = Frozen(); track(hparams=config); print(config.lr)",
     "config = collections.namedtuple('C', 'lr')(0.5); track(hparams=config); print(config.lr)",
     "config = {'learning_rate': 0.5}; track(hparams=config); print(config)",
@@ -182,6 +198,29 @@ def test_whether_the_values_take_effect(trial, code):
         assert (used, values.complaint()) == (0.01, None)
     else:
         assert "lr is " in values.complaint()
+
+
+def test_a_config_that_only_records_a_scripts_globals_does_not_count(project):
+    project.write(
+        "train.py",
+        """
+        import undeterred
+        rate = 0.5
+        def train():
+            return rate
+        config = {"lr": rate}
+        run = undeterred.init(hparams=config)
+        run.log({"loss": train()}, group="validation")
+        print(config)
+        """,
+    )
+    searcher = {"metric": "loss", "max_length": None}
+    hparams = {"lr": 0.01}
+    project.run(
+        entrypoint="python3 train.py", hyperparameters=hparams, searcher=searcher, check=False
+    )
+    assert "the script has 0.5, in the variable `rate`" in client.get_trial(1).error
+    assert validations() == []
 
 
 def test_a_value_that_the_holder_rejects_is_not_taken(trial):

@@ -6,6 +6,7 @@ import gc
 import inspect
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import CodeType, FrameType, GeneratorType
@@ -29,10 +30,59 @@ class _Load(NamedTuple):
 
 def namespaces() -> list[argparse.Namespace]:
     """The parsed arguments that callers hold, from the outermost scope in."""
-    scopes = [*map(_variables, _frames()), dict(vars(sys.modules["__main__"]))]
-    values = (value for scope in reversed(scopes) for value in scope.values())
     # Not `isinstance`, which would wake a lazy proxy by asking for its class.
-    return list({id(v): v for v in values if issubclass(type(v), argparse.Namespace)}.values())
+    parsed = (v for _, v in variables() if issubclass(type(v), argparse.Namespace))
+    return list({id(v): v for v in parsed}.values())
+
+
+def variables() -> list[tuple[str, Any]]:
+    """The names and values that callers hold, from the outermost scope in."""
+    scopes = [*(_variables(f) for f in _frames() if not _is_ours(f))]
+    scopes.append(dict(vars(sys.modules["__main__"])))
+    return [item for scope in reversed(scopes) for item in scope.items()]
+
+
+def keys_to_come(name: str, value: Any) -> set[str | None]:
+    """What the script goes on to take of a variable that has this value. None is all of it.
+
+    That is nothing if code that is yet to run assigns to the variable.
+    """
+    keys: set[str | None] = set()
+    for frame in (frame for frame in _frames() if not _is_ours(frame)):
+        if _variables(frame).get(name) is not value:
+            continue
+        rest = {frame.f_code: frame.f_lasti}
+        if _is_the_scripts_top(frame):
+            rest = {c: at for c, at in _code_to_come().items() if name not in _locals_of(c)}
+        if not any(_assigns(code, name, after) for code, after in rest.items()):
+            keys.update(u.key for c, at in rest.items() for u in _loads(c, {name}) if u.offset > at)
+    return keys
+
+
+def will_look_up(key: str) -> bool:
+    """Whether the script goes on to look this key up in any variable, as `config["lr"]` does."""
+    for code, after in _code_to_come().items():
+        rest = _instructions_after(code, after)
+        for one, two, three in zip(rest, rest[1:], rest[2:], strict=False):
+            is_item = _loaded_by(one) and three.opname == "BINARY_SUBSCR"
+            if (
+                two.opname == "LOAD_CONST"
+                and two.argval == key
+                and (is_item or one.argval == "get")
+            ):
+                return True
+    return False
+
+
+def has_taken(thing: Any, key: str) -> bool:
+    """Whether the calling code has taken this key of an object already."""
+    names = {name for name, value in variables() if value is thing}
+    return any(
+        load.key == key and load.offset <= frame.f_lasti
+        for frame in _frames()
+        if not _is_ours(frame)
+        for load in _loads(frame.f_code, names)
+    )
 
 
 def will_use(things: list[Any], key: str = "", other_keys: Collection[str] = ()) -> bool:
@@ -71,6 +121,48 @@ def will_use_result() -> bool:
     if following.opname in ("STORE_NAME", "STORE_GLOBAL") and _is_in_the_script(caller):
         return _script_loads(frames, {following.argval})
     return following.opname != "POP_TOP"
+
+
+def _code_to_come() -> dict[CodeType, int]:
+    """The rest of each calling frame, and the script's functions that this names, by offset."""
+    frames = [frame for frame in _frames() if not _is_ours(frame)]
+    frames = [f for f in frames if f.f_globals is frames[0].f_globals or _is_in_the_script(f)]
+    named = defaultdict(list)
+    for frame in frames:
+        for code in _functions_in(frame.f_code):
+            # A class is made once, and naming it leads to its methods.
+            is_class = not code.co_flags & inspect.CO_OPTIMIZED
+            named[code.co_name] += _functions_in(code) if is_class else [code]
+    rest = {frame.f_code: frame.f_lasti for frame in frames}
+    unread = [*rest]
+    while unread:
+        code = unread.pop()
+        for instruction in _instructions_after(code, rest[code]):
+            used = instruction.argval
+            is_a_name = "LOAD" in instruction.opname and isinstance(used, str)
+            reached = named.get(used, []) if is_a_name else []
+            for function in [used] if isinstance(used, CodeType) else reached:
+                if function not in rest:
+                    rest[function] = -1
+                    unread.append(function)
+    return rest
+
+
+def _instructions_after(code: CodeType, offset: int) -> list[dis.Instruction]:
+    return [i for i in dis.get_instructions(code) if i.offset > offset]
+
+
+def _locals_of(code: CodeType) -> tuple[str, ...]:
+    return *code.co_varnames, *code.co_cellvars, *code.co_freevars
+
+
+def _assigns(code: CodeType, name: str, after: int) -> bool:
+    stores = (i for i in _instructions_after(code, after) if i.opname.startswith("STORE"))
+    return any(
+        name in (i.argval if isinstance(i.argval, tuple) else (i.argval,))
+        for i in stores
+        if i.opname != "STORE_ATTR"
+    )
 
 
 def _owners_of_attributes(things: tuple[Any, ...]) -> list[Any]:

@@ -18,7 +18,7 @@ from undeterred.errors import InvalidExperimentException, StorageError
 from undeterred.store import notes
 from undeterred.store.jobs import ARGUMENTS
 from undeterred.store.link import AttemptSpec, open_link
-from undeterred.tracking import _callers, _hparams, _slots, exiting, macros
+from undeterred.tracking import _callers, _copies, _hparams, _slots, exiting, macros
 from undeterred.tracking.endings import ending
 
 logger = logging.getLogger("undeterred")
@@ -29,8 +29,9 @@ _HAS_VALUES = "has-hparams"
 _UNSEEN_READ = re.compile(r"DET_HPARAMS|get_trial\(.*\)\.hparams|vars\(.*\.trial\)")
 _READ = re.compile(r"(?<!self)\.hparams\b|\.get_parameter")
 _REMEDY = (
-    "Give `init(hparams=)` or `Task.connect` the object that the script goes on to read, or read "
-    "`run.hparams`, or pass the values as arguments, with ${args} in the entrypoint."
+    "Give `init(hparams=)` or `Task.connect` the object that the script goes on to read, before "
+    "building anything from it, or read `run.hparams`, or pass the values as arguments, with "
+    "${args} in the entrypoint."
 )
 _Keys = tuple[str, ...]
 
@@ -43,6 +44,8 @@ class TrialValues:
         self._entrypoint = spec.config.get("entrypoint") or ""
         # Each that the script is not known to have, with the evidence that it has another value.
         self._untaken: dict[_Keys, str | None] = dict.fromkeys(_leaves(spec.hparams))
+        # Those that it goes on to use through an earlier copy, whatever its settings now say.
+        self._stale: set[_Keys] = set()
         self._has_connected = self._has_refused = False
         self._watching: contextlib.ExitStack | None = None
         self._pid = os.getpid()
@@ -69,14 +72,18 @@ class TrialValues:
             if slot.holds(value) or self._was_converted(name, before, value):
                 self._take(keys)
             elif not (is_kept or _will_be_read(slot, via)):
-                self._doubt(
-                    keys, before, f"{type(holder).__name__} from which it never reads that again"
-                )
+                kind = type(holder).__name__
+                self._doubt(keys, before, f"a {kind} from which it never reads that again")
             elif slot.put(copy.deepcopy(value)):
                 _update_source(slot.key, before, value)
+                # A script that was passed the value has derived its own from that.
+                was_passed = macros.passes(self._entrypoint, name)
+                if not was_passed and (place := _copies.in_use(slot, before, self._script)):
+                    self._stale.add(keys)
+                    self._doubt(keys, before, f"{place}, which had it before `init`")
                 self._take(keys)
             else:
-                self._doubt(keys, before, f"{type(slot.owners[-1]).__name__} that refuses it")
+                self._doubt(keys, before, f"a {type(slot.owners[-1]).__name__} that refuses it")
 
     def compare(self, hparams: Mapping[str, Any], section: str | None = None) -> None:
         """Take note of values that the script says it uses."""
@@ -184,6 +191,8 @@ class TrialValues:
         return not is_plain and macros.passes(self._entrypoint, name)
 
     def _take(self, keys: _Keys) -> None:
+        if keys in self._stale:
+            return
         if list(self._untaken) == [keys]:
             self.note_read()
         self._untaken.pop(keys, None)
@@ -193,7 +202,7 @@ class TrialValues:
             pair = _hparams.as_dict({keys[-1]: [_at(self._spec.hparams, keys), held]})
             value, other = Masker().value(pair)[keys[-1]]
             doubt = f"is {value!r}, but the script has {other!r}"
-            self._untaken[keys] = f"{doubt}, in a {where}" if where else doubt
+            self._untaken[keys] = f"{doubt}, in {where}" if where else doubt
 
     def _slots_in(
         self, holder: Any, section: str | None, *, is_new: bool = True
