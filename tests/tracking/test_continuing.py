@@ -123,6 +123,17 @@ def test_a_script_that_has_used_the_wrong_run_is_stopped():
     assert (client.get_trial(1).state, steps(1)) == (client.TrialState.COMPLETED, [0])
 
 
+def test_a_script_may_record_the_step_that_it_starts_from():
+    for expected in (0, 1):
+        with undeterred.init(hparams={"lr": 1}, resume=True, capture=False) as run:
+            start = 0 if run.last_step is None else run.last_step + 1
+            run.log_hparams({"start_step": start, "resumed_from": start or None})
+            run.log({"loss": 1}, step=start)
+        assert (run.id, start) == (1, expected)
+    trial = client.get_trial(1)
+    assert (trial.hparams["start_step"], trial.attempts[-1].hparams["start_step"]) == (0, 1)
+
+
 def test_the_command_line_decides_where_the_hyperparameters_come_last(monkeypatch):
     ids = []
     for lr in (1, 2, 1):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -18,6 +19,9 @@ from undeterred.tracking.values import plain
 logger = logging.getLogger("undeterred")
 
 _NAMES_SHOWN = 10
+_SAYS_WHERE_IT_RESUMED = re.compile(
+    r"(?i)(^|[._/])(resum[^.]*|(start|starting|first|initial|last)_?(epoch|step|iter|iteration))$"
+)
 
 
 def this_job(hparams: Mapping[str, Any] | None) -> Job:
@@ -89,7 +93,11 @@ class ScriptHparams:
         job = msgspec.structs.replace(self.job, stage=stage, settings=jobs.settings_in(self.known))
         differing = [] if namesake.is_requeued else jobs.differences(job, namesake)
         if is_bound:  # What it adds may follow from being resumed, as the step to start from does.
-            differing = [name for name in differing if name in namesake.job.settings]
+            differing = [
+                name
+                for name in differing
+                if name in namesake.job.settings and not _SAYS_WHERE_IT_RESUMED.search(name)
+            ]
         if differing:
             self._namesake = None
             self.move(job, msgspec.structs.replace(namesake, differing=differing), is_bound)
