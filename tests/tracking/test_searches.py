@@ -242,6 +242,18 @@ def test_constants_and_arguments_need_no_place_in_the_holder(trial):
     assert (vars(args), values.complaint()) == ({"lr": 2, "act": max}, None)
 
 
+def test_what_a_script_has_made_of_a_passed_argument_stays(trial, monkeypatch):
+    values = trial({"batch": 8, "kind": "adam", "bias": False}, entrypoint="python3 a.py ${args}")
+    monkeypatch.setattr(sys, "argv", ["a.py", "--batch=8", "--kind=adam", "--bias=False"])
+    parser = argparse.ArgumentParser()
+    for name, kind in {"batch": int, "kind": str.upper, "bias": bool}.items():
+        parser.add_argument(f"--{name}", type=kind)
+    args = parser.parse_args()
+    args.batch //= 2
+    undeterred.init(hparams=args)
+    assert (vars(args), values.complaint()) == ({"batch": 4, "kind": "ADAM", "bias": False}, None)
+
+
 def validations(trial_id=1):
     return [
         (m.steps_completed, m.metrics)

@@ -37,8 +37,7 @@ def namespaces() -> list[argparse.Namespace]:
 
 def variables() -> list[tuple[str, Any]]:
     """The names and values that callers hold, from the outermost scope in."""
-    scopes = [*(_variables(f) for f in _frames() if not _is_ours(f))]
-    scopes.append(dict(vars(sys.modules["__main__"])))
+    scopes = [*map(_variables, _frames()), dict(vars(sys.modules["__main__"]))]
     return [item for scope in reversed(scopes) for item in scope.items()]
 
 
@@ -127,7 +126,7 @@ def _code_to_come() -> dict[CodeType, int]:
     """The rest of each calling frame, and the script's functions that this names, by offset."""
     frames = [frame for frame in _frames() if not _is_ours(frame)]
     frames = [f for f in frames if f.f_globals is frames[0].f_globals or _is_in_the_script(f)]
-    named = defaultdict(list)
+    named: defaultdict[str, list[CodeType]] = defaultdict(list)
     for frame in frames:
         for code in _functions_in(frame.f_code):
             # A class is made once, and naming it leads to its methods.

@@ -69,7 +69,7 @@ class TrialValues:
         self._has_connected = True
         for keys, slot, value in list(self._slots_in(holder, section)):
             name, before = ".".join(keys), slot.held
-            if slot.holds(value) or self._was_converted(name, before, value):
+            if slot.holds(value) or self._was_derived(name, slot, value):
                 self._take(keys)
             elif not (is_kept or _will_be_read(slot, via)):
                 kind = type(holder).__name__
@@ -88,7 +88,7 @@ class TrialValues:
     def compare(self, hparams: Mapping[str, Any], section: str | None = None) -> None:
         """Take note of values that the script says it uses."""
         for keys, slot, value in list(self._slots_in(hparams, section)):
-            if slot.holds(value) or self._was_converted(".".join(keys), slot.held, value):
+            if slot.holds(value) or self._was_derived(".".join(keys), slot, value):
                 self._take(keys)
             else:
                 self._doubt(keys, slot.held, None)
@@ -185,10 +185,20 @@ class TrialValues:
         assigned = rf"(?i)\b{re.escape(last)}\s*(:\s*\w+\s*)?=(?!=)"
         return len(last) > 1 and re.search(assigned, self._script) is not None
 
-    def _was_converted(self, name: str, held: Any, value: Any) -> bool:
-        """Whether a parser has made something else of an argument, as a class of a class's name."""
-        is_plain = isinstance(held, int | float | type(None)) or type(held) is type(value)
-        return not is_plain and macros.passes(self._entrypoint, name)
+    def _was_derived(self, name: str, slot: _slots.Slot, value: Any) -> bool:
+        """Whether the script has made something else of an argument that a macro passed.
+
+        A parser may make a class of a name, and a script may divide a batch among its ranks. But
+        argparse's `type=bool` is simply wrong about `False`.
+        """
+        if not macros.passes(self._entrypoint, name):
+            return False
+        held, owner = slot.held, slot.owners[-1]
+        if not (isinstance(held, int | float | type(None)) or type(held) is type(value)):
+            return True
+        is_parsed = any(owner is n or owner is vars(n) for n in _callers.namespaces())
+        is_an_option = macros.expand("args", {name: value})[0] in sys.argv
+        return is_parsed and is_an_option and not isinstance(value, bool)
 
     def _take(self, keys: _Keys) -> None:
         if keys in self._stale:
