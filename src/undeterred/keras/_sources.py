@@ -146,7 +146,11 @@ class _PyDataset(Source):
         order = None if length is None else self._order(number, length)
         turns = ((place, place if order is None else int(order[place])) for place in places)
         for place, index in itertools.islice(turns, 1):
-            yield self._load(number, place, index, is_watched=self._may_load_ahead)
+            batch = self._load(number, place, index, is_watched=self._may_load_ahead)
+            before = self._signature() if self._may_load_ahead else None
+            yield batch
+            if self._may_load_ahead and self._signature() != before:
+                self._stop_loading_ahead("changes during an epoch")
         if self._may_load_ahead:
             turns = yield from self._in_threads(number, turns, length)
         for place, index in turns:
@@ -154,9 +158,9 @@ class _PyDataset(Source):
 
     def _load(self, number: int, place: int, index: int, *, is_watched: bool = False) -> Any:
         with self._isolated(number, _READING, place):
-            before = self._signature() if is_watched else None
+            before = is_watched and (_rng.signature(), self._signature())
             batch = self._data[index]
-            if is_watched and self._signature() != before:
+            if before and (_rng.signature(), self._signature()) != before:
                 self._stop_loading_ahead("draws random numbers or changes as it loads")
         return batch
 
@@ -186,7 +190,7 @@ class _PyDataset(Source):
 
     def _signature(self) -> Any:
         roots = ("training data", self._root)  # Validation may share objects with training.
-        return _rng.signature(), self.finder.data_signature(*roots, with_draws=True)
+        return self.finder.data_signature(*roots, with_draws=True)
 
     def _stop_loading_ahead(self, reason: str) -> None:
         self._may_load_ahead = False
