@@ -92,7 +92,7 @@ class Untidy(Line):
         model = keras.Sequential(
             [keras.Input((2,)), keras.layers.Dense(3), Scale(), keras.layers.Dense(1)]
         )
-        model.compile(keras.optimizers.Adam(0.05), "mse")
+        model.compile(keras.optimizers.Nadam(0.05), "mse")
         return model
 
     def keras_callbacks(self):

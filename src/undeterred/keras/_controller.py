@@ -141,7 +141,7 @@ class TFKerasTrialController(TrialController):
         rng = _rng.capture(self.model)  # As `fit` opens its data, it draws a seed.
         self._heed_stop_training()
         hooks = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda index, logs: index or _rng.restore(self.model, rng),
+            on_train_batch_begin=lambda n, logs: None if n else _rng.restore(self.model, rng),
             on_train_batch_end=lambda index, logs: self._between_steps(logs),
         )
         self.model.fit(data, callbacks=[hooks], shuffle=False, verbose=0)
@@ -269,8 +269,8 @@ class TFKerasTrialController(TrialController):
         }
         (path / _state.STATE_FILE).write_bytes(pickle.dumps(state))
         latest = self._finder.capture(copy=False)
-        found = {"latest": latest, "pass": self._feed.mark, "set_up": self._set_up}
-        found["flags"] = self._flags or self._finder.raised_flags()
+        flags = self._flags or self._finder.raised_flags()
+        found = {"latest": latest, "pass": self._feed.mark, "set_up": self._set_up, "flags": flags}
         (path / _state.FOUND_STATE_FILE).write_bytes(pickle.dumps(found))
         _load_data.write(
             path,
@@ -368,9 +368,11 @@ class TFKerasTrialController(TrialController):
 
     def _announce_epoch_again(self, saved: dict[str, Any]) -> None:
         """The hooks may change the model, so it is loaded again. A fork's own schedule stands."""
-        before, after = self._epoch.rates
-        loaded = _optimizers.rate_of(self.model.optimizer)
-        may_differ = self._resume_kind is Start.FORK and before and after and loaded
+        before, after = (rate or 0 for rate in self._epoch.rates)
+        loaded = _optimizers.rate_of(self.model.optimizer) or 0
+        may_differ = self._resume_kind is Start.FORK and all(
+            (before, after, loaded, saved.get("rate"))
+        )
         if may_differ:
             self.model.optimizer.learning_rate = before * loaded / saved["rate"]
         self._audience.announce_epoch()
@@ -434,7 +436,7 @@ class TFKerasTrialController(TrialController):
             self.model.stop_training = False
             self.context.set_stop_requested(True)
 
-    def _answer(self, metrics: workload.Metrics) -> dict[str, Any]:
+    def _answer(self, metrics: workload.Metrics) -> Any:
         self._heed_stop_training()
         return util.wrap_metrics(metrics, self.context.get_stop_requested())
 

@@ -79,7 +79,8 @@ class KerasStateFinder(StateFinder):
     def _bookkeeping_in(self, holder: Any) -> Collection[str]:
         if isinstance(holder, keras.Layer):
             self._layers.append(holder)
-        return _bookkeeping_of(type(holder))
+        kind: type = type(holder)
+        return _bookkeeping_of(kind)
 
 
 class _OptimizerView:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 logger = logging.getLogger("undeterred.keras")
 
@@ -61,6 +62,7 @@ def describe(optimizer: Any, weights: Sequence[Any]) -> dict[str, Any]:
         "class": type(optimizer).__name__,
         "weights": _places(optimizer, weights) if optimizer.built else None,
         "keys": [key for key, _ in _keyed(optimizer)],
+        "untracked": {key: np.array(variable.numpy()) for key, variable in _untracked(optimizer)},
         "head_start": getattr(vars(optimizer).get("_backend_update_step"), "steps", 0),
     }
 
@@ -81,6 +83,7 @@ def load(
 ) -> None:
     """Load what was saved. A warm start takes only the moments, and counts from step 0."""
     stored = {key: value for key, value in zip(saved["keys"], values, strict=True) if key}
+    stored |= saved["untracked"]
     step = int(stored[_STEP][()])
     fits = saved["class"] == type(optimizer).__name__ and saved["weights"] in (
         None,
@@ -88,7 +91,7 @@ def load(
     )
     if not fits:
         logger.info("The optimizer is not like the checkpoint's, so its moments start afresh.")
-    for key, variable in _keyed(optimizer):
+    for key, variable in (*_keyed(optimizer), *_untracked(optimizer)):
         if key is None:
             continue
         is_moment = key != _STEP and key[0] != _ACCUMULATED and not _is_setting(key, variable)
@@ -105,7 +108,7 @@ def load(
 def retune(optimizer: Any, then: Mapping[_Key, float], now: Mapping[_Key, float]) -> None:
     """For a fork or a continued trial. A rate that callbacks have changed keeps its share."""
     for key, variable in _keyed(optimizer):
-        if key in then and key in now and then[key] != now[key]:
+        if key and key in then and key in now and then[key] != now[key]:
             share = float(variable.numpy()) / then[key] if key == _RATE and then[key] else 1
             variable.assign(now[key] * share)
             logger.info("The trial's new %s replaces the checkpoint's.", key[0].lstrip("_"))
@@ -113,7 +116,7 @@ def retune(optimizer: Any, then: Mapping[_Key, float], now: Mapping[_Key, float]
 
 def assumed(optimizer: Any, count: int, weights: Sequence[Any]) -> dict[str, Any]:
     """A description of `count` variables that came with none: the optimizer's own, if it fits."""
-    described = describe(optimizer, weights)
+    described = {**describe(optimizer, weights), "untracked": {}}
     if len(described["keys"]) == count:
         return described
     return {**described, "class": None, "keys": [_STEP, *[None] * (count - 1)]}
@@ -165,11 +168,21 @@ def _places(optimizer: Any, weights: Sequence[Any]) -> list[int | None]:
 def _keyed(optimizer: Any) -> Iterator[tuple[_Key | None, Any]]:
     """Its variables in Keras's order. Those of an optimizer inside it have no key."""
     keys: dict[int, _Key] = {id(v): ("", n + 1) for n, v in enumerate(optimizer._variables)}
-    for name, value in _attributes(optimizer):
-        items = items_of(value)
-        # Places in a container count from 1, which tells a scalar weight's moment from a setting.
-        first = 0 if len(items) == 1 and items[0] is value else 1
-        for place, item in enumerate(items, first) if name != "_variables" else ():
-            if id(item) in keys:
-                keys[id(item)] = (name, place)
+    keys |= {id(variable): key for key, variable in _held(optimizer)}
     return ((keys.get(id(variable)), variable) for variable in optimizer.variables)
+
+
+def _untracked(optimizer: Any) -> Iterator[tuple[_Key, Any]]:
+    """The variables that Keras does not save, such as Nadam's bias correction."""
+    tracked = set(map(id, optimizer.variables))
+    return ((key, variable) for key, variable in _held(optimizer) if id(variable) not in tracked)
+
+
+def _held(optimizer: Any) -> Iterator[tuple[_Key, Any]]:
+    """Places in a container count from 1, which tells a scalar weight's moment from a setting."""
+    for name, value in _attributes(optimizer):
+        if name not in ("_variables", "_trainable_variables"):
+            first = 0 if isinstance(value, keras.Variable) else 1
+            for place, item in enumerate(items_of(value), first):
+                if isinstance(item, keras.Variable):
+                    yield (name, place), item

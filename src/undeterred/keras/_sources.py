@@ -144,6 +144,7 @@ class _PyDataset(Source):
     def read(self, number: int, start: int, length: int | None) -> Batches:
         places = itertools.count(start) if length is None else iter(range(start, length))
         order = None if length is None else self._order(number, length)
+        turns: Iterator[tuple[int, int]]
         turns = ((place, place if order is None else int(order[place])) for place in places)
         for place, index in itertools.islice(turns, 1):
             batch = self._load(number, place, index, is_watched=self._may_load_ahead)
@@ -291,7 +292,8 @@ class _TFDataset(_Stream):
     def _open(self, number: int) -> Iterator[Any]:
         is_native = keras.backend.backend() == "tensorflow"
         with deterministic_input(self._data):
-            return iter(self._data if is_native else self._data.as_numpy_iterator())
+            batches: Iterable[Any] = self._data if is_native else self._data.as_numpy_iterator()
+            return iter(batches)
 
 
 def source_of(data: Any, context: TFKerasTrialContext, *, is_training: bool) -> Source:

@@ -40,7 +40,7 @@ class ModelState:
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._optimizer = getattr(model, "optimizer", None)
+        self._optimizer: Any = getattr(model, "optimizer", None)
         self._compile_config = _compile_arguments(model)
         optimizers = _optimizers.optimizers_of(model)
         self._rates = {at: _optimizers.initial_settings(one) for at, one in optimizers.items()}
