@@ -12,7 +12,7 @@ import pytest
 from keras_support import ON_TORCH, Line, X, Y, fit, last_checkpoint
 
 import undeterred
-from undeterred import errors, harness
+from undeterred import client, errors, harness
 from undeterred.store.spec import SPEC_VARIABLE
 from undeterred.tracking import scripts
 
@@ -225,6 +225,9 @@ class HeadFirst(Line):
 
 def test_a_callback_may_unfreeze_and_compile_again():
     assert_resumes_exactly(HeadFirst, 9, (7,), listeners=[Unfreezing()])
+    start, told = last_checkpoint(client.get_trial(1)), {**FORK, "hparams": {"rate": 1}}
+    with pytest.raises(errors.InvalidExperimentException, match="would not reach its optimizer"):
+        fit(HeadFirst, 10, start=start, told=told, listeners=[Unfreezing()])
 
 
 class Pair(keras.Model):

@@ -264,6 +264,7 @@ class TFKerasTrialController(TrialController):
             "model": self._model_state.capture(),
             "steps": (self._step.state(), self._validator.step.state()),
             "compiled_rate": self._compiled_rate,
+            "hparams": _state.digest_of(self.env.hparams),
             "rate": _optimizers.rate_of(self.model.optimizer),
             **self._audience.state(),
         }
@@ -291,6 +292,8 @@ class TFKerasTrialController(TrialController):
             self._begin()
             self._set_up = finder.capture()
         else:
+            if self._resume_kind is Start.FORK:
+                _state.check_fork(self._saved, self.env.hparams)
             self._found = _state.read_pickle(load_path / _state.FOUND_STATE_FILE)
             self._set_up = self._found.get("set_up")
             before = self._set_up and self._find_state(is_quiet=True)

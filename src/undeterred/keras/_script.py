@@ -99,6 +99,8 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if resume is None:
             return
         saved = _state.read_pickle(resume.folder / STATE_FILE)
+        if resume.is_continued:
+            _state.check_fork(saved, bridge.spec.hparams)
         may_go_on = resume.is_continued and not resume.is_followed
         has_stopped = saved.get("has_stopped") and not may_go_on
         if has_ended := resume.is_followed or has_stopped or saved["epoch"] + 1 >= epochs:
@@ -187,11 +189,16 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         )
 
     def _save(self, *, is_after_end: bool) -> None:
+        facts = {
+            "continue_id": self._continue_id,
+            "hparams": _state.digest_of(self._bridge.spec.hparams),
+        }
+
         def store(metadata: dict[str, Any]) -> str:
             metadata = {**metadata, "framework": f"keras-{keras.__version__}"}
             with self._core.checkpoint.store_path(metadata, _by_script=False) as (folder, uuid):
                 self.save_model(self.model, str(folder / _MODEL_NAME), self._core.distributed)
-                self._fit.save(folder, continue_id=self._continue_id, is_after_end=is_after_end)
+                self._fit.save(folder, is_after_end=is_after_end, **facts)
                 self._core._link.extract_code(folder / CODE_FOLDER)
             return uuid
 

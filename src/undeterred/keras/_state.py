@@ -3,6 +3,8 @@
 import contextlib
 import enum
 import functools
+import hashlib
+import json
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +16,7 @@ import numpy as np
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.keras import _optimizers
+from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.keras")
 
@@ -188,6 +191,24 @@ class ModelState:
                 f"was given. Register that with keras.saving.register_keras_serializable. {error}"
             ) from error
         keras.Model.compile(self._model, **{**self._compile_config, **arguments})
+
+
+def check_fork(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> None:
+    """Refuse new hyperparameters that may never reach the optimizer."""
+    if saved.get("model", {}).get("compiled") is not None and saved["hparams"] != digest_of(
+        hparams
+    ):
+        raise InvalidExperimentException(
+            "A callback had compiled the model again by this checkpoint, so new hyperparameters "
+            "would not reach its optimizer. Fork from an earlier step, or use a warm start."
+        )
+
+
+def digest_of(hparams: Mapping[str, Any]) -> str:
+    """A checkpoint needs only to recognise them, and one may be a credential."""
+    return hashlib.sha256(
+        json.dumps(plain(hparams, fallback=repr), sort_keys=True).encode()
+    ).hexdigest()
 
 
 def plain_attributes(holder: Any) -> dict[str, Any]:
