@@ -246,6 +246,7 @@ class TFKerasTrialController(TrialController):
             "on_train_workload_end", self._trainer.global_step, metrics["avg_metrics"]
         )
         answer = self._answer({**metrics, "batch_times": training.times})
+        assert isinstance(answer, dict)
         training.respond({**answer, "batches": len(training.metrics)})
 
     def _validate(self) -> workload.Response:
@@ -439,7 +440,7 @@ class TFKerasTrialController(TrialController):
             self.model.stop_training = False
             self.context.set_stop_requested(True)
 
-    def _answer(self, metrics: workload.Metrics) -> Any:
+    def _answer(self, metrics: workload.Metrics) -> workload.Response:
         self._heed_stop_training()
         return util.wrap_metrics(metrics, self.context.get_stop_requested())
 
