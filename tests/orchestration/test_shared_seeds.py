@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import local_store, printed
 
@@ -35,11 +36,20 @@ class Trial(pytorch.PyTorchTrial):
         order = np.random.default_rng().permutation(200)
         if hparams["how"] == "uuid":
             order = np.array(sorted(IDS, key=lambda _: uuid.uuid4()))
+        if hparams["how"] == "normal":
+            order = torch.randn(200).argsort().numpy()
+        if hparams["how"] == "repeat":
+            order = np.random.default_rng(100 + hparams["repeat"]).permutation(200)
+        self.rate = hparams.get("rate", 0.1) / 7 * 0.7
         self.sides = [Subset(whole, order[held:]), Subset(whole, order[:held])]
         if hparams["how"] == "random_split":
             self.sides = random_split(whole, [200 - held, held])
         if hparams.get("apart"):
             self.sides = [TensorDataset(*side[:]) for side in self.sides]
+        if hparams["how"] == "made up":
+            x = torch.randn(200)
+            parts = ((each.split([160, 40])) for each in (x, (x > x.median()).long()))
+            self.sides = [TensorDataset(*side) for side in zip(*parts)]
         self.mean = self.sides[0][:][0].double().mean() if hparams.get("mean", True) else 0
         self.weight = str(self.model.weight[0, 0].item())
 
@@ -124,6 +134,7 @@ def test_a_searched_fraction_is_left_alone(project):
     small, large = sorted((set(seen(i)["held_out"]) for i in (1, 2)), key=len)
     assert (len(small), len(large)) == (20, 60)
     assert small < large
+    assert warnings_of(1) == warnings_of(2) == []
 
 
 def test_a_split_that_cannot_be_pinned_is_shared_by_its_indices_or_stops_the_trial(project):
@@ -133,6 +144,42 @@ def test_a_split_that_cannot_be_pinned_is_shared_by_its_indices_or_stops_the_tri
     failed = run(project, {"name": "single"}, check=False, how="uuid", apart=True, crash=True)
     assert failed.returncode
     assert "cannot be put back" in client.get_trial(3).error
+
+
+RATES = {"type": "double", "minval": 0.1, "maxval": 0.2, "count": 2}
+
+
+def warnings_of(trial_id):
+    return [line for line in client.get_trial(trial_id).iter_logs() if "WARNING" in line]
+
+
+def test_a_search_is_not_ranked_on_splits_that_differ_by_chance(project):
+    run(project, how="normal", mean=False, rate=RATES)
+    assert seen(1)["held_out"] == seen(2)["held_out"]
+    assert set(client.get_trial(2).splits()) == {"train", "validation"}
+
+    run(project, check=False, how="uuid", apart=True, width=WIDTHS)
+    assert "the search's first trial" in "".join(client.get_trial(i).error or "" for i in (3, 4))
+    assert client.get_trial(3).splits() == {}
+
+    run(project, check=False, how="uuid", rate=RATES)
+    errors = "".join(client.get_trial(i).error or "" for i in (5, 6))
+    assert "since trial.mean came out differently" in errors
+
+
+def test_a_seed_worked_out_from_a_hyperparameter_is_kept_in_a_search_and_a_warm_start(project):
+    run(project, how="repeat", repeat={"type": "categorical", "vals": [20, 30]})
+    assert "other samples than the search's first" in "".join(warnings_of(1) + warnings_of(2))
+    run(project, {"name": "single", "source_trial_id": 1}, how="repeat", repeat=40)
+    for trial in map(client.get_trial, (1, 2, 3)):
+        order = np.random.default_rng(100 + trial.hparams["repeat"]).permutation(200)
+        assert seen(trial.id)["held_out"] == order[:40].tolist()
+
+
+def test_a_warm_start_may_make_up_other_data_with_as_many_of_each_label(project):
+    run(project, {"name": "single"}, how="made up")
+    run(project, {"name": "single", "source_trial_id": 1}, seed=8, how="made up")
+    assert seen(1)["held_out"] != seen(2)["held_out"]
 
 
 def test_trials_stored_without_seeds_keep_their_split(project):

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -271,8 +272,37 @@ def test_a_split_is_not_put_back_under_statistics_of_another(caplog):
     first = fit(Normalising, 1)
     with pytest.raises(InvalidExperimentException, match=r"trial\.mean came out differently"):
         restarted(first, Normalising)
+    with pytest.raises(InvalidExperimentException, match=r"trial\.mean came out differently"):
+        restarted(first, Normalising, hparams={"decay": 0.5})
     load_trial_from_checkpoint_path(first.checkpoints[1].download(), Normalising)
     assert "trial.mean came out differently than when the trial was trained" in caplog.text
+
+
+def test_times_weights_and_settings_are_not_taken_for_statistics():
+    def timed(epochs):
+        class Timed(splitting(SPLITS["random_split"])):
+            def __init__(self, context):
+                super().__init__(context)
+                self.began, self.warmup = time.monotonic(), 0.1 * epochs
+                self.load_seconds = time.monotonic() - self.began
+                self.floor = context.get_hparam("rate") / 100
+                self.gain = torch.tensor(np.random.default_rng().random(3), requires_grad=True)
+
+        return Timed
+
+    first = fit(timed(1), 1, hparams={"rate": 0.123456})
+    second = restarted(first, timed(3), hparams={"rate": 0.654321})
+    assert second.record.splits() == first.record.splits()
+
+
+def test_names_that_both_sides_have_are_not_samples_that_moved():
+    def numbered(start):
+        """As with train/7.png and validation/7.png, of which a rank may take a share."""
+        return splitting(lambda: loaders([Listed(range(150)), Listed(range(start, 100, 2))]))
+
+    first = fit(numbered(0), 1, hparams={"part": 100})
+    second = restarted(first, numbered(1), hparams={"part": 101})
+    assert sorted(flat(second.trial.validated_on)) == [*range(1, 100, 2)]
 
 
 @pytest.mark.parametrize(

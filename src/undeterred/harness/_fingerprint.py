@@ -7,10 +7,13 @@ preprocessing that is done on loading change nothing here, and no file or genera
 import contextlib
 import hashlib
 import itertools
+import math
 import numbers
 import os
+import re
 import sys
-from collections.abc import Collection, Iterator, Sequence, Sized
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -28,6 +31,8 @@ _PROBES = 128
 _NUMBERS_IN_A_ROW = 256
 _LONGEST_ORDERING = 2**18
 _EARLIEST_TIME = 1e9
+_LONGEST_BUILD_SECONDS = 3600
+_NAMES_A_DURATION = re.compile(r"(time|secs|seconds|elapsed|duration)\W*$")
 
 
 @dataclass(frozen=True)
@@ -99,12 +104,16 @@ def columns(dataset: Any, rows: Sequence[int] | None = None) -> dict[str, Column
     return {path: Column(values, range(len(values))) for path, values in held.items()}
 
 
-def statistics(roots: dict[str, Any], lengths: Collection[int]) -> dict[str, str]:
+def statistics(
+    roots: dict[str, Any], lengths: Collection[int], settings: Iterable[Any] = ()
+) -> dict[str, str]:
     """Digests of the floats and vectors of floats that these objects hold, such as a mean.
 
-    A vector with one of the `lengths` is a dataset's column, and is left out.
+    A vector with one of the `lengths` is a dataset's column, and is left out. So are weights,
+    times, and numbers that look typed or worked out from one of the `settings`.
     """
     found = {}
+    factors = [1, *(each for each in settings if isinstance(each, int | float) and each)]
     for name, root in roots.items():
         held = dict(_held(root, name))
         # Weights that the trial keeps a copy of come in containers, among matrices.
@@ -112,12 +121,25 @@ def statistics(roots: dict[str, Any], lengths: Collection[int]) -> dict[str, str
         for path, value in held.items():
             is_floats = _is_array(value) and "float" in str(value.dtype)
             is_vector = is_floats and _rank(value) <= 1 and _length(value) not in lengths
-            is_number = (
-                isinstance(value, float | np.floating) and abs(float(value)) < _EARLIEST_TIME
+            is_number = isinstance(value, np.floating) or (
+                type(value) is float and not (_is_time(path, value) or _is_setting(value, factors))
             )
-            if (is_number or is_vector) and _container(path) not in copies:
+            is_weight = is_vector and getattr(value, "requires_grad", False)
+            if (is_number or is_vector) and not is_weight and _container(path) not in copies:
                 found[path] = _digest(_essence(value, 0))
     return found
+
+
+def _is_time(path: str, value: float) -> bool:
+    uptime = time.monotonic()
+    is_recent = uptime - min(uptime / 2, _LONGEST_BUILD_SECONDS) < value <= uptime
+    return is_recent or abs(value) >= _EARLIEST_TIME or bool(_NAMES_A_DURATION.search(path))
+
+
+def _is_setting(value: float, factors: Sequence[float]) -> bool:
+    """Whether three digits give it, by themselves or with one of the `factors`."""
+    forms = (form for each in factors for form in (value / each, value * each, value + each))
+    return any(math.isclose(form, float(f"{form:.3g}"), rel_tol=1e-12) for form in forms)
 
 
 def globals_used_by(*instances: Any) -> SimpleNamespace:
@@ -285,8 +307,10 @@ def _essence(value: Any, depth: int) -> Any:
         return value.item() if isinstance(value, np.generic) else value
     if _is_array(value):
         flat = (np.asarray(value) if isinstance(value, np.ndarray) else value).reshape(-1)
-        flat = _as_array(flat[:: len(flat) // _NUMBERS_IN_A_ROW + 1]).tolist()
-        return _essence(flat, depth) if str(value.dtype) == "object" else flat
+        flat = _as_array(flat[:: len(flat) // _NUMBERS_IN_A_ROW + 1])
+        if flat.dtype.kind == "f" and len(flat) > 1:  # Floats are slow to print.
+            return hashlib.blake2b(flat.astype(np.float64).tobytes(), digest_size=8).hexdigest()
+        return _essence(flat.tolist(), depth) if flat.dtype.kind == "O" else flat.tolist()
     if not depth:
         return None
     if isinstance(value, list | tuple):

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undeterred.harness._pins import Pins, derive, is_library, is_library_file, own_frames
+from undeterred.harness._pins import Pins, derive, is_library, is_library_file, is_ours, own_frames
 from undeterred.store.spec import managed_spec
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported
 
@@ -273,9 +273,11 @@ class _Pinning:
 
     def seed(self, call: _Call) -> Any:
         seed, caller = call.first_argument, call.caller
-        self.mark(call.generator, self.pins.offset_of(seed))
         if caller.f_code is random.Random.__init__.__code__:
             caller = caller.f_back or caller
+        if is_ours(caller) and call.generator not in (_PYTHON_GLOBAL, _NUMPY_GLOBAL):
+            return call.as_asked()  # Its seed is none that the user chose.
+        self.mark(call.generator, self.pins.offset_of(seed))
         if seed is None and (instead := self.pins.instead_of_entropy(caller)) is not None:
             return call.function(instead)
         return call.as_asked()

@@ -176,10 +176,10 @@ class Pins:
         It is None for a draw of ours, or one that a model makes. Each loader builder counts apart,
         so that if both make the split, to take one side each, they make the same one.
         """
-        if _is_ours(caller):
+        if is_ours(caller):
             return None
         is_split = False
-        for frame in itertools.takewhile(lambda f: not _is_ours(f), _outwards(caller)):
+        for frame in itertools.takewhile(lambda f: not is_ours(f), _outwards(caller)):
             name = frame.f_code.co_name
             is_split |= name in _SPLITTERS
             if name in _BUILDERS:
@@ -230,7 +230,7 @@ def _is_standard(path: str) -> bool:
     return path.startswith(_LIBRARY_FOLDERS) and _INSTALLED not in path
 
 
-def _is_ours(frame: FrameType) -> bool:
+def is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("undeterred.")
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import _fingerprint, _load_data, _pinning, _word_order
-from undeterred.harness._pins import SPLITTER, derive
+from undeterred.harness._pins import LARGEST_TYPED_SEED, SPLITTER, derive
+from undeterred.store.intake.records import FINGERPRINT_SPLIT, Split, Splits
 from undeterred.tracking.macros import constants
 from undeterred.tracking.values import plain
 
@@ -25,12 +26,14 @@ SEED_THE_SPLIT = (
 )
 _FEWEST_ENTROPY_DRAWS = 16
 # Names of settings that choose the split, of those that may, and of those that have no say in it.
-_CHOOSES_SPLIT = re.compile(r"fold|split", re.IGNORECASE)
-_CHOOSES_DATA = re.compile(r"fold|split|seed|data", re.IGNORECASE)
+_CHOOSES_SPLIT = re.compile(r"fold|split|stratif|holdout", re.IGNORECASE)
+_CHOOSES_DATA = re.compile(rf"{_CHOOSES_SPLIT.pattern}|seed|data", re.IGNORECASE)
+_MAY_PLACE_A_WINDOW = re.compile(r"(?<![a-z])(val|test|cv|held|train)", re.IGNORECASE)
 _CHOOSES_LENGTH = re.compile(r"resum|checkpoint|ckpt|epochs|max_steps", re.IGNORECASE)
 _SHUFFLES = frozenset({SPLITTER, "randperm", "permutation", "shuffle", "sample", "choice"})
 # A sample of the training rows this large meets some of the probes, if they have moved there.
-_MOST_ROWS_SEARCHED = 200_000
+_FEWEST_ROWS_SEARCHED, _SHARE_SEARCHED, _MOST_ROWS_SEARCHED = 8192, 1 / 8, 200_000
+_fits = itertools.count(1)
 
 
 class Data(NamedTuple):
@@ -43,7 +46,8 @@ class Data(NamedTuple):
 class SplitCheck:
     """Make one on every rank as soon as the data is built, which ends the pinning of draws.
 
-    `changed` has the new values of the settings that differ from the checkpoint's.
+    `changed` has the new values of the settings that differ from the checkpoint's. A trial of a
+    search that has no checkpoint is held to the search's first trial, and it has the searched ones.
     """
 
     def __init__(self, trainer: "Trainer") -> None:
@@ -57,7 +61,8 @@ class SplitCheck:
         self._settings = now = _settings(context._hparams, context._exp_conf)
         then = _settings(load_data.get("hparams"), load_data.get("experiment_config"))
         self._pinned = self._pins.functions if self._pins else set()
-        self._is_redrawn = bool(self._pinned) and self._saved.get("split_seed") != spec.split_seed
+        has_other_seed = self._saved.get("split_seed") != spec.split_seed
+        self._is_redrawn = bool(path and self._pinned and has_other_seed)
         # A script's checkpoint may have had no hyperparameters, which changes none of them.
         keys: Iterable[str] = (
             then.keys() & now.keys() if self._is_redrawn or not load_data else then | now
@@ -67,25 +72,53 @@ class SplitCheck:
         self.changed = {
             key: now.get(key) for key in keys if repr(now.get(key)) != repr(then.get(key))
         }
+        self.is_searched = spec.managed and not path and spec.config["searcher"]["name"] != "single"
+        if self.is_searched:
+            fixed = tuple(f".{name}." for name in constants(spec.config["hyperparameters"]))
+            every = _flat(spec.hparams, "").items()
+            self.changed = {key: value for key, value in every if not f"{key}.".startswith(fixed)}
+        self._first: dict[str, Any] = {}
+        self._chosen = self._pins.chosen if self._pins else set()
+        typed = {seed for seed in self._chosen if abs(seed) <= LARGEST_TYPED_SEED}
+        self._seeds = {
+            "typed": derive(sorted(typed)),
+            "large": derive(sorted(self._chosen - typed)),
+        }
+        self._fit = f"fit {next(_fits)}"
 
     @property
     def settings_digest(self) -> str:
         return str(derive(sorted(self._settings.items())))
 
     @property
-    def draws_from_system(self) -> bool:
+    def _draws_from_system(self) -> bool:
         """Whether the trial has drawn enough from the operating system to have split by it."""
         return self._pins is not None and self._pins.entropy_draws >= _FEWEST_ENTROPY_DRAWS
 
-    def compare_with_search(self) -> bool:
-        """Count the searched hyperparameters as changed. Return whether there are other trials."""
-        config = self._spec.config
-        if not self._spec.managed or config["searcher"]["name"] == "single":
-            return False
-        fixed = tuple(f".{name}." for name in constants(config["hyperparameters"]))
-        searched = _flat(self._spec.hparams, "").items()
-        self.changed = {key: value for key, value in searched if not f"{key}.".startswith(fixed)}
-        return True
+    def share(self, splits: dict[str, Split], training: Data, validation: Data) -> dict[str, Split]:
+        """Offer these splits to the search, and return those of its first trial to have done so."""
+        link = self._context._core._link
+        own = self._as_split(_HeldOut(training, validation).describe())
+        link.append(Splits({**splits, **own}, automatic=True, unless_shared=True))
+        shared = link.automatic_splits(self._spec.trial_id)
+        self._first = json.loads(shared[FINGERPRINT_SPLIT].derived["json"])
+        return {name: shared[name] for name in splits}
+
+    def _as_split(self, described: dict[str, Any]) -> dict[str, Split]:
+        text = json.dumps({"validation": described, "seeds": self._seeds})
+        return {FINGERPRINT_SPLIT: Split([], self._fit, derived={"json": text})}
+
+    def _has_other_seeds(self, size: str) -> bool:
+        then = (self._first or self._saved).get("seeds", self._seeds)
+        return self._pins is not None and bool(then[size] != self._seeds[size])
+
+    @property
+    def _is_unpinned(self) -> bool:
+        """Whether the trial has drawn by a chance that no seed of the experiment's governs."""
+        # A large seed may be the hash of a name, or be drawn from a typed one.
+        has_names = any(isinstance(value, str) for value in self.changed.values())
+        is_explained = has_names or self._has_other_seeds("typed")
+        return self._draws_from_system or (self._has_other_seeds("large") and not is_explained)
 
     def is_accidental(self, *, is_resized: bool, folds: int) -> bool:
         """Whether a split that differs from the checkpoint's is chance, and not the user's doing.
@@ -93,19 +126,10 @@ class SplitCheck:
         A fraction resizes the validation data. A fold moves all of it, and `folds` is then how
         many there would be, and otherwise 0.
         """
-        seeds = self._pins.chosen if self._pins else set()
-        # A resume goes on with the same data, though it may find that in another place.
-        names = _CHOOSES_SPLIT if self._trainer._is_resuming else _CHOOSES_DATA
-        chooses_data = any(
-            names.search(key) or (type(value) is int and value in seeds)
-            for key, value in self.changed.items()
-        )
-        names_a_fold = folds and any(
-            not isinstance(value, int | float) or (type(value) is int and 0 <= value <= folds)
-            for value in self.changed.values()
-        )
-        if chooses_data or names_a_fold or (self.changed and is_resized):
+        if self._is_chosen(is_resized=is_resized, folds=folds):
             return False
+        if self.is_searched:
+            return self._is_unpinned or not (folds or self._may_be_searched())
         path = self._trainer._load_path
         if path is None or self._trainer._is_resuming or self._is_redrawn:
             return True
@@ -113,6 +137,39 @@ class SplitCheck:
             return bool(self._pinned) or not is_resized
         # New code may make the same unseeded split by other draws.
         return bool(self._pinned & _SHUFFLES) and not (is_resized or folds)
+
+    def _may_be_searched(self) -> bool:
+        """Whether the trials' own code may mean their splits to differ, in a way not named."""
+        return self._has_other_seeds("typed") or any(
+            self._chosen or not isinstance(value, float) or _MAY_PLACE_A_WINDOW.search(key)
+            for key, value in self.changed.items()
+        )
+
+    def _is_chosen(self, *, is_resized: bool, folds: int) -> bool:
+        # A resume goes on with the same data, though it may find that in another place.
+        names = _CHOOSES_SPLIT if self._trainer._is_resuming else _CHOOSES_DATA
+        chooses_data = any(
+            names.search(key) or (type(value) is int and value in self._chosen)
+            for key, value in self.changed.items()
+        )
+        names_a_fold = folds and any(
+            not isinstance(value, int | float) or (type(value) is int and 0 <= value <= folds)
+            for value in self.changed.values()
+        )
+        # As with a seed of 100 plus a number of the repeat.
+        is_reseeded = self._has_other_seeds("typed") and int in map(type, self.changed.values())
+        is_reseeded &= not (self.is_searched or self._draws_from_system)
+        return bool(chooses_data or names_a_fold or is_reseeded or (self.changed and is_resized))
+
+    def warn_of_search(self, *, is_resized: bool, folds: int) -> None:
+        """For a split that is kept, though it is not the search's, unless it plainly should be."""
+        if self._is_unpinned or not self._is_chosen(is_resized=is_resized, folds=folds):
+            logger.warning(
+                "This trial holds out other samples than the search's first trial, so their "
+                "metrics may not be comparable. If no hyperparameter is meant to choose the "
+                "split: %s",
+                SEED_THE_SPLIT,
+            )
 
     def verify(self, training: Data, validation: Data, *, has_warned: bool = False) -> None:
         """Raise sooner than train on samples that were held out. Every rank calls this."""
@@ -128,6 +185,10 @@ class SplitCheck:
         chiefs = ranks.broadcast(described if ranks.rank == 0 else None)
         if ranks.rank == 0 and self._saved:
             complaint = self._against_checkpoint(held, has_warned)
+        elif ranks.rank == 0 and self.is_searched and described:
+            if not self._first:
+                self.share({}, training, validation)
+            complaint = self._against_search(held, described, has_warned)
         elif ranks.rank and held.compare(chiefs).moved:
             complaint = (
                 f"Rank {ranks.rank} drew another data split than the chief, and would train on "
@@ -138,6 +199,7 @@ class SplitCheck:
         _load_data.fingerprints[self._context] = {
             "split_seed": self._pins.split_seed if self._pins else None,
             "ranks": ranks.size,
+            **({"seeds": self._seeds} if self._pins else {}),
             "validation": described,
             "statistics": _fingerprint.statistics({"trial": trial}, ()),
             "word_order": _word_order.describe(roots),
@@ -154,13 +216,38 @@ class SplitCheck:
             if not self.changed and (is_relabelled or is_encoded):
                 raise _word_order.refusal("The labels or words in the data are", saved)
 
+    def _is_by_chance(self, change: "_Change") -> bool:
+        # Data that each trial makes up from its own seed may well have as many of each label.
+        is_doubtful = self._pins is not None and not (
+            change.moved or self._trainer._is_resuming or self._draws_from_system
+        )
+        is_accidental = self.is_accidental(is_resized=change.is_resized, folds=change.folds)
+        return is_accidental and (self._is_redrawn or not is_doubtful)
+
+    def _against_search(
+        self, held: "_HeldOut", described: dict[str, Any], has_warned: bool
+    ) -> str | None:
+        change = held.compare(self._first["validation"])
+        if change.moved or change.is_dealt_again:
+            if self._is_by_chance(change):
+                return (
+                    "This trial drew another data split than the search's first trial, and that "
+                    "one cannot be put back. Going on would rank the trials on different "
+                    f"validation samples. {SEED_THE_SPLIT}"
+                )
+            if not has_warned:
+                self.warn_of_search(is_resized=change.is_resized, folds=change.folds)
+        if described != self._first["validation"]:  # A later trial may take this for the first.
+            self._context._core._link.append(Splits(self._as_split(described), automatic=True))
+        return None
+
     def _against_checkpoint(self, held: "_HeldOut", has_warned: bool) -> str | None:
         if self._saved["ranks"] != self._context.distributed.size:
             self.changed["resources.slots_per_trial"] = None  # The user may shard the data.
         change = held.compare(self._saved["validation"])
         name = f"checkpoint {self._trainer.checkpoint_uuid}"
         if change.moved or change.is_dealt_again:
-            if self.is_accidental(is_resized=change.is_resized, folds=change.folds):
+            if self._is_by_chance(change):
                 return (
                     f"The data split is not the one that {name} was trained with, and it cannot "
                     "be put back. Going on would mix training and validation samples. "
@@ -234,7 +321,7 @@ class _HeldOut:
         for path in filter(lambda path: _are_distinct(before[path]), differing):
             column = self._columns[path]
             gone = set(before[path]).difference(column.probes(len(column.rows)))
-            if gone and self._trains_on_any(path, gone):
+            if gone and self._trains_on(path, gone):
                 folds = self._folds(path) if gone == set(before[path]) else 0
                 return _Change(moved=True, is_resized=is_resized, folds=folds)
             has_lost |= bool(gone)
@@ -251,9 +338,20 @@ class _HeldOut:
         trained = max(len(column.rows) for column in self._training.values())
         return trained // len(self._columns[path].rows) + 2
 
-    def _trains_on_any(self, path: str, digests: set[str]) -> bool:
+    def _trains_on(self, path: str, gone: set[str]) -> bool:
+        """Whether training has more of these rows than duplicates and common values account for."""
         columns = [self._training[path]] if path in self._training else self._training.values()
-        return any(digests.intersection(each.probes(_MOST_ROWS_SEARCHED)) for each in columns)
+        held = set(self.probes[path])
+        for column in columns:
+            count = len(column.rows)
+            most = min(
+                max(int(count * _SHARE_SEARCHED), _FEWEST_ROWS_SEARCHED), _MOST_ROWS_SEARCHED
+            )
+            trained = set(column.probes(most))
+            usual = len(held & trained) / len(held)
+            if len(gone & trained) / len(gone) > 2 * usual + min(most / count, 1) / 32:
+                return True
+        return False
 
     def _total(self, path: str) -> int | None:
         if path not in self._training:

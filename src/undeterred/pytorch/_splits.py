@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -13,13 +14,18 @@ from undeterred.harness import Trainer, _fingerprint
 from undeterred.harness._load_data import uuid_of
 from undeterred.harness._splits import SEED_THE_SPLIT, Data, SplitCheck
 from undeterred.pytorch._selections import LoaderView
-from undeterred.store.intake.records import Split, Splits
+from undeterred.store.intake.records import FINGERPRINT_SPLIT, Split, Splits
 
 logger = logging.getLogger("undeterred.pytorch")
 
 TRAIN, VALIDATION = "train", "validation"
 # Keys of `Split.derived`, whose others are the paths of statistics.
 _SETTINGS, _SEED, _COLUMN = "settings", "seed", "data"
+_NAMES_A_STATISTIC = re.compile(
+    r"mean|avg|average|median|std|norm|scal|weight|prior|freq|cent(er|re)|quantile|stats"
+    r"|(?<![a-z])(mu|sd|sigma|var|min|max)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 def settle_splits(
@@ -39,9 +45,17 @@ def settle_splits(
         last = list(drawn)[-1]
         drawn[last] = msgspec.structs.replace(drawn[last], derived=_derived(trainer, views, check))
     earlier = _recorded(trainer) if ranks.rank == 0 else {}
-    agreed: Mapping[str, Split] = ranks.broadcast(
-        _choose(earlier, drawn, trainer, check) if ranks.rank == 0 else None
-    )
+    earlier.pop(FINGERPRINT_SPLIT, None)
+    has_warned = False
+    chosen = _choose(earlier, drawn, trainer, check) if ranks.rank == 0 else {}
+    if drawn and chosen is drawn and check.is_searched:
+        first = check.share(drawn, *_data_of(every))
+        is_apart = _holds_out_others(first, drawn)
+        if is_apart and check.is_accidental(**_change(first, drawn)):
+            chosen = first
+        elif has_warned := is_apart:
+            check.warn_of_search(**_change(first, drawn))
+    agreed: Mapping[str, Split] = ranks.broadcast(chosen if ranks.rank == 0 else None)
     changed = False
     for name, split in agreed.items():
         own_shard = ranks.rank if name in sharded_by_user else 0
@@ -49,12 +63,15 @@ def settle_splits(
         changed |= _put_back(views[name], split.selections[own_shard])
     if changed:
         _note_put_back(views, agreed, drawn, context)
-    has_warned = _report_inherited_overlap(earlier, agreed, trainer)
-    training, validation = (Data(*every[name].selected()) for name in (TRAIN, VALIDATION))
-    check.verify(training, validation, has_warned=has_warned)
+    has_warned |= _report_inherited_overlap(earlier, agreed, trainer)
+    check.verify(*_data_of(every), has_warned=has_warned)
     if ranks.rank == 0 and agreed:
         context._link.append(Splits(dict(agreed), automatic=True))
         _report_overlap(agreed)
+
+
+def _data_of(views: Mapping[str, LoaderView]) -> tuple[Data, Data]:
+    return Data(*views[TRAIN].selected()), Data(*views[VALIDATION].selected())
 
 
 def _recorded(trainer: Trainer) -> dict[str, Split]:
@@ -79,16 +96,13 @@ def _choose(
     if earlier and trainer._load_path:
         # A warm start may well have other data.
         is_comparable = trainer._is_resuming or _fit(earlier, drawn)
-        return earlier if is_comparable and _is_chance(earlier, drawn, check) else drawn
+        is_chance = is_comparable and check.is_accidental(**_change(earlier, drawn))
+        return earlier if is_chance else drawn
     then, now = _derived_in(earlier), _derived_in(drawn)
     has_same_settings = not (then and now) or then[_SETTINGS] == now[_SETTINGS]
     # With no training to keep, a new draw is better than one that its statistics do not fit.
     if earlier and has_same_settings and (link.spec.is_reproduction or not _stale(then, now)):
         return earlier
-    if drawn and check.draws_from_system and not trainer._load_path and check.compare_with_search():
-        link.append(Splits(drawn, automatic=True, unless_shared=True))
-        shared = link.automatic_splits(link.spec.trial_id)
-        return shared if _differ(shared, drawn) and _is_chance(shared, drawn, check) else drawn
     return drawn
 
 
@@ -102,16 +116,21 @@ def _differ(earlier: Mapping[str, Split], drawn: Mapping[str, Split]) -> bool:
     )
 
 
-def _is_chance(earlier: Mapping[str, Split], drawn: Mapping[str, Split], check: SplitCheck) -> bool:
+def _holds_out_others(earlier: Mapping[str, Split], drawn: Mapping[str, Split]) -> bool:
+    return VALIDATION in drawn and set(earlier[VALIDATION].ids) != set(drawn[VALIDATION].ids)
+
+
+def _change(earlier: Mapping[str, Split], drawn: Mapping[str, Split]) -> dict[str, Any]:
+    """How the splits differ, in the terms of `SplitCheck.is_accidental`."""
     if not _fit(earlier, drawn):
-        return check.is_accidental(is_resized=False, folds=0)
+        return {"is_resized": False, "folds": 0}
     is_resized = any(len(split.ids) != len(drawn[name].ids) for name, split in earlier.items())
     folds = 0
     if (held_out := earlier.get(VALIDATION)) and set(held_out.ids).isdisjoint(
         drawn[VALIDATION].ids
     ):
         folds = (held_out.dataset_length or 0) // max(len(held_out.ids), 1) + 1
-    return check.is_accidental(is_resized=is_resized, folds=folds)
+    return {"is_resized": is_resized, "folds": folds}
 
 
 def _is_split(views: Mapping[str, LoaderView]) -> bool:
@@ -145,7 +164,7 @@ def _derived(
     roots = list({id(root): root for view in views.values() for root in view.roots}.values())
     holders = {"trial": trainer.trial, **{f"{n} dataset": v.dataset for n, v in views.items()}}
     holders["module"] = _fingerprint.globals_used_by(*holders.values(), *roots)
-    derived = _fingerprint.statistics(holders, set(map(len, roots)))
+    derived = _fingerprint.statistics(holders, set(map(len, roots)), check.changed.values())
     for number, root in enumerate(roots):
         for path, column in _fingerprint.columns(root).items():
             derived[f"{_COLUMN}{number or ''}{path}"] = "".join(column.probes(8))
@@ -158,13 +177,13 @@ def _derived_in(splits: Mapping[str, Split]) -> dict[str, str]:
 
 
 def _stale(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The values that differ though the settings do not."""
-    if then.get(_SETTINGS) != now.get(_SETTINGS):
-        return []
+    """The values that differ, and that no change of the settings accounts for."""
     stale = {path for path, digest in now.items() if then.get(path, digest) != digest}
     columns = {path for path in now if path.startswith(_COLUMN)}
     # Data that the trial makes up, from another seed or from none, differs whatever the split.
     is_made_up = columns & stale and (_SEED in stale or columns <= stale)
+    if _SETTINGS in stale:  # They may govern the preprocessing, and any other value.
+        stale = set(filter(_NAMES_A_STATISTIC.search, stale - columns))
     return [] if is_made_up else sorted(stale - {_SEED})
 
 

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 import zstandard
 
 from undeterred.store import schema as t
+from undeterred.store.intake.records import FINGERPRINT_SPLIT
 from undeterred.store.store import Store
 
 _TRAINED_ON = ("train",)
@@ -212,7 +213,7 @@ def _packed_splits(store: Store, trial_id: int) -> dict[str, bytes]:
     """One that the user logged takes the place of an automatic one."""
     c = t.splits.c
     query = sa.select(c.name, sa.type_coerce(c.split, sa.LargeBinary))
-    query = query.where(c.trial_id == store.catalog.trial(trial_id).id)
+    query = query.where(c.trial_id == store.catalog.trial(trial_id).id, c.name != FINGERPRINT_SPLIT)
     with store.database.reading() as connection:
         return dict(connection.execute(query.order_by(c.name, c.automatic.desc())).all())
 

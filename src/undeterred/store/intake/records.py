@@ -105,6 +105,11 @@ class Split(msgspec.Struct, frozen=True):
         return len(set(self.ids) & set(other.ids)) if self.dataset == other.dataset else None
 
 
+# The name of a split with no ids, which is never listed. Its `derived` describes the validation
+# data, for the other trials of a search to compare theirs with.
+FINGERPRINT_SPLIT = "(fingerprint)"
+
+
 class Splits(_Record, tag=7):
     """One record for all, so that a crash cannot keep one side of a split without the other.
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from undeterred.errors import NotFoundException
 from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
-from undeterred.store.intake.records import Split
+from undeterred.store.intake.records import FINGERPRINT_SPLIT, Split
 from undeterred.store.managing import catalog
 from undeterred.store.reading import resumes
 from undeterred.store.reading.resumes import Resume
@@ -165,6 +165,8 @@ class Results:
         query = query.order_by(t.splits.c.name, t.splits.c.automatic.desc())
         if only_automatic:
             query = query.where(t.splits.c.automatic)
+        else:
+            query = query.where(t.splits.c.name != FINGERPRINT_SPLIT)
         with self._database.reading() as connection:
             return {
                 row.name: msgspec.convert(row.split, Split) for row in connection.execute(query)
