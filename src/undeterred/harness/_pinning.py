@@ -85,7 +85,7 @@ def _torch_integers(*bounds_and_size: Any, size: Any = None, **_: Any) -> int | 
 
 
 def _torch_chances(input: Any, *_: Any, **__: Any) -> int | None:
-    return _vector(tuple(input.shape)) or None if input.device.type == "cpu" else None
+    return (_vector(tuple(input.shape)) or None) if input.device.type == "cpu" else None
 
 
 _PYTHON: dict[str, _Measure] = {
@@ -106,7 +106,8 @@ _TORCH: dict[str, _Measure] = {
     "randperm": _population,
     "rand": _dimensions,
     "randint": _torch_integers,
-    **dict.fromkeys(("bernoulli", "multinomial"), _torch_chances),
+    "bernoulli": _torch_chances,
+    "multinomial": _torch_chances,
 }
 
 _RandomState, _default_rng = np.random.RandomState, np.random.default_rng

@@ -98,9 +98,9 @@ class SplitCheck:
     def share(self, splits: dict[str, Split], training: Data, validation: Data) -> dict[str, Split]:
         """Offer these splits to the search, and return those of its first trial to have done so."""
         link = self._context._core._link
-        own = self._as_split(_HeldOut(training, validation).describe())
-        link.append(Splits({**splits, **own}, automatic=True, unless_shared=True))
-        shared = link.automatic_splits(self._spec.trial_id)
+        own = splits | self._as_split(_HeldOut(training, validation).describe())
+        link.append(Splits(own, automatic=True, unless_shared=True))
+        shared = own | link.automatic_splits(self._spec.trial_id)  # A revoked attempt stores none.
         self._first = json.loads(shared[FINGERPRINT_SPLIT].derived["json"])
         return {name: shared[name] for name in splits}
 
@@ -166,9 +166,8 @@ class SplitCheck:
         if self._is_unpinned or not self._is_chosen(is_resized=is_resized, folds=folds):
             logger.warning(
                 "This trial holds out other samples than the search's first trial, so their "
-                "metrics may not be comparable. If no hyperparameter is meant to choose the "
-                "split: %s",
-                SEED_THE_SPLIT,
+                "metrics may not be comparable. Unless a hyperparameter is meant to choose the "
+                "split, give it a fixed seed."
             )
 
     def verify(self, training: Data, validation: Data, *, has_warned: bool = False) -> None:

@@ -87,7 +87,9 @@ class Recipe:
         uses_torch = any(map(_USES_TORCH.search, sources.values()))
         preload = (*_ALWAYS_PRELOADED, *(_PRELOADED_FOR_TORCH if uses_torch else ()))
         preload += self._preloaded_for_keras(sources.values())
-        if experiment.source_checkpoint:  # Then every trial looks it up in the catalog.
+        is_search = experiment.config["searcher"]["name"] != "single"
+        # Then every trial looks up that checkpoint, or the search's split, in the catalog.
+        if experiment.source_checkpoint or (is_search and (self._runs_a_class or uses_torch)):
             preload += ("undeterred.store.store",)
         self.preload = preload
 
