@@ -26,7 +26,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Start:
-    """Sent with the two pipes that become the process's stdout and stderr."""
+    """Sent with the pipes that become the process's stdout and stderr, and then their far ends."""
 
     job: int
     rank: int
@@ -82,7 +82,7 @@ class Channel:
 
     def receive(self) -> tuple[Any, list[int]]:
         """Raises `EOFError` or `ConnectionError` once the other end has gone."""
-        fds = socket.recv_fds(self._socket, 1, 2)[1]
+        fds = socket.recv_fds(self._socket, 1, 4)[1]
         return self._connection.recv(), fds
 
     def close(self) -> None:

@@ -41,6 +41,8 @@ class _Job:
     pids: dict[int, int] = field(default_factory=dict)  # The rank of each that still runs.
     unreported: list[tuple[int, int, int]] = field(default_factory=list)  # Pid, rank and status.
     statuses: list[int] = field(default_factory=list)
+    # Held open, so that a last `print` does not fail when the supervisor has gone.
+    reading_ends: list[int] = field(default_factory=list)
     was_terminated: bool = False
     # Those that had SIGTERM. A shell dies of it at once, and its command may need longer.
     leaving: list[psutil.Process] = field(default_factory=list)
@@ -99,7 +101,9 @@ class _Server:
         return None
 
     def _fork(self, request: Start, fds: list[int]) -> int:
-        pid = os.fork()
+        job = self._jobs.setdefault(request.job, _Job(request))
+        job.reading_ends += fds[2:]
+        fds, pid = fds[:2], os.fork()
         if pid == 0:
             os.setsid()
             signal.set_wakeup_fd(-1)
@@ -108,10 +112,11 @@ class _Server:
             os.dup2(fds[0], 1)
             os.dup2(fds[1], 2)
             fds += [self._woken, self._wake]
+            fds += [fd for other in self._jobs.values() for fd in other.reading_ends]
         for fd in fds:
             os.close(fd)
         if pid:
-            self._jobs.setdefault(request.job, _Job(request)).pids[pid] = request.rank
+            job.pids[pid] = request.rank
             self._channel.send(Started(request.job, Process.of(pid)))
         return pid
 
@@ -145,6 +150,8 @@ class _Server:
         job.statuses.append(status)
         if len(job.statuses) == start.size:
             del self._jobs[start.job]
+            for fd in job.reading_ends:
+                os.close(fd)
             # Looking for these is too slow to do after each warm trial that ended well.
             if any(job.statuses) or not start.warm:
                 strays.kill_descendants(start.environment[SPEC_VARIABLE])

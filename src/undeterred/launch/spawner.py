@@ -114,7 +114,7 @@ class Spawner:
             environment[notes.FOLDER_VARIABLE] = str(_notes_in(scratch))
             command = [*launch.argv], str(launch.cwd), environment
             request = Start(number, rank, size, launch.attempt, *command, launch.warm)
-            self._send(request, (to_stdout, to_stderr))
+            self._send(request, (to_stdout, to_stderr, stdout, stderr))
             os.close(to_stdout)
             os.close(to_stderr)
         self._jobs[number] = Job(number, launch, scratch, LineReader(pipes, launch.on_output), size)
