@@ -12,6 +12,7 @@ from undeterred.config._load import Draft
 from undeterred.errors import CatalogUnreachable
 from undeterred.launch import strays
 from undeterred.orchestration.supervising.attempt import RunningAttempt
+from undeterred.orchestration.supervising.entry_code import EntryCode
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
 from undeterred.store.intake.journal import Journal
@@ -37,6 +38,7 @@ pathlib.Path("closed").touch()
 if is_first and fate == "is leaving":
     while not pathlib.Path("orphaned").exists():
         time.sleep(0.02)
+    print("Nobody reads this.")
 sys.exit(is_first and fate == "fails")
 """
 RUNS = {"finishes": 1, "is leaving": 1, "fails": 2, "is paused": 2, "runs on": 2, "first of two": 2}
@@ -112,21 +114,54 @@ def test_a_shell_does_not_hide_a_crash_but_may_recover_from_one(project):
     project.write(
         "s.py",
         """
-        import sys, undeterred
+        import os, sys, undeterred
         try:
             with undeterred.core.init():
+                if "killed" in sys.argv:
+                    os.kill(os.getpid(), 9)
                 1 / int(sys.argv[1])
         except ZeroDivisionError:
+            if "exits" in sys.argv:
+                sys.exit(1)
             if "caught" not in sys.argv:
                 raise
         """,
     )
     store, states = Store(), []
-    for command in ("0 | tee log", "0 || python3 s.py 1", "0 caught | tee log"):
+    failing = ("0 | tee log", "0 exits; echo done", "1 killed 2>&1 | tee log")
+    for command in (*failing, "0 || true", "0; python3 s.py 0 caught | tee log"):
         draft = Draft.read(project.config(entrypoint=f"python3 s.py {command}"))
         states.append(supervise(store, submit(store.home, draft, project.folder), Observer()))
-    assert states == [State.ERROR, State.COMPLETED, State.COMPLETED]
+    assert states == [State.ERROR] * 3 + [State.COMPLETED] * 2
+    draft = Draft.read(project.config(entrypoint=["python3", "s.py", "1", "no | pipe"]))
+    assert (
+        supervise(store, submit(store.home, draft, project.folder), Observer()) is State.COMPLETED
+    )
     assert "ZeroDivisionError" in store.attempts.of_trial(1)[0].error
+
+
+@pytest.mark.parametrize(
+    "text, if_it_exits, if_it_is_killed",
+    [
+        ("python3 train.py", False, False),
+        ("python3 driver.py | tee log", False, False),
+        ("python3 -m pkg.train --amp true \\\n  2>&1 | tee log", True, True),
+        ("cd x || exit 1\ntimeout 9 python3 train.py  # || true\n\nls", True, False),
+        ("python3 train.py | tee log || true", False, False),
+        ("python3 train.py\nexit 0", False, False),
+        ("python3 train.py\nif [ $? = 3 ]; then ls; fi", False, False),
+        ("if ! python3 train.py; then ls; fi", False, False),
+    ],
+)
+def test_a_shell_may_tolerate_a_failure_on_purpose(project, text, if_it_exits, if_it_is_killed):
+    project.write("run.sh", text)
+    project.write("train.sh", "python3 train.py || true")
+    store, draft = Store(), Draft.read(project.config(entrypoint="sh run.sh"))
+    saved = store.catalog.experiment(submit(store.home, draft, project.folder)).snapshot
+    for entrypoint in (text, "sh run.sh"):
+        code = EntryCode(store.home, saved, entrypoint)
+        assert code.overlooks("train", 1) is if_it_exits
+        assert code.overlooks("train", None) is if_it_is_killed
 
 
 def test_one_that_was_told_to_leave_is_complete_only_at_its_searchers_stop():

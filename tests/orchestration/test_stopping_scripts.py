@@ -61,18 +61,25 @@ def test_one_that_never_asks_gets_sigterm_and_the_winner_finishes(project, entry
         assert said == [["tested"], ["saved"]]
 
 
-def test_one_that_first_asks_after_a_slow_save_is_not_signalled(project):
+@pytest.mark.parametrize(
+    "steps, question", [((1,), "context.run.should_stop()"), ((2, 3), "asking.ask(context)")]
+)
+def test_one_that_first_asks_after_a_slow_save_or_seldom_is_not_signalled(project, steps, question):
+    project.write("asking.py", "ask = lambda context: context.preempt.should_preempt()")
     project.write(
         "s.py",
-        """
+        f"""
         import time, undeterred
+        {"import asking" if "asking" in question else ""}
 
         with undeterred.core.init() as context:
-            context.train.report_validation_metrics(1, {"validation_error": 1})
+            context.train.report_validation_metrics(1, dict(validation_error=1))
             time.sleep(1.2)
-            context.run.log({"seconds_to_save": 1.2})
-            time.sleep(0.7)
-            print(context.preempt.should_preempt())
+            for step in {steps}:
+                context.run.log(dict(seconds_to_save=1.2), step=step)
+                time.sleep(0.7)
+            time.sleep(0.7 * (step > 1))
+            print({question})
         """,
     )
     project.write(

@@ -79,3 +79,14 @@ def test_failures_and_invalid_trials_say_nothing_of_the_metric(project):
         "            validate(1, {'loss': 1})"
     )
     assert search(project, body, {**RANDOM, "max_trials": 4}) == (State.COMPLETED, None, 7)
+
+
+def test_trials_that_diverge_before_they_validate_say_nothing_of_the_metric(project):
+    body = "train(1, {'loss': math.nan}) if trial < 4 else validate(1, {'loss': 1})"
+    assert search(project, body, {**RANDOM, "max_trials": 4}) == (State.COMPLETED, None, 4)
+
+
+def test_a_script_may_log_by_batch_and_validate_by_epoch(project):
+    body = "[train(n, {'loss': 1}) for n in range(50)]; time.sleep(1.5); validate(1, {'loss': 1})"
+    searcher = {**ASHA, "time_metric": "batches", "max_trials": 1}
+    assert search(project, body, searcher) == (State.COMPLETED, None, 1)

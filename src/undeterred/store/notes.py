@@ -18,8 +18,9 @@ ASKS = "asks"
 ACKNOWLEDGED = "acknowledged"
 # It has closed its run, and is probably about to exit.
 CLOSED = "closed"
-# It is not empty if the last process to open the run died of an exception.
-CRASHED = "crashed"
+# Followed by when a script opened the run, a dot and the script's name. It stays empty until that
+# script exits, and then ends in the byte of its status.
+EXIT = "exit-"
 # How the names of those that hold a `harness._webhooks.Subscription` begin.
 WEBHOOK = "webhook-"
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import dis
+import functools
 import os
 import shlex
 import signal
@@ -69,9 +70,8 @@ def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object])
             undoing.callback(atexit.unregister, at_exit)
         if spec.managed:
             undoing.callback(notes.leave, notes.CLOSED)
-            notes.leave(notes.CRASHED, b"")
-            atexit.unregister(_note_crash)
-            atexit.register(_note_crash)
+            if _LIBC_GIVES_STATUS and not worker:
+                _note_exit_status()
         else:
             _open_scripts[spec.uuid] = spec
             _install_hooks()
@@ -102,10 +102,16 @@ def finish_by_exit_status(spec: AttemptSpec) -> None:
         _libc.on_exit(_libc.fputc, pipe)
 
 
-def _note_crash() -> None:
+@functools.cache
+def _note_exit_status() -> None:
     """A shell hides the status of `python train.py | tee log`, or of any command but its last."""
-    if getattr(sys, "last_value", None) is not None:
-        notes.leave(notes.CRASHED, b"yes")
+    if folder := os.environ.get(notes.FOLDER_VARIABLE):
+        script = Path(getattr(sys.modules["__main__"], "__file__", None) or "python")
+        name = script.parent.name if script.stem == "__main__" else script.stem
+        note = Path(folder, f"{notes.EXIT}{time.monotonic_ns():020}.{name}")
+        _libc.fopen.restype = ctypes.c_void_p
+        if file := ctypes.c_void_p(_libc.fopen(os.fsencode(note), b"ae")):
+            _libc.on_exit(_libc.fputc, file)
 
 
 def _cause(outermost: FrameType) -> BaseException | None:

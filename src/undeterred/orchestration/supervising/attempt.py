@@ -140,13 +140,29 @@ class RunningAttempt:
         elif failure:
             ending = Ending(Outcome.FAILED, self._last_words.explain(failure))
             self._log(f"ERROR: {failure}")
-        elif account.outcome and account.error and self.notes.get(notes.CRASHED):
-            ending = Ending(account.outcome, account.error)
-            self._log("ERROR: The script failed, though its entrypoint exited with status 0.")
+        elif not self._was_killed and (hidden := self._hidden_failure()):
+            ending = Ending(Outcome.FAILED, hidden)
+            if account.outcome and account.error:
+                ending = Ending(account.outcome, account.error)
+            self._log(f"ERROR: {hidden}")
         elif account.outcome is Outcome.PREEMPTED and self._was_preempted:
             ending = Ending(Outcome.PREEMPTED)
         self._journal.close()
         return ending
+
+    def _hidden_failure(self) -> str | None:
+        """Describe a failure of the last script to open the run, if a shell has overlooked it."""
+        last = max((name for name in self.notes if name.startswith(notes.EXIT)), default=None)
+        if last is None:
+            return None
+        script, status = last.partition(".")[2], next(reversed(self.notes[last]), None)
+        if status == 0 or not self._briefing.code.overlooks(script, status):
+            return None
+        fate = "was killed" if status is None else f"exited with status {status}"
+        return (
+            f"The script {script} {fate}, though its entrypoint exited with status 0. "
+            "If that is no failure, write `|| true` after its command."
+        )
 
     def _hear(self, event: messages.Event) -> None:
         match event:

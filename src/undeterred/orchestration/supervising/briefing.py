@@ -8,6 +8,7 @@ from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration.executors.base import Reservation
 from undeterred.orchestration.executors.messages import Start
+from undeterred.orchestration.supervising.entry_code import EntryCode
 from undeterred.search import Search
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
@@ -33,6 +34,7 @@ class Briefing:
         self._environment = config.environment
         self._supervisor_socket = supervisor_socket
         self.runs_a_class = Entrypoint.parse(config.entrypoint).trial_class is not None
+        self.code = EntryCode(home, experiment.snapshot, config.entrypoint)
         self.log_policies = config.log_policies
         has_hook = any(snapshot.read(home, experiment.snapshot, STARTUP_HOOK.__eq__))
         self.needs_preparing = has_hook or config.environment.python is not None

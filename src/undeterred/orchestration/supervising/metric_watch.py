@@ -9,7 +9,7 @@ from undeterred import config, search
 from undeterred.errors import suggestion
 from undeterred.search._readings import WORST, Halving, loss_of, time_of
 from undeterred.store.intake.records import SYSTEM, VALIDATION
-from undeterred.store.rows import ExperimentRow
+from undeterred.store.rows import ExperimentRow, TrialRow
 from undeterred.store.running.reproductions import reproduction_in
 from undeterred.store.running.supervision import Supervision
 from undeterred.store.store import Store
@@ -19,6 +19,8 @@ from undeterred.store.store import Store
 _ENOUGH_EVIDENCE, _STRONG, _WEAK = 6, 3, 2
 _LEAST_DIVERGED = 10
 _MOST_UNTIMED_VALIDATIONS = 100
+# A script that never asks has an end of its own, and may validate by epoch while it logs by batch.
+_MOST_STEPS_PER_TIME = 100_000
 _MOST_SHOWN = 20
 
 
@@ -39,6 +41,7 @@ class MetricWatch:
         self._has_time = self._halving is None
         self._has_number = self._has_completed_trial = self._is_endless = False
         self._validations: collections.Counter[int] = collections.Counter()
+        self._diverged: set[int] = set()
         self._evidence = self._completed = 0
         # Only among sampled trials does a run of divergences say anything about the rest.
         self._most_diverged = math.inf
@@ -59,9 +62,10 @@ class MetricWatch:
         elif event.how is search.TrialExit.COMPLETED:
             self._has_completed_trial = True
             self._completed += 1
-            self._evidence += _STRONG if self._validations[event.trial] else _WEAK
-        elif event.how is search.TrialExit.FAILED and self._validations[event.trial]:
-            self._evidence += _WEAK
+            if event.trial not in self._diverged:
+                self._evidence += _STRONG if self._validations[event.trial] else _WEAK
+        elif event.how is search.TrialExit.FAILED and event.trial not in self._diverged:
+            self._evidence += _WEAK if self._validations[event.trial] else 0
 
     def begin(self) -> None:
         """Forget the evidence of replayed events, so that a search that is continued runs again."""
@@ -71,19 +75,27 @@ class MetricWatch:
             best = self._store.results.best_validation(self._experiment_id)
             self._is_satisfied |= best is not None
 
-    def check_running(self, trial_id: int, number: int) -> None:
+    def check_ended(self, trial: TrialRow) -> None:
+        """Excuse a trial whose curve ends in NaN or infinity. Call it before its exit is told."""
+        if not self._is_satisfied:
+            for series in self._store.results.series_summaries(trial.id):
+                if series.group != SYSTEM and (series.last is None or math.isinf(series.last)):
+                    self._diverged.add(trial.number)
+
+    def check_running(self, trial: TrialRow, asks: bool) -> None:
         """Look for a trial that waits for ASHA to end it, while ASHA cannot tell its time."""
         if self._is_satisfied or self._has_time or self._halving is None:
             return
-        if validations := self._validations[number]:
+        if validations := self._validations[trial.number]:
             self._is_endless |= validations >= _MOST_UNTIMED_VALIDATIONS
             return
         unit, limit = self._halving.time_metric, 2 * self._halving.max_time
-        for series in self._store.results.series_summaries(trial_id):
+        most_steps = limit if asks else _MOST_STEPS_PER_TIME * self._halving.max_time
+        for series in self._store.results.series_summaries(trial.id):
             if series.name == unit:
                 self._is_endless |= (series.max or 0) > limit
             elif unit == "batches" and series.group != SYSTEM:
-                self._is_endless |= min(series.points, series.max_step) > limit
+                self._is_endless |= min(series.points, series.max_step) > most_steps
 
     @property
     def is_endless(self) -> bool:
@@ -95,8 +107,10 @@ class MetricWatch:
         """How many trials may run at once. It is 0 once the evidence is enough."""
         if self._is_satisfied:
             return math.inf
+        if self._completed >= self._most_diverged:
+            return 0
         if self._has_number:
-            return math.inf if self._completed < self._most_diverged else 0
+            return math.inf
         missing = max(_ENOUGH_EVIDENCE - self._evidence, 0)
         return math.ceil(missing / _STRONG) if self._evidence else math.inf
 

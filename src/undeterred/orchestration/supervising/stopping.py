@@ -1,22 +1,19 @@
 """End the trials that a searcher has stopped, whether or not they ask if they should stop."""
 
-import functools
 import math
-import re
 import time
 import weakref
 from dataclasses import dataclass, field
 
 from undeterred.orchestration.supervising.attempt import RunningAttempt
+from undeterred.orchestration.supervising.entry_code import EntryCode
 from undeterred.orchestration.supervising.search_driver import SearchDriver
 from undeterred.store import notes
 from undeterred.store.intake.records import SYSTEM
-from undeterred.store.places import snapshot
 from undeterred.store.store import Store
 
 _GRACE_SECONDS = 30
 _SILENT_SECONDS = 10
-_ASKING = re.compile(rb"should_(preempt|stop)")
 
 
 @dataclass
@@ -33,17 +30,26 @@ class Stopper:
 
     A script often validates, saves and only then asks for the first time. So it is not taken to
     ignore the stop until one of its series grows, and never once any of the trials has asked.
+    Code that calls `should_preempt` may do so seldom, and is believed until a stopped trial has
+    run to its end without asking.
     """
 
-    def __init__(self, store: Store, driver: SearchDriver, code: str, runs_a_class: bool) -> None:
+    def __init__(
+        self, store: Store, driver: SearchDriver, code: EntryCode, runs_a_class: bool
+    ) -> None:
         self._store = store
         self._driver = driver
         self._code = code
         self._trials_ask = runs_a_class
+        self._has_run_to_its_end = False
         self._stopped = weakref.WeakKeyDictionary[RunningAttempt, _Stopped]()
 
     def observe(self, attempt: RunningAttempt) -> None:
         self._trials_ask |= notes.ASKS in attempt.notes
+
+    def note_completion(self) -> None:
+        """Take note that a stopped trial has exited well, and was never told of its stop."""
+        self._has_run_to_its_end = True
 
     def stop(self, attempt: RunningAttempt, timeout: float, has_new_results: bool) -> None:
         """Call it at every tick, from when the searcher stops the trial until it has gone."""
@@ -52,6 +58,8 @@ class Stopper:
             attempt.preempt(timeout)
         elif self._driver.is_at_full_length(trial):  # Its last save and test are still to come.
             attempt.preempt(timeout if self._driver.is_past_full_length(trial) else math.inf)
+        elif not self._has_run_to_its_end and self._code.calls("should_preempt"):
+            attempt.preempt(timeout)
         elif (stopped := self._stopped.setdefault(attempt, _Stopped())).is_ignoring:
             attempt.terminate(min(timeout, _GRACE_SECONDS))
         else:
@@ -67,9 +75,5 @@ class Stopper:
         earlier, stopped.points = stopped.points, points
         if any(points.get(series_id, 0) > count for series_id, count in earlier.items()):
             return True
-        return time.monotonic() - stopped.since > _SILENT_SECONDS and not self._code_may_ask
-
-    @functools.cached_property
-    def _code_may_ask(self) -> bool:
-        sources = snapshot.read(self._store.home, self._code, lambda name: name.endswith(".py"))
-        return any(_ASKING.search(source) for _, source in sources)
+        is_silent = time.monotonic() - stopped.since > _SILENT_SECONDS
+        return is_silent and not any(map(self._code.calls, ("should_preempt", "should_stop")))

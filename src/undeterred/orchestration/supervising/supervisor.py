@@ -26,6 +26,7 @@ from undeterred.orchestration.supervising.survivors import take_over
 from undeterred.orchestration.supervising.waiting_room import WaitingRoom
 from undeterred.orchestration.supervising.waiting_status import WaitingStatus
 from undeterred.orchestration.supervising.webhooks import WebhookSender
+from undeterred.store import notes
 from undeterred.store.intake.records import Outcome
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import Request, State, TrialRow
@@ -132,9 +133,8 @@ class _Supervisor:
         stack.callback(self._waiting.close)
         self._briefing = Briefing(store.home, experiment, config, search, self._waiting.path)
 
-        assert experiment.snapshot is not None
         self._stopper = Stopper(
-            store, self._driver, experiment.snapshot, self._briefing.runs_a_class
+            store, self._driver, self._briefing.code, self._briefing.runs_a_class
         )
         self._inspector = Inspector(store, observer)
         self._queue = collections.deque(trial.id for trial in unfinished)
@@ -272,6 +272,8 @@ class _Supervisor:
         self._hook_has_worked |= attempt.is_prepared
         if ending.outcome is Outcome.FAILED and not self._hook_has_worked:
             self._has_failed, self._request = True, Request.KILL
+        if ending.outcome is Outcome.COMPLETED and self._driver.has_stopped(trial):
+            self._stopper.note_completion()
         state = self._state_after(attempt, ending)
         if attempt.refusal:  # Or that node would fail a whole search, one trial after another.
             self._pause_because(attempt.refusal)
@@ -287,6 +289,7 @@ class _Supervisor:
                 f"Trial {trial.id} failed: {last_line}" + f"\n{sequel}" * restarts
             )
         if state.is_final:
+            self._driver.watch.check_ended(trial)
             self._driver.note_exit(trial, state, ending.outcome)
             self._store.retention.apply(self._experiment.id, trial.id)
         else:
@@ -353,7 +356,8 @@ class _Supervisor:
                 self._store.retention.apply(self._experiment.id, attempt.trial.id)
             self._next_pruning = began + (time.monotonic() - began) / _PRUNING_SHARE
         for attempt in self._running:
-            self._driver.watch.check_running(attempt.trial.id, attempt.trial.number)
+            asks = self._briefing.runs_a_class or notes.ASKS in attempt.notes
+            self._driver.watch.check_running(attempt.trial, asks)
         if not (self._queue and (reason := self._executor.waiting_for)):
             self._status.clear()
         elif self._status.show(self._queue[0], reason) and not self._running:
