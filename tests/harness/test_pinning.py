@@ -155,6 +155,9 @@ class Masked(torch.nn.Module):
 OF_THE_TRIAL = [
     lambda _: torch.nn.Linear(N, 1).weight.detach(),
     lambda _: [torch.rand(N, requires_grad=True).detach()],
+    lambda _: [torch.nn.Parameter(torch.rand(N)).detach()],
+    lambda _: [random.randint(20_000, 60_000) for _ in range(3)],
+    lambda _: [int(torch.randint(2**31, (1,))) + np.random.randint(0, 2**31) for _ in range(3)],
     lambda _: Masked().drawn.reshape(3, N),
     lambda _: [torch.rand(N, 2).flatten(), np.random.uniform(-1, 1, 2 * N)],
     lambda _: [default_rng().normal(size=N)],

@@ -262,7 +262,7 @@ class _Pinning:
         )
         if seed is not None:
             own = self._own_generator(call.kind, seed, for_scalars=False)
-        elif size == 0 and self.pins.pins_scalar(call.caller):
+        elif size == 0 and self.pins.pins_scalar(call.caller, call.args):
             seed = self.pins.scalar_seed(library, call.probe())
             own = self._own_generator(call.kind, seed, for_scalars=True)
         else:
@@ -372,7 +372,7 @@ def _draw_in_torch(
         return draw()
     if (offset := 0 if _is_torch_entropy(seed, caller) else pins.offset_of(seed)) is None:
         return draw()
-    if size == 0 and not pins.pins_scalar(caller):
+    if size == 0 and not pins.pins_scalar(caller, draw.args):
         result = draw()
         if not result.is_meta:
             pins.note_arbitrary(result.item(), offset)

@@ -10,12 +10,14 @@ import dis
 import functools
 import hashlib
 import itertools
+import linecache
 import numbers
 import os
+import re
 import sysconfig
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -24,6 +26,7 @@ _SPLITTERS = frozenset({"random_split", "train_test_split"})
 _BUILDERS = frozenset({"build_training_data_loader", "build_validation_data_loader"})
 _FOR_EACH = frozenset({"sorted", "sort", "filter", "map", "apply"})
 _MODEL_CLASSES = frozenset({("torch", "Module"), ("keras", "Layer"), ("keras", "Initializer")})
+_SETS_A_WEIGHT = re.compile(r"Parameter\(|\.copy_\(|\.(bias|weight)\.data\b")
 _INSTALLED = "-packages" + os.sep
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 # A loop may draw millions of single numbers. Past this many they come from one stream, unrecorded.
@@ -34,6 +37,7 @@ _SMALLEST_DRAWN_SEED = 257
 LARGEST_TYPED_SEED = 2**20
 _SMALL_NUMBERS_REMEMBERED = 8
 _LARGEST_OFFSET = 2**12
+_LOWEST_PORT, _BOUND_OF_A_SEED = 1024, 10**9
 _CLOCK_UNITS = (1, 10**3, 10**6, 10**9)
 
 
@@ -140,8 +144,12 @@ class Pins:
             return None
         return self._seed(library, SPLITTER if scope else function, size, scope, probe())
 
-    def pins_scalar(self, caller: FrameType) -> bool:
-        """Whether a single number is drawn for each sample, and is not a port or a name."""
+    def pins_scalar(self, caller: FrameType, arguments: Sequence[Any]) -> bool:
+        """Whether a single number is drawn for each sample, and is not a seed, port or name."""
+        bounds = [each for each in arguments[:2] if isinstance(each, int)]
+        is_port = len(bounds) == 2 and bounds[0] >= _LOWEST_PORT
+        if is_port or any(bound >= _BOUND_OF_A_SEED for bound in bounds):
+            return False
         frame, place, answer = self._last_scalar
         if frame is not caller or place != caller.f_lasti:
             own = () if is_library(caller.f_code) else own_frames(caller)
@@ -173,10 +181,11 @@ class Pins:
     def _scope(self, caller: FrameType) -> str | None:
         """What a splitting function's draw is counted within, and "" for any other draw.
 
-        It is None for a draw of ours, or one that a model makes. Each loader builder counts apart,
+        It is None for a draw of ours, or of a model's weights. Each loader builder counts apart,
         so that if both make the split, to take one side each, they make the same one.
         """
-        if is_ours(caller):
+        line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+        if is_ours(caller) or _SETS_A_WEIGHT.search(line):
             return None
         is_split = False
         for frame in itertools.takewhile(lambda f: not is_ours(f), _outwards(caller)):
