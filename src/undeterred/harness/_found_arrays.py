@@ -89,7 +89,10 @@ def _bytes_of(part: Any) -> Any:
         if part.dtype.hasobject:
             return np.frombuffer(part.tobytes(), np.uint8)
         return np.ascontiguousarray(part).reshape(-1).view(np.uint8)
-    torch, flat = sys.modules["torch"], part.reshape(-1)
+    span = 1 + sum((size - 1) * step for size, step in zip(part.shape, part.stride(), strict=True))
+    # Overlapping windows are read once, and not copied out one by one.
+    flat = part.as_strided((span,), (1,)) if 0 < span < part.numel() else part.reshape(-1)
+    torch = sys.modules["torch"]
     if flat.stride() != (1,) or (not flat.is_cpu and flat.storage_offset()):
         flat = flat.clone(memory_format=torch.contiguous_format)
     data = flat.view(torch.uint8)

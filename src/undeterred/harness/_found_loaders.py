@@ -10,12 +10,13 @@ _STOCK = (
     *("SequentialSampler", "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"),
     "DistributedSampler",
 )
+CLASS_NAME = "_SingleProcessDataLoaderIter"
 # What an iterator shares with its loader, and a new process builds again.
 PARTS = ("_dataset", "_index_sampler", "_collate_fn")
 
 
 def is_loader_iterator(thing: Any) -> bool:
-    return type(thing).__name__ == "_SingleProcessDataLoaderIter"
+    return type(thing).__name__ == CLASS_NAME
 
 
 def reduced(iterator: Any) -> Any:

@@ -19,16 +19,24 @@ ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 LONG = 1000
 
 
-def dumps(state: Any, paths: Mapping[int, str], *, copy: bool) -> tuple[bytes, list[Any]]:
-    """Return a pickle, and the arrays that it refers to. `paths` names built objects by id."""
+def dumps(
+    state: Any, paths: Mapping[int, str], *, copy: bool
+) -> tuple[bytes, list[Any], set[type]]:
+    """Return a pickle, the arrays that it refers to, and the classes of the objects in it.
+
+    `paths` names the built objects by their ids.
+    """
     file = io.BytesIO()
     pickler = _Saver(file, paths, copy)
     pickler.dump(state)
-    return file.getvalue(), pickler.arrays
+    return file.getvalue(), pickler.arrays, pickler.classes
 
 
-def loads(data: bytes, held: Sequence[Any], objects: Mapping[str, Any]) -> Any:
-    return _Loader(data, held, objects).load()
+def loads(
+    data: bytes, held: Sequence[Any], objects: Mapping[str, Any], *, as_a_test: bool = False
+) -> Any:
+    """A test copies no array, and what it returns must be dropped."""
+    return _Loader(data, held, objects, as_a_test).load()
 
 
 def fingerprint(state: Any, paths: Mapping[int, str]) -> bytes | None:
@@ -39,6 +47,16 @@ def fingerprint(state: Any, paths: Mapping[int, str]) -> bytes | None:
     except Exception:  # Pickling runs the objects' own code, which may raise anything.
         return None
     return hashlib.blake2b(file.getbuffer(), digest_size=16).digest()
+
+
+class IdOf:
+    """A key that is the `id` of a built object. It is loaded as that of the new one."""
+
+    def __init__(self, thing: Any) -> None:
+        self._thing = thing
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return id, (self._thing,)
 
 
 def refill(target: set[Any], items: Sequence[Any]) -> set[Any]:
@@ -75,6 +93,7 @@ class _Saver(_Pickler):
     def __init__(self, file: io.BytesIO, paths: Mapping[int, str], copy: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[Any] = []
+        self.classes: set[type] = set()
         self._paths = paths
         self._copy = copy
         # With each object itself, so that no other can take its id.
@@ -92,6 +111,7 @@ class _Saver(_Pickler):
         return self._described[id(thing)][1]
 
     def _describe(self, thing: Any) -> tuple[Any, ...] | None:
+        self.classes.add(type(thing))
         if arrays.is_tensor(thing):
             if type(thing).__name__ == "DTensor":
                 raise pickle.PicklingError("it is one rank's part of a sharded tensor")
@@ -108,13 +128,19 @@ class _Saver(_Pickler):
         return ("bulk", pickle.dumps(thing)) if _is_bulk(thing) else None
 
     def _hold(self, array: Any) -> int:
-        self.arrays.append(arrays.copy_of(array) if self._copy else array)
+        # PyTorch would write all the memory that a tensor is a view of.
+        is_view = arrays.is_tensor(array) and arrays.is_dense(array) and not array.is_nested
+        is_part = is_view and array.untyped_storage().nbytes() > 2 * arrays.size_of(array)
+        self.arrays.append(arrays.copy_of(array) if self._copy or is_part else array)
         return len(self.arrays) - 1
 
 
 class _Loader(pickle.Unpickler):
-    def __init__(self, data: bytes, held: Sequence[Any], objects: Mapping[str, Any]) -> None:
+    def __init__(
+        self, data: bytes, held: Sequence[Any], objects: Mapping[str, Any], is_test: bool
+    ) -> None:
         super().__init__(io.BytesIO(data))
+        self._is_test = is_test
         self._held = held
         self._objects = objects
         self._made: dict[int, Any] = {}
@@ -136,6 +162,8 @@ class _Loader(pickle.Unpickler):
             return pickle.loads(content)
         if kind == "set":
             return refill(set(), pickle.loads(content))
+        if self._is_test:
+            return self._held[content]
         if kind == "array":
             return self._held[content].copy(order="K")
         torch, (device, is_parameter, learns) = sys.modules["torch"], details

@@ -6,22 +6,26 @@ A new process builds the same objects again, so only the difference from that is
 import contextlib
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
+from undeterred.harness import _found_loaders as loaders
 from undeterred.harness import _found_pickling as pickling
 from undeterred.harness import _found_watchers as watchers
-from undeterred.harness._found_setup import LazySetup
-from undeterred.harness._found_walk import Bookkeeping, Views, Walk, plain
+from undeterred.harness._found_hooks import Hooks
+from undeterred.harness._found_restoring import Restored, Saved
+from undeterred.harness._found_setup import Flag, LazySetup
+from undeterred.harness._found_walk import Bookkeeping, Views, Walk, is_users, plain
 from undeterred.harness._found_watchers import Part, Watcher
+
+__all__ = ["TRAINING", "Restored", "Snapshot", "StateFinder"]
 
 logger = logging.getLogger("undeterred.harness")
 
 # Between checkpoints, a larger array is not read until a checkpoint has found it changed.
-_LARGE_BYTES = 8 * 2**20
-# Objects are swapped before their holders change, and what loads itself has the last word.
-_TURNS: dict[type, int] = {watchers.Replaced: 0, watchers.Declared: 2}
+_LARGE_BYTES = 256 * 2**20
+TRAINING = "training"
 
 _Changes = dict[Watcher, dict[Any, Any]]
 
@@ -84,7 +88,9 @@ class StateFinder:
             if isinstance(watcher, watchers.Value):
                 watcher.note()
         holders = [watcher for watcher in walk.watchers if isinstance(watcher, watchers.Holder)]
-        self._setup = LazySetup(holders, self._paths)
+        self._hooks = [watcher for watcher in walk.watchers if isinstance(watcher, Hooks)]
+        self._setup = LazySetup(holders, self._hooks, self._paths)
+        self._loadable: set[type] = set()
         self._is_quiet = is_quiet
         self._told: set[str] = set()
 
@@ -93,7 +99,7 @@ class StateFinder:
 
         A resume replays the roots that are `replayed`, so nothing under them is lost.
         """
-        snapshot = self._snapshot(self._changes(self._watchers.values()), copy)
+        snapshot = self._snapshot(lambda: self._changes(self._watchers.values()), copy)
         for label in snapshot["lost"]:
             if label.startswith(tuple(f"{root}." for root in replayed)):
                 continue
@@ -116,22 +122,31 @@ class StateFinder:
 
     def read(self, snapshot: Snapshot, *, is_fork: bool = False) -> "Restored":
         """The changes that `restore` would make, for a caller that makes them in stages."""
-        return Restored(self._read(snapshot, is_fork), self._by_root)
+        return Restored(self._read(snapshot, is_fork), self._by_root, self._paths)
 
     def note_changes(self) -> None:
         """Keep what has changed so far in every snapshot, even if it goes back to how it was built.
 
         Call this after a start-up hook, which a resume runs again, and whose work it must undo.
         """
-        self._changes(filter(_is_quick, self._watchers.values()))
+        for hooks in self._hooks:
+            hooks.settle()
+        restored = {watcher: {*watcher.changed} for watcher in self._watchers.values()}
+        for watcher, changes in self._changes(filter(_is_quick, restored)).items():
+            if isinstance(watcher, watchers.Entries):
+                for key in changes.keys() - restored[watcher]:
+                    watcher.settings[key] = watchers.as_setting(changes[key])
+                    self._setup.first_values[watcher.name, key] = changes[key]
 
     def mark(self) -> Snapshot:
         """Snapshot the data's changes, quickly. A generator counts even if it is unused, as it
         may have been seeded by the system and be used in a worker."""
-        changes = self._changes(filter(_is_quick, self._of_data))
-        for watcher in self._of_data:
-            if isinstance(watcher, watchers.Generator):
-                changes[watcher] = {Part.WHOLE: watcher.read()}
+        generators = [w for w in self._of_data if isinstance(w, watchers.Generator)]
+
+        def changes() -> _Changes:
+            found = self._changes(filter(_is_quick, self._of_data))
+            return found | {watcher: {Part.WHOLE: watcher.read()} for watcher in generators}
+
         return self._snapshot(changes, copy=True)
 
     def rewind(self, mark: Snapshot, latest: Snapshot, *, is_fork: bool = False) -> None:
@@ -140,131 +155,141 @@ class StateFinder:
         large = [watcher for watcher in self._of_data if _is_large(watcher)]
         changes = self._read(latest, is_fork) if large else {}
         unmarked = {watcher: changes[watcher] for watcher in large if watcher in changes}
-        Restored(unmarked | self._read(mark, is_fork), {}).apply()
+        Restored(unmarked | self._read(mark, is_fork), {}, self._paths).apply()
 
     def data_signature(self, *roots: str, with_draws: bool = False) -> list[Any]:
         """A value that differs once the data, or what is under these of its roots, has changed.
 
-        A generator's drawing numbers counts only `with_draws`.
+        What loading does by itself, as in drawing numbers or caching, counts only `with_draws`.
         """
+        loaded = self._setup.written_by_loading
         among = [w for root in roots for w in self._by_root[root]] if roots else self._of_data
         quick = (
             w for w in among if _is_quick(w) and (with_draws or type(w) is not watchers.Generator)
         )
         return [
             (watcher.name, pickling.fingerprint(_comparable(watcher, changes), self._paths))
-            for watcher, changes in self._changes(quick).items()
+            for watcher, changes in self._changes(quick, {} if with_draws else loaded).items()
         ]
 
-    def first_call(self, *, may_cache: bool) -> contextlib.AbstractContextManager[None]:
-        """Hold this around the first loading or evaluation of a batch: see `LazySetup`."""
-        return self._setup.first_call(may_cache=may_cache)
+    @contextlib.contextmanager
+    def first_call(self, *, may_cache: bool, kind: str | None = None) -> Iterator[None]:
+        """Hold this around the first loading or evaluation of a batch: see `LazySetup`.
+
+        Give a `kind` if a resume repeats the call whenever `raised_flags(kind)` lists any.
+        """
+        with self._setup.first_call(may_cache=may_cache, kind=kind):
+            yield
+        self._prepare_to_undo(kind)
 
     @contextlib.contextmanager
     def first_training_batch(self) -> Iterator[None]:
-        with self._setup.first_training_batch():
+        with self._setup.first_repeatable_call(TRAINING):
             yield
-        if self._setup.raised_flags():
-            # All that this batch changes must be in every snapshot, to undo a repeat of it.
-            self._changes(self._watchers.values())
+        self._prepare_to_undo(TRAINING)
 
-    def raised_flags(self) -> list[tuple[str, Any]]:
-        """The flags that the first training batch raised, which may stand for any set-up."""
-        return self._setup.raised_flags()
+    def raised_flags(self, kind: str = TRAINING) -> list[Flag]:
+        """The flags that a kind of first call raised, which may stand for any set-up."""
+        return self._setup.raised_flags(kind)
 
-    def lower(self, flags: Iterable[tuple[str, Any]]) -> None:
+    def lower(self, flags: Iterable[Flag]) -> None:
         """Put these flags back as they were built."""
         for name, key in flags:
             if isinstance(holder := self._watchers.get(name), watchers.Entries):
                 holder.apply({key: holder.first.get(key, Part.ABSENT)})
 
-    def _changes(self, among: Iterable[Watcher]) -> _Changes:
-        redone = self._setup.redone()
+    def _prepare_to_undo(self, kind: str | None) -> None:
+        """All that a first call changes must be in every snapshot, to undo a repeat of it."""
+        if kind and self._setup.raised_flags(kind):
+            self._changes(self._watchers.values())
+
+    def _changes(
+        self, among: Iterable[Watcher], ignored: Mapping[str, set[Any]] | None = None
+    ) -> _Changes:
+        left_out = self._setup.redone()
+        for name, keys in (ignored or {}).items():
+            left_out[name] |= keys
         changes = {}
         for watcher in among:
-            if not (left_out := redone.get(watcher.name)):
+            if not (keys := left_out.get(watcher.name, set())):
                 found = watcher.changes()
-            elif Part.WHOLE not in left_out:
-                found = {k: v for k, v in watcher.changes().items() if k not in left_out}
+            elif Part.WHOLE not in keys:
+                found = {k: v for k, v in watcher.changes().items() if k not in keys}
             else:
                 continue
             if found:
                 changes[watcher] = found
         return changes
 
-    def _snapshot(self, changes: _Changes, copy: bool) -> Snapshot:
-        entries = [
-            (watcher.name, key, value, watcher.setting(key), _names_a_file(value))
+    def _snapshot(self, changes: Callable[[], _Changes], copy: bool) -> Snapshot:
+        entries, lost = self._entries(changes()), []
+        try:
+            data, arrays, classes = self._pickled(entries, copy)
+        except Exception:  # Pickling runs the objects' own code, which may raise anything.
+            data, arrays, classes = b"", [], set()
+        # Pickling a loader's iterator draws from its generator, whose state was read before.
+        if not data or any(kind.__name__ == loaders.CLASS_NAME for kind in classes):
+            unfit = {entry[:2] for entry in entries if not (data or self._can_be_saved(entry))}
+            lost = [plain(self._watchers[name].label(key)) for name, key in unfit]
+            entries = [entry for entry in self._entries(changes()) if entry[:2] not in unfit]
+            data, arrays, _ = self._pickled(entries, copy)
+        return {"pickle": data, "arrays": arrays, "lost": sorted(set(lost))}
+
+    def _entries(self, changes: _Changes) -> list[tuple[Any, ...]]:
+        first_values, absent = self._setup.first_values, object()
+        return [
+            (
+                *(watcher.name, key, value, watcher.setting(key), _names_a_file(value)),
+                first_values.get((watcher.name, key), absent) is value,
+            )
             for watcher, found in changes.items()
             for key, value in found.items()
         ]
-        lost = []
-        try:
-            data, arrays = pickling.dumps(entries, self._paths, copy=copy)
-        except Exception:  # Pickling runs the objects' own code, which may raise anything.
-            fits = [self._can_be_saved(entry) for entry in entries]
-            unfit = (entry for entry, fit in zip(entries, fits, strict=True) if not fit)
-            lost = [plain(self._watchers[name].label(key)) for name, key, *_ in unfit]
-            entries = [entry for entry, fit in zip(entries, fits, strict=True) if fit]
-            data, arrays = pickling.dumps(entries, self._paths, copy=copy)
-        return {"pickle": data, "arrays": arrays, "lost": list(dict.fromkeys(lost))}
+
+    def _pickled(self, entries: list[Any], copy: bool) -> tuple[bytes, list[Any], set[type]]:
+        """The first objects of each class are loaded again, as some pickle and do not unpickle."""
+        portable = [
+            (name, self._portable(key), [*map(self._portable, value)], *rest)
+            if key is Part.ORDER
+            else (name, self._portable(key), value, *rest)
+            for name, key, value, *rest in entries
+        ]
+        data, arrays, classes = pickling.dumps(portable, self._paths, copy=copy)
+        if any(is_users(kind) for kind in classes - self._loadable):
+            pickling.loads(data, arrays, self._objects, as_a_test=True)
+        self._loadable |= classes
+        return data, arrays, classes
+
+    def _portable(self, key: Any) -> Any:
+        is_an_id = type(key) is int and key in self._paths
+        return pickling.IdOf(self._objects[self._paths[key]]) if is_an_id else key
 
     def _can_be_saved(self, entry: Any) -> bool:
         try:
-            pickling.dumps(entry, self._paths, copy=False)
+            self._pickled([entry], copy=False)
         except Exception:
             return False
         return True
 
-    def _read(self, snapshot: Snapshot, is_fork: bool) -> _Changes:
-        changes: _Changes = {}
+    def _read(self, snapshot: Snapshot, is_fork: bool) -> dict[Watcher, dict[Any, Saved]]:
+        changes: dict[Watcher, dict[Any, Saved]] = {}
         entries = pickling.loads(snapshot["pickle"], snapshot["arrays"], self._objects)
-        for name, key, value, setting, named_a_file in entries:
+        for name, key, value, setting, named_a_file, is_made_again in entries:
             if (watcher := self._watchers.get(name)) is None:
                 self._tell_once(
                     f"The checkpoint holds state for {plain(name).rstrip('.()')}, which the "
                     "trial no longer has."
                 )
-                continue
-            if named_a_file and not _names_a_file(value):
-                continue  # It was on another machine, and the trial will make it again.
-            if is_fork and isinstance(watcher, watchers.Declared):
-                value = watcher.with_new_settings(value, setting)
-            elif is_fork and setting is not None and watcher.setting(key) not in (setting, None):
-                continue
-            changes.setdefault(watcher, {})[key] = value
+            # Otherwise it was on another machine, and the trial will make it again.
+            elif _names_a_file(value) or not named_a_file:
+                saved = Saved(value, setting if is_fork else None, is_made_again)
+                changes.setdefault(watcher, {})[key] = saved
         return changes
 
     def _tell_once(self, message: str) -> None:
         if not self._is_quiet and message not in self._told:
             self._told.add(message)
             logger.warning("%s", message)
-
-
-class Restored:
-    """A snapshot's changes, which can be applied again after a hook has reset something."""
-
-    def __init__(self, changes: _Changes, by_root: Mapping[str, list[Watcher]]) -> None:
-        self._changes = changes
-        self._by_root = by_root
-
-    def apply(self, *roots: str) -> None:
-        """Apply them all, or those under these roots."""
-        chosen = {watcher for root in roots for watcher in self._by_root[root]}
-        for watcher in sorted(self._changes, key=lambda watcher: _TURNS.get(type(watcher), 1)):
-            if watcher in chosen or not roots:
-                changes = self._changes[watcher]
-                if due := {k: v for k, v in changes.items() if not _has_caught_up(watcher, k, v)}:
-                    watcher.apply(due)
-                watcher.changed |= dict.fromkeys(changes)
-
-
-def _has_caught_up(watcher: Watcher, key: Any, saved: Any) -> bool:
-    """Whether a replay has brought an iterator to its saved place. It is then kept, since a
-    running generator may be reading from it."""
-    if not isinstance(saved, Iterator):
-        return False
-    return pickling.fingerprint(watcher.changes().get(key), {}) == pickling.fingerprint(saved, {})
 
 
 def _is_large(watcher: Watcher) -> bool:

@@ -16,6 +16,7 @@ from undeterred.harness import _found_arrays as arrays
 from undeterred.harness import _found_loaders as loaders
 from undeterred.harness import _found_watchers as watchers
 from undeterred.harness._found_generators import is_generator
+from undeterred.harness._found_hooks import Hooks
 from undeterred.harness._found_pickling import ATOMS, LONG
 
 logger = logging.getLogger("undeterred.harness")
@@ -101,9 +102,12 @@ class Walk:
                 if not (objects_left := objects_left - 1):
                     logger.warning("No state is looked for in %s or beyond: it is too deep.", where)
                     break
-                queue.extend(
-                    found for found in self._visit(where, thing) if type(found[1]) not in ATOMS
-                )
+                try:
+                    queue += [
+                        each for each in self._visit(where, thing) if type(each[1]) not in ATOMS
+                    ]
+                except Exception as error:  # A proxy may claim to be anything, and raise anything.
+                    logger.info("No state is looked for in %s: %r", plain(where), error)
             if holder is not None and id(thing) in self._replaced:
                 self._replaced[id(thing)].holders.append(holder)
         return has_stopped
@@ -128,6 +132,8 @@ class Walk:
         if arrays.is_array(thing):
             if not self._only_generators:
                 self.watchers.append(watchers.Array(path, thing, is_saved=is_known))
+            if type(thing).__name__ == "Parameter":
+                self.watchers.append(Hooks(path, thing, is_tensor=True))
         elif is_known or issubclass(kind, self._opaque):
             return
         elif view := next((make for k, make in self._views.items() if issubclass(kind, k)), None):
@@ -164,7 +170,8 @@ class Walk:
                 items.watch_rows()
         self.watchers.append(holder)
         for place, (key, child) in enumerate(holder.children() if is_entered else ()):
-            name = repr(key) if type(key) in ATOMS else f"#{place}"
+            is_plain = type(key) in ATOMS and not (type(key) is int and key in self.paths)
+            name = repr(key) if is_plain else f"#{place}"
             yield f"{path}[{name}]", child, holder
 
     def _visit_object(self, path: str, thing: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -175,13 +182,18 @@ class Walk:
         # PyTorch's own state dicts hold nothing but what is found, and restored in place, anyway.
         is_torchs = _is_torchs(kind, "Module") or _is_in(str(kind.__module__), ["torch"])
         is_declared = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
-        if is_declared and id(thing) not in self._declared and not is_torchs:
+        is_opaque = not is_torchs or _is_torchs(kind, "ScriptModule")
+        if _is_torchs(kind, "Module"):
+            self.watchers.append(Hooks(path, thing, is_tensor=False))
+        if is_declared and is_opaque and id(thing) not in self._declared:
             self.watchers.append(watchers.Declared(path, thing, self.paths))
         yield f"{kind.__module__}:{kind.__qualname__}", kind, None
 
     def _left_out(self, path: str, thing: Any) -> frozenset[str]:
         kind: type = type(thing)
         names = _bookkeeping_of(kind)
+        if _is_torchs(kind, "ScriptModule"):
+            names = frozenset(vars(thing))
         if _is_torchs(kind, "DistributedDataParallel"):
             names = frozenset(vars(thing)).difference(_NOT_OF_DDP)
         if self._bookkeeping is not None:
@@ -196,11 +208,20 @@ class Walk:
         if len(items) > LONG:
             return False
         if len(items) > _SIZEABLE:
-            count = sum(type(item) not in ATOMS for item in items)
+            count = sum(type(item) not in ATOMS for item in items) * _weight(next(iter(items)))
             if count > self._items_left:
                 return False
             self._items_left -= count
         return True
+
+
+def _weight(item: Any, depth: int = 4) -> int:
+    """About how many objects a record is made of, judging by the first of each list in it."""
+    if depth and type(item) is dict and len(item) <= _SIZEABLE:
+        return 1 + sum(_weight(v, depth - 1) for v in item.values() if type(v) not in ATOMS)
+    if depth and type(item) in (list, tuple) and item and type(item[0]) not in ATOMS:
+        return 1 + len(item) * _weight(item[0], depth - 1)
+    return 1
 
 
 def plain(path: str) -> str:

@@ -79,12 +79,14 @@ class Entries(Holder):
     def __init__(self, path: str, target: Any) -> None:
         super().__init__(path, target)
         self.first = dict(self._now().items())
+        # The first values of entries that a start-up hook sets.
+        self.settings: dict[Any, str | None] = {}
 
     def changes(self) -> dict[Any, Any]:
-        now, first = self._now(), self.first
+        now, first = dict(self._now().items()), self.first  # A thread may be changing it.
         if len(now) > LONG or Part.WHOLE in self.changed:
             self.changed[Part.WHOLE] = None
-            return {Part.WHOLE: dict(now.items())}
+            return {Part.WHOLE: now}
         has_same_keys = _identical(now.keys(), first.keys())
         if not self.changed and has_same_keys and _identical(now.values(), first.values()):
             return {}
@@ -103,10 +105,10 @@ class Entries(Holder):
         entries = now.pop(Part.WHOLE, None)
         if entries is None:
             entries = {k: now[k] for k in order if now.get(k, Part.ABSENT) is not Part.ABSENT}
-        _fill(self.target, entries)
+        fill(self.target, entries)
 
     def setting(self, key: Any) -> Any:
-        return as_setting(self.first.get(key, Part.ABSENT))
+        return self.settings.get(key) or as_setting(self.first.get(key, Part.ABSENT))
 
     def label(self, key: Any) -> str:
         return self.path if isinstance(key, Part) else f"{self.path}[{key!r}]"
@@ -162,7 +164,7 @@ class Attributes(Entries):
     def _now(self) -> Mapping[Any, Any]:
         own = vars(self.target) if type(self.target).__dictoffset__ else {}
         if self._left_out:
-            own = {name: value for name, value in own.items() if name not in self._left_out}
+            own = {name: value for name, value in own.copy().items() if name not in self._left_out}
         for name, slot in self._slots.items():
             try:
                 own = own if name in self._left_out else {**own, name: slot.__get__(self.target)}
@@ -190,7 +192,9 @@ class Items(Holder):
 
     def __init__(self, path: str, target: Any) -> None:
         super().__init__(path, target)
-        self._kind: Any = next(k for k in (dict, set, collections.deque, list) if isinstance(target, k))
+        self._kind: Any = next(
+            k for k in (dict, set, collections.deque, list) if isinstance(target, k)
+        )
         self._first = self._copy()
         self._rows: list[Any] = []
         self._first_rows: list[Any] = []
@@ -216,7 +220,7 @@ class Items(Holder):
     def apply(self, changes: Mapping[Any, Any]) -> None:
         items = changes[Part.WHOLE]
         if self._kind is dict:
-            _fill(self.target, items)
+            fill(self.target, items)
         elif self._kind is set:
             refill(self.target, items)
         else:
@@ -266,7 +270,8 @@ class Array(Watcher):
     def __init__(self, path: str, target: Any, *, is_saved: bool) -> None:
         super().__init__(path, target)
         self._is_tensor = arrays.is_tensor(target)
-        self._is_saved = is_saved or arrays.is_mapped(target)
+        is_read_only = not self._is_tensor and not target.flags.writeable
+        self._is_saved = is_saved or is_read_only or arrays.is_mapped(target)
         self._learns = self._is_tensor and target.requires_grad
         self.size = 0 if self._is_saved else arrays.size_of(target)
         self._first = None if self._is_saved else arrays.checksum(target)
@@ -304,8 +309,7 @@ class Array(Watcher):
         if not self._is_tensor:
             if target.shape != saved.shape:
                 target.resize(saved.shape, refcheck=False)
-            if target.flags.writeable:  # Otherwise it is a view, and follows its base.
-                target[...] = saved
+            target[...] = saved
             return
         if arrays.is_lazy(target):
             target.materialize(saved.shape, dtype=saved.dtype)
@@ -390,11 +394,15 @@ class Declared(Value):
         self._settings = {key: as_setting(value) for key, value in entries}
 
     def read(self) -> Any:
-        state = self.target.state_dict()
+        try:
+            state = self.target.state_dict()
+        except Exception:  # It may not be ready before its first use. Its attributes are watched.
+            return Part.ABSENT
         return copy.copy(state) if isinstance(state, Mapping) else state
 
     def write(self, state: Any) -> None:
-        self.target.load_state_dict(state)
+        if state is not Part.ABSENT:
+            self.target.load_state_dict(state)
 
     def setting(self, key: Any) -> Any:
         return self._settings
@@ -424,20 +432,20 @@ class Replaced(Value):
         self.target = state
 
 
-def as_setting(value: Any) -> str | None:
+def as_setting(value: Any, depth: int = 3) -> str | None:
     """The text of a number, a name or a short collection of them. None for anything else."""
     if isinstance(value, numbers.Number | str | bytes | enum.Enum | os.PathLike | None):
         return None if value is Part.ABSENT else repr(value)
     if arrays.is_array(value):
         is_number = value.ndim == 0 and not arrays.is_lazy(value) and not arrays.is_mapped(value)
         return repr(value.item()) if is_number and not getattr(value, "is_meta", False) else None
-    if type(value) in (list, tuple) and len(value) <= _LONGEST_SETTING:
-        parts = [as_setting(item) for item in value if item is not value]
+    if depth and type(value) in (list, tuple) and len(value) <= _LONGEST_SETTING:
+        parts = [as_setting(item, depth - 1) for item in value]
         return None if None in parts else repr(parts)
     return None
 
 
-def _fill(target: Any, entries: Mapping[Any, Any]) -> None:
+def fill(target: Any, entries: Mapping[Any, Any]) -> None:
     """Past the class's own methods, which in a `Counter` add and in a config may refuse."""
     kind = collections.OrderedDict if isinstance(target, collections.OrderedDict) else dict
     kind.clear(target)

@@ -15,9 +15,9 @@ from undeterred.harness import Callback, TrialContext
 from undeterred.pytorch import _callback, _forward
 from undeterred.pytorch._batches import to_device
 from undeterred.pytorch._parallel import (
-    StrayGradients,
     ParallelModel,
     Phase,
+    StrayGradients,
     device_of,
     refuse_sharded,
     unwrapped,

@@ -64,7 +64,7 @@ class PyTorchTrialController(CallbackTrialController):
         )
         parts = (context, self._trainer, self._feed, self._found)
         self._training = Training(trial, *parts)
-        self._resume = Resume(*parts, self._training, self._settings)
+        self._resume = Resume(*parts, self._training, self._validation, self._settings)
 
     @staticmethod
     def pre_execute_hook(env: EnvContext, hvd_config: Any) -> None:
@@ -103,7 +103,9 @@ class PyTorchTrialController(CallbackTrialController):
 
     def compute_validation_metrics(self, step_id: int) -> workload.Response:
         self._rewind_rng()
-        metrics = self._validation.run(self._feed.validation_batches, self._found.finder.first_call)
+        metrics = self._validation.run(
+            self._feed.validation_batches, self._found.first_validation_call
+        )
         if not self.is_chief:
             return workload.Skipped()
         return util.wrap_metrics({"validation_metrics": metrics}, self.context.get_stop_requested())

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 
 from undeterred.harness._found_state import Snapshot, StateFinder
+from undeterred.harness._found_walk import is_users
 
 # The data's roots. What several of them hold belongs to the first.
 DATASET, SAMPLER, LOADER = "dataset", "sampler", "loader"
+
+_MOST_STEERED = 8
 
 # The state of the data at some moment: under "data", and for a source that reads them, "weights".
 Mark = dict[str, Any]
@@ -60,6 +63,33 @@ class DataState:
     def _load(self, weights: list[dict[str, Any]]) -> None:
         for model, saved in zip(self._models, weights, strict=False):
             model.load_state_dict(saved, strict=False)
+
+
+class Steering:
+    """Records the plain attributes that training sets on a source between two of its items.
+
+    Where a generator has got to depends on them, so its replay sets them at the same points.
+    """
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        own = (thing for thing in objects if not callable(thing) and is_users(type(thing)))
+        self._spaces = [vars(thing) for thing in own if type(thing).__dictoffset__][:_MOST_STEERED]
+        self._before: list[dict[str, Any]] = []
+        # By the number of the item that follows: the object's place, the name and the value.
+        self.log: dict[int, list[tuple[int, str, Any]]] = {}
+
+    def after_item(self) -> None:
+        self._before = [space.copy() for space in self._spaces]
+
+    def before_item(self, number: int, *, is_replaying: bool) -> None:
+        if is_replaying:
+            for place, name, value in self.log.get(number, ()):
+                self._spaces[place][name] = value
+            return
+        for place, (space, before) in enumerate(zip(self._spaces, self._before, strict=False)):
+            for name, value in space.items():
+                if type(value) in (bool, int, float) and before.get(name) is not value:
+                    self.log[number] = [*self.log.get(number, ()), (place, name, value)]
 
 
 class ChangeDetector:

@@ -9,6 +9,7 @@ import torch
 import torch.utils.data as torch_data
 
 from undeterred.harness import _found_generators
+from undeterred.harness._found_pickling import fingerprint
 from undeterred.harness._found_walk import generators_in
 from undeterred.pytorch import _rng
 from undeterred.pytorch._data import TorchLoader, with_order
@@ -88,7 +89,7 @@ class _WorkerSeeder:
         self._own_init = loader.worker_init_fn
         self._roots: dict[str, Any] = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         self._is_batched = loader.batch_sampler is not None
-        self._generators: dict[str, Any] | None = None
+        self._generators: list[tuple[str, Any]] | None = None
 
     def __call__(self, worker_id: int) -> None:
         if self._own_init is not None:
@@ -98,11 +99,16 @@ class _WorkerSeeder:
     def seed(self, indices: Any, seed: int) -> None:
         if self._generators is None:
             self._make_lazy_generators(next(iter(indices), None) if self._is_batched else indices)
-            self._generators = generators_in(self._roots)
+            # Generators in one state, as for images and their masks, are meant to stay in step.
+            names: dict[Any, str] = {}
+            self._generators = [
+                (names.setdefault(fingerprint(_found_generators.state_of(each), {}), path), each)
+                for path, each in generators_in(self._roots).items()
+                if not _rng.is_global(each)
+            ]
         _rng.seed_host(seed)
-        for path, generator in self._generators.items():
-            if not _rng.is_global(generator):
-                _found_generators.seed(generator, _rng.derive(seed, path))
+        for path, generator in self._generators:
+            _found_generators.seed(generator, _rng.derive(seed, path))
 
     def _make_lazy_generators(self, index: Any) -> None:
         """A dataset often makes its generator with its first sample, one for each worker."""

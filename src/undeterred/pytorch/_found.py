@@ -1,5 +1,6 @@
 """Point the state finder at a PyTorch trial, and keep what it finds in a file of its own."""
 
+import functools
 import pickle
 import types
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ FOUND_FILE = "found_state.zip"
 _MODELS, _WRAPPED, _TRIAL, _CALLBACKS, _VALIDATION = (
     *("context.models", "context", "trial", "callbacks", "validation_loader"),
 )
+VALIDATION = "validation"
 _OF_AN_OPTIMIZER = ("state", "param_groups", "defaults")
 _WORTH_SHARING_BYTES = 2**16
 
@@ -47,6 +49,7 @@ class FoundState:
         steppers = [*context.optimizers, *(s._scheduler for s in context.lr_schedulers)]
         known = [*self._saved_tensors(), context._updates.scaler]
         known += [thing for thing in steppers if type(thing).__module__.startswith("torch.")]
+        known += [g for o in context.optimizers for g in (o.param_groups, *o.param_groups)]
         if user_skips:  # These find their own place, from the state that they were built with.
             known += samplers if is_indexed(training) else [training, dataset]
         optimizers = set(map(id, context.optimizers))
@@ -66,12 +69,20 @@ class FoundState:
             },
             models=[*context.models, *models],
             known=known,
-            declared=[training, dataset, *samplers, *steppers, *trainer.callbacks.values()],
+            declared=[
+                training,
+                dataset,
+                *samplers,
+                *steppers,
+                *trainer.callbacks.values(),
+                *models,
+            ],
             excluded=context._excluded,
             bookkeeping=lambda thing: _OF_AN_OPTIMIZER if id(thing) in optimizers else (),
             is_quiet=context.distributed.rank != 0,
         )
         self.data = DataState(self.finder, models)
+        self.first_validation_call = functools.partial(self.finder.first_call, kind=VALIDATION)
 
     def capture(self, replayed: tuple[str, ...]) -> Snapshot:
         """Every rank calls this. Its arrays are the live ones, less those that the chief has."""

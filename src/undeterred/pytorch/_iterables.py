@@ -14,7 +14,14 @@ from undeterred import core
 from undeterred.pytorch import _rng
 from undeterred.pytorch._batches import map_leaves
 from undeterred.pytorch._data import length_of, sampler_chain
-from undeterred.pytorch._data_state import DATASET, LOADER, SAMPLER, ChangeDetector, DataState
+from undeterred.pytorch._data_state import (
+    DATASET,
+    LOADER,
+    SAMPLER,
+    ChangeDetector,
+    DataState,
+    Steering,
+)
 from undeterred.pytorch._host_buffers import tensors_in
 from undeterred.pytorch._order import has_state, no_batches
 from undeterred.pytorch._placement import Placement
@@ -71,6 +78,9 @@ class IterableStream:
         # "marks" holds the data's state by step: at the origin, and after each change since.
         self._origin: dict[str, Any] = {"epoch": 0, "first_step": 0, "marks": {}}
         self._origin_signature: Any = None
+        self._steering = Steering(
+            data.objects if self._is_replayed and not self._has_workers else ()
+        )
         self._to_load: Any = None
         self._first_batch: list[Any] = []
         self._is_replaying = self._told_of_leftovers = False
@@ -102,8 +112,8 @@ class IterableStream:
         if self._to_load is not None:
             return self._to_load
         if self._stateful is None:
-            marks = dict(self._origin["marks"])
-            return {**self._origin, "marks": marks, "has_looked_ahead": bool(self._ahead)}
+            logs = {"marks": dict(self._origin["marks"]), "steering": dict(self._steering.log)}
+            return {**self._origin, **logs, "has_looked_ahead": bool(self._ahead)}
         return {
             "epoch": self._epoch,
             "first_step": self._first_step,
@@ -123,7 +133,10 @@ class IterableStream:
             return
         marks = dict((state or {}).get("marks", {}))
         self._origin = {"epoch": self._epoch, "first_step": self._first_step, "marks": marks}
-        self._is_replaying = bool(marks)
+        self._is_replaying, self._steering.log = (
+            bool(marks),
+            dict((state or {}).get("steering", {})),
+        )
         self._epoch_end = sys.maxsize
         while self._step < step:
             self._data.rewind(marks.get(self._step))
@@ -158,7 +171,9 @@ class IterableStream:
                 self._step += 1
                 if self._step == self._epoch_end and self._is_replayed and not self._has_workers:
                     self.change.start()
+                self._steering.after_item()
                 yield batch
+                self._steering.before_item(self._step, is_replaying=self._is_replaying)
             if self._step == self._first_step:
                 raise no_batches()
             self._epoch, self._first_step, self._pass = self._epoch + 1, self._step, None
@@ -185,6 +200,7 @@ class IterableStream:
             mark = self._data.mark()
             if is_free or self._data.is_whole(mark):
                 self._origin = {"epoch": self._epoch, "first_step": self._step, "marks": {}}
+                self._steering.log = {}
             self._origin["marks"][self._step] = mark
 
     def _load_source(self) -> None:

@@ -17,7 +17,7 @@ import torch.utils.data as torch_data
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch import _rng
 from undeterred.pytorch._data import TorchLoader, index_sampler, length_of, sampler_chain
-from undeterred.pytorch._data_state import DataState
+from undeterred.pytorch._data_state import DataState, Steering
 
 FIXED_SAMPLERS = (list, tuple, range, np.ndarray)
 _SEEDED_SAMPLERS = (
@@ -154,6 +154,7 @@ class Order:
         self._origin: dict[str, Any] | None = None
         self._origin_signature: Any = None
         self._is_replaying = False
+        self._steering = Steering([*sampler_chain(loader), loader.dataset])
         self.resumes_by: str | None = None
         if self._as_built is None:
             by_replay = "replaying its sampler, which loads no data"
@@ -187,7 +188,10 @@ class Order:
         if origin and (stock := origin.get("stock")) is not None and stock.is_like(self._as_built):
             origin = {**origin, "stock": None}  # A resume has the same, or a fork its new one.
         ahead = [[] if indices is _END else [indices] for indices in self._ahead]
-        return {"origin": origin, "ahead": ahead}
+        return {
+            "origin": origin and {**origin, "steering": dict(self._steering.log)},
+            "ahead": ahead,
+        }
 
     def resume(self, number: int, origin: Any, ahead: Sequence[list[Any]] = ()) -> None:
         """Go to a batch's number. With no origin, the data is taken never to have changed."""
@@ -204,6 +208,7 @@ class Order:
                 self._stateful.load_state_dict(copy.deepcopy(origin["sampler"]))
             if "mark" in origin:
                 self._origin, self._is_replaying = origin, True
+                self._steering.log = dict(origin["steering"])
                 self._origin_signature = self._data.signature(with_draws=True)
             for _ in range(number - self._number):
                 next(self)
@@ -239,7 +244,10 @@ class Order:
         for _ in range(2):
             batches = _rng.isolated_pass(index_sampler(self._loader), self.seed, first)
             if (indices := next(batches, _END)) is not _END:
-                yield from itertools.chain([indices], batches)
+                for number, own in enumerate(itertools.chain([indices], batches), first + 1):
+                    self._steering.after_item()
+                    yield own
+                    self._steering.before_item(number, is_replaying=self._is_replaying)
                 return
 
     def _move_origin(self) -> None:
@@ -252,7 +260,7 @@ class Order:
         mark = self._data.mark()
         if is_free or self._data.is_whole(mark):
             self._origin = {"epoch": self._epoch, "number": self._number, "mark": mark}
-            self._origin_signature = signature
+            self._origin_signature, self._steering.log = signature, {}
             if self._stateful is not None:
                 self._origin["sampler"] = copy.deepcopy(self._stateful.state_dict())
 

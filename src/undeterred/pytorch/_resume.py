@@ -7,12 +7,14 @@ from typing import Any
 from undeterred.harness import Trainer
 from undeterred.harness._found_pickling import fingerprint
 from undeterred.harness._found_state import Restored
+from undeterred.harness._muting import unrecorded
 from undeterred.pytorch import _found, _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._data import is_indexed
 from undeterred.pytorch._feed import Feed
 from undeterred.pytorch._settings import Settings
 from undeterred.pytorch._training import Training
+from undeterred.pytorch._validation import Validation
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -28,6 +30,7 @@ class Resume:
         feed: Feed,
         found: _found.FoundState,
         training: Training,
+        validation: Validation,
         settings: Settings,
     ) -> None:
         self._context = context
@@ -35,6 +38,7 @@ class Resume:
         self._feed = feed
         self._found = found
         self._training = training
+        self._validation = validation
         self._settings = settings
         self._is_fork = context._core._link.spec.is_continued
         # This rank's entry in the file of found state, until the data has taken its place.
@@ -47,13 +51,16 @@ class Resume:
             return {key: value for key, value in self._entry.items() if key != "found"}
         stream, flags = self._training.stream, self._found.finder.raised_flags()
         ranks = self._context.distributed
-        needs_sample = any(ranks.allgather(bool(flags)))
+        of_validation = self._found.finder.raised_flags(_found.VALIDATION)
+        raised = ranks.allgather((bool(flags), bool(of_validation)))
+        needs_sample, needs_validation = map(any, zip(*raised, strict=True))
         has_sample = needs_sample and all(ranks.allgather(bool(fingerprint(stream.sample(), {}))))
         return {
             "data": stream.state(self._trainer.global_step),
             "is_data_changed": stream.change.state(),
             "eval_layers": sorted(self._training.eval_layers),
-            "flags": flags,
+            "flags": flags + of_validation,
+            "needs_validation": needs_validation,
             "sample": stream.sample() if has_sample else None,
         }
 
@@ -91,17 +98,27 @@ class Resume:
         return dict(own["rng_state"])
 
     def set_up_again(self) -> bool:
-        """Run the first batch once more if it raised a flag, and return whether it has run. The
-        caller then loads the checkpoint over what that changed.
+        """Run the first training or validation batch once more if it raised a flag, and return
+        whether one has run. The caller then loads the checkpoint over what that changed.
 
         Such a flag may stand for a download, which a new machine needs again, or for weights
         scaled to that batch, which must not be. Nothing tells which, and this is right for both.
         """
-        if self._entry is None or not self._entry.get("sample"):
+        entry, finder = self._entry or {}, self._found.finder
+        if self._changes is None or not (entry.get("sample") or entry.get("needs_validation")):
             return False
         self._tell("The first batch runs once more, to redo its set-up, and is then undone.")
-        self._found.finder.lower(self._entry["flags"])
-        self._training.repeat_first_batch(self._entry["sample"])
+        self._changes.expect()
+        as_built = finder.mark()
+        finder.lower(entry["flags"])
+        with unrecorded(self._context.run):
+            if entry["sample"]:
+                self._training.repeat_first_batch(entry["sample"])
+            if entry["needs_validation"]:
+                watched = self._found.first_validation_call
+                self._validation.repeat_first_batch(self._feed.validation_batches, watched)
+        # The data's marks hold only what had changed by their time.
+        finder.rewind(as_built, as_built)
         return True
 
     def finish(self) -> None:

@@ -5,6 +5,7 @@ builds differently is a setting that has been changed.
 """
 
 import copy
+import hashlib
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,7 +36,7 @@ class Settings:
         self.described = {
             "built_with": self._tuning.settings,
             "built_buffers": self._built,
-            "trial_seed": context.get_trial_seed(),
+            "hparams": hashlib.sha256(repr(context._hparams).encode()).hexdigest(),
         }
 
     def start_warm(self, state: dict[str, Any]) -> None:
@@ -46,7 +47,7 @@ class Settings:
         for place, optimizer in enumerate(context.optimizers):
             fits = len(saved) == len(context.optimizers)
             if fits and (warm := with_own_settings(optimizer, saved[place])) is not None:
-                optimizer.load_state_dict(warm)
+                _state.load_in_place(optimizer, warm)
             elif self._is_chief:
                 logger.info(
                     "The checkpoint has no state that fits this %s, so it starts afresh.",
@@ -73,30 +74,32 @@ class Settings:
     def _with_own_constants(self, state: dict[str, Any]) -> dict[str, Any]:
         """A buffer that training never changed, such as a temperature, may be a setting too.
 
-        Or it was drawn at random, as a fixed projection is, and the weights depend on it. It is
-        a setting if it is one number, or differs although the seed is the same.
+        Or the weights depend on it, as on a random projection or pretrained statistics. It is
+        taken for a setting if it is one real number, and the hyperparameters have changed.
         """
         then: Mapping[str, Any] = state.get(_state.EXACT_KEY, {})
-        if "built_buffers" not in then or len(state["models_state_dict"]) != len(
-            self._context.models
-        ):
+        has_others = then.get("hparams") not in (None, self.described["hparams"])
+        if not has_others or len(state["models_state_dict"]) != len(self._context.models):
             return state
         models = list(map(copy.copy, state["models_state_dict"]))
-        has_same_seed = then["trial_seed"] == self.described["trial_seed"]
+        taken = []
         for place, name, buffer in self._buffers():
             built = then["built_buffers"].get(f"{place}.{name}")
             if built in (None, self._built.get(f"{place}.{name}")) or name not in models[place]:
                 continue
             if checksum(models[place][name]).hex() != built:
                 continue
-            if has_same_seed or buffer.numel() == 1:
+            if buffer.numel() == 1 and buffer.is_floating_point():
                 models[place][name] = buffer
-            elif self._is_chief:
-                logger.warning(
-                    "The buffer %s is taken from the checkpoint, though the trial builds another. "
-                    "If it comes from a hyperparameter, register it with persistent=False.",
-                    name,
-                )
+            else:
+                taken.append(name)
+        if taken and self._is_chief:
+            logger.warning(
+                "The buffer %s%s is taken from the checkpoint, though the trial builds another. "
+                "If it comes from a hyperparameter, register it with persistent=False.",
+                taken[0],
+                f", like {len(taken) - 1} more," if taken[1:] else "",
+            )
         return {**state, "models_state_dict": models}
 
     def _buffers(self) -> Iterator[tuple[int, str, torch.Tensor]]:

@@ -43,11 +43,30 @@ def load_shared_state(context: PyTorchTrialContext, state: Mapping[str, Any]) ->
     ):
         if saved_states := state.get(f"{key}_state_dict"):
             for holder, saved in _paired(holders, saved_states, key):
-                holder.load_state_dict(saved)
+                load_in_place(holder, saved)
         elif holders:
             logger.warning("The checkpoint holds no state for the trial's %s.", key)
     if context._updates.scaler is not None and state.get("scaler_state_dict"):
         context._updates.scaler.load_state_dict(state["scaler_state_dict"])
+
+
+def load_in_place(holder: Any, saved: Any) -> None:
+    """An optimizer would replace its groups, to which a trial may refer, as to set a rate."""
+    groups = getattr(holder, "param_groups", None)
+    holder.load_state_dict(saved)
+    if type(groups) is list and vars(holder).get("param_groups", groups) is not groups:
+        replaced = holder.param_groups
+        for group, loaded in zip(groups, replaced, strict=True):
+            if group is not loaded:
+                group.clear()
+                group.update(loaded)
+        # A wrapper, such as SAM, shares them with the optimizer inside it.
+        for part in (holder, *vars(holder).values()):
+            if (
+                isinstance(part, torch.optim.Optimizer)
+                and vars(part).get("param_groups") is replaced
+            ):
+                part.param_groups = groups
 
 
 def gradients(context: PyTorchTrialContext) -> dict[int, torch.Tensor]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from undeterred import core
+from undeterred.harness._found_state import TRAINING
 from undeterred.pytorch import _rng
 from undeterred.pytorch._data import DataLoader, TorchLoader, is_indexed, length_of, sampler_chain
 from undeterred.pytorch._data_state import DATASET, LOADER, SAMPLER, ChangeDetector, DataState
@@ -136,7 +137,9 @@ class IndexedStream:
         return self._first_indices
 
     def load_sample(self, sample: Any) -> Any:
-        return next(fetch(self._loader, sample, self._placement))
+        self._has_loaded = True
+        with self._data.first_call(may_cache=True, kind=TRAINING):
+            return next(fetch(self._loader, sample, self._placement))
 
     def close(self) -> None:
         self.batches = self._resumed_run = iter(())
@@ -170,10 +173,7 @@ class IndexedStream:
 
     def _first_run(self, order: Iterator[Any]) -> Iterator[Any]:
         """The sampler draws outside the watched call, since what it keeps is never a cache."""
-        self._has_loaded, indices = True, next(order)
-        with self._data.first_call(may_cache=True):
-            batch = self.load_sample([indices])
-        yield batch
+        yield self.load_sample([next(order)])
         yield from fetch(self._loader, order, self._placement)
 
     def _last(self, batches: Iterator[Any]) -> Iterator[Any]:

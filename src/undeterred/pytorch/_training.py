@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from undeterred.harness import Trainer
-from undeterred.harness._muting import unrecorded
 from undeterred.pytorch import _updates
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._feed import Feed
@@ -82,15 +81,14 @@ class Training:
         return batch_idx + length - (batch_idx - controller.epoch_offset) % length
 
     def repeat_first_batch(self, sample: Any) -> None:
-        """Run step 0 for what it sets up. Nothing is recorded, and the caller undoes the rest."""
+        """Run step 0 for what it sets up. The caller undoes the rest."""
         context = self._context
         self.stand_at(0)
         context._epoch_offset = 0
         self._enter_training_mode()
         fire, context._updates.fire = context._updates.fire, None
-        with unrecorded(context.run):
-            self._trainer.hooks.fire("on_train_epoch_start", self._model, 0)
-            self._first_train_batch(batch=self.stream.load_sample(sample), epoch_idx=0, batch_idx=0)
+        self._trainer.hooks.fire("on_train_epoch_start", self._model, 0)
+        self._first_train_batch(batch=self.stream.load_sample(sample), epoch_idx=0, batch_idx=0)
         context._updates.finish_batch(1, (), context._epoch_len, 0)
         context._updates.fire = fire
 

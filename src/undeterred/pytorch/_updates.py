@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.pytorch._parallel import StrayGradients, Phase
+from undeterred.pytorch._parallel import Phase, StrayGradients
 from undeterred.pytorch._schedulers import LRScheduler
 
 HOOKS = frozenset(

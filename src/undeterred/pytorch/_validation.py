@@ -90,6 +90,24 @@ class Validation:
         metrics |= self._context._reducers.reduce(for_training=False, had_batches=took_part)
         return {name: on_host(value) for name, value in metrics.items()}
 
+    def repeat_first_batch(self, batches: _Batches, watched: _FirstCall) -> None:
+        """Evaluate one batch for what that sets up. The caller undoes the rest."""
+        self._has_run = True
+        with self.mode():
+            if not self.by_batch:
+                with watched(may_cache=False):
+                    self._whole()
+                return
+            with watched(may_cache=True):
+                first = list(itertools.islice(batches(), 1))
+            for batch, _ in first:
+                with watched(may_cache=False):
+                    self._evaluate(batch, 0)
+
+    def _evaluate(self, batch: Any, index: int) -> Any:
+        extra = {"batch_idx": index} if self._passes_index else {}
+        return self._trial.evaluate_batch(batch=batch, **extra)
+
     def _whole(self) -> tuple[dict[str, Any], bool]:
         if self._context.distributed.rank != 0:
             return {}, False
@@ -110,9 +128,8 @@ class Validation:
             lengths.append(self._length_of(batch, sampled))
             fire("on_validate_batch_start", model, batch, index)
             fire("on_validate_step_start", model, batch)
-            extra = {"batch_idx": index} if self._passes_index else {}
             with (_unwatched if index else watched)(may_cache=False):
-                outputs = self._trial.evaluate_batch(batch=batch, **extra)
+                outputs = self._evaluate(batch, index)
             metrics.add(outputs)
             fire("on_validate_step_end", model, outputs, batch)
             fire("on_validate_batch_end", model, outputs, batch, index)
