@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import _found_arrays
-from undeterred.harness._found_state import StateFinder
+from undeterred.harness._found import arrays
+from undeterred.harness._found.state import StateFinder
 
 
 class Box(types.SimpleNamespace):
@@ -196,10 +196,10 @@ def test_a_checksum_sees_any_two_values_trade_places():
     rng = np.random.default_rng(0)
     values = torch.randperm(40_000).double()
     for array in (values, values.numpy(), values[1:].float(), values.reshape(200, 200).T):
-        first = _found_arrays.checksum(array)
-        assert _found_arrays.checksum(copy.deepcopy(array)) == first
-        assert _found_arrays.checksum(-array) != first
+        first = arrays.checksum(array)
+        assert arrays.checksum(copy.deepcopy(array)) == first
+        assert arrays.checksum(-array) != first
         for _ in range(20):
             swapped, pair = copy.deepcopy(array), rng.choice(len(array), 2, replace=False)
             swapped[pair] = swapped[pair[::-1].copy()]
-            assert _found_arrays.checksum(swapped) != first
+            assert arrays.checksum(swapped) != first

@@ -20,7 +20,7 @@ from undeterred.estimator import _checkpoints, _settings
 from undeterred.estimator._hooks import RunHook, SetupHook, TrainingHook, ValidationHook
 from undeterred.estimator._variables import Variables, ancestors
 from undeterred.harness import EnvContext, TrialController
-from undeterred.harness._found_state import StateFinder
+from undeterred.harness._found.state import StateFinder
 from undeterred.harness._load_data import CODE_FOLDER
 from undeterred.harness._tensorflow import deterministic_input, opaque_classes, require_gpu
 from undeterred.store.link import managed_spec

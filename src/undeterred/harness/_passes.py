@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from undeterred.harness._found_state import Snapshot, StateFinder
+from undeterred.harness._found.state import Snapshot, StateFinder
 from undeterred.harness._persistent_workers import States, Workers, has_persistent_workers
 from undeterred.harness._torch_state import (
     RandomState,

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from undeterred.harness._found_state import StateFinder
+from undeterred.harness._found.state import StateFinder
 from undeterred.harness._torch_state import capture_random_state, restore_random_state
 from undeterred.harness._wrapping import wrapped
 

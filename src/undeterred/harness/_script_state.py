@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred.harness._found_state import Snapshot, StateFinder
-from undeterred.harness._found_walk import Views
+from undeterred.harness._found.state import Snapshot, StateFinder
+from undeterred.harness._found.walk import Views
 
 logger = logging.getLogger("undeterred.harness")
 

@@ -6,7 +6,7 @@ Only those trainers' callbacks come here, so PyTorch has been imported.
 import hashlib
 import random
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ def restore_random_state(state: RandomState) -> None:
 
 def moved_generators(before: RandomState, after: RandomState) -> set[str]:
     """Those of the CPU's generators in `after` that `before` lacks or holds in another state."""
-    are_equal = {
+    are_equal: dict[str, Callable[[Any, Any], Any]] = {
         "python": lambda one, other: one == other,
         "numpy": lambda one, other: one[2:] == other[2:] and np.array_equal(one[1], other[1]),
         "torch": lambda one, other: one.equal(other),

@@ -20,7 +20,7 @@ from undeterred.errors import (
     WorkerFinishedGracefully,
 )
 from undeterred.harness import EnvContext, Trainer, TrialController, _load_data
-from undeterred.harness._found_state import Snapshot
+from undeterred.harness._found.state import Snapshot
 from undeterred.harness._hooks import INSIDE_STEPS
 from undeterred.harness._muting import unrecorded
 from undeterred.harness._splits import check_splits

@@ -11,8 +11,8 @@ import numpy as np
 # A layer's record of its parts, which is kept by their ids.
 from keras.src.utils.tracking import Tracker
 
-from undeterred.harness._found_state import Restored, Snapshot, StateFinder
-from undeterred.harness._found_watchers import Entries
+from undeterred.harness._found.state import Restored, Snapshot, StateFinder
+from undeterred.harness._found.watchers import Entries
 from undeterred.harness._tensorflow import opaque_classes
 from undeterred.keras import _optimizers
 

@@ -13,8 +13,8 @@ import numpy as np
 # What `keras.random` draws from when it is given no seed. Keras has no public name for it.
 from keras.src.random.seed_generator import global_seed_generator
 
-from undeterred.harness import _found_generators
-from undeterred.harness._found_walk import generators_in
+from undeterred.harness._found import generators
+from undeterred.harness._found.walk import generators_in
 
 
 def capture(model: keras.Model) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def signature() -> bytes:
 def reseed(data: Any, *key: int) -> None:
     """Seed the generators that the data holds, each differently."""
     for place, generator in enumerate(generators_in({"data": data}).values()):
-        _found_generators.seed(generator, _seed_from(*key, place))
+        generators.seed(generator, _seed_from(*key, place))
 
 
 def _seed_from(*key: int) -> int:

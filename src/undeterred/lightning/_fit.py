@@ -18,7 +18,7 @@ from undeterred.core._fits import FitBridge, Resume
 from undeterred.errors import CheckpointNotFound
 from undeterred.harness import _script_state, _torch_state
 from undeterred.harness._data_fingerprint import fingerprint
-from undeterred.harness._found_state import StateFinder
+from undeterred.harness._found.state import StateFinder
 from undeterred.harness._persistent_workers import Workers
 from undeterred.harness._wrapping import wrapped
 from undeterred.lightning import _loop

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred.harness import _script_state
-from undeterred.harness._found_state import Snapshot, StateFinder
+from undeterred.harness._found.state import Snapshot, StateFinder
 from undeterred.harness._passes import Evaluations, Pass, Passes, draws_its_order_once
 from undeterred.harness._persistent_workers import Workers, has_persistent_workers
 from undeterred.harness._torch_state import RandomState, capture_random_state, restore_random_state

@@ -10,7 +10,7 @@ import torch
 from undeterred import core, util, workload
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import CallbackTrialController, EnvContext, Trainer, _load_data
-from undeterred.harness._found_arrays import size_of
+from undeterred.harness._found.arrays import size_of
 from undeterred.harness._position import Position
 from undeterred.pytorch import _found, _legacy, _rng, _state
 from undeterred.pytorch._context import PyTorchTrialContext

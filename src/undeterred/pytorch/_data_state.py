@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from undeterred.harness._found_state import Snapshot, StateFinder
-from undeterred.harness._found_walk import is_users
+from undeterred.harness._found.state import Snapshot, StateFinder
+from undeterred.harness._found.walk import is_users
 
 # The data's roots. What several of them hold belongs to the first.
 DATASET, SAMPLER, LOADER = "dataset", "sampler", "loader"

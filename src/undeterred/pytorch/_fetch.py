@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.utils.data as torch_data
 
-from undeterred.harness import _found_generators
-from undeterred.harness._found_pickling import fingerprint
-from undeterred.harness._found_walk import generators_in
+from undeterred.harness._found import generators
+from undeterred.harness._found.pickling import fingerprint
+from undeterred.harness._found.walk import generators_in
 from undeterred.pytorch import _rng
 from undeterred.pytorch._data import TorchLoader, with_order
 from undeterred.pytorch._placement import Placement
@@ -102,13 +102,13 @@ class _WorkerSeeder:
             # Generators in one state, as for images and their masks, are meant to stay in step.
             names: dict[Any, str] = {}
             self._generators = [
-                (names.setdefault(fingerprint(_found_generators.state_of(each), {}), path), each)
+                (names.setdefault(fingerprint(generators.state_of(each), {}), path), each)
                 for path, each in generators_in(self._roots).items()
                 if not _rng.is_global(each)
             ]
         _rng.seed_host(seed)
         for path, generator in self._generators:
-            _found_generators.seed(generator, _rng.derive(seed, path))
+            generators.seed(generator, _rng.derive(seed, path))
 
     def _make_lazy_generators(self, index: Any) -> None:
         """A dataset often makes its generator with its first sample, one for each worker."""

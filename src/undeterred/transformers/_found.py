@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Trainer
 
 from undeterred.harness import _script_state
-from undeterred.harness._found_state import StateFinder
+from undeterred.harness._found.state import StateFinder
 from undeterred.transformers._optimizer import steppers
 
 # Callbacks that only display or report.

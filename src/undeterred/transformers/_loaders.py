@@ -13,7 +13,7 @@ from typing import Any
 from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 
 from undeterred.harness import _script_state
-from undeterred.harness._found_state import Snapshot, StateFinder
+from undeterred.harness._found.state import Snapshot, StateFinder
 from undeterred.harness._passes import Evaluations, Pass, Passes, draws_its_order_once
 from undeterred.harness._persistent_workers import Workers, has_persistent_workers
 from undeterred.harness._wrapping import wrapped

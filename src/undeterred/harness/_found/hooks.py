@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from undeterred.harness._found_watchers import Watcher
+from undeterred.harness._found.watchers import Watcher
 
 # Where hooks are kept, and the method that adds one there.
 _OF_A_MODULE = {

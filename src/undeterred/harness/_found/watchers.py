@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from undeterred.harness import _found_arrays as arrays
-from undeterred.harness import _found_generators as generators
-from undeterred.harness._found_pickling import ATOMS, LONG, fingerprint, refill
+from undeterred.harness._found import arrays, generators
+from undeterred.harness._found.pickling import ATOMS, LONG, fingerprint, refill
 
 # The rows of a long table are compared up to these many, and beyond that an even sample of them.
 _MOST_ROWS, _MOST_CELLS = 2**16, 2**20

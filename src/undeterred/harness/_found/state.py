@@ -10,14 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
-from undeterred.harness import _found_loaders as loaders
-from undeterred.harness import _found_pickling as pickling
-from undeterred.harness import _found_watchers as watchers
-from undeterred.harness._found_hooks import Hooks
-from undeterred.harness._found_restoring import Restored, Saved
-from undeterred.harness._found_setup import Flag, LazySetup
-from undeterred.harness._found_walk import Bookkeeping, Views, Walk, is_users, plain
-from undeterred.harness._found_watchers import Part, Watcher
+from undeterred.harness._found import loaders, pickling, watchers
+from undeterred.harness._found.hooks import Hooks
+from undeterred.harness._found.restoring import Restored, Saved
+from undeterred.harness._found.setup import Flag, LazySetup
+from undeterred.harness._found.walk import Bookkeeping, Views, Walk, is_users, plain
+from undeterred.harness._found.watchers import Part, Watcher
 
 __all__ = ["TRAINING", "Restored", "Snapshot", "StateFinder"]
 

@@ -12,12 +12,10 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from undeterred.harness import _found_arrays as arrays
-from undeterred.harness import _found_loaders as loaders
-from undeterred.harness import _found_watchers as watchers
-from undeterred.harness._found_generators import is_generator
-from undeterred.harness._found_hooks import Hooks
-from undeterred.harness._found_pickling import ATOMS, LONG
+from undeterred.harness._found import arrays, loaders, watchers
+from undeterred.harness._found.generators import is_generator
+from undeterred.harness._found.hooks import Hooks
+from undeterred.harness._found.pickling import ATOMS, LONG
 
 logger = logging.getLogger("undeterred.harness")
 
@@ -151,7 +149,7 @@ class Walk:
         else:
             if issubclass(kind, _CONTAINERS):
                 yield from self._visit_container(path, thing)
-            if _is_open(kind):
+            if _is_open(kind):  # type: ignore[arg-type]
                 yield from self._visit_object(path, thing)
 
     def _visit_container(self, path: str, thing: Any) -> Iterator[tuple[str, Any, watchers.Holder]]:

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from undeterred.harness import _found_arrays as arrays
-from undeterred.harness._found_hooks import Hooks
-from undeterred.harness._found_pickling import fingerprint
-from undeterred.harness._found_walk import is_users
-from undeterred.harness._found_watchers import Attributes, Holder, Part
+from undeterred.harness._found import arrays
+from undeterred.harness._found.hooks import Hooks
+from undeterred.harness._found.pickling import fingerprint
+from undeterred.harness._found.walk import is_users
+from undeterred.harness._found.watchers import Attributes, Holder, Part
 
 # A smaller cache is saved like any state, which is always right, and costs little.
 CACHE_BYTES = 2**20

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from undeterred.harness import _found_arrays as arrays
-from undeterred.harness import _found_watchers as watchers
-from undeterred.harness._found_pickling import fingerprint
-from undeterred.harness._found_watchers import Watcher
+from undeterred.harness._found import arrays, watchers
+from undeterred.harness._found.pickling import fingerprint
+from undeterred.harness._found.watchers import Watcher
 
 # Objects are swapped before their holders change, and what loads itself has the last word.
 _TURNS: dict[type, int] = {watchers.Replaced: 0, watchers.Declared: 2}
@@ -82,7 +81,7 @@ class Restored:
 
 
 def _is_all_in_its_attributes(thing: Any) -> bool:
-    kind = type(thing)
+    kind: Any = type(thing)
     is_plain = kind.__new__ is object.__new__ and not watchers.slots_of(kind)
     return is_plain and bool(kind.__dictoffset__)
 

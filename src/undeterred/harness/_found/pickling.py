@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import _found_arrays as arrays
-from undeterred.harness import _found_loaders as loaders
+from undeterred.harness._found import arrays, loaders
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 # A container with more items is handled whole, at the speed of C, and never item by item.
