@@ -38,6 +38,8 @@ class Workspace:
             **{k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)},
             **offline.without_telemetry(folder / "home"),
             "UNDETERRED_HOME": str(self.home),
+            # Contenders stay alive between their turns, and must not wait for one another's slots.
+            "UNDETERRED_SLOTS": str(self.home.parent / "slots"),
             "PYTHONPATH": str(_REPOSITORY),
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
