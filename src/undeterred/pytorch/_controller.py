@@ -17,7 +17,7 @@ from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._feed import Feed
 from undeterred.pytorch._host_buffers import HostBuffers, tensors_in
 from undeterred.pytorch._metrics import average_over_ranks, on_host
-from undeterred.pytorch._parallel import launched_ranks, refuse_sharded
+from undeterred.pytorch._parallel import is_sharded, launched_ranks, refuse_sharded
 from undeterred.pytorch._resume import Resume
 from undeterred.pytorch._settings import Settings
 from undeterred.pytorch._training import Training
@@ -112,7 +112,6 @@ class PyTorchTrialController(CallbackTrialController):
 
     def save(self, path: Path) -> workload.Response:
         context = self.context
-        refuse_sharded(context.models)
         own = {
             "rng_state": _rng.storable(self._rewind_rng()),
             "gradients": _state.gradients(context),
@@ -124,6 +123,8 @@ class PyTorchTrialController(CallbackTrialController):
             return workload.Skipped()
         _, *others = context.distributed.gather(None) or []
         state = _state.shared_state(context)
+        if any(is_sharded(saved.values()) for saved in state["models_state_dict"]):
+            refuse_sharded(context.models)
         state["rng_state"] = own["rng_state"]
         state[_state.EXACT_KEY] = {
             "data_seed": self._feed.seed,

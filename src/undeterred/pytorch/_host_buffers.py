@@ -2,20 +2,43 @@
 
 import copy
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 
-def tensors_in(state: Any, *, dense: bool = True) -> Iterator[torch.Tensor]:
-    """The ordinary tensors in nested containers, or else the sparse, quantized and nested ones."""
-    if type(state) in (torch.Tensor, torch.nn.Parameter):
-        if dense == (state.layout is torch.strided and not (state.is_quantized or state.is_nested)):
-            yield state
-    elif isinstance(state, dict | list | tuple):
-        for item in state.values() if isinstance(state, dict) else state:
-            if not isinstance(item, int | float | str):
-                yield from tensors_in(item, dense=dense)
+_ATOMS = frozenset((type(None), bool, int, float, str, bytes))
+
+
+def tensors_in(state: Any) -> Iterator[torch.Tensor]:
+    """The dense tensors in nested containers."""
+    return filter(_is_dense, _leaves(state))
+
+
+def _leaves(state: Any) -> Iterator[Any]:
+    """What nested containers hold. One of plain values alone, as a random state is, is a leaf."""
+    if not isinstance(state, dict | list | tuple):
+        yield state
+        return
+    items = state.values() if isinstance(state, dict) else state
+    if _ATOMS.issuperset(map(type, items)):
+        yield state
+        return
+    for item in items:
+        if type(item) not in _ATOMS:
+            yield from _leaves(item)
+    if metadata := getattr(state, "_metadata", None):  # A model's, with an entry for each layer.
+        yield from _leaves(metadata)
+
+
+def _is_tensor(leaf: Any) -> bool:
+    return type(leaf) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_dense(leaf: Any) -> bool:
+    is_strided = _is_tensor(leaf) and leaf.layout is torch.strided
+    return is_strided and not (leaf.is_quantized or leaf.is_nested)
 
 
 class HostBuffers:
@@ -28,17 +51,20 @@ class HostBuffers:
         """A deep copy of the state in host memory. The previous one must be done with."""
         # Tied weights are separate tensors over the same memory, and are stored once.
         views: dict[tuple[Any, ...], list[torch.Tensor]] = {}
-        for tensor in tensors_in(state):
-            place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            views.setdefault(place, []).append(tensor)
+        copies: dict[int, Any] = {}
+        for leaf in _leaves(state):
+            if _is_dense(leaf):
+                place = (leaf.device, leaf.data_ptr(), leaf.shape, leaf.stride(), leaf.dtype)
+                views.setdefault(place, []).append(leaf)
+            elif _is_tensor(leaf):  # `deepcopy` fails on several sparse kinds.
+                copies[id(leaf)] = leaf.detach().to("cpu", copy=True)
+            elif type(leaf) in (dict, list, tuple):  # `deepcopy` would take it value by value.
+                copies[id(leaf)] = copy.copy(leaf)
 
         buffers = self._take([tensor for tensor, *_ in views.values()])
-        # `deepcopy` fails on several of these.
-        copies = {id(t): t.detach().to("cpu", copy=True) for t in tensors_in(state, dense=False)}
-        with torch.no_grad():
-            for buffer, tensors in zip(buffers, views.values(), strict=True):
-                buffer.copy_(tensors[0], non_blocking=tensors[0].is_cuda)
-                copies.update(dict.fromkeys(map(id, tensors), buffer))
+        for buffer, tensors in zip(buffers, views.values(), strict=True):
+            copies.update(dict.fromkeys(map(id, tensors), buffer))
+        _copy_all([(copies[id(tensor)], tensor) for tensor, *_ in views.values()])
         for device in {tensor.device for tensor, *_ in views.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
         return copy.deepcopy(state, copies)
@@ -55,3 +81,19 @@ class HostBuffers:
             self._buffers.setdefault(kind, []).append(buffer)
             buffers.append(buffer)
         return buffers
+
+
+def _copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """One core cannot fill the memory's bandwidth, and a trial often has one thread. So a second
+    takes half of the tensors. A GPU's stay with this one, whose stream orders them."""
+    on_host = sorted((pair for pair in pairs if pair[1].is_cpu), key=lambda pair: pair[0].nbytes)
+    with ThreadPoolExecutor(1) as helper:
+        other_half = helper.submit(_copy, on_host[::2])
+        _copy([pair for pair in pairs if not pair[1].is_cpu] + on_host[1::2])
+        other_half.result()
+
+
+def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    with torch.no_grad():
+        for buffer, tensor in pairs:
+            buffer.copy_(tensor, non_blocking=tensor.is_cuda)

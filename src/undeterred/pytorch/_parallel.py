@@ -14,6 +14,8 @@ from undeterred import core
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.link import managed_spec
 
+_SHARDED = frozenset(("DTensor", "ShardedTensor", "FullyShardedDataParallel"))
+
 
 class Phase:
     """Where the loop stands. The context and its models share one."""
@@ -120,11 +122,15 @@ class StrayGradients:
         return [p for model, own in self._by_model.items() if model not in called for p in own]
 
 
+def is_sharded(tensors: Iterable[Any]) -> bool:
+    return any(kind.__name__ in _SHARDED for kind in set(map(type, tensors)))
+
+
 def refuse_sharded(models: Iterable[torch.nn.Module]) -> None:
     """A checkpoint would hold only the chief's part of such a model."""
     for model in models:
         kinds = {type(part).__name__ for part in (*model.parameters(), *model.modules())}
-        if sharded := kinds & {"DTensor", "ShardedTensor", "FullyShardedDataParallel"}:
+        if sharded := kinds & _SHARDED:
             raise InvalidExperimentException(
                 f"The model {type(unwrapped(model)).__name__} is sharded ({min(sharded)}), and a "
                 "checkpoint would hold only one rank's part of it. Sharded models are not "

@@ -1,5 +1,6 @@
 """Watch the hooks that training adds to a PyTorch module or tensor, as pruning does."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ class Hooks(Watcher):
     def __init__(self, path: str, target: Any, *, is_tensor: bool) -> None:
         super().__init__(path, target)
         self._methods = _OF_A_TENSOR if is_tensor else _OF_A_MODULE
+        self._get_hooks = operator.attrgetter(*self._methods)
         self._handles: list[Any] = []
         self._own: set[int] = set()
         self.settle()
@@ -37,6 +39,8 @@ class Hooks(Watcher):
         self._own = {key for name in self._methods for key in self._hooks(name)} - restored
 
     def changes(self) -> dict[Any, Any]:
+        if not self.changed and not any(self._get_hooks(self.target)):
+            return {}
         found = {}
         for name in self._methods:
             added = list(self._added(name)) if getattr(self.target, name, None) else []

@@ -209,7 +209,7 @@ class StateFinder:
             left_out[name] |= keys
         changes = {}
         for watcher in among:
-            if not (keys := left_out.get(watcher.name, set())):
+            if not (keys := left_out.get(watcher.name)):
                 found = watcher.changes()
             elif Part.WHOLE not in keys:
                 found = {k: v for k, v in watcher.changes().items() if k not in keys}

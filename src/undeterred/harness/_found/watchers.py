@@ -82,6 +82,8 @@ class Entries(Holder):
         self.settings: dict[Any, str | None] = {}
 
     def changes(self) -> dict[Any, Any]:
+        if not self.changed and not self.first and not self._now():
+            return {}
         now, first = dict(self._now().items()), self.first  # A thread may be changing it.
         if len(now) > LONG or Part.WHOLE in self.changed:
             self.changed[Part.WHOLE] = None
@@ -131,12 +133,17 @@ class Attributes(Entries):
     def __init__(self, path: str, target: Any, left_out: Collection[str] = ()) -> None:
         self._left_out = left_out
         self._slots = slots_of(type(target))
+        self._as_built = None if self._slots else vars(target).copy()
         super().__init__(path, target)
 
     def renewed(self) -> "Holder":
         return Attributes(self.path, self.target, self._left_out)
 
     def changes(self) -> dict[Any, Any]:
+        if not self.changed and (then := self._as_built) is not None:
+            now = vars(self.target).copy()
+            if _identical(now.values(), then.values()) and now.keys() == then.keys():
+                return {}  # As for most of a model's layers, without sorting out its attributes.
         found = super().changes()
         found.pop(Part.ORDER, None)
         self.changed |= dict.fromkeys(found)
@@ -208,7 +215,8 @@ class Items(Holder):
         self._first_rows = list(map(copy.copy, self._rows))
 
     def changes(self) -> dict[Any, Any]:
-        if not self.changed and self._is_as_built():
+        is_empty = not self._first and not self._kind.__len__(self.target)
+        if not self.changed and (is_empty or self._is_as_built()):
             return {}
         self.changed[Part.WHOLE] = None
         now = self._copy()
