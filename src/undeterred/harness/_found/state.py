@@ -205,8 +205,8 @@ class StateFinder:
         self, among: Iterable[Watcher], ignored: Mapping[str, set[Any]] | None = None
     ) -> _Changes:
         left_out = self._setup.redone()
-        for name, keys in (ignored or {}).items():
-            left_out[name] |= keys
+        for name, more in (ignored or {}).items():
+            left_out[name] |= more
         changes = {}
         for watcher in among:
             if not (keys := left_out.get(watcher.name)):
