@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 
 
