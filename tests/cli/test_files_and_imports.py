@@ -61,15 +61,15 @@ def test_files_downloads_all_or_those_that_match(run, work, tmp_path):
     assert "working folder" in run(f"trial files 1 -o {work}", status=1)
 
 
-def test_packages_come_from_the_latest_attempt_that_recorded_them(run):
-    record_attempt()
-    assert "no recorded packages" in run("trial packages 1", status=1)
-    record_attempt(records.Packages({"numpy": "1.26.0"}))
+def test_packages_are_the_first_attempts_unless_another_is_asked_for(run):
     record_attempt(records.Packages({"PyYAML": "6.0", "numpy": "2.0.0"}))
+    record_attempt(records.Packages({"numpy": "1.26.0"}))
     record_attempt()
 
     assert run("trial packages 1") == "numpy==2.0.0\nPyYAML==6.0\n"
     assert json.loads(run("trial packages 1 --json")) == {"numpy": "2.0.0", "PyYAML": "6.0"}
+    assert run("trial packages 1 --attempt 2") == "numpy==1.26.0\n"
+    assert "no recorded packages" in run("trial packages 1 --attempt 3", status=1)
 
 
 def test_import_prints_what_is_new(run, tmp_path):

@@ -389,7 +389,7 @@ def test_a_script_that_gives_no_settings_fails_if_it_sets_a_searched_name_itself
     trial, tmp_path, monkeypatch, source, fails
 ):
     (script := tmp_path / "train.py").write_text(source)
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
     values = trial({"lr": 0.01, "x": 1})
     begin(None)
     assert ("lr is set in the script" in (values.complaint() or "")) is fails
@@ -397,7 +397,7 @@ def test_a_script_that_gives_no_settings_fails_if_it_sets_a_searched_name_itself
 
 def test_results_wait_for_a_script_whose_code_reads_its_values_late(trial, tmp_path, monkeypatch):
     (script := tmp_path / "train.py").write_text("rate = run.hparams['lr']")
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
     trial({"lr": 0.01})
     with begin(Frozen()) as run:
         for loss in (3, 2, 1):
