@@ -246,7 +246,7 @@ class Habitual(pytorch.PyTorchTrial):
         note.write_text("x" * (attempt + 1))
         if attempt >= len(self.plan.kills) or ranks.rank != attempt % ranks.size:
             return None
-        return 1 + int(self.plan.kills[attempt] * (24 // ranks.size - 1))
+        return 1 + int(self.plan.kills[attempt] * (22 // ranks.size - 1))
 
     def build_callbacks(self):
         return {"hooks": Hooks(self)}

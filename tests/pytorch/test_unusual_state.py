@@ -294,6 +294,26 @@ def test_repeated_first_batch_leaves_the_sampler_alone():
     resumes(Trial, 10, 2)
 
 
+def test_repeated_first_batch_is_loaded_where_the_first_one_was():
+    class Counting(Wrapped):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return self.source[index]
+
+    class Trial(Classifier):
+        def build_training_data_loader(self):
+            self.data = Counting()
+            return DataLoader(self.data, batch_size=4, num_workers=1)
+
+        def loss(self, batch):
+            self.has_printed_shapes = True
+            return super().loss(batch) + self.data.reads
+
+    resumes(Trial, 4, 2)
+
+
 class Relabelled(Wrapped):
     def __init__(self):
         super().__init__()

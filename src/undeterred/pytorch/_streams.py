@@ -137,6 +137,9 @@ class IndexedStream:
         return self._first_indices
 
     def load_sample(self, sample: Any) -> Any:
+        if self._loader.num_workers:  # Here it would change a dataset that loading never has.
+            workers = Workers(self._loader, self._seed, self._placement)
+            return next(workers.fetch(sample, itertools.repeat(self._seed)))
         self._has_loaded = True
         with self._data.first_call(may_cache=True, kind=TRAINING):
             return next(fetch(self._loader, sample, self._placement))
