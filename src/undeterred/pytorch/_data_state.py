@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from undeterred.harness._found.arrays import copy_of
 from undeterred.harness._found.state import Snapshot, StateFinder
 from undeterred.harness._found.walk import is_users
 
@@ -35,11 +36,7 @@ class DataState:
         self.first_call = finder.first_call
 
     def mark(self) -> Mark:
-        weights = [
-            {name: _on_host(value) for name, value in model.state_dict().items()}
-            for model in self._models
-        ]
-        return {"data": self._finder.mark(), "weights": weights}
+        return {"data": self._finder.mark(), "weights": self._weights()}
 
     def is_whole(self, mark: Mark) -> bool:
         """Whether a mark holds all that one pass leaves to the next, as far as can be seen."""
@@ -50,7 +47,7 @@ class DataState:
     def replaying(self, latest: Snapshot | None, is_fork: bool) -> Iterator[None]:
         """`rewind` may be called inside this. The models get their weights back afterwards."""
         self._latest, self._is_fork = latest, is_fork
-        weights = self.mark()["weights"] if self._models else []
+        weights = self._weights()
         yield
         self._load(weights)
         self._latest = None
@@ -59,6 +56,15 @@ class DataState:
         if mark is not None and self._latest is not None:
             self._finder.rewind(mark["data"], self._latest, is_fork=self._is_fork)
             self._load(mark["weights"])
+
+    def _weights(self) -> list[dict[str, Any]]:
+        return [
+            {
+                name: copy_of(v) if torch.is_tensor(v) else v
+                for name, v in model.state_dict().items()
+            }
+            for model in self._models
+        ]
 
     def _load(self, weights: list[dict[str, Any]]) -> None:
         for model, saved in zip(self._models, weights, strict=False):
@@ -117,7 +123,3 @@ class ChangeDetector:
     def stop(self) -> bool:
         has_changed, self._has_changed = bool(self.state()), None
         return has_changed
-
-
-def _on_host(value: Any) -> Any:
-    return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value

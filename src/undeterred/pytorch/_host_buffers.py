@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-_ATOMS = frozenset((type(None), bool, int, float, str, bytes))
+from undeterred.harness._found.arrays import copy_of
+from undeterred.harness._found.pickling import ATOMS
 
 
 def tensors_in(state: Any) -> Iterator[torch.Tensor]:
@@ -21,11 +22,11 @@ def _leaves(state: Any) -> Iterator[Any]:
         yield state
         return
     items = state.values() if isinstance(state, dict) else state
-    if _ATOMS.issuperset(map(type, items)):
+    if ATOMS.issuperset(map(type, items)):
         yield state
         return
     for item in items:
-        if type(item) not in _ATOMS:
+        if type(item) not in ATOMS:
             yield from _leaves(item)
     if metadata := getattr(state, "_metadata", None):  # A model's, with an entry for each layer.
         yield from _leaves(metadata)
@@ -56,7 +57,7 @@ class HostBuffers:
                 place = (leaf.device, leaf.data_ptr(), leaf.shape, leaf.stride(), leaf.dtype)
                 views.setdefault(place, []).append(leaf)
             elif _is_tensor(leaf):  # `deepcopy` fails on several sparse kinds.
-                copies[id(leaf)] = leaf.detach().to("cpu", copy=True)
+                copies[id(leaf)] = copy_of(leaf)
             elif type(leaf) in (dict, list, tuple):  # `deepcopy` would take it value by value.
                 copies[id(leaf)] = copy.copy(leaf)
 
