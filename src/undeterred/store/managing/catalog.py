@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from undeterred._users import user_name
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.store import schema as t
+from undeterred.store import secrets as vault
 from undeterred.store.engine.database import Database, home_of
 from undeterred.store.intake import hparam_index
 from undeterred.store.intake.records import SYSTEM, TRAINING, VALIDATION
@@ -111,7 +112,12 @@ class Catalog:
             return fetch(connection, _TRIALS_IN, TrialRow, id=experiment_id, states=states)
 
 
-def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **columns: Any) -> int:
+def add_experiment(
+    connection: sa.Connection,
+    config: Mapping[str, Any],
+    secrets: vault.Secrets | None = None,
+    **columns: Any,
+) -> int:
     searcher, task_type = config.get("searcher") or {}, config.get("task_type")
     row = {
         "uuid": str(uuid.uuid4()),
@@ -137,6 +143,8 @@ def add_experiment(connection: sa.Connection, config: Mapping[str, Any], **colum
     added = connection.execute(t.experiments.insert().returning(t.experiments.c.id), row)
     experiment_id = int(added.scalar_one())
     vacate(home_of(connection).experiment(experiment_id))
+    if secrets:
+        vault.save(home_of(connection), row["uuid"], secrets)
     return experiment_id
 
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from undeterred.errors import CheckpointNotFound, UndeterredError
 from undeterred.store import schema as t
+from undeterred.store import secrets
 from undeterred.store.home import Home
 from undeterred.store.intake import attachments
 from undeterred.store.managing import catalog, checkpoints
@@ -64,6 +65,7 @@ class Deletion:
             attachments.discard_artifacts(connection, t.artifacts.c.trial_id.in_(trial_ids))
             folders = map(self._home.trial, connection.scalars(trial_ids))
             self._removals.schedule(connection, [*folders, self._home.experiment(experiment_id)])
+            self._removals.schedule(connection, [secrets.path(self._home, experiment.uuid)])
             uuids = sa.select(t.checkpoints.c.uuid).where(own)
             uses = t.checkpoint_uses.delete().where(t.checkpoint_uses.c.checkpoint_uuid.in_(uuids))
             connection.execute(uses)

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import tarfile
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +14,8 @@ from undeterred.errors import InvalidExperimentException, StorageError
 from undeterred.store.home import Home
 from undeterred.store.places.buckets import PREFIXES
 from undeterred.store.places.buckets.address import Address
-from undeterred.store.places.disk import sync_path, writing_to
+from undeterred.store.places.disk import writing_to
+from undeterred.store.secrets import write_private
 
 Keys = dict[str, str]
 _ByLocation = dict[str, Keys]
@@ -47,11 +47,7 @@ def keep(home: Home, address: Address, keys: Keys) -> None:
     """They serve for everything under `address`, in place of any that were kept for it."""
     with writing_to(home.buckets):
         home.buckets.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=home.buckets, delete=False) as file:  # Mode 0600.
-            file.write(msgspec.json.encode({address.location: keys}))
-        sync_path(Path(file.name))
-        Path(file.name).replace(note_on(home, address, "keys"))
-        sync_path(home.buckets)
+    write_private(note_on(home, address, "keys"), msgspec.json.encode({address.location: keys}))
 
 
 def find(home: Home, address: Address) -> _ByLocation:
