@@ -1,9 +1,14 @@
 """Train, tune and track deep-learning models on your own hardware."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from undeterred._exports import lazily
 from undeterred._version import __version__ as __version__
+
+if sys.platform == "win32":
+    # Unlike an ImportError, this prints no traceback.
+    sys.exit("Undeterred needs Linux or macOS. On Windows, run it in WSL: https://aka.ms/wsl")
 
 LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -57,6 +58,26 @@ def write(path: Path, content: Iterable[bytes]) -> FileDigest:
 def is_inside(name: str) -> bool:
     """Whether a relative path stays in its folder. That of a folder may end with a slash."""
     return "\0" not in name and not {"", ".", ".."} & set(name.removesuffix("/").split("/"))
+
+
+def unpack(tar: tarfile.TarFile, target: Path) -> None:
+    """Extract a tar of plain files and folders, and refuse one that holds anything else.
+
+    `extractall` has no safe filter before Python 3.10.12 and 3.11.4.
+    """
+    target.mkdir(parents=True, exist_ok=True)
+    root = target.resolve()
+    for member in tar:
+        path = root / member.name
+        is_plain = is_inside(member.name) and (member.isfile() or member.isdir())
+        if not is_plain or not path.resolve().is_relative_to(root):
+            raise tarfile.ReadError(f"it cannot hold {member.name!r}")
+        (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if file := tar.extractfile(member):
+            path.touch(0o777 if member.mode & 0o100 else 0o666)
+            with path.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+            os.utime(path, (member.mtime, member.mtime))
 
 
 def write_metadata(path: Path, metadata: Mapping[str, Any]) -> None:

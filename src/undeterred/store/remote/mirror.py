@@ -56,7 +56,7 @@ def restore_model_dir(outbox: Outbox, sender: Sender) -> None:
     with writing_to(outbox.root), tempfile.TemporaryDirectory(dir=outbox.root) as scratch:
         sender.fetch("/model-dir", Path(scratch, "tar"))
         with tarfile.open(Path(scratch, "tar")) as tar:
-            tar.extractall(outbox.trial_folder / "model_dir", filter="data")
+            files.unpack(tar, outbox.trial_folder / "model_dir")
     outbox.write("mirrored", _survey(outbox.trial_folder)[0])
 
 
