@@ -290,6 +290,10 @@ class StateCaptured(_Record, tag=24):
     uuid: str
 
 
+class Reopened(_Record, tag=25):
+    """Takes back the ending of a run that its script seemed to have left behind."""
+
+
 Record = (
     Opened
     | Closed
@@ -315,4 +319,5 @@ Record = (
     | Exited
     | LoopStarted
     | StateCaptured
+    | Reopened
 )

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from undeterred.store import schema as t
 from undeterred.store.processes.heartbeat import LEASE_SECONDS
 from undeterred.store.processes.liveness import Process
+from undeterred.store.rows import State
 
 IS_UNSETTLED = sa.exists().where(
     t.leases.c.attempt_id == t.attempts.c.id, t.leases.c.expires.is_not(None)
@@ -40,6 +41,17 @@ def grant(connection: sa.Connection, attempt_id: int, remote_user: str | None) -
 def renew(connection: sa.Connection, *among: sa.ColumnElement[bool]) -> None:
     unsettled = t.leases.update().where(t.leases.c.expires.is_not(None), *among)
     connection.execute(unsettled.values(expires=time.time() + LEASE_SECONDS))
+
+
+def reopen(connection: sa.Connection, attempt: "sa.Row[Any]") -> None:
+    """Make a script's attempt, which has ended, run again on a new lease."""
+    held = t.leases.update().filter_by(attempt_id=attempt.id)
+    if connection.execute(held.values(expires=time.time() + LEASE_SECONDS)).rowcount:
+        own = t.attempts.update().filter_by(id=attempt.id)
+        connection.execute(own.values(outcome=None, error=None, ended=None))
+        for table, row in ((t.trials, attempt.trial_id), (t.experiments, attempt.experiment_id)):
+            running = table.update().filter_by(id=row).values(state=State.RUNNING, ended=None)
+            connection.execute(running)
 
 
 def settle(connection: sa.Connection, *attempts: sa.ColumnElement[bool]) -> None:
