@@ -7,8 +7,11 @@ from undeterred._exports import lazily
 from undeterred._version import __version__ as __version__
 
 if sys.platform == "win32":
-    # Unlike an ImportError, this prints no traceback.
-    sys.exit("Undeterred needs Linux or macOS. On Windows, run it in WSL: https://aka.ms/wsl")
+    # A script that can do without tracking may catch it. Otherwise it shows with no traceback.
+    _no = ImportError("Undeterred needs Linux or macOS. On Windows, use WSL: https://aka.ms/wsl")
+    _hook = sys.excepthook
+    sys.excepthook = lambda *info: print(_no, file=sys.stderr) if info[1] is _no else _hook(*info)
+    raise _no
 
 LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 

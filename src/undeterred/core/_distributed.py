@@ -11,6 +11,7 @@ from typing import Any
 
 from undeterred.core._star import Address, Star
 from undeterred.errors import InvalidExperimentException
+from undeterred.store import permissions
 from undeterred.store.home import Home
 
 PORT_VARIABLE = "UNDETERRED_RANK_PORT"
@@ -182,11 +183,10 @@ def _socket_path(name: str) -> Path:
 def _rank_secret() -> bytes:
     if given := os.environ.get(SECRET_VARIABLE):
         return given.encode()
-    import filelock
-
-    path = Home.from_environment().root / "rank-secret"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{path}.lock"):
+    permissions.create(home := Home.from_environment())
+    own = f"-{os.getuid()}" if permissions.is_shared(home.root) else ""
+    path = home.root / f"rank-secret{own}"
+    with permissions.lock(path.with_suffix(".lock")):
         if not path.exists():
             path.touch(mode=0o600)
             path.write_text(secrets.token_hex())

@@ -68,7 +68,7 @@ async def submit_token(request: Request) -> Response:
 @router.post("/logout")
 def log_out(request: Request) -> Response:
     if request.state.token.origin is Origin.SESSION:
-        request.app.state.store.users.revoke_token(request.state.token.id)
+        request.app.state.store.users.end_session(request.state.token)
     response = RedirectResponse("login", 303)
     sessions.remember(request, response, "")
     return response

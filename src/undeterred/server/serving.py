@@ -42,6 +42,8 @@ def serve(host: str, port: int, address: Address, say: Callable[[str], None]) ->
 def _resume_experiments(store: Store, say: Callable[[str], None]) -> None:
     """Supervisors outlive the server, so these are the ones that went down with the machine."""
     store.refresh()
+    if store.database.is_read_only:
+        return
     for experiment_id in store.catalog.interrupted_while_served():
         try:
             control.activate(store, experiment_id, served=True)

@@ -13,11 +13,13 @@ from undeterred.errors import UndeterredError
 
 @dataclass(frozen=True)
 class Home:
-    # Everything that a store puts in its folder, as glob patterns.
-    CONTENTS: ClassVar = (
-        *("catalog.db*", "journals", "snapshots", "checkpoints", "experiments", "trials"),
-        *("environments", "rank-secret*", "servers", "nodes", "buckets", "lost+found"),
+    FOLDERS: ClassVar = (
+        *("journals", "snapshots", "checkpoints", "experiments", "trials", "environments"),
+        *("secrets", "buckets"),
     )
+    _SPOOLS: ClassVar = ("servers", "nodes")
+    # Everything that a store puts in its folder, as glob patterns.
+    CONTENTS: ClassVar = (*FOLDERS, *_SPOOLS, "catalog.db*", "rank-secret*", "lost+found")
 
     root: Path
     # Set where a server holds the store. `root` then has only what is on its way there.
@@ -42,6 +44,10 @@ class Home:
     def of_all_servers(cls) -> list["Home"]:
         spools = sorted((_local_root() / "servers").glob("http*"))
         return [cls(spool, urllib.parse.unquote(spool.name)) for spool in spools]
+
+    @property
+    def is_spool(self) -> bool:
+        return self.root.parent in (_local_root() / name for name in self._SPOOLS)
 
     @property
     def catalog(self) -> Path:
@@ -94,9 +100,13 @@ def web_address(url: str) -> urllib.parse.SplitResult | None:
     return parts if is_sound else None
 
 
+def default_root() -> Path:
+    return Path(platformdirs.user_data_dir("undeterred")).resolve()
+
+
 def _local_root() -> Path:
-    named = os.environ.get("UNDETERRED_HOME") or platformdirs.user_data_dir("undeterred")
-    return Path(named).expanduser().resolve()
+    named = os.environ.get("UNDETERRED_HOME")
+    return Path(named).expanduser().resolve() if named else default_root()
 
 
 def _server_url(setting: str) -> str:

@@ -11,7 +11,7 @@ import zstandard
 from undeterred.store.intake.records import LONGEST_NAME_BYTES
 from undeterred.store.places.locations import IN_THE_STORE
 
-REVISION = "0005"
+REVISION = "0006"
 
 
 class Json(sa.TypeDecorator[Any]):
@@ -150,6 +150,8 @@ experiments = sa.Table(
     sa.Column("executor", sa.Text),
     _required("created", sa.Double),
     sa.Column("ended", sa.Double),
+    # True if its rows and code were stored without secrets. Otherwise they are masked as read.
+    sa.Column("masked", sa.Boolean),
     sqlite_autoincrement=True,
 )
 

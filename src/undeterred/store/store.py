@@ -7,9 +7,11 @@ from collections.abc import Iterator
 
 from undeterred._extras import require
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
+from undeterred.store import permissions
 from undeterred.store.engine import outages
 from undeterred.store.engine.database import Database
 from undeterred.store.engine.on_nodes import refuse_catalog_on_a_node
+from undeterred.store.engine.read_only import ReadOnlyDatabase, is_read_only
 from undeterred.store.engine.sqlite import SqliteDatabase
 from undeterred.store.home import Home
 from undeterred.store.intake.inbox import Inbox
@@ -20,7 +22,6 @@ from undeterred.store.managing.registry import Registry
 from undeterred.store.managing.retention import Retention
 from undeterred.store.managing.users import Users
 from undeterred.store.managing.workspaces import Workspaces
-from undeterred.store.places.disk import writing_to
 from undeterred.store.places.folders import Files
 from undeterred.store.places.removals import Removals
 from undeterred.store.querying.finding import Finder
@@ -44,8 +45,7 @@ class Store:
             raise UndeterredError(
                 "This works only on a local store. Unset UNDETERRED_URL, or do it on the server."
             )
-        with writing_to(self.home.root):
-            self.home.journals.mkdir(parents=True, exist_ok=True)
+        permissions.create(self.home)
         self.database = SqliteDatabase(self.home) if is_scratch else _database_of(self.home)
         self.inbox = Inbox(self.home, self.database)
         self.catalog = Catalog(self.database)
@@ -77,13 +77,13 @@ class Store:
 
     def refresh(self) -> None:
         """Catch up before reading. A store that cannot be written to can still be read."""
+        steps = [self.inbox.ingest, self.attempts.release_abandoned, self._removals.carry_out]
+        if isinstance(self.database, ReadOnlyDatabase):
+            steps = [self.database.catch_up, *steps[:-1]]
         try:
-            for step in (
-                self.inbox.ingest,
-                self.attempts.release_abandoned,
-                self._removals.carry_out,
-            ):
-                self.database.despite_outages(step)
+            with self.database.housekeeping():
+                for step in steps:
+                    self.database.despite_outages(step)
         except CatalogUnreachable:
             raise  # Nor can it be read, and a run that went on from here would hide what it missed.
         except StorageError as error:
@@ -93,7 +93,7 @@ class Store:
 def _database_of(home: Home) -> Database:
     if not (url := os.environ.get("UNDETERRED_DATABASE", "").strip()):
         refuse_catalog_on_a_node(home)
-        return SqliteDatabase(home)
+        return ReadOnlyDatabase(home) if is_read_only(home) else SqliteDatabase(home)
     require("psycopg", "A catalog in UNDETERRED_DATABASE", "postgres")
     from undeterred.store.engine.postgres.database import PostgresDatabase
 

@@ -1,6 +1,7 @@
 """Archives, as files on the store's machine, and as streams to and from another."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,5 +42,6 @@ class Archives:
         """Beside the catalog, since the system's temporary folder may be small, or be memory."""
         home = self._store.home
         prefix = f"{home.catalog.name}.transfer-"
-        with writing_to(home.root), tempfile.TemporaryDirectory("", prefix, home.root) as folder:
+        parent = home.root if os.access(home.root, os.W_OK) else Path(tempfile.gettempdir())
+        with writing_to(parent), tempfile.TemporaryDirectory("", prefix, parent) as folder:
             yield Path(folder, "archive")

@@ -17,7 +17,8 @@ routes = Routes("delivery")
 
 @contextlib.asynccontextmanager
 async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
-    reception.start_listening(app.state.store)
+    with app.state.store.database.housekeeping():
+        reception.start_listening(app.state.store)
     yield
 
 

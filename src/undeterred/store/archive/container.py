@@ -128,6 +128,7 @@ def new_file(path: Path) -> Iterator[Path]:
         raise UndeterredError(f"{path} already exists. Remove it, or name another file.")
     with writing_to(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as own:
         partial = Path(own, "archive")
+        partial.touch(0o600)
         yield partial
         sync_path(partial)
         path.touch(exist_ok=False)  # A rename alone would replace a file that has come since.

@@ -11,6 +11,7 @@ import filelock
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
+from undeterred.store import permissions
 from undeterred.store import schema as t
 from undeterred.store.archive import container, merging, unpacking
 from undeterred.store.archive.container import BadArchive, Reader
@@ -56,7 +57,7 @@ def import_archive(store: Store, path: Path, name: str = "") -> list[ImportedExp
 
 def import_lock(home: Home) -> filelock.BaseFileLock:
     """Two imports at once would both take the same thing for new."""
-    return filelock.FileLock(f"{home.catalog}.import-lock")
+    return permissions.lock(home.catalog.with_suffix(".db.import-lock"))
 
 
 @contextlib.contextmanager
@@ -65,6 +66,7 @@ def _staging(home: Home) -> Iterator[Store]:
     with writing_to(home.root), import_lock(home), contextlib.ExitStack() as stack:
         shutil.rmtree(folder, ignore_errors=True)  # An import that was killed left it.
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        permissions.make_folder(folder)
         staged = Store(Home(folder), is_scratch=True)
         stack.callback(staged.database.disconnect)
         yield staged

@@ -29,6 +29,8 @@ class Database(abc.ABC):
     """A transaction that an outage cuts raises `CatalogUnreachable`, and is as safe as one that a
     crash cuts: it is stored whole or not at all."""
 
+    is_read_only = False
+
     def __init__(self, name: str, engine: sa.Engine, home: Home) -> None:
         engine.update_execution_options(home=home)
         self.name = name
@@ -57,6 +59,10 @@ class Database(abc.ABC):
                 yield connection
         finally:
             turn.release()
+
+    def housekeeping(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, writes are a reader's own, which a read-only store takes without keeping."""
+        return contextlib.nullcontext()
 
     def despite_outages(self, call: Callable[..., _Result], *arguments: object) -> _Result:
         """If patient, repeat a call until no outage cuts it. It must be harmless to make twice."""

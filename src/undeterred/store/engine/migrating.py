@@ -6,16 +6,14 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from undeterred.errors import StorageError
-from undeterred.store import schema
+from undeterred.store import permissions, schema
 from undeterred.store.home import Home
 from undeterred.store.places.disk import writing_to
 
 
 @contextlib.contextmanager
 def alone_in(home: Home) -> Iterator[None]:
-    import filelock
-
-    with writing_to(home.root), filelock.FileLock(f"{home.catalog}.lock"):
+    with writing_to(home.root), permissions.lock(home.catalog.with_suffix(".db.lock")):
         yield
 
 

@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 
 from undeterred.errors import StorageError
+from undeterred.store import permissions
 from undeterred.store.home import Home
 from undeterred.store.places.disk import sync_path, writing_to
 
@@ -47,7 +48,7 @@ class Pairing:
         draft = home.catalog.with_suffix(".db.draft")
         with writing_to(home.root):
             note = _NOTE.format(uuid=self.uuid, database=self.database[:_LONGEST_NAME])
-            draft.write_text(note, "utf-8")
+            permissions.make_file(draft).write_text(note, "utf-8")
             sync_path(draft)
             draft.replace(home.catalog)
             sync_path(home.root)

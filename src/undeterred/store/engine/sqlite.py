@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from undeterred.errors import StorageError
-from undeterred.store import schema
+from undeterred.store import permissions, schema
 from undeterred.store.engine import migrating
 from undeterred.store.engine.database import LOCK_WAIT_SECONDS, Database
 from undeterred.store.engine.pairing import Pairing, WrongCatalog
@@ -18,10 +18,11 @@ from undeterred.store.places.disk import DiskFull
 
 
 class SqliteDatabase(Database):
-    def __init__(self, home: Home) -> None:
-        self._home = home
+    def __init__(self, home: Home, copy: Home | None = None) -> None:
+        """`copy` is a folder with a copy of the catalog, to be used in its place."""
+        self._home = copy or home
         engine = sa.create_engine(
-            sa.URL.create("sqlite", database=str(home.catalog)),
+            sa.URL.create("sqlite", database=str(self._home.catalog)),
             # Transactions are begun by hand: the driver would begin them late, or not at all.
             connect_args={"timeout": LOCK_WAIT_SECONDS, "isolation_level": None},
             max_overflow=-1,  # A server's threads may all be reading at once.
@@ -34,7 +35,8 @@ class SqliteDatabase(Database):
                 "Set UNDETERRED_DATABASE to that database's URL."
             )
         if not self._is_up_to_date():
-            with migrating.alone_in(home):
+            with migrating.alone_in(self._home):
+                permissions.make_file(self._home.catalog)  # Its WAL takes the same mode.
                 with self._transaction(None) as connection:
                     connection.exec_driver_sql("PRAGMA journal_mode = WAL")
                 with self.writing() as connection:

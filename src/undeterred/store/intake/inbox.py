@@ -1,6 +1,7 @@
 """Move journal files into the catalog, and delete those that are done with."""
 
 import contextlib
+import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -59,7 +60,7 @@ class Inbox:
             while has_more:  # A round at a time, so that other writers get their turn.
                 with self._database.writing() as connection:
                     has_more, spent = _ingest_round(connection, attempt, backlog)
-                _delete(spent)
+                self._delete(spent)
 
     @contextlib.contextmanager
     def after_ingesting(self, attempt: str) -> Iterator[sa.Connection]:
@@ -73,7 +74,13 @@ class Inbox:
                 while has_more:
                     has_more, spent = _ingest_round(connection, attempt, backlog)
             yield connection
-        _delete(spent)
+        self._delete(spent)
+
+    def _delete(self, files: Sequence[JournalFile]) -> None:
+        """What only a copy of the catalog has taken must stay for the original."""
+        if not self._database.is_read_only and os.access(self._folder, os.W_OK):
+            for file in files:
+                file.path.unlink(missing_ok=True)
 
     def _survey(self, files: Sequence[JournalFile], over: Collection[str]) -> dict[str, Backlog]:
         return Backlog.survey(
@@ -155,11 +162,6 @@ def _apply_what_fits(
     halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
     first, second = (_apply_what_fits(connection, attempt, half) for half in halves)
     return first | second
-
-
-def _delete(files: Sequence[JournalFile]) -> None:
-    for file in files:
-        file.path.unlink(missing_ok=True)
 
 
 def _long_over(connection: sa.Connection, attempts: set[str]) -> set[str]:

@@ -105,7 +105,7 @@ class Users:
         `given` token lasts until the server is started with another, or with none.
         """
         c = t.tokens.c
-        with self._database.writing() as connection:
+        with self._database.housekeeping(), self._database.writing() as connection:
             is_another = c.sha256 != hashed(given or "")
             replaced = (c.origin == Origin.ENVIRONMENT) & is_another
             unused = (c.origin == Origin.LINK) & c.used.is_(None) & is_another
@@ -120,8 +120,12 @@ class Users:
             return _add_token(connection, user_id, origin, secret=given)
 
     def begin_session(self, token: TokenRow) -> str:
-        with self._database.writing() as connection:
+        with self._database.housekeeping(), self._database.writing() as connection:
             return _add_token(connection, token.user_id, Origin.SESSION, parent_id=token.id)
+
+    def end_session(self, token: TokenRow) -> None:
+        with self._database.housekeeping():
+            self.revoke_token(token.id)
 
     def authenticate(self, secret: str) -> TokenRow | None:
         now, c = time.time(), t.tokens.c
@@ -132,7 +136,7 @@ class Users:
 
     def note_use(self, token: TokenRow) -> None:
         if (token.used or 0) < time.time() - _USE_PRECISION_SECONDS:
-            with self._database.writing() as connection:
+            with self._database.housekeeping(), self._database.writing() as connection:
                 own = t.tokens.update().filter_by(id=token.id)
                 connection.execute(own.values(used=time.time()))
 

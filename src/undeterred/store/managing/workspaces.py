@@ -121,7 +121,7 @@ class Workspaces:
             if _has_defaults(connection):
                 yield connection
                 return
-        with self._writing() as connection:
+        with self._database.housekeeping(), self._writing() as connection:
             yield connection
 
 

@@ -5,12 +5,14 @@ import io
 import json
 import os
 import shutil
+import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 from undeterred.errors import CheckpointNotFound, StorageError
+from undeterred.store import permissions
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.places.disk import sync_path, writing_to
 
@@ -106,6 +108,10 @@ def seal(folder: Path, *, durably: bool = True) -> dict[str, FileDigest]:
         for name in names:
             if not is_utf8(name):
                 raise StorageError(f"Cannot store {name!r}: its name is not UTF-8. Rename it.")
+        if permissions.is_shared(folder):  # Some libraries, such as safetensors, write with 0600.
+            for path in (folder / name for name in names):
+                if not (mode := path.stat().st_mode) & stat.S_IRGRP:
+                    path.chmod(mode | (mode & stat.S_IRWXU) >> 3)
         if durably:
             for path in (*(folder / name for name in names), folder, folder.parent):
                 sync_path(path)

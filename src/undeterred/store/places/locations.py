@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from undeterred.errors import InvalidExperimentException
+from undeterred.store import permissions
 from undeterred.store.home import Home
 from undeterred.store.places.buckets import PREFIXES, SCHEMES
 from undeterred.store.places.local import LocalFolder
@@ -50,6 +51,7 @@ def for_checkpoints(setting: Setting) -> str:
     """The location that a script names. A bucket is tried out, unless a server keeps its files."""
     location = check(setting)
     if is_url(location) and not (home := Home.from_environment()).url:
+        permissions.create(home)
         return tried_out(home, setting)
     return location
 
