@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from undeterred.errors import NotFoundException, UndeterredError
+from undeterred.store import packing
 from undeterred.store.intake.records import FileDigest, Outcome
 from undeterred.store.jobs import Job
 from undeterred.store.processes.liveness import Process
@@ -78,7 +79,7 @@ class FolderChanges(msgspec.Struct, frozen=True):
 
 def decoded(data: bytes, kind: type[_Message]) -> _Message:
     try:
-        return msgspec.msgpack.decode(data, type=kind)
+        return packing.decode(data, kind)
     except (msgspec.DecodeError, RecursionError) as error:
         raise BadDelivery(f"The message is malformed: {error}.") from None
 

@@ -20,8 +20,7 @@ import uuid
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
+from undeterred.store import packing
 from undeterred.store.home import Home
 from undeterred.store.intake.journal import JournalFile
 from undeterred.store.intake.records import Outcome
@@ -92,7 +91,7 @@ class Outbox:
 
     def read(self, note: str, kind: type[_Note]) -> _Note | None:
         try:
-            return msgspec.msgpack.decode((self.root / note).read_bytes(), type=kind)
+            return packing.decode((self.root / note).read_bytes(), kind)
         except FileNotFoundError:
             return None
 
@@ -100,7 +99,7 @@ class Outbox:
         partial = self.root / f".{uuid.uuid4().hex}"
         with writing_to(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(msgspec.msgpack.encode(value))
+            partial.write_bytes(packing.encode(value))
             sync_path(partial)
             partial.replace(self.root / note)
             sync_path(self.root)

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgspec
-
 from undeterred.errors import StorageError
+from undeterred.store import packing
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.places import files
 from undeterred.store.places.disk import writing_to
@@ -38,7 +37,7 @@ class Sender:
     def call(self, method: str, path: str, kind: Any, message: Any = None, **options: Any) -> Any:
         """`kind` is the answer's type, or None. `options` are httpx's."""
         if message is not None:
-            options["content"] = msgspec.msgpack.encode(message)
+            options["content"] = packing.encode(message)
         response = self._connection.request(
             method, self._path + path, headers=self._headers, **options
         )

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec.msgpack import Ext
 
 from undeterred.errors import StorageError
+from undeterred.store import packing
 
 MESSAGE = "application/msgpack"
 STREAM = "application/octet-stream"
@@ -24,8 +25,8 @@ _HEADER = struct.Struct("<Q32s")
 _MAX_FRAME_BYTES = 2**28
 _SEND_BYTES = 2**16
 
-# What MessagePack has no type for. A file's name need not be UTF-8, nor a seed fit 64 bits.
-_INTEGERS, _FLOATS, _LONG_INTEGER, _RAW_TEXT = range(1, 5)
+# What MessagePack has no type for, beside `packing`'s integers. A file's name need not be UTF-8.
+_INTEGERS, _FLOATS, _RAW_TEXT = 1, 2, 4
 _ARRAYS = {np.dtype("<i8"): _INTEGERS, np.dtype("<f8"): _FLOATS}
 
 
@@ -102,8 +103,8 @@ def _marked(value: Any) -> Any:
         return {_marked(key): _marked(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_marked(item) for item in value]
-    if isinstance(value, int) and not -(2**63) <= value < 2**64:
-        return _Unusual(_LONG_INTEGER, b"%x" % value)
+    if packing.is_long(value):
+        return _Unusual(packing.LONG_INTEGER, b"%x" % value)
     if isinstance(value, str) and not value.isascii():
         return _Unusual(_RAW_TEXT, value.encode(errors="surrogatepass"))
     return value
@@ -124,10 +125,8 @@ def _simplified(value: Any) -> Any:
 
 
 def _from_extension(code: int, data: memoryview) -> Any:
-    if code == _LONG_INTEGER:
-        return int(bytes(data), 16)
     if code == _RAW_TEXT:
         return str(data, "utf-8", "surrogatepass")
     if code in (_INTEGERS, _FLOATS):
         return np.frombuffer(data, "<i8" if code == _INTEGERS else "<f8").copy()
-    raise msgspec.DecodeError(f"MessagePack extension {code} is unknown")
+    return packing.from_extension(code, data)

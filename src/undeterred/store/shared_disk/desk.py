@@ -6,9 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from undeterred.errors import StorageError
+from undeterred.store import packing
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec, Link, briefly_open
 from undeterred.store.places.disk import writing_to
@@ -63,16 +62,16 @@ class Desk:
                 self._closed.wait(_RETRY_SECONDS)
 
     def _answer(self, name: str) -> None:
-        question = msgspec.msgpack.decode((self._folder / name).read_bytes(), type=Question)
+        question = packing.decode((self._folder / name).read_bytes(), Question)
         try:
             spec = AttemptSpec.load(
                 str(self._home.attempt_spec(question.trial_id, question.attempt))
             )
             with contextlib.closing(Link(spec)) as link:
                 value = self._subjects[question.subject](link, *question.arguments)
-            answer = msgspec.msgpack.encode(Answer(value))
+            answer = packing.encode(Answer(value))
         except Exception as error:
-            answer = msgspec.msgpack.encode(Answer(error=(type(error).__name__, str(error))))
+            answer = packing.encode(Answer(error=(type(error).__name__, str(error))))
         path = answer_path(self._home, question, name)
         if path.parent.exists():  # Unless the trial has been deleted.
             publish(path, answer)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from undeterred import errors
+from undeterred.store import packing
 from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link, import_rows
 from undeterred.store.shared_disk.questions import Answer, Question, answer_path, questions_folder
@@ -67,12 +68,12 @@ class SharedDiskLink(Link):
         name = uuid.uuid4().hex
         question = Question(self.spec.trial_id, self.spec.number, subject, [*arguments])
         folder = questions_folder(self._home, self.spec.experiment_id)
-        publish(folder / name, msgspec.msgpack.encode(question))
+        publish(folder / name, packing.encode(question))
         path = answer_path(self._home, question, name)
         watch = Watch(path.parent)
         while path.name not in watch.look():
             time.sleep(watch.pause)
-        answer = msgspec.msgpack.decode(path.read_bytes(), type=Answer)
+        answer = packing.decode(path.read_bytes(), Answer)
         path.unlink()
         if answer.error:
             error_class, message = answer.error
