@@ -157,6 +157,8 @@ class _Ingestion:
                 self._add_labels(record)
             case records.Ended():
                 self._write_outcome(record)
+            case records.Reopened() if not self._attempt.revoked:
+                leases.reopen(self._db, self._attempt)
             case records.Exited():
                 self._write_exit(record)
 

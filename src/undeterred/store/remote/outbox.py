@@ -25,6 +25,7 @@ from undeterred.store.home import Home
 from undeterred.store.intake.journal import JournalFile
 from undeterred.store.intake.records import Outcome
 from undeterred.store.places.disk import sync_path, writing_to
+from undeterred.store.processes import stop_signals
 from undeterred.store.remote.messages import Beginning, Ending
 from undeterred.store.spec import AttemptSpec
 
@@ -124,7 +125,8 @@ class Outbox:
         if ending := self.read("ending", Ending):
             return ending
         if is_abandoned and self.has("beginning"):
-            return Ending(Outcome.LOST, None, self._last_alive())
+            stop = stop_signals.cause(self.spool.root, self.uuid)
+            return Ending(Outcome.KILLED if stop else Outcome.LOST, stop, self._last_alive())
         return None
 
     def is_delivered(self) -> bool:
@@ -148,6 +150,7 @@ class Outbox:
         (self.root / "beginning").unlink(missing_ok=True)
         for file in self.journals():
             file.path.unlink(missing_ok=True)
+        stop_signals.remove_notes(self.spool.root, self.uuid)
         shutil.rmtree(self.root, ignore_errors=True)
 
     def _last_alive(self) -> float:
