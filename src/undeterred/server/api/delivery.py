@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import anyio
 import anyio.to_thread
 import fastapi
-import msgspec
 from fastapi.concurrency import contextmanager_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
 from undeterred.errors import CheckpointNotFound
 from undeterred.server import downloads, responses
 from undeterred.server.routing import AnyCaller, Routes, StoreAsItIs
+from undeterred.store import packing
 from undeterred.store.intake.backlog import Slice
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.managing.users import Role
@@ -66,7 +66,7 @@ async def _blocks(request: fastapi.Request) -> AsyncIterator[bytes]:
 
 
 def packed(value: Any) -> Response:
-    return Response(msgspec.msgpack.encode(value), media_type=messages.MEDIA_TYPE)
+    return Response(packing.encode(value), media_type=messages.MEDIA_TYPE)
 
 
 Own = Annotated[Reception, fastapi.Depends(_reception)]

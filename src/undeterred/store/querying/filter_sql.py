@@ -115,6 +115,9 @@ def _compared(comparison: Comparison) -> _Condition:
         return sides[str].icontains(values[0], autoescape=True)
     by_kind = {kind: [value for value in values if type(value) is kind] for kind in sides}
     listed = sa.or_(*(sides[kind].in_(some) for kind, some in by_kind.items() if some))
+    digits = [str(value) for value in comparison.values if type(value) is int]
+    if digits and isinstance(comparison.field, Hparam):  # Long integers share their nearest float.
+        listed &= sides[float].is_(None) | sides[str].is_(None) | sides[str].in_(digits)
     return listed if comparison.operator == "in" else present & _untrue(listed)
 
 
@@ -131,7 +134,7 @@ def _understood(comparison: Comparison, value: float | str) -> float | str:
             cause = f"{value!r} is not a state; they are {', '.join(State.__members__)}"
             raise InvalidFilter(cause, comparison.position)
         return value.upper()
-    return value
+    return value if isinstance(value, str) else float(value)
 
 
 @functools.lru_cache(maxsize=256)

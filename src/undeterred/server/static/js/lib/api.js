@@ -29,6 +29,14 @@ export const post = (path, body = {}) =>
 
 let removeWarning = null;
 
+/** An integer that a JavaScript number would round, such as a seed, becomes its digits as text. */
+function parsed(text) {
+  if (!/[:,[]-?\d{16,}[,\]}]/.test(text)) return JSON.parse(text); // Which is much faster.
+  return JSON.parse(text, (_, value, { source } = {}) =>
+    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? source : value,
+  );
+}
+
 async function request(address, options) {
   const response = await fetch(address, options).catch(() => {
     throw new Refusal("The server does not answer.", 0);
@@ -37,7 +45,7 @@ async function request(address, options) {
   if (response.ok) {
     removeWarning?.();
     removeWarning = null;
-    return response.status === 204 ? null : response.json();
+    return response.status === 204 ? null : parsed(await response.text());
   }
   const refusal = await response.json().catch(() => ({ error: response.statusText }));
   throw new Refusal(refusal.error, response.status);
