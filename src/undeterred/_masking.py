@@ -8,41 +8,47 @@ import enum
 import functools
 import json
 import os
+import posix
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 MASK = "********"
 # It only says where a secret is to be found, so it is no secret itself.
 VARIABLE_REFERENCE = re.compile(r"\$\{?\w+\}?")
 
+# Each costs every later line a search, and a script may print a new signed URL on each line.
+# A secret past these limits is still hidden wherever its name or its shape gives it away.
+_MOST_LEARNT_FROM_TEXT, _MOST_LEARNT_FROM_VALUES = 100, 1000
+
 # Names, as lower-case words joined by `_`.
 
 _WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z])")
-_ISSUER = """(
-    api | access | secret | private | auth | oauth | account | license | subscription | signing
-    | encryption | refresh | bearer | bot | admin | db | database | smtp | ftp | ssh | proxy | mysql
-    | redis | hf | hub | hugging_?face | wandb | comet | neptune | mlflow | clearml | kaggle
-    | openai | anthropic | gemini | cohere | github | gh | gitlab | slack | telegram | discord | aws
-    | azure | sas
-)"""
-_PASSWORD = r"password | passwd | passphrase | _pwd | _pw"
-_SURE = rf"""(
-    {_PASSWORD} | secret | credential | connection_string | authorization
-    | (^|_){_ISSUER}_?(key(_id)? | token | pass | pat | auth)
-)"""
-_SURE_NAME = re.compile(rf"{_SURE}(?<!_token)s$ | {_SURE}$ | ^(pwd|pass)$", re.VERBOSE)
-_PASSWORD_NAME = re.compile(rf"({_PASSWORD})$", re.VERBOSE)
+_GRANT = "api|access|secret|private|auth|oauth|account|license|subscription|signing|encryption"
+_ISSUER = (
+    "hf|hub|hugging_?face|wandb|comet|neptune|mlflow|clearml|kaggle|openai|anthropic|gemini|cohere"
+    "|github|gh|gitlab|slack|telegram|discord|aws|azure|sas|bot|refresh|bearer"
+)
+_SERVER = "db|database|mysql|pg|redis|smtp|mail|email|ftp|ssh|proxy|admin|user"
+_PASSWORD_NAME = re.compile(rf"(password|passwd|passphrase|(^|_)pwd|(^|_)({_SERVER})_?(pass|pw))$")
+_SURE_WORDS = (
+    "password|passwd|passphrase|secret|credential|connection_string|authorization|apikey"
+    rf"|(^|_)(({_GRANT})_?(key(_id)?|token)|({_ISSUER})_?(token|pat))"
+)
+_SURE_NAME = re.compile(rf"({_SURE_WORDS})s?$")
+_LIKELY_NAME = re.compile(
+    rf"(^|_)({_ISSUER}|app)_?key$|^(pass|pw)$|(^|_)(auth|cookie)$|(^|_)(app|session)_token$"
+)
 _POSSIBLE_NAME = re.compile(
-    rf"{_SURE}s?[_\d] | (^|_)(key|pass|pat|auth|sig|signature|cookie)$ | webhook", re.VERBOSE
+    rf"({_SURE_WORDS})s?[_\d]|(^|_)(key|pass|pat|sig|signature)$|token$|webhook"
 )
 _ORDINARY_NAME = re.compile(
     r"""(^|_)(
         ( pad | padding | bos | eos | sos | eot | unk | sep | cls | mask | blank | start | end
         | stop | special | image | placeholder | initializer | modifier | trigger | class | instance
-        | pool | pooling | next | first | last | per )_token
+        | pool | pooling | next | first | last | per | page | continuation | resume )_token
         | ( sort | cache | hash | primary | foreign | partition | group | shard | dedup | object
         | s3 | run | experiment | model | dataset | checkpoint | idempotency | public | rng )_key
         | (model|data|dataset|config|code)_(sig|signature)
@@ -53,59 +59,77 @@ _ORDINARY_NAME = re.compile(
 # Values.
 
 _SCHEME = r"(?:(?i:bearer|basic|token)[ ]+)"
+# What stands in a secret's place: a switch, a placeholder, a template, a variable's name, a file.
 _STAND_IN = re.compile(
     rf"""{_SCHEME}?(
         (?i: true | false | yes | no | on | off | none | null | nil | auto | default | empty | unset
-           | required | optional | dummy | todo | your[-_ ].* | (\w+[-_])?x{{3,}} )
-        | \W* | -?\d{{1,3}}(\.\d+)? | .*(\*{{4}}|\.\.\.) | <.*> | \[[A-Z_]+\] | %(\(\w+\))?s
-        | \$[A-Z_][A-Z_\d]* | \$[a-z_]+ | \$\(.* | \$?\{{[^"]*\}}                # A template.
-        | [A-Z_\d]+_(KEY|TOKEN|SECRET|PASSWORD)                                  # A variable's name.
+           | required | optional | oauth2 | dummy | todo | your[-_ ].* | (\w+[-_])?x{{3,}} )
+        | \W* | -?\d{{1,3}}(\.\d+)? | .*\*{{4}}.* | .*\.\.\. | <.*> | \[[A-Z_]+\]
+        | %(\(\w+\))?s | \$[A-Z_][A-Z_\d]* | \$[a-z_]+ | \$\(.* | \$?\{{[^"]*\}}
+        | (?i:({_GRANT}|{_ISSUER})_)+(KEY|TOKEN)
         | (~|\.\.?)/\S* | (/[a-z\d_.-]+){{2,}}/? | \S*\.(json|pem|key|txt|ya?ml|ini|cfg|env|pt)
     )""",
     re.VERBOSE,
 )
 _WORD = r"(?:[A-Z]?[a-z]{1,12}|[A-Z]{1,12})"
 _WORD_OR_NUMBER = re.compile(rf"{_WORD}|[\d.]{{1,9}}")
+# What a tokenizer or a setting may call a token: a marker, a few words, or a quantity.
 _VOCABULARY = re.compile(
-    rf".{{,5}} | [\s<\[#].* | .*[^ -~].* | {_WORD}([_.]({_WORD}|\d+))*\W* | -?[\d.]+(e-?\d+)?[a-z%/]*",
+    rf""".{{,5}} | [\s<\[#_].* | .*[^ -~].* | -?[\d.]+(e-?\d+)?[a-z%/]{{,8}}
+    | {_WORD}(([_./]({_WORD}|\d{{1,3}}))* | ([ ]{_WORD}){{1,2}})\W*""",
     re.VERBOSE | re.DOTALL,
 )
 _UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 _LONG_RUN = re.compile(r"[A-Za-z\d]{12,}")
-_PUBLIC_KEY = re.compile(r"ssh-|ecdsa-|-----BEGIN (PUBLIC|CERT)")
+# One setting alone, as in an environment, a command line or a list of overrides.
+_ASSIGNMENT = re.compile(r"(?:--[\w-]+=(?=[\w.+-]+=[^=]))?([\w.+-]+)=(?!.*\s[\w.-]+=)(.+)")
 
-# Secrets in text. In each pattern, the last group that matched is the secret.
+# Shapes. In each pattern, the last group that matched is the secret.
 
 _TOKEN = re.compile(
-    r"""(?<![A-Za-z\d_])(?:
-        ( (?:hf|api_org|gh[pousr]|gsk|r8|npm|[sr]k_live|[sr]k_test)_[A-Za-z\d]{16,}
-        | (?:sk-|github_pat_|glpat-|xox[a-z]-|xapp-|xai-|pypi-AgE|wandb_v1_|ya29\.)[\w-]{16,}
-        | AIza[\w-]{35} | (?<!-)eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,} )
-        | Bearer[ ]+([\w.~+/-]{12,}=*)
+    r"""\b(?: Bearer[ ]+([\w.~+/-]{12,}=*)
+        | ( (?:hf|api_org|gh[pousr]|gsk|r8|npm|[sr]k_live|[sr]k_test)_[A-Za-z\d]{16,}
+        | (?:sk-|github_pat_|glpat-|xox[a-z]-|xapp-|xai-|pypi-AgE|wandb_v1_|ya29\.)[\w-]{16,} ))""",
+    re.VERBOSE | re.ASCII,
+)
+# These are exact enough that what they hold need not look random.
+_EXACT_TOKEN = re.compile(
+    r"""\b(?:
+        ( A[KS]IA[A-Z\d]{16}\b | hf_[A-Za-z]{30,}\b | gh[pousr]_[A-Za-z\d]{30,} | AIza[\w-]{35}
+        | sk-(?:proj-|ant-api\d+-)?[A-Za-z\d]{32}[\w-]* | github_pat_\w{22,} | glpat-[\w-]{20,}
+        | xox[a-z]-\d[\w-]{10,} | (?<!-)eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+ )
+        | (?: hooks\.slack\.com/\w+/ | discord(?:app)?\.com/api/webhooks/ | api\.telegram\.org/bot
+        | webhook\.office\.com/ )([\w/:@-]{12,})
     )""",
     re.VERBOSE | re.ASCII,
 )
-_ISSUED = re.compile(
-    r"""\b((?:AKIA|ASIA)[A-Z\d]{16}|hf_[A-Za-z]{34})\b
-    | (?: hooks\.slack\.com/\w+/ | discord(?:app)?\.com/api/webhooks/ | api\.telegram\.org/bot
-        | \.webhook\.office\.com/ )([\w/:@-]{16,})""",
-    re.VERBOSE | re.ASCII,
-)
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----((?:(?!-----).)*)", re.DOTALL)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----((?:[^-_(]|-(?!--))*)")
 _KEY_LINE = re.compile(r"\\[nr]|^\+|([A-Za-z\d+/]{16,}=*)", re.MULTILINE)
 # With a password, or a user name long enough to be a token. Templates such as `{password}` stay.
 _URL_LOGIN = re.compile(
-    r"://([^/\s:@{<]*:(?!\d+[/?])[^\s{<$\"'][^\s\"'/]*(?:/[^\s\"'@:]*)?|[\w%.~-]{16,})@"
+    r"""://(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(
+        [^/\s:@{<]* :(?!\d+[/?]) [^\s{<$"'][^\s"'/]* (?:/[^\s"'@:]*)? | (?=[\w-]*\d)[\w%.~-]{16,}
+    )@(?!sha256:)""",
+    re.VERBOSE,
 )
-_MAY_NAME_A_SECRET = re.compile(
-    r"token|key|pass|pw|secret|credential|auth|sig|_pat|hook|cookie|_str"
+
+# Literals in code, configs and logs.
+
+_COLOUR = re.compile(r"\x1b\[[\d;:]*m")
+# Most text has none of these, in lower case, and is spared the slower patterns.
+_SIGN_OF_A_TOKEN = re.compile(
+    r"bearer |hf_|api_org_|gh[pousr]_|gsk_|r8_|npm_|k_live_|k_test_|sk-|github_pat_|glpat-|xox"
+    r"|xapp-|xai-|pypi-|wandb_v1|ya29|akia|asia|aiza|eyj|hook|telegram"
+)
+_SIGN_OF_A_NAME = re.compile(
+    r"token|key|pass|pw|secret|credential|auth|sig|pat(?![a-z])|hook|cookie|connection"
 )
 _NAME = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{2,100})(?:
         (?:\\?["']\]?)?[ \t]*(?::[ ]*(?:Optional\[str\]|str(?:[ ]\|[ ]None)?)[ ]*)?
         (?P<sign>=(?!=)|:(?![:/=]))
-        | ["'],(?:[^()]{,200}?\bdefault[ ]?(?P<default>=))?
-        | (?=[ ]+[^\s=:-])
+        | (?P<comma>["'],)(?:[^()]{,200}?\bdefault[ ]?(?P<default>=))?
+        | [ ]*\| | [ ]
     )[ \t]*""",
     re.VERBOSE,
 )
@@ -114,15 +138,15 @@ _LOOKUP = ("getenv(", "putenv(", "environ.get(", "setdefault(")
 _QUOTED = re.compile(
     r"""[rbuf]?(\\?["'])(?![\s,)]|\+[\w.()]+\+|\.format)((?:(?!\1)(?:[^\\\n]|\\.))+)\1"""
 )
-_BARE = re.compile(rf"{_SCHEME}?[^\s\"'`]+")
-_END_OF_BARE = re.compile(r"[,;)}\]\\]|&(?=\w+=)|&&")
-_END_OF_LINE = re.compile(r"[ \t]*(\r?$|[ \t]#)", re.MULTILINE)
-_LINE_START = re.compile(r"(^|\n)[-+ \t#]*(export |ENV )?$")
-_CALL = re.compile(r"[\w.]*[(\[{]")
-_VARIABLE = re.compile(
-    r"[A-Za-z_]+(\.[A-Za-z_]\w*)*|\w*(?i:key|token|pass|pw|secret)[a-z_]*\d?|\d+"
+_BARE = re.compile(rf"""{_SCHEME}?[^\s"'`,;()\[\]{{}}\\|&]+([(\[{{])?""")
+_LINE_START = re.compile(r"(^|\n)\ufeff?[-+ \t#]*(export |ENV )?\Z")
+_REST_OF_LINE = re.compile(r"(\S*[^\s,])[ \t]*(\r?$|[ \t]#)", re.MULTILINE)
+_INI_START = re.compile(r"\ufeff?(\s|[#;].*\n)*\[[\w .-]+\]\r?\n")
+_TYPE_OR_CODE = re.compile(
+    r"str(ing)?|bytes|int|bool|dict|list|([A-Z][a-z]+)+|[\w.]+[(\[].*[)\]]|[a-z_]+(\.[a-z_]+)+"
 )
-_TYPE = re.compile(r"str|bytes|int|bool|dict|list|string|([A-Z][a-z]+)+|\w+(\.\w+)+")
+_EXPRESSION = re.compile(r"\w+([.+*/]\w+)*\.?")
+_NAMES_A_FLAG = re.compile(r"[A-Z_]+(KEY|TOKEN|WORD|SECRET)|option|flag|argument|is|to|or|and|-.*")
 
 _CREDENTIAL_FILE = re.compile(
     r"""(^|/)(
@@ -167,13 +191,14 @@ class _Name(enum.Enum):
 
 def is_secret(name: str, value: str = "a-secret-0123456789") -> bool:
     """Whether a value is a credential as a whole: `hf_token="abc"` is, `pool_token="cls"` not."""
-    kind = _kind_of(name)
+    kind, name = _kind_of(name), name.lower()
     if kind is not _Name.ORDINARY and not _STAND_IN.fullmatch(value) and not _is_a_path(value):
-        if kind is _Name.SURE or ("webhook" in name.lower() and value.startswith("http")):
+        if kind is _Name.SURE or ("webhook" in name and value.startswith("http")):
             return True
-        if kind is _Name.LIKELY and not _VOCABULARY.fullmatch(value):
+        is_likely = kind is _Name.LIKELY or (name.endswith("token") and len(value) >= 12)
+        if is_likely and not _VOCABULARY.fullmatch(value):
             return True
-        if "://" not in value and not _PUBLIC_KEY.match(value) and _looks_random(value):
+        if "://" not in value and not value.startswith("ssh-") and _looks_random(value):
             return True
     return (0, len(value)) in _shaped(value) or bool(_PRIVATE_KEY.match(value))
 
@@ -184,19 +209,14 @@ def secrets_in(value: Any, name: str = "") -> set[str]:
         return {s for key, item in value.items() for s in secrets_in(item, _within(name, key))}
     if isinstance(value, list | tuple):
         return {s for own, item in _named_items(value, name) for s in secrets_in(item, own)}
-    if _is_whole_secret(name, value):
-        return {str(value)}
-    if not isinstance(value, str):
-        return set()
-    assigned, _, text = value.partition("=")
-    if re.fullmatch(r"[\w.+-]+", assigned) and is_secret(assigned, text):
-        return {text}
-    return secrets_in_text(value)
+    if (start := _secret_start(name, value)) is not None:
+        return {str(value)[start:]}
+    return secrets_in_text(value) if isinstance(value, str) else set()
 
 
 def secrets_in_text(text: str) -> set[str]:
     """The secrets that code, a config, a diff or a log spells out, each as it is written there."""
-    return {text[start:end] for start, end in _places(text) if MASK not in text[start:end]}
+    return {secret for start, end in _places(text) if MASK not in (secret := text[start:end])}
 
 
 def is_credential_file(relative_path: str, head: bytes) -> bool:
@@ -206,10 +226,15 @@ def is_credential_file(relative_path: str, head: bytes) -> bool:
 
 
 def remember(secrets: Iterable[str]) -> None:
-    """Have every masker of this process hide these from now on."""
+    """Have every default masker of this process hide these from now on."""
     global _remembered
     if new := set(secrets) - _remembered:
         _remembered |= new
+
+
+def remembered() -> frozenset[str]:
+    """What the default maskers know. It stays the same object until they learn more."""
+    return _remembered
 
 
 def without_credentials(url: str, *, path_may_hold_at: bool = True) -> str:
@@ -228,78 +253,123 @@ def without_credentials(url: str, *, path_may_hold_at: bool = True) -> str:
 
 def masked_assignment(text: str) -> str:
     """`NAME=value`, with the value hidden if it is a secret. `NAME=$OTHER` stays."""
-    name, _, value = text.partition("=")
-    return f"{name}={MASK}" if is_secret(name, value) else Masker({}).text(text)
+    return str(Masker({}).value(text))
 
 
 class Masker:
-    """Hides the secrets that a text or a value shows to be ones, and those known beforehand.
+    """Hides the secrets that a text or a value gives away, there and in whatever comes later.
 
-    Known are `known`, what was remembered, and the secrets of `variables` and the command line.
+    It starts with `known`, and the secrets of `variables` and of the command line. Without
+    `variables` it has this process's environment, and what was remembered. A default masker, one
+    without arguments, also remembers what it learns.
     """
 
-    def __init__(self, variables: Mapping[str, str] = os.environ, known: Iterable[str] = ()):
-        self._variables = variables
-        self._own = {*known, *secrets_in(sys.argv)}
-        self._seen: tuple[int, frozenset[str]] | None = None
-        self._known: set[str] = set()
+    def __init__(self, variables: Mapping[str, str] | None = None, known: Iterable[str] = ()):
+        self._variables = os.environ if variables is None else variables
+        # The dict behind `os.environ` is compared in a microsecond, and `os.environ` in a hundred.
+        self._watched: Mapping[Any, Any] = posix.environ if variables is None else variables
+        self._seen: dict[Any, Any] | None = None
+        self._given = frozenset(known)
+        self._is_default = variables is None and not self._given
+        self._learnt: frozenset[str] = frozenset()
+        self._sources: tuple[frozenset[str], ...] = ()
+        self._known: frozenset[str] = frozenset()
         self._spellings: list[str] = []
 
+    def add(self, secrets: Iterable[str]) -> None:
+        """Hide these too from now on."""
+        if self._is_default:
+            remember(secrets)
+        elif new := set(secrets) - self._learnt:
+            self._learnt |= new
+
     def text(self, text: str) -> str:
-        if self._seen != (seen := (len(self._variables), _remembered)):
-            self._learn()
-            self._seen = seen
-        for spelling in self._spellings:
-            text = text.replace(spelling, MASK)
-        pieces, done = [], 0
-        for start, end in sorted(_places(text, self._known)):
-            if start >= done:
-                pieces += [text[done:start], MASK]
-            done = max(done, end)
-        return "".join([*pieces, text[done:]])
+        # A highlighter may colour a secret in parts. Text that holds none keeps its colours.
+        bare = _COLOUR.sub("", text) if "\x1b" in text else text
+        masked = self._without_known(bare)
+        if places := _places(masked, self._known):
+            self._learn({masked[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
+            masked = self._without_known(_blanked(masked, places))
+        return text if masked == bare else masked
+
+    def lines(self, lines: list[str]) -> list[str]:
+        """Lines that were printed together, so a private key's are seen to follow its header."""
+        text = "\n".join(lines)
+        return lines if (masked := self.text(text)) == text else masked.split("\n")
 
     def command(self, argv: Sequence[str]) -> list[str]:
-        return list(self.value(list(argv)))
+        return list(self.value(argv))
 
     def value(self, value: Any, name: str = "") -> Any:
         """A masked copy of a value in JSON's types. A secret in one part is hidden in all."""
-        self._own |= secrets_in(value, name)
-        self._seen = None
+        self._learn(secrets_in(value, name), _MOST_LEARNT_FROM_VALUES)
         return self._masked(value, name)
+
+    def data(self, encoded: bytes) -> bytes:
+        """JSON without known secrets and well-known tokens. In data, `token` is just a word."""
+
+        def masked(text: str) -> str:
+            text = self._without_known(text)
+            return _blanked(text, _shaped(text))
+
+        def masked_string(literal: re.Match[str]) -> str:
+            string = json.loads(literal[0])
+            return literal[0] if (shown := masked(string)) == string else json.dumps(shown)
+
+        text = encoded.decode()
+        if masked(text) == text:
+            return encoded
+        return re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"', masked_string, text).encode()
+
+    def _learn(self, found: set[str], limit: int) -> None:
+        learnt = _remembered if self._is_default else self._learnt
+        new = sorted(secret for secret in found - learnt if MASK not in secret)
+        self.add(new[: max(0, limit - len(learnt))])
 
     def _masked(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
             return {key: self._masked(item, _within(name, key)) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._masked(item, own) for own, item in _named_items(value, name)]
-        if _is_whole_secret(name, value):
-            return MASK
+        if (start := _secret_start(name, value)) is not None:
+            return str(value)[:start] + MASK
         return self.text(value) if isinstance(value, str) else value
 
-    def _learn(self) -> None:
-        variables = dict(self._variables)
-        self._own |= secrets_in(variables)
-        self._own.update(_of_database(variables.get("UNDETERRED_DATABASE", "").strip()))
-        self._known = self._own | _remembered
-        spellings = {spelling for secret in self._known for spelling in _spellings(secret)}
-        # The longest first, since one may hold another.
-        self._spellings = sorted(spellings, key=len, reverse=True)
+    def _without_known(self, text: str) -> str:
+        if self._watched != self._seen:
+            seen, variables = dict(self._watched), dict(self._variables)
+            self.add(secrets_in(variables) | secrets_in(sys.argv))
+            self.add(_of_database(variables.get("UNDETERRED_DATABASE", "").strip()))
+            self._seen = seen
+        sources = self._learnt, _remembered if self._variables is os.environ else self._given
+        if sources != self._sources:
+            self._known = self._given.union(*sources)
+            spellings = {spelling for secret in self._known for spelling in _spellings(secret)}
+            # The longest first, since one may hold another.
+            self._spellings, self._sources = sorted(spellings, key=len, reverse=True), sources
+        for spelling in self._spellings:
+            if spelling in text:
+                text = text.replace(spelling, MASK)
+        return text
 
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of(name: str) -> _Name:
     words = _WORD_BREAK.sub("_", name).strip("_").lower()
-    if name == "PWD" or _ORDINARY_NAME.search(words):
+    if name == "PWD" or not _SIGN_OF_A_NAME.search(words) or _ORDINARY_NAME.search(words):
         return _Name.ORDINARY
-    if _SURE_NAME.search(words):
+    if _SURE_NAME.search(words) or _PASSWORD_NAME.search(words):
         return _Name.SURE
-    if words.endswith("token") or (name.isupper() and words.endswith(("_key", "_pass", "_pat"))):
+    is_variable = name.isupper() and words.endswith(("token", "_key", "_pass", "_pat"))
+    if is_variable or words == "token" or name.endswith(".token") or _LIKELY_NAME.search(words):
         return _Name.LIKELY
     return _Name.POSSIBLE if _POSSIBLE_NAME.search(words) else _Name.ORDINARY
 
 
 def _within(section: str, key: object) -> str:
     """A key's name with its section's, which tells `wandb.key` from `sort.key`."""
+    if key in ("val", "vals"):  # They hold a hyperparameter's own values.
+        return section
     return f"{section.rpartition('.')[2]}.{key}" if section else str(key)
 
 
@@ -307,13 +377,19 @@ def _named_items(items: Sequence[Any], name: str) -> Iterator[tuple[str, Any]]:
     """Each item with its name: the list's, or in a command line the flag before it."""
     for previous, item in zip((None, *items), items, strict=False):
         is_flag = isinstance(previous, str) and previous.startswith("-") and "=" not in previous
-        yield previous if is_flag and not str(item).startswith("--") else name, item
+        yield str(previous) if is_flag and not re.match("--|-.$", str(item)) else name, item
 
 
-def _is_whole_secret(name: str, value: Any) -> bool:
-    if type(value) is int:  # YAML reads a password of digits as a number.
-        return bool(_PASSWORD_NAME.search(name.lower())) and is_secret(name, str(value))
-    return isinstance(value, str) and is_secret(name, value)
+def _secret_start(name: str, value: Any) -> int | None:
+    """Where the secret starts in a value that is one, or that is `NAME=secret`."""
+    if type(value) is int and value >= 100_000:  # YAML reads a password of digits as a number.
+        return 0 if _PASSWORD_NAME.search(name.lower()) else None
+    if not isinstance(value, str):
+        return None
+    if is_secret(name, value):
+        return 0
+    assigned = _ASSIGNMENT.fullmatch(value)
+    return assigned.start(2) if assigned and is_secret(assigned[1], assigned[2]) else None
 
 
 def _looks_random(text: str) -> bool:
@@ -336,9 +412,10 @@ def _of_database(url: str) -> list[str]:
     return [url, *written, *map(urllib.parse.unquote, written)] if written else []
 
 
+@functools.lru_cache(maxsize=1024)
 def _spellings(secret: str) -> set[str]:
     """The forms in which a secret gets printed, but for those that ordinary text may hold."""
-    parts = {secret, re.sub(rf"^({_SCHEME}|[^:/]*:(?!/))", "", secret)}  # Without a scheme or user.
+    parts = {secret, re.sub(rf"^({_SCHEME}|[^:/]*:(?!/))", "", secret)}  # Without scheme or user.
     parts |= set(map(urllib.parse.unquote, parts))
     parts.update(line.strip() for line in secret.splitlines() if not line.startswith("-----"))
     if path := re.fullmatch(r"https?://[^/]+(/.{16,})", secret):  # HTTP errors name it alone.
@@ -350,23 +427,35 @@ def _spellings(secret: str) -> set[str]:
         if len(part) >= 6 and not _WORD_OR_NUMBER.fullmatch(part) and not _STAND_IN.fullmatch(part)
         for spelling in (
             *(part, repr(part)[1:-1], json.dumps(part)[1:-1]),
+            json.dumps(part, ensure_ascii=False)[1:-1],
             *(quote(part), quote(part, safe=""), quote(part, safe=" ").replace(" ", "+")),
         )
     }
 
 
-def _places(text: str, known: Iterable[str] = ()) -> list[tuple[int, int]]:
+def _blanked(text: str, places: list[tuple[int, int]]) -> str:
+    pieces, done = [], 0
+    for start, end in sorted(places):
+        if start >= done:
+            pieces += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])
+
+
+def _places(text: str, known: Collection[str] = ()) -> list[tuple[int, int]]:
     """Where each secret starts and ends that the text itself shows to be one."""
     places = _shaped(text)
-    if _MAY_NAME_A_SECRET.search(text.lower()):
+    if _SIGN_OF_A_NAME.search(text.lower()):
         places += _named(text, known)
     return places
 
 
 def _shaped(text: str) -> list[tuple[int, int]]:
-    found = [m for m in _TOKEN.finditer(text) if _looks_random(m[m.lastindex or 0])]
-    found += _ISSUED.finditer(text)
-    if "://" in text and not _AZURE.match(text):
+    found: list[re.Match[str]] = []
+    if _SIGN_OF_A_TOKEN.search(text.lower()):
+        found += (m for m in _TOKEN.finditer(text) if _looks_random(m[1] or m[2]))
+        found += _EXACT_TOKEN.finditer(text)
+    if "://" in text:
         found += _URL_LOGIN.finditer(text)
     if "PRIVATE KEY" in text:
         for key in _PRIVATE_KEY.finditer(text):
@@ -374,35 +463,49 @@ def _shaped(text: str) -> list[tuple[int, int]]:
     return [m.span(m.lastindex or 0) for m in found]
 
 
-def _named(text: str, known: Iterable[str]) -> Iterator[tuple[int, int]]:
+def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
     """The places of literals after a secret's name, as in `password: x` or `--password x`."""
-    done = 0
+    done, is_ini = 0, bool(_INI_START.match(text))
     for named in _NAME.finditer(text):
         name, start = named["name"], named.end()
         if start < done or _kind_of(name) is _Name.ORDINARY:
             continue
         before = text[max(0, named.start() - 40) : named.start()]
-        is_flag = name.startswith("--") and not text.startswith("-", start + 1)
-        if not (named["sign"] or named["default"] or is_flag or before[:-1].endswith(_LOOKUP)):
+        # In a dotenv, YAML or INI file, even a plain word is a literal.
+        is_setting = (
+            named["sign"]
+            and _LINE_START.search(before)
+            and (
+                is_ini
+                or named[0].startswith(f"{name}: ")
+                or (name.isupper() and named[0] == f"{name}=")
+            )
+        )
+        is_given = named["sign"] or named["default"] or before[:-1].endswith(_LOOKUP)
+        if found := _QUOTED.match(text, start):
+            start, value = found.start(2), found[2]
+        elif is_setting and (found := _REST_OF_LINE.match(text, start)):
+            value = found[1]
+            is_given = not _TYPE_OR_CODE.fullmatch(value)
+        elif not named["comma"] and (found := _BARE.match(text, start)) and not found[1]:
+            value = found[0]
+            if named["sign"] and before.endswith(("?", "&")):  # A URL's parameter.
+                name = "secret" if name.lower().endswith(("sig", "signature", "token")) else name
+            elif _is_code(name, value):
+                is_given = False
+        else:
             continue
-        if quoted := _QUOTED.match(text, start):
-            start, done = quoted.span(2)
-            if is_secret(name, quoted[2]):
-                yield start, done
-        elif (bare := _BARE.match(text, start)) and not named["default"] and "," not in named[0]:
-            value, done = bare[0], bare.end()
-            is_setting = (
-                (name.isupper() and f"{name}=" == named[0].lstrip(" ")) or named[0] == f"{name}: "
-            ) and bool(_LINE_START.search(before) and _END_OF_LINE.match(text, done))
-            if not is_setting or value.endswith(","):
-                value, is_setting = _END_OF_BARE.split(value, maxsplit=1)[0], False
-            is_in_url = before.endswith(("?", "&"))
-            if _CALL.match(value) or (is_setting and _TYPE.fullmatch(value)):
-                is_literal = False
-            else:
-                is_literal = is_setting or is_in_url or not _VARIABLE.fullmatch(value)
-            is_signature = is_in_url and name.lower().endswith(("sig", "signature", "token"))
-            if value in known or (
-                (is_literal or is_flag) and is_secret("secret" if is_signature else name, value)
-            ):
-                yield start, start + len(value)
+        if name.startswith("--") and not _NAMES_A_FLAG.fullmatch(value):
+            is_given = True
+        if value in known or (is_given and is_secret(name, value)):
+            yield start, start + len(value)
+        if is_given:
+            done = start + len(value)
+
+
+def _is_code(name: str, value: str) -> bool:
+    """Whether what follows a secret's name without quotes may be a variable or an expression."""
+    if not _EXPRESSION.fullmatch(value) or _looks_random(value):
+        return False
+    has_digit = len(value) >= 6 and value.isalnum() and not (value.isalpha() or value.isdigit())
+    return not (has_digit and _kind_of(name) is _Name.SURE)

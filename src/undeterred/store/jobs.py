@@ -1,11 +1,15 @@
 """Tell whether a script with `resume=True` is the same job as an earlier run of its name."""
 
 import enum
+import fnmatch
+import glob
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
+
+from undeterred._masking import MASK
 
 # The section of a script's hyperparameters that holds what argparse has parsed.
 ARGUMENTS = "args"
@@ -75,8 +79,13 @@ def differences(job: Job, namesake: Namesake) -> list[str]:
     return ["the Slurm job or task", *listed] if job.slurm not in (None, other.slurm) else listed
 
 
-def has_other_arguments(job: Job, other: Job) -> bool:
-    return job.argv is not None and other.argv is not None and job.argv[1:] != other.argv[1:]
+def has_other_arguments(job: Job, other: Job, *, in_doubt: bool = False) -> bool:
+    """There is doubt until a run's first result, as its command may have all its values masked."""
+    if job.argv is None or other.argv is None:
+        return False
+    if in_doubt and other.stage is Stage.INIT:
+        return job.argv[1:] != other.argv[1:]
+    return not _may_be_equal(job.argv[1:], other.argv[1:])
 
 
 def changed(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[str]:
@@ -84,7 +93,7 @@ def changed(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[st
     for name in earlier.keys() & later:
         before, after = earlier[name], later[name]
         is_switch = type(before) is type(after) is bool and _RESUME_SWITCH.search(name)
-        if not is_switch and _comparable(before) != _comparable(after):
+        if not is_switch and not _may_be_equal(_comparable(before), _comparable(after)):
             yield name
 
 
@@ -95,6 +104,24 @@ def settings_in(hparams: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         name = f"{prefix}{key}"
         settings |= settings_in(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
     return settings
+
+
+def _may_be_equal(one: Any, other: Any) -> bool:
+    """Masked text may be any text, since two processes or releases may not mask the same."""
+    if one == other:
+        return True
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_may_be_equal, one, other))
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_may_be_equal(one[k], other[k]) for k in one)
+    if not (isinstance(one, str) and isinstance(other, str)):
+        return MASK in (one, other) and int in (type(one), type(other))
+    return _fits(one, other) or _fits(other, one)
+
+
+def _fits(masked: str, text: str) -> bool:
+    parts = masked.split(MASK)
+    return len(parts) > 1 and fnmatch.fnmatchcase(text, "?*".join(map(glob.escape, parts)))
 
 
 def _comparable(value: Any) -> Any:

@@ -5,6 +5,7 @@ no supervisor to be listening, and outlast the process that wrote them.
 """
 
 import contextlib
+import json
 import os
 import uuid
 from collections.abc import Collection
@@ -23,6 +24,8 @@ CLOSED = "closed"
 EXIT = "exit-"
 # How the names of those that hold a `harness._webhooks.Subscription` begin.
 WEBHOOK = "webhook-"
+# A line of JSON for each batch of secrets. Its dot keeps it from being passed on with the notes.
+_SECRETS = ".secrets"
 
 
 def leave(name: str, content: bytes = b"") -> None:
@@ -41,3 +44,18 @@ def read(folder: Path, known: Collection[str] = ()) -> dict[str, bytes]:
     except FileNotFoundError:
         return {}
     return {n: (folder / n).read_bytes() for n in names if n[0] != "." and n not in known}
+
+
+def leave_secrets(secrets: Collection[str]) -> None:
+    """Tell the node what to hide in this trial's output. Outside a trial this does nothing."""
+    if secrets and (folder := os.environ.get(FOLDER_VARIABLE)):
+        with contextlib.suppress(OSError), Path(folder, _SECRETS).open("ab", buffering=0) as file:
+            file.write(f"{json.dumps(list(secrets))}\n".encode())
+
+
+def secrets(folder: Path) -> list[str]:
+    """Return the secrets that a trial has left so far."""
+    with contextlib.suppress(FileNotFoundError, ValueError):  # A full disk may have torn a line.
+        whole_lines = (folder / _SECRETS).read_bytes().split(b"\n")[:-1]
+        return [secret for line in whole_lines for secret in json.loads(line)]
+    return []

@@ -59,6 +59,8 @@ class ScriptHparams:
         self.stage = Stage.INIT
         self.job: Job | None = None
         self.move: Callable[[Job, Namesake, bool], None] | None = None
+        # Each is called at the first result, by when a script has given its settings.
+        self.when_working: list[Callable[[], None]] = []
         self._has_kept_initial = False
         self._labels: list[str] = []
 
@@ -87,6 +89,8 @@ class ScriptHparams:
     def reach(self, stage: Stage) -> None:
         """Check, before the script goes further, that the run is its own."""
         is_bound, self.stage = self.stage > Stage.INIT, stage
+        for callback in self.when_working if stage is Stage.WORKING else ():
+            callback()
         namesake = self._namesake
         if not (namesake and self.job and self.move):
             return

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from undeterred._masking import Masker
 from undeterred.store.intake import records
-from undeterred.store.jobs import ARGUMENTS
-from undeterred.tracking import _callers, _hparams
+from undeterred.store.jobs import ARGUMENTS, Stage
+from undeterred.tracking import _callers, _hparams, _secrets
 from undeterred.tracking.capture._patching import Guard, patched
 
 if TYPE_CHECKING:
@@ -23,10 +23,16 @@ _PARSING_METHODS = ("parse_known_args", "parse_known_intermixed_args")
 def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker) -> Iterator[None]:
     guard = Guard("arguments")
     recorded: dict[str, Any] = {}
+    seen: set[str] = set()
 
     def record(namespace: object) -> None:
         if not (values := _chosen(namespace, wanted)):
             return
+        # After a result, the same arguments are parsed for the script's next run.
+        is_working = run._script_hparams and run._script_hparams.stage is Stage.WORKING
+        if is_working and not seen.isdisjoint(values):
+            return
+        seen.update(values)
         if run._trial_values:  # The trial's hyperparameters are the searcher's.
             run._trial_values.compare(vars(namespace), ARGUMENTS)
             recorded.update(masker.value(values))
@@ -34,6 +40,9 @@ def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker) -> Iterator
         elif run._script_hparams:
             run._script_hparams.add({ARGUMENTS: masker.value(values)})
 
+    if run._trial_values:  # A plain script's have been learnt before its run began.
+        with guard:
+            _secrets.learn_around()
     for namespace in _callers.namespaces():
         with guard:
             record(namespace)
@@ -44,6 +53,7 @@ def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker) -> Iterator
 def parsed_so_far(wanted: Mapping[str, bool] | None, masker: Masker) -> dict[str, Any]:
     """The arguments that `watching` would record if it began now."""
     values: dict[str, Any] = {}
+    _secrets.learn_around()
     for namespace in _callers.namespaces() if wanted else ():
         with contextlib.suppress(Exception):  # It warns of these itself.
             values |= masker.value(_chosen(namespace, wanted or {}))
@@ -53,7 +63,12 @@ def parsed_so_far(wanted: Mapping[str, bool] | None, masker: Masker) -> dict[str
 @contextlib.contextmanager
 def after_parsing(observe: Callable[[Any], None]) -> Iterator[None]:
     """Call `observe` with each namespace that is parsed, before the script gets it."""
-    around = Guard("arguments").after(lambda result, /, *_, **__: observe(result[0]))
+
+    def parsed(result: Any, parser: argparse.ArgumentParser, /, *_: Any, **__: Any) -> None:
+        _secrets.learn_arguments(result[0], parser)
+        observe(result[0])
+
+    around = Guard("arguments").after(parsed)
     with contextlib.ExitStack() as stack:
         for name in _PARSING_METHODS:
             stack.enter_context(patched(argparse.ArgumentParser, name, around))
