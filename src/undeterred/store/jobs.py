@@ -41,6 +41,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     # Slurm's job and array task, and how often Slurm has requeued them.
     slurm: str | None = None
     requeues: int = 0
+    # Whether an earlier release recorded it, and some settings in that release's form and ours.
+    is_older: bool = False
+    forms: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
 
 class Namesake(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +64,7 @@ def differences(job: Job, namesake: Namesake) -> list[str]:
     A setting that only one of them has counts once the other is past giving it. Until then, other
     arguments on the command line are the only sign.
     """
+    namesake = _in_present_form(namesake, job) if namesake.job.is_older else namesake
     other, own = namesake.job, job.settings
     given = job.given or {}
     if other.given:
@@ -86,6 +90,28 @@ def has_other_arguments(job: Job, other: Job, *, in_doubt: bool = False) -> bool
     if in_doubt and other.stage is Stage.INIT:
         return job.argv[1:] != other.argv[1:]
     return not _may_be_equal(job.argv[1:], other.argv[1:])
+
+
+def _in_present_form(namesake: Namesake, job: Job) -> Namesake:
+    """The namesake with the job's settings, wherever it holds just their older form.
+
+    For a setting that the older form lacked altogether, the command line has to vouch.
+    """
+    other, names = namesake.job, set(namesake.names)
+    given, settings = other.given or {}, other.settings
+
+    def renewed(values: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        is_same = old.keys() <= values.keys() and not any(changed(values, old))
+        return new | {n: v for n, v in values.items() if n not in old} if is_same else values
+
+    for old, new in job.forms:
+        if old or not has_other_arguments(job, other):
+            settings = renewed(settings, old, new)
+            names = names - old.keys() | new.keys() if old.keys() <= names else names
+            if given and new.keys() <= (job.given or {}).keys():
+                given = renewed(given, old, new)
+    other = msgspec.structs.replace(other, given=given, settings=settings)
+    return msgspec.structs.replace(namesake, job=other, names=list(names))
 
 
 def changed(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[str]:
