@@ -1,15 +1,20 @@
 """Read processes' output as lines, without ever making them wait."""
 
+import codecs
 import os
 import re
+import select
 import selectors
 import threading
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
-from undeterred.tracking.lines import as_shown, split
+from undeterred.tracking.lines import Screen
 
 _RANK_TAG = re.compile(r"\[rank=(\d{1,6})\] ")
+# A display writes a frame in a few pieces, and with no pause between them.
+_PIECES_OF_A_FRAME = 4
+_PAUSE_MILLISECONDS = 100
 _Source = TypeVar("_Source")
 
 
@@ -31,7 +36,8 @@ class LineReader(Generic[_Source]):
     ) -> None:
         self._sources = dict(pipes)
         self._deliver = deliver
-        self._unfinished = dict.fromkeys(pipes, b"")
+        self._screens = {fd: Screen() for fd in pipes}
+        self._decoders = {fd: codecs.getincrementaldecoder("utf-8")("replace") for fd in pipes}
         self._woken, self._wake = os.pipe()
         self._thread = threading.Thread(target=self._read_all, daemon=True)
         self._thread.start()
@@ -52,20 +58,33 @@ class LineReader(Generic[_Source]):
                         finishing = True
                     elif not self._read(key.fd):
                         selector.unregister(key.fd)
-        for fd, source in self._sources.items():
+        for fd, screen in self._screens.items():
             os.set_blocking(fd, False)
             self._read(fd)
-            if self._unfinished[fd]:
-                self._deliver(source, [as_shown(self._unfinished[fd])])
+            self._pass_on(fd, screen.finish())
             os.close(fd)
         os.close(self._woken)
 
     def _read(self, fd: int) -> bool:
-        try:
-            data = os.read(fd, 2**20)  # As much as a pipe can hold.
-        except BlockingIOError:
-            return False
-        lines, self._unfinished[fd] = split(self._unfinished[fd] + data)
+        """Read to the end of a frame, so that a bar's last state precedes other pipes' lines."""
+        screen = self._screens[fd]
+        for _ in range(_PIECES_OF_A_FRAME):
+            try:
+                data = os.read(fd, 2**20)  # As much as a pipe can hold.
+            except BlockingIOError:
+                return False
+            self._pass_on(fd, screen.write(self._decoders[fd].decode(data, final=not data)))
+            if not (data and screen.may_be_drawing() and _has_more_soon(fd)):
+                self._pass_on(fd, screen.settle())
+                break
+        return bool(data)
+
+    def _pass_on(self, fd: int, lines: list[str]) -> None:
         if lines:
             self._deliver(self._sources[fd], lines)
-        return bool(data)
+
+
+def _has_more_soon(fd: int) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(_PAUSE_MILLISECONDS))

@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from undeterred._masking import Masker
 from undeterred.store.intake import records
-from undeterred.tracking import lines
 from undeterred.tracking.capture._patching import Guard, patched
+from undeterred.tracking.lines import CURSOR_CODE, LONGEST_LINE, Screen
 
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
+
+_REDRAWING = {("tqdm.std", "moveto"), ("rich.live", "refresh")}
+_DEEPEST_CALLER = 24
 
 
 @contextlib.contextmanager
@@ -39,24 +44,65 @@ class _Log:
     def __init__(self, run: "Run", masker: Masker) -> None:
         self._run = run
         self._masker = masker
-        # By process, thread and stream: writers never mix their lines, and need no lock that a
-        # fork or a signal could catch held.
-        self._unfinished: dict[tuple[int, int, str], bytes] = {}
+        self._streams: dict[tuple[int, str], _Stream] = {}  # By process, so a fork starts afresh.
 
-    def take(self, stream: str, _written: object, text: str) -> None:
-        writer = (os.getpid(), threading.get_ident(), stream)
+    def take(self, stream: str, _written: object, text: str | bytes) -> None:
+        if (key := (os.getpid(), stream)) not in self._streams:
+            self._streams.setdefault(key, _Stream())
         output = text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
-        finished, rest = lines.split(self._unfinished.pop(writer, b"") + output)
-        if rest:
-            self._unfinished[writer] = rest
-        if finished:
-            self._keep(stream, finished)
+        self._keep(stream, self._streams[key].write(output.decode(errors="replace")))
 
     def finish(self) -> None:
-        for (pid, _, stream), rest in list(self._unfinished.items()):
+        for (pid, name), stream in list(self._streams.items()):
             if pid == os.getpid():
-                self._keep(stream, [lines.as_shown(rest)])
+                self._keep(name, stream.finish())
 
     def _keep(self, stream: str, finished: list[str]) -> None:
-        masked = [self._masker.text(line) for line in finished]
-        self._run._append(records.LogLines(time.time(), 0, stream, masked))
+        if masked := [self._masker.text(line) for line in finished]:
+            self._run._append(records.LogLines(time.time(), 0, stream, masked))
+
+
+class _Stream:
+    """One stream of one process. Its threads draw on one screen, but never mix their lines."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._screens = [Screen()]  # Taken out while in use, as a signal handler may print.
+        self._unfinished: dict[int, str] = {}
+        self._drawer: int | None = None
+
+    def write(self, text: str) -> list[str]:
+        thread, has_newline = threading.get_ident(), "\n" in text
+        draws = CURSOR_CODE.search(text) is not None
+        text = self._unfinished.pop(thread, "") + text
+        if not draws and len(text) <= LONGEST_LINE:  # `print` writes a line in pieces.
+            end = text.rfind("\n") + 1 if has_newline else 0
+            if text[end:]:
+                self._unfinished[thread] = text[end:]
+            if not (text := text[:end]):
+                return []
+            if self._drawer not in (None, thread) and text.strip() and "\x1b" not in text:
+                return text.split("\n")[:-1]  # It does not continue another thread's bar.
+        with self._lock:
+            screen = self._screens.pop() if self._screens else Screen()
+            lines = screen.write(text)
+            if has_newline and not (screen.may_be_drawing() and _is_redrawing()):
+                lines += screen.settle()
+            self._screens = [screen]
+            self._drawer = thread if draws else self._drawer
+        return lines
+
+    def finish(self) -> list[str]:
+        with self._lock:
+            screen = self._screens.pop() if self._screens else Screen()
+            lines = screen.write(self._unfinished.pop(self._drawer or 0, "")) + screen.finish()
+        return [*lines, *self._unfinished.values()]
+
+
+def _is_redrawing() -> bool:
+    """Whether the new line being written is part of a frame, which only its writer can tell.
+
+    Waiting to see what follows would cost a finished line if the process were killed.
+    """
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST_CALLER)
+    return any((f.f_globals.get("__name__"), f.f_code.co_name) in _REDRAWING for f, _ in callers)
