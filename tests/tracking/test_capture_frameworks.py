@@ -151,3 +151,20 @@ def test_a_module_imported_later_is_patched_and_keeps_its_loader(tmp_path, monke
     del sys.modules["imported_later"]
     assert (module.double(3), seen) == (6, [(4, 2)] * 2)
     assert type(module.__spec__.loader) is importlib.machinery.SourceFileLoader
+
+
+def test_writers_whose_folders_share_a_name_share_no_series(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with undeterred.init(capture=QUIET):
+        for value, (folder, tag) in enumerate(
+            [("a/train", "loss"), ("a/val", "loss"), ("b/val", "loss"), ("a/train/", "val/loss")]
+        ):
+            with SummaryWriter(f"{tmp_path}/{folder}") as writer:
+                writer.add_scalar(tag, value, 1)
+    assert points(client.get_trial(1)) == {
+        "loss": [(1, 0)],
+        "val/loss": [(1, 1)],
+        "b/val/loss": [(1, 2)],
+        "train/val/loss": [(1, 3)],
+    }

@@ -59,7 +59,7 @@ def import_results(
 def _holds_only_events(folder: Path) -> bool:
     from undeterred.client import _event_files, _foreign_checkpoints
 
-    if not _event_files.find_runs(folder):
+    if not _event_files.find(folder):
         return False
     checkpoints, _ = _foreign_checkpoints.find(folder.resolve())
     if checkpoints:

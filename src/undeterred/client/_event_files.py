@@ -4,7 +4,6 @@ import functools
 import importlib
 import os
 import struct
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,14 @@ from undeterred._event_framing import checksum
 from undeterred._extras import require
 from undeterred.client._messages import logger
 from undeterred.errors import UndeterredError
-from undeterred.store.intake.records import TRAINING, VALIDATION
 
-_KERAS_FOLDERS = {"train": TRAINING, "validation": VALIDATION}
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 
 
-def find_runs(root: Path) -> dict[str, dict[Path, str]]:
-    """By each run's path from `root`: its event files, oldest first, with the group of each."""
-    runs: defaultdict[str, dict[Path, str]] = defaultdict(dict)
-    seen = set()
+def find(root: Path) -> list[Path]:
+    """The event files in a folder and below it."""
+    found, seen = [], set()
     for parent, folders, names in os.walk(root, followlinks=True):
         folder = Path(parent)
         if folder.resolve() in seen:
@@ -31,16 +27,12 @@ def find_runs(root: Path) -> dict[str, dict[Path, str]]:
             continue
         seen.add(folder.resolve())
         folders.sort()
-        run = folder.relative_to(root)
-        group = _KERAS_FOLDERS.get(run.name)
-        for name in sorted(names):
-            if "tfevents" in name and (folder / name).is_file():
-                runs[str(run.parent if group else run)][folder / name] = group or TRAINING
-    return dict(sorted(runs.items()))
+        found += [folder / name for name in sorted(names) if "tfevents" in name]
+    return [path for path in found if path.is_file()]
 
 
 def events(path: Path, after: int) -> Iterator[tuple[Any, int]]:
-    """Each event that has a summary and ends past a position, with the position of its end."""
+    """Each summary or session's event that ends past a position, with the position of its end."""
     require("tensorboard", "Reading event files")
     parse = importlib.import_module("tensorboard.compat.proto.event_pb2").Event.FromString
     unparsable = importlib.import_module("google.protobuf.message").DecodeError
@@ -60,7 +52,7 @@ def events(path: Path, after: int) -> Iterator[tuple[Any, int]]:
                 described[value.tag] = value.metadata
             elif described and value.tag in described:
                 value.metadata.CopyFrom(described[value.tag])
-        if values and end > after:
+        if end > after and (values or event.HasField("session_log")):
             yield event, end
 
 

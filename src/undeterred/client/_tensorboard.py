@@ -4,13 +4,13 @@ import dataclasses
 import os
 import socket
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from undeterred.client import _event_files
+from undeterred._masking import Masker
+from undeterred.client import _event_files, _event_runs
+from undeterred.client._event_runs import HPARAMS_TAG, EventFile
 from undeterred.client._facets.imports import Event, LogFolder, bytes_read, imported_runs
 from undeterred.client._messages import logger
 from undeterred.client._stores import opened
@@ -19,11 +19,14 @@ from undeterred.store.home import Home
 from undeterred.store.intake import records
 from undeterred.store.rows import require_name
 from undeterred.tracking.summaries import records_of
+from undeterred.tracking.values import plain
+
+_HPARAMS_FILE = "hparams.yaml"
 
 
 @dataclasses.dataclass(frozen=True)
 class ImportedRun:
-    """`name` is the path of its folder, from the one that was imported."""
+    """`name` is the path of its folder, from the one that was imported, and perhaps a number."""
 
     experiment_id: int
     trial_id: int
@@ -52,8 +55,9 @@ def import_tensorboard(
     described, counts = LogFolder(identity, name, project, workspace), {}
     with opened(home) as store:
         earlier = imported_runs(store.catalog, identity)
-        for run, files in _event_files.find_runs(folder).items():
-            events = _unread(folder / run, files, bytes_read(earlier.get(run)))
+        read = {run: bytes_read(trial) for run, trial in earlier.items()}
+        for run, files in _event_runs.find_runs(folder, read).items():
+            events = _unread(folder / run, files, read.get(run, {}))
             counts[run] = store.imports.add_events(described, run, events)
         trials = imported_runs(store.catalog, identity)
     if not (found := [run for run in counts if run in trials]):
@@ -61,27 +65,54 @@ def import_tensorboard(
     return [ImportedRun(trials[r].experiment_id, trials[r].id, r, counts[r]) for r in found]
 
 
-def _unread(folder: Path, files: Mapping[Path, str], read: Mapping[str, int]) -> Iterator[Event]:
-    """The events that hold something to keep."""
-    for path, group in files.items():
-        file = str(path.relative_to(folder))
-        for event, end in _event_files.events(path, read.get(file, 0)):
-            if translated := _translated(event, group, path):
-                yield Event(file, end, translated)
+def _unread(folder: Path, files: Sequence[EventFile], read: Mapping[str, int]) -> Iterator[Event]:
+    """The events that hold something to keep, and then Lightning's hyperparameters."""
+    masker, skipped = Masker(), set()
+    for file in files:
+        name = os.path.relpath(file.path, folder)
+        for event, end in _event_files.events(file.path, read.get(name, 0)):
+            if file.is_purged(event):
+                continue
+            if found := _translated(event, file, masker):
+                yield Event(name, end, found)
+            else:
+                skipped.update(value.tag for value in event.summary.value)
+    if tags := sorted(tag for tag in skipped if not tag.startswith(HPARAMS_TAG)):
+        logger.warning("These cannot be imported from %s: %s.", folder, ", ".join(tags))
+    if _HPARAMS_FILE not in read and (hparams := _saved_hparams(folder / _HPARAMS_FILE)):
+        yield Event(_HPARAMS_FILE, 1, [records.Hparams(masker.value(hparams))])
 
 
-def _translated(event: Any, group: str, path: Path) -> list[Any]:
+def _translated(event: Any, file: EventFile, masker: Masker) -> list[Any]:
+    for value in event.summary.value if file.renamed else ():
+        value.tag = file.renamed.get(value.tag, value.tag)
     try:
         found = list(records_of(event.summary, event.step, event.wall_time))
     except (OSError, ValueError, struct.error) as error:
-        logger.warning("Skipped an event at step %d in %s: %s", event.step, path, error)
+        logger.warning("Skipped an event at step %d in %s: %s", event.step, file.path, error)
         return []
-    return found if group == records.TRAINING else [_in_group(one, group) for one in found]
+    for record in found:
+        if isinstance(record, records.Scalars):
+            record.group = file.group
+        elif isinstance(record, records.Hparams):
+            record.values = masker.value(record.values)
+        elif isinstance(record, records.LogLines):
+            record.lines = [masker.text(line) for line in record.lines]
+        elif isinstance(record, records.Media) and file.group != records.TRAINING:
+            record.title = f"{file.group} {record.title}"  # Media have no groups.
+    return found
 
 
-def _in_group(record: records.Record, group: str) -> records.Record:
-    if isinstance(record, records.Scalars):
-        return msgspec.structs.replace(record, group=group)
-    if isinstance(record, records.Media):  # These have no groups.
-        return msgspec.structs.replace(record, title=f"{group} {record.title}")
-    return record
+def _saved_hparams(path: Path) -> dict[str, Any]:
+    """Lightning's file has lists and sections whole, where its events have them as text or not."""
+    from ruamel.yaml import YAML, YAMLError
+
+    try:
+        text = path.read_text(encoding="utf-8").replace("!!python/tuple", "")
+        saved = plain(YAML(typ="safe").load(text))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, YAMLError):
+        logger.warning("%s is not imported, as it holds more than plain YAML.", path)
+        return {}
+    return saved if isinstance(saved, dict) else {}

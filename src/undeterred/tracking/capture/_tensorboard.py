@@ -1,10 +1,10 @@
 """Record what is written through PyTorch's and tensorboardX's `SummaryWriter`."""
 
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from undeterred._masking import Masker
@@ -32,7 +32,7 @@ class _Listener:
         self._run = run
         self._masker = masker
         self._managed = managed
-        self._first_folders: dict[str, str] = {}
+        self._writers: dict[str, str] = {}  # The folder that each series comes from.
         self._threads_in_add_scalars: set[int] = set()
 
     def patches(self, module: Any) -> list[Patch]:
@@ -87,11 +87,10 @@ class _Listener:
         global_step: int | None = None,
         walltime: float | None = None,
     ) -> None:
-        title = self._prefix(main_tag, writer._get_file_writer().get_logdir()) + main_tag
-        values = {
-            f"{title}/{tag}": float(value.item() if hasattr(value, "item") else value)
-            for tag, value in tag_scalar_dict.items()
-        }
+        folder, values = writer._get_file_writer().get_logdir(), {}
+        for tag, value in tag_scalar_dict.items():
+            name = self._prefix(f"{main_tag}/{tag}", folder) + f"{main_tag}/{tag}"
+            values[name] = float(value.item() if hasattr(value, "item") else value)
         when = time.time() if walltime is None else walltime
         step = int(global_step or 0)
         named = self._well_named(values)
@@ -106,7 +105,12 @@ class _Listener:
         return kept
 
     def _prefix(self, tag: str, folder: str) -> str:
-        """Keep a tag apart from a managed trial's own metrics, and from another writer's tag."""
-        prefix = "tensorboard/" if self._managed else ""
-        is_first = self._first_folders.setdefault(tag, folder) == folder
-        return prefix if is_first else f"{prefix}{PurePath(folder).name}/"
+        """Keep a tag apart from a managed trial's own metrics, and from another writer's tag.
+
+        A later writer's gets the last parts of its folder's path, as few as make it unique.
+        """
+        prefix, writer = "", os.path.normpath(folder)
+        parts = writer.split(os.sep)  # noqa: PTH206 - It may be a URL.
+        while self._writers.setdefault(prefix + tag, writer) != writer:
+            prefix = f"{parts.pop() if parts else 'other'}/{prefix}"
+        return f"tensorboard/{prefix}" if self._managed else prefix
