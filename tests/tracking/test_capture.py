@@ -128,6 +128,7 @@ def test_a_killed_script_leaves_its_whole_record_and_no_secret(project, home, tm
         "branch": "trunk",
         "commit": commit,
         "diff": diff,
+        "diff_masked": True,
         "untracked": ["new.txt"],
     }
     assert trial.provenance["command"]["argv"][:5] == [str(script), *flags.split()[:3], MASK]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from undeterred._masking import MASK
 from undeterred.cli import _output, _resumes
 from undeterred.cli._options import Json, TrialId
 from undeterred.errors import UndeterredError
@@ -47,9 +48,9 @@ def provenance(
         which = {"Trial": trial_id, "Attempt": attempt}
         _output.print_fields({**which, **_fields(known), "Packages": len(packages)})
     elif "diff_artifact" in git:
-        _print_diff(trial.artifact(git["diff_artifact"]).load().read_bytes().decode())
+        _print_diff(trial.artifact(git["diff_artifact"]).load().read_bytes(), git)
     elif git.get("diff") is not None:
-        _print_diff(git["diff"])
+        _print_diff(git["diff"].encode(), git)
     else:
         why = "it was too large, and the code snapshot has the changes" if git else "no repository"
         raise UndeterredError(f"No diff was recorded for trial {trial_id}: {why}.")
@@ -67,7 +68,8 @@ def _fields(known: dict[str, Any]) -> dict[str, Any]:
         "Remote": git.get("remote"),
         "Branch": git.get("branch"),
         "Commit": git.get("commit"),
-        "Changes": _changes(git["diff"]) if git else None,
+        "Changes": _changes(git) if git else None,
+        "Not in the diff": _left_out(git),
         "Untracked": git.get("untracked"),
         "Command": shlex.join(command.get("argv", ())),
         "Module": command.get("module"),
@@ -86,13 +88,26 @@ def _fields(known: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _changes(diff: str | None) -> str:
-    if diff is None:
-        return "a large diff"
-    files = sum(line.startswith("diff --git ") for line in diff.split("\n"))
-    return f"{_output.counted(files, 'file')}; see --diff" if files else "none"
+def _changes(git: dict[str, Any]) -> str:
+    masked = ", with secrets masked" if git.get("diff_masked") else ""
+    if git["diff"] is None:
+        return f"a large diff{masked}"
+    if files := sum(line.startswith("diff --git ") for line in git["diff"].split("\n")):
+        return f"{_output.counted(files, 'file')}{masked}; see --diff"
+    return "none recorded" if _left_out(git) else "none"
 
 
-def _print_diff(diff: str) -> None:
+def _left_out(git: dict[str, Any]) -> list[str]:
+    return [f"{path} ({reason})" for path, reason in git.get("diff_left_out", {}).items()]
+
+
+def _print_diff(diff: bytes, git: dict[str, Any]) -> None:
     """Exactly, unless a terminal would obey what is in it."""
-    sys.stdout.write(_output.printable(diff) if sys.stdout.isatty() else diff)
+    if git.get("diff_masked"):
+        _output.warn(f"Secrets in this patch are masked as {MASK}, so it may not apply as it is.")
+    if left_out := _left_out(git):
+        _output.warn(f"This patch leaves out {', '.join(left_out)}.")
+    if sys.stdout.isatty():
+        sys.stdout.write(_output.printable(diff.decode()))
+    else:
+        sys.stdout.buffer.write(diff)

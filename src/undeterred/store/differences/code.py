@@ -28,7 +28,10 @@ class FileChange(msgspec.Struct, frozen=True):
 
 
 class Revision(msgspec.Struct, frozen=True):
-    """A trial's code. `uncommitted` is its diff from `commit`: null if unknown or too large."""
+    """A trial's code. `uncommitted` is its diff from `commit`: null if unknown or too large.
+
+    `is_exact` is false if secrets were masked in that diff, or files were left out of it.
+    """
 
     trial_id: int
     has_snapshot: bool
@@ -37,6 +40,7 @@ class Revision(msgspec.Struct, frozen=True):
     commit: str | None
     uncommitted: str | None
     untracked: list[str]
+    is_exact: bool = True
 
 
 class CodeComparison(msgspec.Struct, frozen=True):
@@ -76,6 +80,7 @@ def _code_of(store: Store, trial_id: int) -> tuple[Revision, str | None]:
         commit=git.get("commit"),
         uncommitted=git.get("diff"),
         untracked=git.get("untracked", []),
+        is_exact=not (git.get("diff_masked") or git.get("diff_left_out")),
     )
     return revision, experiment.snapshot
 
