@@ -220,7 +220,7 @@ def _runs_of(
         if home := next((homes[file.path] for file in writer.files if file.path in homes), None):
             run = by_home.get(home)
         else:
-            likeliest = sorted(runs[::-1], key=lambda run: not run.has_process_of(writer))
+            likeliest = sorted(runs, key=lambda run: run.has_process_of(writer))[::-1]
             run = next((run for run in likeliest if run.is_continued_by(writer)), None)
         if run is None:
             runs.append(run := _Run())
