@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from undeterred import check, workload
+from undeterred.tracking.values import is_missing
 
 
 def make_metrics(num_inputs: int | None, batch_metrics: list[dict[str, Any]]) -> workload.Metrics:
@@ -26,15 +27,16 @@ def wrap_metrics(metrics: workload.Response, stop_requested: bool) -> workload.R
 
 
 def average(values: Sequence[Any]) -> Any:
-    """The mean of the values that are not None, or None if they are not numbers.
+    """The mean of the values that are not missing, or None if they are not numbers.
 
     Arrays of one shape are averaged element by element, and others over all their elements.
     """
-    present = [value for value in values if value is not None]
+    present = [value for value in values if type(value) is float or not is_missing(value)]
+    xp: Any = np.ma if any(map(np.ma.isMaskedArray, present)) else np  # Which leaves those out.
     try:
-        array = np.asarray(present)
+        array = xp.asarray(present)
     except ValueError:
-        array = np.concatenate([np.asarray(value, dtype=object).ravel() for value in present])
+        array = np.concatenate([np.ma.asarray(value, object).compressed() for value in present])
         array = np.asarray(array.tolist()) if all(map(np.isscalar, array)) else array
     if not array.size or array.dtype.kind not in "biuf":
         return None

@@ -31,11 +31,10 @@ def test_a_changed_value_is_refused_with_its_whole_report(context):
     assert reports("validation") == [(4, {"loss": 0.5})]
 
 
-def test_only_validation_refuses_none(context):
+def test_a_report_keeps_none(context):
     context.train.report_training_metrics(1, {"loss": None})
-    with pytest.raises(RuntimeError, match="'loss' is None"):
-        context.train.report_validation_metrics(1, {"loss": None})
-    assert (reports("training"), reports("validation")) == ([(1, {"loss": None})], [])
+    context.train.report_validation_metrics(1, {"loss": None})
+    assert reports("training") == reports("validation") == [(1, {"loss": None})]
 
 
 def test_non_finite_numbers_come_back(context):
@@ -122,7 +121,7 @@ def test_run_counts_steps_for_each_group_and_keeps_explicit_ones(context):
     assert trial.series("b", "test").step.tolist() == [0]
 
 
-@pytest.mark.parametrize("value", ["1.5", None, np.ones(2), [1]])
+@pytest.mark.parametrize("value", ["1.5", np.ones(2), [1]])
 def test_run_logs_only_numbers(context, value):
     with pytest.raises(TypeError, match="'a' must be one number"):
         context.run.log({"a": value})

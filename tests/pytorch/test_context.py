@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch_support import Classifier, fit, network, samples, variant
 
-from undeterred import check, pytorch
+from undeterred import check, client, pytorch
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch import Batch
 
@@ -144,7 +145,6 @@ def unwrapping(self, context):
         ({"train_batch": lambda self, **_: None}, "train_batch must return a dict"),
         ({"train_batch": lambda self, batch_idx, **_: {batch_idx: 1}}, "same metrics"),
         ({"evaluate_batch": lambda self, batch: 1.0}, "evaluate_batch must return a dict"),
-        ({"evaluate_batch": lambda self, batch: {"word": "a"}}, "'word' cannot be reduced"),
         ({"evaluation_reducer": lambda self: {"x": pytorch.Reducer.MAX}}, "one for each of"),
     ],
 )
@@ -152,3 +152,11 @@ def test_t16_a_mistake_in_a_trial_is_an_ordinary_exception_that_names_it(changes
     with pytest.raises(Exception, match=complaint) as raised:
         fit(variant(**changes), 2)
     assert isinstance(raised.value, InvalidExperimentException)
+
+
+def test_a_validation_metric_that_is_no_number_is_left_out(caplog):
+    outputs = {"word": "a", "none": None, "masked": np.ma.masked, "loss": 0.5}
+    fit(variant(evaluate_batch=lambda self, batch: outputs), 2)
+    (report,) = client.get_trial(1).iter_metrics("validation")
+    assert {name: report.metrics[name] for name in outputs.keys() & report.metrics} == {"loss": 0.5}
+    assert "'word' is left out" in caplog.text

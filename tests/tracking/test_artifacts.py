@@ -206,8 +206,8 @@ def test_what_cannot_be_stored_is_refused_and_loses_nothing(link, home):
             save(link, "it", value, delete_after_upload=True)
     with pytest.raises(ValueError, match="name must be UTF-8"):
         save(link, "\udcff", b"")
-    with pytest.raises(TypeError, match="In the metadata"):
-        save(link, "it", b"", {"f": len})
+    with pytest.raises(TypeError, match="metadata must be a dict"):
+        save(link, "it", b"", [len])
     assert client.get_trial(1).artifact("it").load() == b"kept"
     assert len(list(home.glob("trials/1/artifacts/*"))) == 1
     assert texts("dangling") == TREE

@@ -114,7 +114,7 @@ def test_scalars_come_from_python_numpy_and_tensors():
     assert [points(run, name) for name in values] == [[(7, value)] for value in expected]
 
 
-@pytest.mark.parametrize("bad", ["0.5", None, np.ones(2), torch.ones(2)])
+@pytest.mark.parametrize("bad", ["0.5", {}, np.ones(2), torch.ones(2)])
 def test_a_call_with_one_bad_value_logs_nothing_and_takes_no_step(bad):
     with begin() as run:
         with pytest.raises(TypeError, match="'bad' must be one number"):

@@ -15,8 +15,7 @@ def watched(callback: object, name: str, metrics: Mapping[str, Any]) -> float | 
     if name not in metrics:
         hint = suggestion(name, list(map(str, metrics)))
         raise InvalidExperimentException(f"{subject}, which was not reported. {hint}")
-    if (value := metrics[name]) is None:
-        return None
+    value = metrics[name]
     try:
         return one_number(name, value)
     except TypeError:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from undeterred.store.intake.records import overlaid
-from undeterred.tracking.values import plain
+from undeterred.tracking import foreign, tables
 
 Trace = dict[str, Any]
 Labels = Sequence[str] | None
@@ -39,7 +39,7 @@ def axes(**titles: str | None) -> dict[str, Any]:
 
 def bars(series: str, values: Any, labels: Labels, xlabels: Labels) -> list[Trace]:
     """A trace for each row of `values`."""
-    rows = _matrix("values", np.atleast_2d(plain(values)))
+    rows = _matrix("values", np.atleast_2d(np.array(listed(values), object)))
     names = [series] if labels is None else list(labels)
     if len(names) == 1:
         names *= len(rows)
@@ -63,7 +63,7 @@ def points(series: SeriesInfo, coordinates: str, mode: str) -> Trace:
 
 def clouds(series: str, scatter: Any, labels: Any, mode: str) -> list[Trace]:
     """One set of points in space, or a list of sets with a list of labels for each."""
-    sets = plain(scatter if hasattr(scatter, "tolist") else list(scatter))
+    sets = listed(scatter)
     if not sets or np.ndim(sets[0]) < 2:
         return [points(SeriesInfo(series, sets, labels), "xyz", mode)]
     labelled = zip(sets, labels or [None] * len(sets), strict=True)
@@ -74,8 +74,18 @@ def grid(kind: str, matrix: Any, xlabels: Labels, ylabels: Labels) -> Trace:
     return {"type": kind, "z": _matrix("matrix", matrix), "x": xlabels, "y": ylabels}
 
 
+def listed(values: Any) -> Any:
+    """Nested lists, from an array, an iterable, a series or the rows of a frame."""
+    if foreign.is_pandas_frame(values):
+        values = values.itertuples(index=False, name=None)
+    elif hasattr(values, "columns") and (frame := foreign.as_frame(values)) is not None:
+        values = frame.rows()
+    is_whole = hasattr(values, "tolist") or not isinstance(values, Iterable)
+    return tables.cell(values if is_whole else list(values))
+
+
 def _matrix(what: str, values: Any) -> np.ndarray:
-    rows = np.asarray(plain(values if hasattr(values, "tolist") else list(values)))
+    rows = np.array(listed(values), object)
     if rows.ndim != 2:
         raise ValueError(f"{what} must have two dimensions, not {rows.ndim}.")
     return rows

@@ -16,7 +16,7 @@ from undeterred.clearml._messages import NoEffect, warn_unused
 from undeterred.errors import UndeterredError
 from undeterred.store.intake.records import VALIDATION
 from undeterred.tracking import media
-from undeterred.tracking.values import one_number, plain
+from undeterred.tracking.values import one_number
 
 if TYPE_CHECKING:
     from undeterred.clearml._task import Task
@@ -60,8 +60,10 @@ class Logger:
         run, name = self._run, series_name(title, series)
         run.log({name: value}, iteration)
         name = str(series) if title == VALIDATION else name
-        if (metric := run._search_metric) and metric.name in (name, f"{title}/{series}"):
-            run._show_searcher(VALIDATION, run._latest_step, {metric.name: one_number(name, value)})
+        metric = run._search_metric
+        is_searched = metric and metric.name in (name, f"{title}/{series}")
+        if metric and is_searched and (number := one_number(name, value)) is not None:
+            run._show_searcher(VALIDATION, run._latest_step, {metric.name: number})
 
     def report_single_value(self, name: str, value: Any) -> None:
         self._run.log({name: value}, 0, SUMMARY)
@@ -137,7 +139,7 @@ class Logger:
         extra_layout: Layout = None,
         extra_data: Layout = None,
     ) -> None:
-        """A DataFrame, a CSV file, or rows of which the first names the columns."""
+        """A CSV file, whose first row names the columns, or whatever `log_table` takes."""
         table = _only_one(table_plot=table_plot, csv=csv, url=url)
         if url is not None:
             raise UndeterredError("report_table does not fetch a url. Give csv or table_plot.")
@@ -248,7 +250,7 @@ class Logger:
     ) -> None:
         """What a confusion matrix cannot hold makes it a figure."""
         is_plain = not yaxis_reversed and _none_given(xaxis, yaxis, comment, extra_layout)
-        if is_plain and plain(xlabels) == plain(ylabels):
+        if is_plain and _figures.listed(xlabels) == _figures.listed(ylabels):
             self._run.log_confusion_matrix(title, series, matrix, step=iteration, labels=xlabels)
             return
         trace = _figures.grid("heatmap", matrix, xlabels, ylabels)

@@ -11,7 +11,8 @@ from undeterred.core._distributed import DistributedContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.store.intake import records
 from undeterred.store.link import Link
-from undeterred.tracking import Run, _search_metric
+from undeterred.store.packing import is_long
+from undeterred.tracking import Run, _hparams, _search_metric
 from undeterred.tracking.values import checked_group, checked_name, checked_step, plain
 
 logger = logging.getLogger("undeterred.core")
@@ -53,10 +54,6 @@ class TrainContext:
 
     def report_metrics(self, group: str, steps_completed: int, metrics: Mapping[str, Any]) -> None:
         """Reports for one step and group merge, but may not change a value."""
-        if group == records.VALIDATION:
-            for name, value in metrics.items():
-                if value is None:
-                    raise RuntimeError(f"The validation metric {name!r} is None.")
         self._report(checked_group(group), steps_completed, metrics)
 
     def report_progress(self, progress: float) -> None:
@@ -69,7 +66,7 @@ class TrainContext:
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Replace the trial's metadata."""
-        self._link.append(records.Metadata(plain(dict(metadata)), replace=True))
+        self._link.append(records.Metadata(_hparams.as_dict(metadata), replace=True))
 
     def get_metadata(self) -> dict[str, Any]:
         return self._link.metadata()
@@ -106,7 +103,8 @@ class TrainContext:
         values = self._storable(metrics)
         for name in values.keys() & earlier.keys():
             # Compared as text, under which NaN equals itself.
-            if values[name] != earlier[name] and repr(values[name]) != repr(earlier[name]):
+            differs = values[name] != earlier[name] and repr(values[name]) != repr(earlier[name])
+            if differs and values[name] is not None:
                 raise ValueError(
                     f"The {group} metric {name!r} was reported as {earlier[name]!r} at step "
                     f"{step}, and cannot become {values[name]!r}."
@@ -117,7 +115,7 @@ class TrainContext:
         self._link.report(records.Report(group, step, time.time(), values, batches, columns))
         if group in (records.TRAINING, records.VALIDATION):
             self._last_step = step
-        self._reported[group, step] = earlier | values
+        self._reported[group, step] = earlier | {n: v for n, v in values.items() if v is not None}
         if len(self._reported) > _REMEMBERED_REPORTS:
             del self._reported[next(iter(self._reported))]
         self._tensorboard.write(group, step, values)
@@ -146,8 +144,9 @@ class TrainContext:
         values = {}
         for name, value in metrics.items():
             try:
-                values[checked_name(name)] = plain(value)
-            except TypeError as error:
+                # A series holds floats.
+                values[checked_name(name)] = float(value) if is_long(value) else plain(value)
+            except (TypeError, OverflowError) as error:
                 if name not in self._unstorable:
                     self._unstorable.add(name)
                     logger.warning("The metric %r is left out, as %s.", name, error)

@@ -1,5 +1,6 @@
 """Turn a controller's answers into reports."""
 
+import itertools
 import logging
 import math
 import time
@@ -12,7 +13,7 @@ from undeterred import core
 from undeterred.errors import suggestion
 from undeterred.store.intake import records
 from undeterred.store.reading.series import make_series, to_column
-from undeterred.tracking.values import plain
+from undeterred.tracking.values import is_missing, plain
 
 logger = logging.getLogger("undeterred.harness")
 
@@ -28,8 +29,8 @@ def report_training(
     others: list[dict[str, Any]] = [{} for _ in batches]
     for name in batches[0] if batches else ():
         values = [batch.get(name) for batch in batches]
-        present = np.array([value is not None for value in values])
-        numbers = _numbers([value for value in values if value is not None])
+        present = np.array([type(value) is float or not is_missing(value) for value in values])
+        numbers = _numbers(list(itertools.compress(values, present)))
         if numbers is None:
             for batch, value in zip(others, values, strict=True):
                 batch[name] = value

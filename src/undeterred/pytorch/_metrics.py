@@ -9,6 +9,7 @@ import torch
 from undeterred import util
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch._batches import map_leaves
+from undeterred.tracking.values import is_missing
 
 
 class BatchMetrics:
@@ -49,6 +50,8 @@ class BatchMetrics:
         if not isinstance(value, torch.Tensor):
             if isinstance(value, (dict, list, tuple)):
                 return map_leaves(on_host, value)
+            if type(value) is not float and is_missing(value):
+                return None
             return value.copy() if isinstance(value, np.ndarray) else value
         if value.is_cpu:
             return on_host(value)

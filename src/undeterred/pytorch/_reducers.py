@@ -30,17 +30,18 @@ def reduce_batches(reducer: Reducer, values: Sequence[Any], lengths: Sequence[in
 
     Others are taken to hold a value for each sample, and are reduced over all their elements.
     """
-    arrays = [np.asarray(value) for value in values]
+    arrays = [np.asanyarray(value) for value in values]
+    xp: Any = np.ma if any(map(np.ma.is_masked, arrays)) else np  # Which leaves those out.
     if any(array.dtype.kind not in "biuf" for array in arrays):
         raise TypeError("its values are not numbers")
     weights = None
     if len({array.shape for array in arrays}) == 1:
-        stacked, weights = np.stack(arrays).astype(np.float64), lengths
+        stacked, weights = xp.stack(arrays).astype(np.float64), lengths
     else:
-        stacked = np.concatenate([array.ravel() for array in arrays]).astype(np.float64)
+        stacked = xp.concatenate([array.ravel() for array in arrays]).astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         if reducer is Reducer.AVG:
-            result = np.average(stacked, axis=0, weights=weights)
+            result = xp.average(stacked, axis=0, weights=weights)
         else:
             result = getattr(stacked, reducer.name.lower())(axis=0)
     return result.reshape(())[()] if result.size == 1 else result

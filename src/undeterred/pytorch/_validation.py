@@ -57,6 +57,7 @@ class Validation:
         self._loader = loader
         self._passes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
         self._warned_of_length = False
+        self._left_out: set[str] = set()
         self._has_run = False
 
     @contextlib.contextmanager
@@ -171,7 +172,7 @@ class Validation:
                         Reducer(reducers[name]), *zip(*given, strict=True)
                     )
             except TypeError as error:
-                raise InvalidExperimentException(
-                    f"The validation metric {name!r} cannot be reduced, as {error}."
-                ) from None
+                if name not in self._left_out:
+                    self._left_out.add(name)
+                    logger.warning("The validation metric %r is left out, as %s.", name, error)
         return reduced

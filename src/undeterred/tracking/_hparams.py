@@ -1,61 +1,346 @@
-"""Read hyperparameters from whatever holds them, keeping their types and their nesting."""
+"""Read settings from whatever holds them, into JSON's types.
 
-import argparse
+The result is equal between identical runs, so it has no addresses and no hash order. Reading must
+change nothing for the script: it runs no property, advances no iterator and loads no sample.
+"""
+
+import ast
+import contextlib
 import dataclasses
+import functools
 import inspect
+import io
+import linecache
+import math
+import re
+import sys
 import types
-from collections.abc import Mapping, MutableSequence
+import zlib
+from collections.abc import Iterator, Mapping, MutableSequence, Set, Sized
 from typing import Any
 
-from undeterred.tracking.values import plain
+from undeterred.tracking import _omegaconf
+from undeterred.tracking.values import by_name, is_a, is_missing, plain
+
+# Stands for a value that is there but cannot be read, as it does in OmegaConf.
+UNREADABLE = "???"
+# The most values that are read from an array, or from within an object that may not be settings.
+MOST_VALUES = 10_000
+_DEEPEST = 100
+_LONGEST_TEXT = 2_000
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+# Dataclasses, attrs, msgspec, and pydantic 2 and 1.
+_RECORD_MARKS = (
+    "__dataclass_fields__",
+    "__attrs_attrs__",
+    "__struct_fields__",
+    "__pydantic_fields__",
+    "__fields_set__",
+)
 
 
 def as_dict(holder: Any) -> dict[str, Any]:
-    """A value that JSON has no type for, such as a model or a function, is kept as its `repr`."""
-    fields = holder if isinstance(holder, Mapping) else _fields(holder)
-    converted: dict[str, Any] = plain(fields, fallback=_section_or_text)
-    return converted
-
-
-def _fields(holder: Any) -> Mapping[str, Any]:
-    if dataclasses.is_dataclass(holder) and not isinstance(holder, type):
-        return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
-    if isinstance(holder, tuple) and hasattr(holder, "_fields"):
-        return dict(zip(holder._fields, holder, strict=True))
-    if not hasattr(holder, "__dict__"):
-        if slots := [n for n in dir(holder) if _is_a_setting_in_a_slot(holder, n)]:
-            return {name: getattr(holder, name) for name in slots}
+    """All that a settings object holds. Raises `TypeError` if it is no such object."""
+    found = entries(holder)
+    if found is None and not (_is_data(holder) or inspect.isroutine(holder)):
+        found = _attributes(holder)
+        # An object with no state at all is yet to be filled. Any other hides what it has.
+        found = found if found or getattr(holder, "__dict__", None) == {} else None
+    if found is None:
         raise TypeError(
-            "Hyperparameters come as a dict, a Namespace, a dataclass or an object with "
-            f"attributes, not as {type(holder).__name__}."
+            "Settings come as a dict, a Namespace, a dataclass or an object with attributes, "
+            f"not as {type(holder).__name__}."
         )
-    # Settings are often written as the attributes of a class.
-    owners = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
-    if hasattr(holder, "model_dump"):
-        owners = (holder,)
-    return {
-        name: value
-        for owner in reversed(owners)
-        for name, value in vars(owner).items()
-        if not name.startswith("_")
-        and not (isinstance(owner, type) and (inspect.isroutine(value) or _is_computed(value)))
-    }
+    return _Reader(holder).section(found)
 
 
-def _is_a_setting_in_a_slot(holder: Any, name: str) -> bool:
-    is_slot = inspect.ismemberdescriptor(getattr(type(holder), name, None))
-    return is_slot and not name.startswith("_") and hasattr(holder, name)
+def stored(value: Any) -> Any:
+    """One setting in JSON's types. What is no setting, such as a model, is described in text."""
+    return _Reader().read(value)
 
 
-def _is_computed(attribute: Any) -> bool:
-    return hasattr(type(attribute), "__get__")
-
-
-def _section_or_text(value: Any) -> Any:
-    if isinstance(value, MutableSequence):  # Such as a list in a Hydra config.
-        return plain(list(value), fallback=_section_or_text)
-    is_section = isinstance(value, argparse.Namespace | types.SimpleNamespace) or (
-        not isinstance(value, type)
-        and (dataclasses.is_dataclass(value) or hasattr(value, "model_dump"))
+def entries(holder: Any) -> list[tuple[Any, Any]] | None:
+    """The names and values in a mapping or a record, or None for anything else."""
+    kind = type(holder)  # An instance may make up any attribute that it is asked for.
+    if is_a(holder, "omegaconf", "DictConfig"):
+        return _omegaconf.entries(holder)
+    if is_a(holder, "absl.flags", "FlagValues"):
+        return _flags(holder)
+    if is_a(holder, "transformers.configuration_utils", "PretrainedConfig"):
+        return list(holder.to_dict().items())
+    if isinstance(holder, dict):
+        return list(holder.items())
+    if isinstance(holder, tuple) and hasattr(kind, "_fields"):
+        return list(zip(holder._fields, holder, strict=True))  # type: ignore[attr-defined]
+    if is_a(holder, "numpy", "void") and holder.dtype.names:
+        return [(name, holder[name]) for name in holder.dtype.names]
+    is_namespace = isinstance(holder, types.SimpleNamespace) or is_a(
+        holder, "argparse", "Namespace"
     )
-    return as_dict(value) if is_section else plain(repr(value))
+    if is_namespace or any(hasattr(kind, mark) for mark in _RECORD_MARKS):
+        return _attributes(holder)
+    if not hasattr(kind, "keys") or hasattr(kind, "state_dict"):
+        return None
+    with contextlib.suppress(Exception):
+        return list(holder.items())
+    with contextlib.suppress(Exception):  # One entry may fail, as a required placeholder does.
+        return [(key, item_of(holder, key)) for key in holder.keys()]  # noqa: SIM118
+    return None
+
+
+def item_of(holder: Any, key: Any) -> Any:
+    try:
+        return holder[key]
+    except Exception:
+        return UNREADABLE
+
+
+def served(holder: Any) -> Mapping[Any, Any]:
+    """The private dict from which an object serves its attributes or items, if it has one."""
+    kind = type(holder)
+    serves = any(hasattr(kind, method) for method in ("__getattr__", "__getitem__", "to_dict"))
+    own = getattr(holder, "__dict__", {}) if serves and not hasattr(kind, "state_dict") else {}
+    dicts = [v for name, v in own.items() if name[:1] == "_" and isinstance(v, Mapping) and v]
+    return dicts[0] if len(dicts) == 1 else {}
+
+
+class _Reader:
+    """One walk through some settings."""
+
+    def __init__(self, *within: Any) -> None:
+        self._within = [id(holder) for holder in within]
+        # What is left of MOST_VALUES. Outside a plain object, lists and dicts have no limit.
+        self._room = math.inf
+
+    def section(self, pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+        return {name: self.read(value) for name, value in by_name(pairs, _key).items()}
+
+    def read(self, value: Any) -> Any:
+        self._room -= 1
+        if value is None or isinstance(value, str | int | float):
+            return plain(value)
+        if id(value) in self._within:
+            return "<cycle>"
+        self._within.append(id(value))
+        try:
+            if len(self._within) <= _DEEPEST:
+                return self._converted(value)
+        except Exception:  # Any object may be here, and none may stop the script.
+            pass
+        finally:
+            self._within.pop()
+        return f"<{_name(type(value))}>"
+
+    def _converted(self, value: Any) -> Any:
+        kind = type(value)
+        if is_missing(value):
+            return None
+        if isinstance(value, type) and (found := _class_settings(value)):
+            return self._object(value, found)
+        if isinstance(value, type | types.ModuleType) or _is_function(value):
+            return self._function(value)
+        if isinstance(value, io.IOBase):
+            name = getattr(value, "name", None)
+            return plain(name) if isinstance(name, str) else f"<{_name(kind)}>"
+        if is_a(value, "absl.flags", "FlagHolder"):
+            return self.read(value.value)
+        if is_a(value, "ml_collections", "FieldReference"):
+            return self.read(value.get())
+        if is_a(value, "omegaconf", "ListConfig"):
+            return [self.read(item) for _, item in _omegaconf.entries(value)]
+        if self._is_too_large(value):
+            return _summary(value)
+        if is_a(value, "pandas", "Series") and is_a(value.index, "pandas", "RangeIndex"):
+            return self.read(value.tolist())
+        if (pairs := entries(value)) is not None:
+            return self.section(pairs) if pairs or hasattr(kind, "keys") else _text(value)
+        if isinstance(value, Set):
+            return sorted(map(self.read, value), key=_order)
+        if isinstance(value, tuple | range | MutableSequence) and kind is not bytearray:
+            return [self.read(item) for item in value]
+        if _is_array(value) and hasattr(kind, "to_list"):
+            return self.read(value.to_list())
+        with contextlib.suppress(TypeError):
+            return plain(value, stored if hasattr(kind, "tolist") and size_of(value) > 1 else None)
+        is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+        if is_standard or _is_data(value) or isinstance(value, Sized) or self._room <= 0:
+            return _text(value)
+        return self._object(kind, found) if (found := _attributes(value)) else _text(value)
+
+    def _is_too_large(self, value: Any) -> bool:
+        if is_a(value, "torch.nn", "Parameter"):  # Weights differ between identical runs.
+            return True
+        limit = self._room if isinstance(value, dict | list | tuple | set) else MOST_VALUES
+        return size_of(value) > max(min(limit, self._room), 0)
+
+    def _object(self, kind: type, attributes: list[tuple[Any, Any]]) -> dict[str, Any]:
+        return {"class": _name(kind), **self._bounded(attributes)}
+
+    def _bounded(self, pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+        before, self._room = self._room, min(self._room, MOST_VALUES)
+        try:
+            return self.section(pairs)
+        finally:
+            self._room = before if before == math.inf else self._room
+
+    def _function(self, function: Any) -> Any:
+        """Its name, with any values that were bound to it."""
+        if isinstance(function, functools.partial):
+            parts = {"func": function.func, "args": function.args, "keywords": function.keywords}
+            return self.section([pair for pair in parts.items() if pair[1] not in ((), {})])
+        name = _name(function)
+        if not (inspect.isfunction(function) and "<" in function.__qualname__):
+            return name
+        bound = dict(inspect.getclosurevars(function).nonlocals)
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.default is not parameter.empty:
+                bound[parameter.name] = parameter.default
+        name = _lambda_source(function.__code__) or name
+        return {"func": name, "closure": self._bounded(list(bound.items()))} if bound else name
+
+
+def _attributes(holder: Any) -> list[tuple[Any, Any]]:
+    """An object's public attributes and declared fields, with the defaults on its class."""
+    kind = holder if isinstance(holder, type) else type(holder)
+    own = {} if holder is kind else dict(getattr(holder, "__dict__", {}))
+    if hasattr(kind, "__pydantic_fields__") or hasattr(kind, "__fields_set__"):
+        if holder is not kind:
+            computed = getattr(kind, "model_computed_fields", ())
+            own |= getattr(holder, "model_extra", None) or {}
+            return [*own.items(), *((name, _computed(holder, name)) for name in computed)]
+        fields = getattr(kind, "model_fields", None) or kind.__fields__  # type: ignore[attr-defined]
+        return [(name, field.default) for name, field in fields.items()]
+    declared = _declared(kind) if holder is not kind else []
+    found = {name: getattr(holder, name) for name in declared if hasattr(holder, name)}
+    for owner in reversed(kind.__mro__[:-1]):
+        for name, value in vars(owner).items():
+            if name.startswith("_") or name in declared:
+                continue
+            if not (hasattr(type(value), "__get__") or inspect.isroutine(value)):
+                found[name] = value
+            elif inspect.ismemberdescriptor(value) and holder is not kind:
+                with contextlib.suppress(AttributeError):  # A slot may be empty.
+                    found[name] = value.__get__(holder)
+            elif f"_{name}" in own and isinstance(value, property):
+                found[name] = own[f"_{name}"]
+    found |= {name: value for name, value in own.items() if not str(name).startswith("_")}
+    if is_a(holder, "torch.nn", "Module"):
+        found = {name: value for name, value in found.items() if name in own.keys() - {"training"}}
+    if not found and hasattr(type(holder), "to_dict"):
+        return list(holder.to_dict().items())
+    return list({**({} if declared else served(holder)), **found}.items())
+
+
+def _declared(kind: Any) -> list[str]:
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    names = [field.name for field in getattr(kind, "__attrs_attrs__", ())]
+    return names or list(getattr(kind, "__struct_fields__", ()))
+
+
+def _computed(holder: Any, name: str) -> Any:
+    """A pydantic model's computed field. It is asked of a copy, as it may cache its value."""
+    try:
+        return getattr(holder.model_copy(), name)
+    except Exception:
+        return UNREADABLE
+
+
+def _class_settings(kind: type) -> list[tuple[Any, Any]]:
+    """The attributes of a class that only groups settings, as one with no methods does."""
+    members = (value for owner in kind.__mro__[:-1] for value in vars(owner).values())
+    return [] if any(map(inspect.isroutine, members)) else _attributes(kind)
+
+
+def _flags(flags: Any) -> list[tuple[Any, Any]]:
+    """The flags under their long names, parsed or not, without those that absl defines."""
+    modules = flags.flags_by_module_dict().items()
+    absls = {flag.name for name, own in modules if name.split(".")[0] == "absl" for flag in own}
+    names = sorted({flags[name].name for name in flags} - absls)
+    return [(name, flags[name].value) for name in names]
+
+
+def _is_data(value: Any) -> bool:
+    """Whether it is what settings are for, or made from: a model, an optimizer or a dataset."""
+    if is_a(value, "torch.nn", "Module"):  # One with no parts, such as a loss, is its settings.
+        return any(True for parts in (value.children(), value.parameters()) for _ in parts)
+    is_torchs = is_a(value, "torch.utils.data", "Dataset") or is_a(
+        value, "torch.optim", "Optimizer"
+    )
+    return _is_array(value) or is_torchs or isinstance(value, Iterator)
+
+
+def _is_array(value: Any) -> bool:
+    """Whether it is an array, a tensor or a frame, as a config with a `shape` is not."""
+    kind = type(value)
+    return hasattr(kind, "shape") and any(
+        hasattr(kind, m) for m in ("__array__", "tolist", "toarray")
+    )
+
+
+def _is_function(value: Any) -> bool:
+    is_wrapper = callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
+    return inspect.isroutine(value) or isinstance(value, functools.partial) or is_wrapper
+
+
+def size_of(value: Any) -> int:
+    """How many values an array or a container holds, where asking for that is harmless."""
+    if _is_array(value):
+        return math.prod(value.shape)
+    is_container = isinstance(value, Mapping | Set | MutableSequence | tuple | range)
+    return len(value) if is_container else 0
+
+
+def _name(thing: Any) -> str:
+    module = getattr(thing, "__module__", None)
+    name = getattr(thing, "__qualname__", None) or thing.__name__
+    return name if module in (None, "builtins", "__main__", "__mp_main__") else f"{module}.{name}"
+
+
+def _lambda_source(code: types.CodeType) -> str | None:
+    if code.co_name != "<lambda>":
+        return None
+    found = {
+        ast.unparse(node): node
+        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+        if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
+    }
+    if len(found) > 1 and sys.version_info >= (3, 11):  # Several share the line.
+        places = {(line, column) for line, _, column, end in code.co_positions() if end}
+        found = {s: n for s, n in found.items() if (n.body.lineno, n.body.col_offset) in places}
+    return next(iter(found)) if len(found) == 1 else None
+
+
+def _text(value: Any) -> str:
+    kind = type(value)
+    if kind.__repr__ is object.__repr__ or isinstance(value, Iterator):
+        return f"<{_name(kind)}>"
+    text: str = plain(_ADDRESS.sub("", repr(value)))
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:_LONGEST_TEXT]}... #{zlib.crc32(text.encode()):08x}"
+
+
+def _summary(value: Any) -> str:
+    """The size of a large value. A checksum of a sample tells it from others of that size."""
+    if isinstance(value, range):
+        return repr(value)
+    if not _is_array(value):
+        return f"<{_name(type(value))} of length {len(value)}>"
+    described = f"{_name(type(value))} of shape {tuple(value.shape)}"
+    if not is_a(value, "torch.nn", "Parameter"):
+        with contextlib.suppress(Exception):
+            flat = value.flat if is_a(value, "numpy", "ndarray") else value.reshape(-1)
+            sample = plain(flat[:: max(len(flat) // 1000, 1)])
+            described += f" #{zlib.crc32(repr(sample).encode()):08x}"
+    return f"<{described}>"
+
+
+def _key(key: Any) -> str:
+    is_stable = not (isinstance(key, Set) or _ADDRESS.search(str(key)))
+    return str(key if is_stable else stored(key))
+
+
+def _order(item: Any) -> tuple[bool, Any]:
+    is_number = isinstance(item, int | float) and item == item
+    return not is_number, item if is_number else str(item)

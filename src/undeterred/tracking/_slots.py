@@ -10,8 +10,6 @@ from typing import Any
 from undeterred.tracking import _hparams
 
 _ABSENT = object()
-# Stands for a value that is there but cannot be read, such as OmegaConf's `???`.
-_UNREADABLE = "???"
 _NO_SECTION = (str, bytes, int, float, list, type(None), os.PathLike, enum.Enum)
 
 
@@ -45,7 +43,11 @@ class Slot:
         if isinstance(held, str) and not isinstance(value, str):
             with contextlib.suppress(ValueError):
                 return held == str(value) or float(held) == value
-        stored = _hparams.as_dict({"": held})[""]
+        if isinstance(held, tuple | set | frozenset) and isinstance(value, list):
+            with contextlib.suppress(TypeError):
+                if held == _like(held, value):
+                    return True
+        stored = _hparams.stored(held)
         return bool(stored == value) or repr(stored) == repr(value)  # As text, NaN equals itself.
 
     def put(self, value: Any) -> bool:
@@ -53,10 +55,14 @@ class Slot:
         owner = self.owners[-1]
         # Frozen and validated objects each refuse with an error of their own.
         with contextlib.suppress(Exception):
-            if isinstance(owner, Mapping):
-                owner[self.key] = _like(self.held, value)  # type: ignore[index]
+            if _has_item(owner, self.key):
+                owner[self.key] = _like(self.held, value)
             else:
                 setattr(owner, self.key, _like(self.held, value))
+                # An attribute may only hide the old value, which a private dict still serves.
+                inner = _hparams.served(owner).get(self.key, self.held)
+                if _hparams.stored(inner) != _hparams.stored(self.held):
+                    return False
             return self.holds(value) or bool(self.held == _like(self.held, value))
         return False
 
@@ -77,12 +83,17 @@ def find(holder: Any, path: Sequence[str]) -> Slot | None:
 
 def _get(owner: Any, key: str) -> Any:
     try:
-        if isinstance(owner, Mapping):
-            return owner[key] if key in set(owner) else _ABSENT
-        held = getattr(owner, key, _ABSENT)
+        if _has_item(owner, key):
+            return _hparams.item_of(owner, key)
+        held = _ABSENT if isinstance(owner, Mapping) else getattr(owner, key, _ABSENT)
     except Exception:
-        return _UNREADABLE if isinstance(owner, Mapping) else _ABSENT
+        return _ABSENT
     return _ABSENT if inspect.ismethod(held) or inspect.isbuiltin(held) else held
+
+
+def _has_item(owner: Any, key: str) -> bool:
+    kind = type(owner)
+    return hasattr(kind, "keys") and hasattr(kind, "__getitem__") and key in set(owner.keys())
 
 
 def _like(held: Any, value: Any) -> Any:
@@ -94,4 +105,6 @@ def _like(held: Any, value: Any) -> Any:
         return kind(value)
     if isinstance(held, tuple) and isinstance(value, list):
         return kind(*value) if hasattr(held, "_fields") else tuple(value)
+    if isinstance(held, set | frozenset) and isinstance(value, list):
+        return kind(value)
     return value

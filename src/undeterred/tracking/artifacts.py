@@ -14,9 +14,9 @@ from undeterred.store.link import Link
 from undeterred.store.places import files
 from undeterred.store.places.disk import writing_to
 from undeterred.store.reading.artifact_kinds import ArtifactKind
+from undeterred.tracking import _hparams
 from undeterred.tracking.objects import FORMATS
 from undeterred.tracking.sources import Source
-from undeterred.tracking.values import plain
 
 logger = logging.getLogger(__name__)
 
@@ -93,9 +93,7 @@ def _checked(name: str, metadata: Metadata) -> dict[str, Any]:
     """A name is only ever a key in the catalog, so it may hold slashes and dots."""
     if not isinstance(name, str) or not name or not files.is_utf8(name):
         raise ValueError(f"An artifact's name must be UTF-8 text, and not empty, unlike {name!r}.")
-    if not isinstance(metadata, Mapping | None):
-        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}.")
     try:
-        return dict(plain(metadata or {}))
-    except TypeError as reason:
-        raise TypeError(f"In the metadata of artifact {name!r}, {reason}.") from None
+        return {} if metadata is None else _hparams.as_dict(metadata)
+    except TypeError:
+        raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}.") from None

@@ -1,24 +1,37 @@
 """Recognize other libraries' objects, without importing those libraries."""
 
-import sys
+from collections.abc import Iterator, ValuesView
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """Nothing can be of a class whose module was never imported."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
+from undeterred.tracking.values import is_a, plain
 
 
 def is_tensor(value: object) -> bool:
     return is_a(value, "torch", "Tensor")
 
 
-def is_frame(value: object) -> bool:
+def is_pandas_frame(value: object) -> bool:
     return is_a(value, "pandas", "DataFrame")
+
+
+def as_frame(value: object) -> Any:
+    """A frame or a series of any library as a Narwhals DataFrame, or None for anything else."""
+    if isinstance(value, list | tuple | dict | np.ndarray) or is_tensor(value):
+        return None
+    import narwhals as nw
+
+    frame: Any = nw.from_native(value, pass_through=True, allow_series=True)
+    if isinstance(frame, nw.Series):
+        return frame.to_frame()
+    if isinstance(frame, nw.LazyFrame):
+        return frame.collect()
+    if isinstance(frame, nw.DataFrame):
+        return frame
+    # Such as one of Arrow's record batches.
+    return nw.from_arrow(frame, backend="pyarrow") if hasattr(frame, "__arrow_c_stream__") else None
 
 
 def is_image(value: object) -> bool:
@@ -26,16 +39,26 @@ def is_image(value: object) -> bool:
 
 
 def numbers(value: Any, what: str) -> NDArray[Any]:
-    """An array of real numbers, from lists, an array or a tensor on any device."""
+    """An array of real numbers, from lists, an array, a frame or a tensor. A missing one is NaN."""
+    given = type(value).__name__
     if is_tensor(value):
         # NumPy lacks bfloat16 and the float8 types, all of which fit in float32.
         is_narrow = value.is_floating_point() and value.element_size() < 4
         value = (value.detach().float() if is_narrow else value).numpy(force=True)
+    elif isinstance(value, list | tuple | Iterator | ValuesView):
+        value = list(value)
+        if not set(map(type, value)) <= {int, float}:  # NumPy would drop its items' masks.
+            value = plain(value, lambda other: other)
+    elif hasattr(value, "collect"):
+        value = value.collect()
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError:
         raise ValueError(f"The rows of {what} must all have one length.") from None
+    if array.ndim and (array.dtype.hasobject or np.ma.is_masked(array)):
+        items = plain(array.ravel(), lambda other: other)
+        array = np.array([np.nan if item is None else item for item in items]).reshape(array.shape)
     if array.dtype.kind not in "biuf":
-        given = type(value).__name__ + (f" of {array.dtype}" if array.ndim else "")
+        given += f" of {array.dtype}" if array.ndim else ""
         raise TypeError(f"{what.capitalize()} must be made of real numbers, unlike this {given}.")
-    return array
+    return np.asarray(array)

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from undeterred.store.intake.records import MediaKind
 from undeterred.tracking import foreign, tables, tagged
-from undeterred.tracking.values import plain
+from undeterred.tracking.values import is_a
 
 MAX_BYTES = 64 * 2**20
 
@@ -68,7 +68,7 @@ def histogram_of_counts(counts: Any, edges: Any = None, labels: Any = None) -> E
 
 
 def table(value: Any) -> Encoded:
-    """From a DataFrame, a list of dicts, a dict of columns, or rows with a header first."""
+    """From a frame, an array, a list of records, a dict of columns, or rows."""
     columns, rows = tables.columns_and_rows(value)
     return _within_limit(MediaKind.TABLE, tagged.dumps({"columns": columns, "rows": rows}))
 
@@ -85,7 +85,7 @@ def confusion_matrix(matrix: Any, labels: Any = None) -> Encoded:
 
 def figure(value: Any) -> Encoded:
     """A plotly figure or its dict stays one. A matplotlib Figure, Axes or pyplot is drawn."""
-    if foreign.is_a(value, "plotly.basedatatypes", "BaseFigure"):
+    if is_a(value, "plotly.basedatatypes", "BaseFigure"):
         value = value.to_plotly_json()
     if isinstance(value, Mapping):
         if not isinstance(value.get("data"), list | tuple):
@@ -153,9 +153,7 @@ def _labels(labels: Any, needed: int) -> list[str] | None:
 def _plotly_part(part: Any) -> Any:
     if hasattr(part, "to_plotly_json"):
         return part.to_plotly_json()
-    if isinstance(part, np.ndarray | np.generic) and part.dtype.kind == "M":
-        return part.astype(str).tolist()
-    return plain(part, tables.cell)
+    return tables.cell(part.to_list() if hasattr(part, "to_list") else part)
 
 
 def _matplotlib_figure(value: Any) -> Any:
@@ -164,7 +162,7 @@ def _matplotlib_figure(value: Any) -> Any:
             raise ValueError("pyplot has no open figure. Log it before show() or close().")
         return value.gcf()
     owner = getattr(value, "figure", None)
-    if not foreign.is_a(owner, "matplotlib.figure", "FigureBase"):
+    if not is_a(owner, "matplotlib.figure", "FigureBase"):
         raise TypeError(
             f"A figure comes from plotly or matplotlib, unlike a {type(value).__name__}."
         )

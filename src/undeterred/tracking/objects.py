@@ -49,13 +49,28 @@ def _read_tensor(path: Path) -> Any:
     return torch.from_numpy(np.load(path, allow_pickle=False)).view(getattr(torch, path.stem))
 
 
-def _write_frame(frame: Any, folder: Path) -> None:
-    from undeterred.tracking import frames
+def _is_frame(value: Any) -> bool:
+    from narwhals import dependencies as kinds
 
-    frames.write(frame, folder / "dataframe.npz")
+    return kinds.is_into_dataframe(value) or kinds.is_polars_lazyframe(value)
+
+
+def _write_frame(frame: Any, folder: Path) -> None:
+    """Other libraries' frames are Parquet files, named after the library."""
+    if foreign.is_pandas_frame(frame):
+        from undeterred.tracking import frames
+
+        frames.write(frame, folder / "dataframe.npz")
+    else:
+        frame = foreign.as_frame(frame)
+        frame.write_parquet(folder / f"{frame.implementation}.parquet")
 
 
 def _read_frame(path: Path) -> Any:
+    if path.suffix == ".parquet":
+        import narwhals as nw
+
+        return nw.read_parquet(path, backend=nw.Implementation.from_string(path.stem)).to_native()  # type: ignore[arg-type]
     require("pandas", "Loading a DataFrame")
     from undeterred.tracking import frames
 
@@ -98,6 +113,6 @@ FORMATS: Mapping[ArtifactKind, Format] = {
         lambda path: np.load(path, allow_pickle=False),
     ),
     ArtifactKind.TENSOR: Format(foreign.is_tensor, _write_tensor, _read_tensor),
-    ArtifactKind.DATAFRAME: Format(foreign.is_frame, _write_frame, _read_frame),
     ArtifactKind.IMAGE: Format(foreign.is_image, _write_image, _read_image),
+    ArtifactKind.DATAFRAME: Format(_is_frame, _write_frame, _read_frame),
 }

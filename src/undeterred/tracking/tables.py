@@ -1,59 +1,83 @@
 """Bring the forms that a table comes in to one: names of columns, and rows."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from undeterred.tracking import foreign
-from undeterred.tracking.values import plain
+from undeterred.tracking import _hparams, foreign
+from undeterred.tracking.values import is_a, plain
+
+_Table = tuple[list[Any], list[Any]]
 
 
 def columns_and_rows(table: Any) -> tuple[list[str], list[list[Any]]]:
-    header, rows = _of_frame(table) if foreign.is_frame(table) else _of_containers(table)
+    header, rows = _of_frame(table) or _of_columns(table) or _of_rows(table)
     for number, row in enumerate(rows, 1):
         if len(row) != len(header):
             raise ValueError(
-                f"Row {number} of the table has {len(row)} cells, but its header has {len(header)}."
+                f"Row {number} of the table has {len(row)} cells, but it has {len(header)} columns."
             )
     return [str(cell(name)) for name in header], [[cell(item) for item in row] for row in rows]
 
 
 def cell(value: Any) -> Any:
-    """In JSON's types. Pandas' missing values become None, and unknown objects their text."""
-    if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
-        return None
-    # As numbers, which is what `tolist` may give, these would lose their unit.
-    return str(value) if isinstance(value, np.datetime64 | np.timedelta64) else plain(value, str)
+    """In JSON's types. A missing value becomes None, and an unknown object its text."""
+    return plain(value, str)
 
 
 def listed(values: Any, what: str) -> list[Any]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    is_no_list = isinstance(values, str | bytes | Mapping | set | frozenset)
+    if is_no_list or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list, not a {type(values).__name__}.")
-    return list(values.tolist() if foreign.is_tensor(values) else values)  # type: ignore[attr-defined]
+    return list(
+        cell(values) if isinstance(values, np.matrix) or foreign.is_tensor(values) else values
+    )
 
 
-def _of_frame(frame: Any) -> tuple[list[Any], list[Any]]:
-    if frame.index.name is not None or not foreign.is_a(frame.index, "pandas", "RangeIndex"):
-        frame = frame.reset_index(allow_duplicates=True)
-    names = [
-        " ".join(map(str, name)).strip() if isinstance(name, tuple) else name
-        for name in frame.columns
-    ]
-    return names, list(frame.itertuples(index=False, name=None))
+def _of_frame(table: Any) -> _Table | None:
+    # Narwhals drops an index and refuses names that repeat, both of which only pandas has.
+    if is_a(table, "pandas", "Series") or foreign.is_pandas_frame(table):
+        frame = table if table.ndim == 2 else table.to_frame()
+        is_default = is_a(frame.index, "pandas", "RangeIndex") and frame.index.name is None
+        if not (is_default and list(frame.index) == list(range(len(frame)))):
+            frame = frame.reset_index(allow_duplicates=True)
+        names = [
+            " ".join(map(str, name)).strip() if isinstance(name, tuple) else name
+            for name in frame.columns
+        ]
+        return names, list(frame.itertuples(index=False, name=None))
+    frame = foreign.as_frame(table)
+    return None if frame is None else (frame.columns, frame.rows())
 
 
-def _of_containers(table: Any) -> tuple[list[Any], list[Any]]:
-    if isinstance(table, Mapping):
-        columns = [listed(values, f"Column {name!r}") for name, values in table.items()]
-        if len({len(column) for column in columns}) > 1:
-            lengths = dict(zip(table, map(len, columns), strict=True))
-            raise ValueError(f"A table's columns must all have one length, unlike {lengths}.")
-        return list(table), list(zip(*columns, strict=True))
+def _of_columns(table: Any) -> _Table | None:
+    if isinstance(table, np.ndarray) and table.dtype.names:
+        table = {name: table[name] for name in table.dtype.names}
+    if not isinstance(table, Mapping):
+        return None
+    indexes = [values.index for values in table.values() if is_a(values, "pandas", "Series")]
+    if not all(index.equals(indexes[0]) for index in indexes):
+        raise ValueError("The table's columns have different indexes. Join them in a DataFrame.")
+    columns = [listed(values, f"Column {name!r}") for name, values in table.items()]
+    if len({len(column) for column in columns}) > 1:
+        lengths = dict(zip(table, map(len, columns), strict=True))
+        raise ValueError(f"A table's columns must all have one length, unlike {lengths}.")
+    return list(table), list(zip(*columns, strict=True))
+
+
+def _of_rows(table: Any) -> _Table:
     rows = listed(table, "A table that is not a DataFrame or a dict of columns")
-    if all(isinstance(row, Mapping) for row in rows):
-        names = list(dict.fromkeys(name for row in rows for name in row))
-        return names, [[row.get(name) for name in names] for row in rows]
-    header, *body = (listed(row, "Each row of a table") for row in rows)
-    return header, body
+    records = [_hparams.entries(row) for row in rows]
+    if None not in records:
+        named = [dict(record or ()) for record in records]
+        names = list(dict.fromkeys(name for row in named for name in row))
+        return names, [[row.get(name) for name in names] for row in named]
+    rows = [[cell(item) for item in listed(row, "Each row of a table")] for row in rows]
+    return (rows[0], rows[1:]) if _has_header(rows) else (list(range(len(rows[0]))), rows)
+
+
+def _has_header(rows: list[list[Any]]) -> bool:
+    """Whether the first row names the columns. One with no text, or like the next, is data."""
+    first, *second = ([type(item) for item in row] for row in rows[:2])
+    return set(first) == {str} or (str in first and second != [first])

@@ -4,52 +4,108 @@ import datetime
 import enum
 import operator
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from undeterred.store.intake.records import LONGEST_NAME_BYTES
+from undeterred.store.packing import LONGEST_INTEGER_BITS
+from undeterred.tracking import _omegaconf
+
+_TEXT = (str, bytes)
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """Whether a value is of another library's class. That library is never imported for it."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a value is None, or what pandas, NumPy or Arrow has in its place. NaN is a number."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "pandas":
+        return value is sys.modules["pandas"].NA or value is sys.modules["pandas"].NaT
+    if library == "numpy":  # Masked, or NaT.
+        return getattr(value, "size", 0) == 1 and value.ravel().tolist() == [None]
+    return value is None or (library == "pyarrow" and not getattr(value, "is_valid", True))
 
 
 def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
     """The same value in JSON's types. Arrays and tensors become numbers or nested lists.
 
-    Anything else goes through `fallback`, or without one raises `TypeError`.
+    A missing value becomes None. Anything else goes through `fallback`, or without one raises
+    `TypeError`.
     """
     if value is None or type(value) in (float, bool):
         return value
     if type(value) is int:
-        return value if -(2**63) <= value < 2**64 else float(value)
+        return value if value.bit_length() <= LONGEST_INTEGER_BITS else hex(value)
     if type(value) is str:  # A file's name may hold bytes that are not UTF-8.
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, Mapping):
-        return {plain(str(key)): plain(item, fallback) for key, item in value.items()}
+        is_lazy = is_a(value, "omegaconf", "DictConfig")
+        pairs = _omegaconf.entries(value) if is_lazy else value.items()
+        return {name: plain(item, fallback) for name, item in by_name(pairs).items()}
     if isinstance(value, list | tuple | range):
         return [plain(item, fallback) for item in value]
+    if is_a(value, "omegaconf", "ListConfig"):
+        return [plain(item, fallback) for _, item in _omegaconf.entries(value)]
+    if is_a(value, "numpy", "ndarray") or is_a(value, "numpy", "generic"):
+        if value.dtype.kind in "mM":  # As numbers, which `tolist` may give, they would lose a unit.
+            if value.ndim:
+                return plain(list(value))
+            return None if is_missing(value) else str(value)
+    elif is_missing(value):
+        return None
+    if hasattr(type(value), "as_py"):  # One of Arrow's scalars.
+        return plain(value.as_py(), fallback)
     if hasattr(type(value), "tolist") and type(listed := value.tolist()) is not type(value):
         return plain(listed, fallback)
     if isinstance(value, os.PathLike):
         return plain(os.fsdecode(value))
     if isinstance(value, enum.Enum):
-        return value.value if isinstance(value, int | float | str) else value.name
+        return plain(value.value if isinstance(value, int | float | str) else value.name)
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, uuid.UUID):
         return str(value)
     for kind in (float, int, str):
         if isinstance(value, kind):
-            return kind(value)
+            return plain(kind(value))
     if fallback is not None:
         return fallback(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be stored")
 
 
-def one_number(name: str, value: Any) -> float:
+def by_name(
+    pairs: Iterable[tuple[Any, Any]], name_of: Callable[[Any], str] = str
+) -> dict[str, Any]:
+    """Values under their keys' text. Where two share that, as `1` and `"1"` do, both are kept."""
+    pairs = list(pairs)
+    texts = {key for key, _ in pairs if isinstance(key, str)}
+    named: dict[str, Any] = {}
+    for key, value in pairs:
+        name = plain(key if type(key) is str else name_of(key))
+        while name in named or (name in texts and not isinstance(key, str)):
+            name += f" ({len(named) + 1 if name in named else type(key).__name__})"
+        named[name] = value
+    return named
+
+
+def one_number(name: str, value: Any) -> float | None:
+    """A metric's value as a float, or None if it is missing."""
+    item = value
     try:
-        if not isinstance(value, str | bytes):
-            return float(value.item() if hasattr(value, "item") else value)
+        if hasattr(value, "recordmask") and is_missing(value):  # Its `item` would be a number.
+            return None
+        if not isinstance(value, _TEXT):
+            item = value.item() if hasattr(value, "item") else value
+            return float(item)
     except (TypeError, ValueError, RuntimeError):
-        pass
+        if is_missing(item):
+            return None
     raise TypeError(f"{name!r} must be one number, not {value!r}.")
 
 

@@ -29,6 +29,8 @@ def leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _columns(value: Any) -> dict[str, Any]:
+    if isinstance(value, int) and abs(value) >= 2**53:  # The digits tell it from its neighbours.
+        return {"number": float(str(value)), "text": str(value)}
     if isinstance(value, int | float):
         return {"number": None if math.isnan(value) else float(value), "text": None}
     return {"number": None, "text": value if isinstance(value, str | None) else json.dumps(value)}

@@ -1,0 +1,72 @@
+"""Give settings the form in which earlier releases stored them, for `resume=True` to compare.
+
+Those kept an object as its `repr`, a named tuple as a list and a long integer as a float, and saw
+only public attributes. This is a stored format, so it must not follow `_hparams`.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from undeterred._masking import Masker
+from undeterred.store import jobs, packing
+from undeterred.tracking import _hparams
+from undeterred.tracking.values import is_a, plain
+
+_MOST_VALUES = 10**6
+
+
+def added_to(job: jobs.Job, holder: Any, section: str | None = None) -> jobs.Job:
+    """The job, with both forms of each setting in `holder` whose form has changed."""
+    if job.given is None or holder is None or not hasattr(job, "forms"):
+        return job
+    forms, masked = list(job.forms), Masker().value
+    with contextlib.suppress(Exception):  # No earlier release can have recorded it either.
+        older = masked({name: _older(value) for name, value in _fields(holder).items()})
+        present, prefix = masked(_hparams.as_dict(holder)), f"{section}." if section else ""
+        for name in present | older:
+            before, now = (
+                jobs.settings_in({name: form[name]} if name in form else {}, prefix)
+                for form in (older, present)
+            )
+            if before != now:
+                forms.append((before, now))
+    return msgspec.structs.replace(job, forms=forms)
+
+
+def _fields(holder: Any) -> Mapping[str, Any]:
+    if isinstance(holder, Mapping | tuple):
+        return {str(key): value for key, value in _hparams.entries(holder) or ()}
+    if dataclasses.is_dataclass(holder) and not isinstance(holder, type):
+        return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
+    if not hasattr(holder, "__dict__"):
+        slots = inspect.getmembers(type(holder), inspect.ismemberdescriptor)
+        return {n: getattr(holder, n) for n, _ in slots if n[0] != "_" and hasattr(holder, n)}
+    owners = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
+    return {
+        name: value
+        for owner in reversed(owners[:1] if hasattr(type(holder), "model_dump") else owners)
+        for name, value in vars(owner).items()
+        if name[0] != "_" and not (isinstance(owner, type) and hasattr(type(value), "__get__"))
+    }
+
+
+def _older(value: Any) -> Any:
+    is_section = (
+        isinstance(value, Mapping | types.SimpleNamespace)
+        or is_a(value, "argparse", "Namespace")
+        or dataclasses.is_dataclass(type(value))
+        or hasattr(type(value), "model_dump")
+    )
+    if is_section:
+        return {name: _older(item) for name, item in _fields(value).items()}
+    if isinstance(value, list | tuple):
+        return [_older(item) for item in value]
+    if _hparams.size_of(value) > _MOST_VALUES:
+        return None
+    return float(value) if packing.is_long(value) else plain(value, repr)
