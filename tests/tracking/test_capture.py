@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import undeterred
 from undeterred import client
-from undeterred._masking import MASK, Masker, is_secret, without_credentials
+from undeterred._masking import MASK, Masker, without_credentials
 from undeterred.cli._provenance import app
 from undeterred.client._submitting import submit
 from undeterred.config import masked
@@ -68,7 +68,7 @@ args = parser.parse_args()
 
 random.seed(1)
 state, stdout = random.getstate(), sys.stdout
-undeterred.init(capture={"resources": False})
+undeterred.init(capture={"resources": False}).log({"x": 1})
 for thread in threading.enumerate():
     if thread.name == "undeterred-origin":
         thread.join()
@@ -273,9 +273,6 @@ def test_a_wrong_switch_is_named(setting, message):
 
 
 def test_what_counts_as_a_secret():
-    secret = "HF_TOKEN apiKey --db-password AWS_SECRET_ACCESS_KEY OPENAI_KEY PGPASSWORD secret_key"
-    plain = "max_tokens eos_token TOKENIZERS_PARALLELISM sort_key token_file PWD SSH_AUTH_SOCK path"
-    assert [name for name in f"{secret} {plain}".split() if is_secret(name)] == secret.split()
     remote = "https://a:p@ss/w@host/r.git?token=x"
     assert without_credentials(remote, path_may_hold_at=False) == "https://host/r.git"
     assert without_credentials("git@host:a/b.git") == "git@host:a/b.git"

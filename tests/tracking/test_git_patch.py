@@ -5,8 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from support import wait_until
 from typer.testing import CliRunner
 
+import undeterred
 from undeterred import client
 from undeterred._masking import MASK, Masker
 from undeterred.cli._provenance import app
@@ -179,3 +181,14 @@ def test_secrets_and_large_files_stay_out_and_the_record_says_so(tmp_path, monke
     warnings = CliRunner().invoke(app, ["1", "--diff"]).stderr
     assert "masked" in warnings and "data.csv (too large)" in warnings
     assert "with secrets masked" in CliRunner().invoke(app, ["1"]).stdout
+
+
+def test_a_secret_that_only_a_later_setting_names_is_masked_in_the_patch(tmp_path, monkeypatch):
+    folder = repository(tmp_path / "project", {"notes": b""})
+    write(folder, {"go.py": b"VALUES = ['hush-late-12345']\n"})
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(folder / "go.py"))
+    with undeterred.init(capture={"resources": False, "packages": False}) as run:
+        early = wait_until(lambda: client.get_trial(1).provenance.get("git"))
+        assert early["commit"] and early["diff_left_out"] == {".": "not recorded yet"}
+        run.log_hparams({"db_password": "hush-late-12345"})
+    assert f"+VALUES = ['{MASK}']" in client.get_trial(1).provenance["git"]["diff"]

@@ -7,20 +7,22 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from undeterred._masking import Masker
+from undeterred._masking import Masker, remember
 from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.store.processes import forks
-from undeterred.tracking.capture import facts
+from undeterred.tracking.capture import _command, facts
 from undeterred.tracking.capture._patching import Guard, logger
 from undeterred.tracking.capture._switches import Switches
 
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
+    from undeterred.tracking.capture.git import Checkout
 
 _LONGEST_WAIT_SECONDS = 30
+_SETTINGS_WAIT_SECONDS = 10
 _INSTALLED = (f"{Path(os.__file__).parent}/", f"{Path(sys.executable).parent}/")
 
 
@@ -29,14 +31,15 @@ def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Itera
     script = getattr(sys.modules["__main__"], "__file__", None)
     script = Path(script).resolve() if script else None
     folder = script.parent if script else Path.cwd()
-    if chosen.command:
-        with Guard("command"):
-            run._append(records.Provenance({"command": facts.command(masker)}))
+    has_settings = threading.Event()
+    if run._script_hparams:
+        run._script_hparams.when_working.append(has_settings.set)
 
     def record() -> None:
+        checkout = None
         if chosen.git:
             with Guard("git"):
-                _record_git(run, link, folder, script, masker)
+                checkout = _record_commit(run, folder, script)
         if chosen.packages:
             with Guard("packages"):
                 run._append(records.Packages(facts.importable()))
@@ -47,25 +50,48 @@ def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Itera
 
                 names = [gpus.name(uuid) for uuid in gpus.visible()]
                 run._append(records.Provenance({"machine": facts.machine(names)}))
+        if checkout:
+            # Arguments and hyperparameters that come after `init` may name a secret in the patch.
+            has_settings.wait(_SETTINGS_WAIT_SECONDS)
+            with Guard("git"):
+                _record_patch(run, link, checkout.describe(masker))
 
-    thread = threading.Thread(target=record, name="undeterred-origin", daemon=True)
-    thread.start()
-    try:
+    with contextlib.ExitStack() as stack:
+        if chosen.command:
+            with Guard("command"):
+                stack.enter_context(_command.recording(run, masker))
+        thread = threading.Thread(target=record, name="undeterred-origin", daemon=True)
+        thread.start()
+        stack.callback(_wait_for, thread)
+        stack.callback(has_settings.set)
         yield
-    finally:
-        thread.join(_LONGEST_WAIT_SECONDS)
-        if thread.is_alive():
-            logger.warning("The run closes before its git commit, packages and machine are known.")
 
 
-def _record_git(run: "Run", link: Link, folder: Path, script: Path | None, masker: Masker) -> None:
+def _wait_for(thread: threading.Thread) -> None:
+    thread.join(_LONGEST_WAIT_SECONDS)
+    if thread.is_alive():
+        logger.warning("The run closes before its git commit, packages and machine are known.")
+
+
+def _record_commit(run: "Run", folder: Path, script: Path | None) -> "Checkout | None":
+    """Record all but the patch, and return the checkout if there is one still to record."""
     with forks.held_off:
         from undeterred.tracking.capture import git
 
     main = script if script and _is_users(str(script)) else None
     if (checkout := git.read(folder, main, _imported_files())) is None:
-        return
-    description = checkout.describe(masker)
+        return None
+    remember(checkout.secrets)
+    has_patch = bool(checkout.patch or checkout.encoded)
+    left_out = {".": "not recorded yet"} if has_patch else checkout.left_out
+    commit = git.Checkout(checkout.facts, left_out=left_out).describe(Masker())
+    run._append(records.Provenance({"git": commit}))
+    return checkout if has_patch else None
+
+
+def _record_patch(run: "Run", link: Link, description: dict[str, Any]) -> None:
+    from undeterred.tracking.capture import git
+
     if (diff := git.take_large_diff(description)) is not None:
         # A later script must not replace the first one's.
         name = "git.diff" if link.spec.number == 1 else f"git-{link.spec.number}.diff"
