@@ -122,7 +122,7 @@ _SIGN_OF_A_TOKEN = re.compile(
     r"|xapp-|xai-|pypi-|wandb_v1|ya29|akia|asia|aiza|eyj|hook|telegram"
 )
 _SIGN_OF_A_NAME = re.compile(
-    r"token|key|pass|pw|secret|credential|auth|sig|pat(?![a-z])|hook|cookie|connection"
+    r"token(?!iz|s[ /])|key|pass|pw|secret|credential|auth|sig|pat(?![a-z])|hook|cookie|connection"
 )
 _NAME = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{2,100})(?:

@@ -37,7 +37,7 @@ def _masked_fields(record: records.Record) -> dict[str, Any]:
     match record:
         case records.LogLines():
             return {"lines": _masker.lines(record.lines)}
-        case records.Report() if not all(type(v) is float for v in record.metrics.values()):
+        case records.Report() if not {float, int}.issuperset(map(type, record.metrics.values())):
             return {"metrics": _masker.value(record.metrics)}
         case records.Media(kind=records.MediaKind.TABLE | records.MediaKind.FIGURE):
             return {"data": _masker.data(record.data)}
