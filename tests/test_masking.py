@@ -58,6 +58,7 @@ def test_ordinary_settings_are_kept():
         "auth": "none",
         "secret_dim": 64,
         "secret": "",
+        "ACCESS_TOKEN": "access_token",
         "sort_key": "created_at",
         "IMAGE_KEY": "pixel_values",
         "wandb_key": "train/loss",
@@ -201,10 +202,11 @@ def test_endless_signed_urls_are_each_masked_and_not_all_remembered():
     assert masker.value({"password": "still-learnt", "a": "still-learnt"})["a"] == MASK
 
 
-def test_data_loses_known_secrets_and_nothing_else():
+def test_data_loses_its_secrets_and_none_of_its_words():
     rows = {"token": "state-of-the-art", "n": 1234567890.5, "rows": [["1234567890", TOKENS[0]]]}
+    rows |= {"secret": "Geheimnis", "api_key": "abc-123"}
     masked = Masker({}, known=["1234567890"]).data(json.dumps(rows).encode())
-    assert json.loads(masked) == {**rows, "rows": [[MASK, MASK]]}
+    assert json.loads(masked) == {**rows, "rows": [[MASK, MASK]], "api_key": MASK}
 
 
 def test_credential_files_are_known_by_their_path_or_their_start():

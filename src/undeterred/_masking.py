@@ -10,6 +10,7 @@ import json
 import os
 import posix
 import re
+import string
 import sys
 import urllib.parse
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -42,7 +43,7 @@ _LIKELY_NAME = re.compile(
     rf"(^|_)({_ISSUER}|app)_?key$|^(pass|pw)$|(^|_)(auth|cookie)$|(^|_)(app|session)_token$"
 )
 _POSSIBLE_NAME = re.compile(
-    rf"({_SURE_WORDS})s?[_\d]|(^|_)(key|pass|pat|sig|signature)$|token$|webhook"
+    rf"({_SURE_WORDS})s?[_\d]|(^|_)(key|pass|pat|sig|signature)$|token$|webhook(?!_id)"
 )
 _ORDINARY_NAME = re.compile(
     r"""(^|_)(
@@ -64,7 +65,7 @@ _STAND_IN = re.compile(
     rf"""{_SCHEME}?(
         (?i: true | false | yes | no | on | off | none | null | nil | auto | default | empty | unset
            | required | optional | oauth2 | dummy | todo | your[-_ ].* | (\w+[-_])?x{{3,}} )
-        | \W* | -?\d{{1,3}}(\.\d+)? | .*\*{{4}}.* | .*\.\.\. | <.*> | \[[A-Z_]+\]
+        | \W* | -?\d{{1,3}}(\.\d+)? | .*\*{{3}}.* | .*(\.\.\.|…) | <.*> | \[[A-Z_]+\]
         | %(\(\w+\))?s | \$[A-Z_][A-Z_\d]* | \$[a-z_]+ | \$\(.* | \$?\{{[^"]*\}}
         | (?i:({_GRANT}|{_ISSUER})_)+(KEY|TOKEN)
         | (~|\.\.?)/\S* | (/[a-z\d_.-]+){{2,}}/? | \S*\.(json|pem|key|txt|ya?ml|ini|cfg|env|pt)
@@ -124,8 +125,9 @@ _SIGN_OF_A_TOKEN = re.compile(
 _SIGN_OF_A_NAME = re.compile(
     r"token(?!iz|s[ /])|key|pass|pw|secret|credential|auth|sig|pat(?![a-z])|hook|cookie|connection"
 )
+_NAME_CHARACTERS = f"{string.ascii_letters}{string.digits}_.-"
 _NAME = re.compile(
-    r"""(?<![\w.-])(?P<name>[\w.-]{2,100})(?:
+    r"""(?P<name>[\w.-]{2,100})(?:
         (?:\\?["']\]?)?[ \t]*(?::[ ]*(?:Optional\[str\]|str(?:[ ]\|[ ]None)?)[ ]*)?
         (?P<sign>=(?!=)|:(?![:/=]))
         | (?P<comma>["'],)(?:[^()]{,200}?\bdefault[ ]?(?P<default>=))?
@@ -133,19 +135,20 @@ _NAME = re.compile(
     )[ \t]*""",
     re.VERBOSE,
 )
+_JSON_PAIR = re.compile(r'"([\w.-]{2,100})": ?"((?:[^"\\]|\\.)+)"')
 _LOOKUP = ("getenv(", "putenv(", "environ.get(", "setdefault(")
 # A quote that a comma or a `+` follows is one that closes, as in `print("password:", password)`.
 _QUOTED = re.compile(
-    r"""[rbuf]?(\\?["'])(?![\s,)]|\+[\w.()]+\+|\.format)((?:(?!\1)(?:[^\\\n]|\\.))+)\1"""
+    r"""(?:[rbu]|f(?!.[^"']*\{))?(\\?["'])(?![\s,)]|\+[\w.()]+\+|\.format)((?:(?!\1)(?:[^\\\n]|\\.))+)\1"""
 )
 _BARE = re.compile(rf"""{_SCHEME}?[^\s"'`,;()\[\]{{}}\\|&]+([(\[{{])?""")
 _LINE_START = re.compile(r"(^|\n)\ufeff?[-+ \t#]*(export |ENV )?\Z")
 _REST_OF_LINE = re.compile(r"(\S*[^\s,])[ \t]*(\r?$|[ \t]#)", re.MULTILINE)
 _INI_START = re.compile(r"\ufeff?(\s|[#;].*\n)*\[[\w .-]+\]\r?\n")
 _TYPE_OR_CODE = re.compile(
-    r"str(ing)?|bytes|int|bool|dict|list|([A-Z][a-z]+)+|[\w.]+[(\[].*[)\]]|[a-z_]+(\.[a-z_]+)+"
+    r"str(ing)?|bytes|int|bool|dict|list|([A-Z][a-z]+)+|[\w.]+[(\[](.*[)\]])?|[a-z_]+(\.[a-z_]+)+"
 )
-_EXPRESSION = re.compile(r"\w+([.+*/]\w+)*\.?")
+_EXPRESSION = re.compile(r"-?\w+([.+*/]\w+)*\.?")
 _NAMES_A_FLAG = re.compile(r"[A-Z_]+(KEY|TOKEN|WORD|SECRET)|option|flag|argument|is|to|or|and|-.*")
 
 _CREDENTIAL_FILE = re.compile(
@@ -192,6 +195,8 @@ class _Name(enum.Enum):
 def is_secret(name: str, value: str = "a-secret-0123456789") -> bool:
     """Whether a value is a credential as a whole: `hf_token="abc"` is, `pool_token="cls"` not."""
     kind, name = _kind_of(name), name.lower()
+    if "_" in value and name.rpartition(".")[2] == value.lower():  # `API_KEY = "api_key"`.
+        return False
     if kind is not _Name.ORDINARY and not _STAND_IN.fullmatch(value) and not _is_a_path(value):
         if kind is _Name.SURE or ("webhook" in name and value.startswith("http")):
             return True
@@ -306,19 +311,27 @@ class Masker:
         return self._masked(value, name)
 
     def data(self, encoded: bytes) -> bytes:
-        """JSON without known secrets and well-known tokens. In data, `token` is just a word."""
+        """Masked JSON that may be data, in which `token` and `secret` are words like any other."""
 
         def masked(text: str) -> str:
             text = self._without_known(text)
             return _blanked(text, _shaped(text))
 
         def masked_string(literal: re.Match[str]) -> str:
-            string = json.loads(literal[0])
-            return literal[0] if (shown := masked(string)) == string else json.dumps(shown)
+            given = json.loads(literal[0])
+            return literal[0] if (shown := masked(given)) == given else json.dumps(shown)
 
         text = encoded.decode()
+        places = [
+            pair.span(2)
+            for pair in _JSON_PAIR.finditer(text)
+            if _kind_of(pair[1]) is _Name.SURE and is_secret(pair[1], pair[2])
+            if pair[2] in _remembered or not _VOCABULARY.fullmatch(pair[2])
+        ]
+        self._learn({text[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
+        text = _blanked(text, places)
         if masked(text) == text:
-            return encoded
+            return text.encode()
         return re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"', masked_string, text).encode()
 
     def _learn(self, found: set[str], limit: int) -> None:
@@ -444,10 +457,7 @@ def _blanked(text: str, places: list[tuple[int, int]]) -> str:
 
 def _places(text: str, known: Collection[str] = ()) -> list[tuple[int, int]]:
     """Where each secret starts and ends that the text itself shows to be one."""
-    places = _shaped(text)
-    if _SIGN_OF_A_NAME.search(text.lower()):
-        places += _named(text, known)
-    return places
+    return [*_shaped(text), *_named(text, known)]
 
 
 def _shaped(text: str) -> list[tuple[int, int]]:
@@ -466,9 +476,9 @@ def _shaped(text: str) -> list[tuple[int, int]]:
 def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
     """The places of literals after a secret's name, as in `password: x` or `--password x`."""
     done, is_ini = 0, bool(_INI_START.match(text))
-    for named in _NAME.finditer(text):
+    for named in _names_in(text):
         name, start = named["name"], named.end()
-        if start < done or _kind_of(name) is _Name.ORDINARY:
+        if start < done:
             continue
         before = text[max(0, named.start() - 40) : named.start()]
         # In a dotenv, YAML or INI file, even a plain word is a literal.
@@ -477,7 +487,7 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
             and _LINE_START.search(before)
             and (
                 is_ini
-                or named[0].startswith(f"{name}: ")
+                or named[0].rstrip(" ") == f"{name}:" != named[0]
                 or (name.isupper() and named[0] == f"{name}=")
             )
         )
@@ -495,12 +505,25 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
                 is_given = False
         else:
             continue
-        if name.startswith("--") and not _NAMES_A_FLAG.fullmatch(value):
+        if name.startswith("--") and named["sign"] != ":" and not _NAMES_A_FLAG.fullmatch(value):
             is_given = True
         if value in known or (is_given and is_secret(name, value)):
             yield start, start + len(value)
         if is_given:
             done = start + len(value)
+
+
+def _names_in(text: str) -> Iterator[re.Match[str]]:
+    """The names in a text that may be a secret's, each with the sign that follows it."""
+    last = -1
+    # As ASCII, so that no letter changes the length by changing its case.
+    for sign in _SIGN_OF_A_NAME.finditer(text.encode("ascii", "replace").decode().lower()):
+        before = text[max(0, sign.start() - 100) : sign.start()]
+        start = sign.start() - len(before) + len(before.rstrip(_NAME_CHARACTERS))
+        named = _NAME.match(text, start) if start > last else None
+        if named and _kind_of(named["name"]) is not _Name.ORDINARY:
+            yield named
+        last = start
 
 
 def _is_code(name: str, value: str) -> bool:

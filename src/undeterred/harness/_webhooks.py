@@ -47,7 +47,9 @@ class Subscription(msgspec.Struct, frozen=True):
         """POST the event if it is one of `events`. A failure only gives a warning."""
         if event not in self.events:
             return
-        error = account.error and Masker(known=[self.url]).text(account.error).splitlines()[0]
+        masker = Masker(known=[self.url])
+        error = account.error and masker.text(account.error).splitlines()[0]
+        name = name and masker.text(name)
         subject = f"Trial {trial_id} of experiment {experiment_id}"
         parts = [subject, name and f"({name})", f"{_WORDING[event].format(account.step)}.", error]
         message = {
@@ -58,7 +60,7 @@ class Subscription(msgspec.Struct, frozen=True):
             "experiment_id": experiment_id,
             "trial_id": trial_id,
             "step": account.step,
-            "validation": account.validation,
+            "validation": masker.value(account.validation),
             "error": error,
         }
         try:
