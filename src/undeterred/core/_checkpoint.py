@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from undeterred._masking import Masker
 from undeterred.core import _shards
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
 from undeterred.errors import CheckpointNotFound
 from undeterred.store.intake import records
 from undeterred.store.link import Link
-from undeterred.store.places import files
+from undeterred.store.places import files, private_files
 from undeterred.store.places.disk import writing_to
 from undeterred.tracking.values import checked_step, plain
 
@@ -70,7 +71,8 @@ class CheckpointContext:
         ranks = self._distributed if shard else DistributedContext.alone()
 
         def agreed_metadata() -> dict[str, Any]:
-            return _merged(ranks.allgather(plain(dict(metadata or {}))), "metadata")
+            own = Masker().value(plain(dict(metadata or {})))
+            return _merged(ranks.allgather(own), "metadata")
 
         self._step_of(agreed_metadata())
         folder = ranks.broadcast(self._link.begin_checkpoint() if is_chief else None)
@@ -110,6 +112,7 @@ class CheckpointContext:
             raise RuntimeError("ckpt_dir can be None only with shard=True, and not on every rank.")
         source = Path(ckpt_dir or "")
         names = _selected(source, selector) if ckpt_dir is not None else []
+        names = [name for name in names if not private_files.stays_behind(source / name)]
         if shard:
             names = self._own_share(source, names)
         with self.store_path(metadata, shard=shard, _by_script=_by_script) as (folder, storage_id):

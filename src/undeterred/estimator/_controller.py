@@ -24,6 +24,7 @@ from undeterred.harness._found.state import StateFinder
 from undeterred.harness._load_data import CODE_FOLDER
 from undeterred.harness._tensorflow import deterministic_input, opaque_classes, require_gpu
 from undeterred.store.link import managed_spec
+from undeterred.store.places import code_copies
 
 logger = logging.getLogger("undeterred.estimator")
 
@@ -165,6 +166,7 @@ class EstimatorTrialController(TrialController):
             )
         self.context._core._link.extract_code(folder / CODE_FOLDER)
         for hook in self._run_hooks:
+            code_copies.unshare(folder / CODE_FOLDER)
             hook.on_checkpoint_end(str(folder))
         _restore_generators(generators)
         return {"framework": f"tensorflow-{tf.__version__}", "format": "saved_model"}

@@ -18,6 +18,7 @@ from undeterred.harness._plan import Cadence, Plan, TrainUnit, batch_size_in
 from undeterred.harness._position import Position
 from undeterred.harness._reports import SearchMetric, report_training
 from undeterred.harness._saver import Saver
+from undeterred.store.places import code_copies
 from undeterred.workload import Args, Response, ResponseFunc, Skipped, Workload
 
 if TYPE_CHECKING:
@@ -225,6 +226,8 @@ class Sequencer:
             if deferred is not None:
                 deferred()
             position.write(folder)
+            if "on_after_save_checkpoint" in self._trainer.hooks.active:
+                code_copies.unshare(folder / code_copies.CODE_FOLDER)
             self._fire("on_after_save_checkpoint", folder)
 
         metadata = {"determined_version": __version__, "steps_completed": self._step}

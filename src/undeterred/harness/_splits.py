@@ -8,10 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from undeterred._masking import MASK
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import _fingerprint, _load_data, _pinning, _word_order
 from undeterred.harness._pins import LARGEST_TYPED_SEED, SPLITTER, derive
 from undeterred.store.intake.records import FINGERPRINT_SPLIT, Split, Splits
+from undeterred.store.places import private_files
 from undeterred.tracking.macros import constants
 from undeterred.tracking.values import plain
 
@@ -69,6 +71,7 @@ class SplitCheck:
         )
         if trainer._is_resuming and spec.managed and not spec.is_continued:
             keys = ()  # Only the trial's own code can have changed its hyperparameters.
+        keys = [key for key in keys if MASK not in repr(then.get(key))]  # A secret is not stored.
         self.changed = {
             key: now.get(key) for key in keys if repr(now.get(key)) != repr(then.get(key))
         }
@@ -382,7 +385,7 @@ def _dataset_of(data: Any) -> Any:
 
 def _settings(hparams: Any, config: Any) -> dict[str, Any]:
     """The hyperparameters and the config's `data` by dotted key, as a checkpoint stores them."""
-    given = {**(hparams or {}), "config.data": (config or {}).get("data") or {}}
+    given = {**plain(hparams or {}, fallback=repr), "config.data": (config or {}).get("data") or {}}
     settings = _flat(json.loads(json.dumps(plain(given, fallback=repr))), "")
     return {key: value for key, value in settings.items() if not _CHOOSES_LENGTH.search(key)}
 
@@ -398,5 +401,6 @@ def _has_this_code(checkpoint: Path) -> bool:
     code = checkpoint / _load_data.CODE_FOLDER
     pairs = [(saved, saved.relative_to(code)) for saved in code.rglob("*.py")]
     return bool(pairs) and all(
-        own.is_file() and own.read_bytes() == saved.read_bytes() for saved, own in pairs
+        own.is_file() and private_files.is_original_of(saved.read_bytes(), own.read_bytes())
+        for saved, own in pairs
     )

@@ -36,6 +36,7 @@ from undeterred.keras._state import Start
 from undeterred.keras._tracing import TracedStep
 from undeterred.keras._validation import Validator
 from undeterred.store.link import managed_spec
+from undeterred.store.places import code_copies
 from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.keras")
@@ -281,6 +282,8 @@ class TFKerasTrialController(TrialController):
             trial_type="TFKerasTrial",
             build_config=keras.saving.serialize_keras_object(self.model.get_build_config()),
         )
+        if any(isinstance(one, callbacks.Callback) for one in self._audience.listeners):
+            code_copies.unshare(path / code_copies.CODE_FOLDER)
         self._audience.tell_ours("on_checkpoint_end", str(path))
         return {"framework": f"keras-{keras.__version__}", "format": "saved_weights"}
 

@@ -28,6 +28,7 @@ from undeterred.store import notes
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import Journal
 from undeterred.store.link import SPEC_VARIABLE
+from undeterred.store.places import private_files
 from undeterred.store.processes.liveness import Process
 
 # How long a trial that has closed its run may take to exit, once its supervisor has gone.
@@ -123,6 +124,7 @@ class _Server:
     def _end_all(self) -> None:
         """Kill every job. One that is about to exit does so first, or it would be run again."""
         spared = {number for number, job in self._jobs.items() if job.has_note(notes.CLOSED)}
+        folders = [Path(job.start.cwd) for job in self._jobs.values()]
         for number in self._jobs.keys() - spared:
             self._jobs[number].kill()
         deadline = time.monotonic() + _LEAVING_SECONDS
@@ -133,6 +135,8 @@ class _Server:
         for job in self._jobs.values():
             job.kill()
             strays.kill_descendants(job.start.environment[SPEC_VARIABLE])
+        for folder in folders:  # The supervisor may have been killed.
+            private_files.take_away(folder)
 
     def _reap(self) -> None:
         for job in [*self._jobs.values()]:

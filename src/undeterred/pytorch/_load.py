@@ -13,6 +13,7 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.harness import _load_data
 from undeterred.pytorch import _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.store.places import private_files
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
@@ -54,6 +55,8 @@ def load_trial_from_checkpoint_path(
     code = folder / _load_data.CODE_FOLDER
     if trial_class is None and not code.is_dir():
         raise CheckpointNotFound(f"{folder} holds no code. Pass the trial's class as trial_class.")
+    if trial_class is None:
+        private_files.warn_if_masked(code)
     with contextlib.nullcontext() if trial_class else import_from_path(code):
         trial = _load_data.rebuild(
             data,

@@ -56,9 +56,9 @@ def init(
                 _pinning.begin(spec.split_seed, spec.seed)
                 stack.callback(_pinning.end)
             _rng.seed_with_devices(building_seed(spec))
-        begin = functools.partial(scripts.begin, exp_conf, hparams, code=Path.cwd())
+        begin = functools.partial(scripts.begin, exp_conf, hparams, with_code=True)
         core_context = stack.enter_context(open_context(begin, distributed))
-        if info is not None:
+        if info is not None or not isinstance(hparams, Mapping | None):
             hparams = connect_hparams(core_context.run, hparams)
         frequency = aggregation_frequency if aggregation_frequency > 1 else None
         context = PyTorchTrialContext(core_context, hparams, exp_conf, frequency)

@@ -16,7 +16,8 @@ from undeterred.store.home import Home
 from undeterred.store.intake import records
 from undeterred.store.intake.background import BackgroundIngestion
 from undeterred.store.intake.journal import Journal
-from undeterred.store.places import files, locations, snapshot
+from undeterred.store.places import files, locations
+from undeterred.store.places.code_copies import CheckpointCode
 from undeterred.store.places.disk import writing_to
 from undeterred.store.places.place import Place
 from undeterred.store.places.staging import staging_in
@@ -98,6 +99,10 @@ class Link:
         self._journal = self._new_journal()
         self._preemption_flag = spec.preemption_flag
         self._staging = staging_in(spec.folder)
+        # A script's spool keeps its code with its other files.
+        is_spooled = spec.server and not spec.managed
+        code_home = Home(self._home.outbox(spec.uuid)) if is_spooled else self._home
+        self._code = CheckpointCode(code_home, spec.snapshot, self._staging)
         self._uncommitted: set[Path] = set()
         self._artifact_names: set[str] = set()
         self.awaits_verdict = False
@@ -134,8 +139,7 @@ class Link:
         return self._home.trial(self.spec.trial_id)
 
     def extract_code(self, target: Path) -> None:
-        if self.spec.snapshot:
-            snapshot.extract(self._home, self.spec.snapshot, target)
+        self._code.unpack(target)
 
     def begin_checkpoint(self, name: str | None = None) -> Path:
         """Make the folder for a new checkpoint. Its name is the checkpoint's UUID."""
@@ -165,7 +169,8 @@ class Link:
         """If its storage is a bucket, the folder is uploaded first, and is then gone."""
         with writing_to(folder):
             files.write_metadata(folder / files.METADATA_FILE, metadata)
-        sealed = self._place(f"{self.spec.storage}/{folder.name}").finish(folder)
+        place = self._place(f"{self.spec.storage}/{folder.name}")
+        sealed = place.finish(folder, self._code.finish(folder))
         self._uncommitted.discard(folder)
         self.append(
             records.CheckpointSaved(
@@ -213,7 +218,7 @@ class Link:
         folder = place.begin(self._staging)
         try:
             yield folder
-            sealed = place.finish(folder)
+            sealed = place.finish(folder, {})
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -1,6 +1,5 @@
 """Open and close the attempt of a plain script, which has no supervisor to do it."""
 
-import functools
 import logging
 import sys
 from collections.abc import Mapping
@@ -9,15 +8,14 @@ from typing import Any
 
 import msgspec
 
-from undeterred._masking import Masker
+from undeterred._masking import Masker, remembered
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.home import Home
 from undeterred.store.intake.records import Outcome
 from undeterred.store.link import AttemptSpec, briefly_open, end_script
-from undeterred.store.places import locations, snapshot
+from undeterred.store.places import locations, private_files, script_code, snapshot
 from undeterred.store.processes import forks, heartbeat
-from undeterred.tracking import exiting
-from undeterred.tracking.values import plain
+from undeterred.tracking import _hparams, _secrets, exiting
 
 logger = logging.getLogger("undeterred.core")
 
@@ -26,22 +24,23 @@ def begin(
     config: Mapping[str, Any] | None = None,
     hparams: Mapping[str, Any] | None = None,
     *,
-    code: Path | None = None,
+    with_code: bool = False,
     **identity: Any,
 ) -> AttemptSpec:
-    settings = plain(dict(config or {}), fallback=repr)
+    settings = _hparams.as_dict({} if config is None else config)
     settings["name"] = settings.get("name") or Path(sys.argv[0]).stem.lstrip("-") or "script"
     home = Home.from_environment()
-    hparams = plain(dict(hparams or {}), fallback=repr)
-    masked = Masker().value
-    save_code = functools.partial(_save_code, code)
+    hparams = _hparams.as_dict({} if hparams is None else hparams)
+    _secrets.learn_around()
+    shown_config, shown_hparams = Masker().value([settings, hparams])
+    save_code = _save_code if with_code else lambda _: None
     if home.url:
         with forks.held_off:
             from undeterred.store.remote import scripts as remote
 
-        spec = remote.begin(home, masked(settings), masked(hparams), save_code, **identity)
+        spec = remote.begin(home, shown_config, shown_hparams, save_code, **identity)
     else:
-        spec = _begin_here(home, masked(settings), masked(hparams), save_code(home), **identity)
+        spec = _begin_here(home, shown_config, shown_hparams, save_code(home), **identity)
     # The script itself still needs its secrets. A continued run keeps its first names.
     kept = spec.config if identity.get("resume") else settings
     return msgspec.structs.replace(spec, hparams=hparams, config=kept)
@@ -88,9 +87,11 @@ def _begin_here(
     return spec
 
 
-def _save_code(code: Path | None, home: Home) -> str | None:
+def _save_code(home: Home) -> str | None:
     try:
-        return None if code is None else snapshot.save(home, snapshot.list_code(code))
-    except InvalidExperimentException as error:
+        listing = script_code.list_code()
+        private_files.withhold(listing, remembered())
+        return snapshot.save(home, listing)
+    except (InvalidExperimentException, OSError) as error:
         logger.warning("Checkpoints will not hold the code. %s", error)
         return None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from undeterred.store.home import Home
 from undeterred.store.link import Link
-from undeterred.store.places import files
+from undeterred.store.places import files, private_files
 from undeterred.store.reading.artifact_kinds import ArtifactKind
 
 logger = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ class Source:
     def _leaves_out(self, path: Path) -> bool:
         is_the_stores = self._is_the_stores(Path(os.path.realpath(path)))
         self._met_the_store |= is_the_stores
-        return is_the_stores
+        return is_the_stores or private_files.stays_behind(path)
 
     def _is_the_stores(self, real: Path) -> bool:
         return any(map(real.match, self._stores_names.get(real.parent, ())))

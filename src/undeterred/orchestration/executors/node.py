@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from undeterred._masking import MASK
 from undeterred.core._profiler import profiled_flag
 from undeterred.launch._protocol import Attempt
 from undeterred.launch.spawner import Job, Launch, Spawner
@@ -48,7 +47,7 @@ class Node:
     def close(self) -> None:
         self._spawner.close()
         for part in self._parts.values():
-            part.stop_measuring()
+            part.clear_up()
 
 
 class Part:
@@ -67,7 +66,7 @@ class Part:
         self._monitor: resources.Monitor | None = None
         launch = Launch(
             argv=recipe.argv(spec),
-            cwd=recipe.working_folder(spec),
+            cwd=recipe.folders.prepare(spec),
             environments=recipe.environments(spec, order.trial_uuid),
             first_rank=spec.first_rank if recipe.starts_each_rank(spec) else None,
             warm=recipe.is_warm,
@@ -104,12 +103,13 @@ class Part:
             self._told_notes.update(new)
             self._tell(messages.Noted(new))
 
-    def stop_measuring(self) -> None:
+    def clear_up(self) -> None:
         if self._monitor is not None:
             self._monitor.stop()
+        self._recipe.folders.put_away(self._spec)
 
     def finish(self) -> None:
-        self.stop_measuring()
+        self.clear_up()
         self._told_notes.clear()  # The trial may have rewritten them.
         self.tell_new_notes()
         self._spawner.clear_up(self.job)
@@ -134,8 +134,7 @@ class Part:
             self._tell(messages.Measured(use))
 
     def _take_output(self, source: tuple[int | None, str], lines: list[str]) -> None:
-        self._tell(messages.Printed(*source, [self._masked(line) for line in lines]))
-
-    def _masked(self, line: str) -> str:
-        placement = self._spec.placement
-        return self._recipe.masker.text(line.replace(placement.secret, MASK) if placement else line)
+        masker, placement = self._recipe.masker, self._spec.placement
+        masker.add(notes.secrets(self.job.notes_folder))
+        masker.add([placement.secret] if placement else [])
+        self._tell(messages.Printed(*source, masker.lines(lines)))

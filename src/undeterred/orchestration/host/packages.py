@@ -29,17 +29,24 @@ _INSTALLS_LOCAL_CODE = re.compile(
 
 
 def layer_for(
-    home: Home, experiment: ExperimentRow, config: ExperimentConfig, has_hook: bool
+    home: Home,
+    experiment: ExperimentRow,
+    config: ExperimentConfig,
+    has_hook: bool,
+    originals: Mapping[str, bytes],
 ) -> Layer | None:
     """None where trials run in Undeterred's own environment, as it is.
 
-    Experiments share a layer when all that could decide its contents is the same.
+    Experiments share a layer when all that could decide its contents is the same. `originals`
+    are the code's private files.
     """
     if not has_hook and config.environment.python is None:
         return None
     assert experiment.snapshot is not None
     base = Interpreter.find(config.environment.python or sys.executable, Path(experiment.origin))
-    inputs = _hook_inputs(dict(snapshot.read(home, experiment.snapshot, bool))) if has_hook else {}
+    inputs = {}
+    if has_hook:
+        inputs = _hook_inputs({**dict(snapshot.read(home, experiment.snapshot, bool)), **originals})
     variables = config.environment.environment_variables
     identity = (
         home,

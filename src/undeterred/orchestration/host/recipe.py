@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import os
 import re
-import shutil
 import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -20,10 +19,11 @@ from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration.host.packages import layer_for
 from undeterred.orchestration.host.paths import Paths
+from undeterred.orchestration.host.working_folders import WorkingFolders
+from undeterred.store import secrets
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
-from undeterred.store.places import snapshot
-from undeterred.store.places.disk import writing_to
+from undeterred.store.places import private_files, snapshot
 from undeterred.store.rows import ExperimentRow
 from undeterred.store.running import seeds
 from undeterred.tracking.capture import facts
@@ -48,19 +48,20 @@ class Recipe:
         config = ExperimentConfig.model_validate(experiment.config)
         assert config.entrypoint is not None
         assert experiment.snapshot is not None
-        self._home = home
-        self._code = experiment.snapshot
+        code = experiment.snapshot
         self._has_gpus = has_gpus
         self._entrypoint = Entrypoint.parse(config.entrypoint)
         self._runs_a_class = self._entrypoint.trial_class is not None
 
-        sources = dict(snapshot.read(home, self._code, lambda n: n.endswith((".py", STARTUP_HOOK))))
-        self._has_hook = STARTUP_HOOK in sources
+        originals = private_files.completed(home, code, secrets.load(home, experiment.uuid)).files
+        sources = dict(snapshot.read(home, code, lambda name: name.endswith((".py", STARTUP_HOOK))))
+        has_hook = STARTUP_HOOK in sources
         self._has_own_python = config.environment.python is not None
-        self.layer = layer_for(home, experiment, config, self._has_hook)
+        self.layer = layer_for(home, experiment, config, has_hook, originals)
         self._paths = Paths.of(config, Path(experiment.origin))
         for _, mistake in self._paths.mistakes():
             raise InvalidExperimentException(f"{mistake}.")
+        self.folders = WorkingFolders(home, code, originals, self._paths, has_hook)
 
         on_gpus = has_gpus and config.resources.slots_per_trial
         self._configured = configured = config.environment.variables("cuda" if on_gpus else "cpu")
@@ -158,29 +159,3 @@ class Recipe:
         if self.starts_each_rank(spec):
             return environment.for_ranks(variables, spec.placement or len(spec.slots))
         return [variables]
-
-    def working_folder(self, spec: AttemptSpec) -> Path:
-        """A copy of the code, which is kept afterwards, and which a trial's attempts share.
-
-        A startup hook's `git clone` or `mkdir` would fail the second time. So with a hook each
-        attempt has a copy of its own, and the trial's folder is a link to the latest. Nodes other
-        than the chief's have their own too, as they would without a shared disk.
-        """
-        own = spec.trial_folder / "work"
-        folder = spec.folder / "work" if self._has_hook else own
-        if spec.placement and spec.placement.node:
-            own = folder = spec.folder / f"work-{spec.placement.node}"
-        elif spec.server:  # A spool's folders last for one attempt in any case.
-            folder = own
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            snapshot.extract(self._home, self._code, partial)
-            with writing_to(folder):
-                partial.rename(folder)
-        with writing_to(folder):
-            self._paths.make_links(folder)
-            if folder != own:
-                own.unlink(missing_ok=True)
-                own.symlink_to(folder.relative_to(own.parent))
-        return folder

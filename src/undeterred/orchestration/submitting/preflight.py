@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from undeterred import search
+from undeterred._masking import MASK
 from undeterred.config import Length, LoadedConfig
 from undeterred.config._callbacks import CallbackEntry
 from undeterred.errors import InvalidExperimentException
@@ -20,7 +21,7 @@ from undeterred.orchestration import executors
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.paths import CONTAINER_FOLDER, Paths, why_no_bubblewrap
 from undeterred.orchestration.submitting import code_scan
-from undeterred.store.places import locations, snapshot
+from undeterred.store.places import locations, private_files, snapshot
 from undeterred.tracking.macros import require_hyperparameters
 
 _OUTSIDE_THE_LAYER = re.compile(
@@ -108,9 +109,13 @@ def inspect_code(listing: snapshot.Listing) -> Findings:
         findings.warnings.append(f"{len(found_in_code) - _LINES_SHOWN} more lines are like those.")
     for reason in sorted(set(listing.left_out.values())):
         names = [name for name, why in listing.left_out.items() if why == reason]
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        shown = ", ".join(names[:_NAMES_SHOWN])
-        findings.warnings.append(f"Left out of the code, as {reason}: {shown}{more}")
+        findings.warnings.append(f"Left out of the code, as {reason}: {some_of(names)}")
+    manifest = listing.sources.get(private_files.MANIFEST)  # The code was downloaded from a store.
+    if manifest and (names := private_files.masked_in(manifest.parent)):
+        findings.refusals.append(
+            f"{', '.join(names)} must have the true secrets in place of {MASK}. To run the code "
+            f"as it is, delete {manifest}."
+        )
     if hook := listing.sources.get(STARTUP_HOOK):
         text = hook.read_bytes()
         if b"\r\n" in text:
@@ -121,6 +126,12 @@ def inspect_code(listing: snapshot.Listing) -> Findings:
                 "own environment; only pip installs are kept apart"
             )
     return findings
+
+
+def some_of(names: list[str]) -> str:
+    """The first few names, and how many more there are."""
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def with_code(findings: Findings, code: Path, linked: Collection[str]) -> Findings:

@@ -15,7 +15,7 @@ from undeterred.config import ExperimentConfig, LoadedConfig
 from undeterred.config._secrets import as_stored
 from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration.submitting import preflight
-from undeterred.store.places import locations, snapshot
+from undeterred.store.places import locations, private_files, snapshot
 from undeterred.store.places.buckets import keys
 from undeterred.store.rows import CheckpointRow, CheckpointState, ExperimentRow
 from undeterred.store.running import seeds
@@ -27,16 +27,25 @@ def gather(
     code: Path | None,
     includes: Sequence[Path],
     linked: Collection[str],
-    known_secrets: Iterable[str],
+    known_secrets: Collection[str],
     warn: Callable[[str], None],
 ) -> tuple[snapshot.Source, Iterator[bytes]]:
     """The part that is done where the code is: checking it, describing it, and packing it."""
     origin = (code or Path()).absolute()
     listing = snapshot.list_code(code, includes, linked)
     preflight.inspect_code(listing).enforce(warn)
-    name = code.resolve().name if code else "experiment"
-    provenance = _provenance(Masker(known=known_secrets), origin, warn)
-    return snapshot.Source(str(origin), name, provenance), snapshot.packed(listing)
+    withheld = private_files.withhold(listing, known_secrets)
+    if withheld.files:
+        names = preflight.some_of(list(withheld.files))
+        warn(f"Kept private, as they hold secrets that only trials will see: {names}")
+    source = snapshot.Source(
+        str(origin),
+        code.resolve().name if code else "experiment",
+        _provenance(Masker(known=[*known_secrets, *withheld.texts]), origin, warn),
+        {name: content.decode("latin-1") for name, content in withheld.files.items()},
+        sorted(withheld.texts),
+    )
+    return source, snapshot.packed(listing)
 
 
 def add(
@@ -78,6 +87,7 @@ def add(
         experiment_id = store.catalog.create_experiment(
             config,
             snapshot=saved,
+            secrets=source.secrets,
             origin=source.origin,
             provenance={**provenance, seeds.KEY: msgspec.to_builtins(shared)},
             storage=storage,

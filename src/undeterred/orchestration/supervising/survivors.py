@@ -2,6 +2,7 @@
 
 from undeterred.launch import strays
 from undeterred.store.intake.records import Outcome
+from undeterred.store.places import private_files
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import State
 from undeterred.store.running.supervision import Supervision
@@ -25,3 +26,6 @@ def end_survivors(store: Store, experiment_id: int) -> None:
         for process in filter(Process.runs_here, attempt.processes):
             strays.kill_group(process.pid)
         strays.kill_descendants(str(store.home.attempt_spec(attempt.trial_id, attempt.number)))
+        own = store.home.attempt(attempt.trial_id, attempt.number).glob("work*")
+        for folder in (store.home.trial(attempt.trial_id) / "work", *own):
+            private_files.take_away(folder)

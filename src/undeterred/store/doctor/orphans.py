@@ -15,6 +15,7 @@ import filelock
 import sqlalchemy as sa
 
 from undeterred.store import schema as t
+from undeterred.store import secrets
 from undeterred.store.archive.importing import import_lock
 from undeterred.store.doctor import dead
 from undeterred.store.doctor.findings import Finding, set_aside
@@ -27,7 +28,7 @@ from undeterred.store.store import Store
 
 _PLACES = (
     *("checkpoints/*", "snapshots/*", "experiments/[0-9]*", "trials/[0-9]*"),
-    *("trials/*/artifacts/*", "trials/*/incoming/.incoming-*"),
+    *("secrets/*", "trials/*/artifacts/*", "trials/*/incoming/.incoming-*"),
     f"trials/*/attempts/*{displacing.MARK}*",
 )
 # Where no record comes before a folder, or one may be slow to cross a shared disk.
@@ -95,7 +96,7 @@ class _Claims:
         if path.resolve() in self._named:
             return False
         match path.relative_to(self._home.root).parts:
-            case ["snapshots", _]:
+            case ["snapshots" | "secrets", _]:
                 return is_settled
             case ["checkpoints", _]:
                 return is_settled or not self._in_use
@@ -109,10 +110,11 @@ class _Claims:
 
 def _named_paths(home: Home, connection: sa.Connection) -> Iterator[Path]:
     yield from map(home.trial, connection.scalars(sa.select(t.trials.c.id)))
-    for row in connection.execute(sa.select(*t.experiments.c["id", "snapshot"])):
+    for row in connection.execute(sa.select(*t.experiments.c["id", "uuid", "snapshot"])):
+        yield secrets.path(home, row.uuid)
         yield home.experiment(row.id)
         if row.snapshot:
-            yield snapshot.archive(home, row.snapshot)
+            yield from (snapshot.archive(home, row.snapshot), snapshot.copies(home, row.snapshot))
     kept = t.checkpoints.c.state != CheckpointState.DELETED
     for query in (
         sa.select(t.checkpoints.c.location).where(kept),

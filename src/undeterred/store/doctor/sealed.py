@@ -1,6 +1,9 @@
 """Check the files of checkpoints and artifacts against what the catalog says of them."""
 
+import contextlib
 import functools
+import os
+import shutil
 from collections.abc import Iterator
 
 import sqlalchemy as sa
@@ -10,7 +13,7 @@ from undeterred.store import schema as t
 from undeterred.store.doctor.findings import Finding, Progress
 from undeterred.store.home import Home
 from undeterred.store.managing import checkpoints
-from undeterred.store.places import files, locations
+from undeterred.store.places import code_copies, files, locations, snapshot
 from undeterred.store.places.buckets.bucket import Changed
 from undeterred.store.places.place import Lost, Place, Vanished
 from undeterred.store.reading.artifact_kinds import ArtifactKind
@@ -72,8 +75,27 @@ class Inspection:
             return None
 
     def _mark(self, row: CheckpointRow, flaw: str) -> str:
+        self._restore_code(row)
+        if self._flaw(row) is None:
+            return "Its code is restored from the snapshot. The changed files are in lost+found."
         self._store.checkpoints.mark_damaged(row, flaw)
         return "It is no longer listed or resumed from. Nothing of it was deleted."
+
+    def _restore_code(self, row: CheckpointRow) -> None:
+        """Rewrite changed code in place, which mends every checkpoint that shares it."""
+        home, folder = self._store.home, self._store.home.locate(row.location)
+        shared = {name for name in row.files if code_copies.is_shared(folder, name)}
+        if not (code := self._store.catalog.experiment(row.experiment_id).snapshot):
+            return
+        with contextlib.suppress(UndeterredError, OSError):
+            for inner, content in snapshot.read(home, code, lambda n: f"code/{n}" in shared):
+                path, digest = folder / "code" / inner, row.files[f"code/{inner}"]
+                if files.hash_of([content]) == digest.sha256 and files.digest(path) != digest:
+                    changed = home.lost_and_found / row.uuid / "code" / inner
+                    changed.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(path, changed)
+                    path.write_bytes(content)
+                    os.utime(path, (0, 0))
 
     def _flaw(self, row: CheckpointRow | ArtifactRow) -> str | None:
         """Raises an `UndeterredError` if it cannot tell."""

@@ -100,8 +100,13 @@ def is_utf8(name: str) -> bool:
     return name.encode(errors="replace").decode() == name
 
 
-def seal(folder: Path, *, durably: bool = True) -> dict[str, FileDigest]:
-    """Describe what a finished folder holds, and flush it to disk if that is where it stays."""
+def seal(
+    folder: Path, known: Mapping[str, FileDigest] = {}, *, durably: bool = True
+) -> dict[str, FileDigest]:
+    """Describe what a finished folder holds, and flush it to disk if that is where it stays.
+
+    The files that are `known` have been hashed and flushed already.
+    """
     with writing_to(folder):
         _replace_outward_links(folder)
         names = listing(folder)
@@ -113,9 +118,18 @@ def seal(folder: Path, *, durably: bool = True) -> dict[str, FileDigest]:
                 if not (mode := path.stat().st_mode) & stat.S_IRGRP:
                     path.chmod(mode | (mode & stat.S_IRWXU) >> 3)
         if durably:
-            for path in (*(folder / name for name in names), folder, folder.parent):
+            for path in (
+                *(folder / name for name in names if name not in known),
+                folder,
+                folder.parent,
+            ):
                 sync_path(path)
-        return {n: FileDigest(0, "") if n.endswith("/") else digest(folder / n) for n in names}
+        return {
+            name: FileDigest(0, "")
+            if name.endswith("/")
+            else known.get(name) or digest(folder / name)
+            for name in names
+        }
 
 
 def _replace_outward_links(folder: Path) -> None:

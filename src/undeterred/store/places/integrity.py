@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from undeterred.errors import StorageError
 from undeterred.store.home import Home
-from undeterred.store.places import locations
+from undeterred.store.places import code_copies, locations
 from undeterred.store.places.place import Vanished
 from undeterred.store.rows import CheckpointRow
 
@@ -20,11 +20,14 @@ class Damage(NamedTuple):
 
 
 def flaw_in(home: Home, checkpoint: CheckpointRow) -> str | None:
-    """What is wrong with its files, if anything. It reads them all.
+    """What is wrong with its files, if anything. It reads all but its shared code.
 
     Raises `StorageError` if it cannot tell, which is `Vanished` if there is no trace of them.
     """
-    return locations.place(home, checkpoint.location).flaw(checkpoint.files)
+    folder = home.locate(checkpoint.location)
+    # No resume reads the code, and one stray edit of it must not cost every checkpoint that has it.
+    own = {n: file for n, file in checkpoint.files.items() if not code_copies.is_shared(folder, n)}
+    return locations.place(home, checkpoint.location).flaw(own)
 
 
 def damaged_latest(home: Home, oldest_first: Sequence[CheckpointRow]) -> list[Damage]:

@@ -45,8 +45,8 @@ class LocalFolder:
             self._path.mkdir(parents=True)
         return self._path
 
-    def finish(self, folder: Path) -> dict[str, FileDigest]:
-        return files.seal(folder)
+    def finish(self, folder: Path, known: Digests) -> dict[str, FileDigest]:
+        return files.seal(folder, known)
 
     def readable(self, listed: Digests | None, staging: Path) -> Path:
         if listed is None and not (self._path / files.METADATA_FILE).exists():

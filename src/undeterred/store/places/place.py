@@ -70,8 +70,11 @@ class Place(Protocol):
     def begin(self, staging: Path) -> Path:
         """Make the folder to write its files into, which has the same name."""
 
-    def finish(self, folder: Path) -> dict[str, FileDigest]:
-        """Make that folder's files durable in the place, and describe them."""
+    def finish(self, folder: Path, known: Digests) -> dict[str, FileDigest]:
+        """Make that folder's files durable in the place, and describe them.
+
+        `known` are those of the code, which are hashed already and the same in each checkpoint.
+        """
 
     def readable(self, listed: Digests | None, staging: Path) -> Path:
         """A folder with its files, not to be changed. With no list, it must hold a checkpoint."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import os
 import re
 import shutil
@@ -16,7 +17,8 @@ from typing import IO, TYPE_CHECKING, Any
 from undeterred.errors import InvalidExperimentException, NotFoundException, StorageError
 from undeterred.store.home import Home
 from undeterred.store.places.disk import sync_path, writing_to
-from undeterred.store.places.files import METADATA_FILE, blocks_of, hash_of, is_inside
+from undeterred.store.places.files import METADATA_FILE, blocks_of, hash_of, is_inside, unpack
+from undeterred.store.secrets import Secrets
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -45,15 +47,27 @@ class Listing:
     sizes: dict[str, int] = field(default_factory=dict)
     linked: Collection[str] = ()
     left_out: dict[str, str] = field(default_factory=dict)  # With the reason for each.
+    replaced: dict[str, bytes] = field(default_factory=dict)  # Stored in place of any source.
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where code came from: its folder, a name for it, and the command and commit behind it."""
+    """Where code came from: its folder, a name for it, and the command and commit behind it.
+
+    `private` has the originals of its private files, as Latin-1 text so that a request can carry
+    them, and `secret_texts` what those hold.
+    """
 
     origin: str
     name: str
     provenance: dict[str, Any]
+    private: dict[str, str] = field(default_factory=dict, repr=False)
+    secret_texts: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def secrets(self) -> Secrets:
+        originals = {name: text.encode("latin-1") for name, text in self.private.items()}
+        return Secrets(files=originals, texts=frozenset(self.secret_texts))
 
 
 def list_code(
@@ -73,7 +87,7 @@ def list_code(
         parts.append((None, [Path(os.path.abspath(path))]))  # noqa: PTH100 (keeps a link's name)
     for folder, paths in parts:
         ancestors = (folder.resolve(),) if folder else ()
-        for name, path in _walk(listing, _ignore_rules(folder), paths, "", ancestors):
+        for name, path in _walk(listing, ignore_rules(folder), paths, "", ancestors):
             if name in listing.sources:
                 raise InvalidExperimentException(f"Cannot include {path}: the code has a {name}.")
             listing.sources[name] = path
@@ -142,6 +156,24 @@ def archive(home: Home, snapshot: str) -> Path:
     return home.snapshots / f"{snapshot}.tar.gz"
 
 
+def copies(home: Home, snapshot: str) -> Path:
+    """The folder through which checkpoints and working folders share a snapshot's files."""
+    return home.snapshots / snapshot
+
+
+def remove(home: Home, snapshot: str) -> None:
+    shutil.rmtree(copies(home, snapshot), ignore_errors=True)
+    archive(home, snapshot).unlink(missing_ok=True)
+
+
+def content_of(path: Path) -> bytes:
+    """The content of a file that is listed."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
 def is_sound(home: Home, snapshot: str) -> bool:
     """Whether it is there, and still comes to its name."""
     try:
@@ -158,8 +190,13 @@ def require_sound(home: Home, snapshot: str) -> None:
 
 def extract(home: Home, snapshot: str, target: Path) -> None:
     with writing_to(target), _opened(home, snapshot) as tar:
-        target.mkdir(parents=True, exist_ok=True)
-        tar.extractall(target, filter="data")
+        unpack(tar, target)
+
+
+def names(home: Home, snapshot: str) -> list[str]:
+    """The paths of a snapshot's files."""
+    with _opened(home, snapshot) as tar:
+        return [member.name for member in tar if member.isfile()]
 
 
 def read(home: Home, snapshot: str, wanted: Callable[[str], bool]) -> Iterator[tuple[str, bytes]]:
@@ -198,40 +235,39 @@ def _scratch_file() -> Iterator[IO[bytes]]:
 def _as_tar(listing: Listing) -> Iterator[IO[bytes]]:
     with _scratch_file() as file:
         with tarfile.open(fileobj=file, mode="w") as tar:
-            for name, path in listing.sources.items():
-                _add(tar, path, name)
+            for name in sorted(
+                {*listing.sources, *listing.replaced}, key=lambda name: name.split("/")
+            ):
+                _add(tar, listing, name)
         file.seek(0)
         yield file
 
 
-def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
-    entry = tarfile.TarInfo(name)
+def _add(tar: tarfile.TarFile, listing: Listing, name: str) -> None:
+    entry, path = tarfile.TarInfo(name), listing.sources.get(name)
     if name.endswith("/"):
         entry.type, entry.mode = tarfile.DIRTYPE, 0o755
         tar.addfile(entry)
         return
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise _unreadable(path, error) from None
-    with file:
-        entry.size = os.fstat(file.fileno()).st_size
-        entry.mode = 0o755 if os.access(path, os.X_OK) else 0o644
-        tar.addfile(entry, file)
+    content = listing.replaced.get(name) or content_of(listing.sources[name])
+    entry.size, entry.mode = len(content), 0o755 if path and os.access(path, os.X_OK) else 0o644
+    tar.addfile(entry, io.BytesIO(content))
 
 
-def _ignore_rules(root: Path | None) -> "GitIgnoreSpec":
+def ignore_rules(root: Path | None, *more_files: str) -> "GitIgnoreSpec":
+    """What is always left out, and what a folder's own ignore files list."""
     from pathspec import GitIgnoreSpec  # Every trial and script imports this module, and few pack.
 
     if root is None:
         return GitIgnoreSpec.from_lines(_ALWAYS_IGNORED)
-    path = root / IGNORE_FILE
+    rules = GitIgnoreSpec.from_lines(_ALWAYS_IGNORED)
+    for path in filter(Path.exists, (root / name for name in (*more_files, IGNORE_FILE))):
+        try:
+            rules += GitIgnoreSpec.from_lines(path.read_text(encoding="utf-8-sig").splitlines())
+        except (OSError, ValueError) as error:
+            raise InvalidExperimentException(f"Cannot read {path}: {error}") from None
     own = [f"/{name}" for name in Home.CONTENTS] if _is_store(root) else []
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
-        return GitIgnoreSpec.from_lines([*_ALWAYS_IGNORED, *lines, *own])
-    except (OSError, ValueError) as error:
-        raise InvalidExperimentException(f"Cannot read {path}: {error}") from None
+    return rules + GitIgnoreSpec.from_lines(own)
 
 
 def _children(folder: Path) -> list[Path]:
@@ -260,14 +296,15 @@ def _walk(
             listing.left_out[name] = "a broken link or a special file"
         elif path.resolve() in ancestors:
             listing.left_out[name] = "a link to a folder that holds it"
-        elif ignored is None and (reason := _not_code(path)):  # False means `!name` was written.
+        elif ignored is None and (reason := not_code(path)):  # False means `!name` was written.
             listing.left_out[name] = reason
         else:
             yield name, path
             yield from _walk(listing, rules, _children(path), name, (*ancestors, path.resolve()))
 
 
-def _not_code(folder: Path) -> str | None:
+def not_code(folder: Path) -> str | None:
+    """What a folder is, if it is one of those that are never code."""
     try:
         if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir():
             return "a Python environment"

@@ -14,7 +14,7 @@ from undeterred.store import schema as t
 from undeterred.store.home import Home
 from undeterred.store.intake import records
 from undeterred.store.intake.records import FileDigest
-from undeterred.store.places import locations
+from undeterred.store.places import code_copies, locations
 from undeterred.store.remote import admission, incoming
 from undeterred.store.remote.admission import Commit
 from undeterred.store.remote.incoming import Incoming
@@ -82,6 +82,20 @@ class Filing:
                 yield msgspec.structs.replace(record, location=location, automatic=False)
             else:
                 yield record
+
+    def reuse_code(self, commits: Iterable[Commit], code: str) -> None:
+        """Take checkpoints' code from earlier checkpoints, so that it need not be sent again."""
+        wanted = [i for c in commits for i in c.files.items() if code_copies.is_code(i[0])]
+        if wanted and (earlier := code_copies.latest_checkpoint(self._home, code)):
+            for name, digest in wanted:
+                self._incoming.adopt(earlier / name, digest)
+
+    def share_code(self, commits: Iterable[Commit], code: str) -> None:
+        """Link the code of checkpoints that have been filed to that of others."""
+        for commit in commits:
+            if isinstance(commit, records.CheckpointSaved):
+                folder = self._home.locate(f"{self._storage}/{commit.uuid}")
+                code_copies.share_checkpoint(self._home, code, folder)
 
     def _beginning(self, connection: sa.Connection, name: str) -> records.CheckpointBegun:
         if connection.scalar(sa.select(t.checkpoints.c.id).filter_by(uuid=name)):

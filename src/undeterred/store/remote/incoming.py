@@ -13,7 +13,7 @@ from pathlib import Path
 
 from undeterred.store.home import Home
 from undeterred.store.intake.records import FileDigest
-from undeterred.store.places import snapshot
+from undeterred.store.places import code_copies, files, private_files, snapshot
 from undeterred.store.places.disk import DiskFull, sync_path, writing_to
 from undeterred.store.remote import admission, messages
 from undeterred.store.remote.messages import BadDelivery, FolderChanges
@@ -50,12 +50,23 @@ class Incoming:
             sync_path(partial)
             partial.replace(self._folder / expected.sha256)
 
+    def adopt(self, path: Path, digest: FileDigest) -> None:
+        """Take a file that the store has already in place of an upload, if it has that hash."""
+        with contextlib.suppress(OSError):
+            if not self._holds(digest) and path.is_file() and files.digest(path) == digest:
+                with self._scratch() as new:
+                    try:
+                        new.hardlink_to(path)
+                    except OSError:  # It is on another disk.
+                        shutil.copy2(path, new)
+                    new.replace(self._folder / digest.sha256)
+
     def missing(self, digests: Iterable[FileDigest]) -> list[str]:
         return sorted({digest.sha256 for digest in digests if not self._holds(digest)})
 
     @contextlib.contextmanager
     def assembled(
-        self, files: Mapping[str, FileDigest], near: Path | None = None
+        self, listed: Mapping[str, FileDigest], near: Path | None = None
     ) -> Iterator[Path]:
         """A durable folder of these files, to `move` before the block ends.
 
@@ -63,13 +74,13 @@ class Incoming:
         """
         with self._scratch(near) as staged:
             staged.mkdir()
-            for name, digest in files.items():
+            for name, digest in listed.items():
                 path = staged / name
                 (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
                 if name.endswith("/"):
                     continue
                 if near:
-                    shutil.copy(self._folder / digest.sha256, path)
+                    shutil.copy2(self._folder / digest.sha256, path)
                     sync_path(path)
                 else:
                     path.hardlink_to(self._folder / digest.sha256)
@@ -83,6 +94,8 @@ class Incoming:
         if work.is_symlink() or not work.exists():  # A link is to a local attempt's folder.
             with self._scratch() as staged:
                 snapshot.extract(self._home, name, staged)
+                private_files.take_away(staged)
+                code_copies.share_working_folder(self._home, name, staged, files.listing(staged))
                 work.unlink(missing_ok=True)
                 staged.replace(work)
 
@@ -96,6 +109,8 @@ class Incoming:
             for name, digest in changes.files.items():
                 with self._replacing(name) as new:
                     new.hardlink_to(self._folder / digest.sha256)
+                    if new.stat().st_nlink > 2:  # A checkpoint may have it, and must not change.
+                        code_copies.unshare(new.parent)
             for name, target in changes.links.items():
                 messages.require_inside(target)
                 messages.require_form(target, r"[^/]+", "a name beside the link")

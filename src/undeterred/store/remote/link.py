@@ -16,7 +16,7 @@ from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredE
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import Journal
 from undeterred.store.link import AttemptSpec, Link, import_rows
-from undeterred.store.places import files, snapshot
+from undeterred.store.places import files
 from undeterred.store.places.disk import writing_to
 from undeterred.store.remote import courier, messages
 from undeterred.store.remote.courier import Courier
@@ -67,10 +67,6 @@ class RemoteLink(Link):
 
     def trial_folder(self) -> Path:
         return self._outbox.trial_folder
-
-    def extract_code(self, target: Path) -> None:
-        if self.spec.snapshot:
-            snapshot.extract(self._outbox.code, self.spec.snapshot, target)
 
     def delete_checkpoint(self, storage_id: str) -> None:
         self._unwanted.add(storage_id)

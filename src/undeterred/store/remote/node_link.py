@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import Journal
 from undeterred.store.link import AttemptSpec, Link
-from undeterred.store.places import locations, snapshot
+from undeterred.store.places import locations
 from undeterred.store.places.disk import writing_to
 from undeterred.store.remote.dispatch import Dispatch
 from undeterred.store.remote.link import RemoteLink
@@ -42,10 +42,6 @@ class NodeLink(RemoteLink):
     def best_without_repeats(self) -> float | None:
         best: float | None = self._ask("/best?without_repeats=true", float | None)
         return best
-
-    def extract_code(self, target: Path) -> None:
-        if self.spec.snapshot:
-            snapshot.extract(self._home, self.spec.snapshot, target)
 
     def commit_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if locations.is_url(self.spec.storage):

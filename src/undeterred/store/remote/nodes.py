@@ -111,4 +111,4 @@ def _clear_leftovers(spool: Home) -> None:
     if not Outbox.all_in(spool):  # A trial may unpack its code again at any time.
         for archive in spool.snapshots.glob("*.tar.gz"):
             if archive.stat().st_mtime < long_ago:
-                archive.unlink()
+                snapshot.remove(spool, archive.name.removesuffix(".tar.gz"))

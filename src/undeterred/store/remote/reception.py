@@ -210,6 +210,8 @@ class Reception:
         kept = [commit for commit in commits if admission.folder_name(commit) not in lost]
         if warnings:
             batch = [r for r in batch if r in kept or not self._filing.needs_files(r)]
+        if self._snapshot:
+            self._filing.reuse_code(kept, self._snapshot)
         with (
             self._filing.copied_out(kept) as copies,
             self.store.database.writing() as connection,
@@ -231,6 +233,8 @@ class Reception:
             inbox.move(connection, attempt, ends)
             undoing.pop_all()
         self.incoming.discard(filing.digests(kept))
+        if self._snapshot:
+            self._filing.share_code(kept, self._snapshot)
         warnings += self._delete_unwanted(batch)
         if attempt.revoked:
             warnings.append(

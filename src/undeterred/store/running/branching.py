@@ -6,6 +6,7 @@ checkpoint is its experiment's source, which retention spares, so that it can be
 """
 
 import contextlib
+import os
 import shutil
 import time
 import uuid
@@ -25,7 +26,7 @@ from undeterred.store.intake import rollback
 from undeterred.store.intake.records import SYSTEM, FileDigest, Outcome
 from undeterred.store.intake.sections import Bookmark, Cut
 from undeterred.store.managing import catalog, checkpoints
-from undeterred.store.places import files, locations
+from undeterred.store.places import code_copies, files, locations
 from undeterred.store.places.disk import writing_to
 from undeterred.store.places.place import Lost, Place, StoredFile
 from undeterred.store.rows import CheckpointRow, CheckpointState, State, batches
@@ -59,6 +60,8 @@ def branch(
         saved = {"uuid": name, "location": location, "files": sealed, "hidden": False}
         _copy(connection, t.checkpoints, [t.checkpoints.c.uuid == source.uuid], **owner, **saved)
         _copy_results(connection, source, experiment_id, **owner)
+    if code := columns.get("snapshot"):
+        code_copies.share_checkpoint(store.home, code, store.home.locate(location))
     return trial_id
 
 
@@ -182,10 +185,12 @@ def _copy_files(
             is_changed = name in stored and _copy_file(stored[name], folder / name) != digest
             if is_changed and name != files.METADATA_FILE:  # Users may edit that one.
                 raise StorageError(f"{place.shown()}/{name} has changed since it was stored.")
-    return target.finish(folder)
+    return target.finish(folder, {})
 
 
 def _copy_file(file: StoredFile, path: Path) -> FileDigest:
     with file.opened() as content:
         path.touch(content.facts.mode | 0o600)
-        return files.write(path, content.blocks)
+        digest = files.write(path, content.blocks)
+    os.utime(path, ns=(content.facts.modified,) * 2)
+    return digest

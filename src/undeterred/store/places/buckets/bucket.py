@@ -34,6 +34,9 @@ from undeterred.store.places.staging import stage
 REST_SECONDS = 300
 _UPLOAD_TRIES = 3
 
+# By bucket and hash, where this process last put each file of its code.
+_uploaded: dict[tuple[Address, str], Address] = {}
+
 
 class Changed(StorageError):
     def __init__(self, address: Address) -> None:
@@ -79,11 +82,15 @@ class Bucket:
     def begin(self, staging: Path) -> Path:
         return stage(staging, self.name, self._address.location)
 
-    def finish(self, folder: Path) -> dict[str, FileDigest]:
-        sealed = files.seal(folder, durably=False)
+    def finish(self, folder: Path, known: Digests) -> dict[str, FileDigest]:
+        sealed = files.seal(folder, known, durably=False)
         # Other tools take a folder that has this file for a whole checkpoint.
         for name in sorted(_without_folders(sealed), key=files.METADATA_FILE.__eq__):
-            self._upload(folder / name, self._address / name, sealed[name])
+            target, key = self._address / name, (self._address.lineage()[-1], sealed[name].sha256)
+            if not (name in known and self._copy(_uploaded.get(key), target)):
+                self._upload(folder / name, target, sealed[name])
+            if name in known:
+                _uploaded[key] = target
         # A name that was rewritten on its way reads back well enough, but no restore would find it.
         if astray := sorted(set(_without_folders(sealed)) - self._sizes().keys()):
             raise StorageError(
@@ -192,6 +199,17 @@ class Bucket:
         if files.METADATA_FILE not in sizes:
             raise CheckpointNotFound(f"There is no checkpoint at {self._address}.")
         return {name: FileDigest(size, "") for name, size in sizes.items()}
+
+    def _copy(self, source: Address | None, target: Address) -> bool:
+        """Have the service copy an object itself. It is asked once, as uploading will also do."""
+        if source is None:
+            return False
+        once = Bucket(self._home, self._address, given=self._given)._session
+        try:
+            once.ask("write", target, lambda system: system.cp_file(source.key, target.key))
+        except StorageError:
+            return False
+        return True
 
     def _upload(self, path: Path, target: Address, digest: FileDigest) -> None:
         """It is read back, since retention may delete the last good checkpoint on its word."""

@@ -1,0 +1,249 @@
+"""Keep the files of the code that hold secrets out of snapshots, and lend them to running trials.
+
+A credential file is left out, and any other text is stored masked. The snapshot names both kinds
+in its `MANIFEST`, and their originals are among the experiment's `Secrets`.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from undeterred._masking import MASK, Masker, is_credential_file, secrets_in, secrets_in_text
+from undeterred.errors import InvalidExperimentException
+from undeterred.store.home import Home
+from undeterred.store.places import files, snapshot
+from undeterred.store.secrets import Secrets
+
+logger = logging.getLogger(__name__)
+
+# It maps each private file's path to the mode that its original gets in a working folder.
+MANIFEST = ".undeterred-private.json"
+FOLDER_VARIABLE = "UNDETERRED_PRIVATE_FILES"
+
+_HEAD_BYTES = 1024
+_CONFIGS = (".yaml", ".yml", ".json")
+_CODE = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+# Looking for new secrets is slow. Past this much of other text, only known ones are looked for.
+_SEARCHED_BYTES = 2**22
+_BARE_TOKEN = re.compile(r"[\w.+/:-]+=*")
+_EXPERIMENT_CONFIG = re.compile(rb"""^\s*["']?searcher["']?\s*:""", re.MULTILINE)
+
+
+def withhold(listing: snapshot.Listing, known: Iterable[str] = ()) -> Secrets:
+    """Take the secrets out of a listing, and return the files that held them.
+
+    What is a secret in one file, in the environment or among the `known` is masked in every file.
+    """
+    listing.sources.pop(MANIFEST, None)
+    paths = dict(listing.sources)
+    contents = {n: snapshot.content_of(p) for n, p in paths.items() if not n.endswith("/")}
+    left_out = {
+        name
+        for name, path in paths.items()
+        for spelling in (name, str(path.resolve()))
+        if is_credential_file(spelling, contents.get(name, b"")[:_HEAD_BYTES])
+    }
+    searched = _searched(contents, first=left_out)
+    texts = {secret for name, text in searched.items() for secret in _secrets_of(name, text)}
+    candidates = {*texts, *known, *secrets_in(dict(os.environ))}
+    masker = Masker(known=candidates)
+    # A password that is an ordinary word is masked only where it is named as one.
+    distinctive = [_bytes(text) for text in candidates if masker.text(text) != text]
+
+    for name in contents.keys() - left_out:
+        content = contents[name]
+        if name in searched:
+            shown = _bytes(masked(name, searched[name], masker))
+        else:
+            shown = content
+            for secret in sorted(distinctive, key=len, reverse=True):
+                shown = shown.replace(secret, MASK.encode())
+        if shown != content and b"\0" in content:  # Masking would only damage a binary file.
+            left_out.add(name)
+        elif shown != content:
+            listing.replaced[name] = shown
+    for name in left_out:
+        del listing.sources[name]
+    originals = {n: c for n, c in contents.items() if n in left_out or n in listing.replaced}
+    if originals:
+        modes = {name: "700" if os.access(paths[name], os.X_OK) else "600" for name in originals}
+        listing.replaced[MANIFEST] = json.dumps(modes, indent=2).encode()
+    return Secrets(files=originals, texts=frozenset(texts))
+
+
+def masked(name: str, text: str, masker: Masker) -> str:
+    """Return a file's text with its secrets masked, and still valid if it is YAML or JSON."""
+    shown = masker.text(text)
+    if shown == text or not name.endswith(_CONFIGS):
+        return shown
+    from ruamel import yaml  # Every trial and script imports this module, and few need it.
+
+    # A value that begins with a star needs quotes. Letters in its place show where it ends.
+    pieces, done = [], 0
+    with contextlib.suppress(yaml.YAMLError):
+        for token in yaml.YAML(pure=True).scan(shown.replace(MASK, "x" * len(MASK))):
+            start, end = token.start_mark.index, token.end_mark.index
+            if isinstance(token, yaml.ScalarToken) and shown.startswith(MASK, start):
+                pieces += [shown[done:start], json.dumps(shown[start:end])]
+                done = end
+    return "".join([*pieces, shown[done:]])
+
+
+def completed(home: Home, code: str, secrets: Secrets) -> Secrets:
+    """Return secrets that have the original of each of a snapshot's private files, or raise.
+
+    Those that they lack, as after an import, are read from the folder that the user names.
+    """
+    names = _parsed(dict(snapshot.read(home, code, MANIFEST.__eq__)).get(MANIFEST, b""))
+    if not (lacking := names.keys() - secrets.files.keys()):
+        return secrets
+    stored = dict(snapshot.read(home, code, lacking.__contains__))
+    found = {}
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        for name in lacking:
+            with contextlib.suppress(OSError):
+                given = Path(folder, name).expanduser().read_bytes()
+                if name not in stored or (
+                    given != stored[name] and is_original_of(stored[name], given)
+                ):
+                    found[name] = given
+    # Trials are given their config, so its file can simply be absent from their folder.
+    unneeded = {name for name, text in stored.items() if _is_experiment_config(name, text)}
+    if lacking := lacking - found.keys() - unneeded:
+        raise InvalidExperimentException(
+            f"The code needs {', '.join(sorted(lacking))}, which held secrets. This store has no "
+            f"original that you may read, as after an import. Set {FOLDER_VARIABLE} to a folder "
+            "that has them, unchanged but for the secrets, or submit the true code again."
+        )
+    texts = {s for name, given in found.items() for s in _secrets_of(name, _text(given))}
+    return msgspec.structs.replace(
+        secrets, files=secrets.files | found, texts=secrets.texts | texts
+    )
+
+
+def put_back(folder: Path, originals: Mapping[str, bytes]) -> None:
+    """Put the true files into an unpacked snapshot. One that a trial has changed there stays."""
+    take_away(folder)
+    for name, mode in _manifest(folder).items():
+        if name in originals and not os.path.lexists(path := folder / name):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o700 if mode == "700" else 0o600, exist_ok=False)
+            try:
+                path.write_bytes(originals[name])
+            finally:
+                os.utime(path, (0, 0))  # As a snapshot's files are, until they are changed.
+
+
+def take_away(folder: Path) -> None:
+    """Remove the private files from an unpacked snapshot. A changed one is only kept private."""
+    for path in (folder / name for name in _manifest(folder)):
+        with contextlib.suppress(OSError):
+            for bytecode in path.parent.glob("__pycache__/*.pyc"):
+                bytecode.unlink()
+            if (status := path.lstat()).st_mtime == 0:
+                path.unlink()
+            elif not path.is_symlink():
+                path.chmod(status.st_mode & 0o700)
+
+
+def is_private_in(root: Path) -> Callable[[str], bool]:
+    """Return a test of whether a file in a trial's own folder must never leave it."""
+    listed = _manifest(root)
+
+    def is_private(name: str) -> bool:
+        return name in listed or name.endswith(".pyc") or holds_credentials(root / name, name)
+
+    return is_private
+
+
+def stays_behind(path: Path) -> bool:
+    """Whether to leave a file out of a folder that a script stores. If so, say so."""
+    if not path.is_file():
+        return False
+    real = path.resolve()
+    above = () if real.stat().st_mode & 0o077 else real.parents  # Only its owner reads an original.
+    is_original = any(str(real.relative_to(folder)) in _manifest(folder) for folder in above)
+    if is_private := is_original or holds_credentials(path, str(path)):
+        logger.warning("%s holds secrets, so it is left out of what is stored.", path)
+    return is_private
+
+
+def holds_credentials(path: Path, name: str) -> bool:
+    """Whether a file on disk is a credential file, by `name`, by a link's target or by content."""
+    head = b""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(_HEAD_BYTES)
+    return is_credential_file(name, head) or is_credential_file(os.path.realpath(path), b"")
+
+
+def masked_in(folder: Path) -> list[str]:
+    """Return the files of an unpacked snapshot that are still masked, but for its own config."""
+    stored = {n: (folder / n).read_bytes() for n in _manifest(folder) if (folder / n).is_file()}
+    return [n for n, c in stored.items() if MASK.encode() in c and not _is_experiment_config(n, c)]
+
+
+def warn_if_masked(code: Path) -> None:
+    """Warn of a checkpoint's masked files, as its code is about to run."""
+    if names := masked_in(code):
+        logger.warning("In this checkpoint's %s, %s stands for a secret.", ", ".join(names), MASK)
+
+
+def _searched(contents: Mapping[str, bytes], first: set[str]) -> dict[str, str]:
+    """The text in which to look for new secrets: all code, and the smallest of the other files."""
+    texts, room = {}, _SEARCHED_BYTES
+    for name, content in sorted(contents.items(), key=lambda item: len(item[1])):
+        if b"\0" not in content:
+            is_code = name in first or name.endswith(_CODE)
+            room -= 0 if is_code else len(content)
+            if is_code or room >= 0:
+                texts[name] = _text(content)
+    return texts
+
+
+def _secrets_of(name: str, text: str) -> set[str]:
+    if is_credential_file(name, b"") and (token := _BARE_TOKEN.fullmatch(text.strip())):
+        return {token[0]}
+    if name.endswith(".ipynb"):  # Its lines of code are JSON's strings.
+        text = text.replace('\\"', '"').replace('\\n"', "\n").replace('  "', "\n")
+    return secrets_in_text(text)
+
+
+def is_original_of(stored: bytes, given: bytes) -> bool:
+    """Whether a file is the stored one, but for the lines in which that is masked."""
+    ours, theirs = stored.splitlines(), given.splitlines()
+    pairs = zip(ours, theirs, strict=False)
+    return len(ours) == len(theirs) and all(a == b or MASK.encode() in a for a, b in pairs)
+
+
+def _is_experiment_config(name: str, content: bytes) -> bool:
+    return name.endswith(_CONFIGS) and bool(_EXPERIMENT_CONFIG.search(content))
+
+
+def _manifest(folder: Path) -> dict[str, str]:
+    try:
+        return _parsed((folder / MANIFEST).read_bytes())
+    except OSError:
+        return {}
+
+
+def _parsed(manifest: bytes) -> dict[str, str]:
+    try:
+        return {n: mode for n, mode in dict(json.loads(manifest)).items() if files.is_inside(n)}
+    except (ValueError, TypeError):
+        return {}
+
+
+def _text(content: bytes) -> str:
+    return content.decode(errors="surrogateescape")
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
