@@ -16,7 +16,7 @@ import re
 import sys
 import types
 import zlib
-from collections.abc import Iterator, Mapping, MutableSequence, Set, Sized
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence, Set, Sized
 from typing import Any
 
 from undeterred.tracking import _omegaconf
@@ -42,10 +42,8 @@ _RECORD_MARKS = (
 def as_dict(holder: Any) -> dict[str, Any]:
     """All that a settings object holds. Raises `TypeError` if it is no such object."""
     found = entries(holder)
-    if found is None and not (_is_data(holder) or inspect.isroutine(holder)):
-        found = _attributes(holder)
-        # An object with no state at all is yet to be filled. Any other hides what it has.
-        found = found if found or getattr(holder, "__dict__", None) == {} else None
+    if found is None and not (_is_data(holder) or isinstance(holder, Sequence)):
+        found = _attributes(holder) or ([] if _is_blank(holder) else None)
     if found is None:
         raise TypeError(
             "Settings come as a dict, a Namespace, a dataclass or an object with attributes, "
@@ -68,8 +66,9 @@ def entries(holder: Any) -> list[tuple[Any, Any]] | None:
         return _flags(holder)
     if is_a(holder, "transformers.configuration_utils", "PretrainedConfig"):
         return list(holder.to_dict().items())
-    if isinstance(holder, dict):
-        return list(holder.items())
+    if isinstance(holder, dict):  # A subclass may have attributes too.
+        own = getattr(holder, "__dict__", {}).items() if kind is not dict else ()
+        return [*holder.items(), *((n, v) for n, v in own if n not in holder and str(n)[:1] != "_")]
     if isinstance(holder, tuple) and hasattr(kind, "_fields"):
         return list(zip(holder._fields, holder, strict=True))  # type: ignore[attr-defined]
     if is_a(holder, "numpy", "void") and holder.dtype.names:
@@ -161,9 +160,8 @@ class _Reader:
         if _is_array(value) and hasattr(kind, "to_list"):
             return self.read(value.to_list())
         with contextlib.suppress(TypeError):
-            return plain(value, stored if hasattr(kind, "tolist") and size_of(value) > 1 else None)
-        is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-        if is_standard or _is_data(value) or isinstance(value, Sized) or self._room <= 0:
+            return plain(value, self.read if _is_array(value) and value.shape else None)
+        if _is_data(value) or _is_best_as_text(value) or self._room <= 0:
             return _text(value)
         return self._object(kind, found) if (found := _attributes(value)) else _text(value)
 
@@ -216,7 +214,7 @@ def _attributes(holder: Any) -> list[tuple[Any, Any]]:
         for name, value in vars(owner).items():
             if name.startswith("_") or name in declared:
                 continue
-            if not (hasattr(type(value), "__get__") or inspect.isroutine(value)):
+            if not _is_method(value):
                 found[name] = value
             elif inspect.ismemberdescriptor(value) and holder is not kind:
                 with contextlib.suppress(AttributeError):  # A slot may be empty.
@@ -226,6 +224,7 @@ def _attributes(holder: Any) -> list[tuple[Any, Any]]:
     found |= {name: value for name, value in own.items() if not str(name).startswith("_")}
     if is_a(holder, "torch.nn", "Module"):
         found = {name: value for name, value in found.items() if name in own.keys() - {"training"}}
+        found |= dict(holder.named_buffers())
     if not found and hasattr(type(holder), "to_dict"):
         return list(holder.to_dict().items())
     return list({**({} if declared else served(holder)), **found}.items())
@@ -249,7 +248,8 @@ def _computed(holder: Any, name: str) -> Any:
 def _class_settings(kind: type) -> list[tuple[Any, Any]]:
     """The attributes of a class that only groups settings, as one with no methods does."""
     members = (value for owner in kind.__mro__[:-1] for value in vars(owner).values())
-    return [] if any(map(inspect.isroutine, members)) else _attributes(kind)
+    has_methods = any(inspect.isroutine(member) and _is_method(member) for member in members)
+    return [] if has_methods else _attributes(kind)
 
 
 def _flags(flags: Any) -> list[tuple[Any, Any]]:
@@ -260,6 +260,21 @@ def _flags(flags: Any) -> list[tuple[Any, Any]]:
     return [(name, flags[name].value) for name in names]
 
 
+def _is_blank(holder: Any) -> bool:
+    """Whether an object with no attributes is yet to be filled, and does not just hide them."""
+    kind = holder if isinstance(holder, type) else type(holder)
+    has_members = any(name[0] != "_" for owner in kind.__mro__ for name in vars(owner))
+    is_empty = holder is kind or getattr(holder, "__dict__", None) == {}
+    return is_empty and not has_members and not inspect.isroutine(holder)
+
+
+def _is_method(member: Any) -> bool:
+    """Whether a class's member is a method or a property, and not a value such as `act = relu`."""
+    if inspect.isfunction(member):
+        return member.__name__ != "<lambda>" and "." in member.__qualname__
+    return hasattr(type(member), "__get__") and not isinstance(member, functools.partial)
+
+
 def _is_data(value: Any) -> bool:
     """Whether it is what settings are for, or made from: a model, an optimizer or a dataset."""
     if is_a(value, "torch.nn", "Module"):  # One with no parts, such as a loss, is its settings.
@@ -268,6 +283,15 @@ def _is_data(value: Any) -> bool:
         value, "torch.optim", "Optimizer"
     )
     return _is_array(value) or is_torchs or isinstance(value, Iterator)
+
+
+def _is_best_as_text(value: Any) -> bool:
+    """Whether its `repr` says more than its attributes would, or hides a secret on purpose."""
+    library = type(value).__module__.partition(".")[0]
+    if library in sys.stdlib_module_names or library in ("numpy", "pandas"):
+        return True
+    has_text = type(value).__repr__ is not object.__repr__
+    return has_text and (isinstance(value, Sized) or "***" in repr(value))
 
 
 def _is_array(value: Any) -> bool:

@@ -23,7 +23,7 @@ _MOST_VALUES = 10**6
 
 def added_to(job: jobs.Job, holder: Any, section: str | None = None) -> jobs.Job:
     """The job, with both forms of each setting in `holder` whose form has changed."""
-    if job.given is None or holder is None or not hasattr(job, "forms"):
+    if job.given is None or holder is None:
         return job
     forms, masked = list(job.forms), Masker().value
     with contextlib.suppress(Exception):  # No earlier release can have recorded it either.

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from undeterred._extras import require
+from undeterred._masking import Masker
 from undeterred.store.reading.artifact_kinds import ArtifactKind
 from undeterred.tracking import foreign, tagged
 
@@ -19,6 +20,10 @@ class Format(NamedTuple):
     fits: Callable[[Any], bool]
     write: Callable[[Any, Path], object]
     read: Callable[[Path], Any]
+
+
+def _write_dict(value: Any, folder: Path) -> None:
+    (folder / "value.json").write_bytes(Masker().data(tagged.dumps(value)))
 
 
 def _write_array(array: Any, folder: Path) -> None:
@@ -99,7 +104,7 @@ def _read_image(path: Path) -> Any:
 FORMATS: Mapping[ArtifactKind, Format] = {
     ArtifactKind.DICT: Format(
         lambda value: isinstance(value, Mapping | list | tuple),
-        lambda value, folder: (folder / "value.json").write_bytes(tagged.dumps(value)),
+        _write_dict,
         lambda path: tagged.loads(path.read_bytes()),
     ),
     ArtifactKind.BYTES: Format(

@@ -28,11 +28,11 @@ def cell(value: Any) -> Any:
 
 def listed(values: Any, what: str) -> list[Any]:
     is_no_list = isinstance(values, str | bytes | Mapping | set | frozenset)
+    is_no_list |= hasattr(type(values), "columns")  # A frame does not iterate by rows.
     if is_no_list or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list, not a {type(values).__name__}.")
-    return list(
-        cell(values) if isinstance(values, np.matrix) or foreign.is_tensor(values) else values
-    )
+    is_array = isinstance(values, np.ndarray) and values.dtype != object
+    return list(cell(values) if is_array or foreign.is_tensor(values) else values)
 
 
 def _of_frame(table: Any) -> _Table | None:
@@ -54,6 +54,8 @@ def _of_frame(table: Any) -> _Table | None:
 def _of_columns(table: Any) -> _Table | None:
     if isinstance(table, np.ndarray) and table.dtype.names:
         table = {name: table[name] for name in table.dtype.names}
+    elif getattr(table, "ndim", None) == 1 and table.dtype != object:
+        table = {0: table}
     if not isinstance(table, Mapping):
         return None
     indexes = [values.index for values in table.values() if is_a(values, "pandas", "Series")]

@@ -1,6 +1,7 @@
 """The filter language: text in, a tree out. docs/finding.md gives the grammar."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -229,7 +230,10 @@ class _Parser:
 
     def _value(self) -> float | str:
         if number := self._take("number"):
-            return float(number[0])
+            value = float(number[0])
+            # An integer that a float would round keeps its digits.
+            is_long = 2**53 <= abs(value) < math.inf and number[0].lstrip("+-").isdecimal()
+            return int(number[0]) if is_long else value
         if string := self._take("string"):
             return _unquoted(string[0])
         for word, value in _CONSTANTS.items():

@@ -16,6 +16,8 @@ _CUT_OFF = (Outcome.KILLED, Outcome.LOST)
 _HAS_RESULTS = sa.exists().where(t.series.c.trial_id == t.trials.c.id, t.series.c.group != SYSTEM)
 # The rest of a provenance is dropped as it is read: a git diff may take half a megabyte.
 _FACTS = (jobs.JOB, "command", jobs.INITIAL_HPARAMS)
+# The version of the form in which settings are stored. Earlier releases recorded none.
+_FORM = "form"
 
 
 class _Run(NamedTuple):
@@ -44,15 +46,15 @@ def choose(connection: sa.Connection, trial_ids: "sa.Select[Any]", job: Job) -> 
 def provenance_of(job: Job) -> dict[str, Any]:
     """What an attempt keeps of its job, for later scripts to compare theirs with."""
     slurm = {"slurm": job.slurm, "requeues": job.requeues} if job.slurm else {}
-    facts = slurm | ({"given": job.given} if job.given else {})
-    return {jobs.JOB: facts} if facts else {}
+    return {jobs.JOB: {_FORM: 2} | slurm | ({"given": job.given} if job.given else {})}
 
 
 def _is_beside(run: _Run, job: Job) -> bool:
     """Whether a run is still going, under another command, with nothing to say that it is ours."""
     other = run.namesake
     is_shown = bool(job.settings) and job.settings.keys() >= set(other.names)
-    return run.is_running and not is_shown and jobs.has_other_arguments(job, other.job)
+    is_other_command = jobs.has_other_arguments(job, other.job, in_doubt=True)
+    return run.is_running and not is_shown and is_other_command
 
 
 def _runs(connection: sa.Connection, trial_ids: "sa.Select[Any]", job: Job) -> list[_Run]:
@@ -82,6 +84,7 @@ def _runs(connection: sa.Connection, trial_ids: "sa.Select[Any]", job: Job) -> l
             argv=history[0].get("command", {}).get("argv"),
             slurm=same_job[-1].get("slurm"),
             requeues=same_job[-1].get("requeues", 0),
+            is_older=_FORM not in began[0],
         )
         found = Namesake(trial_id=trial.id, job=other, names=list(jobs.settings_in(trial.hparams)))
         found = msgspec.structs.replace(found, differing=jobs.differences(job, found))
