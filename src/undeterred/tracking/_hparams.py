@@ -116,7 +116,7 @@ class _Reader:
 
     def read(self, value: Any) -> Any:
         self._room -= 1
-        if value is None or isinstance(value, str | int | float):
+        if value is None or issubclass(type(value), str | int | float):  # Which wakes no proxy.
             return plain(value)
         if id(value) in self._within:
             return "<cycle>"
@@ -282,7 +282,8 @@ def _is_data(value: Any) -> bool:
     is_torchs = is_a(value, "torch.utils.data", "Dataset") or is_a(
         value, "torch.optim", "Optimizer"
     )
-    return _is_array(value) or is_torchs or isinstance(value, Iterator)
+    is_keras = hasattr(type(value), "get_weights")
+    return _is_array(value) or is_torchs or is_keras or isinstance(value, Iterator)
 
 
 def _is_best_as_text(value: Any) -> bool:
