@@ -27,9 +27,30 @@ def succeed(code):
 
 
 IN_MAIN = "def main():\n" + textwrap.indent(OPEN, "    ") + "    return STATUS\nsys.exit(main())"
-CHAINED = """
-ours = signal.signal(signal.SIGTERM, lambda *arguments: (ours(*arguments), sys.exit(0)))
+HANDLED = """
+assert signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)) is signal.SIG_DFL
 signal.raise_signal(signal.SIGTERM)
+"""
+PASSED_ON = """
+def tidy(number, _):
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+signal.signal(signal.SIGHUP, tidy)
+signal.raise_signal(signal.SIGHUP)
+"""
+# The call never returns, and keeps the interpreter's lock. A shell sends the signal meanwhile.
+STUCK = """
+import ctypes
+libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+libc.pthread_mutex_lock(mutex)
+signal.alarm(30)
+os.system(f"(sleep 0.2; kill {os.getpid()}) &")
+libc.pthread_mutex_lock(mutex)
+"""
+CHILD_STOPPED = """
+if os.fork() == 0:
+    signal.raise_signal(signal.SIGTERM)
+assert os.wait()[1] == signal.SIGTERM
 """
 IN_A_WORKER = f"""
 import multiprocessing
@@ -57,7 +78,10 @@ WORKERS_ERROR = "ZeroDivisionError" if sys.version_info < (3, 13) else "SystemEx
         (OPEN + "try: sys.exit(1)\nexcept SystemExit: pass", 0, "COMPLETED", None),
         (OPEN + "signal.raise_signal(signal.SIGINT)", -2, "CANCELED", None),
         (WITH + "signal.raise_signal(signal.SIGTERM)", -15, "CANCELED", "SIGTERM"),
-        (OPEN + CHAINED, 0, "CANCELED", "SIGTERM"),
+        (OPEN + HANDLED, 0, "COMPLETED", None),
+        (OPEN + PASSED_ON, -1, "CANCELED", "SIGHUP"),
+        (OPEN + STUCK, -15, "CANCELED", "SIGTERM"),
+        (OPEN + CHILD_STOPPED, 0, "COMPLETED", None),
         (OPEN + "signal.raise_signal(signal.SIGKILL)", -9, "ERROR", "vanished"),
         (IN_A_WORKER.replace("THEN", "pass"), 0, "COMPLETED", None),
         (IN_A_WORKER.replace("THEN", "1 / 0"), 0, "ERROR", WORKERS_ERROR),

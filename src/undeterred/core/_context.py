@@ -21,7 +21,7 @@ from undeterred.errors import InvalidConfigurationException, StorageError
 from undeterred.store.intake import records
 from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
 from undeterred.store.places import locations
-from undeterred.tracking import Run, capture, exiting, scripts
+from undeterred.tracking import Run, capture, exiting, scripts, sequence
 from undeterred.tracking.endings import ending
 
 logger = logging.getLogger("undeterred.core")
@@ -76,8 +76,9 @@ class Context:
         self.profiler = ProfilerContext(link, distributed.rank)
         self.experimental = ExperimentalCoreContext(link)
         self._watching = contextlib.ExitStack()
+        self._origin = sequence.Origin()
         if not _is_guest:
-            self._watching.enter_context(exiting.watching(spec, self._close))
+            self._watch_exit()
 
     def alert(
         self, title: str | None = None, description: str | None = None, level: str = "info"
@@ -96,6 +97,7 @@ class Context:
             self.profiler.on()
 
     def __enter__(self) -> "Context":
+        self.run.__enter__()
         self.start()
         return self
 
@@ -118,10 +120,21 @@ class Context:
     ) -> None:
         self._close(exc_val)
 
+    def _watch_exit(self) -> None:
+        spec, self._closed = self._link.spec, False
+
+        def close(cause: BaseException | None) -> None:
+            self._close(cause if spec.managed else self._origin.outcome(cause))
+
+        self._watching.enter_context(exiting.watching(spec, close))
+
     def _close(self, error: BaseException | None) -> records.Outcome | None:
+        if self.run._take_up:  # The script's own account counts over ours.
+            self.run._take_up()
         if self._closed or os.getpid() != self._pid:
             return None
         self._closed = True
+        sequence.forget(self.run)
         self._watching.close()
         ended = ending(error, self.distributed.rank if self.distributed.size > 1 else None)
         ends_a_script = not self._link.spec.managed and self.distributed.rank == 0
@@ -174,6 +187,12 @@ def open_context(
             "such as distributed=DistributedContext.from_torch_distributed()."
         )
     ranks = distributed or DistributedContext.alone()
+    is_in_sequence = spec is None and ranks.size == 1
+    if is_in_sequence:
+        sequence.end_left_behind(sequence.Origin())
     spec = spec or ranks.broadcast(begin() if ranks.rank == 0 else None)
     spec = scripts.with_storage(spec, "checkpoint_storage", storage=storage)
-    return Context(spec, ranks, preempt_mode, tensorboard_mode)
+    context = Context(spec, ranks, preempt_mode, tensorboard_mode)
+    if not is_in_sequence:
+        return context
+    return sequence.join(context, context.run, context._origin, context._close, context._watch_exit)

@@ -1,9 +1,10 @@
 """Record what Lightning's trainers log, as one trial."""
 
+import functools
 import os
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from undeterred.clearml._logger import series_name
 from undeterred.clearml._messages import warn_once, warn_unused
@@ -19,7 +20,8 @@ from undeterred.lightning._framework import (
     rank_zero_only,
 )
 from undeterred.store.intake.records import TRAINING, VALIDATION
-from undeterred.tracking import Run
+from undeterred.store.link import managed_spec
+from undeterred.tracking import Run, _ranks
 from undeterred.tracking._device_queue import is_on_a_device
 from undeterred.tracking.values import one_number
 
@@ -28,6 +30,19 @@ if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint
 
 _GROUPS = {"sanity_check": VALIDATION, "validate": VALIDATION, "test": "test"}
+
+_Method = TypeVar("_Method", bound=Callable[..., None])
+
+
+def _on_the_chief(method: _Method) -> _Method:
+    """Lightning's `rank_zero_only` also silences a Slurm task that is a job of its own."""
+
+    @functools.wraps(method)
+    def guarded(logger: "Logger", *args: Any, **kwargs: Any) -> None:
+        if logger._is_chief():
+            method(logger, *args, **kwargs)
+
+    return cast(_Method, guarded)
 
 
 class Logger(BaseLogger):
@@ -58,19 +73,42 @@ class Logger(BaseLogger):
         self._copies_checkpoints = bool(output_uri) if log_model is None else log_model
         self._save_dir = None if save_dir is None else os.fspath(save_dir)
         self._trainer_root = os.curdir
-        # Started now: ranks that are spawned or forked later must find a trial to share.
-        self._task = Task._for_logger(
-            Options(
-                project_name,
-                task_name,
-                task_type,
-                reuse_last_task_id=reuse_last_task_id,
-                output_uri=output_uri,
-                auto_connect_arg_parser=auto_connect_arg_parser,
-                auto_connect_frameworks=auto_connect_frameworks,
-                auto_resource_monitoring=auto_resource_monitoring,
-            )
+        options = Options(
+            project_name,
+            task_name,
+            task_type,
+            reuse_last_task_id=reuse_last_task_id,
+            output_uri=output_uri,
+            auto_connect_arg_parser=auto_connect_arg_parser,
+            auto_connect_frameworks=auto_connect_frameworks,
+            auto_resource_monitoring=auto_resource_monitoring,
         )
+        # Under `srun`, only a trainer knows whether this task is a rank or a job of its own.
+        self._is_alone = False
+        self._postponed = options if _ranks.is_in_doubt() and not managed_spec() else None
+        if self._postponed:
+            self._own_task = Task(0, project_name, task_name, Run(0, None))
+        else:  # Started now: ranks that are spawned or forked later must find a trial to share.
+            self._own_task = Task._for_logger(options)
+
+    @property
+    def _task(self) -> Task:
+        if self._postponed and (trainer := calling_trainer()) and trainer.is_global_zero:
+            self._start_postponed()
+        return self._own_task
+
+    def _is_chief(self) -> bool:
+        trainer = calling_trainer() if self._postponed else None
+        is_first = trainer.is_global_zero if trainer else vars(rank_zero_only)["rank"] == 0
+        if is_first:
+            self._start_postponed()
+        return is_first or self._is_alone
+
+    def _start_postponed(self) -> None:
+        if options := self._postponed:
+            given, self._postponed = self._own_task.run.hparams, None
+            self._own_task, self._is_alone = Task._for_logger(options), _ranks.is_chief()
+            self._own_task.run.log_hparams(given)
 
     @property
     def experiment(self) -> Task:
@@ -109,14 +147,13 @@ class Logger(BaseLogger):
         """The folder in which Lightning makes `checkpoints`."""
         return f"{self.save_dir}/{self.name}/{self.version}"
 
-    @rank_zero_only
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         unused = {"What follows the params of log_hyperparams": args or kwargs}
         warn_unused("metrics need not be declared", unused)
-        if params is not None:
+        if params is not None:  # On any rank, since a postponed task may yet need them.
             self.run.log_hparams(params)
 
-    @rank_zero_only
+    @_on_the_chief
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """The group is `validation` or `test` while a trainer is at that stage."""
         self.run.log(_numbers(metrics), _step(step), group_of(calling_trainer()))
@@ -124,15 +161,15 @@ class Logger(BaseLogger):
     def log_metric(self, title: str, series: str, value: Any, step: int | None = None) -> None:
         self.log_metrics({series_name(title, series): value}, step)
 
-    @rank_zero_only
+    @_on_the_chief
     def log_text(self, text: str) -> None:
         self.run.log_text(text)
 
-    @rank_zero_only
+    @_on_the_chief
     def log_image(self, title: str, series: str, image: Any, step: int | None = None) -> None:
         self.run.log_image(title, series, image, _step(step))
 
-    @rank_zero_only
+    @_on_the_chief
     def log_artifact(
         self,
         name: str,
@@ -142,13 +179,13 @@ class Logger(BaseLogger):
     ) -> None:
         self.run.log_artifact(name, artifact, metadata, delete_after_upload)
 
-    @rank_zero_only
+    @_on_the_chief
     def after_save_checkpoint(self, checkpoint_callback: "ModelCheckpoint") -> None:
         if trainer := calling_trainer():
             copy = self._copies_checkpoints
             _checkpoints.register(self.run, trainer, checkpoint_callback, copy=copy)
 
-    @rank_zero_only
+    @_on_the_chief
     def finalize(self, status: str) -> None:
         """Follows each fit, validation and test, so the run stays open for the next one.
 

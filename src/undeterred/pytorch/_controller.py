@@ -134,8 +134,9 @@ class PyTorchTrialController(CallbackTrialController):
         }
         self._trainer.hooks.save_into(state)
 
-        def write(state: dict[str, Any], found: Any) -> None:
-            _found.write(path, [{"found": found, **data}, *(other for _, other in others)])
+        def write(state: dict[str, Any], found: Any, sample: Any) -> None:
+            entry = {"found": found, **data, "sample": sample}
+            _found.write(path, [entry, *(other for _, other in others)])
             self._write(state, path)
 
         answer: dict[str, Any] = {"framework": f"torch-{torch.__version__}", "format": "pickle"}
@@ -143,9 +144,10 @@ class PyTorchTrialController(CallbackTrialController):
         if size >= BACKGROUND_BYTES and not self._trainer.hooks.need_finished_checkpoints:
             # Some objects can be pickled and not copied. They are written at once.
             with contextlib.suppress(RuntimeError, TypeError):
-                aside = self._buffers.copy((state, found))
-                return {**answer, "write": lambda: write(*aside)}
-        write(state, found)
+                aside = self._buffers.copy((state, found, data["sample"]))
+                if self._buffers.is_plain:
+                    return {**answer, "write": lambda: write(*aside)}
+        write(state, found, data["sample"])
         return answer
 
     def _write(self, state: dict[str, Any], path: Path) -> None:

@@ -1,6 +1,7 @@
 """Copy a checkpoint's state aside, so that training can go on while it is written."""
 
 import copy
+import ctypes
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -46,6 +47,8 @@ class HostBuffers:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[Any, ...], list[torch.Tensor]] = {}
+        # Whether another thread can save and free the copy, with no call to a device or a subclass.
+        self.is_plain = True
 
     def copy(self, state: Any) -> Any:
         """A deep copy of the state in host memory. The previous one must be done with."""
@@ -67,7 +70,10 @@ class HostBuffers:
         _copy_all([(copies[id(tensor)], tensor) for tensor, *_ in views.values()])
         for device in {tensor.device for tensor, *_ in views.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
-        return copy.deepcopy(state, copies)
+        copied = copy.deepcopy(state, copies)
+        tensors = (each for each in copies.values() if isinstance(each, torch.Tensor))
+        self.is_plain = all(_is_tensor(tensor) and tensor.is_cpu for tensor in tensors)
+        return copied
 
     def _take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         kinds = [(t.shape, t.stride(), t.dtype, t.is_cuda) for t in tensors]
@@ -85,15 +91,18 @@ class HostBuffers:
 
 def _copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """One core cannot fill the memory's bandwidth, and a trial often has one thread. So a second
-    takes half of the tensors. A GPU's stay with this one, whose stream orders them."""
-    on_host = sorted((pair for pair in pairs if pair[1].is_cpu), key=lambda pair: pair[0].nbytes)
-    with ThreadPoolExecutor(1) as helper:
-        other_half = helper.submit(_copy, on_host[::2])
-        _copy([pair for pair in pairs if not pair[1].is_cpu] + on_host[1::2])
+    takes half of the host's tensors, as plain bytes."""
+    alike = sorted((pair for pair in pairs if _has_same_bytes(*pair)), key=lambda p: p[0].nbytes)
+    moves = {id(to): (to.data_ptr(), source.data_ptr(), to.nbytes) for to, source in alike[::2]}
+    with ThreadPoolExecutor(1) as helper, torch.no_grad():
+        other_half = helper.submit(lambda: [ctypes.memmove(*move) for move in moves.values()])
+        for buffer, tensor in pairs:
+            if id(buffer) not in moves:
+                buffer.copy_(tensor, non_blocking=tensor.is_cuda)
         other_half.result()
 
 
-def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    with torch.no_grad():
-        for buffer, tensor in pairs:
-            buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+def _has_same_bytes(buffer: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """A buffer has no gaps, so neither has a tensor with its strides."""
+    is_literal = tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    return is_literal and buffer.stride() == tensor.stride() and tensor.data_ptr() != 0

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from undeterred._masking import Masker
 from undeterred.errors import CheckpointNotFound
 from undeterred.store.home import Home
 from undeterred.store.intake import records
@@ -36,6 +37,7 @@ __all__ = [
     "Link",
     "Placement",
     "briefly_open",
+    "delete_script",
     "end_script",
     "import_rows",
     "managed_spec",
@@ -89,6 +91,18 @@ def end_script(
             store.database.despite_outages(store.attempts.end_script, attempt_uuid, outcome, error)
 
 
+def delete_script(spec: AttemptSpec) -> None:
+    """Delete the experiment that a script began by mistake, and has ended."""
+    home = Home(Path(spec.home), spec.server)
+    if home.url:
+        from undeterred.store.remote import scripts
+
+        scripts.delete(home, spec.uuid)
+    else:
+        with briefly_open(home) as store:
+            store.delete.experiment(spec.experiment_id)
+
+
 class Link:
     """Append records, put and get files, ask a few named questions, and poll for commands."""
 
@@ -106,7 +120,7 @@ class Link:
         self._uncommitted: set[Path] = set()
         self._artifact_names: set[str] = set()
         self.awaits_verdict = False
-        self.append = self._journal.append
+        self.append: Callable[[records.Record], None] = self._journal.append
 
     @property
     def trial_id(self) -> int:
@@ -122,6 +136,14 @@ class Link:
     def close(self) -> None:
         self._journal.close()
         self._ingestion.wait()
+
+    def reopen(self) -> None:
+        """Take back the ending of a script's attempt."""
+        if self.spec.server:
+            from undeterred.store.remote import scripts
+
+            scripts.reopen(Home(self._home.root, self.spec.server), self.spec.uuid)
+        self.append(records.Reopened())
 
     def preemption_requested(self) -> bool:
         """After a validation this waits for the searcher, so a stop never depends on timing."""
@@ -167,6 +189,7 @@ class Link:
         by_script: bool = False,
     ) -> None:
         """If its storage is a bucket, the folder is uploaded first, and is then gone."""
+        metadata = Masker().value(metadata)
         with writing_to(folder):
             files.write_metadata(folder / files.METADATA_FILE, metadata)
         place = self._place(f"{self.spec.storage}/{folder.name}")

@@ -1,18 +1,32 @@
-"""Log values that are still being computed on a GPU, without making training wait for them."""
+"""Log values that are still being computed on a GPU, without making training wait for them.
 
+The logging thread has the device copy each value to a slot in host memory, whenever it comes to
+that. Our thread only watches those bytes, through NumPy. It never touches a tensor or a device,
+which could abort MPS or break the capture of a CUDA graph.
+"""
+
+import atexit
 import collections
-import os
+import contextlib
+import functools
+import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from undeterred.store.intake import records
-from undeterred.tracking.values import plain
+from undeterred.store.processes import liveness
+from undeterred.tracking.values import checked_name
 
-_FETCH_SECONDS = 1.0
+logger = logging.getLogger("undeterred")
+
+_SLOTS = 8192
+# As a float of either width it is a NaN that no arithmetic makes.
+_EMPTY = 0x7FF5A5A5_7FA5A5A5
+_LOOK_SECONDS = 0.25
+_LONGEST_WAIT_SECONDS = 60
 
 
 def is_on_a_device(value: Any) -> bool:
@@ -22,66 +36,107 @@ def is_on_a_device(value: Any) -> bool:
     return bool(value.device.type not in ("cpu", "meta") and value.numel() == 1)
 
 
-@dataclass(frozen=True)
-class _Call:
-    group: str
-    step: int
-    time: float
-    tensors: dict[str, Any]
-    streams: set[Any]
+class _Value(NamedTuple):
+    append: Callable[[records.Scalars], None]
+    call: records.Scalars
+    name: str
+    slot: int
+    dtype: str
+    is_last: bool
 
 
 class DeviceQueue:
-    """A timer's thread does the waiting, once for all the values of its interval."""
+    """A ring of slots, which is emptied in the order that it was filled."""
 
-    _is_timed: bool
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._values: collections.deque[_Value] = collections.deque()
+        self._next_slot = 0
+        self._is_watched = False
+        torch = sys.modules["torch"]
+        with torch.inference_mode(False):  # Or it could be written only in that mode.
+            pinned = torch.cuda.is_available()
+            self._ring = torch.empty(_SLOTS, 1, dtype=torch.int64, device="cpu", pin_memory=pinned)
+        self._words = self._ring.numpy()
 
-    def __init__(self, append: Callable[[records.Scalars], None]) -> None:
-        self._append = append
-        self._start_afresh()
+    def add(
+        self,
+        append: Callable[[records.Scalars], None],
+        call: records.Scalars,
+        tensors: Mapping[str, Any],
+    ) -> None:
+        torch = sys.modules["torch"]
+        with self._lock:
+            for place, (name, tensor) in enumerate(tensors.items(), 1):
+                if len(self._values) == _SLOTS:
+                    self.flush()
+                slot, self._next_slot = self._next_slot, (self._next_slot + 1) % _SLOTS
+                dtype = "float64" if tensor.dtype is torch.float64 else "float32"
+                dtype = dtype if tensor.dtype.is_floating_point else "int64"
+                self._words[slot] = _EMPTY
+                target = self._ring[slot].view(getattr(torch, dtype))[:1]
+                target.copy_(tensor.detach().reshape(1).to(target.dtype), non_blocking=True)
+                is_last = place == len(tensors)
+                self._values.append(_Value(append, call, checked_name(name), slot, dtype, is_last))
+            if not self._is_watched:
+                with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
+                    threading.Thread(target=self._watch, name="undeterred-gpu", daemon=True).start()
+                    self._is_watched = True
 
-    def add(self, group: str, step: int, values: Mapping[str, Any]) -> None:
-        if os.getpid() != self._pid:
-            self._start_afresh()
-        cuda = sys.modules["torch"].cuda
-        # Copied, since the caller may go on to change a running total in place.
-        tensors = {plain(str(name)): value.detach().clone() for name, value in values.items()}
-        streams = {cuda.current_stream(t.device) for t in tensors.values() if t.is_cuda}
-        self._calls.append(_Call(group, step, time.time(), tensors, streams))
-        if not self._is_timed:
-            self._is_timed = True
-            timer = threading.Timer(_FETCH_SECONDS, self.fetch)
-            timer.daemon = True
-            timer.start()
+    def flush(self) -> None:
+        """Wait for every value. A device that has failed sends none, so the wait has an end."""
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        with self._lock:
+            while self._write_arrivals():
+                if time.monotonic() > deadline:
+                    logger.warning("%d values never came from the GPU.", len(self._values))
+                    self._values.clear()
+                time.sleep(0.001)
 
-    def fetch(self) -> None:
-        if os.getpid() != self._pid:
-            return  # What a forked child inherited is its parent's to log.
-        with self._fetching:
-            self._is_timed = False
-            calls = [self._calls.popleft() for _ in range(len(self._calls))]
-            for stream in set().union(*(call.streams for call in calls)):
-                stream.synchronize()
-            numbers = iter(_on_the_host([t for call in calls for t in call.tensors.values()]))
-            for call in calls:
-                values = {name: next(numbers) for name in call.tensors}
-                self._append(records.Scalars(call.group, call.step, call.time, values))
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            with self._lock:
+                self._is_watched = False  # After an error too, the next value starts a thread.
+                if not self._write_arrivals():
+                    return
+                self._is_watched = True
 
-    def _start_afresh(self) -> None:
-        self._pid = os.getpid()
-        self._calls: collections.deque[_Call] = collections.deque()
-        self._fetching = threading.RLock()
-        self._is_timed = False
+    def _write_arrivals(self) -> bool:
+        """Return whether any value is still to come."""
+        while self._values and self._words[self._values[0].slot, 0] != _EMPTY:
+            value = self._values.popleft()
+            value.call.values[value.name] = float(self._words[value.slot].view(value.dtype)[0])
+            if value.is_last:
+                value.append(value.call)
+        return bool(self._values)
 
 
-def _on_the_host(tensors: list[Any]) -> list[float]:
-    """With one transfer for each device and type."""
-    alike = collections.defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        alike[tensor.device, tensor.dtype].append(index)
-    numbers = [0.0] * len(tensors)
-    for indices in alike.values():
-        stacked = sys.modules["torch"].stack([tensors[index].reshape(()) for index in indices])
-        for index, number in zip(indices, stacked.tolist(), strict=True):
-            numbers[index] = float(number)
-    return numbers
+# By process: what a forked child inherited is its parent's to log.
+_queues: dict[int, DeviceQueue] = {}
+
+
+def add(
+    append: Callable[[records.Scalars], None], group: str, step: int, tensors: Mapping[str, Any]
+) -> None:
+    """Give `append` the tensors' present values, once the device has computed them."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        _warn_of_capture()
+    else:
+        queue = _queues.get(liveness.own_pid) or _queues.setdefault(liveness.own_pid, DeviceQueue())
+        queue.add(append, records.Scalars(group, step, time.time(), {}), tensors)
+
+
+@atexit.register
+def flush() -> None:
+    if queue := _queues.get(liveness.own_pid):
+        queue.flush()
+
+
+@functools.cache
+def _warn_of_capture() -> None:
+    logger.warning(
+        "GPU values that are logged while a CUDA graph is being captured are left out, as nothing "
+        "is computed then. Log them after each replay."
+    )

@@ -8,10 +8,19 @@ from typing import Any
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.intake import records
 from undeterred.store.jobs import ARGUMENTS, Job, Namesake, Stage
-from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
+from undeterred.store.link import AttemptSpec, Link, delete_script, managed_spec, open_link
 from undeterred.store.places import locations
 from undeterred.store.processes import interrupts
-from undeterred.tracking import _continuing, _hparams, _ranks, _trial_values, exiting, scripts
+from undeterred.tracking import (
+    _continuing,
+    _hparams,
+    _older_hparams,
+    _ranks,
+    _trial_values,
+    exiting,
+    scripts,
+    sequence,
+)
 from undeterred.tracking import capture as capturing
 from undeterred.tracking._run import Run, logger
 from undeterred.tracking.endings import ending
@@ -40,7 +49,8 @@ def init(
     and hyperparameters. `output_uri` is a folder for artifacts. `capture` switches off automatic
     capture, or parts of it: `{"git": False}`.
 
-    The run ends with its `with` block, at `close`, or when the process does.
+    The run ends with its `with` block, at `close`, or when the process does. Without a block it
+    also ends when a later `init` takes its place, as in a loop.
     """
     switches = capturing.switches(capture)
     spec = managed_spec()
@@ -71,12 +81,13 @@ def init(
     with contextlib.ExitStack() as if_interrupted:
         with interrupts.deferred():
             if spec is None:
+                sequence.end_left_behind(session.origin)
                 with run._guarding():
-                    spec = session.begin(values, resume)
+                    spec = session.begin(values, resume, hparams)
             if spec is None:
                 return run
             session.open(spec)
-            if_interrupted.enter_context(run)
+            if_interrupted.push(run)
         if_interrupted.pop_all()
 
     if task_type != "training":
@@ -86,7 +97,8 @@ def init(
     if spec.managed:
         run._watch_hparams()
         run._record_hparams(values)
-    return run
+        return run
+    return sequence.join(run, run, session.origin, run.close, session.reopen)
 
 
 def _ignored(given: Mapping[str, str], resume: object, spec: AttemptSpec) -> list[str]:
@@ -110,6 +122,7 @@ class _Session:
         artifacts: str | None,
         switches: capturing.Switches,
     ) -> None:
+        self.origin = sequence.Origin()
         self._run = run
         self._config = config
         self._artifacts = artifacts
@@ -118,7 +131,7 @@ class _Session:
         self._undoing = contextlib.ExitStack()
         self._pid = os.getpid()
 
-    def begin(self, hparams: dict[str, Any], resume: int | str | bool) -> AttemptSpec:
+    def begin(self, hparams: dict[str, Any], resume: int | str | bool, holder: Any) -> AttemptSpec:
         settings = None
         if resume is True:
             masker = self._run._masker
@@ -126,7 +139,7 @@ class _Session:
             settings = records.overlaid(
                 masker.value(hparams), {ARGUMENTS: arguments} if arguments else {}
             )
-        self._job = _continuing.this_job(settings)
+        self._job = _older_hparams.added_to(_continuing.this_job(settings), holder)
         return self._begin(hparams, resume)
 
     def open(self, spec: AttemptSpec) -> None:
@@ -140,13 +153,37 @@ class _Session:
         with run._guarding():
             run._earlier_steps = link.earlier_steps()
         run._end = run._end or self._end
-        self._undoing.enter_context(exiting.watching(spec, run.close))
+        self._watch_exit()
         if hparams := run._script_hparams:
             hparams.job, hparams.move = self._job, self._move
             hparams.record_given(self._config["labels"])
         elif self._config["labels"]:
             run.add_tags(self._config["labels"])
         self._undoing.enter_context(capturing.start(run, self._switches))
+        if _ranks.is_in_doubt() and not spec.managed and spec.number == 1:
+            self._undoing.enter_context(_ranks.on_joining(self._leave_to_rank_0))
+
+    def reopen(self) -> None:
+        """What the script has parsed or changed by now belongs to its later runs."""
+        self._watch_exit()
+        ongoing = self._switches._replace(arguments=None, git=False, packages=False, command=False)
+        self._undoing.enter_context(capturing.start(self._run, ongoing))
+
+    def _watch_exit(self) -> None:
+        def close(cause: BaseException | None) -> None:
+            self._run.close(cause if self._spec.managed else self.origin.outcome(cause))
+
+        self._undoing.enter_context(exiting.watching(self._spec, close))
+
+    def _leave_to_rank_0(self) -> None:
+        """Take back the trial of a task that turns out to be a rank, unless it has results."""
+        run = self._run
+        if not (_ranks.is_chief() or run._is_working or os.getpid() != self._pid):
+            sequence.forget(run)
+            run._attach(None)
+            run.id = 0
+            self._end_attempt(None)
+            delete_script(self._spec)
 
     def _begin(self, hparams: dict[str, Any], resume: int | str | bool) -> AttemptSpec:
         spec = scripts.begin(self._config, hparams, resume=resume, job=self._job)
@@ -182,6 +219,7 @@ class _Session:
             raise too_late
 
     def _end(self, error: BaseException | None) -> None:
+        sequence.forget(self._run)
         self._run._reach(Stage.WORKING)
         if self._run._own_link:
             self._end_attempt(error)

@@ -20,11 +20,19 @@ from undeterred.store import notes
 from undeterred.store.intake import records
 from undeterred.store.jobs import Stage
 from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
+from undeterred.store.packing import is_long
 from undeterred.store.processes import interrupts, liveness
 from undeterred.store.step_counts import StepCounts
-from undeterred.tracking import _hparams, _ranks, _search_metric, _trial_values
+from undeterred.tracking import (
+    _device_queue,
+    _hparams,
+    _older_hparams,
+    _ranks,
+    _search_metric,
+    _trial_values,
+)
 from undeterred.tracking._continuing import ScriptHparams
-from undeterred.tracking._device_queue import DeviceQueue, is_on_a_device
+from undeterred.tracking._device_queue import is_on_a_device
 from undeterred.tracking.values import (
     checked_group,
     checked_name,
@@ -37,6 +45,8 @@ from undeterred.tracking.values import (
 logger = logging.getLogger("undeterred")
 
 _READY_TO_PACK = frozenset((float, int, bool))
+_MOST_COPIED_RUNS = 128
+_copies_links: dict[tuple[str | None, ...], Link] = {}
 _Encoded = tuple[records.MediaKind, bytes]
 
 
@@ -55,7 +65,6 @@ class Run:
         self.project: str | None = None
         self.closed = False
         self._home_pid: int | None = liveness.own_pid
-        self._device_queue = DeviceQueue(self._log_scalars)
         self._steps: dict[str, Iterator[int]] = {}
         self._masker = Masker()
         self._latest_step = 0
@@ -68,6 +77,9 @@ class Run:
         self._outlives_failures = False
         self._has_warned = False
         self._end: Callable[[BaseException | None], None] | None = None
+        self._is_in_a_block = False
+        # Set while it is closed only because a later run has taken its place.
+        self._take_up: Callable[[], None] | None = None
         # Set where there are ranks of the Core API: gives every rank the answer of rank 0.
         self._broadcast: Callable[[Any], Any] = _ranks.broadcast
         self._has_asked = self._is_stopping = False
@@ -108,7 +120,9 @@ class Run:
 
         The default step is the number of batches completed in a class-based trial, and
         otherwise one more than the group's last. A value on a GPU is not waited for, and counts
-        as logged once it has been fetched, within about a second.
+        as logged once it has arrived, within a second of being computed.
+
+        A missing value, such as None, adds no point.
 
         The searcher sees the value that `searcher.metric` names, which is waited for.
         """
@@ -124,7 +138,11 @@ class Run:
         if not _READY_TO_PACK.issuperset(kinds):
             searched = metric.waits_for(group) if metric else ()
             later = {n: v for n, v in values.items() if is_on_a_device(v) and n not in searched}
-            values = {n: one_number(n, value) for n, value in values.items() if n not in later}
+            values = {
+                name: number
+                for name, value in values.items()
+                if name not in later and (number := one_number(name, value)) is not None
+            }
             names, pack = _layout(group, *values)
         packed = pack(*values.values())
         if not self._is_working:
@@ -140,7 +158,7 @@ class Run:
             step = next(self._steps.setdefault(group, itertools.count()))
         self._latest_step = step
         if later and self._link:
-            self._device_queue.add(group, step, later)
+            _device_queue.add(self._log_scalars, group, step, later)
         # Even with no values, as the store counts default steps from these.
         self._append(records.Points(group, step, time.time(), names, packed))
         if metric:
@@ -176,6 +194,7 @@ class Run:
         """
         values = _hparams.as_dict(hparams)
         section = str(section) if section else None
+        self._note_older_form(hparams, section)
         self._compare_hparams(values, section)
         self._record_hparams(values, section)
 
@@ -186,18 +205,18 @@ class Run:
     def log_split(self, name: str, ids: Iterable[int | str]) -> None:
         """Record which samples a part of the data holds, in place of any earlier record."""
         listed = plain(ids if hasattr(ids, "tolist") else list(ids))
-        if isinstance(ids, str) or not all(type(sample) in (int, str) for sample in listed):
+        if isinstance(ids, str) or any(type(i) not in (int, str) or is_long(i) for i in listed):
             raise TypeError(f"The ids of split {name!r} must be whole numbers or strings.")
         self._store(records.Splits({str(name): records.Split(listed)}, automatic=False))
 
     def log_text(self, text: str) -> None:
         """Add lines to the trial's log."""
-        lines = self._masker.text(plain(str(text))).splitlines()
+        lines = plain(str(text)).splitlines()
         self._append(records.LogLines(time.time(), 0, "stdout", lines))
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Set these keys of the trial's metadata, and keep the others."""
-        self._store(records.Metadata(plain(dict(metadata)), replace=False))
+        self._store(records.Metadata(_hparams.as_dict(metadata), replace=False))
 
     def log_image(
         self,
@@ -220,7 +239,7 @@ class Run:
         self._log_media(lambda: _media().histogram(values, bins), title, series, step)
 
     def log_table(self, title: str, series: str, table: Any, step: int | None = None) -> None:
-        """From a DataFrame, a list of dicts, a dict of columns, or rows with a header first."""
+        """From a frame of any library, an array, a list of records, a dict of columns, or rows."""
         self._log_media(lambda: _media().table(table), title, series, step)
 
     def log_confusion_matrix(
@@ -265,7 +284,7 @@ class Run:
 
     def flush(self) -> None:
         """Wait for the values that are still on a GPU. All others are written already."""
-        self._device_queue.fetch()
+        _device_queue.flush()
         if self._search_metric and (link := self._link):
             with self._guarding():
                 self._search_metric.release(link)
@@ -275,6 +294,9 @@ class Run:
         if not isinstance(error, BaseException | None):
             raise TypeError(f"close takes the exception that ended the run, not {error!r}.")
         self.flush()
+        if self._take_up:  # The script's own account counts over ours.
+            with self._guarding():
+                self._take_up()
         if self._end and not self.closed and liveness.own_pid == self._home_pid:
             with interrupts.deferred(), self._guarding():
                 self.closed = True
@@ -283,6 +305,10 @@ class Run:
                 self._end(error)
 
     def __enter__(self) -> "Run":
+        self._is_in_a_block = True
+        if self._take_up:
+            with self._guarding():
+                self._take_up()
         return self
 
     def __exit__(
@@ -333,9 +359,14 @@ class Run:
             self._watch_hparams()
             self._trial_values.connect(holder, section, via=via, is_kept=is_kept)
         values = _hparams.as_dict(holder)
+        self._note_older_form(holder, section)
         if self._trial_values:
             values = self._trial_values.applied_to(values, section)
         self._record_hparams(values, section)
+
+    def _note_older_form(self, holder: Any, section: str | None) -> None:
+        if (script := self._script_hparams) and script.job:
+            script.job = _older_hparams.added_to(script.job, holder, section)
 
     def _compare_hparams(self, values: Mapping[str, Any], section: str | None = None) -> None:
         if self._trial_values:
@@ -454,7 +485,9 @@ def connect_hparams(run: Run, holder: Any, via: Any = None) -> dict[str, Any]:
         return run.hparams
     run._connect(holder, via=via)
     # Not the recorded form, in which a class or a function is only text.
-    own = dict(holder) if isinstance(holder, Mapping) else run._given
+    own = run._given
+    if isinstance(holder, Mapping):
+        own = {key: _hparams.item_of(holder, key) for key in holder}
     return dict(records.overlaid(own, copy.deepcopy(run._spec.hparams if run._spec else {})))
 
 
@@ -477,10 +510,20 @@ def _media() -> Any:
     return media
 
 
+def _link_for_copies(spec: AttemptSpec) -> Link:
+    """A pool unpickles a run for every task, and each link has a journal. So copies share one."""
+    key = spec.uuid, spec.storage, spec.artifact_storage
+    link = _copies_links[key] = _copies_links.pop(key, None) or open_link(spec)
+    for oldest in list(_copies_links)[:-_MOST_COPIED_RUNS]:
+        with contextlib.suppress(KeyError, StorageError):
+            _copies_links.pop(oldest).close()
+    return link
+
+
 def _copy(trial_id: int, spec: AttemptSpec | None, next_steps: Mapping[str, int]) -> Run:
     around = None if spec else managed_spec()
     own = around if around and around.trial_id == trial_id else None
-    run = Run(trial_id, open_link(spec) if spec else None, own)
+    run = Run(trial_id, _link_for_copies(spec) if spec else None, own)
     run._home_pid = None
     run._carry_on_from(next_steps)
     return run

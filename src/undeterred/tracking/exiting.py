@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from undeterred._programs import command_for
 from undeterred.errors import StorageError
@@ -23,16 +23,20 @@ from undeterred.store import notes
 from undeterred.store.home import Home
 from undeterred.store.intake.records import Ended, Outcome
 from undeterred.store.link import AttemptSpec, open_link
+from undeterred.store.processes import stop_signals
+from undeterred.store.processes.stop_signals import Trap
+from undeterred.tracking.capture._patching import patched
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
-# For delivering a stopped run: whoever sent the signal will soon send a harsher one.
-_LAST_DELIVERY_SECONDS = 5
+_OUTERMOST = ("<module>", "_run_module_as_main")
 _libc = ctypes.CDLL(None)
 # Python tells exit handlers nothing of a `SystemExit`. glibc tells its own the exit status;
 # elsewhere the exception has to be seen being made.
 _LIBC_GIVES_STATUS = hasattr(_libc, "on_exit")
 
-_open_scripts: dict[str, AttemptSpec] = {}
+_traps: dict[object, Trap] = {number: Trap(number) for number in stop_signals.SIGNALS}
+_trapping = threading.RLock()
+# What a forked child lets go of, since its parent's runs do not end with it.
+_open_scripts: set[contextlib.ExitStack] = set()
 _last_exit: SystemExit | None = None
 _real_exit = sys.exit
 
@@ -44,11 +48,12 @@ class UnknownExit(SystemExit):
 @contextlib.contextmanager
 def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object]) -> Iterator[None]:
     """If the process exits meanwhile, call `close` with the cause. Note a signal that kills it."""
-    main_thread = sys._current_frames()[threading.main_thread().ident or 0]
-    frames = [frame for frame, _ in traceback.walk_stack(main_thread)]
+    # gevent gives a thread its greenlet's id, and each greenlet a stack of its own.
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0) or sys._getframe()
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     worker = next(filter(_is_multiprocessing_worker, frames), None)
-    outermost = frames[-1]
-    del frames, main_thread  # They would keep the locals of every caller alive.
+    outermost = frames[-1] if frames[-1].f_code.co_name in _OUTERMOST else None
+    del frames, innermost  # They would keep the locals of every caller alive.
 
     def at_exit() -> None:
         cause = _worker_cause(worker) if worker else _cause(outermost)
@@ -73,9 +78,8 @@ def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object])
             if _LIBC_GIVES_STATUS and not worker:
                 _note_exit_status()
         else:
-            _open_scripts[spec.uuid] = spec
-            _install_hooks()
-            undoing.callback(_forget, spec)
+            _watch_sys_exit()
+            undoing.enter_context(_noting_stop_signals(spec))
         yield
 
 
@@ -114,9 +118,9 @@ def _note_exit_status() -> None:
             _libc.on_exit(_libc.fputc, file)
 
 
-def _cause(outermost: FrameType) -> BaseException | None:
+def _cause(outermost: FrameType | None) -> BaseException | None:
     # A prompt carries on after an error, yet keeps it.
-    if hasattr(sys, "ps1") or _has_returned(outermost):
+    if hasattr(sys, "ps1") or (outermost and _has_returned(outermost)):
         return None
     uncaught: BaseException | None = getattr(sys, "last_value", None)
     if uncaught is not None:
@@ -138,56 +142,65 @@ def _worker_cause(bootstrap: FrameType) -> BaseException:
     return sys.exc_info()[1] or SystemExit(bootstrap.f_locals.get("exitcode"))
 
 
-def _install_hooks() -> None:
-    global _real_exit
-    if not _LIBC_GIVES_STATUS and sys.exit is not _noting_exit:
-        _real_exit, sys.exit = sys.exit, _noting_exit
-    _swap_handlers(signal.SIG_DFL, _on_signal)
+@contextlib.contextmanager
+def _noting_stop_signals(spec: AttemptSpec) -> Iterator[None]:
+    root, pid = Path(spec.home), os.getpid()
+    with contextlib.ExitStack() as undoing:
+        with _trapping:
+            for trap in _traps.values():
+                trap.add(root, spec.uuid)
+        undoing.callback(_release_traps, root, spec.uuid)
+        undoing.enter_context(patched(signal, "signal", _around_signal))
+        if spec.server:
+            from undeterred.store.remote import scripts
+
+            undoing.enter_context(scripts.delivering_if_stopped(Home(root, spec.server), spec.uuid))
+        _open_scripts.add(undoing)
+        yield
+        _open_scripts.discard(undoing)
+        if os.getpid() == pid:
+            stop = stop_signals.cause(root, spec.uuid)
+            undoing.close()
+            stop_signals.remove_notes(root, spec.uuid)
+            if stop:  # The process has outlived the signal.
+                with contextlib.suppress(StorageError), contextlib.closing(open_link(spec)) as link:
+                    link.append(Ended(time.time(), Outcome.KILLED, stop))
 
 
-def _forget(spec: AttemptSpec) -> None:
-    _open_scripts.pop(spec.uuid, None)
-    if not _open_scripts:
-        _swap_handlers(_on_signal, signal.SIG_DFL)
+def _release_traps(root: Path, attempt: str) -> None:
+    with _trapping:
+        for trap in _traps.values():
+            trap.discard(root, attempt)
+
+
+def _around_signal(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A script that puts the default back, as most do after their handler, is trapped again."""
+    if (trap := _traps.get(args[0] if args else kwargs.get("signalnum"))) is None:
+        return call(*args, **kwargs)
+    with _trapping:
+        trap.disarm()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            trap.arm()
 
 
 def _forget_parents_scripts() -> None:
-    for spec in list(_open_scripts.values()):
-        _forget(spec)
+    global _trapping
+    _trapping = threading.RLock()
+    for trap in _traps.values():
+        trap.close()
+    while _open_scripts:
+        _open_scripts.pop().close()
 
 
 os.register_at_fork(after_in_child=_forget_parents_scripts)
 
 
-def _swap_handlers(old: object, new: "signal._HANDLER") -> None:
-    """A script's own handlers are left alone."""
-    if threading.current_thread() is threading.main_thread():
-        for number in _STOP_SIGNALS:
-            if signal.getsignal(number) is old:
-                signal.signal(number, new)
-
-
-def _on_signal(number: int, _: FrameType | None) -> None:
-    stopped = Ended(time.time(), Outcome.KILLED, f"Stopped by {signal.Signals(number).name}.")
-    for spec in list(_open_scripts.values()):
-        with contextlib.suppress(StorageError), contextlib.closing(open_link(spec)) as link:
-            link.append(stopped)
-    # A later handler that calls this one, as Lightning's does, decides what happens next.
-    if signal.getsignal(number) is _on_signal:
-        signal.signal(number, signal.SIG_DFL)
-        try:
-            for spec in list(_open_scripts.values()):
-                _deliver_if_remote(spec)
-        finally:
-            signal.raise_signal(number)
-
-
-def _deliver_if_remote(spec: AttemptSpec) -> None:
-    if spec.server:
-        from undeterred.store.remote import scripts
-
-        spool = Home(Path(spec.home), spec.server)
-        scripts.end(spool, spec.uuid, Outcome.KILLED, None, _LAST_DELIVERY_SECONDS)
+def _watch_sys_exit() -> None:
+    global _real_exit
+    if not _LIBC_GIVES_STATUS and sys.exit is not _noting_exit:
+        _real_exit, sys.exit = sys.exit, _noting_exit
 
 
 def _noting_exit(status: str | int | None = None, /) -> NoReturn:

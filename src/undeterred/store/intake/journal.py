@@ -24,7 +24,9 @@ from pathlib import Path
 
 import msgspec
 
-from undeterred.store.intake.records import Closed, Opened, Record
+from undeterred.store import packing
+from undeterred.store.intake.masking import masked
+from undeterred.store.intake.records import Closed, Opened, Points, Record
 from undeterred.store.places.disk import sync_path, writing_to
 from undeterred.store.processes import liveness
 from undeterred.store.processes.liveness import Process
@@ -35,13 +37,18 @@ logger = logging.getLogger(__name__)
 # journal takes, and the memory that ingesting one file does.
 ROTATE_BYTES = 8 * 2**20
 
+# A process may write to any number of runs, so it keeps only the latest files open.
+_MOST_OPEN_FILES = 32
+
 _FRAME = struct.Struct("<II")
 _STAMP = struct.Struct("<BQ")
 _STAMPED = 0xC1
 _NAME = re.compile(r"([^.]+)\.([^.]+)\.([0-9]+)\.journal")
 _SEED_BITS = 0xFFFFFFFF
 _encode = msgspec.msgpack.encode
-_decode = msgspec.msgpack.Decoder(Record).decode
+_decode = msgspec.msgpack.Decoder(Record, ext_hook=packing.from_extension).decode
+_open: dict["Journal", None] = {}
+os.register_at_fork(after_in_child=_open.clear)
 
 
 class Journal:
@@ -68,7 +75,12 @@ class Journal:
         self._start_stream()
 
     def append(self, record: Record) -> None:
-        payload = _encode(record)
+        if type(record) is not Points:  # Which hold only numbers, and must cost nothing more.
+            record = masked(record)
+        try:
+            payload = _encode(record)
+        except OverflowError:  # Calling only this would make every `log` slower.
+            payload = packing.encode(record)
         if liveness.own_pid != self._pid:
             self._start_stream()
         with self._lock:
@@ -97,8 +109,8 @@ class Journal:
         with self._lock, writing_to(self._folder):
             if self._aside:
                 self._aside.sync()
-            if self._fd is not None:
-                os.fsync(self._fd)
+            if self._position > self._file_start:
+                os.fsync(self._open_file() if self._fd is None else self._fd)
                 sync_path(self._folder)
 
     def close(self) -> None:
@@ -123,27 +135,47 @@ class Journal:
         self._aside = None
         self._pid = liveness.own_pid
 
-    def _open_file(self) -> None:
-        path = self._folder / f"{self._attempt}.{self._writer}.{self._position:016d}.journal"
+    def _open_file(self) -> int:
+        """Begin a file, or go on with the one that was let go."""
+        for oldest in list(_open)[: 1 - _MOST_OPEN_FILES]:
+            oldest._let_go()
+        path = self._folder / f"{self._attempt}.{self._writer}.{self._file_start:016d}.journal"
         with writing_to(self._folder):
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        try:
-            self._write(_encode(Opened(self._attempt, Process.current())))
-        except BaseException:
-            os.close(self._fd)
-            self._fd = None
-            path.unlink()
-            raise
+            self._fd = fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        if self._position == self._file_start:
+            try:
+                self._write(_encode(Opened(self._attempt, Process.current())))
+            except BaseException:
+                os.close(fd)
+                self._fd = None
+                path.unlink()
+                raise
+        _open[self] = None
+        return fd
+
+    def _let_go(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._is_mid_write:
+                    self._close_descriptor()
+            finally:
+                self._lock.release()
+
+    def _close_descriptor(self) -> None:
+        fd, self._fd = self._fd, None
+        _open.pop(self, None)
+        if fd is not None:
+            with _unless_deleted():
+                os.close(fd)
 
     def _close_file(self) -> None:
-        if self._fd is None:
+        if self._position == self._file_start:
             return
+        fd = self._open_file() if self._fd is None else self._fd
         self._write(_encode(Closed()))
         with writing_to(self._folder), _unless_deleted():
-            os.fsync(self._fd)
-        with _unless_deleted():
-            os.close(self._fd)
-        self._fd = None
+            os.fsync(fd)
+        self._close_descriptor()
         self._file_start = self._position
 
     def _write(self, payload: bytes) -> None:

@@ -9,11 +9,12 @@ from undeterred.errors import UndeterredError
 LEASE_SECONDS = 60
 BEAT_SECONDS = LEASE_SECONDS / 4
 
-_stops: dict[str, threading.Event] = {}
+_beating: dict[str, tuple[threading.Event, Callable[[], object]]] = {}
 
 
 def start(attempt_uuid: str, renew: Callable[[], object]) -> None:
-    stopped = _stops[attempt_uuid] = threading.Event()
+    stopped = threading.Event()
+    _beating[attempt_uuid] = stopped, renew
 
     def beat() -> None:
         while not stopped.wait(BEAT_SECONDS):
@@ -24,6 +25,11 @@ def start(attempt_uuid: str, renew: Callable[[], object]) -> None:
         threading.Thread(target=beat, name="undeterred-heartbeat", daemon=True).start()
 
 
+def renewal(attempt_uuid: str) -> Callable[[], object] | None:
+    """What an attempt's heartbeat calls, with which it can be started again after `stop`."""
+    return _beating[attempt_uuid][1] if attempt_uuid in _beating else None
+
+
 def stop(attempt_uuid: str) -> None:
-    if stopped := _stops.pop(attempt_uuid, None):
-        stopped.set()
+    if beating := _beating.pop(attempt_uuid, None):
+        beating[0].set()

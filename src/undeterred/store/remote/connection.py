@@ -1,6 +1,7 @@
 """Send requests to a server, and raise its refusals as the errors that they were there."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -67,13 +68,7 @@ class Connection:
                 raise errors.UnauthenticatedException(
                     "UNDETERRED_TOKEN must be only the token, on one line."
                 )
-            self._clients[liveness.own_pid] = httpx.Client(
-                base_url=f"{self.url}/api/v1",
-                headers={b"Authorization": f"Bearer {token}".encode()} if token else {},
-                timeout=httpx.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
-                # Loading certificates takes longer than a short trial's requests do.
-                verify=not self.url.startswith("http://"),
-            )
+            self._clients[liveness.own_pid] = _shared_client(liveness.own_pid, self.url, token)
         return self._clients[liveness.own_pid]
 
     def _refusal(self, response: httpx.Response) -> Exception:
@@ -97,6 +92,18 @@ class Connection:
             return errors.InvalidFilter(*answer["details"])
         # Some take other arguments than the message that they end up with.
         return kind.__new__(kind, message)
+
+
+@functools.lru_cache(maxsize=8)
+def _shared_client(_pid: int, url: str, token: str) -> httpx.Client:
+    """Each client keeps sockets open, and a process may have thousands of runs."""
+    return httpx.Client(
+        base_url=f"{url}/api/v1",
+        headers={b"Authorization": f"Bearer {token}".encode()} if token else {},
+        timeout=httpx.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
+        # Loading certificates takes longer than a short trial's requests do.
+        verify=not url.startswith("http://"),
+    )
 
 
 def pass_on(warnings: list[str]) -> None:

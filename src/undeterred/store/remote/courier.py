@@ -101,13 +101,12 @@ class Courier:
             errand.done.wait(left)
         return self.trouble
 
-    def finish(self, patience: float | None = None) -> None:
+    def finish(self) -> None:
         """Deliver everything, trying again for as long as the server may be coming back."""
         self._close_journals()
         if self._has_left_it:
             return
-        if patience is None:
-            patience = ROUND_SECONDS if self._url in _given_up_on else PATIENCE_SECONDS
+        patience = ROUND_SECONDS if self._url in _given_up_on else PATIENCE_SECONDS
         deadline = time.monotonic() + patience
         self._is_finishing, is_delivered, trouble = True, False, None
         try:
@@ -135,6 +134,10 @@ class Courier:
     def hand_over(self) -> None:
         """Another process will finish the delivery."""
         self._has_left_it = True
+
+    def take_back(self) -> None:
+        """The attempt goes on after all, so there is more to deliver."""
+        self._has_left_it = False
 
     def note(self, trouble: UndeterredError) -> None:
         self.trouble = trouble

@@ -2,15 +2,22 @@
 
 import atexit
 import contextlib
+import functools
+import os
 import secrets
+import shlex
+import subprocess
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from undeterred._programs import command_for
+from undeterred._version import __version__
 from undeterred.errors import (
     ForbiddenException,
     StorageError,
@@ -19,9 +26,10 @@ from undeterred.errors import (
 )
 from undeterred.store.home import Home
 from undeterred.store.intake.records import Outcome
-from undeterred.store.processes import heartbeat
+from undeterred.store.processes import heartbeat, stop_signals
 from undeterred.store.processes.liveness import Process
 from undeterred.store.remote import syncing
+from undeterred.store.remote.connection import Connection
 from undeterred.store.remote.courier import Courier
 from undeterred.store.remote.messages import Beginning, Ending
 from undeterred.store.remote.outbox import Outbox
@@ -29,6 +37,7 @@ from undeterred.store.spec import AttemptSpec
 
 # How long a new run waits for its id, and how long its exit waits for other runs' leftovers.
 _BRIEF_SECONDS = 3.0
+_SWEEP_SECONDS = 60
 _NOT_NOW = (StorageError, UnauthenticatedException, ForbiddenException)
 
 
@@ -63,7 +72,7 @@ def begin(
         raise
     courier.wake()
     heartbeat.start(outbox.uuid, lambda: _beat(outbox, courier))
-    _sweep_in_background(spool)
+    _sweep_in_background(spool, int(time.monotonic() / _SWEEP_SECONDS))
     return msgspec.structs.replace(
         begun or _provisional(outbox.uuid, beginning),
         home=str(spool.root),
@@ -72,18 +81,54 @@ def begin(
     )
 
 
-def end(
-    spool: Home,
-    attempt_uuid: str,
-    outcome: Outcome,
-    error: str | None,
-    patience: float | None = None,
-) -> None:
+def end(spool: Home, attempt_uuid: str, outcome: Outcome, error: str | None) -> None:
     outbox = Outbox(spool, attempt_uuid)
     outbox.write("ending", Ending(outcome, error, time.time()))
     courier = Courier.of(outbox)
     courier.clears_up = True
-    courier.finish(patience)
+    courier.finish()
+
+
+def delete(spool: Home, attempt_uuid: str) -> None:
+    from undeterred.store.remote import wire  # It brings NumPy.
+
+    outbox = Outbox(spool, attempt_uuid)
+    begun = outbox.begun
+    outbox.remove()
+    if begun:
+        Connection(str(spool.url)).request(
+            "POST",
+            "/store/delete.experiment",
+            content=wire.encode({"experiment_id": begun.experiment_id}),
+            headers={"Content-Type": wire.MESSAGE, wire.VERSION_HEADER: __version__},
+        )
+
+
+def reopen(spool: Home, attempt_uuid: str) -> None:
+    outbox = Outbox(spool, attempt_uuid)
+    for note in ("ending", "ended"):
+        (outbox.root / note).unlink(missing_ok=True)
+    Courier.of(outbox).take_back()
+
+
+@contextlib.contextmanager
+def delivering_if_stopped(spool: Home, attempt_uuid: str) -> Iterator[None]:
+    """A signal ends the script at once, so a shell waits beside it to deliver what it leaves."""
+    notes = [stop_signals.note_path(spool.root, attempt_uuid, n) for n in stop_signals.SIGNALS]
+    is_stopped = " || ".join(shlex.join(["test", "-s", str(note)]) for note in notes)
+    deliver = shlex.join(command_for(__name__, str(spool.root), str(spool.url)))
+    # In the background it is no child of the script, which may wait for all of those.
+    wait = f"trap '' TERM HUP; exec 3<&0; (read _ <&3; {is_stopped} && exec {deliver}) &"
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "wb"):
+        with os.fdopen(reading, "rb") as pipe, contextlib.suppress(OSError):
+            quiet = subprocess.DEVNULL
+            subprocess.call(wait, shell=True, stdin=pipe, stdout=quiet, start_new_session=True)
+        yield
+
+
+def main(root: str, url: str) -> None:
+    syncing.sweep(Home(Path(root), url))
 
 
 def hand_over(spool: Home, attempt_uuid: str) -> None:
@@ -128,7 +173,9 @@ def _beat(outbox: Outbox, courier: Courier) -> None:
     courier.dispatch.sender.renew_lease(heartbeat.BEAT_SECONDS)
 
 
-def _sweep_in_background(spool: Home) -> None:
+@functools.lru_cache(maxsize=1)
+def _sweep_in_background(spool: Home, _period: int) -> None:
+    """Once in each period, since a sweep looks at every earlier run of this process too."""
     sweeper = threading.Thread(
         target=syncing.sweep, args=[spool], name="undeterred-sweep", daemon=True
     )

@@ -17,7 +17,7 @@ from undeterred.store.intake.records import Outcome
 from undeterred.store.managing import catalog, checkpoints
 from undeterred.store.places.removals import Removals, schedule_locations
 from undeterred.store.places.staging import staged_for, staging_in
-from undeterred.store.processes import leases
+from undeterred.store.processes import leases, stop_signals
 from undeterred.store.processes.leases import Lease
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import WAITING_FOR, AttemptRow, CheckpointState, Request, State, fetch
@@ -165,6 +165,7 @@ class Attempts:
                 _end_script(connection, attempt, outcome, error, at or time.time())
                 self._discard_half_written(connection, attempt)
             leases.settle(connection, own)
+        stop_signals.remove_notes(self._home.root, attempt_uuid)
         self._removals.carry_out()
 
     def renew_lease(self, attempt_uuid: str) -> None:
@@ -210,6 +211,10 @@ class Attempts:
             is_local = not (lease and lease.server)
             if is_local and any(process.runs_here() for process in attempt.processes):
                 continue
+            if not attempt.error and (stop := stop_signals.cause(self._home.root, attempt.uuid)):
+                with self._database.writing() as connection:
+                    stopped = {"attempt": attempt.id, "outcome": Outcome.KILLED, "error": stop}
+                    connection.execute(_CHANGE_IF_OPEN, stopped)
             if is_local and not any(process.may_be_alive() for process in attempt.processes):
                 self.end_script(attempt.uuid, Outcome.LOST)
             elif lease and lease.has_lapsed():

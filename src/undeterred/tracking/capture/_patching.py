@@ -3,9 +3,12 @@
 import contextlib
 import functools
 import logging
+import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
 from typing import Any
@@ -15,8 +18,15 @@ logger = logging.getLogger("undeterred.tracking")
 Patch = contextlib.AbstractContextManager[Any]
 
 _INHERITED = object()
-# What each wrapper replaced, from when it is no longer wanted until it is on top and can go.
-_retired: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# For each wrapper, what it replaced and whom it serves. One that serves nobody goes once it is on
+# top.
+_wrappers: weakref.WeakKeyDictionary[Any, tuple[Any, list[Any]]] = weakref.WeakKeyDictionary()
+_patching = threading.RLock()
+os.register_at_fork(
+    before=_patching.acquire, after_in_parent=_patching.release, after_in_child=_patching.release
+)
+# A guard that is made while this is set observes only the calls during which it gives true.
+hearing: ContextVar[Callable[[], bool]] = ContextVar("hearing", default=lambda: True)
 
 
 class Guard:
@@ -25,6 +35,7 @@ class Guard:
     def __init__(self, switch: str) -> None:
         self._switch = switch
         self._has_warned = False
+        self._hears = hearing.get()
 
     def __enter__(self) -> None:
         pass
@@ -42,38 +53,67 @@ class Guard:
     def after(self, observe: Callable[..., None]) -> Callable[..., Any]:
         """For `patched`: make the call, then show `observe` its result and its arguments."""
 
-        def around(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = call(*args, **kwargs)
+        def notify(result: Any, /, *args: Any, **kwargs: Any) -> None:
             with self:
-                observe(result, *args, **kwargs)
-            return result
+                if self._hears():
+                    observe(result, *args, **kwargs)
 
-        return around
+        return _After(notify)
+
+
+class _After:
+    def __init__(self, notify: Callable[..., None]) -> None:
+        self.notify = notify
+
+    def __call__(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        self.notify(result, *args, **kwargs)
+        return result
 
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Send calls through `around(original, ...)`. Patches may be undone in any order."""
-    original, replaced = getattr(owner, name), vars(owner).get(name, _INHERITED)
-    is_wanted = True
+    """Send calls through `around(original, ...)`. Patches may be undone in any order.
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if is_wanted else original(*args, **kwargs)
-
-    if isinstance(owner, ModuleType):  # Pickle looks a function up where it says that it lives.
-        wrapper.__module__ = owner.__name__
-    setattr(owner, name, wrapper)
+    They share one wrapper, so the stack is no deeper for any number of runs that observe a call.
+    """
+    with _patching:
+        if vars(owner).get(name) not in _wrappers:
+            _wrap(owner, name)
+        _, arounds = _wrappers[vars(owner)[name]]
+        arounds.append(around)
     try:
         yield
     finally:
-        is_wanted = False
-        _retired[wrapper] = replaced
-        while (top := vars(owner).get(name)) in _retired:
-            if (below := _retired.pop(top)) is _INHERITED:
-                delattr(owner, name)
+        with _patching:
+            arounds.remove(around)
+            while (top := vars(owner).get(name)) in _wrappers and not _wrappers[top][1]:
+                if (below := _wrappers[top][0]) is _INHERITED:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, below)
+
+
+def _wrap(owner: Any, name: str) -> None:
+    original, arounds = getattr(owner, name), list[Any]()
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        call, observers = original, []
+        for around in dict.fromkeys(arounds):
+            if type(around) is _After:
+                observers.append(around)
             else:
-                setattr(owner, name, below)
+                call = functools.partial(around, call)
+        result = call(*args, **kwargs)
+        for observer in observers:
+            observer.notify(result, *args, **kwargs)
+        return result
+
+    if isinstance(owner, ModuleType):  # Pickle looks a function up where it says that it lives.
+        wrapper.__module__ = owner.__name__
+    _wrappers[wrapper] = vars(owner).get(name, _INHERITED), arounds
+    setattr(owner, name, wrapper)
 
 
 @contextlib.contextmanager

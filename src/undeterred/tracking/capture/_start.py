@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from undeterred._masking import Masker
 from undeterred.store.intake import records
 from undeterred.store.link import Link
+from undeterred.tracking import sequence
 from undeterred.tracking.capture import _arguments, _console, _origin, _tensorboard, _torch_save
-from undeterred.tracking.capture._patching import Guard, Patch
+from undeterred.tracking.capture._patching import Guard, Patch, hearing
 from undeterred.tracking.capture._switches import Switches
 from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Monitor
 
@@ -33,7 +34,8 @@ def start(run: "Run", chosen: Switches) -> contextlib.ExitStack:
 
     def begin(switch: str, capture: Callable[[], Patch]) -> None:
         if (key := (link.spec.uuid, switch)) not in _running:
-            with Guard(switch):
+            with Guard(switch), contextlib.ExitStack() as starting:
+                starting.callback(hearing.reset, hearing.set(lambda: sequence.is_heard_by(run)))
                 stack.enter_context(capture())
                 _running.add(key)
                 stack.callback(_running.discard, key)

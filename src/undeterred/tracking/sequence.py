@@ -1,0 +1,199 @@
+"""Tell a sequence of runs that a script never closes from runs that it keeps side by side.
+
+A new run ends those of its thread that the script has left behind: see `_Member.is_left_for`.
+The script has the last word, since a run that is written to again is opened again.
+"""
+
+import contextlib
+import dis
+import functools
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from undeterred.errors import StorageError
+from undeterred.store.intake import records
+from undeterred.store.jobs import Stage
+from undeterred.store.link import Link
+from undeterred.store.processes import heartbeat
+
+if TYPE_CHECKING:
+    from undeterred.tracking._run import Run
+
+_Owner = TypeVar("_Owner")
+
+_PACKAGE = __name__.partition(".")[0]
+# These name all the input of a prompt, where a notebook has a name for each cell.
+_PROMPTS = ("<stdin>", "<console>", "<string>")
+_HYDRAS_JOB = ("hydra.core.utils", "run_job")
+_PASSED_OVER = ("EXTENDED_ARG", "BEFORE_WITH", "SETUP_WITH")
+
+
+class Origin:
+    """Where the script is as it begins a run. It keeps no frame, nor what a frame holds."""
+
+    def __init__(self) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        frames = [f for f in frames if _module_of(f).partition(".")[0] != _PACKAGE]
+        self.thread = threading.current_thread()
+        self.place = tuple(_places(frames))
+        self.is_named = bool(self.place) and isinstance(self.place[0][1], str)
+        self._cell = next((f.f_code for f in frames if f.f_code.co_name == "<module>"), None)
+        self._earlier_error = id(getattr(sys, "last_value", None))  # It holds its frames.
+        jobs = (f for f in frames if (_module_of(f), f.f_code.co_name) == _HYDRAS_JOB)
+        self._job: Any = next((f.f_locals.get("ret") for f in jobs), None)
+
+    def outcome(self, otherwise: BaseException | None = None) -> BaseException | None:
+        """The error, if any, of the Hydra job or the notebook's cell that began the run.
+
+        Both are caught, so the process's own end says nothing of them.
+        """
+        if self._job is not None and self._job.status.name != "UNKNOWN":
+            return self._job._return_value if self._job.status.name == "FAILED" else None
+        error: BaseException | None = getattr(sys, "last_value", None)
+        if error and id(error) != self._earlier_error and self._cell:
+            file = self._cell.co_filename
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                code = frame.f_code
+                is_cell = (code.co_name, code.co_filename) == ("<module>", file)
+                if code is self._cell or (is_cell and file not in _PROMPTS):
+                    return error
+        return otherwise
+
+    def move_here(self) -> None:
+        """The run goes on in this thread, whatever became of the job or cell that began it."""
+        self.thread, self._cell, self._job = threading.current_thread(), None, None
+
+
+def end_left_behind(origin: Origin) -> None:
+    """End the runs that one which begins at `origin` takes the place of."""
+    for member in list(_members.values()):
+        if member.is_left_for(origin):
+            member.leave()
+
+
+def join(
+    owner: _Owner,
+    run: "Run",
+    origin: Origin,
+    close: Callable[[BaseException | None], object],
+    reopen: Callable[[], None],
+) -> _Owner:
+    """Follow a plain script's run, and return the twin of `owner` that the script is to get.
+
+    The two share their attributes. We refer only to the original, so the twin lives exactly as
+    long as the script holds it.
+    """
+    twin = object.__new__(type(owner))
+    twin.__dict__ = owner.__dict__
+    _members[run] = _Member(run, weakref.ref(twin), origin, close, reopen)
+    return twin
+
+
+def forget(run: "Run") -> None:
+    """Stop following a run that has been closed."""
+    _members.pop(run, None)
+
+
+def is_heard_by(run: "Run") -> bool:
+    """Whether a run captures this thread. Only the main thread's hear a thread with its own."""
+    if (member := _members.get(run)) is None:
+        return True
+    thread = threading.current_thread()
+    is_own = member.origin.thread in (thread, threading.main_thread())
+    member.has_heard |= is_own
+    return is_own or all(other.origin.thread is not thread for other in list(_members.values()))
+
+
+class _Member:
+    def __init__(
+        self,
+        run: "Run",
+        twin: Callable[[], object],
+        origin: Origin,
+        close: Callable[[BaseException | None], object],
+        reopen: Callable[[], None],
+    ) -> None:
+        self.origin = origin
+        self.has_heard = False
+        self._run = run
+        self._twin = twin
+        self._close = close
+        self._reopen = reopen
+        self._was_taken_up = False
+
+    def is_left_for(self, new: Origin) -> bool:
+        run, old = self._run, self.origin
+        if run._is_in_a_block or (old.thread is not new.thread and old.thread.is_alive()):
+            return False
+        if self._twin() is None or old.outcome():
+            return True
+        # `[init() for ...]` makes several before it uses any.
+        is_used = old.is_named or self.has_heard or run._is_working
+        return old.place == new.place and is_used and not self._was_taken_up
+
+    def leave(self) -> None:
+        run = self._run
+        with run._moving:
+            if run not in _members:
+                return
+            run._reach(Stage.WORKING)  # With `resume=True`, that may change its link.
+            link = run._own_link
+            renew = heartbeat.renewal(link.spec.uuid) if link else None
+            with contextlib.suppress(StorageError):
+                self._close(self.origin.outcome())
+            if link and renew:
+                self._await_use(link, renew)
+
+    def _await_use(self, link: Link, renew: Callable[[], object]) -> None:
+        run, append, pid = self._run, link.append, os.getpid()
+
+        def take_up() -> None:
+            with run._moving:
+                if run._take_up and os.getpid() == pid:
+                    run._take_up, run.closed, link.append = None, False, append
+                    self._was_taken_up = True
+                    self.origin.move_here()
+                    _members[run] = self
+                    link.reopen()
+                    heartbeat.start(link.spec.uuid, renew)
+                    self._reopen()
+
+        def take_up_and_append(record: records.Record) -> None:
+            take_up()
+            append(record)
+
+        run._take_up, link.append = take_up, take_up_and_append
+
+
+def _places(frames: list[FrameType]) -> Iterator[tuple[object, int | str]]:
+    """For each call that is in progress, the variable that gets its result, or else the call."""
+    for frame in frames:
+        code = frame.f_code
+        operation, name = _next_instruction(code, frame.f_lasti)
+        if operation.startswith(("STORE_NAME", "STORE_GLOBAL")):
+            yield id(frame.f_globals), name
+            return
+        if operation.startswith(("STORE_FAST", "STORE_DEREF")):
+            yield code, name[0] if isinstance(name, tuple) else name
+        elif operation != "RETURN_VALUE":  # It only hands the run on.
+            yield code, frame.f_lasti
+
+
+@functools.lru_cache(maxsize=256)
+def _next_instruction(code: CodeType, offset: int) -> tuple[str, Any]:
+    later = (i for i in dis.get_instructions(code) if i.offset > offset)
+    return next(((i.opname, i.argval) for i in later if i.opname not in _PASSED_OVER), ("", None))
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+_members: dict["Run", _Member] = {}
+os.register_at_fork(after_in_child=_members.clear)
