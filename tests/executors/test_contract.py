@@ -261,3 +261,32 @@ def test_a_script_is_stopped_unasked_and_one_that_finished_is_not_run_again(proj
         ("COMPLETED", 1)
     ] * 3
     assert [printed(trial.id) for trial in trials] == [[], ["terminated"], []]
+
+
+def test_secrets_reach_a_trial_and_are_left_nowhere_but_in_their_own_file(project, there):
+    mark = "Ex3planted"
+    project.write(
+        "train.py",
+        """
+        import os
+        import determined as det
+
+        given = det.get_cluster_info().trial.hparams["hf_token"] + " " + os.environ["API_KEY"]
+        print(given, os.environ.get("SETUP_TOKEN"))
+        print(given[::-1])
+        with det.core.init() as context:
+            context.train.report_validation_metrics(1, {"validation_error": 0.25})
+        """,
+    )
+    project.run(
+        *there,
+        entrypoint="python3 train.py",
+        hyperparameters={"hf_token": f"{mark}-1x"},
+        environment={"environment_variables": [f"API_KEY={mark}-2x"]},
+        slurm={"setup": [f"export SETUP_TOKEN={mark}-3x"]},
+    )
+    of_setup = "********" if "slurm" in there else None
+    assert printed(1) == [f"******** ******** {of_setup}", f"{mark}-1x {mark}-2x"[::-1]]
+    files = (path for path in Store().home.root.parent.rglob("*") if path.is_file())
+    holders = [path for path in files if mark.encode() in path.read_bytes()]
+    assert [path.parent.name for path in holders if path.suffix != ".yaml"] == ["secrets"]

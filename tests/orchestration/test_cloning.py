@@ -6,6 +6,7 @@ from undeterred.client._submitting import submit
 from undeterred.config._load import Draft
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.submitting import cloning
+from undeterred.store import secrets
 from undeterred.store.store import Store
 
 HOOKS = ["https://hooks.example/first-secret", "https://hooks.example/second-secret"]
@@ -49,9 +50,10 @@ def test_edits_count_and_secrets_follow_their_placeholders(store):
     lines = cloning.draft(store, 1).replace("MODE=fast", "MODE=slow").splitlines()
     lines.remove(next(line for line in lines if line.strip() == "- '********'"))
     warnings = []
-    config = cloned(
+    clone = cloned(
         store, "\n".join([*lines, "retention_policy: {log_retention_days: 3}"]), warnings.append
-    ).config
+    )
+    config = secrets.load(store.home, clone.uuid).revealed(clone.config)
     assert config["callbacks"][0]["args"]["urls"] == HOOKS[1:]
     assert "API_TOKEN=third-secret" in str(config["environment"])
     assert "MODE=slow" in str(config["environment"])
@@ -63,7 +65,7 @@ def test_edits_count_and_secrets_follow_their_placeholders(store):
     [
         ("max_restarts: 0", "max_restarts: many", "max_restarts must be"),
         ("max_restarts: 0", "\tmax_restarts: 0", "tab"),
-        ("max_restarts: 0", "description: API_TOKEN=********", "moved or changed"),
+        ("max_restarts: 0", "data: {note: API_TOKEN=********}", "moved or changed"),
         ("  environment_variables:", "  environment_variables:\n    - KEY=********", "moved or"),
         ("links:", "links:\n  - missing", "does not exist"),
     ],

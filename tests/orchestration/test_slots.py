@@ -18,6 +18,7 @@ from undeterred.orchestration.host.recipe import Recipe
 from undeterred.orchestration.host.slots import SlotQueue, Terms
 from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.search import Search
+from undeterred.store.secrets import Secrets
 from undeterred.store.store import Store
 
 
@@ -175,7 +176,7 @@ def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monk
     later = store.attempts.start(trial_id, threads=briefing.threads(reservation))
     order = briefing.order(store.catalog.trial(trial_id), later, reservation)
     spec = msgspec.structs.replace(order.spec, gpu_uuids=["GPU-c", "GPU-a"])
-    ranks = Recipe(store.home, experiment, True, 1).environments(spec, order.trial_uuid)
+    ranks = Recipe(store.home, experiment, Secrets(), True, 1).environments(spec, order.trial_uuid)
     seen = [(r["CUDA_VISIBLE_DEVICES"], r["LOCAL_RANK"], r["OMP_NUM_THREADS"]) for r in ranks]
     assert seen == [("GPU-c,GPU-a", "0", "4"), ("GPU-c,GPU-a", "1", "4")]
 

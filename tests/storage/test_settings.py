@@ -1,10 +1,8 @@
 """How settings and URLs become locations, and where their keys go. Nothing here is reached for."""
 
-import io
 import json
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
@@ -90,20 +88,6 @@ def test_a_hidden_connection_string_leads_to_its_account_unless_two_fit(home):
     keys.keep(store, Address("az", "c", "", "https://other"), {"connection_string": "other"})
     with pytest.raises(InvalidExperimentException, match=r"Write out .* connection_string"):
         keys.revealed(*hidden)
-
-
-def test_keys_are_blanked_in_the_configs_that_code_holds():
-    written = {"a.yaml": b"checkpoint_storage: {secret_key: hush-hush}", "b.py": b"'hush-hush'"}
-    code = io.BytesIO()
-    with tarfile.open(fileobj=code, mode="w") as tar:
-        for name, text in written.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(text)
-            tar.addfile(member, io.BytesIO(text))
-    keys.blank_out(code, {"access_key": "key", "secret_key": "hush-hush"})
-    with tarfile.open(fileobj=io.BytesIO(code.getvalue())) as tar:
-        held = {member.name: tar.extractfile(member).read() for member in tar}
-    assert held == written | {"a.yaml": b"checkpoint_storage: {secret_key: xxxxxxxxx}"}
 
 
 def test_a_checkpoint_in_a_folder_imports_nothing_for_buckets():

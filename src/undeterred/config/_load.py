@@ -1,15 +1,17 @@
 """From a file or a mapping to a checked config."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from undeterred._masking import Masker
 from undeterred.config._experiment import ExperimentConfig
 from undeterred.config._overrides import overridden
 from undeterred.config._problems import Problem, problems_in
+from undeterred.config._secrets import secrets_of
 from undeterred.config._section import UNKNOWN_KEY
 from undeterred.config._site import load_site
 from undeterred.config._tree import Node, Reading, from_python
@@ -54,19 +56,25 @@ class Draft:
             tree = overridden(tree, override, reading)
         return cls(tree, reading.mistakes)
 
-    def load(self, template: str | None = None) -> LoadedConfig:
+    def load(
+        self, template: str | None = None, *, reveal: Callable[[Any], Any] = lambda plain: plain
+    ) -> LoadedConfig:
+        """Check the config. `reveal` puts secrets back into one that was stored without them."""
         reading, site = Reading(mistakes=[*self.mistakes]), load_site()
         tree = site.beneath(self.tree, template)
-        written = tree.plain()
+        written = reveal(tree.plain())
         try:
             config = ExperimentConfig.model_validate(written)
         except ValidationError as error:
             for problem in _in_written_order(problems_in(error), tree):
                 text = _misplacement(problem, written) or problem.text
                 reading.report(tree.locate(problem.path), problem.path, text)
+        masker = Masker({}, known=secrets_of(written) if isinstance(written, dict) else ())
         if reading.mistakes:
+            reading.mistakes = [*map(masker.text, reading.mistakes)]
             raise reading.refusal()
-        return LoadedConfig(config, written, tuple(warnings_about(config, tree, site)), tree)
+        warnings = map(masker.text, warnings_about(config, tree, site))
+        return LoadedConfig(config, written, tuple(warnings), tree)
 
 
 def load_config(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from undeterred._masking import MASK
+from undeterred._masking import MASK, Masker
 from undeterred.config._secrets import may_hold_secret
 from undeterred.config._tree import Node, Reading
 from undeterred.config._wording import KeyPath, nearest, quoted
@@ -21,7 +21,8 @@ def overridden(tree: Node, override: str, reading: Reading) -> Node:
     key, equals, text = override.partition("=")
     key = key.strip()
     path = tuple(key.split("."))
-    origin = f"{_FLAG} {key}={MASK}" if may_hold_secret(path) else f"{_FLAG} {override}"
+    is_hidden = may_hold_secret(path, text.strip())
+    origin = f"{_FLAG} {key}={MASK}" if is_hidden else f"{_FLAG} {override}"
     if not equals or not all(path):
         reading.mistakes.append(f"{origin}: write key=value, such as searcher.max_trials=8")
         return tree
@@ -45,7 +46,8 @@ def _with_node(tree: Node, path: tuple[str, ...], depth: int, node: Node, readin
         return node
     children = {} if tree.value is None else tree.value
     if not isinstance(children, dict):
-        text = f"is {quoted(tree.value)}, so it has no key {path[depth]}; replace it as a whole"
+        value = Masker({}).value(tree.plain(), ".".join(path[:depth]))
+        text = f"is {quoted(value)}, so it has no key {path[depth]}; replace it as a whole"
         reading.report(node.origin, path[:depth], text)
         return tree
     key = path[depth]

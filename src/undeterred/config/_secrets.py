@@ -2,10 +2,10 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from undeterred._masking import MASK, VARIABLE_REFERENCE, is_secret, masked_assignment
+from undeterred._masking import MASK, Masker, masked_assignment, secrets_in
 
 STORAGE_SECRETS = ("access_key", "secret_key", "connection_string", "credential")
 _REGISTRY_SECRETS = ("username", "password", "auth", "identitytoken", "registrytoken")
@@ -25,32 +25,32 @@ _SECRET_PATHS = frozenset(
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
 
 
-def masked(config_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy a written or resolved config, with its credentials and secret variables hidden."""
+def masked(config_dict: Mapping[str, Any], known: Iterable[str] = ()) -> dict[str, Any]:
+    """Copy a written or resolved config, with its secrets and the `known` ones hidden."""
     shown = as_stored(config_dict)
     for assignments in _variable_lists(shown):
         assignments[:] = [masked_assignment(a) if isinstance(a, str) else a for a in assignments]
-    for holder, key in _callback_secrets(shown):
+    for holder, key in _callback_urls(shown):
         holder[key] = MASK
-    return shown
+    return dict(Masker({}, known=[*known, *secrets_of(config_dict)]).value(shown))
 
 
 def as_stored(config_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy without storage and registry credentials. Other secrets stay, as trials need them."""
+    """Copy a config without its storage and registry credentials, which no trial is given."""
     return _masked(config_dict, ())
 
 
-def secrets_of(resolved: Mapping[str, Any]) -> Iterator[str]:
-    for path in _SECRET_PATHS:
-        if isinstance(value := _at(resolved, path), str):
-            yield value
-    yield from (holder[key] for holder, key in _callback_secrets(resolved))
-    for assignments in _variable_lists(resolved):
-        yield from (v for name, _, v in (a.partition("=") for a in assignments) if is_secret(name))
+def secrets_of(config_dict: Mapping[str, Any]) -> set[str]:
+    """Return the secret texts of a written or resolved config."""
+    found = [*secrets_in(config_dict), *(_at(config_dict, path) for path in _SECRET_PATHS)]
+    found += (holder[key] for holder, key in _callback_urls(config_dict))
+    return {text for text in found if isinstance(text, str) and MASK not in text}
 
 
-def may_hold_secret(path: tuple[str, ...]) -> bool:
-    return path[0] == "callbacks" or any(secret[: len(path)] == path for secret in _SECRET_PATHS)
+def may_hold_secret(path: tuple[str, ...], text: str) -> bool:
+    """Whether `text`, as the YAML for the setting at `path`, is better not repeated."""
+    is_named = path[0] == "callbacks" or any(one[: len(path)] == path for one in _SECRET_PATHS)
+    return is_named or bool(secrets_in(text, ".".join(path[-2:])))
 
 
 def _at(value: Any, path: tuple[str, ...]) -> Any:
@@ -66,22 +66,17 @@ def _variable_lists(config_dict: Mapping[str, Any]) -> list[list[Any]]:
     return [each for each in lists if isinstance(each, list)]
 
 
-def _callback_secrets(config_dict: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """The container and the key of each URL, and of each text under a secret's name."""
+def _callback_urls(config_dict: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield the container and the key of each URL among the callbacks' arguments."""
 
-    def within(holder: Any, name: str) -> Iterator[tuple[Any, Any]]:
+    def within(holder: Any) -> Iterator[tuple[Any, Any]]:
         for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            own_name = key if isinstance(key, str) else name
             if isinstance(value, dict | list):
-                yield from within(value, own_name)
-            elif isinstance(value, str) and _is_secret_argument(own_name, value):
+                yield from within(value)
+            elif isinstance(value, str) and _URL.match(value):
                 yield holder, key
 
-    return within([config_dict.get("callbacks")], "")
-
-
-def _is_secret_argument(name: str, text: str) -> bool:
-    return bool(_URL.match(text)) or (is_secret(name) and not VARIABLE_REFERENCE.fullmatch(text))
+    return within([config_dict.get("callbacks")])
 
 
 def _masked(section: Mapping[str, Any], path: tuple[str, ...]) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import difflib
 import json
 from collections.abc import Iterable
 
+from undeterred._masking import Masker
+
 KeyPath = tuple[str | int, ...]
 
 _LONGEST_QUOTE = 60
@@ -22,7 +24,8 @@ def quoted(value: object) -> str:
         return "a mapping"
     if isinstance(value, list):
         return "a list"
-    text = json.dumps(value, ensure_ascii=False, default=repr)
+    shown = Masker({}).text(value) if isinstance(value, str) else value  # Before it is cut short.
+    text = json.dumps(shown, ensure_ascii=False, default=repr)
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 

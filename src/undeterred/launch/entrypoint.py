@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from undeterred._importing import is_qualified_name
+from undeterred._masking import Masker
 from undeterred.errors import InvalidExperimentException
 from undeterred.tracking import macros
 
@@ -38,7 +39,7 @@ class LauncherArguments:
         if not rest or rest[0].startswith("-"):
             raise InvalidExperimentException(
                 "A launcher takes `[OPTIONS --] (COMMAND... | --trial module:Class)`, "
-                f"not `{shlex.join(argv)}`."
+                f"not `{Masker().text(shlex.join(argv))}`."
             )
         return cls(options, None, rest)
 

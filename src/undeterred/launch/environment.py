@@ -15,13 +15,14 @@ from undeterred.core import ClusterInfo
 from undeterred.core._distributed import PORT_VARIABLE, SECRET_VARIABLE
 from undeterred.launch._shims import SHIMS
 from undeterred.launch.layer import Layer
+from undeterred.store import secrets
 from undeterred.store.home import Home
 from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
 
 # Linux refuses to start a program with a longer variable.
 _MAX_VARIABLE_BYTES = 128_000
 _OF_AN_OUTER_JOB = (
-    *(SPEC_VARIABLE, PORT_VARIABLE),
+    *(SPEC_VARIABLE, secrets.VARIABLE, PORT_VARIABLE),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "DET_LATEST_CHECKPOINT"),
 )
 # From these, Lightning, JAX and others would take a trial's ranks to be Slurm's tasks.
@@ -68,7 +69,9 @@ def for_experiment(
     return {**variables, "UNDETERRED_HOME": str(home)}
 
 
-def for_attempt(spec: AttemptSpec, spec_path: Path) -> dict[str, str]:
+def for_attempt(stored: AttemptSpec, own: secrets.Secrets) -> dict[str, str]:
+    """Save an attempt's spec, and return the variables that lead to it and give its secrets."""
+    spec_path, spec = stored.save(), stored.revealed(own)
     info = ClusterInfo(spec)
     variables = {
         SPEC_VARIABLE: str(spec_path),
@@ -93,7 +96,8 @@ def for_attempt(spec: AttemptSpec, spec_path: Path) -> dict[str, str]:
         variables |= {PORT_VARIABLE: str(placement.ports[1]), SECRET_VARIABLE: placement.secret}
     if spec.latest_checkpoint:
         variables["DET_LATEST_CHECKPOINT"] = spec.latest_checkpoint
-    return {name: value for name, value in variables.items() if len(value) < _MAX_VARIABLE_BYTES}
+    short = {name: value for name, value in variables.items() if len(value) < _MAX_VARIABLE_BYTES}
+    return short | secrets.for_processes(own)
 
 
 def for_ranks(base: Mapping[str, str], where: Placement | int) -> list[dict[str, str]]:

@@ -17,7 +17,7 @@ from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
 from undeterred.config._load import Draft
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
-from undeterred.orchestration.submitting import originals, submit
+from undeterred.orchestration.submitting import credentials, originals, submit
 from undeterred.orchestration.supervising.survivors import end_survivors
 from undeterred.store.home import Home
 from undeterred.store.places.disk import writing_to
@@ -41,8 +41,9 @@ def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
     A server that starts resumes those that are `served`, unless they have been asked to stop.
     """
     wait_for_pause(store, experiment_id)
-    if _managed(store, experiment_id).state is State.RUNNING:
+    if (experiment := _managed(store, experiment_id)).state is State.RUNNING:
         return
+    credentials.for_trials(store.home, experiment)  # Or only the supervisor's log would say.
     folder = store.home.experiment(experiment_id)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -123,8 +124,9 @@ def configure(store: Store, experiment_id: int, overrides: Sequence[str]) -> Non
     """Change settings that a running supervisor follows: its slots, standing and retention."""
     experiment = _managed(store, experiment_id)
     loaded = load_config(experiment.written_config, overrides)
-    columns = submit.settings(loaded, experiment.config)
-    Supervision(store, experiment_id).reconfigure(columns["config"], columns["written_config"])
+    secrets = credentials.inherited(store.home, experiment, loaded.written)
+    columns = submit.settings(loaded, experiment.config, secrets)
+    Supervision(store, experiment_id).reconfigure(**columns)
 
 
 def reopen(
@@ -147,10 +149,12 @@ def reopen(
             f"Experiment {experiment_id} reproduces trial {mark.trial_id}, so its settings are "
             "fixed. Continue or fork that trial instead."
         )
-    loaded = (replacement or Draft.read(experiment.written_config, overrides)).load()
+    draft = replacement or Draft.read(experiment.written_config, overrides)
+    loaded, secrets = credentials.load(store.home, experiment, draft)
     originals.inspect(loaded, experiment, served=served).enforce(warn)
-    columns = submit.settings(loaded, experiment.config)
-    _require_same_search(experiment.config, columns["config"])
+    columns = submit.settings(loaded, experiment.config, secrets)
+    before = secrets.hidden(experiment.config)  # An older store has the secrets in it.
+    _require_same_search(before, columns["config"])
     with_keys = loaded.config.resolved()
     if with_keys["checkpoint_storage"] != experiment.config["checkpoint_storage"]:
         columns["storage"] = submit.writable_storage(store, with_keys)
@@ -159,11 +163,12 @@ def reopen(
     Supervision(store, experiment_id).complete_finished()
     trials = store.catalog.trials(experiment_id)
     if isinstance(loaded.config.searcher, SingleSearcher):
-        chosen = {trial.id: _new_hparams(loaded, columns["config"]) for trial in trials}
+        hparams = _new_hparams(loaded, columns["config"])
+        chosen = {t.id: columns["secrets"].hidden(hparams, "hyperparameters") for t in trials}
     else:
-        is_longer = columns["config"]["searcher"] != experiment.config["searcher"]
+        is_longer = columns["config"]["searcher"] != before["searcher"]
         chosen = {
-            trial.id: trial.hparams
+            trial.id: secrets.hidden(trial.hparams, "hyperparameters")
             for trial in trials
             if trial.state is not State.COMPLETED or (is_longer and trial.stop_step is None)
         }

@@ -19,9 +19,13 @@ from typing import Any
 import msgspec
 
 from undeterred._masking import MASK
-from undeterred.errors import StorageError
+from undeterred.errors import ForbiddenException, StorageError
+from undeterred.store import packing
 from undeterred.store.home import Home
 from undeterred.store.places.disk import sync_path, writing_to
+
+VARIABLE = "UNDETERRED_ATTEMPT_SECRETS"
+_MOST_TEXT = 32_000  # Linux refuses to start a program with a variable of 128 KiB.
 
 # One setting has these keys in some of its forms and not in others: as written, as resolved, and
 # among a trial's hyperparameters.
@@ -93,7 +97,7 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Return these secrets and the missing ones that environment variables give."""
         settings, texts = dict(self.settings), set(self.texts)
         for (at, shown), name in self.missing(value, key).items():
-            if name and (given := os.environ.get(name)) and not is_masked(given):
+            if name and (given := os.environ.get(name)):
                 # A configured variable's `$NAME` is expanded, and its `$$` is one dollar.
                 true = f"{name}={given.replace('$', '$$')}" if at == _VARIABLES else given
                 settings[at] = {**settings.get(at, {}), shown: true}
@@ -112,23 +116,43 @@ def path(home: Home, experiment_uuid: str) -> Path:
 
 def save(home: Home, experiment_uuid: str, secrets: Secrets) -> None:
     """Store an experiment's secrets in place of any that it had. With none, nothing is written."""
-    if not (secrets.settings or secrets.files):
+    file, owner = path(home, experiment_uuid), load(home, experiment_uuid).member
+    if owner not in (None, secrets.member):
+        raise ForbiddenException(
+            f"This experiment runs with secrets that {owner} gave, so only {owner} can change the "
+            "text of its settings. Clone it, with secrets of your own."
+        )
+    is_another_users = file.exists() and not os.access(file, os.R_OK)
+    if is_another_users or not (secrets.settings or secrets.files):
         return
     with writing_to(folder(home)), contextlib.suppress(FileExistsError):
         folder(home).mkdir(mode=0o700)
         shutil.copymode(home.root, folder(home))  # Each user of a shared store adds files.
-    write_private(path(home, experiment_uuid), msgspec.msgpack.encode(secrets))
+    write_private(file, packing.encode(secrets))
 
 
 def load(home: Home, experiment_uuid: str) -> Secrets:
     """Return an experiment's secrets, or none if they are absent or another Unix user's."""
     file = path(home, experiment_uuid)
     try:
-        return msgspec.msgpack.decode(file.read_bytes(), type=Secrets)
+        return packing.decode(file.read_bytes(), Secrets)
     except (FileNotFoundError, PermissionError):
         return Secrets()
     except msgspec.DecodeError:
         raise StorageError(f"The secrets in {file} are malformed. Remove that file.") from None
+
+
+def for_processes(secrets: Secrets) -> dict[str, str]:
+    """Return the variable in which a trial's processes get their secrets, so that no file does."""
+    handed = Secrets(settings=secrets.settings, texts=secrets.texts)
+    if sum(map(len, handed.texts)) > _MOST_TEXT:
+        handed = Secrets(settings=secrets.settings)
+    return {VARIABLE: msgspec.json.encode(handed).decode()} if handed != Secrets() else {}
+
+
+def of_this_process() -> Secrets:
+    """Return the secrets that this process was started with, if it is part of a managed trial."""
+    return msgspec.json.decode(os.environ.get(VARIABLE, "{}"), type=Secrets)
 
 
 def write_private(file: Path, content: bytes) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from undeterred._masking import remember
+from undeterred.store import packing, secrets
 from undeterred.store.home import Home
 from undeterred.store.jobs import Namesake
 from undeterred.store.places import locations
@@ -40,6 +42,8 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     config: dict[str, Any]
     snapshot: str | None
     written_config: dict[str, Any] = {}
+    # It names a managed experiment's secrets, for which the three above have masks when saved.
+    experiment_uuid: str = ""
     # Where new checkpoints go: a location, as `locations` describes it.
     storage: str = locations.IN_THE_STORE
     latest_checkpoint: str | None = None
@@ -112,6 +116,17 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The config in the form that the user gave it, with the defaults filled in."""
         return dict(copy.deepcopy(_overlaid(self.config, self.written_config)))
 
+    def revealed(self, own: secrets.Secrets) -> "AttemptSpec":
+        """Return a copy with the experiment's secrets in its settings, which must not be saved."""
+        if not own.settings:
+            return self
+        return msgspec.structs.replace(
+            self,
+            hparams=own.revealed(self.hparams, "hyperparameters"),
+            config=own.revealed(self.config),
+            written_config=own.revealed(self.written_config),
+        )
+
     def save(self) -> Path:
         path = Home(Path(self.home)).attempt_spec(self.trial_id, self.number)
         if self.placement:
@@ -119,18 +134,21 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
         with writing_to(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             path.touch(mode=0o600 if self.placement else 0o666)  # There it holds secrets.
-            path.write_bytes(msgspec.msgpack.encode(self))
+            path.write_bytes(packing.encode(self))
         return path
 
     @classmethod
     def load(cls, path: str) -> "AttemptSpec":
-        return msgspec.msgpack.decode(Path(path).read_bytes(), type=cls)
+        return packing.decode(Path(path).read_bytes(), cls)
 
 
 def managed_spec() -> AttemptSpec | None:
-    """The attempt that a supervisor started this process for."""
-    path = os.environ.get(SPEC_VARIABLE)
-    return AttemptSpec.load(path) if path else None
+    """The attempt that a supervisor started this process for, with its secrets put back."""
+    if not (path := os.environ.get(SPEC_VARIABLE)):
+        return None
+    own = secrets.of_this_process()
+    remember(own.texts)
+    return AttemptSpec.load(path).revealed(own)
 
 
 def _overlaid(resolved: Any, written: Any) -> Any:

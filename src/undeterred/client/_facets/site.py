@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from undeterred.config import LoadedConfig
+from undeterred.config import LoadedConfig, masked
 from undeterred.config._load import Draft
 from undeterred.config._secrets import as_stored, secrets_of
+from undeterred.store.secrets import Secrets
 
 
 class Proposal(msgspec.Struct, frozen=True):
@@ -43,7 +44,7 @@ class Site:
 
     def resolve(self, draft: Draft) -> dict[str, Any]:
         """A config with the site's defaults, and then the built-in ones."""
-        return as_stored(draft.load().config.resolved())
+        return _shown(draft.load())
 
     def inspect(self, proposal: Proposal, with_callbacks: bool = False) -> Verdict:
         """What stands between a config and running it. Checking callbacks may import PyTorch."""
@@ -55,7 +56,7 @@ class Site:
         from undeterred.orchestration.host.paths import Paths
         from undeterred.orchestration.submitting import preflight
 
-        origin, config = Path(proposal.origin), loaded.config.resolved()
+        origin = Path(proposal.origin)
         found = preflight.inspect(
             loaded,
             origin,
@@ -67,5 +68,11 @@ class Site:
         if with_callbacks:
             found.refusals += preflight.callback_mistakes(loaded, origin)
         linked = Paths.of(loaded.config, origin).link_names
-        secrets = list(secrets_of(config))
-        return Verdict(as_stored(config), found.refusals, found.warnings, linked, secrets)
+        secrets = sorted(secrets_of(proposal.draft.tree.plain()))  # And none of the site's.
+        return Verdict(_shown(loaded), found.refusals, found.warnings, linked, secrets)
+
+
+def _shown(loaded: LoadedConfig) -> dict[str, Any]:
+    """The resolved config without its secrets, of which different ones stay different."""
+    config = as_stored(loaded.config.resolved())
+    return dict(Secrets().adding(config, masked(config)).hidden(config))

@@ -88,9 +88,8 @@ class Agent:
         try:
             if self._node is None:
                 os.environ.update(order.variables)
-                recipe = Recipe(
-                    Home(Path(spec.home)), order.experiment, bool(self._gpus), self._cores
-                )
+                home, has_gpus = Home(Path(spec.home)), bool(self._gpus)
+                recipe = Recipe(home, order.experiment, order.secrets, has_gpus, self._cores)
                 self._node = Node(
                     recipe, also_preloaded=_OVER_HTTP if spec.server else _ON_SHARED_DISK
                 )

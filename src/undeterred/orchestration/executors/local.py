@@ -30,7 +30,9 @@ class LocalExecutor:
             )
         self.threads = machine.threads(terms, concurrent_trials)
         self.on_gpus = bool(machine.gpus and terms.slots_per_trial)
-        recipe = Recipe(demand.home, demand.experiment, bool(machine.gpus), self.threads)
+        recipe = Recipe(
+            demand.home, demand.experiment, demand.secrets, bool(machine.gpus), self.threads
+        )
         self.queue = SlotQueue(f"experiment {demand.experiment.id}", terms)
         self.node = Node(recipe)
         self.scratch = self.node.scratch

@@ -5,10 +5,12 @@ from typing import Any
 import msgspec
 
 from undeterred.launch.exits import Exit
+from undeterred.store import packing
 from undeterred.store.intake.records import Scalars
 from undeterred.store.link import AttemptSpec
 from undeterred.store.processes.liveness import Process
 from undeterred.store.rows import ExperimentRow
+from undeterred.store.secrets import Secrets
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -23,6 +25,7 @@ class Start(_Message, frozen=True):
     age_seconds: int
     # For a node that cannot read the store's own credentials.
     variables: dict[str, str] = {}
+    secrets: Secrets = Secrets()
 
     def about(self, spec: AttemptSpec) -> "Start":
         return msgspec.structs.replace(self, spec=spec)
@@ -97,6 +100,6 @@ class Finished(_Message, frozen=True):
 Order = Start | Preempt | Terminate | Kill
 Event = Started | Prepared | Printed | Noted | Measured | Leaving | Finished
 
-encode = msgspec.msgpack.encode
-decode_order = msgspec.msgpack.Decoder(Order).decode
-decode_report = msgspec.msgpack.Decoder(Event | Ready).decode
+encode = packing.encode
+decode_order = msgspec.msgpack.Decoder(Order, ext_hook=packing.from_extension).decode
+decode_report = msgspec.msgpack.Decoder(Event | Ready, ext_hook=packing.from_extension).decode

@@ -5,12 +5,13 @@ starts one `agent.Agent` on each machine of an allocation, and carries bytes to 
 order and each once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from undeterred.config import ExperimentConfig
 from undeterred.store.home import Home
 from undeterred.store.rows import ExperimentRow
+from undeterred.store.secrets import Secrets
 
 
 class AllocationLost(Exception):
@@ -23,7 +24,9 @@ class Demand:
 
     home: Home
     experiment: ExperimentRow
+    # Unlike the experiment's own, this has the secrets in it.
     config: ExperimentConfig
+    secrets: Secrets = field(default_factory=Secrets)
 
 
 class Allocation(Protocol):

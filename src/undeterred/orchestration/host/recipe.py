@@ -20,12 +20,12 @@ from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration.host.packages import layer_for
 from undeterred.orchestration.host.paths import Paths
 from undeterred.orchestration.host.working_folders import WorkingFolders
-from undeterred.store import secrets
 from undeterred.store.home import Home
 from undeterred.store.link import AttemptSpec
-from undeterred.store.places import private_files, snapshot
+from undeterred.store.places import snapshot
 from undeterred.store.rows import ExperimentRow
 from undeterred.store.running import seeds
+from undeterred.store.secrets import Secrets
 from undeterred.tracking.capture import facts
 
 _ALWAYS_PRELOADED = ("undeterred.harness._trainer", "numpy.random", _tensorboard.EVENTS_MODULE)
@@ -44,8 +44,11 @@ _SETS_IMPORT_TIME_VARIABLE = re.compile(
 class Recipe:
     """`is_warm` says whether trials are forked from a server that has imported `preload`."""
 
-    def __init__(self, home: Home, experiment: ExperimentRow, has_gpus: bool, threads: int) -> None:
-        config = ExperimentConfig.model_validate(experiment.config)
+    def __init__(
+        self, home: Home, experiment: ExperimentRow, secrets: Secrets, has_gpus: bool, threads: int
+    ) -> None:
+        self._secrets = secrets
+        config = ExperimentConfig.model_validate(secrets.revealed(experiment.config))
         assert config.entrypoint is not None
         assert experiment.snapshot is not None
         code = experiment.snapshot
@@ -53,7 +56,7 @@ class Recipe:
         self._entrypoint = Entrypoint.parse(config.entrypoint)
         self._runs_a_class = self._entrypoint.trial_class is not None
 
-        originals = private_files.completed(home, code, secrets.load(home, experiment.uuid)).files
+        originals = secrets.files
         sources = dict(snapshot.read(home, code, lambda name: name.endswith((".py", STARTUP_HOOK))))
         has_hook = STARTUP_HOOK in sources
         self._has_own_python = config.environment.python is not None
@@ -75,7 +78,7 @@ class Recipe:
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
         self.environment.setdefault("OMP_NUM_THREADS", str(threads))
 
-        self.masker = Masker(self.environment)
+        self.masker = Masker(self.environment, known=secrets.texts)
         self._gpu_name = functools.cache(gpus.name)
 
         self.is_warm = (
@@ -107,7 +110,7 @@ class Recipe:
         return ("torch", "undeterred.keras")
 
     def argv(self, spec: AttemptSpec) -> Sequence[str]:
-        entrypoint = self._entrypoint.for_trial(spec.hparams)
+        entrypoint = self._entrypoint.for_trial(spec.revealed(self._secrets).hparams)
         trial_class, command, layer = entrypoint.trial_class, entrypoint.command, self.layer
         if trial_class and layer and spec.total_slots > 1:  # The ranks start after the one hook.
             launcher = "undeterred.launch.torch_distributed"
@@ -147,7 +150,7 @@ class Recipe:
 
     def environments(self, spec: AttemptSpec, trial_uuid: str) -> list[dict[str, str]]:
         """One for each process to start."""
-        variables = {**self.environment, **environment.for_attempt(spec, spec.save())}
+        variables = {**self.environment, **environment.for_attempt(spec, self._secrets)}
         variables["OMP_NUM_THREADS"] = str(spec.threads)
         # A trial that logs to Weights & Biases keeps one run there, through all its attempts.
         for name, value in (

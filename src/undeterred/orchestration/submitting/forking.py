@@ -6,11 +6,12 @@ from typing import Any
 
 from undeterred import search
 from undeterred.config import ExperimentConfig, Length, LoadedConfig, SearchSpace, load_config
+from undeterred.config._load import Draft
 from undeterred.errors import CheckpointNotFound, UndeterredError, suggestion
 from undeterred.harness._plan import COUNTS
 from undeterred.harness._position import STATE_FILE
 from undeterred.launch.entrypoint import Entrypoint
-from undeterred.orchestration.submitting import originals, submit
+from undeterred.orchestration.submitting import credentials, originals, submit
 from undeterred.store.intake.hparam_index import leaves
 from undeterred.store.places import snapshot
 from undeterred.store.rows import CheckpointRow, ExperimentRow, State, TrialRow
@@ -50,7 +51,8 @@ def fork(
     source = _checkpoint_at(store, trial, step)
 
     alone = _config_for_itself(trial, original)
-    unchanged, loaded = load_config(alone), load_config(alone, overrides)
+    loaded, secrets = credentials.load(store.home, original, Draft.read(alone, overrides))
+    unchanged = load_config(secrets.revealed(alone))
     before, after = _settings(unchanged, original), _settings(loaded, original)
     changed = list(_differing(before, after))
     _require_sound(changed, trial)
@@ -61,7 +63,7 @@ def fork(
     ):
         warn(doubt)
 
-    columns = submit.settings(loaded, original.config)
+    columns = submit.settings(loaded, original.config, secrets)
     is_moved = any(re.match(r"checkpoint_storage\.(?!save_)", key) for key in changed)
     lineage = {
         "trial": trial.id,
@@ -73,7 +75,7 @@ def fork(
     return branching.branch(
         store,
         source,
-        after["hyperparameters"],
+        columns["secrets"].hidden(after["hyperparameters"], "hyperparameters"),
         **columns,
         snapshot=original.snapshot,
         origin=original.origin,

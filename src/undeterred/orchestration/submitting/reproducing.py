@@ -13,7 +13,7 @@ import msgspec
 
 from undeterred.config import load_config
 from undeterred.errors import CheckpointNotFound, UndeterredError
-from undeterred.orchestration.submitting import originals, submit
+from undeterred.orchestration.submitting import credentials, originals, submit
 from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome
 from undeterred.store.link import AttemptSpec
 from undeterred.store.places import snapshot
@@ -28,6 +28,7 @@ from undeterred.store.rows import (
 from undeterred.store.running import branching, reproductions
 from undeterred.store.running.reproductions import Reproduction, reproduction_in
 from undeterred.store.running.supervision import Supervision
+from undeterred.store.secrets import Secrets
 from undeterred.store.store import Store
 
 
@@ -44,8 +45,12 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
     original = store.catalog.experiment(trial.experiment_id)
     _require_reproducible(store, trial, original)
     stages, source = _stages(store, trial), _source(store, trial, original)
+    secrets = credentials.inherited(store.home, original, original.written_config)
     for stage in stages:
-        originals.inspect(load_config(stage.written_config), original, served=served).enforce(warn)
+        remedy = "Fork the trial, and give it with --config"
+        secrets = credentials.completed(secrets, stage.written_config, remedy)
+        loaded = load_config(secrets.revealed(stage.written_config))
+        originals.inspect(loaded, original, served=served).enforce(warn)
     provenance = originals.provenance_of_run(original)
     if lineage := _lineage(original):
         provenance[branching.KEY] = lineage
@@ -53,13 +58,14 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
     columns = {
         "name": f"{original.name} (reproduction of trial {trial.id})",
         **{column: getattr(original, column) for column in same},
-        **_columns(trial, stages, 0, provenance),
+        **_columns(trial, stages, 0, provenance, secrets),
     }
+    hparams = columns["secrets"].hidden(stages[0].hparams, "hyperparameters")
     if lineage and source:
-        again = branching.branch(store, source, stages[0].hparams, **columns)
+        again = branching.branch(store, source, hparams, **columns)
         return store.catalog.trial(again).experiment_id
     columns["source_checkpoint"] = original.source_checkpoint
-    return reproductions.add(store.database, trial, stages[0].hparams, **columns)
+    return reproductions.add(store.database, trial, hparams, **columns)
 
 
 def advance(store: Store, experiment_id: int) -> bool:
@@ -75,8 +81,10 @@ def advance(store: Store, experiment_id: int) -> bool:
     if number >= len(stages):
         return False
     (trial,) = store.catalog.trials(experiment_id)
-    columns = _columns(original, stages, number, experiment.provenance or {})
-    Supervision(store, experiment_id).reopen({trial.id: stages[number].hparams}, **columns)
+    secrets = credentials.inherited(store.home, experiment, experiment.written_config)
+    columns = _columns(original, stages, number, experiment.provenance or {}, secrets)
+    hparams = columns["secrets"].hidden(stages[number].hparams, "hyperparameters")
+    Supervision(store, experiment_id).reopen({trial.id: hparams}, **columns)
     return True
 
 
@@ -109,13 +117,16 @@ def _source(store: Store, trial: TrialRow, experiment: ExperimentRow) -> Checkpo
 
 
 def _columns(
-    original: TrialRow, stages: Sequence[_Stage], number: int, provenance: dict[str, Any]
+    original: TrialRow,
+    stages: Sequence[_Stage],
+    number: int,
+    provenance: dict[str, Any],
+    secrets: Secrets,
 ) -> dict[str, Any]:
     stage = stages[number]
     mark = Reproduction(original.id, original.uuid, number, stage.stop_after)
     return {
-        "config": stage.config,
-        "written_config": stage.written_config,
+        **credentials.columns(secrets, stage.config, stage.written_config),
         "provenance": {**provenance, reproductions.KEY: msgspec.to_builtins(mark)},
     }
 

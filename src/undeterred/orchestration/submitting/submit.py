@@ -12,13 +12,12 @@ import msgspec
 from undeterred import search
 from undeterred._masking import Masker
 from undeterred.config import ExperimentConfig, LoadedConfig
-from undeterred.config._secrets import as_stored
 from undeterred.errors import CheckpointNotFound
-from undeterred.orchestration.submitting import preflight
+from undeterred.orchestration.submitting import credentials, preflight
 from undeterred.store.places import locations, private_files, snapshot
-from undeterred.store.places.buckets import keys
 from undeterred.store.rows import CheckpointRow, CheckpointState, ExperimentRow
 from undeterred.store.running import seeds
+from undeterred.store.secrets import Secrets
 from undeterred.store.store import Store
 from undeterred.tracking.capture import facts, git
 
@@ -59,16 +58,18 @@ def add(
     test_mode: bool,
     executor: str | None = None,
     original: ExperimentRow | None = None,
+    inherited: Secrets | None = None,
 ) -> int:
     """The part that is done where the store is, for a config that has passed its preflight.
 
-    `original` is the experiment that this one is a clone of.
+    `original` is the experiment that this one is a clone of, and `inherited` has its secrets.
     """
     defaults = {
         "name": source.name,
         "reproducibility": {"experiment_seed": secrets.randbits(31)},
     }
-    columns = settings(loaded, defaults)
+    kept = inherited or credentials.for_submission(loaded, source.secrets)
+    columns = settings(loaded, defaults, kept)
     config = columns.pop("config")
     if test_mode:
         config = _for_one_batch(config)
@@ -82,12 +83,10 @@ def add(
     storage = writable_storage(store, with_keys)
 
     with snapshot.received(code) as tar:
-        keys.blank_out(tar, with_keys["checkpoint_storage"])
         saved = snapshot.keep(store.home, tar)
         experiment_id = store.catalog.create_experiment(
             config,
             snapshot=saved,
-            secrets=source.secrets,
             origin=source.origin,
             provenance={**provenance, seeds.KEY: msgspec.to_builtins(shared)},
             storage=storage,
@@ -104,13 +103,13 @@ def add(
     return experiment_id
 
 
-def settings(loaded: LoadedConfig, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def settings(loaded: LoadedConfig, defaults: Mapping[str, Any], kept: Secrets) -> dict[str, Any]:
     """The config as it is stored. `defaults` has the name and the seed, should it lack them."""
-    config = as_stored(loaded.config.resolved())
+    config = loaded.config.resolved()
     config["name"] = config["name"] or defaults["name"]
     if config["reproducibility"]["experiment_seed"] is None:
         config["reproducibility"] = dict(defaults["reproducibility"])
-    return {"config": config, "written_config": as_stored(loaded.written)}
+    return credentials.columns(kept, config, loaded.written)
 
 
 def writable_storage(store: Store, config: Mapping[str, Any]) -> str:

@@ -57,6 +57,7 @@ class Briefing:
         spec = AttemptSpec(
             home=str(self._home.root),
             experiment_id=experiment.id,
+            experiment_uuid=experiment.uuid,
             trial_id=trial.id,
             uuid=attempt.uuid,
             number=attempt.number,

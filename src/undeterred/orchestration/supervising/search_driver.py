@@ -1,6 +1,7 @@
 """Tell a searcher what its trials do, and carry out what it decides."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Sequence
 
@@ -11,10 +12,11 @@ from undeterred.errors import StorageError
 from undeterred.orchestration.supervising.metric_watch import MetricWatch
 from undeterred.search._readings import Halving, time_of
 from undeterred.store.intake.records import Outcome
-from undeterred.store.places import snapshot
+from undeterred.store.places import private_files, snapshot
 from undeterred.store.rows import ExperimentRow, State, TrialRow
 from undeterred.store.running.reproductions import reproduction_in
 from undeterred.store.running.supervision import NewTrial, SearchEvent, Supervision
+from undeterred.store.secrets import Secrets
 from undeterred.store.store import Store
 from undeterred.tracking.endings import ending
 
@@ -41,8 +43,10 @@ class SearchDriver:
         store: Store,
         experiment: ExperimentRow,
         config: ExperimentConfig,
+        secrets: Secrets,
         stack: contextlib.ExitStack,
     ) -> None:
+        self._hidden = functools.partial(secrets.hidden, key="hyperparameters")
         self._store = store
         self._log = Supervision(store, experiment.id)
         trials = store.catalog.trials(experiment.id)
@@ -65,8 +69,8 @@ class SearchDriver:
             self.search = search.Search(
                 config,
                 config.reproducibility.experiment_seed or 0,
-                _custom_class(store, experiment, config, stack),
-                {trial.number: trial.hparams for trial in trials},
+                _custom_class(store, experiment, config, secrets, stack),
+                {t.number: secrets.revealed(t.hparams, "hyperparameters") for t in trials},
                 alone=reproduction_in(experiment) is not None,
             )
             first_actions = self.search.start()
@@ -128,9 +132,9 @@ class SearchDriver:
         self._pending = []
         stops |= self._take_stops(actions)
         created = [
-            NewTrial(action.trial, dict(action.hparams or {}), self.search.trial_seed(action.trial))
-            for action in actions
-            if isinstance(action, search.Create)
+            NewTrial(a.trial, self._hidden(dict(a.hparams or {})), self.search.trial_seed(a.trial))
+            for a in actions
+            if isinstance(a, search.Create)
         ]
         return self._log.record_search(told, created, stops) if told or actions else []
 
@@ -208,13 +212,19 @@ def _has_full_length(event: search.Validated, settings: Searcher) -> bool:
 
 
 def _custom_class(
-    store: Store, experiment: ExperimentRow, config: ExperimentConfig, stack: contextlib.ExitStack
+    store: Store,
+    experiment: ExperimentRow,
+    config: ExperimentConfig,
+    secrets: Secrets,
+    stack: contextlib.ExitStack,
 ) -> type | None:
     """Imported from the snapshot, which stays on the path for as long as the stack is open."""
     if not isinstance(config.searcher, CustomSearcher) or experiment.snapshot is None:
         return None
     code = store.home.experiment(experiment.id) / "code"
     snapshot.extract(store.home, experiment.snapshot, code)
+    stack.callback(private_files.take_away, code)
+    private_files.put_back(code, secrets.files)
     stack.enter_context(import_from_path(code))
     custom: type = load_qualified(experiment.config["searcher"]["class"])
     return custom

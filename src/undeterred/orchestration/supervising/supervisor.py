@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 
 from undeterred._importing import load_qualified
+from undeterred._masking import Masker, remember
 from undeterred.config import ExperimentConfig
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
 from undeterred.harness import _webhooks
@@ -16,6 +17,7 @@ from undeterred.orchestration import executors
 from undeterred.orchestration.executors.base import Executor
 from undeterred.orchestration.executors.local import LocalExecutor
 from undeterred.orchestration.executors.provider import Demand
+from undeterred.orchestration.submitting import credentials
 from undeterred.orchestration.supervising.attempt import Ending, RunningAttempt
 from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.orchestration.supervising.inspector import Inspector
@@ -61,7 +63,8 @@ def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
         except BaseException as error:
             # On a full disk this fails too, and falls to whoever opens the store next.
             with contextlib.suppress(StorageError):
-                Supervision(store, experiment_id).record_error(str(error) or repr(error))
+                cause = Masker().text(str(error) or repr(error))
+                Supervision(store, experiment_id).record_error(cause)
                 store.attempts.release(experiment_id, State.PAUSED)
             raise
         # Before the release, after which the experiment may be deleted or continued at any time.
@@ -110,10 +113,12 @@ class _Supervisor:
         self._interrupts = interrupts
         self._log = Supervision(store, experiment_id)
         self._experiment = experiment = store.catalog.experiment(experiment_id)
-        self._config = config = ExperimentConfig.model_validate(experiment.config)
+        secrets = credentials.for_trials(store.home, experiment)
+        remember(secrets.texts)
+        self._config = config = ExperimentConfig.model_validate(secrets.revealed(experiment.config))
         self._webhooks = stack.enter_context(contextlib.closing(WebhookSender(store, config)))
         take_over(store, experiment_id)
-        self._driver = SearchDriver(store, experiment, config, stack)
+        self._driver = SearchDriver(store, experiment, config, secrets, stack)
         search = self._driver.search
         self._most_running = search.max_concurrent
         if not config.resources.slots_per_trial and experiment.slots:
@@ -126,7 +131,8 @@ class _Supervisor:
         stack.callback(self._status.clear)
 
         together = min(self._most_running, search.planned_trials or 2**31)
-        self._executor = _executor_for(store, Demand(store.home, experiment, config), together)
+        demand = Demand(store.home, experiment, config, secrets)
+        self._executor = _executor_for(store, demand, together)
         stack.callback(self._executor.close)
         best = functools.partial(store.results.best_validation, experiment_id)
         self._waiting = WaitingRoom(self._executor.scratch / "supervisor", best)

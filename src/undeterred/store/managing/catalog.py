@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from undeterred._masking import Masker
 from undeterred._users import user_name
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.store import schema as t
@@ -84,7 +85,8 @@ class Catalog:
     def edit_experiment(self, experiment_id: int, edit: ExperimentEdit) -> ExperimentRow:
         with self._database.writing() as connection:
             experiment = _experiment(connection, experiment_id)
-            changes = edit.columns(experiment)
+            known = vault.load(home_of(connection), experiment.uuid).texts
+            changes = Masker(known=known).value(edit.columns(experiment))
             if "name" in changes:
                 require_name("experiment's name", changes["name"])
             if "project_id" in changes:
@@ -94,7 +96,7 @@ class Catalog:
                     f"Experiment {experiment_id} cannot be archived before it has ended."
                 )
             connection.execute(t.experiments.update().filter_by(id=experiment_id).values(changes))
-            return _experiment(connection, experiment_id)
+        return self.experiment(experiment_id)
 
     def experiments(self) -> list[ExperimentRow]:
         with self._database.reading() as connection:
@@ -135,6 +137,10 @@ def add_experiment(
         **columns,
         "project_id": workspaces.project_for(connection, config, columns.get("project_id")),
     }
+    # A clone or a fork shares its original's code, and may copy its rows.
+    is_older = t.experiments.c.masked.is_(None) & (t.experiments.c.snapshot == row.get("snapshot"))
+    has_older = row.get("snapshot") and connection.scalar(sa.select(sa.exists().where(is_older)))
+    row["masked"] = None if has_older else True
     # From here on it is safe from retention, but it may have gone since the caller chose it.
     if source := row.get("source_checkpoint"):
         state = connection.scalar(sa.select(t.checkpoints.c.state).filter_by(uuid=source))

@@ -112,7 +112,7 @@ class Deletion:
         users = sa.select(t.experiments.c.id).filter_by(snapshot=name).limit(1)
         if name and connection.scalar(users) is None:
             with writing_to(self._home.snapshots):
-                snapshot.archive(self._home, name).unlink(missing_ok=True)
+                snapshot.remove(self._home, name)
 
 
 def _idle_experiment(connection: sa.Connection, experiment_id: int) -> "sa.Row[Any]":

@@ -8,6 +8,8 @@ import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
 from undeterred.store import schema as t
+from undeterred.store import secrets as vault
+from undeterred.store.engine.database import home_of
 from undeterred.store.intake import hparam_index
 from undeterred.store.intake.records import SYSTEM, VALIDATION
 from undeterred.store.managing import catalog, checkpoints
@@ -149,9 +151,9 @@ class Supervision:
             connection.execute(t.trials.update().filter_by(id=trial_id).values(kill_requested=True))
             self._revise(connection)
 
-    def reconfigure(self, config: Mapping[str, Any], written: Mapping[str, Any]) -> None:
+    def reconfigure(self, **columns: Any) -> None:
         with self._database.writing() as connection:
-            self._revise(connection, config=config, written_config=written)
+            self._revise(connection, **columns)
 
     def reopen(self, hparams_by_trial: Mapping[int, Any], **columns: Any) -> None:
         """Change an experiment that is not running, and give these of its trials a fresh start."""
@@ -169,7 +171,12 @@ class Supervision:
                 )
                 hparam_index.write(connection, trial_id, hparams)
 
-    def _revise(self, connection: sa.Connection, **changes: Any) -> None:
+    def _revise(
+        self, connection: sa.Connection, secrets: vault.Secrets | None = None, **changes: Any
+    ) -> None:
+        if secrets:
+            uuid = catalog.stored_experiment(connection, self._id).uuid
+            vault.save(home_of(connection), uuid, secrets)
         experiment = t.experiments.update().where(self._experiment)
         connection.execute(experiment.values(**changes, revision=t.experiments.c.revision + 1))
 

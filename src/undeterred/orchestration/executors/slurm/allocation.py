@@ -1,6 +1,7 @@
 """What a job and a step have in common: agents that are reached by mail."""
 
 import abc
+import shlex
 import shutil
 import time
 import uuid
@@ -38,6 +39,15 @@ class Office:
     @property
     def heartbeat(self) -> Path:
         return self.post / "heartbeat"
+
+    @property
+    def setup_file(self) -> Path:
+        """The file of `slurm.setup`, which may hold a secret. A job's own script is kept."""
+        return self.post / "setup.sh"
+
+    @property
+    def setup_lines(self) -> list[str]:
+        return [f". {shlex.quote(str(self.setup_file))} || exit"] if self.config.slurm.setup else []
 
 
 class MailedAllocation(abc.ABC):

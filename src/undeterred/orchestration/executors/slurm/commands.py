@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 
+from undeterred._masking import Masker
 from undeterred.errors import UndeterredError
 
 # Slurm's commands take defaults from these, which could hide a job or reshape a step.
@@ -52,7 +53,10 @@ def named(job_name: str) -> list[str]:
     return [f"--user={os.getuid()}", f"--name={job_name}"]
 
 
-def setting_up(lines: Sequence[str]) -> list[str]:
+def setting_up(lines: Sequence[str]) -> str:
     """Bash that runs each line by itself, and stops at the first that fails."""
     complain = "printf 'This line of slurm.setup failed: %s\\n'"
-    return [f"eval {line} || {{ {complain} {line}; exit 1; }}" for line in map(shlex.quote, lines)]
+    return "".join(
+        f"eval {shlex.quote(line)} || {{ {complain} {shlex.quote(shown)}; exit 1; }}\n"
+        for line, shown in zip(lines, Masker().value(lines), strict=True)
+    )

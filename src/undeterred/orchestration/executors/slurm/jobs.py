@@ -96,7 +96,7 @@ class _Job(MailedAllocation):
         on_exit = f"trap {shlex.quote(f'touch {shlex.quote(str(farewell))}')} EXIT"
         sbatch = _Sbatch(office.records, sbatch_options)
         sbatch.update_parameters(
-            setup=[on_exit, *commands.setting_up(office.config.slurm.setup)],
+            setup=[on_exit, *office.setup_lines],
             srun_args=[*commands.FOR_EVERY_STEP, f"--chdir={office.records}"],
             stderr_to_stdout=True,
             # In place of submitit's own defaults, the site's.

@@ -45,6 +45,7 @@ class SlurmProvider:
         with contextlib.ExitStack() as stack:
             with writing_to(records):
                 post.mkdir(mode=0o700, parents=True)  # An order is a command to run.
+                office.setup_file.write_text(commands.setting_up(demand.config.slurm.setup))
             stack.callback(shutil.rmtree, post, ignore_errors=True)
             stack.callback(Lifeline(office.heartbeat, cancel_all).close)
             stack.callback(Desk(demand.home, experiment.id).close)

@@ -81,7 +81,7 @@ class _Step(MailedAllocation):
         self._vacate = vacate
         self._log = office.records / f"step_{self._folder.name}.out"
         program = shlex.join(command_for(task.__name__, self._assignment(place)))
-        script = "\n".join([*commands.setting_up(office.config.slurm.setup), f"exec {program}"])
+        script = "\n".join([*office.setup_lines, f"exec {program}"])
         nodes = [f"--nodes={len(place)}", f"--nodelist={','.join(place)}"]
         with writing_to(office.records), self._log.open("w") as log:
             self._process = subprocess.Popen(

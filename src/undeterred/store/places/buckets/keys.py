@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import tarfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 
@@ -29,8 +28,6 @@ _AMBIENT = {
     "gs": ("STORAGE_EMULATOR_HOST",),
     "az": ("AZURE_STORAGE_",),
 }
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
-_SHORTEST_KEY = 8  # Anything shorter could be part of another setting.
 
 
 def written_in(setting: Mapping[str, Any]) -> Keys:
@@ -91,23 +88,6 @@ def environment(home: Home, locations: Iterable[str]) -> dict[str, str]:
         for holder, keys in find(home, address).items():
             variables |= {_stem(holder) + name.upper(): key for name, key in keys.items()}
     return variables
-
-
-def blank_out(code: IO[bytes], setting: Mapping[str, Any]) -> None:
-    """Overwrite the keys in any config that a tar file of code holds, as it often does its own."""
-    keys = [key.encode() for key in written_in(setting).values() if key != MASK]
-    if not (keys := [key for key in keys if len(key) >= _SHORTEST_KEY]):
-        return
-    code.seek(0)
-    with tarfile.open(fileobj=code, mode="r:") as tar:
-        configs = [member for member in tar if member.name.endswith(_CONFIG_SUFFIXES)]
-    for member in configs:
-        code.seek(member.offset_data)
-        if b"checkpoint_storage" in (text := code.read(member.size)):
-            for key in keys:
-                text = text.replace(key, b"x" * len(key))  # YAML would read stars as an alias.
-            code.seek(member.offset_data)
-            code.write(text)
 
 
 def note_on(home: Home, address: Address, subject: str) -> Path:

@@ -1,0 +1,145 @@
+"""Take the secrets out of a config that is to be stored, and find them for one that is to run."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from undeterred._masking import MASK, secrets_in
+from undeterred._users import caller
+from undeterred.config import LoadedConfig, masked
+from undeterred.config._load import Draft
+from undeterred.config._secrets import as_stored, secrets_of
+from undeterred.errors import InvalidExperimentException
+from undeterred.store import secrets as vault
+from undeterred.store.home import Home
+from undeterred.store.places import private_files
+from undeterred.store.rows import ExperimentRow
+from undeterred.store.secrets import Secrets
+
+# The sections whose text reaches running code. In any other, a mask does no harm.
+_IN_USE = re.compile(
+    r"(entrypoint|hyperparameters|data|callbacks|searcher\.args|links|bind_mounts|slurm"
+    r"|environment\.(environment_variables|python))(\.|$)"
+)
+_STAND_IN = "a1B2c3D4e5F6g7H8i9J0"
+_HIDDEN_ARGUMENT = re.compile(rf"(\S+\s+)?\S*{re.escape(MASK)}\S*")
+
+
+def for_submission(loaded: LoadedConfig, of_code: Secrets) -> Secrets:
+    """Return the secrets with which a new experiment begins, and refuse a config that is masked.
+
+    Stars are the user's own text where a secret in their place would not have been masked.
+    """
+    filled = vault.mapped(loaded.written, lambda _, leaf: _filled(leaf))
+    literal: dict[str, dict[str, Any]] = {}
+    pairs = zip(vault.leaves(loaded.written), vault.leaves(masked(filled)), strict=True)
+    for (key, written), (_, probed) in pairs:
+        if vault.is_masked(written) and probed == _filled(written):
+            literal.setdefault(key, {})[written] = written
+    secrets = replace(of_code, settings=literal, member=caller.get(None))
+    return completed(secrets, loaded.written, "Write it out in the config", loaded)
+
+
+def load(home: Home, original: ExperimentRow, draft: Draft) -> tuple[LoadedConfig, Secrets]:
+    """Load a config that was made from an experiment's own, with that one's secrets put back."""
+    shown = draft.load()  # Checked while they are hidden, so that no message quotes one.
+    written = shown.written
+    secrets = _with_edited_command(inherited(home, original, written), written.get("entrypoint"))
+    secrets = completed(secrets, written, "Put it back as it was, or write it out in full", shown)
+    return draft.load(reveal=secrets.revealed), secrets
+
+
+def inherited(home: Home, original: ExperimentRow, written: Mapping[str, Any]) -> Secrets:
+    """Return those of an experiment's secrets that the caller may use with this config.
+
+    Another member of a server may change numbers, but with new text could send a secret anywhere.
+    """
+    secrets, member = vault.load(home, original.uuid), caller.get(None)
+    is_anothers = member and secrets.member not in (None, member)
+    if is_anothers and not _texts_in_use(written) <= _texts_in_use(original.written_config):
+        return Secrets(member=member)
+    return lifted(secrets, original.written_config)  # An older store has them in its catalog.
+
+
+def lifted(secrets: Secrets, *configs: Mapping[str, Any]) -> Secrets:
+    """Return these secrets and those that the configs spell out. Bucket keys are kept apart."""
+    stored = [*map(as_stored, configs)]
+    given = "\0".join(str(leaf) for _, leaf in vault.leaves(stored))
+    exported = {secret for secret in secrets_in(dict(os.environ)) if secret in given}
+    texts = secrets.texts.union(exported, *map(secrets_of, stored))
+    whole = secrets.adding(stored, [masked(config, texts) for config in stored])
+    return replace(whole, texts=texts)
+
+
+def columns(
+    secrets: Secrets, config: Mapping[str, Any], written: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return both forms of a config as the catalog holds them, and under `secrets` the rest."""
+    whole = lifted(secrets, written, config)
+    if whole.settings != secrets.settings:
+        whole = replace(whole, member=secrets.member or caller.get(None))
+    config, written = whole.hidden([as_stored(config), as_stored(written)])
+    return {"config": config, "written_config": written, "secrets": whole}
+
+
+def for_trials(home: Home, experiment: ExperimentRow) -> Secrets:
+    """Return all the secrets that an experiment's trials need, or raise and name the missing."""
+    secrets = vault.load(home, experiment.uuid)
+    remedy = f"Give it again with `undeterred experiment continue {experiment.id} --config`"
+    secrets = completed(secrets, experiment.config, remedy)
+    if experiment.snapshot:
+        secrets = private_files.completed(home, experiment.snapshot, secrets)
+    return replace(secrets, texts=secrets.texts | secrets_of(experiment.config))
+
+
+def completed(
+    secrets: Secrets, config: Mapping[str, Any], remedy: str, source: LoadedConfig | None = None
+) -> Secrets:
+    """Return these secrets and those that the environment gives in place of missing ones.
+
+    Raises if any is missing still, since no trial may run with a mask.
+    """
+    in_use = vault.mapped(dict(config), lambda key, leaf: leaf if _IN_USE.match(key) else None)
+    secrets = secrets.with_environment(in_use)
+    refusals = [
+        (f"{source.locate(key)}: " if source else "")
+        + f"{key} has the hidden value {shown!r}, which was moved or changed, or which this store "
+        + f"does not hold for you. {remedy}{f', or set the variable {name}' if name else ''}."
+        for (key, shown), name in secrets.missing(in_use).items()
+    ]
+    if refusals:
+        raise InvalidExperimentException("\n".join(refusals))
+    return secrets
+
+
+def _with_edited_command(secrets: Secrets, command: Any) -> Secrets:
+    """Return these secrets, made to serve a command whose other arguments were edited."""
+    known = secrets.settings.get("entrypoint", {})
+    if not (isinstance(command, str) and vault.is_masked(command)) or command in known:
+        return secrets
+    arguments: dict[str, str] = {}
+    for shown, true in known.items():
+        pattern = "(.*)".join(map(re.escape, shown.split(MASK)))
+        if parts := re.fullmatch(pattern, str(true), re.DOTALL):
+            hidden = iter(parts.groups())
+            for found in _HIDDEN_ARGUMENT.finditer(shown):
+                first, *rest = found[0].split(MASK)
+                whole = first + "".join(next(hidden) + piece for piece in rest)
+                is_ambiguous = found[0] in arguments and arguments[found[0]] != whole
+                arguments[found[0]] = found[0] if is_ambiguous else whole
+    true = _HIDDEN_ARGUMENT.sub(lambda found: arguments.get(found[0], found[0]), command)
+    if vault.is_masked(true):
+        return secrets
+    return replace(secrets, settings={**secrets.settings, "entrypoint": {**known, command: true}})
+
+
+def _filled(leaf: Any) -> Any:
+    return leaf.replace(MASK, _STAND_IN) if vault.is_masked(leaf) else leaf
+
+
+def _texts_in_use(config: Mapping[str, Any]) -> set[tuple[str, str]]:
+    leaves = vault.leaves(dict(config))
+    return {(key, leaf) for key, leaf in leaves if isinstance(leaf, str) and _IN_USE.match(key)}
