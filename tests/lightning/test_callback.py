@@ -1,5 +1,6 @@
 """What the model itself noted, and runs without the callback, are the independent answers."""
 
+import argparse
 import functools
 from pathlib import Path
 
@@ -219,3 +220,24 @@ def test_a_checkpoint_of_something_else_is_refused():
         pass
     with attempt() as context, pytest.raises(CheckpointNotFound, match=r"has no lightning\.ckpt"):
         fit(DetCallback(context))
+
+
+def test_stored_hyperparameters_keep_their_types_and_lose_their_secrets(tmp_path):
+    class Saving(Model):
+        def __init__(self, args, password, betas):
+            super().__init__()
+            self.save_hyperparameters()
+
+    token = "Lt5planted-0x7"
+    callback = DetCallback()
+    model = Saving(argparse.Namespace(hf_token=token, rate=0.1), "sesame", (0.9, 0.99))
+    fit(callback, model, max_epochs=1)
+    callback.core_context.close()
+
+    stored = Path(checkpoints(1)[4].download(tmp_path / "back"), "lightning.ckpt")
+    assert torch.load(stored, weights_only=False)["hyper_parameters"] == {
+        "args": argparse.Namespace(hf_token="********", rate=0.1),
+        "password": "********",
+        "betas": (0.9, 0.99),
+    }
+    assert model.hparams.args.hf_token == token

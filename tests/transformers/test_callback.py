@@ -211,3 +211,13 @@ def test_the_determined_name_and_the_missing_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "undeterred.transformers")
     with pytest.raises(UndeterredError, match=r'pip install "\.\[transformers\]"'):
         importlib.import_module("undeterred.transformers")
+
+
+def test_stored_arguments_lose_their_token(tmp_path):
+    token = "Tr6planted-0x7"
+    args = arguments(tmp_path / "out", max_steps=1, save_strategy="steps", hub_token=token)
+    with core.init() as context:
+        train(context, args)
+    folder = Path(checkpoints(1)[1].download(tmp_path / "back"))
+    stored = torch.load(folder / "checkpoint-1/training_args.bin", weights_only=False)
+    assert (stored.hub_token, stored.max_steps, args.hub_token) == ("********", 1, token)

@@ -6,6 +6,7 @@ from typing import Any
 
 from undeterred import core
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException, suggestion
+from undeterred.harness import _secrets
 from undeterred.harness._callback import Callback
 from undeterred.harness._plan import batch_size_in
 from undeterred.tracking import Run, _trial_values
@@ -41,6 +42,7 @@ class TrialContext:
             self._experiment_id = self._trial_seed = self._initial_batch = 0
         else:
             spec = core_context._link.spec
+            _secrets.note(hparams, exp_conf)
             self.distributed = core_context.distributed
             self.run = core_context.run
             self._experiment_id, self._trial_seed = spec.experiment_id, spec.seed

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from undeterred.errors import InvalidExperimentException
+from undeterred.harness import _secrets
 from undeterred.harness._callback import Callback
 from undeterred.harness._hook_mistakes import is_helper, misfit, misspelt_hooks
 
@@ -63,13 +64,18 @@ class Hooks:
                 )
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
+        frameworks = set(checkpoint)
         checkpoint["callbacks"] = {name: self._call(name, "state_dict") for name in self._callbacks}
         if "on_save_trainer_state" in self.active:
             self.fire("on_save_trainer_state", checkpoint.setdefault("trainer_state", {}))
         self.fire("on_save_checkpoint", checkpoint)
         self.fire("postprocess_checkpoint", checkpoint)
+        for key in checkpoint.keys() - frameworks:
+            checkpoint[key] = _secrets.hidden(checkpoint[key])
 
     def load_from(self, checkpoint: dict[str, Any]) -> None:
+        for key, state in checkpoint.items():
+            checkpoint[key] = _secrets.revealed(state, is_needed=self._trainer._is_resuming)
         saved = checkpoint.get("callbacks", {})
         for name, callback in self._callbacks.items():
             if name in saved:

@@ -9,8 +9,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from undeterred._masking import Masker
 from undeterred.harness import _fingerprint, _pinning, _word_order
 from undeterred.harness._context import TrialContext
+from undeterred.store import secrets
+from undeterred.store.home import Home
 from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.harness")
@@ -31,17 +34,29 @@ def write(folder: Path, context: TrialContext, trial_class: type, **more: Any) -
         module = main.__spec__.name if main.__spec__ else Path(vars(main).get("__file__", "")).stem
     load_data = {
         **more,
-        "experiment_config": context._exp_conf,
-        "hparams": context._hparams,
+        **_masked_settings(context),
         "trial_cls_spec": f"{module}:{trial_class.__qualname__}",
         "checkpoint_uuid": folder.name,
         "trial_id": context.get_trial_id(),
         "experiment_id": context.get_experiment_id(),
+        "experiment_uuid": context._core._link.spec.experiment_uuid,
         "trial_seed": context.get_trial_seed(),
     }
     stored = {**plain(load_data, fallback=repr), FINGERPRINT_KEY: fingerprints.get(context, {})}
     (folder / LOAD_DATA_FILE).write_text(json.dumps(stored, indent=2))
     context._core._link.extract_code(folder / CODE_FOLDER)
+
+
+def _masked_settings(context: TrialContext) -> dict[str, Any]:
+    """The trial's settings as the catalog has them, so that `identify` can put secrets back."""
+    own = secrets.of_this_process()
+    config = own.hidden(plain(context._exp_conf, fallback=repr))
+    if config and config.get("callbacks"):
+        from undeterred.config import masked  # It brings pydantic, as building them has already.
+
+        config = masked(config)
+    hparams = own.hidden(plain(context._hparams, fallback=repr), "hyperparameters")
+    return dict(Masker().value({"experiment_config": config, "hparams": hparams}))
 
 
 def read(folder: Path) -> dict[str, Any] | None:
@@ -50,7 +65,17 @@ def read(folder: Path) -> dict[str, Any] | None:
 
 
 def identify(context: TrialContext, load_data: Mapping[str, Any]) -> None:
-    """Give the context of a trial that is not running the ids and the seed that it ran with."""
+    """Give the context of a trial that is not running the ids, seed and secrets that it had."""
+    own = secrets.load(Home.from_environment(), load_data.get("experiment_uuid", ""))
+    given = {"hyperparameters": context._hparams, "data": (context._exp_conf or {}).get("data")}
+    own = own.with_environment(given)
+    for (key, shown), name in own.missing(given).items():
+        remedy = f" If it needs the value, set the variable {name}." if name else ""
+        logger.warning(
+            "A checkpoint holds no secrets, so the trial's %s is %s.%s", key, shown, remedy
+        )
+    context._hparams = own.revealed(context._hparams, "hyperparameters")
+    context._exp_conf = own.revealed(context._exp_conf)
     context.run.id = load_data.get("trial_id", 0)
     context._experiment_id = load_data.get("experiment_id", 0)
     context._trial_seed = load_data.get("trial_seed", 0)

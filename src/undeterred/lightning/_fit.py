@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from undeterred.core._fits import FitBridge, Resume
 from undeterred.errors import CheckpointNotFound
-from undeterred.harness import _script_state, _torch_state
+from undeterred.harness import _script_state, _secrets, _torch_state
 from undeterred.harness._data_fingerprint import fingerprint
 from undeterred.harness._found.state import StateFinder
 from undeterred.harness._persistent_workers import Workers
@@ -342,10 +342,19 @@ class Fit:
         checkpoints = self._bridge.core.checkpoint
         with checkpoints.store_path(metadata, shard=True, _by_script=False) as (folder, uuid):
             _script_state.write(folder, self._trainer.global_rank, state)
-            self._trainer.save_checkpoint(folder / _STATE_FILE, weights_only=False)
+            with wrapped(self._trainer.strategy, "save_checkpoint", _save_without_secrets):
+                self._trainer.save_checkpoint(folder / _STATE_FILE, weights_only=False)
             if self._bridge.is_chief:
                 self._optimizers.write_settings(folder)
         return uuid
+
+
+def _save_without_secrets(
+    save: Callable[..., None], checkpoint: dict[str, Any], *rest: Any, **options: Any
+) -> None:
+    for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        checkpoint[key] = _secrets.masked(checkpoint[key])
+    save(checkpoint, *rest, **options)
 
 
 def _state_file(folder: Path) -> Path:

@@ -4,10 +4,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainingArguments
 
 from undeterred.core._bridge import Bridge
 from undeterred.errors import CheckpointNotFound
+from undeterred.harness import _secrets
 
 logger = logging.getLogger("undeterred.transformers")
 
@@ -51,6 +53,13 @@ def fetch(bridge: Bridge, uuid: str, output_dir: str) -> str:
         name = trainers_folder(stored).name
     bridge.core.checkpoint.download(uuid, output_dir)
     return str(Path(output_dir, name))
+
+
+def mask_arguments(folder: Path, args: TrainingArguments) -> None:
+    """Write the trainer's arguments again if they hold a secret, such as `hub_token`."""
+    file = folder / "training_args.bin"
+    if file.exists() and (masked := _secrets.masked(args)) is not args:
+        torch.save(masked, file)
 
 
 def store(bridge: Bridge, folder: Path, metadata: dict[str, Any]) -> str:

@@ -373,6 +373,7 @@ class Fit:
         _script_state.write(folder, trainer.args.process_index, saved)
         if self._bridge.is_chief:
             self._optimizer.write_settings(folder)
+            _checkpoints.mask_arguments(folder, trainer.args)
             if self._user_data is not None:
                 (folder / "my_data.json").write_text(json.dumps(self._user_data))
         is_lost = saved["loaders"] is None or saved["found"]["lost"]

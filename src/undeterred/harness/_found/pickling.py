@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from undeterred.errors import InvalidExperimentException
+from undeterred.harness import _secrets
 from undeterred.harness._found import arrays, loaders
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
@@ -95,11 +96,14 @@ class _Saver(_Pickler):
         self.classes: set[type] = set()
         self._paths = paths
         self._copy = copy
+        self._hide = _secrets.hider()
         # With each object itself, so that no other can take its id.
         self._described: dict[int, tuple[Any, tuple[Any, ...]]] = {}
 
     def persistent_id(self, thing: Any) -> Any:
         if type(thing) in ATOMS:
+            if type(thing) is str and self._hide and (shown := self._hide(thing)) != thing:
+                return None, "secret", shown.encode(errors="surrogatepass")
             return None
         if (path := self._paths.get(id(thing))) is not None:
             return path
@@ -123,8 +127,14 @@ class _Saver(_Pickler):
             return "array", self._hold(thing)
         if type(thing) is set and all(map(_is_plain, items := list(thing))):
             refill(thing, items)
-            return "set", pickle.dumps(items)
-        return ("bulk", pickle.dumps(thing)) if _is_bulk(thing) else None
+            return self._whole("set", items)
+        return self._whole("bulk", thing) if _is_bulk(thing) else None
+
+    def _whole(self, kind: str, items: Any) -> tuple[str, bytes] | None:
+        """None if they hold a secret, which is found only when they are pickled one by one."""
+        data = pickle.dumps(items)
+        has_secret = self._hide and self._hide(text := data.decode(errors="replace")) != text
+        return None if has_secret else (kind, data)
 
     def _hold(self, array: Any) -> int:
         # PyTorch would write all the memory that a tensor is a view of.
@@ -152,11 +162,13 @@ class _Loader(pickle.Unpickler):
                     "builds, so it cannot be restored."
                 )
             return self._objects[described]
-        if described[0] not in self._made:
+        if described[0] is None or described[0] not in self._made:
             self._made[described[0]] = self._make(*described[1:])
         return self._made[described[0]]
 
     def _make(self, kind: str, content: Any, *details: Any) -> Any:
+        if kind == "secret":
+            return _secrets.restored(content.decode(errors="surrogatepass"))
         if kind == "bulk":
             return pickle.loads(content)
         if kind == "set":
