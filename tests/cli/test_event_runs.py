@@ -90,12 +90,21 @@ def test_ranks_and_other_runs_in_one_folder_stay_apart_and_restarts_join():
     write("logs/resumed", 200, 2, [2], 2)
     write("logs/purged", 100, 1, [0, 1, 2], 1, hparams={"lr": 1})
     write("logs/purged", 200, 2, [1], 2, purge=1)
+    write("logs/slower", 100, 1, [1, 2, 3], 1)
+    write("logs/slower", 200, 2, [2, 4], 2)
+    write("logs/trainer", 100, 1, [2], 1, tag="epoch")
+    write("logs/trainer", 100, 1, [2], 1)
+    write("logs/trainer", 200, 1, [2], 1, tag="epoch")
+    write("logs/trainer", 200, 1, [2], 2, tag="eval")
     theirs = [(e.step, e.value) for e in EventAccumulator("logs/purged").Reload().Scalars("loss")]
     assert imported() == {
         "purged": {"lr": 1, "loss": theirs},
         "ranks": {"loss": [(0, 1), (1, 1)]},
         "ranks (2)": {"loss": [(0, 2), (1, 2)], "bleu": [(5, 3)]},
         "resumed": {"loss": [(0, 1), (1, 1), (2, 2)]},
+        "slower": {"loss": [(1, 1), (2, 1), (3, 1)]},
+        "slower (2)": {"loss": [(2, 2), (4, 2)]},
+        "trainer": {"epoch": [(2, 1), (2, 1)], "loss": [(2, 1)], "eval": [(2, 2)]},
         "twice": {"loss": [(0, 1), (1, 1)], "val:loss": [(1, 1)]},
         "twice (2)": {"loss": [(0, 2), (1, 2)], "val:loss": [(1, 2)]},
     }

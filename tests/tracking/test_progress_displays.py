@@ -141,6 +141,7 @@ def shown(*writes):
         (["a\r\n\r\nb\r", "\nc"], ["a", "", "b"], ["c"]),
         (["10%\r", "20%\r"], [], ["20%"]),
         (["\r1/2 x", "\b" * 5 + "\r2/2\n"], ["2/2"], []),  # Keras.
+        (["\n\rb 1\x1b[A", "\rb 2", "\n"], ["b 2"], []),  # tqdm closes a bar on the top row.
         (["step 1", "\b2", "\b3\n"], ["step 3"], []),
         (["\x1b[31mred\x1b[0m\n"], ["\x1b[31mred\x1b[0m"], []),
         (

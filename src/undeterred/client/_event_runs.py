@@ -38,6 +38,11 @@ class _Span:
     last: int
     began: float
     ended: float
+    count: int = 0
+
+    @property
+    def stride(self) -> float:
+        return (self.last - self.first) / max(self.count - 1, 1)
 
 
 @dataclasses.dataclass
@@ -84,7 +89,7 @@ class EventFile:
             for value in event.summary.value:
                 if not value.tag.startswith(HPARAMS_TAG):
                     span = found.spans.setdefault(value.tag, _Span(step, step, time, time))
-                    span.last, span.ended = step, time
+                    span.last, span.ended, span.count = step, time, span.count + 1
                     continue
                 found.has_ended_session |= value.tag.endswith("session_end_info")
                 for record in records_of(event.summary, step, time):
@@ -107,8 +112,9 @@ class _Run:
             self.hparams |= file.contents.hparams
             for tag, span in file.contents.spans.items():
                 series = file.group, file.renamed.get(tag, tag)
-                known = self.spans.setdefault(series, dataclasses.replace(span))
+                known = self.spans.setdefault(series, dataclasses.replace(span, count=0))
                 known.last, known.ended = span.last, span.ended
+                known.count += span.count
 
     def is_continued_by(self, writer: "_Run") -> bool:
         """Whether a later writer adds to this run, and is not another rank or another run."""
@@ -119,11 +125,16 @@ class _Run:
             return False
         if writer.files[0].contents.restart_step is not None:
             return True
-        # Such as an evaluation after training, at its last step.
+        old, new = max(shared, key=lambda pair: pair[1].count)
+        if new.first > old.last:
+            return True
+        if not _agree([self.hparams, writer.hparams]):
+            return False
         adds_more = self.spans.keys() != writer.spans.keys() and self.has_process_of(writer)
-        return any(new.first > old.first for old, new in shared) or (
-            adds_more and all(new.first >= max(old.last, 1) for old, new in shared)
-        )
+        if adds_more and new.first == old.last > 0:  # Such as an evaluation after training.
+            return True
+        # A run that logs less often begins at a later step, and yet from the start.
+        return new.first > max(old.first, 0 if new.stride == old.stride else new.stride)
 
     def has_process_of(self, writer: "_Run") -> bool:
         return any(file.process == writer.files[0].process for file in self.files)
@@ -182,7 +193,8 @@ def _take_side_files(
                 folders[folder].remove(file)
             elif file.contents.has_ended_session and all(s.first == s.last for s in spans.values()):
                 sessions[owner].append(file)
-    for owner, files in sessions.items():
+    for owner, found in sessions.items():
+        files = [file for file in found if file not in sides and file not in sessions]
         if _agree(file.contents.hparams for file in (owner, *files)):  # Or else it ran a sweep.
             for file in files:
                 file.renamed = {tag: f"hparams/{tag}" for tag in owner.contents.spans}

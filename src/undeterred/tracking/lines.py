@@ -22,9 +22,7 @@ class _Row:
 
     def is_redrawn(self) -> bool:
         """Whether it was logged once, and then written over with the same words."""
-        if not self.logged or not self.text:
-            return False
-        return _NOT_A_WORD.sub("", self.text) == _NOT_A_WORD.sub("", self.logged)
+        return bool(self.logged and self.text and _words(self.text) == _words(self.logged))
 
 
 class Screen:
@@ -80,8 +78,14 @@ class Screen:
 
     def finish(self) -> list[str]:
         """Return all that is still held, which is the last state of any display."""
+        if not self._drawings:  # A bar that closes moves up, and leaves an old drawing behind.
+            closed = {_words(row.text) for row in self._rows[: self._row] if row.is_drawn}
+            below = (row for row in self._rows[self._row :] if _words(row.text) not in closed)
+            self._rows[self._row :] = below
         self._rows = [row for y, row in enumerate(self._rows) if y < self._row or row.text.strip()]
-        self._release(len(self._rows))
+        self._rows.append(_Row())
+        self._go_to(len(self._rows))
+        self._release(self._row)
         return self._taken()
 
     def _put(self, text: str) -> None:
@@ -160,3 +164,7 @@ class Screen:
     def _taken(self) -> list[str]:
         lines, self._lines = self._lines, []
         return lines
+
+
+def _words(text: str) -> str:
+    return _NOT_A_WORD.sub("", text)

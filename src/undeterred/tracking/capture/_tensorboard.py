@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from undeterred._masking import Masker
 from undeterred.store.intake import records
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
-from undeterred.tracking.values import checked_name
+from undeterred.tracking.values import checked_name, one_number
 
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
@@ -90,7 +90,8 @@ class _Listener:
         folder, values = writer._get_file_writer().get_logdir(), {}
         for tag, value in tag_scalar_dict.items():
             name = self._prefix(f"{main_tag}/{tag}", folder) + f"{main_tag}/{tag}"
-            values[name] = float(value.item() if hasattr(value, "item") else value)
+            if (number := one_number(name, value)) is not None:
+                values[name] = number
         when = time.time() if walltime is None else walltime
         step = int(global_step or 0)
         named = self._well_named(values)
