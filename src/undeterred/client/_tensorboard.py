@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from undeterred._masking import Masker
 from undeterred.client import _event_files, _event_runs
 from undeterred.client._event_runs import HPARAMS_TAG, EventFile
 from undeterred.client._facets.imports import Event, LogFolder, bytes_read, imported_runs
@@ -67,23 +66,23 @@ def import_tensorboard(
 
 def _unread(folder: Path, files: Sequence[EventFile], read: Mapping[str, int]) -> Iterator[Event]:
     """The events that hold something to keep, and then Lightning's hyperparameters."""
-    masker, skipped = Masker(), set()
+    skipped: set[str] = set()
     for file in files:
         name = os.path.relpath(file.path, folder)
         for event, end in _event_files.events(file.path, read.get(name, 0)):
             if file.is_purged(event):
                 continue
-            if found := _translated(event, file, masker):
+            if found := _translated(event, file):
                 yield Event(name, end, found)
             else:
                 skipped.update(value.tag for value in event.summary.value)
     if tags := sorted(tag for tag in skipped if not tag.startswith(HPARAMS_TAG)):
         logger.warning("These cannot be imported from %s: %s.", folder, ", ".join(tags))
     if _HPARAMS_FILE not in read and (hparams := _saved_hparams(folder / _HPARAMS_FILE)):
-        yield Event(_HPARAMS_FILE, 1, [records.Hparams(masker.value(hparams))])
+        yield Event(_HPARAMS_FILE, 1, [records.Hparams(hparams)])
 
 
-def _translated(event: Any, file: EventFile, masker: Masker) -> list[Any]:
+def _translated(event: Any, file: EventFile) -> list[Any]:
     for value in event.summary.value if file.renamed else ():
         value.tag = file.renamed.get(value.tag, value.tag)
     try:
@@ -94,10 +93,6 @@ def _translated(event: Any, file: EventFile, masker: Masker) -> list[Any]:
     for record in found:
         if isinstance(record, records.Scalars):
             record.group = file.group
-        elif isinstance(record, records.Hparams):
-            record.values = masker.value(record.values)
-        elif isinstance(record, records.LogLines):
-            record.lines = [masker.text(line) for line in record.lines]
         elif isinstance(record, records.Media) and file.group != records.TRAINING:
             record.title = f"{file.group} {record.title}"  # Media have no groups.
     return found
