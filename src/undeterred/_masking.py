@@ -51,7 +51,8 @@ _ORDINARY_NAME = re.compile(
         | stop | special | image | placeholder | initializer | modifier | trigger | class | instance
         | pool | pooling | next | first | last | per | page | continuation | resume )_token
         | ( sort | cache | hash | primary | foreign | partition | group | shard | dedup | object
-        | s3 | run | experiment | model | dataset | checkpoint | idempotency | public | rng )_key
+        | s3 | run | experiment | model | dataset | checkpoint | idempotency | public | rng
+        | metric | monitor | loss | label | input | output | target | feature | dict | column )_key
         | (model|data|dataset|config|code)_(sig|signature)
     )$""",
     re.VERBOSE,
@@ -77,7 +78,9 @@ _WORD_OR_NUMBER = re.compile(rf"{_WORD}|[\d.]{{1,9}}")
 # What a tokenizer or a setting may call a token: a marker, a few words, or a quantity.
 _VOCABULARY = re.compile(
     rf""".{{,5}} | [\s<\[#_].* | .*[^ -~].* | -?[\d.]+(e-?\d+)?[a-z%/]{{,8}}
-    | {_WORD}(([_./]({_WORD}|\d{{1,3}}))* | ([ ]{_WORD}){{1,2}})\W*""",
+    | (?!.*(?i:secret|passw)) (
+        {_WORD}([ ]{_WORD}){{,2}} | {_WORD}\d?([_./]({_WORD}\d?|\d{{1,3}})){{1,3}}
+    )\W*""",
     re.VERBOSE | re.DOTALL,
 )
 _UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
@@ -136,6 +139,8 @@ _NAME = re.compile(
     re.VERBOSE,
 )
 _JSON_PAIR = re.compile(r'"([\w.-]{2,100})": ?"((?:[^"\\]|\\.)+)"')
+# What may be the first part of a name, as in `API key: x` and `{'wandb': {'key': 'x'}}`.
+_SECTION = re.compile(r"""\b(\w+)([ ]|["']?:\s+\{?["']?)\Z""")
 _LOOKUP = ("getenv(", "putenv(", "environ.get(", "setdefault(")
 # A quote that a comma or a `+` follows is one that closes, as in `print("password:", password)`.
 _QUOTED = re.compile(
@@ -183,7 +188,7 @@ _DATABASE_PASSWORD = re.compile(r"://[^:/]*:(.+)@|[?&](?:ssl)?password=([^&]+)")
 _remembered: frozenset[str] = frozenset()
 
 
-class _Name(enum.Enum):
+class _Name(enum.IntEnum):
     """How surely a name is that of a secret."""
 
     ORDINARY = enum.auto()
@@ -325,7 +330,9 @@ class Masker:
         places = [
             pair.span(2)
             for pair in _JSON_PAIR.finditer(text)
-            if _kind_of(pair[1]) is _Name.SURE and is_secret(pair[1], pair[2])
+            if _kind_of(pair[1]) > _Name.POSSIBLE
+            and pair[1] != "token"
+            and is_secret(*pair.groups())
             if pair[2] in _remembered or not _VOCABULARY.fullmatch(pair[2])
         ]
         self._learn({text[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
@@ -481,6 +488,8 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
         if start < done:
             continue
         before = text[max(0, named.start() - 40) : named.start()]
+        if name.isalpha() and (section := _SECTION.search(before)):
+            name = max(name, f"{section[1]}.{name}", key=_kind_of)
         # In a dotenv, YAML or INI file, even a plain word is a literal.
         is_setting = (
             named["sign"]

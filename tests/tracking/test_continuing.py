@@ -75,8 +75,8 @@ def test_jobs_are_told_apart_by_their_hyperparameters(caplog):
 
 def test_what_differs_in_every_process_makes_no_other_job():
     kept = [object(), object()]
-    first = {"model": kept[0], "nan": float("nan"), "resume": False, "set": {8, 0}, "token": "a"}
-    second = {**first, "model": kept[1], "resume": True, "set": {0, 8}, "token": "b"}
+    first = {"model": kept[0], "nan": float("nan"), "resume": False, "set": {8, 0}, "hf_token": "a"}
+    second = {**first, "model": kept[1], "resume": True, "set": {0, 8}, "hf_token": "b"}
     assert job(first) == job(second) == 1
 
 
