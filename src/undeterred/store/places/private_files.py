@@ -5,6 +5,7 @@ in its `MANIFEST`, and their originals are among the experiment's `Secrets`.
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -31,6 +32,8 @@ _CONFIGS = (".yaml", ".yml", ".json")
 _CODE = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 # Looking for new secrets is slow. Past this much of other text, only known ones are looked for.
 _SEARCHED_BYTES = 2**22
+# Data may have thousands of values that pass for secrets. Its files are then left out whole.
+_MOST_SECRETS = 200
 _BARE_TOKEN = re.compile(r"[\w.+/:-]+=*")
 _EXPERIMENT_CONFIG = re.compile(rb"""^\s*["']?searcher["']?\s*:""", re.MULTILINE)
 
@@ -50,7 +53,13 @@ def withhold(listing: snapshot.Listing, known: Iterable[str] = ()) -> Secrets:
         if is_credential_file(spelling, contents.get(name, b"")[:_HEAD_BYTES])
     }
     searched = _searched(contents, first=left_out)
-    texts = {secret for name, text in searched.items() for secret in _secrets_of(name, text)}
+    texts: set[str] = set()
+    for name, text in searched.items():
+        found = _secrets_of(name, text)
+        if len(texts) + len(found) <= _MOST_SECRETS:
+            texts |= found
+        elif found and not name.endswith(_CODE):
+            left_out.add(name)
     candidates = {*texts, *known, *secrets_in(dict(os.environ))}
     masker = Masker(known=candidates)
     # A password that is an ordinary word is masked only where it is named as one.
@@ -198,14 +207,12 @@ def warn_if_masked(code: Path) -> None:
 
 def _searched(contents: Mapping[str, bytes], first: set[str]) -> dict[str, str]:
     """The text in which to look for new secrets: all code, and the smallest of the other files."""
-    texts, room = {}, _SEARCHED_BYTES
-    for name, content in sorted(contents.items(), key=lambda item: len(item[1])):
-        if b"\0" not in content:
-            is_code = name in first or name.endswith(_CODE)
-            room -= 0 if is_code else len(content)
-            if is_code or room >= 0:
-                texts[name] = _text(content)
-    return texts
+    text = [name for name, content in contents.items() if b"\0" not in content]
+    code = [n for n in text if n in first] + [n for n in text if n.endswith(_CODE)]
+    others = sorted((len(contents[name]), name) for name in {*text} - {*code})
+    totals = itertools.accumulate(size for size, _ in others)
+    small = (n for (_, n), total in zip(others, totals, strict=True) if total <= _SEARCHED_BYTES)
+    return {name: _text(contents[name]) for name in (*code, *small)}
 
 
 def _secrets_of(name: str, text: str) -> set[str]:
