@@ -73,7 +73,7 @@ def test_a_search_stores_its_code_once_and_no_write_reaches_another_copy(project
 
     for experiment in (3, 2, 1):
         client.get_experiment(experiment).delete()
-    assert not [*shared.iterdir()]
+    assert not [*shared.iterdir(), *(home / "snapshots").iterdir()]
 
 
 def test_a_later_attempt_writes_only_to_its_own_folder(project, home):

@@ -21,7 +21,9 @@ from undeterred.errors import StorageError, UndeterredError
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.places.disk import sync_path, writing_to
 
-VERSION = 1
+VERSION = 2
+# The folder of the files that `Copy` entries refer to, which is no part of the store.
+SHARED = "shared"
 
 _MAGIC = b"undeterred archive "
 _FIRST_LINE = re.compile(_MAGIC + rb"([1-9][0-9]{0,8})\n")
@@ -64,11 +66,18 @@ class Symlink(msgspec.Struct, tag="link"):
     target: bytes
 
 
+class Copy(msgspec.Struct, tag="copy"):
+    """A file that is the same as the earlier one at `source`, in `SHARED`."""
+
+    path: bytes
+    source: bytes
+
+
 class End(msgspec.Struct, tag="end"):
     pass
 
 
-Entry = Header | Rows | Folder | File | Symlink | End
+Entry = Header | Rows | Folder | File | Copy | Symlink | End
 _decode = msgspec.msgpack.Decoder(Entry).decode
 
 

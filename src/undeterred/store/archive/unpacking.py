@@ -22,7 +22,9 @@ from undeterred.errors import NotFoundException
 from undeterred.store import schema as t
 from undeterred.store.archive import tables
 from undeterred.store.archive.container import (
+    SHARED,
     BadArchive,
+    Copy,
     End,
     File,
     Folder,
@@ -130,20 +132,28 @@ def unpack_files(archive: Reader, root: Path, layout: Layout) -> None:
         if not name.endswith("/")
     }
     links: dict[str, str] = {}
+    shared: dict[bytes, FileDigest] = {}
     while not isinstance(entry := archive.entry, End):
-        if not isinstance(entry, File | Folder | Symlink):
+        if not isinstance(entry, File | Copy | Folder | Symlink):
             raise BadArchive("its entries are out of order")
         name = os.fsdecode(entry.path)
         try:
-            if "/".join(_parts(name)[:2]) not in tops:
+            if isinstance(entry, File) and _parts(name)[:-1] == [SHARED]:
+                shared[entry.path] = _write(archive, entry, root, name)
+            elif "/".join(_parts(name)[:2]) not in tops:
                 for _ in archive.content(entry.size if isinstance(entry, File) else 0):
                     pass
             elif isinstance(entry, Symlink):
                 links[name] = os.fsdecode(entry.target)
             elif isinstance(entry, Folder):
                 (root / name).mkdir(parents=True, exist_ok=True)
-            elif awaited.pop(name, digest := _write(archive, entry, root, name)) != digest:
-                raise BadArchive(f"its {name} does not match its hash")
+            else:
+                if isinstance(entry, Copy):
+                    digest = _link(entry, shared, root)
+                else:
+                    digest = _write(archive, entry, root, name)
+                if awaited.pop(name, digest) != digest:
+                    raise BadArchive(f"its {name} does not match its hash")
         except _BAD_NAME:
             raise BadArchive(f"its {name} clashes with another of its files") from None
         archive.advance()
@@ -174,6 +184,20 @@ def _write(archive: Reader, entry: File, root: Path, name: str) -> FileDigest:
     os.utime(path, ns=(entry.modified, entry.modified))
     sync_path(path)
     return FileDigest(entry.size, sha256.hexdigest())
+
+
+def _link(entry: Copy, shared: dict[bytes, FileDigest], root: Path) -> FileDigest:
+    path, source = root / os.fsdecode(entry.path), root / os.fsdecode(entry.source)
+    if entry.source not in shared:
+        raise BadArchive(f"its {os.fsdecode(entry.path)} is a copy of a file that it lacks")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.hardlink_to(source)
+    except OSError:  # The disk has no hard links, or no more for this file.
+        path.touch(exist_ok=False)
+        shutil.copy2(source, path)
+        sync_path(path)
+    return shared[entry.source]
 
 
 def _check_snapshot(path: Path, content_hash: str) -> None:

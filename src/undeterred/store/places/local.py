@@ -76,7 +76,7 @@ class LocalFolder:
                 raise NotFoundException(f"{name!r} has become a link that leads out of {root}.")
             if not os.access(root / name, os.R_OK):
                 raise NotFoundException(f"{name!r} in {root} cannot be read.")
-        return {name: _File(root / name) for name in listed}
+        return {name: LocalFile(root / name) for name in listed}
 
     def is_known_gone(self) -> bool:
         return not self._path.exists()
@@ -98,7 +98,9 @@ class LocalFolder:
 
 
 @dataclasses.dataclass(frozen=True)
-class _File:
+class LocalFile:
+    """A `StoredFile` on a disk."""
+
     path: Path
 
     def facts(self) -> FileFacts:

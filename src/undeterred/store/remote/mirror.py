@@ -7,7 +7,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from undeterred.store.places import files
+from undeterred.store.places import files, private_files
 from undeterred.store.places.disk import writing_to
 from undeterred.store.remote.messages import TRIAL_FOLDERS, FolderChanges
 from undeterred.store.remote.outbox import Outbox
@@ -22,9 +22,10 @@ def update(outbox: Outbox, sender: Sender) -> list[str]:
     sent = outbox.read("mirrored", _Versions) or {}
     present, links, left_out = _survey(root)
     if outbox.token:
-        present = {
-            name: version for name, version in present.items() if not _is_code(name, version)
-        }
+        is_private = private_files.is_private_in(root / "work")
+        for name in [n for n in present if n.startswith("work/") and present[n] != sent.get(n)]:
+            if _is_code(name, present[name]) or is_private(name.removeprefix("work/")):
+                del present[name]
         left_out = [name for name in left_out if not (root / name).is_symlink()]  # Its `links`.
     if present == sent:
         return left_out
@@ -62,7 +63,7 @@ def restore_model_dir(outbox: Outbox, sender: Sender) -> None:
 
 def _is_code(name: str, version: tuple[int, int]) -> bool:
     """The server unpacks a managed trial's snapshot itself. Its files are dated 1970."""
-    return name.startswith("work/") and (version[1] == 0 or "/__pycache__/" in name)
+    return version[1] == 0 or "/__pycache__/" in name
 
 
 def _survey(root: Path) -> tuple[_Versions, dict[str, str], list[str]]:
