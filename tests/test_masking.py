@@ -172,6 +172,7 @@ def test_a_secret_is_hidden_in_every_spelling_once_it_is_seen():
         assert masker.text(quote(secret)) == MASK
     masker.text("Authorization: Bearer abc-123 at mysql://me:hunter%32@db")
     assert masker.text("abc-123 hunter2") == f"{MASK} {MASK}"
+    assert masker.text("api_key='abc-123-and-more'") == f"api_key='{MASK}'"
     assert masker.text("\x1b[1mhunt\x1b[0mer2") == MASK
     assert masker.text("\x1b[1mplain\x1b[0m") == "\x1b[1mplain\x1b[0m"
 
@@ -180,6 +181,7 @@ def test_a_secret_that_is_a_word_is_hidden_only_at_its_own_place():
     masker = Masker({"POSTGRES_PASSWORD": "postgres"})
     text = "postgres is up, as user=postgres with password={}, |password|{}|"
     assert masker.text(text.format("postgres", "postgres")) == text.format(MASK, MASK)
+    assert masker.lines(["postgres", "in postgres"]) == [MASK, "in postgres"]
     argv = ["--db", "postgres", "--password", "postgres", "+db.password=postgres"]
     assert masker.command(argv) == [*argv[:3], MASK, f"+db.password={MASK}"]
 

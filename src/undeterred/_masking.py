@@ -17,8 +17,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 MASK = "********"
-# It only says where a secret is to be found, so it is no secret itself.
-VARIABLE_REFERENCE = re.compile(r"\$\{?\w+\}?")
 
 # Each costs every later line a search, and a script may print a new signed URL on each line.
 # A secret past these limits is still hidden wherever its name or its shape gives it away.
@@ -74,7 +72,10 @@ _STAND_IN = re.compile(
     re.VERBOSE,
 )
 _WORD = r"(?:[A-Z]?[a-z]{1,12}|[A-Z]{1,12})"
-_WORD_OR_NUMBER = re.compile(rf"{_WORD}|[\d.]{{1,9}}")
+# Ordinary text may hold these by chance.
+_WORD_OR_NUMBER = re.compile(
+    r".{,5}|(?!.+(?i:secret|passw))(?:[A-Za-z][a-z]{,9}|[A-Z]{,10}|[\d.]{,9})"
+)
 # What a tokenizer or a setting may call a token: a marker, a few words, or a quantity.
 _VOCABULARY = re.compile(
     rf""".{{,5}} | [\s<\[#_].* | .*[^ -~].* | -?[\d.]+(e-?\d+)?[a-z%/]{{,8}}
@@ -141,6 +142,7 @@ _NAME = re.compile(
 _JSON_PAIR = re.compile(r'"([\w.-]{2,100})": ?"((?:[^"\\]|\\.)+)"')
 # What may be the first part of a name, as in `API key: x` and `{'wandb': {'key': 'x'}}`.
 _SECTION = re.compile(r"""\b(\w+)([ ]|["']?:\s+\{?["']?)\Z""")
+_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _LOOKUP = ("getenv(", "putenv(", "environ.get(", "setdefault(")
 # A quote that a comma or a `+` follows is one that closes, as in `print("password:", password)`.
 _QUOTED = re.compile(
@@ -197,7 +199,7 @@ class _Name(enum.IntEnum):
     SURE = enum.auto()  # Such as `password`: a secret unless its value only stands in for one.
 
 
-def is_secret(name: str, value: str = "a-secret-0123456789") -> bool:
+def is_secret(name: str, value: str) -> bool:
     """Whether a value is a credential as a whole: `hf_token="abc"` is, `pool_token="cls"` not."""
     kind, name = _kind_of(name), name.lower()
     if "_" in value and name.rpartition(".")[2] == value.lower():  # `API_KEY = "api_key"`.
@@ -275,16 +277,15 @@ class Masker:
     """
 
     def __init__(self, variables: Mapping[str, str] | None = None, known: Iterable[str] = ()):
-        self._variables = os.environ if variables is None else variables
         # The dict behind `os.environ` is compared in a microsecond, and `os.environ` in a hundred.
-        self._watched: Mapping[Any, Any] = posix.environ if variables is None else variables
+        self._variables: Mapping[Any, Any] = posix.environ if variables is None else variables
         self._seen: dict[Any, Any] | None = None
         self._given = frozenset(known)
         self._is_default = variables is None and not self._given
         self._learnt: frozenset[str] = frozenset()
         self._sources: tuple[frozenset[str], ...] = ()
         self._known: frozenset[str] = frozenset()
-        self._spellings: list[str] = []
+        self._spellings: set[str] = set()
 
     def add(self, secrets: Iterable[str]) -> None:
         """Hide these too from now on."""
@@ -296,16 +297,17 @@ class Masker:
     def text(self, text: str) -> str:
         # A highlighter may colour a secret in parts. Text that holds none keeps its colours.
         bare = _COLOUR.sub("", text) if "\x1b" in text else text
-        masked = self._without_known(bare)
-        if places := _places(masked, self._known):
-            self._learn({masked[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
-            masked = self._without_known(_blanked(masked, places))
+        self._refresh()
+        if places := _places(bare, self._known):
+            self._learn({bare[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
+        masked = self._blanked(bare, places)
         return text if masked == bare else masked
 
     def lines(self, lines: list[str]) -> list[str]:
         """Lines that were printed together, so a private key's are seen to follow its header."""
         text = "\n".join(lines)
-        return lines if (masked := self.text(text)) == text else masked.split("\n")
+        shown = lines if (masked := self.text(text)) == text else masked.split("\n")
+        return [MASK if line and line in self._known else line for line in shown]
 
     def command(self, argv: Sequence[str]) -> list[str]:
         return list(self.value(argv))
@@ -317,34 +319,32 @@ class Masker:
 
     def data(self, encoded: bytes) -> bytes:
         """Masked JSON that may be data, in which `token` and `secret` are words like any other."""
-
-        def masked(text: str) -> str:
-            text = self._without_known(text)
-            return _blanked(text, _shaped(text))
-
-        def masked_string(literal: re.Match[str]) -> str:
-            given = json.loads(literal[0])
-            return literal[0] if (shown := masked(given)) == given else json.dumps(shown)
-
+        self._refresh()
         text = encoded.decode()
-        places = [
-            pair.span(2)
-            for pair in _JSON_PAIR.finditer(text)
-            if _kind_of(pair[1]) > _Name.POSSIBLE
-            and pair[1] != "token"
-            and is_secret(*pair.groups())
-            if pair[2] in _remembered or not _VOCABULARY.fullmatch(pair[2])
-        ]
+        places = [m.span(2) for m in _JSON_PAIR.finditer(text) if self._is_setting(*m.groups())]
         self._learn({text[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
-        text = _blanked(text, places)
-        if masked(text) == text:
-            return text.encode()
-        return re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"', masked_string, text).encode()
+        if self._blanked(text, [*places, *_shaped(text)]) == text:
+            return encoded
+        named = {start for start, _ in places}
+
+        def masked(literal: re.Match[str]) -> str:
+            given = json.loads(literal[0])
+            shown = MASK if literal.start() + 1 in named else self._blanked(given, _shaped(given))
+            return literal[0] if shown == given else json.dumps(shown)
+
+        return _JSON_STRING.sub(masked, text).encode()
+
+    def _is_setting(self, name: str, value: str) -> bool:
+        """Whether a pair among data is a secret setting, and not a word with its meaning."""
+        if name == "token" or _kind_of(name) < _Name.LIKELY or not is_secret(name, value):
+            return False
+        return value in self._known or not (" " in value or _VOCABULARY.fullmatch(value))
 
     def _learn(self, found: set[str], limit: int) -> None:
         learnt = _remembered if self._is_default else self._learnt
         new = sorted(secret for secret in found - learnt if MASK not in secret)
         self.add(new[: max(0, limit - len(learnt))])
+        self._refresh()
 
     def _masked(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
@@ -355,22 +355,31 @@ class Masker:
             return str(value)[:start] + MASK
         return self.text(value) if isinstance(value, str) else value
 
-    def _without_known(self, text: str) -> str:
-        if self._watched != self._seen:
-            seen, variables = dict(self._watched), dict(self._variables)
+    def _refresh(self) -> None:
+        """Take up changes of the environment, and the secrets that have been added."""
+        if self._variables != self._seen:
+            seen = dict(self._variables)
+            variables = {os.fsdecode(name): os.fsdecode(value) for name, value in seen.items()}
             self.add(secrets_in(variables) | secrets_in(sys.argv))
             self.add(_of_database(variables.get("UNDETERRED_DATABASE", "").strip()))
             self._seen = seen
-        sources = self._learnt, _remembered if self._variables is os.environ else self._given
+        sources = self._learnt, _remembered if self._variables is posix.environ else self._given
         if sources != self._sources:
-            self._known = self._given.union(*sources)
-            spellings = {spelling for secret in self._known for spelling in _spellings(secret)}
-            # The longest first, since one may hold another.
-            self._spellings, self._sources = sorted(spellings, key=len, reverse=True), sources
+            known = self._given.union(*sources)
+            spellings = {spelling for secret in known for spelling in _spellings(secret)}
+            self._known, self._spellings, self._sources = known, spellings, sources
+
+    def _blanked(self, text: str, places: list[tuple[int, int]]) -> str:
+        """The text with a mask at these places and over each known secret. They may overlap."""
         for spelling in self._spellings:
             if spelling in text:
-                text = text.replace(spelling, MASK)
-        return text
+                places = places + [m.span() for m in re.finditer(re.escape(spelling), text)]
+        pieces, done = [], 0
+        for start, end in sorted(places):
+            if start >= done:
+                pieces += [text[done:start], MASK]
+            done = max(done, end)
+        return "".join([*pieces, text[done:]])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -444,22 +453,13 @@ def _spellings(secret: str) -> set[str]:
     return {
         spelling
         for part in parts
-        if len(part) >= 6 and not _WORD_OR_NUMBER.fullmatch(part) and not _STAND_IN.fullmatch(part)
+        if not _WORD_OR_NUMBER.fullmatch(part) and not _STAND_IN.fullmatch(part)
         for spelling in (
             *(part, repr(part)[1:-1], json.dumps(part)[1:-1]),
             json.dumps(part, ensure_ascii=False)[1:-1],
             *(quote(part), quote(part, safe=""), quote(part, safe=" ").replace(" ", "+")),
         )
     }
-
-
-def _blanked(text: str, places: list[tuple[int, int]]) -> str:
-    pieces, done = [], 0
-    for start, end in sorted(places):
-        if start >= done:
-            pieces += [text[done:start], MASK]
-        done = max(done, end)
-    return "".join([*pieces, text[done:]])
 
 
 def _places(text: str, known: Collection[str] = ()) -> list[tuple[int, int]]:
