@@ -194,10 +194,9 @@ def test_threads_keep_their_lines_and_the_error_is_in_the_log():
     assert [r.text for r in Store().results.logs(1)].count("KeyError: 'gone'") == 1
 
 
-def test_later_arguments_can_be_picked_and_a_failure_warns_once(caplog):
-    class Unprintable:
-        def __repr__(self):
-            raise RuntimeError("no")
+def test_later_arguments_can_be_picked_and_a_failure_warns_once(caplog, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no")
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--lr", type=float)
@@ -205,7 +204,7 @@ def test_later_arguments_can_be_picked_and_a_failure_warns_once(caplog):
     parser.add_subparsers().add_parser("fit").set_defaults(act=commit_all)
     with undeterred.init(capture=only(arguments={"*": False, "lr": True, "act": True})):
         assert parser.parse_args(["--lr", "2", "fit"]).seed == 1
-        parser.set_defaults(act=Unprintable())
+        monkeypatch.setattr("undeterred.tracking.capture._arguments._chosen", fail)
         assert parser.parse_args([]).lr is parser.parse_args([]).lr is None
     assert client.get_trial(1).hparams == {"args": {"lr": 2.0, "act": "commit_all"}}
     assert [r.levelno for r in caplog.records if "arguments" in r.message] == [logging.WARNING]

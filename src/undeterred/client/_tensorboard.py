@@ -100,7 +100,8 @@ def _translated(event: Any, file: EventFile) -> list[Any]:
 
 def _saved_hparams(path: Path) -> dict[str, Any]:
     """Lightning's file has lists and sections whole, where its events have them as text or not."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
         text = path.read_text(encoding="utf-8").replace("!!python/tuple", "")
