@@ -274,3 +274,39 @@ def test_a_hundred_clients_at_once_lose_nothing(store, start, home):
             [*range(first, first + 300)],
         )
     assert spooled(home) == []
+
+
+def test_a_sequence_of_runs_keeps_few_files_and_one_opens_again(store, start):
+    pytest.importorskip("gevent")
+    script = start("""
+        from gevent import monkey
+        monkey.patch_all()
+        runs, files = [], []
+        for n in range(8):
+            runs.append(undeterred.init(name=f"turn{n}", capture=False))
+            runs[-1].log({"loss": n})
+            files.append(len(os.listdir("/dev/fd")))
+        assert files[-1] <= files[1] + 2, files
+        runs[0].log({"loss": 9})
+        1 / 0
+    """)
+    assert "ZeroDivisionError" in script.communicate()[1]
+    trials = [trial_named(store, f"turn{n}") for n in range(8)]
+    assert [trial.state for trial in trials] == [State.ERROR, *[State.COMPLETED] * 6, State.ERROR]
+    assert values(store, trials[0]) == [0, 9]
+
+
+@pytest.mark.heavy
+def test_a_task_that_turns_out_to_be_a_rank_takes_its_trial_back(store, start):
+    script = start("""
+        os.environ["SLURM_PROCID"] = "1"
+        run = undeterred.init(name="rank 1")
+        assert run.id
+        import torch.distributed
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        torch.distributed.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+        run.log({"loss": 1})
+        assert run.id == 0
+    """)
+    assert (script.communicate()[1], script.returncode) == ("", 0)
+    assert "rank 1" not in [experiment.name for experiment in store.catalog.experiments()]

@@ -139,6 +139,17 @@ def test_core_contexts_in_a_loop_end_in_turn():
     assert found == ["COMPLETED", "COMPLETED", "RUNNING"]
 
 
+def test_a_loop_that_names_a_new_clearml_task_each_time_gets_one():
+    from undeterred.clearml import Task
+
+    for name in "ab":
+        task = Task.init(task_name=name, auto_connect_frameworks=False)
+        assert Task.init(task_name=name, auto_connect_frameworks=False) is task
+    found = states()
+    task.close()
+    assert found == {"a": "COMPLETED", "b": "RUNNING"}
+
+
 def test_each_job_of_a_hydra_multirun_has_its_own_log_and_state(tmp_path):
     pytest.importorskip("hydra")
     ended = script(

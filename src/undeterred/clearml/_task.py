@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import functools
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from undeterred import tracking
+from undeterred._masking import Masker, remember, secrets_in
 from undeterred.clearml import _parameters, _stored
 from undeterred.clearml._logger import Logger
 from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
@@ -16,7 +18,7 @@ from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags,
 from undeterred.errors import UndeterredError
 from undeterred.store.intake import records
 from undeterred.store.link import managed_spec
-from undeterred.tracking import Run, _callers, _trial_values, capture, endings
+from undeterred.tracking import Run, _callers, _trial_values, capture, endings, sequence
 
 _NO_AGENT = "no agent runs the task again"
 _NO_SERVER = "there is no server"
@@ -70,7 +72,7 @@ class Task(_stored.StoredTask):
         auto_connect_streams: Switch = True,
         deferred_init: bool = False,
     ) -> "Task":
-        """Start a run, or continue one. Until it is closed, later calls give the same task."""
+        """Start a run, or continue one. Until it ends, later calls give the same task."""
         warn_unused("there is no server to wait for", {"deferred_init": deferred_init})
         options = Options(
             project_name,
@@ -85,6 +87,9 @@ class Task(_stored.StoredTask):
             auto_resource_monitoring,
             auto_connect_streams,
         )
+        origin, current = sequence.Origin(), cls.current_task()
+        if current and (origin.is_in_a_job or current._is_not_named_by(options)):
+            sequence.end_left_behind(origin)
         current = cls.current_task()
         return current._joined(options) if current else cls._start(options)
 
@@ -188,11 +193,21 @@ class Task(_stored.StoredTask):
             f"configuration/{name or 'General'}",
             metadata={"description": description} if description else None,
         )
+        remember(secrets_in(configuration) if isinstance(configuration, dict | list) else ())
         if isinstance(configuration, dict):
             self.run._compare_hparams(configuration)
             record(configuration)
             return _parameters.watched(configuration, record)
-        record(Path(configuration) if isinstance(configuration, str) else configuration)
+        if not isinstance(configuration, str | os.PathLike):
+            record(configuration)
+        elif (path := Path(configuration)).is_file():
+            masked = Masker().text(path.read_bytes().decode(errors="surrogateescape"))
+            with tempfile.TemporaryDirectory() as folder:
+                copy = Path(folder, path.name)
+                copy.write_bytes(masked.encode(errors="surrogateescape"))
+                record(copy)
+        else:
+            record(path)
         return configuration
 
     def connect_label_enumeration(
@@ -327,13 +342,22 @@ class Task(_stored.StoredTask):
     def _for_logger(cls, options: Options) -> "Task":
         """The task that the script has started, unless another is named. Never another logger's."""
         current = cls.current_task()
-        changes = options.changes_to(current._options) if current else []
-        names_another = "project_name" in changes or "task_name" in changes
-        if current and not current._belongs_to_logger and not names_another:
+        if current and not current._belongs_to_logger and not current._is_not_named_by(options):
             return current._joined(options)
         task = cls._start(options)
         task._belongs_to_logger = True
         return task
+
+    @classmethod
+    def _stand_in(cls, options: Options) -> "Task":
+        """A logger's task that records nothing, as on any rank but the first."""
+        task = cls(0, options.project_name, options.task_name, Run(0, None))
+        task._belongs_to_logger = True
+        Task._current = cls.current_task() or task
+        return task
+
+    def _is_not_named_by(self, options: Options) -> bool:
+        return not {"project_name", "task_name"}.isdisjoint(options.changes_to(self._options))
 
     def _hparams(self) -> dict[str, Any]:
         if self._run is not None and self._run._trial_values:

@@ -87,7 +87,7 @@ class Logger(BaseLogger):
         self._is_alone = False
         self._postponed = options if _ranks.is_in_doubt() and not managed_spec() else None
         if self._postponed:
-            self._own_task = Task(0, project_name, task_name, Run(0, None))
+            self._own_task = Task._stand_in(options)
         else:  # Started now: ranks that are spawned or forked later must find a trial to share.
             self._own_task = Task._for_logger(options)
 
@@ -156,7 +156,9 @@ class Logger(BaseLogger):
     @_on_the_chief
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """The group is `validation` or `test` while a trainer is at that stage."""
-        self.run.log(_numbers(metrics), _step(step), group_of(calling_trainer()))
+        if trainer := calling_trainer():
+            self.run._is_idle = False
+        self.run.log(_numbers(metrics), _step(step), group_of(trainer))
 
     def log_metric(self, title: str, series: str, value: Any, step: int | None = None) -> None:
         self.log_metrics({series_name(title, series): value}, step)
@@ -197,6 +199,7 @@ class Logger(BaseLogger):
             self._task._fail_at_end(error or UndeterredError("Training failed."))
         elif trainer and trainer.state.fn == "fit":
             self._task._failure = None
+        self.run._is_idle = self._task._belongs_to_logger
         self.run.flush()
 
 

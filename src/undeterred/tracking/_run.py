@@ -78,6 +78,8 @@ class Run:
         self._has_warned = False
         self._end: Callable[[BaseException | None], None] | None = None
         self._is_in_a_block = False
+        # Set by a logger between its trainer's fits and tests, when a later run may take its place.
+        self._is_idle = False
         # Set while it is closed only because a later run has taken its place.
         self._take_up: Callable[[], None] | None = None
         # Set where there are ranks of the Core API: gives every rank the answer of rank 0.

@@ -47,6 +47,7 @@ class Origin:
         self._earlier_error = id(getattr(sys, "last_value", None))  # It holds its frames.
         jobs = (f for f in frames if (_module_of(f), f.f_code.co_name) == _HYDRAS_JOB)
         self._job: Any = next((f.f_locals.get("ret") for f in jobs), None)
+        self.is_in_a_job = self._job is not None
 
     def outcome(self, otherwise: BaseException | None = None) -> BaseException | None:
         """The error, if any, of the Hydra job or the notebook's cell that began the run.
@@ -131,7 +132,7 @@ class _Member:
         run, old = self._run, self.origin
         if run._is_in_a_block or (old.thread is not new.thread and old.thread.is_alive()):
             return False
-        if self._twin() is None or old.outcome():
+        if self._twin() is None or run._is_idle or old.outcome():
             return True
         # `[init() for ...]` makes several before it uses any.
         is_used = old.is_named or self.has_heard or run._is_working
