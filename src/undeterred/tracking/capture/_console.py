@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from undeterred._masking import Masker
 from undeterred.store.intake import records
 from undeterred.tracking.capture._patching import Guard, patched
 from undeterred.tracking.lines import CURSOR_CODE, LONGEST_LINE, Screen
@@ -24,9 +23,9 @@ _DEEPEST_CALLER = 24
 
 
 @contextlib.contextmanager
-def watching(run: "Run", masker: Masker) -> Iterator[None]:
+def watching(run: "Run") -> Iterator[None]:
     """The streams stay the same objects, so whoever holds one already is heard too."""
-    guard, log = Guard("console"), _Log(run, masker)
+    guard, log = Guard("console"), _Log(run)
     with contextlib.ExitStack() as stack:
         for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
             if stream is not None and (name == "stdout" or stream is not sys.stdout):
@@ -41,9 +40,8 @@ def watching(run: "Run", masker: Masker) -> Iterator[None]:
 
 
 class _Log:
-    def __init__(self, run: "Run", masker: Masker) -> None:
+    def __init__(self, run: "Run") -> None:
         self._run = run
-        self._masker = masker
         self._streams: dict[tuple[int, str], _Stream] = {}  # By process, so a fork starts afresh.
 
     def take(self, stream: str, _written: object, text: str | bytes) -> None:
@@ -58,8 +56,8 @@ class _Log:
                 self._keep(name, stream.finish())
 
     def _keep(self, stream: str, finished: list[str]) -> None:
-        if masked := [self._masker.text(line) for line in finished]:
-            self._run._append(records.LogLines(time.time(), 0, stream, masked))
+        if finished:
+            self._run._append(records.LogLines(time.time(), 0, stream, finished))
 
 
 class _Stream:

@@ -41,11 +41,11 @@ def start(run: "Run", chosen: Switches) -> contextlib.ExitStack:
                 stack.callback(_running.discard, key)
 
     if chosen.console and not managed:
-        begin("console", lambda: _console.watching(run, masker))
+        begin("console", lambda: _console.watching(run))
     if wanted := chosen.arguments:
         begin("arguments", lambda: _arguments.watching(run, wanted, masker))
     if chosen.tensorboard:
-        begin("tensorboard", lambda: _tensorboard.watching(run, masker, managed=managed))
+        begin("tensorboard", lambda: _tensorboard.watching(run, managed=managed))
     if chosen.torch_save:
         begin("torch_save", lambda: _torch_save.watching(run, chosen.torch_save))
     if chosen.resources and not managed:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from undeterred._masking import Masker
 from undeterred.store.intake import records
 from undeterred.tracking.capture._patching import Guard, Patch, once_imported, patched
 from undeterred.tracking.values import checked_name, one_number
@@ -17,8 +16,8 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def watching(run: "Run", masker: Masker, *, managed: bool) -> Iterator[None]:
-    listener = _Listener(run, masker, managed)
+def watching(run: "Run", *, managed: bool) -> Iterator[None]:
+    listener = _Listener(run, managed)
     with (
         once_imported("torch.utils.tensorboard.writer", listener.guard, listener.patches),
         once_imported("tensorboardX.writer", listener.guard, listener.patches),
@@ -27,10 +26,9 @@ def watching(run: "Run", masker: Masker, *, managed: bool) -> Iterator[None]:
 
 
 class _Listener:
-    def __init__(self, run: "Run", masker: Masker, managed: bool) -> None:
+    def __init__(self, run: "Run", managed: bool) -> None:
         self.guard = Guard("tensorboard")
         self._run = run
-        self._masker = masker
         self._managed = managed
         self._writers: dict[str, str] = {}  # The folder that each series comes from.
         self._threads_in_add_scalars: set[int] = set()
@@ -62,7 +60,6 @@ class _Listener:
                 else:
                     self._run.log_hparams(record.values)
             elif isinstance(record, records.LogLines):
-                record.lines = self._masker.value(record.lines)
                 self._run._append(record)
             elif isinstance(record, records.Scalars):
                 record.values = self._well_named(record.values)
