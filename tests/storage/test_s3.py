@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 
+import msgspec
 import pytest
 from server_support import Server
 from services.s3 import ACCESS_KEY, SECRET_KEY, VARIABLES
@@ -19,7 +20,8 @@ import undeterred
 from undeterred import client, core
 from undeterred.errors import CheckpointNotFound, StorageError
 from undeterred.store.home import Home
-from undeterred.store.places import integrity, locations
+from undeterred.store.link import Link
+from undeterred.store.places import integrity, locations, snapshot
 from undeterred.store.places.buckets import bucket, keys, services
 from undeterred.store.places.buckets.address import Address
 
@@ -284,3 +286,25 @@ def test_a_long_outage_fails_a_save_and_puts_off_a_removal(s3, home, monkeypatch
     os.utime(note, (0, note.stat().st_mtime - bucket.REST_SECONDS - 1))
     client.list_experiments()
     assert {name.partition("/")[0] for name in s3.objects(s3.prefix)} == {kept}
+
+
+def test_the_code_is_uploaded_again_only_if_its_last_copy_has_gone(s3, home, project, monkeypatch):
+    project.write("lib/model.py", "size = 1")
+    code = snapshot.save(Home(home), snapshot.list_code(project.folder))
+    uploads, upload = [], bucket.Bucket._upload
+    monkeypatch.setattr(
+        bucket.Bucket, "_upload", lambda *a: (uploads.append(a[1].name), upload(*a))
+    )
+    with core.init(checkpoint_storage=s3.setting | KEYS) as context:
+        link = Link(msgspec.structs.replace(context._link.spec, snapshot=code))
+        for step, uploaded in enumerate([1, 1, 1, 2]):
+            folder = link.begin_checkpoint()
+            link.extract_code(folder / "code")
+            link.commit_checkpoint(folder, step, 0.0, {})
+            assert contents(link.checkpoint_folder(folder.name)) == {
+                "code/lib/model.py": b"size = 1"
+            }
+            assert uploads.count("model.py") == uploaded
+            if step == 2:
+                link.delete_checkpoint(folder.name)
+        link.close()

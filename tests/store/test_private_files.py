@@ -106,8 +106,13 @@ def test_missing_originals_are_named_and_can_be_given_again(project, home, tmp_p
         client.create_experiment(project.config(), tmp_path / "downloaded", paused=True)
 
 
-def test_each_attempt_finds_the_true_files_and_leaves_none(project, home):
-    project.write(".env", f"HF_TOKEN={TOKEN}\n")
+@pytest.mark.parametrize(
+    "executor", ["local", *(pytest.param(n, marks=pytest.mark.cluster) for n in ("ray", "slurm"))]
+)
+def test_each_attempt_finds_the_true_files_and_leaves_none(project, home, executor, request):
+    if executor != "local":
+        request.getfixturevalue(f"{executor}_cluster")
+    (project.folder / ".env").write_bytes(f"HF_TOKEN={TOKEN}\nDB_PASSWORD=é-1234567\n".encode("l1"))
     project.write("lib/settings.py", f'API_KEY = "{PLAIN}"\n')
     project.write("run.sh", f"#!/bin/sh\n# {PLAIN}\nexec python train.py\n").chmod(0o755)
     project.write("notes.txt", "submitted\n")
@@ -116,23 +121,36 @@ def test_each_attempt_finds_the_true_files_and_leaves_none(project, home):
         """
         import os, sys
         from lib import settings
+        from undeterred import get_cluster_info
         names = (".env", "lib/settings.py", "run.sh")
-        print("seen", len(open(".env").read()), settings.API_KEY[::-1],
+        print("seen", len(open(".env", "rb").read()), settings.API_KEY[::-1],
               *(oct(os.stat(name).st_mode)[-3:] for name in names))
         with open("notes.txt", "a") as notes:
             notes.write("attempt\\n")
-        sys.exit(open("notes.txt").read().count("attempt") < 2)
+        with open(".netrc", "w") as netrc:
+            netrc.write("machine example.org login me password its-own")
+        sys.exit(get_cluster_info().trial._trial_run_id < 2)
         """,
     )
     env = {name: value for name, value in os.environ.items() if "DONTWRITE" not in name}
-    done = project.run(entrypoint="./run.sh", max_restarts=1, searcher={"max_length": 1}, env=env)
+    settings = {"entrypoint": "./run.sh", "max_restarts": 1, "searcher": {"max_length": 1}}
+    done = project.run("--executor", executor, env=env, **settings)
 
     said = done.stdout + done.stderr
     assert said.count("Kept private") == 1
     assert "only trials will see: .env, lib/settings.py, run.sh" in said
-    assert said.count(f"seen {len(TOKEN) + 10} {PLAIN[::-1]} 600 600 700") == 2
+    assert said.count(f"seen {len(TOKEN) + 32} {PLAIN[::-1]} 600 600 700") == 2
     assert {path.parent.name for path in holders(home, TOKEN, PLAIN)} == {"secrets"}
-    assert list(client.get_trial(1).list_files()) == ["notes.txt"]
+    assert (home / "trials/1/work/notes.txt").read_text().endswith("attempt\n")
+    modes = [path.stat().st_mode & 0o777 for path in home.glob("trials/1/work/.netrc")]
+    assert modes == ([] if executor == "ray" else [0o600])
+
+
+def test_a_copy_of_a_secret_that_no_attempt_needs_is_removed(project):
+    for name, text in {".netrc": TOKEN, "a/.env": "A=1", "notes.txt": TOKEN}.items():
+        project.write(name, text)
+    private_files.lock_away(project.folder, [TOKEN])
+    assert {path.name for path in project.folder.rglob("*")} == {"a", ".env", "notes.txt"}
 
 
 def test_a_folder_that_a_script_stores_leaves_its_credentials_behind(project, caplog):

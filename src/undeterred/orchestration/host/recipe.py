@@ -64,7 +64,7 @@ class Recipe:
         self._paths = Paths.of(config, Path(experiment.origin))
         for _, mistake in self._paths.mistakes():
             raise InvalidExperimentException(f"{mistake}.")
-        self.folders = WorkingFolders(home, code, originals, self._paths, has_hook)
+        self.folders = WorkingFolders(home, code, secrets, self._paths, has_hook)
 
         on_gpus = has_gpus and config.resources.slots_per_trial
         self._configured = configured = config.environment.variables("cuda" if on_gpus else "cpu")

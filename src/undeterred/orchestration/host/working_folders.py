@@ -1,13 +1,13 @@
 """The folders in which an experiment's trials run."""
 
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 
 from undeterred.orchestration.host.paths import Paths
 from undeterred.store.home import Home
 from undeterred.store.places import code_copies, private_files, snapshot
 from undeterred.store.places.disk import writing_to
+from undeterred.store.secrets import Secrets
 from undeterred.store.spec import AttemptSpec
 
 
@@ -20,11 +20,11 @@ class WorkingFolders:
     """
 
     def __init__(
-        self, home: Home, code: str, originals: Mapping[str, bytes], paths: Paths, has_hook: bool
+        self, home: Home, code: str, secrets: Secrets, paths: Paths, has_hook: bool
     ) -> None:
         self._home = home
         self._code = code
-        self._originals = originals
+        self._secrets = secrets
         self._paths = paths
         self._has_hook = has_hook
         self._names = snapshot.names(home, code)
@@ -46,13 +46,15 @@ class WorkingFolders:
                 own = spec.trial_folder / "work"
                 own.unlink(missing_ok=True)
                 own.symlink_to(folder.relative_to(own.parent))
-            private_files.put_back(folder, self._originals)
+            private_files.put_back(folder, self._secrets.files)
         return folder
 
     def put_away(self, spec: AttemptSpec) -> None:
         """Leave no secret, and no copy of unchanged code, in the folder of an ended attempt."""
         folder = self._of(spec)
         private_files.take_away(folder)
+        # Where the next attempt runs in this folder too, it may count on what this one wrote.
+        private_files.lock_away(folder, self._secrets.texts if self._has_hook else ())
         if not spec.server:  # A spool's folders are about to go.
             for parent in {(folder / name).parent for name in self._names}:
                 shutil.rmtree(parent / "__pycache__", ignore_errors=True)

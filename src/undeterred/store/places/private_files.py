@@ -10,7 +10,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+import stat
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -83,7 +84,7 @@ def withhold(listing: snapshot.Listing, known: Iterable[str] = ()) -> Secrets:
     if originals:
         modes = {name: "700" if os.access(paths[name], os.X_OK) else "600" for name in originals}
         listing.replaced[MANIFEST] = json.dumps(modes, indent=2).encode()
-    return Secrets(files=originals, texts=frozenset(texts))
+    return Secrets(files=originals, texts=_as_printed(texts))
 
 
 def masked(name: str, text: str, masker: Masker) -> str:
@@ -132,7 +133,7 @@ def completed(home: Home, code: str, secrets: Secrets) -> Secrets:
         )
     texts = {s for name, given in found.items() for s in _secrets_of(name, _text(given))}
     return msgspec.structs.replace(
-        secrets, files=secrets.files | found, texts=secrets.texts | texts
+        secrets, files=secrets.files | found, texts=secrets.texts | _as_printed(texts)
     )
 
 
@@ -159,6 +160,18 @@ def take_away(folder: Path) -> None:
                 path.unlink()
             elif not path.is_symlink():
                 path.chmod(status.st_mode & 0o700)
+
+
+def lock_away(folder: Path, secrets: Collection[str]) -> None:
+    """Make the credential files that a trial wrote private, and remove those with these secrets."""
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(OSError):
+                is_named = is_credential_file(str(path.relative_to(folder)), b"")
+                if is_named and stat.S_ISREG(mode := path.lstat().st_mode):
+                    path.chmod(mode & 0o700)
+                    if any(map(path.read_text(errors="replace").__contains__, secrets)):
+                        path.unlink()
 
 
 def is_private_in(root: Path) -> Callable[[str], bool]:
@@ -246,6 +259,11 @@ def _parsed(manifest: bytes) -> dict[str, str]:
         return {n: mode for n, mode in dict(json.loads(manifest)).items() if files.is_inside(n)}
     except (ValueError, TypeError):
         return {}
+
+
+def _as_printed(texts: set[str]) -> frozenset[str]:
+    """Bytes that are not UTF-8 are replaced, as they are in a trial's output."""
+    return frozenset(_bytes(text).decode(errors="replace") for text in texts)
 
 
 def _text(content: bytes) -> str:
