@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from undeterred import core
+from undeterred._missing import is_missing
 from undeterred.errors import suggestion
 from undeterred.store.intake import records
 from undeterred.store.reading.series import make_series, to_column
-from undeterred.tracking.values import is_missing, plain
+from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.harness")
 

@@ -19,8 +19,9 @@ import zlib
 from collections.abc import Iterator, Mapping, MutableSequence, Sequence, Set, Sized
 from typing import Any
 
+from undeterred._missing import is_missing
 from undeterred.tracking import _omegaconf
-from undeterred.tracking.values import by_name, is_a, is_missing, plain
+from undeterred.tracking.values import by_name, is_a, plain
 
 # Stands for a value that is there but cannot be read, as it does in OmegaConf.
 UNREADABLE = "???"
@@ -83,8 +84,13 @@ def entries(holder: Any) -> list[tuple[Any, Any]] | None:
     with contextlib.suppress(Exception):
         return list(holder.items())
     with contextlib.suppress(Exception):  # One entry may fail, as a required placeholder does.
-        return [(key, item_of(holder, key)) for key in holder.keys()]  # noqa: SIM118
+        return list(items_of(holder).items())
     return None
+
+
+def items_of(holder: Any) -> dict[Any, Any]:
+    """A mapping's values as the script would get them, where it can."""
+    return {key: item_of(holder, key) for key in holder.keys()}  # noqa: SIM118
 
 
 def item_of(holder: Any, key: Any) -> Any:
@@ -206,7 +212,7 @@ def _attributes(holder: Any) -> list[tuple[Any, Any]]:
             computed = getattr(kind, "model_computed_fields", ())
             own |= getattr(holder, "model_extra", None) or {}
             return [*own.items(), *((name, _computed(holder, name)) for name in computed)]
-        fields = getattr(kind, "model_fields", None) or kind.__fields__  # type: ignore[attr-defined]
+        fields = getattr(kind, "model_fields", None) or kind.__fields__
         return [(name, field.default) for name, field in fields.items()]
     declared = _declared(kind) if holder is not kind else []
     found = {name: getattr(holder, name) for name in declared if hasattr(holder, name)}
@@ -291,8 +297,7 @@ def _is_best_as_text(value: Any) -> bool:
     library = type(value).__module__.partition(".")[0]
     if library in sys.stdlib_module_names or library in ("numpy", "pandas"):
         return True
-    has_text = type(value).__repr__ is not object.__repr__
-    return has_text and (isinstance(value, Sized) or "***" in repr(value))
+    return _has_repr(value) and (isinstance(value, Sized) or "***" in repr(value))
 
 
 def _is_array(value: Any) -> bool:
@@ -336,9 +341,13 @@ def _lambda_source(code: types.CodeType) -> str | None:
     return next(iter(found)) if len(found) == 1 else None
 
 
+def _has_repr(value: Any) -> bool:
+    return any("__repr__" in vars(owner) for owner in type(value).__mro__[:-1])
+
+
 def _text(value: Any) -> str:
     kind = type(value)
-    if kind.__repr__ is object.__repr__ or isinstance(value, Iterator):
+    if not _has_repr(value) or isinstance(value, Iterator):
         return f"<{_name(kind)}>"
     text: str = plain(_ADDRESS.sub("", repr(value)))
     if len(text) <= _LONGEST_TEXT:

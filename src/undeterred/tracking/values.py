@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from undeterred._missing import is_missing
 from undeterred.store.intake.records import LONGEST_NAME_BYTES
 from undeterred.store.packing import LONGEST_INTEGER_BITS
 from undeterred.tracking import _omegaconf
@@ -20,16 +21,6 @@ def is_a(value: object, module: str, name: str) -> bool:
     """Whether a value is of another library's class. That library is never imported for it."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
-
-
-def is_missing(value: Any) -> bool:
-    """Whether a value is None, or what pandas, NumPy or Arrow has in its place. NaN is a number."""
-    library = type(value).__module__.partition(".")[0]
-    if library == "pandas":
-        return value is sys.modules["pandas"].NA or value is sys.modules["pandas"].NaT
-    if library == "numpy":  # Masked, or NaT.
-        return getattr(value, "size", 0) == 1 and value.ravel().tolist() == [None]
-    return value is None or (library == "pyarrow" and not getattr(value, "is_valid", True))
 
 
 def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
