@@ -307,6 +307,8 @@ class Masker:
         """Lines that were printed together, so a private key's are seen to follow its header."""
         text = "\n".join(lines)
         shown = lines if (masked := self.text(text)) == text else masked.split("\n")
+        if self._known.isdisjoint(shown):
+            return shown
         return [MASK if line and line in self._known else line for line in shown]
 
     def command(self, argv: Sequence[str]) -> list[str]:
@@ -374,6 +376,8 @@ class Masker:
         for spelling in self._spellings:
             if spelling in text:
                 places = places + [m.span() for m in re.finditer(re.escape(spelling), text)]
+        if not places:
+            return text
         pieces, done = [], 0
         for start, end in sorted(places):
             if start >= done:
@@ -464,7 +468,8 @@ def _spellings(secret: str) -> set[str]:
 
 def _places(text: str, known: Collection[str] = ()) -> list[tuple[int, int]]:
     """Where each secret starts and ends that the text itself shows to be one."""
-    return [*_shaped(text), *_named(text, known)]
+    has_name = _SIGN_OF_A_NAME.search(text.lower())
+    return [*_shaped(text), *_named(text, known)] if has_name else _shaped(text)
 
 
 def _shaped(text: str) -> list[tuple[int, int]]:

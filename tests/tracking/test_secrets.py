@@ -12,12 +12,13 @@ from undeterred._masking import MASK
 
 # The secrets are put together from parts, so the script itself holds none.
 INIT_FIRST = """
-    import argparse, json, os, threading, time, urllib.parse
+    import argparse, json, os, pathlib, shutil, time, urllib.parse
     import dotenv, undeterred, settings
 
     hush = lambda name: f"hush/{name}+1"
     config = {"lr": 0.1, "access_token": hush("hparam"), "pool_token": "cls"}
     from_file = dotenv.dotenv_values()["service_password"]
+    early, _ = argparse.ArgumentParser().parse_known_args()
     run = undeterred.init(
         name=f"with {hush('hparam')}", description=from_file, tags=[from_file], hparams=config,
         capture={"resources": False},
@@ -45,6 +46,8 @@ INIT_FIRST = """
     run.add_tags(every[1])
     run.log_table("all", "all", {"seen": every})
     run.log_artifact("all", {"seen": every}, metadata={"seen": every})
+    for journal in pathlib.Path(os.environ["UNDETERRED_HOME"]).rglob("*.journal"):
+        shutil.copy(journal, journal.parent.parent / "before-ingestion")
     raise ValueError(every)
 """
 
@@ -62,8 +65,6 @@ def test_secrets_that_are_named_only_after_init_are_never_stored(project, home):
     project.write("settings.py", "UNTELLING = 'hush/diff+1'\n")
     (project.folder / ".env").write_bytes(b"A=1\r\nservice_password='hush/dotenv+1' # Mine.\r\n")
     arguments = "-phush/short+1 --hf hush/abbreviated+1 --login admin --user admin"
-    # A reader keeps the write-ahead log from being emptied, so what was overwritten is searched.
-    client.list_experiments()
     done = subprocess.run(
         [sys.executable, script, *arguments.split()],
         env={**os.environ, "CHANGED_TOKEN": "its-first-value"},
@@ -71,6 +72,7 @@ def test_secrets_that_are_named_only_after_init_are_never_stored(project, home):
         text=True,
     )
     assert "ValueError: ['hush/hparam+1', 'hush/short+1'" in done.stderr
+    assert (home / "before-ingestion").exists()
     assert b"hush/" not in stored_bytes(home) and b"hush%2F" not in stored_bytes(home)
 
     trial = client.get_trial(1)

@@ -36,7 +36,8 @@ def masked(record: records.Record) -> records.Record:
 def _masked_fields(record: records.Record) -> dict[str, Any]:
     match record:
         case records.LogLines():
-            return {"lines": _masker.lines(record.lines)}
+            lines = _masker.lines(record.lines)
+            return {} if lines is record.lines else {"lines": lines}
         case records.Report() if not {float, int}.issuperset(map(type, record.metrics.values())):
             return {"metrics": _masker.value(record.metrics)}
         case records.Media(kind=records.MediaKind.TABLE | records.MediaKind.FIGURE):

@@ -1,7 +1,6 @@
 """Record a script's command line, without a secret that only its parser can tell for one."""
 
 import contextlib
-import functools
 import itertools
 import re
 import sys
@@ -19,50 +18,52 @@ if TYPE_CHECKING:
     from undeterred.tracking._run import Run
 
 # A flag, if the value shares its argument, and the value. Hydra's `name=value` names itself.
-_VALUE = re.compile(r"(--[^=]+=|-\w=?|(?!-|[\w.+~@/]+=))(.+)", re.DOTALL)
+_VALUE = re.compile(r"(--[^=]+=|-[A-Za-z]=?|(?!-|[\w.+~@/]+=))(.+)", re.DOTALL)
 
 
 @contextlib.contextmanager
 def recording(run: "Run", masker: Masker) -> Iterator[None]:
     """Record it now, and again at the first result if more is known of it by then.
 
-    Before the arguments are parsed, nothing shows that `-p` takes a password. So a script that
-    has yet to parse them gets every value masked in the first record.
+    Before the arguments are parsed, nothing shows that `-p` takes a password. So the first record
+    masks every value that no parser has taken yet.
     """
     argv, guard = plain(sys.argv), Guard("command")
     described = facts.command(masker)
-    flags: set[str] = set()
+    parsed: set[str] = set()  # Flags and values.
     recorded: list[str] | None = None
 
     def take(namespace: object) -> None:
-        flags.update(f"--{name}".replace("_", "-") for name in vars(namespace))
+        for name, value in vars(namespace).items():
+            parsed.add(f"--{name}".replace("_", "-"))
+            parsed.update(v for v in (value if type(value) is list else [value]) if type(v) is str)
 
-    def record(*, is_final: bool) -> None:
+    def record(*, is_final: bool = True) -> None:
         nonlocal recorded
         with guard:
-            shown = [*described["argv"][:1], *_masked(masker.command(argv), flags, is_final)]
+            shown = [*described["argv"][:1], *_masked(masker.command(argv), parsed, is_final)]
             if shown != recorded:
                 recorded = shown
                 run._append(records.Provenance({"command": {**described, "argv": shown}}))
 
-    for namespace in (parsed := _callers.namespaces()):
+    for namespace in _callers.namespaces():
         take(namespace)
-    record(is_final=bool(parsed))
-    finish = functools.partial(record, is_final=True)
+    record(is_final=False)
     if run._script_hparams:
-        run._script_hparams.when_working.append(finish)
+        run._script_hparams.when_working.append(record)
     with _arguments.after_parsing(take):
         yield
-    finish()
+    record()
 
 
-def _masked(argv: Sequence[str], flags: set[str], is_final: bool) -> Iterator[str]:
-    """Mask secrets that are too short to look for, except after the flag of another argument."""
+def _masked(argv: Sequence[str], parsed: set[str], is_final: bool) -> Iterator[str]:
+    """Mask what a masker cannot: secrets that are short or words, and values not yet understood."""
     for previous, argument in itertools.pairwise(argv):
         found = _VALUE.fullmatch(argument)
-        if found and is_final:
-            is_others = (found[1] or previous).rstrip("=").replace("_", "-") in flags
-            is_hidden = found[2] in remembered() and not is_others
-        else:
-            is_hidden = bool(found and is_secret("password", found[2]))
-        yield found[1] + MASK if found and is_hidden else argument
+        flag = ((found and found[1]) or previous).rstrip("=").replace("_", "-")
+        if not found or f"-{argument}" in parsed or (flag.startswith("--") and flag in parsed):
+            yield argument
+            continue
+        prefix, value = found.groups()
+        may_be_one = not (is_final or value in parsed) and is_secret("password", value)
+        yield prefix + MASK if may_be_one or value in remembered() else argument
