@@ -44,7 +44,7 @@ TELLING = """
     info = det.get_cluster_info()
     seen = [info.trial.hparams, info.user_data, os.environ["WANDB_API_KEY"], sys.argv[1:]]
     with det.core.init() as context:
-        print(seen, os.environ["DET_HPARAMS"], os.environ["PIP_INDEX_URL"])
+        print(seen, dict(os.environ))
         print(json.dumps(seen)[::-1])
         if os.environ["DET_TRIAL_RUN_ID"] == "1":
             raise RuntimeError(f"401 for {info.trial.hparams['hf_token']}")
@@ -90,7 +90,7 @@ def as_member(name):
 def test_secrets_reach_a_restart_a_fork_and_a_reproduction_and_go_with_them(project):
     project.write("train.py", TELLING)
     result = project.run(
-        *("--config", f"data.api_key={MARK}-6x9"),
+        *("--config", f"data.api_key={MARK}-6x9", "--config", "data.passwords=[sesame]"),
         **SETTINGS | {"hyperparameters": SETTINGS["hyperparameters"] | {"hf_token": CHOICES}},
         searcher={"name": "grid", "max_length": 1},
         max_restarts=1,
@@ -102,7 +102,8 @@ def test_secrets_reach_a_restart_a_fork_and_a_reproduction_and_go_with_them(proj
     assert seen_by(first)[0]["hf_token"] == FIRST
     hparams, data, variable, arguments = seen_by(second)
     assert hparams == {"hf_token": SECOND, "judge": {"password": f'{MARK} "$x" é'}}
-    assert data == SETTINGS["data"] | {"api_key": f"{MARK}-6x9"}
+    assert data == SETTINGS["data"] | {"api_key": f"{MARK}-6x9", "passwords": ["sesame"]}
+    assert not any("sesame" in line for line in printed(first))
     assert (variable, arguments[:2]) == (VARIABLE, ["--api-key", ARGUMENT])
     assert SECOND in " ".join(arguments)
 
@@ -132,7 +133,7 @@ def test_a_new_token_replaces_the_old_one_without_changing_the_search(project):
 
 def test_a_lost_secret_is_named_and_can_be_given_again(project, monkeypatch):
     variables = {"environment_variables": [f"WANDB_API_KEY={VARIABLE}"]}
-    hparams = {"hf_token": FIRST}
+    hparams = {"hf_token": CHOICES}
     store = submitted(
         project,
         entrypoint="python3 train.py",
@@ -149,6 +150,7 @@ def test_a_lost_secret_is_named_and_can_be_given_again(project, monkeypatch):
     with monkeypatch.context() as shell:
         shell.setenv("WANDB_API_KEY", "new$one")
         shell.setenv("UNDETERRED_HYPERPARAMETERS_HF_TOKEN", FIRST)
+        shell.setenv("UNDETERRED_HYPERPARAMETERS_HF_TOKEN_2", SECOND)
         control.reopen(store, 1, overrides=[f"data.api_key={ARGUMENT}"], warn=print)
     config = as_run(store, 1)
     assert (config["hyperparameters"], config["data"]) == (hparams, {"api_key": ARGUMENT})
@@ -158,7 +160,7 @@ def test_a_lost_secret_is_named_and_can_be_given_again(project, monkeypatch):
 def test_a_masked_config_is_refused_and_stars_that_are_meant_are_kept(project):
     with pytest.raises(UndeterredError, match=r"yaml:\d+: hyperparameters.hf_token has the hidden"):
         submitted(project, hyperparameters={"hf_token": MASK})
-    data = {"rule": MASK, "pool_token": "cls", "db_password": 20240229}
+    data = {"rule": f"{MASK} results {MASK}", "pool_token": "cls", "db_password": 20240229}
     store = submitted(project, data=data)
     assert store.catalog.experiment(1).config["data"] == data | {"db_password": MASK}
     assert as_run(store, 1)["data"] == data

@@ -22,7 +22,7 @@ from undeterred.config._searchers import (
     Searcher,
     SingleSearcher,
 )
-from undeterred.config._secrets import masked
+from undeterred.config._secrets import masked, secrets_of
 from undeterred.config._site import Site, load_site
 from undeterred.config._storage import (
     AzureStorage,
@@ -64,4 +64,5 @@ __all__ = [
     "load_config",
     "load_site",
     "masked",
+    "secrets_of",
 ]

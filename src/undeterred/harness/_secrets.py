@@ -26,7 +26,8 @@ from undeterred.tracking.values import plain
 logger = logging.getLogger("undeterred.harness")
 
 _REFERENCE = re.compile(re.escape(MASK) + r"\{([^{}]+)\}")
-_SHORTEST = 6  # Anything shorter turns up in other text by chance.
+# Such a password turns up in other text by chance, so it counts only as a whole, and in a setting.
+_COMMON = re.compile(r".{,5}|[A-Za-z]{,12}|\d{,9}", re.DOTALL)
 
 _given: dict[str, str] = {}
 
@@ -40,11 +41,16 @@ def hider() -> Callable[[str], str] | None:
     """Return a function that puts references in place of a text's secrets, if any are known."""
     places: dict[str, list[str]] = {}
     for place, secret in _known().items():
-        if len(secret) >= _SHORTEST:
+        if not (place.startswith("$") and _COMMON.fullmatch(secret)):
             places.setdefault(secret, []).append(place)
     if not places:
         return None
-    pattern = re.compile("|".join(map(re.escape, sorted(places, key=len, reverse=True))))
+    pattern = re.compile(
+        "|".join(
+            rf"\A{re.escape(secret)}\Z" if _COMMON.fullmatch(secret) else re.escape(secret)
+            for secret in sorted(places, key=len, reverse=True)
+        )
+    )
     return functools.partial(pattern.sub, lambda found: f"{MASK}{{{'|'.join(places[found[0]])}}}")
 
 

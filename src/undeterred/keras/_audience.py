@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from undeterred.harness import _secrets
 from undeterred.keras import callbacks
 
 logger = logging.getLogger("undeterred.keras")
@@ -117,7 +118,7 @@ def progress_of(listeners: Sequence[Any]) -> dict[str, Any]:
         kinds = (names for kind, names in _PROGRESS.items() if isinstance(listener, kind))
         progress = {name: getattr(listener, name) for names in kinds for name in names}
         own = listener.get_state() if isinstance(listener, callbacks.Callback) else None
-        states[key] = (progress, own)
+        states[key] = (progress, _secrets.hidden(own))
     return states
 
 
@@ -126,7 +127,7 @@ def load_progress(listeners: Sequence[Any], states: Mapping[str, Any]) -> None:
         progress, own = copy.deepcopy(states.get(key, ({}, None)))
         vars(listener).update(progress)
         if own is not None:
-            listener.load_state(own)
+            listener.load_state(_secrets.revealed(own, is_needed=True))
 
 
 def named(listeners: Sequence[Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ restored catalog gives out ids again.
 import collections
 import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
@@ -144,15 +145,14 @@ def load(home: Home, experiment_uuid: str) -> Secrets:
 
 def for_processes(secrets: Secrets) -> dict[str, str]:
     """Return the variable in which a trial's processes get their secrets, so that no file does."""
-    handed = Secrets(settings=secrets.settings, texts=secrets.texts)
-    if sum(map(len, handed.texts)) > _MOST_TEXT:
-        handed = Secrets(settings=secrets.settings)
-    return {VARIABLE: msgspec.json.encode(handed).decode()} if handed != Secrets() else {}
+    texts = secrets.texts if sum(map(len, secrets.texts)) <= _MOST_TEXT else ()
+    handed = {"settings": secrets.settings, "texts": texts}
+    return {VARIABLE: json.dumps(handed, default=sorted)} if any(handed.values()) else {}
 
 
 def of_this_process() -> Secrets:
     """Return the secrets that this process was started with, if it is part of a managed trial."""
-    return msgspec.json.decode(os.environ.get(VARIABLE, "{}"), type=Secrets)
+    return msgspec.convert(json.loads(os.environ.get(VARIABLE, "{}")), Secrets)
 
 
 def write_private(file: Path, content: bytes) -> None:
@@ -198,4 +198,5 @@ def _below(key: str, name: str) -> str:
 def _variable_for(key: str, shown: str) -> str:
     if key == _VARIABLES:
         return shown.partition("=")[0]
-    return "UNDETERRED_" + re.sub(r"\W", "_", key).upper()
+    number = re.search(r" \((\d+)\)$", shown)
+    return "UNDETERRED_" + re.sub(r"\W", "_", key).upper() + (f"_{number[1]}" if number else "")

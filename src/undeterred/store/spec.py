@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from undeterred._masking import remember
+from undeterred.errors import InvalidExperimentException
 from undeterred.store import packing, secrets
 from undeterred.store.home import Home
 from undeterred.store.jobs import Namesake
@@ -146,9 +147,13 @@ def managed_spec() -> AttemptSpec | None:
     """The attempt that a supervisor started this process for, with its secrets put back."""
     if not (path := os.environ.get(SPEC_VARIABLE)):
         return None
-    own = secrets.of_this_process()
+    spec, own = AttemptSpec.load(path), secrets.of_this_process()
+    if spec.experiment_uuid and own.missing(spec.hparams, "hyperparameters"):
+        raise InvalidExperimentException(
+            f"This process needs the trial's variable {secrets.VARIABLE}. Pass it on."
+        )
     remember(own.texts)
-    return AttemptSpec.load(path).revealed(own)
+    return spec.revealed(own)
 
 
 def _overlaid(resolved: Any, written: Any) -> Any:

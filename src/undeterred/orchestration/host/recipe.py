@@ -78,7 +78,9 @@ class Recipe:
             self.environment["CUDA_VISIBLE_DEVICES"] = ""
         self.environment.setdefault("OMP_NUM_THREADS", str(threads))
 
-        self.masker = Masker(self.environment, known=secrets.texts)
+        # A masker passes over a password that is a plain word, but a printed config quotes it.
+        quoted = [f"{q}{text}{q}" for text in secrets.texts if text.isalpha() for q in "'\""]
+        self.masker = Masker(self.environment, known=[*secrets.texts, *quoted])
         self._gpu_name = functools.cache(gpus.name)
 
         self.is_warm = (

@@ -25,19 +25,21 @@ _IN_USE = re.compile(
     r"|environment\.(environment_variables|python))(\.|$)"
 )
 _STAND_IN = "a1B2c3D4e5F6g7H8i9J0"
+_WHOLE_VALUE = re.compile(rf"(\w+=)?{re.escape(MASK)}( \(\d+\))?")
 _HIDDEN_ARGUMENT = re.compile(rf"(\S+\s+)?\S*{re.escape(MASK)}\S*")
 
 
 def for_submission(loaded: LoadedConfig, of_code: Secrets) -> Secrets:
     """Return the secrets with which a new experiment begins, and refuse a config that is masked.
 
-    Stars are the user's own text where a secret in their place would not have been masked.
+    Stars within a text are the user's own if a secret in their place would not have been masked.
     """
     filled = vault.mapped(loaded.written, lambda _, leaf: _filled(leaf))
     literal: dict[str, dict[str, Any]] = {}
     pairs = zip(vault.leaves(loaded.written), vault.leaves(masked(filled)), strict=True)
     for (key, written), (_, probed) in pairs:
-        if vault.is_masked(written) and probed == _filled(written):
+        is_within = vault.is_masked(written) and not _WHOLE_VALUE.fullmatch(written)
+        if is_within and probed == _filled(written):
             literal.setdefault(key, {})[written] = written
     secrets = replace(of_code, settings=literal, member=caller.get(None))
     return completed(secrets, loaded.written, "Write it out in the config", loaded)

@@ -47,7 +47,7 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
     stages, source = _stages(store, trial), _source(store, trial, original)
     secrets = credentials.inherited(store.home, original, original.written_config)
     for stage in stages:
-        remedy = "Fork the trial, and give it with --config"
+        remedy = "Give it to a fork with --config"
         secrets = credentials.completed(secrets, stage.written_config, remedy)
         loaded = load_config(secrets.revealed(stage.written_config))
         originals.inspect(loaded, original, served=served).enforce(warn)
