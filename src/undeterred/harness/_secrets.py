@@ -4,6 +4,7 @@ A secret is saved as the places where the process found it, as in `********{data
 process that resumes looks there, so it gets the present one if the secret has been replaced.
 """
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -13,6 +14,7 @@ import os
 import pickle
 import re
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,6 +30,7 @@ logger = logging.getLogger("undeterred.harness")
 _REFERENCE = re.compile(re.escape(MASK) + r"\{([^{}]+)\}")
 # Such a password turns up in other text by chance, so it counts only as a whole, and in a setting.
 _COMMON = re.compile(r".{,5}|[A-Za-z]{,12}|\d{,9}", re.DOTALL)
+_ENTERED = (type, dict, set, frozenset, collections.deque, types.SimpleNamespace)
 
 _given: dict[str, str] = {}
 
@@ -95,7 +98,7 @@ def _with_texts(state: Any, change: Callable[[str], str]) -> Any:
         def persistent_id(self, thing: Any) -> int | None:
             if type(thing) is str and (changed := change(thing)) != thing:
                 texts[len(held)] = changed
-            elif not (arrays.is_array(thing) or type(thing) is bytes):
+            elif not _is_opaque(thing):
                 return None
             held.append(thing)
             return len(held) - 1
@@ -110,6 +113,15 @@ def _with_texts(state: Any, change: Callable[[str], str]) -> Any:
         if texts:
             return Loader(io.BytesIO(file.getvalue())).load()
     return state
+
+
+def _is_opaque(thing: Any) -> bool:
+    """Whether an object is passed on as it is: it holds no text, or has its own way to pickle."""
+    kind: Any = type(thing)
+    if kind in (list, tuple):
+        return {*map(type, thing)} <= {int, float}
+    has_own_way = kind.__reduce__ is not object.__reduce__ and not isinstance(thing, _ENTERED)
+    return has_own_way or kind is bytes or arrays.is_array(thing)
 
 
 def _known() -> dict[str, str]:
