@@ -1,5 +1,6 @@
 """Settings, tables and missing numbers are stored as they were given."""
 
+import argparse
 import collections
 import dataclasses
 import datetime
@@ -205,7 +206,7 @@ def test_each_kind_of_value_has_an_exact_form():
     assert [_hparams.stored(given) for given, _ in cases] == [stored for _, stored in cases]
 
 
-def test_what_is_no_setting_is_described_and_left_alone(tmp_path):
+def test_what_is_no_setting_is_described_and_left_alone(tmp_path, caplog):
     class Holder:
         def __init__(self):
             self.words, self.lr = list(range(10**5)), 0.1
@@ -222,6 +223,7 @@ def test_what_is_no_setting_is_described_and_left_alone(tmp_path):
             with pytest.raises(TypeError, match="Settings come as"):
                 _hparams.as_dict(value)
     assert list(rows) == [0, 1, 2]
+    assert [stored["array"] in message for message in caplog.messages] == [True]
     assert (stored["rows"], stored["file"]) == ("<generator>", str(tmp_path / "log"))
     assert stored["model"] == "Linear(in_features=1, out_features=2, bias=True)"
     assert stored["data"].endswith(".Data>")
@@ -266,12 +268,18 @@ def test_omegaconf_is_resolved_without_changing_what_the_script_gets(monkeypatch
     try:
         with begin(hparams=config) as run:
             run.log_hparams(config.model, "again")
+            run.log_artifact("config", config)
         config.lr = 1
         assert (config.number, config.model.double, random.getstate()) == (0, 2, state)
     finally:
         for name in resolvers:
             OmegaConf.clear_resolver(name)
     model = {"lr": 0.1, "double": 0.2, "root": "/data"}
+    assert client.get_trial(run.id).artifact("config").load() == {
+        **written,
+        "lr": 0.1,
+        "model": model,
+    }
     assert client.get_trial(run.id).hparams == {
         **written,
         "lr": 0.1,
@@ -317,6 +325,20 @@ def test_a_job_that_an_earlier_release_recorded_is_found_again(monkeypatch, is_l
     assert run_job({**given, "betas": Betas(0.5, 0.99)}) != first
     # What this release has recorded is compared whole.
     assert run_job({"model": Open()}) != run_job({"model": Open(depth=3)})
+
+
+def test_arguments_that_an_earlier_release_recorded_are_the_same_job(monkeypatch):
+    def run_job(args):
+        only = dict.fromkeys(("git", "packages", "console", "resources"), False)
+        with undeterred.init(name="job", resume=True, capture=only) as run:
+            run.log({"loss": 1.0})
+        return run.id
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(namesakes, "_FORM", "unknown")
+        first = run_job(argparse.Namespace(seed=float(SEED), tags="{'b', 'a'}"))
+    assert run_job(argparse.Namespace(seed=SEED, tags={"a", "b"})) == first
+    assert run_job(argparse.Namespace(seed=SEED, tags={"a"})) != first
 
 
 @dataclasses.dataclass

@@ -11,6 +11,7 @@ import functools
 import inspect
 import io
 import linecache
+import logging
 import math
 import re
 import sys
@@ -22,6 +23,8 @@ from typing import Any
 from undeterred._missing import is_missing
 from undeterred.tracking import _omegaconf
 from undeterred.tracking.values import by_name, is_a, plain
+
+logger = logging.getLogger("undeterred")
 
 # Stands for a value that is there but cannot be read, as it does in OmegaConf.
 UNREADABLE = "???"
@@ -154,7 +157,10 @@ class _Reader:
         if is_a(value, "omegaconf", "ListConfig"):
             return [self.read(item) for _, item in _omegaconf.entries(value)]
         if self._is_too_large(value):
-            return _summary(value)
+            summary = _summary(value)
+            if self._room == math.inf and not isinstance(value, range):
+                _warn_of(summary)
+            return summary
         if is_a(value, "pandas", "Series") and is_a(value.index, "pandas", "RangeIndex"):
             return self.read(value.tolist())
         if (pairs := entries(value)) is not None:
@@ -368,6 +374,11 @@ def _summary(value: Any) -> str:
             sample = plain(flat[:: max(len(flat) // 1000, 1)])
             described += f" #{zlib.crc32(repr(sample).encode()):08x}"
     return f"<{described}>"
+
+
+@functools.cache
+def _warn_of(summary: str) -> None:
+    logger.warning("Only this description is recorded: %s. log_artifact keeps values.", summary)
 
 
 def _key(key: Any) -> str:

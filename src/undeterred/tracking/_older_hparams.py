@@ -8,35 +8,42 @@ import contextlib
 import dataclasses
 import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from undeterred._masking import Masker
 from undeterred.store import jobs, packing
-from undeterred.tracking import _hparams
+from undeterred.tracking import _callers, _hparams
 from undeterred.tracking.values import is_a, plain
 
 _MOST_VALUES = 10**6
 
 
 def added_to(job: jobs.Job, holder: Any, section: str | None = None) -> jobs.Job:
-    """The job, with both forms of each setting in `holder` whose form has changed."""
-    if job.given is None or holder is None:
+    """The job, with both forms of each setting and parsed argument whose form has changed."""
+    if job.given is None:
         return job
-    forms, masked = list(job.forms), Masker().value
-    with contextlib.suppress(Exception):  # No earlier release can have recorded it either.
-        older = masked({name: _older(value) for name, value in _fields(holder).items()})
-        present, prefix = masked(_hparams.as_dict(holder)), f"{section}." if section else ""
-        for name in present | older:
-            before, now = (
-                jobs.settings_in({name: form[name]} if name in form else {}, prefix)
-                for form in (older, present)
-            )
-            if before != now:
-                forms.append((before, now))
+    holders = [(namespace, jobs.ARGUMENTS) for namespace in _callers.namespaces()]
+    forms = list(job.forms)
+    for one, its_section in [(holder, section), *holders]:
+        with contextlib.suppress(Exception):  # No earlier release can have recorded it either.
+            forms += [pair for pair in _forms(one, its_section) if pair not in forms]
     return msgspec.structs.replace(job, forms=forms)
+
+
+def _forms(holder: Any, section: str | None) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    present = Masker().value(_hparams.as_dict(holder))
+    older = Masker().value({name: _older(value) for name, value in _fields(holder).items()})
+    prefix = f"{section}." if section else ""
+    for name in present | older:
+        before, now = (
+            jobs.settings_in({name: form[name]} if name in form else {}, prefix)
+            for form in (older, present)
+        )
+        if before != now:
+            yield before, now
 
 
 def _fields(holder: Any) -> Mapping[str, Any]:

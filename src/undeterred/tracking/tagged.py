@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from undeterred.tracking.values import is_a, plain
+
 
 class Tag(NamedTuple):
     """How to take a type apart into simpler values, and to put it together again."""
@@ -80,6 +82,8 @@ def _encode(value: Any, tags: Mapping[str, Tag]) -> Any:
         return value
     if isinstance(value, float) and math.isfinite(value):
         return value
+    if is_a(value, "omegaconf", "Container"):  # Some of its entries may not resolve.
+        value = plain(value, lambda other: other)
     if isinstance(value, list):
         return [_encode(item, tags) for item in value]
     has_text_keys = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
