@@ -189,23 +189,25 @@ def test_copies_of_many_runs_share_journals_and_keep_few_open(home):
     assert {tuple(t.series("x").value) for t in client.find_trials()} == {(0, 1, 2, 3, 4)}
 
 
-@pytest.mark.parametrize("patch_first", [True, False])
-def test_a_gevent_script_is_tracked_from_its_greenlets(tmp_path, patch_first):
+@pytest.mark.parametrize("before", ["", "import undeterred as u; early = u.init(capture=False)"])
+def test_a_gevent_script_is_tracked_from_its_greenlets(tmp_path, before):
     pytest.importorskip("gevent")
     ended = script(
         tmp_path,
         f"""
-        if not {patch_first}:
-            import undeterred.tracking
-        from gevent import monkey, spawn
+        {before}
+        from gevent import monkey, sleep, spawn
         monkey.patch_all()
         import sys, undeterred
         run = spawn(undeterred.init).get()
         spawn(run.log, {{"x": 1}}).join()
         spawn(print, "hello").join()
+        if "early" in dir():
+            early.close()
+            sleep(0.2)  # For its threads to end.
         sys.exit(3)
         """,
     )
-    trial = client.get_trial(1)
+    trial = client.get_trial(2 if before else 1)
     assert (ended.returncode, ended.stderr, trial.error) == (3, "", "SystemExit: 3")
-    assert (lines(1), trial.series("x").value.tolist()) == (["hello"], [1])
+    assert (lines(trial.id), trial.series("x").value.tolist()) == (["hello"], [1])

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from undeterred.store.intake import records
 from undeterred.store.processes import liveness
+from undeterred.store.processes.threads import Background
 from undeterred.tracking.values import checked_name
 
 logger = logging.getLogger("undeterred")
@@ -80,7 +81,7 @@ class DeviceQueue:
                 self._values.append(_Value(append, call, checked_name(name), slot, dtype, is_last))
             if not self._is_watched:
                 with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
-                    threading.Thread(target=self._watch, name="undeterred-gpu", daemon=True).start()
+                    Background("gpu", self._watch).start()
                     self._is_watched = True
 
     def flush(self) -> None:

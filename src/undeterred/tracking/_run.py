@@ -487,9 +487,7 @@ def connect_hparams(run: Run, holder: Any, via: Any = None) -> dict[str, Any]:
         return run.hparams
     run._connect(holder, via=via)
     # Not the recorded form, in which a class or a function is only text.
-    own = run._given
-    if isinstance(holder, Mapping):
-        own = {key: _hparams.item_of(holder, key) for key in holder}
+    own = _hparams.items_of(holder) if isinstance(holder, Mapping) else run._given
     return dict(records.overlaid(own, copy.deepcopy(run._spec.hparams if run._spec else {})))
 
 

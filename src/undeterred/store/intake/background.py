@@ -5,7 +5,6 @@ A thread would hold the interpreter's lock, and training would stall for it.
 
 import contextlib
 import subprocess
-import threading
 from pathlib import Path
 
 from undeterred._programs import command_for
@@ -13,9 +12,11 @@ from undeterred.errors import StorageError
 from undeterred.store.home import Home
 from undeterred.store.intake import journal
 from undeterred.store.processes import liveness
+from undeterred.store.processes.threads import Background
 
 # Less would not be worth a process's start.
 EVERY_BYTES = journal.ROTATE_BYTES
+_MANY_FILES = 500
 
 
 class BackgroundIngestion:
@@ -25,7 +26,7 @@ class BackgroundIngestion:
         self._home = home
         self._pid = liveness.own_pid
         self._unseen_bytes = 0
-        self._waiter: threading.Thread | None = None
+        self._waiter: Background | None = None
 
     def note_full_file(self, size: int) -> None:
         """Only in the process that made it: one run needs no more than one."""
@@ -33,7 +34,7 @@ class BackgroundIngestion:
         is_busy = self._waiter is not None and self._waiter.is_alive()
         if liveness.own_pid == self._pid and self._unseen_bytes >= EVERY_BYTES and not is_busy:
             with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
-                waiter = threading.Thread(target=self._keep_up, daemon=True)
+                waiter = Background("ingestion", self._keep_up)
                 waiter.start()
                 self._waiter = waiter
 
@@ -45,15 +46,25 @@ class BackgroundIngestion:
     def _keep_up(self) -> None:
         while self._unseen_bytes >= EVERY_BYTES:
             self._unseen_bytes = 0
-            with contextlib.suppress(OSError):
-                subprocess.run(
-                    command_for(__name__, str(self._home.root)),
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-Z must not stop it while it holds the catalog.
-                    check=False,
-                )
+            _ingest(self._home)
+
+
+def ingest_if_crowded(home: Home, attempt: str) -> None:
+    """A pool that starts a process for each task leaves a file for each, and never fills one."""
+    if len(journal.JournalFile.all_in(home.journals, attempt)) > _MANY_FILES:
+        _ingest(home)
+
+
+def _ingest(home: Home) -> None:
+    with contextlib.suppress(OSError):
+        subprocess.run(
+            command_for(__name__, str(home.root)),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-Z must not stop it while it holds the catalog.
+            check=False,
+        )
 
 
 def main(root: str) -> None:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from undeterred.errors import UndeterredError
+from undeterred.store.processes.threads import Background
 
 LEASE_SECONDS = 60
 BEAT_SECONDS = LEASE_SECONDS / 4
@@ -22,7 +23,7 @@ def start(attempt_uuid: str, renew: Callable[[], object]) -> None:
                 renew()
 
     with contextlib.suppress(RuntimeError):  # No thread starts once Python is shutting down.
-        threading.Thread(target=beat, name="undeterred-heartbeat", daemon=True).start()
+        Background("heartbeat", beat).start()
 
 
 def renewal(attempt_uuid: str) -> Callable[[], object] | None:

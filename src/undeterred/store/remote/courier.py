@@ -13,6 +13,7 @@ import time
 from undeterred.errors import ServerUnreachable, StorageError, UndeterredError
 from undeterred.store.intake.journal import Journal
 from undeterred.store.processes import interrupts, liveness
+from undeterred.store.processes.threads import Background
 from undeterred.store.remote.dispatch import Dispatch
 from undeterred.store.remote.outbox import Outbox
 
@@ -82,7 +83,7 @@ class Courier:
         """Return False if there can be no thread, as when Python is shutting down."""
         if self._running.acquire(blocking=False):
             try:
-                threading.Thread(target=self._run, name="undeterred-courier", daemon=True).start()
+                Background("courier", self._run).start()
             except RuntimeError:
                 self._running.release()
                 return False

@@ -7,7 +7,6 @@ import os
 import secrets
 import shlex
 import subprocess
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +27,7 @@ from undeterred.store.home import Home
 from undeterred.store.intake.records import Outcome
 from undeterred.store.processes import heartbeat, stop_signals
 from undeterred.store.processes.liveness import Process
+from undeterred.store.processes.threads import Background
 from undeterred.store.remote import syncing
 from undeterred.store.remote.connection import Connection
 from undeterred.store.remote.courier import Courier
@@ -176,9 +176,7 @@ def _beat(outbox: Outbox, courier: Courier) -> None:
 @functools.lru_cache(maxsize=1)
 def _sweep_in_background(spool: Home, _period: int) -> None:
     """Once in each period, since a sweep looks at every earlier run of this process too."""
-    sweeper = threading.Thread(
-        target=syncing.sweep, args=[spool], name="undeterred-sweep", daemon=True
-    )
+    sweeper = Background("sweep", lambda: syncing.sweep(spool))
     with contextlib.suppress(RuntimeError):  # No thread starts once Python is shutting down.
         sweeper.start()
         atexit.register(sweeper.join, _BRIEF_SECONDS)

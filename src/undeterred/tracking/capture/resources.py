@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from undeterred.store.intake import records
 from undeterred.store.processes import forks
+from undeterred.store.processes.threads import Background
 from undeterred.tracking.capture._patching import Guard
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Monitor:
         self._origin = time.monotonic() - first_step
         self._pid = os.getpid()
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="undeterred-resources", daemon=True)
+        self._thread = Background("resources", self._run)
         self._thread.start()
 
     def stop(self) -> None:
