@@ -30,10 +30,12 @@ export const post = (path, body = {}) =>
 let removeWarning = null;
 
 /** An integer that a JavaScript number would round, such as a seed, becomes its digits as text. */
-function parsed(text) {
+function parsed(text, address) {
+  // Curves are large, and their steps must stay numbers to be drawn.
+  if (address.startsWith(url("curves"))) return JSON.parse(text);
   if (!/[:,[]-?\d{16,}[,\]}]/.test(text)) return JSON.parse(text); // Which is much faster.
-  return JSON.parse(text, (_, value, { source } = {}) =>
-    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? source : value,
+  return JSON.parse(text, (key, value, { source } = {}) =>
+    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) && !/step$/.test(key) ? source : value,
   );
 }
 
@@ -45,7 +47,7 @@ async function request(address, options) {
   if (response.ok) {
     removeWarning?.();
     removeWarning = null;
-    return response.status === 204 ? null : parsed(await response.text());
+    return response.status === 204 ? null : parsed(await response.text(), address);
   }
   const refusal = await response.json().catch(() => ({ error: response.statusText }));
   throw new Refusal(refusal.error, response.status);

@@ -62,6 +62,7 @@ function verdict(old, later) {
   if (old.commit !== later.commit) return ["They ran different commits. To see what lies between: ", h("code", `git diff ${old.commit.slice(0, 12)} ${later.commit.slice(0, 12)}`)];
   if (old.uncommitted === null || later.uncommitted === null) return "They ran the same commit, with uncommitted changes that are too large to compare here.";
   if (old.uncommitted !== later.uncommitted) return "They ran the same commit, with different uncommitted changes.";
+  if (!old.is_exact || !later.is_exact) return "They ran the same commit. Their uncommitted changes may differ in what was masked or left out.";
   const caveat = old.untracked.length || later.untracked.length ? " What was in the untracked files is not known." : "";
   return `They ran the same commit, with ${old.uncommitted ? "the same" : "no"} uncommitted changes.${caveat}`;
 }

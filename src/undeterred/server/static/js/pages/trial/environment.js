@@ -52,9 +52,11 @@ function machineCard({ host, platform, cpu, cpus, gpus, ranks, threads }) {
   return card("Machine", facts([["Host", host], ["Platform", platform], ["CPU", cpu], ["CPUs", cpus], ["GPUs", kinds.join(", ") || "none"], ["Ranks", ranks], ["Threads", threads]]));
 }
 
-function gitCard({ root, remote, branch, commit, diff, untracked }) {
+function gitCard({ root, remote, branch, commit, diff, untracked, diff_masked: masked, diff_left_out: leftOut }) {
+  const changed = diff === "" ? (leftOut ? "none recorded" : "none") : `uncommitted, below${masked ? ". Secrets are masked, so the patch may not apply." : ""}`;
+  const missing = leftOut && h("pre", Object.entries(leftOut).map(([path, reason]) => `${path} (${reason})`).join("\n"));
   const listed = untracked.length > 0 ? h("details", h("summary", format.count(untracked.length, "path")), h("pre", untracked.join("\n"))) : null;
-  return card("Git", facts([["Commit", mono(commit) ?? "none yet"], ["Branch", branch], ["Remote", mono(remote)], ["Folder", mono(root)], ["Changes", diff === "" ? "none" : "uncommitted, below"], ["Untracked", listed]]));
+  return card("Git", facts([["Commit", mono(commit) ?? "none yet"], ["Branch", branch], ["Remote", mono(remote)], ["Folder", mono(root)], ["Changes", changed], ["Not in the diff", missing], ["Untracked", listed]]));
 }
 
 function changes({ diff, diff_artifact: name }, trial) {
