@@ -12,6 +12,7 @@ from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
 from undeterred.errors import StorageError
 from undeterred.store.home import Home
+from undeterred.store.intake.records import FileDigest
 from undeterred.store.places import files
 from undeterred.store.places.disk import writing_to
 from undeterred.store.places.folders import ArtifactFolder
@@ -63,7 +64,6 @@ class Artifact:
         """
         if self.target is not None:
             raise InvalidRequest(f"Artifact {self.name!r} only refers to {self.target}.")
-        _copying.require_inside(self._row.files)
         source = ArtifactFolder(self.trial_id, self.name, self._row.location)
         target = (
             Path("artifacts", file_name(self.name)) if path is None else Path(path).expanduser()
@@ -73,20 +73,26 @@ class Artifact:
                 raise StorageError(
                     f"{target} is where artifact {self.name!r} is stored. Choose another."
                 )
-            missing = {n: file for n, file in self._row.files.items() if not self._holds(target, n)}
+            listed = store.files.digests(source)
+            _copying.require_inside(listed)
+            missing = {n: file for n, file in listed.items() if not self._holds(target, n, file)}
             _copying.copy_sealed(store.files, source, missing, target)
         if self._row.kind in (ArtifactKind.FOLDER, ArtifactKind.GLOB):
             return target
-        (name,) = self.files
+        if not listed:
+            raise InvalidRequest(
+                f"Artifact {self.name!r} holds credentials, so stays in the store."
+            )
+        (name,) = listed
         return target / name
 
-    def _holds(self, target: Path, name: str) -> bool:
+    def _holds(self, target: Path, name: str, digest: FileDigest) -> bool:
         path = target / name
         if not os.path.lexists(path):
             return False
         if name.endswith("/") and path.is_dir():
             return True
-        if path.is_file() and files.digest(path) == self._row.files[name]:
+        if path.is_file() and files.digest(path) == digest:
             return True
         raise StorageError(
             f"{path} is not that of artifact {self.name!r}. Choose another folder, or remove it."

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from undeterred.client import _download, _metrics
 from undeterred.client._arguments import names
 from undeterred.client._enums import CheckpointState, DownloadMode
@@ -14,7 +16,9 @@ from undeterred.config import masked
 from undeterred.store.home import Home
 from undeterred.store.places import files
 from undeterred.store.places.disk import writing_to
+from undeterred.store.places.folders import CheckpointFolder
 from undeterred.store.rows import CheckpointRow
+from undeterred.store.rows import CheckpointState as StoredState
 from undeterred.tracking.values import plain
 
 
@@ -68,7 +72,11 @@ class Checkpoint:
         target = Path("checkpoints", self.uuid) if path is None else Path(path).expanduser()
         with opened(self._home) as store:
             self._take(store.checkpoints.get(self.uuid))
-            _download.download(store.files, self._row, target)
+            row = self._row
+            if row.state is not StoredState.DELETED:
+                listed = store.files.digests(CheckpointFolder(self.uuid))
+                row = msgspec.structs.replace(row, files=listed)
+            _download.download(store.files, row, target)
         return str(target)
 
     def add_metadata(self, metadata: Mapping[str, Any]) -> None:

@@ -14,9 +14,13 @@ from typing import Any
 
 import msgspec
 
-from undeterred.config import masked
+from undeterred._masking import Masker, secrets_in
+from undeterred.config import masked, secrets_of
 from undeterred.store.listed_keys import ListedKeys
 from undeterred.store.places.files import METADATA_FILE, is_inside
+from undeterred.store.places.local import LocalFile
+from undeterred.store.places.masked_files import FileMask
+from undeterred.store.places.place import blocks_of
 from undeterred.tracking.values import checked_step
 
 _LOAD_DATA_FILE = "load_data.json"
@@ -118,9 +122,10 @@ def _is_uuid(name: str) -> bool:
 
 def _read(folder: Path) -> ForeignCheckpoint:
     names = _names(folder, "")
-    metadata = _without_secrets(_read_json(folder / METADATA_FILE))
-    written = _read_json(folder / _LOAD_DATA_FILE)
-    load_data = _without_secrets(written)
+    written = [_read_json(folder / name) for name in (METADATA_FILE, _LOAD_DATA_FILE)]
+    configs = [c for one in written if isinstance(c := one.get("experiment_config"), dict)]
+    known = frozenset(secrets_in(written).union(*map(secrets_of, configs)))
+    metadata, load_data = (_without_secrets(content, known) for content in written)
     _require_whole(folder, names, load_data)
     facts = {
         key: value
@@ -131,11 +136,19 @@ def _read(folder: Path) -> ForeignCheckpoint:
     origin = msgspec.convert(facts, _Origin)
     msgspec.convert(origin.experiment_config or {}, ListedKeys)
     step = checked_step(next((facts[key] for key in _STEP_KEYS if key in facts), 0))
-    had_secrets = load_data != written
+    rewritten = {}
+    mask = FileMask(known)
+    for name in [*names]:
+        if (shown := mask.shown(name, file := LocalFile(folder / name))) is None:
+            names.remove(name)
+        elif shown is not file:
+            rewritten[name] = b"".join(blocks_of(shown))
+    if load_data != written[1]:
+        rewritten[_LOAD_DATA_FILE] = json.dumps(load_data).encode()
     return ForeignCheckpoint(
         folder=folder,
         names=names,
-        rewritten={_LOAD_DATA_FILE: json.dumps(load_data).encode()} if had_secrets else {},
+        rewritten=rewritten,
         metadata={"steps_completed": step, **metadata},
         config=origin.experiment_config or {},
         hparams=origin.hparams or {},
@@ -186,9 +199,10 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _without_secrets(content: dict[str, Any]) -> dict[str, Any]:
-    config = content.get("experiment_config")
-    return {**content, "experiment_config": masked(config)} if isinstance(config, dict) else content
+def _without_secrets(content: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
+    if isinstance(config := content.get("experiment_config"), dict):
+        content = {**content, "experiment_config": masked(config)}
+    return dict(Masker({}, known).value(content))
 
 
 def _validation(facts: Mapping[str, Any]) -> dict[str, Any]:

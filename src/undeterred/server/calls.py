@@ -48,7 +48,7 @@ def carry_out(
         arguments = _arguments(operation, body, version)
         store.refresh()
         facet = getattr(LocalStore(store, served=True), operation.facet)
-        result = operation.function(facet, **arguments)
+        result = getattr(facet, operation.method)(**arguments)
         if operation.item_type("return"):
             first = list(itertools.islice(result, 1))  # Until then, it can still be refused.
             frames = itertools.chain([wire.Answer(None, warnings, __version__)], first, result)

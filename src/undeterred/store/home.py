@@ -15,7 +15,7 @@ from undeterred.errors import UndeterredError
 class Home:
     FOLDERS: ClassVar = (
         *("journals", "snapshots", "checkpoints", "experiments", "trials", "environments"),
-        *("secrets", "buckets"),
+        *("secrets", "buckets", "signals"),
     )
     _SPOOLS: ClassVar = ("servers", "nodes")
     # Everything that a store puts in its folder, as glob patterns.

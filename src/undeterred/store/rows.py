@@ -272,4 +272,7 @@ def fetch(
 
 def as_dicts(result: "sa.CursorResult[Any]") -> list[dict[str, Any]]:
     names = [*map(str.__str__, result.keys())]  # SQLAlchemy's are a subclass of str.
-    return [dict(zip(names, row, strict=True)) for row in result.all()]
+    rows = [dict(zip(names, row, strict=True)) for row in result.all()]
+    if masks := result.connection.get_execution_options().get("masks"):  # See `Store.masked`.
+        masks.mask_rows(result.connection, rows)
+    return rows

@@ -1,9 +1,12 @@
 """A store: one folder that holds a catalog, journals and files."""
 
 import contextlib
+import copy
+import functools
 import logging
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from undeterred._extras import require
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
@@ -30,6 +33,9 @@ from undeterred.store.reading.media import Media
 from undeterred.store.reading.results import Results
 from undeterred.store.running.attempts import Attempts
 
+if TYPE_CHECKING:
+    from undeterred.store.reading.masks import Masks
+
 logger = logging.getLogger(__name__)
 
 _known: dict[Home, "Store"] = {}
@@ -48,6 +54,15 @@ class Store:
         permissions.create(self.home)
         self.database = SqliteDatabase(self.home) if is_scratch else _database_of(self.home)
         self.inbox = Inbox(self.home, self.database)
+        self._add_readers()
+        self.users = Users(self.database)
+        self.workspaces = Workspaces(self.database)
+        self.registry = Registry(self.home, self.database)
+        self._removals = Removals(self.home, self.database)
+        self.delete = Deletion(self.home, self._removals)
+        self.retention = Retention(self.database, self.delete)
+
+    def _add_readers(self) -> None:
         self.catalog = Catalog(self.database)
         self.attempts = Attempts(self.home, self.database, self.inbox)
         self.checkpoints = Checkpoints(self.database)
@@ -56,12 +71,25 @@ class Store:
         self.artifacts = Artifacts(self.database)
         self.files = Files(self.home, self.catalog, self.checkpoints, self.artifacts)
         self.finder = Finder(self.database)
-        self.users = Users(self.database)
-        self.workspaces = Workspaces(self.database)
-        self.registry = Registry(self.home, self.database)
-        self._removals = Removals(self.home, self.database)
-        self.delete = Deletion(self.home, self._removals)
-        self.retention = Retention(self.database, self.delete)
+
+    @functools.cached_property
+    def masks(self) -> "Masks":
+        from undeterred.store.reading.masks import Masks  # A running trial needs none of this.
+
+        return Masks(self.home, self.database)
+
+    @functools.cached_property
+    def masked(self) -> "Store":
+        """The store as users read it, without secrets. Refresh it through the true one."""
+        from undeterred.store.places.masked_folders import MaskedFiles
+        from undeterred.store.reading.masks import MaskedDatabase
+
+        database, view = MaskedDatabase(self.database, self.masks), copy.copy(self)
+        view.database, view.masked = database, view
+        view._add_readers()
+        view.files = MaskedFiles(self)
+        view.retention = Retention(database, self.delete)
+        return view
 
     @staticmethod
     @contextlib.contextmanager

@@ -132,7 +132,7 @@ def write(name, text):
     return path
 
 
-def start(*arguments, **variables):
+def start(*arguments, folder="", **variables):
     release = os.environ["PYTHONPATH"]
     environment = {
         "PATH": os.defpath,
@@ -144,7 +144,8 @@ def start(*arguments, **variables):
         "UNDETERRED_SITE": os.devnull,
         "UNDETERRED_SLOTS": str(WORK / "slots"),
     }
-    return subprocess.Popen([sys.executable, *arguments], env=environment | variables, cwd=WORK)
+    command = [sys.executable, *arguments]
+    return subprocess.Popen(command, env=environment | variables, cwd=WORK / folder)
 
 
 def run(folder, config, **variables):

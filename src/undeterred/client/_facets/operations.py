@@ -19,7 +19,7 @@ from undeterred.store.managing.users import Role
 
 # For each facet, the methods that only read, which viewers may call, and those for members.
 _TABLE = {
-    "archives": ("", "pack unpack"),  # An archive holds configs with their secrets.
+    "archives": ("", "pack unpack"),
     "artifacts": ("find of_trial", ""),
     "attempts": ("of_trial", ""),
     "catalog": ("experiment experiments trial trials", "edit_experiment"),
@@ -31,7 +31,7 @@ _TABLE = {
         "reopen reproduce submit wait_for_pause",
     ),
     "delete": ("", "checkpoint checkpoint_files experiment tensorboard_files"),
-    "files": ("describe latest_folders locate model_dir read read_code working", ""),
+    "files": ("describe digests latest_folders locate model_dir read read_code working", ""),
     "finder": ("page table", ""),
     "imports": ("", "add_checkpoints add_events in_the_way"),
     "media": ("data latest of_trial", ""),

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from undeterred._masking import Masker
 from undeterred.store.reading import ranking
 from undeterred.store.rows import LogRow, State
 from undeterred.store.running.supervision import SearchEvent, Supervision
@@ -35,7 +36,11 @@ class Progress:
     def validations_after(
         self, experiment_id: int, report_id: int
     ) -> tuple[list[SearchEvent], int]:
-        return Supervision(self._store, experiment_id).validations_after(report_id)
+        events, newest = Supervision(self._store, experiment_id).validations_after(report_id)
+        if events:
+            mask = self._masker(experiment_id).value
+            events = [msgspec.structs.replace(e, metrics=mask(e.metrics)) for e in events]
+        return events, newest
 
     def leaders(self, experiment_id: int, count: _Count) -> list[int]:
         return ranking.leaders(self._store.database, experiment_id, count)
@@ -64,10 +69,13 @@ class Progress:
         return News(
             Cursor(log_id, since.notice_bytes + len(said)),
             lines,
-            said.decode(errors="replace").splitlines(),
+            self._masker(experiment_id).text(said.decode(errors="replace")).splitlines(),
             [claim.purpose for claim in claims if claim.held and is_waiting],
             is_last=supervisor is None and len(lines) < _MOST_LINES,
         )
+
+    def _masker(self, experiment_id: int) -> Masker:
+        return Masker({}, self._store.masks.secrets(experiment_id).texts)
 
     def _notices(self, experiment_id: int, start: int) -> bytes:
         from undeterred.orchestration.control import supervisor_log

@@ -57,23 +57,23 @@ class LocalStore(Facets):
     """`served` says that the caller is a server, acting for a client that may be elsewhere."""
 
     def __init__(self, store: Store, *, served: bool = False) -> None:
-        self.home = store.home
+        self.home, shown = store.home, store.masked
         self.archives = Archives(store)
-        self.artifacts = store.artifacts
-        self.attempts = store.attempts
-        self.catalog = store.catalog
-        self.checkpoints = store.checkpoints
-        self.comparisons = Comparisons(store)
+        self.artifacts = shown.artifacts
+        self.attempts = shown.attempts
+        self.catalog = shown.catalog
+        self.checkpoints = shown.checkpoints
+        self.comparisons = Comparisons(shown)
         self.control = Control(store, served=served)
         self.delete = store.delete
-        self.files = store.files
-        self.finder = store.finder
+        self.files = shown.files
+        self.finder = shown.finder
         self.imports = Imports(store)
-        self.media = store.media
-        self.progress = Progress(store)
+        self.media = shown.media
+        self.progress = Progress(shown)
         self.registry = store.registry
-        self.results = store.results
-        self.retention = store.retention
+        self.results = shown.results
+        self.retention = shown.retention
         self.site = Site(served=served)
         self.users = store.users
         self.workspaces = store.workspaces

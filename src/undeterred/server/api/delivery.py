@@ -9,20 +9,23 @@ from typing import Annotated, Any
 import anyio
 import anyio.to_thread
 import fastapi
+import msgspec
 from fastapi.concurrency import contextmanager_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
 from undeterred.errors import CheckpointNotFound
 from undeterred.server import downloads, responses
-from undeterred.server.routing import AnyCaller, Routes, StoreAsItIs
+from undeterred.server.routing import AnyCaller, Routes, TrueStore
 from undeterred.store import packing
 from undeterred.store.intake.backlog import Slice
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.managing.users import Role
 from undeterred.store.places.folders import CheckpointFolder, ModelFolder
 from undeterred.store.remote import messages
+from undeterred.store.remote.attempt_tokens import AttemptToken
 from undeterred.store.remote.messages import decoded
 from undeterred.store.remote.reception import Reception
+from undeterred.store.store import Store
 
 routes = Routes("delivery", open_to_attempts=True)
 
@@ -47,8 +50,14 @@ async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
 routes.router.lifespan_context = _listening
 
 
-def _reception(store: StoreAsItIs, caller: AnyCaller, attempt: str) -> Reception:
+def _reception(store: TrueStore, caller: AnyCaller, attempt: str) -> Reception:
     return Reception(store, attempt, caller)
+
+
+def _seen_by(caller: AnyCaller, own: Reception, checkpoint: str = "") -> Store:
+    """A managed trial gets things as they are stored, and a script only its own checkpoints."""
+    is_own = checkpoint and own.store.checkpoints.get(checkpoint).trial_id == own.trial_id
+    return own.store if is_own or isinstance(caller, AttemptToken) else own.store.masked
 
 
 async def _body(request: fastapi.Request) -> bytes:
@@ -124,13 +133,13 @@ def change_trial_folder(own: Own, body: Body) -> Response:
 
 
 @routes.get(f"{ATTEMPT}/trial", Role.MEMBER)
-def own_trial(own: Own) -> Response:
-    return packed(own.store.catalog.trial(own.trial_id))
+def own_trial(own: Own, caller: AnyCaller) -> Response:
+    return packed(_seen_by(caller, own).catalog.trial(own.trial_id))
 
 
 @routes.get(f"{ATTEMPT}/code", Role.MEMBER)
-def own_code(own: Own) -> Response:
-    blocks = own.store.files.read_code(own.experiment_id)
+def own_code(own: Own, caller: AnyCaller) -> Response:
+    blocks = _seen_by(caller, own).files.read_code(own.experiment_id)
     return StreamingResponse(blocks, headers=responses.as_download("code.tar.gz"))
 
 
@@ -170,8 +179,10 @@ def splits_to_restore(own: Own, trial_id: int, checkpoint: str = "") -> Response
 
 
 @routes.get(f"{ATTEMPT}/checkpoints/{{uuid}}", Role.MEMBER)
-def checkpoint_to_restore(own: Own, uuid: str) -> Response:
-    return packed(own.store.checkpoints.get(uuid))
+def checkpoint_to_restore(own: Own, caller: AnyCaller, uuid: str) -> Response:
+    store = _seen_by(caller, own, uuid)
+    row = store.checkpoints.get(uuid)
+    return packed(msgspec.structs.replace(row, files=store.files.digests(CheckpointFolder(uuid))))
 
 
 @routes.add("DELETE", f"{ATTEMPT}/checkpoints/{{uuid}}")
@@ -180,8 +191,8 @@ def give_up_checkpoint(own: Own, uuid: str) -> None:
 
 
 @routes.get(f"{ATTEMPT}/checkpoints/{{uuid}}/file", Role.MEMBER)
-def file_to_restore(own: Own, uuid: str, name: str) -> Response:
-    file = own.store.files.members(CheckpointFolder(uuid), [name])[name]
+def file_to_restore(own: Own, caller: AnyCaller, uuid: str, name: str) -> Response:
+    file = _seen_by(caller, own, uuid).files.members(CheckpointFolder(uuid), [name])[name]
     if name.endswith("/"):
         raise CheckpointNotFound(f"Checkpoint {uuid} has no file {name!r}.")
     return downloads.one_file(file, PurePosixPath(name).name)

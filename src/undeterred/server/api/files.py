@@ -3,7 +3,7 @@
 A download's `path` is a file, which comes by itself, or a folder, which comes as a tar.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
@@ -89,7 +89,8 @@ def download_checkpoint(store: CurrentStore, uuid: str, path: str = "") -> Respo
     row = store.checkpoints.get(uuid)
     if row.state is CheckpointState.DELETED:
         raise CheckpointNotFound(f"Checkpoint {uuid} has been deleted.")
-    return download(store.files, CheckpointFolder(uuid), row.files, path, uuid)
+    folder = CheckpointFolder(uuid)
+    return download(store.files, folder, _names(store, folder, row.files, path), path, uuid)
 
 
 @routes.get("/trials/{trial_id}/artifacts")
@@ -115,7 +116,7 @@ def download_artifact(store: CurrentStore, trial_id: int, name: str, path: str =
     if not path and row.kind not in (ArtifactKind.FOLDER, ArtifactKind.GLOB):
         path = next(iter(row.files), "")
     folder = ArtifactFolder(trial_id, name, row.location)
-    return download(store.files, folder, row.files, path, name)
+    return download(store.files, folder, _names(store, folder, row.files, path), path, name)
 
 
 @routes.get("/trials/{trial_id}/files")
@@ -138,7 +139,7 @@ def download_files(
 
 @routes.get("/experiments/{experiment_id}/code")
 def list_code(store: CurrentStore, experiment_id: int, limit: _Limit = _MAX_LISTED) -> FileListing:
-    files = snapshot.read(store.home, _snapshot(store, experiment_id), is_utf8)
+    files = snapshot.read(*store.files.code(experiment_id), is_utf8)
     return _listing({name: len(content) for name, content in files}, limit)
 
 
@@ -149,7 +150,7 @@ def download_code(store: CurrentStore, experiment_id: int, path: str = "") -> Re
         blocks = store.files.read_code(experiment_id)
         headers = as_download(f"exp-{experiment_id}_code.tar.gz")
         return StreamingResponse(blocks, media_type="application/gzip", headers=headers)
-    for _, content in snapshot.read(store.home, _snapshot(store, experiment_id), path.__eq__):
+    for _, content in snapshot.read(*store.files.code(experiment_id), path.__eq__):
         return Response(content, media_type=OPAQUE, headers=as_download(PurePosixPath(path).name))
     raise NotFoundException(f"There is no file {path!r} in experiment {experiment_id}'s code.")
 
@@ -160,10 +161,11 @@ def _own_files(store: Store, trial_id: int, folder: str) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if is_utf8(name)}
 
 
-def _snapshot(store: Store, experiment_id: int) -> str:
-    if (code := store.catalog.experiment(experiment_id).snapshot) is None:
-        raise NotFoundException(f"Experiment {experiment_id} was recorded without its code.")
-    return code
+def _names(
+    store: Store, folder: CheckpointFolder | ArtifactFolder, recorded: Collection[str], path: str
+) -> Collection[str]:
+    """Those that may be downloaded. To send one file, the others need not be looked into."""
+    return recorded if path in recorded and not path.endswith("/") else store.files.digests(folder)
 
 
 def _sizes(files: Mapping[str, FileDigest]) -> dict[str, int]:

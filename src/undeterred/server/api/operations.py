@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from undeterred.client._facets.operations import OPERATIONS, Operation
 from undeterred.server import calls
-from undeterred.server.routing import Routes, StoreAsItIs
+from undeterred.server.routing import Routes, TrueStore
 from undeterred.store.managing.users import Role
 from undeterred.store.places import snapshot
 from undeterred.store.remote import wire
@@ -33,7 +33,7 @@ _LARGER_BODIES = {
 
 
 def _add(operation: Operation) -> None:
-    async def endpoint(request: Request, store: StoreAsItIs) -> Response:
+    async def endpoint(request: Request, store: TrueStore) -> Response:
         version = request.headers.get(wire.VERSION_HEADER)
         # A body that is no stream is read first, so that a slow sender holds no thread.
         body = _arriving(request) if operation.upload else iter([await request.body()])

@@ -7,7 +7,7 @@ import fastapi
 from starlette.responses import Response
 
 from undeterred.server.api.delivery import ATTEMPT, MAX_MESSAGE_BYTES, Body, Own, packed
-from undeterred.server.routing import Caller, Routes, StoreAsItIs
+from undeterred.server.routing import Caller, Routes, TrueStore
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.remote import messages, reception
 from undeterred.store.remote.messages import decoded
@@ -26,7 +26,7 @@ routes.router.lifespan_context = _listening
 
 
 @routes.add("PUT", ATTEMPT, max_bytes=MAX_MESSAGE_BYTES)
-def begin_attempt(store: StoreAsItIs, caller: Caller, attempt: str, body: Body) -> Response:
+def begin_attempt(store: TrueStore, caller: Caller, attempt: str, body: Body) -> Response:
     """Begin a script's attempt under a UUID of its choosing. Asking again changes nothing."""
     return packed(reception.begin(store, attempt, caller, decoded(body, messages.Beginning)))
 

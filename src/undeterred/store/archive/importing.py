@@ -11,14 +11,15 @@ import filelock
 import sqlalchemy as sa
 
 from undeterred.errors import UndeterredError
-from undeterred.store import permissions
+from undeterred.store import permissions, secrets
 from undeterred.store import schema as t
-from undeterred.store.archive import container, merging, unpacking
+from undeterred.store.archive import container, exporting, merging, unpacking
 from undeterred.store.archive.container import BadArchive, Reader
 from undeterred.store.archive.layout import Layout, Sealed
 from undeterred.store.home import Home
 from undeterred.store.places import files
 from undeterred.store.places.disk import sync_path, writing_to
+from undeterred.store.secrets import Secrets
 from undeterred.store.store import Store
 
 
@@ -36,12 +37,18 @@ class ImportedExperiment:
 def import_archive(store: Store, path: Path, name: str = "") -> list[ImportedExperiment]:
     """`name` is what messages call the file, if not its path."""
     try:
-        with container.opening(path) as archive, _staging(store.home) as staged:
-            unpacking.unpack_rows(archive, staged)
+        with _staging(store.home) as folder, contextlib.ExitStack() as stack:
+            archive, staged = stack.enter_context(_opened(path, folder / "given"))
             present = _counterparts(staged, store, t.experiments)
             held = staged.catalog.experiments()
             if new := [one.id for one in held if one.id not in present]:
-                _add(archive, staged, store, new)
+                source, withheld = staged, {}
+                if _holds_older(staged):
+                    withheld = _mask(archive, staged, new, folder / "archive")
+                    archive, source = stack.enter_context(
+                        _opened(folder / "archive", folder / "masked")
+                    )
+                _add(archive, source, store, new, withheld)
             ids, trial_ids = (_counterparts(staged, store, of) for of in (t.experiments, t.trials))
             imported = []
             for one in held:
@@ -61,15 +68,44 @@ def import_lock(home: Home) -> filelock.BaseFileLock:
 
 
 @contextlib.contextmanager
-def _staging(home: Home) -> Iterator[Store]:
+def _staging(home: Home) -> Iterator[Path]:
     folder = Path(f"{home.catalog}.importing").resolve()
     with writing_to(home.root), import_lock(home), contextlib.ExitStack() as stack:
         shutil.rmtree(folder, ignore_errors=True)  # An import that was killed left it.
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         permissions.make_folder(folder)
+        yield folder
+
+
+@contextlib.contextmanager
+def _opened(path: Path, folder: Path) -> Iterator[tuple[Reader, Store]]:
+    """An archive that has been read as far as its files, and a store with its rows."""
+    with container.opening(path) as archive:
+        permissions.make_folder(folder)
         staged = Store(Home(folder), is_scratch=True)
-        stack.callback(staged.database.disconnect)
-        yield staged
+        try:
+            unpacking.unpack_rows(archive, staged)
+            yield archive, staged
+        finally:
+            staged.database.disconnect()
+
+
+def _holds_older(staged: Store) -> bool:
+    with staged.database.reading() as connection:
+        return not all(connection.scalars(sa.select(t.experiments.c.masked)))
+
+
+def _mask(archive: Reader, staged: Store, ids: list[int], path: Path) -> dict[str, Secrets]:
+    """Write an older archive again without its secrets, and return those by experiment's UUID."""
+    with staged.database.reading() as connection:
+        layout = Layout.of(connection, ids)
+    unpacking.unpack_files(archive, staged.home.root, layout)
+    exporting.export(staged, ids, path)
+    managed = (one for one in staged.catalog.experiments() if one.managed and one.id in ids)
+    withheld = {one.uuid: staged.masks.secrets(one.id) for one in managed}
+    for name in (*layout.trials.values(), *(sealed.name for sealed in layout.checkpoints)):
+        shutil.rmtree(staged.home.locate(name), ignore_errors=True)  # The disk may be tight.
+    return withheld
 
 
 def _counterparts(staged: Store, store: Store, table: sa.Table) -> dict[int, int]:
@@ -84,7 +120,9 @@ def _counterparts(staged: Store, store: Store, table: sa.Table) -> dict[int, int
     return found
 
 
-def _add(archive: Reader, staged: Store, store: Store, ids: list[int]) -> None:
+def _add(
+    archive: Reader, staged: Store, store: Store, ids: list[int], withheld: dict[str, Secrets]
+) -> None:
     home, root = store.home, staged.home.root
     with staged.database.reading() as source, contextlib.ExitStack() as undo:
         with store.database.reading() as target:
@@ -101,6 +139,9 @@ def _add(archive: Reader, staged: Store, store: Store, ids: list[int]) -> None:
                 _require_free(place)
                 undo.callback(shutil.rmtree, place, ignore_errors=True)
                 _move(root / name, place)
+        for uuid, found in withheld.items():
+            undo.callback(secrets.path(home, uuid).unlink, missing_ok=True)
+            secrets.save(home, uuid, found)
         with store.database.writing() as target:
             merging.merge(source, target, new)
             # Under the lock, as deleting an experiment drops a snapshot that no row refers to.

@@ -24,6 +24,7 @@ _ROOT = Home(Path())
 class Sealed:
     """The folder of a checkpoint or an artifact, whose files the catalog lists."""
 
+    trial_id: int
     location: str
     name: str  # In the archive.
     files: dict[str, FileDigest]
@@ -79,4 +80,5 @@ def _sealed(connection: sa.Connection, table: sa.Table, ids: Collection[int]) ->
         )
         if not is_gone and not _is_reference(row):
             files = msgspec.convert(row["files"], dict[str, FileDigest])
-            yield Sealed(row["location"], moved_inside(table, row)["location"], files)
+            name = moved_inside(table, row)["location"]
+            yield Sealed(row["trial_id"], row["location"], name, files)

@@ -65,11 +65,11 @@ def compare_code(store: Store, old_trial_id: int, new_trial_id: int) -> CodeComp
         return CodeComparison(old, new, None)
     if before == after:
         return CodeComparison(old, new, [])
-    changes = _changes(_files(store.home, before), _files(store.home, after))
+    changes = _changes(_files(*before), _files(*after))
     return CodeComparison(old, new, list(changes))
 
 
-def _code_of(store: Store, trial_id: int) -> tuple[Revision, str | None]:
+def _code_of(store: Store, trial_id: int) -> tuple[Revision, tuple[Home, str] | None]:
     experiment = store.catalog.experiment(store.catalog.trial(trial_id).experiment_id)
     git = provenance_of(experiment, store.attempts.of_trial(trial_id)).get("git") or {}
     revision = Revision(
@@ -82,7 +82,7 @@ def _code_of(store: Store, trial_id: int) -> tuple[Revision, str | None]:
         untracked=git.get("untracked", []),
         is_exact=not (git.get("diff_masked") or git.get("diff_left_out")),
     )
-    return revision, experiment.snapshot
+    return revision, store.files.code(experiment.id) if experiment.snapshot else None
 
 
 def _files(home: Home, name: str) -> dict[str, _File]:

@@ -9,9 +9,7 @@ import contextvars
 import os
 import shutil
 import sqlite3
-import tempfile
 import threading
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +20,7 @@ from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
 from undeterred.store.engine.sqlite import SqliteDatabase
 from undeterred.store.home import Home
-from undeterred.store.places.disk import writing_to
+from undeterred.store.places.disk import ScratchFolder
 
 _is_housekeeping = contextvars.ContextVar("is_housekeeping", default=False)
 
@@ -68,7 +66,7 @@ class ReadOnlyDatabase(Database):
                 new.execute(t.users.delete())
                 for table in (t.users, t.tokens):
                     for row in old.execute(table.select().order_by(table.c.id)).mappings():
-                        new.execute(table.insert(), row)
+                        new.execute(table.insert(), dict(row))
             # Other threads may still be reading the last one.
             self._last_folder = self._folder
             self._folder, self._copy, self._version = folder, copy, version
@@ -89,9 +87,8 @@ class ReadOnlyDatabase(Database):
                 version.append((status.st_size, status.st_mtime_ns))
         return version
 
-    def _new_copy(self) -> tuple["_Scratch", SqliteDatabase]:
-        with writing_to(Path(tempfile.gettempdir())):
-            folder = _Scratch()
+    def _new_copy(self) -> tuple[ScratchFolder, SqliteDatabase]:
+        folder = ScratchFolder("undeterred-catalog-")
         copy = Home(folder.path)
         try:
             while not self._copy_to(copy.catalog):
@@ -117,16 +114,3 @@ class ReadOnlyDatabase(Database):
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(f"{source}-wal", f"{target}-wal")
         return version == self._version_now()
-
-
-class _Scratch:
-    """A private folder that goes with this object, but not with a forked child's copy of it."""
-
-    def __init__(self) -> None:
-        self.path, pid = Path(tempfile.mkdtemp(prefix="undeterred-catalog-")), os.getpid()
-        weakref.finalize(self, _remove_own, self.path, pid)
-
-
-def _remove_own(path: Path, pid: int) -> None:
-    if os.getpid() == pid:
-        shutil.rmtree(path, ignore_errors=True)

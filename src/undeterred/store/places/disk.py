@@ -1,8 +1,11 @@
-"""Durable writes, and a clear error when the disk refuses one."""
+"""Durable writes, scratch folders, and a clear error when the disk refuses one."""
 
 import contextlib
 import errno
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,3 +49,17 @@ def sync_path(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+class ScratchFolder:
+    """A private folder that goes with this object, but not with a forked child's copy of it."""
+
+    def __init__(self, prefix: str) -> None:
+        with writing_to(Path(tempfile.gettempdir())):
+            self.path = Path(tempfile.mkdtemp(prefix=prefix)).resolve()
+        weakref.finalize(self, _remove_if_in, os.getpid(), self.path)
+
+
+def _remove_if_in(pid: int, folder: Path) -> None:
+    if os.getpid() == pid:
+        shutil.rmtree(folder, ignore_errors=True)

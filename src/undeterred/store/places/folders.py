@@ -14,6 +14,7 @@ import msgspec
 
 from undeterred.errors import CheckpointNotFound, NotFoundException, StorageError
 from undeterred.store.home import Home
+from undeterred.store.intake.records import FileDigest
 from undeterred.store.places import files, locations, snapshot
 from undeterred.store.places.local import LocalFolder
 from undeterred.store.places.place import Digests, FileFacts, Lost, Place, StoredFile, blocks_of
@@ -99,11 +100,19 @@ class Files:
     def read(self, folder: Folder, name: str) -> Iterator[bytes]:
         return blocks_of(self.members(folder, [name])[name])
 
-    def read_code(self, experiment_id: int) -> Iterator[bytes]:
-        """Its snapshot, as a `.tar.gz` file."""
+    def digests(self, folder: _Sealed) -> dict[str, FileDigest]:
+        """The files that a download gets, with the sizes and hashes to check them against."""
+        return dict(self._sealed(folder)[1])
+
+    def code(self, experiment_id: int) -> tuple[Home, str]:
+        """Where an experiment's snapshot lies, and its name there."""
         if (code := self._catalog.experiment(experiment_id).snapshot) is None:
             raise NotFoundException(f"Experiment {experiment_id} was recorded without its code.")
-        if not (archive := snapshot.archive(self._home, code)).exists():
+        return self._home, code
+
+    def read_code(self, experiment_id: int) -> Iterator[bytes]:
+        """Its snapshot, as a `.tar.gz` file."""
+        if not (archive := snapshot.archive(*self.code(experiment_id))).exists():
             raise NotFoundException(f"Experiment {experiment_id} has lost its code, {archive}.")
         return files.blocks(archive)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from undeterred._masking import secrets_in
 from undeterred.errors import InvalidFilter, UndeterredError
 from undeterred.store import schema as t
 from undeterred.store.managing import catalog
@@ -28,7 +29,7 @@ from undeterred.store.reading.results import series_statistic
 from undeterred.store.rows import State
 
 _Condition = sa.ColumnElement[bool]
-_LABELS, _STATE = Attribute("labels"), Attribute("state")
+_LABELS, _NAME, _STATE = Attribute("labels"), Attribute("name"), Attribute("state")
 _TIMES = (Attribute("created"), Attribute("ended"))
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NUMBERS: dict[str, sa.ColumnElement[Any]] = {
@@ -64,7 +65,27 @@ class Compiler:
             case Not():
                 return _untrue(self.condition(tree.operand))
             case Comparison():
-                return self._of_labels(tree) if tree.field == _LABELS else _compared(tree)
+                if tree.field == _LABELS:
+                    return self._of_labels(tree)
+                return _compared(tree, self._sides(tree.field))
+
+    def ordering(self, key: SortKey) -> list[sa.ColumnElement[Any]]:
+        """Numbers, then text, then missing values, in either direction."""
+        if key.field == _LABELS:
+            raise UndeterredError("Trials cannot be sorted by their labels.")
+        direction = sa.desc if key.descending else sa.asc
+        return [direction(side).nulls_last() for side in self._sides(key.field).values()]
+
+    def _sides(self, field: Field) -> dict[type, sa.ColumnElement[Any]]:
+        """Its text is what the reader is shown, or a secret could be found letter by letter."""
+        sides, masks = _sides(field), self._connection.get_execution_options().get("masks")
+        if masks and (isinstance(field, Hparam) or field == _NAME):
+            hparam = field.name if isinstance(field, Hparam) else ""
+            if shown := masks.shown_texts(self._connection, hparam):
+                sides = sides | {str: sa.case(shown, value=sides[str], else_=sides[str])}
+            if hparam and secrets_in(10**8, hparam):  # A password of digits.
+                sides = sides | {float: sa.type_coerce(sa.null(), sa.Double)}
+        return sides
 
     def _of_labels(self, comparison: Comparison) -> _Condition:
         """Databases share no way to look inside JSON, so the lists that match are picked here."""
@@ -88,16 +109,7 @@ class Compiler:
         return {stored: set(json.loads(stored)) for stored in lists}
 
 
-def ordering(key: SortKey) -> list[sa.ColumnElement[Any]]:
-    """Numbers, then text, then missing values, in either direction."""
-    if key.field == _LABELS:
-        raise UndeterredError("Trials cannot be sorted by their labels.")
-    direction = sa.desc if key.descending else sa.asc
-    return [direction(side).nulls_last() for side in _sides(key.field).values()]
-
-
-def _compared(comparison: Comparison) -> _Condition:
-    sides = _sides(comparison.field)
+def _compared(comparison: Comparison, sides: dict[type, sa.ColumnElement[Any]]) -> _Condition:
     present = sa.or_(*(side.is_not(None) for side in sides.values()))
     if comparison.operator == "is not null":
         return present

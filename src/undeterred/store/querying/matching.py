@@ -50,9 +50,6 @@ class Matcher(filter_sql.Compiler):
         page = query.limit(min(limit, total)).offset(min(offset, total))  # Either may be huge.
         return total, self._connection.scalars(page).all()
 
-    def ordering(self, key: SortKey) -> list[sa.ColumnElement[Any]]:
-        return filter_sql.ordering(key)
-
     def tables(self, fields: Sequence[Field]) -> sa.FromClause:
         return with_places(t.trials.join(t.experiments), fields)
 

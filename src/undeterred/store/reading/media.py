@@ -7,7 +7,7 @@ from undeterred.errors import NotFoundException
 from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
 from undeterred.store.intake.records import MediaKind
-from undeterred.store.rows import fetch
+from undeterred.store.rows import as_dicts, fetch
 
 
 class MediaRow(msgspec.Struct, frozen=True):
@@ -55,8 +55,9 @@ class Media:
         return found[0] if found else None
 
     def data(self, media_id: int) -> bytes:
+        query = sa.select(t.media.c.trial_id, t.media.c.data).filter_by(id=media_id)
         with self._database.reading() as connection:
-            data = connection.scalar(sa.select(t.media.c.data).filter_by(id=media_id))
-        if data is None:
+            found = as_dicts(connection.execute(query))
+        if not found:
             raise NotFoundException(f"There is no media item {media_id}.")
-        return bytes(data)
+        return bytes(found[0]["data"])

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from undeterred._masking import MASK
 from undeterred.errors import NotFoundException
 from undeterred.store import schema as t
 from undeterred.store.engine.database import Database
@@ -157,8 +158,16 @@ class Results:
             query = query.where(t.logs.c.id < before_id)
         query = query.where(*(where or LogFilter()).conditions())
         query = query.order_by(t.logs.c.id.desc() if newest_first else t.logs.c.id)
+        sought, found, passed = ((where and where.text) or "").lower(), list[LogRow](), 0
         with self._database.reading() as connection:
-            return fetch(connection, query.limit(limit), LogRow)
+            while len(found) < limit:
+                page = fetch(connection, query.limit(limit).offset(passed), LogRow)
+                # A line that matched only by a secret, now masked, would give that secret away.
+                found += (row for row in page if MASK not in row.text or sought in row.text.lower())
+                passed += limit
+                if len(page) < limit:
+                    break
+        return found[:limit]
 
     def splits(self, trial_id: int, *, only_automatic: bool = False) -> dict[str, Split]:
         query = t.splits.select().where(t.splits.c.trial_id == trial_id)
