@@ -13,6 +13,7 @@ from undeterred._masking import Masker, remember
 from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.store.processes import forks
+from undeterred.store.processes.threads import Background
 from undeterred.tracking.capture import _command, facts
 from undeterred.tracking.capture._patching import Guard, logger
 from undeterred.tracking.capture._switches import Switches
@@ -60,7 +61,7 @@ def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Itera
         if chosen.command:
             with Guard("command"):
                 stack.enter_context(_command.recording(run, masker))
-        thread = threading.Thread(target=record, name="undeterred-origin", daemon=True)
+        thread = Background("origin", record)
         thread.start()
         stack.callback(_wait_for, thread)
         stack.callback(has_settings.set)
