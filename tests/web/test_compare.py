@@ -102,6 +102,20 @@ def test_differences_in_code_packages_and_splits(page, server, tmp_path):
     expect(page.get_by_role("region", name="train")).to_contain_text("2 (66%)")
 
 
+def test_a_patch_that_is_not_exact_says_so(page, server):
+    git = {"commit": "abc123", "diff": "+x\n", "untracked": [], "diff_masked": True}
+    ids = []
+    for _ in range(2):
+        with Recording(server.home) as script:
+            script.link.append(records.Provenance({"git": git | {"diff_left_out": {HTML: "why"}}}))
+        ids.append(script.id)
+    visit(page, f"trials/{ids[0]}?tab=environment")
+    expect(page.get_by_text("Secrets are masked")).to_be_visible(**SOON)
+    expect(page.get_by_text(f"{HTML} (why)")).to_be_visible()
+    visit(page, f"compare?trial={ids[0]}&trial={ids[1]}&tab=code")
+    expect(page.get_by_text("may differ in what was masked or left out")).to_be_visible(**SOON)
+
+
 def test_a_ranking_warns_that_its_trials_were_scored_on_different_samples(page, server):
     config, name, ids = {"searcher": {"metric": "loss"}}, f"validation {HTML}", []
     for samples in ([0, 1], [1, 2]):
