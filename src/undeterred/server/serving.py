@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import urllib.parse
 from collections.abc import Callable
 
@@ -35,6 +36,8 @@ def serve(host: str, port: int, address: Address, say: Callable[[str], None]) ->
         url = address.url(listener.getsockname()[1])
         say(f"Serving {store.home.root}. Open this link, and keep it to yourself:")
         say(f"{url}/login?{urllib.parse.urlencode({'token': token})}")
+        # Uvicorn raises the signal again once it has stopped, and scratch folders must still go.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
             server.run([listener])
 

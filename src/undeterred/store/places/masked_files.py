@@ -50,7 +50,7 @@ class FileMask:
 
     def shown(self, name: str, file: StoredFile) -> StoredFile | None:
         """Return the file itself, its masked form, or None if it must not leave the store."""
-        if name.endswith(".pyc") or is_credential_file(name, b""):
+        if ("__pycache__/" in name and name.endswith(".pyc")) or is_credential_file(name, b""):
             return None
         if name.endswith("/") or _NEVER_SEARCHED.search(name):
             return file

@@ -1,5 +1,6 @@
 """A store's files as users get them: without credential files, and with secrets masked."""
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,8 @@ from undeterred.store.places.place import FileFacts, StoredFile
 if TYPE_CHECKING:
     from undeterred.store.store import Store
 
+logger = logging.getLogger(__name__)
+
 
 class MaskedFiles(Files):
     def __init__(self, store: "Store") -> None:
@@ -35,7 +38,11 @@ class MaskedFiles(Files):
 
     def digests(self, folder: CheckpointFolder | ArtifactFolder) -> dict[str, FileDigest]:
         recorded = super().digests(folder)
-        return self._mask(folder).digests(super().members(folder, [*recorded]), recorded)
+        shown = self._mask(folder).digests(super().members(folder, [*recorded]), recorded)
+        changed = (name for name in recorded if shown.get(name) != recorded[name])
+        if names := [name for name in changed if "__pycache__/" not in name]:
+            logger.warning("For their secrets, these are masked or left out: %s.", ", ".join(names))
+        return shown
 
     def code(self, experiment_id: int) -> tuple[Home, str]:
         stored = super().code(experiment_id)

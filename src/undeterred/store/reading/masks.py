@@ -90,6 +90,8 @@ class Masks:
 
     def shown_texts(self, connection: sa.Connection, hparam: str) -> dict[str, str]:
         """The masked form of those of a hyperparameter's texts, or else of names, that have one."""
+        if not connection.execute(_OLDER.limit(1)).first():
+            return {}
         column = t.hparams.c.text if hparam else t.experiments.c.name
         query = _OLDER.add_columns(t.experiments.c.managed, column).where(column.is_not(None))
         if hparam:
