@@ -98,7 +98,8 @@ def _located(module: object) -> tuple[str, Path] | None:
 def _imported_by(name: str, path: Path) -> Iterator[str]:
     """The paths that a module's import statements may mean."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Such as for an invalid escape.
             nodes = list(ast.walk(ast.parse(path.read_bytes())))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return
