@@ -1,13 +1,16 @@
 import os
 import shutil
 
+import pytest
 from support import undeterred
 
 from undeterred import client
+from undeterred.store.archive import exporting, importing
+from undeterred.store.home import Home
 from undeterred.store.places import integrity
 from undeterred.store.store import Store
 
-DATA = os.urandom(300_000)
+DATA = os.urandom(3_000_000)  # More than the archive's compressor remembers.
 TRIAL = """
     from undeterred import Callback
     from undeterred.harness import noop
@@ -36,6 +39,7 @@ def copies(*folders):
     return len({path.stat().st_ino for path in found if path.read_bytes() == DATA})
 
 
+@pytest.mark.heavy
 def test_a_search_stores_its_code_once_and_no_write_reaches_another_copy(project, home, tmp_path):
     project.write("mine.py", TRIAL)
     project.write("notes.txt", "submitted\n")
@@ -62,6 +66,13 @@ def test_a_search_stores_its_code_once_and_no_write_reaches_another_copy(project
         assert (home / f"trials/{trial}/work/notes.txt").read_text() == "submitted\ntrial\n"
         assert (home / f"trials/{trial}/work/data.bin").read_bytes() == DATA
     undeterred("doctor")
+
+    archive, elsewhere = tmp_path / "a.undeterred", tmp_path / "elsewhere"
+    exporting.export(store, [1, 2, 3], archive)
+    importing.import_archive(Store(Home(elsewhere)), archive)
+    assert archive.stat().st_size < 3.5 * len(DATA)  # With the snapshot.
+    assert (copies(elsewhere / "checkpoints"), copies(elsewhere / "trials")) == (1, 1)
+    assert copies(elsewhere) == 2
 
     # An edit of one checkpoint's code costs no trial its resume, and is undone for all.
     (shared / rows[0].uuid / "code/data.bin").write_text("edited")

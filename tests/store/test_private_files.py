@@ -44,6 +44,8 @@ def test_credential_files_stay_out_and_other_files_are_masked_and_still_parse(
     (tmp_path / ".netrc").write_text("machine example.org login me password netrc-word-91\n")
     (project.folder / "login").symlink_to(tmp_path / ".netrc")
     (project.folder / "args.pkl").write_bytes(b"\x80\0" + PLAIN.encode())
+    project.write(".pgpass", "# host:port\ndb:5432:*:me:pg-word-92\n")
+    project.write("hf_token.txt", "bare-word-93\n")
     project.write("data.csv", "a,/data/images\n")
     project.write("large.log", "a line\n" * 700_000 + PLAIN)
     project.write("settings.py", f'KEY = "{TOKEN}"\ntoken = tokenizer(x)\nOTHER = "{PLAIN}"\n')
@@ -67,11 +69,12 @@ def test_credential_files_stay_out_and_other_files_are_masked_and_still_parse(
     _, code, withheld = stored(project, home, ["given-in-config-5"], [tmp_path / ".netrc"])
 
     left_out = {".env", ".netrc", "login", "args.pkl", "deploy/.ssh/config", "deploy/server.pem"}
+    left_out |= {".pgpass", "hf_token.txt"}
     masked = {"large.log", "settings.py", "a.toml", "a.json", "a.yaml", "a.ipynb"}
     assert code.keys() == {*masked, ".env.example", "data.csv", private_files.MANIFEST}
     assert withheld.files.keys() == left_out | masked
     assert withheld.files["a.yaml"] == (project.folder / "a.yaml").read_bytes()
-    assert {TOKEN, PLAIN} <= withheld.texts
+    assert {TOKEN, PLAIN, "netrc-word-91", "pg-word-92", "bare-word-93"} <= withheld.texts
     for secret in (TOKEN, PLAIN, "from-the-shell", "given-in-config", "in-a-cell", "73310042"):
         assert [name for name, content in code.items() if secret.encode() in content] == []
     assert ast.parse(code["settings.py"])

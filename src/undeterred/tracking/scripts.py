@@ -10,7 +10,9 @@ import msgspec
 
 from undeterred._masking import Masker, remembered
 from undeterred.errors import InvalidExperimentException
+from undeterred.store import permissions
 from undeterred.store.home import Home
+from undeterred.store.intake import background
 from undeterred.store.intake.records import Outcome
 from undeterred.store.link import AttemptSpec, briefly_open, end_script
 from undeterred.store.places import locations, private_files, script_code, snapshot
@@ -30,6 +32,7 @@ def begin(
     settings = _hparams.as_dict({} if config is None else config)
     settings["name"] = settings.get("name") or Path(sys.argv[0]).stem.lstrip("-") or "script"
     home = Home.from_environment()
+    permissions.create(home)
     hparams = _hparams.as_dict({} if hparams is None else hparams)
     _secrets.learn_around()
     shown_config, shown_hparams = Masker().value([settings, hparams])
@@ -82,6 +85,7 @@ def _begin_here(
         if home.catalog.exists():
             with briefly_open(home) as store:
                 store.attempts.renew_lease(spec.uuid)
+            background.ingest_if_crowded(home, spec.uuid)
 
     heartbeat.start(spec.uuid, renew_lease)
     return spec

@@ -35,7 +35,13 @@ _CODE = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 _SEARCHED_BYTES = 2**22
 # Data may have thousands of values that pass for secrets. Its files are then left out whole.
 _MOST_SECRETS = 200
-_BARE_TOKEN = re.compile(r"[\w.+/:-]+=*")
+# How credential files give a secret without a setting's name: alone, as .netrc and as .pgpass do.
+_UNNAMED = re.compile(
+    r"""\A\s*([\w.+/-]+(?::[\w.+/-]+)?=*)\s*\Z
+    | (?<!\S)password\s+(?![=:])"?([^\s"]+)
+    | ^[^\s:\#]+:(?:\d+|\*):[^\s:]+:[^\s:]+:([^\r\n]+)""",
+    re.VERBOSE | re.MULTILINE,
+)
 _EXPERIMENT_CONFIG = re.compile(rb"""^\s*["']?searcher["']?\s*:""", re.MULTILINE)
 
 
@@ -56,7 +62,7 @@ def withhold(listing: snapshot.Listing, known: Iterable[str] = ()) -> Secrets:
     searched = _searched(contents, first=left_out)
     texts: set[str] = set()
     for name, text in searched.items():
-        found = _secrets_of(name, text)
+        found = _secrets_of(name, text, is_credential=name in left_out)
         if len(texts) + len(found) <= _MOST_SECRETS:
             texts |= found
         elif found and not name.endswith(_CODE):
@@ -96,7 +102,7 @@ def masked(name: str, text: str, masker: Masker) -> str:
 
     # A value that begins with a star needs quotes. Letters in its place show where it ends.
     pieces, done = [], 0
-    with contextlib.suppress(yaml.YAMLError):
+    with contextlib.suppress(yaml.error.YAMLError):
         for token in yaml.YAML(pure=True).scan(shown.replace(MASK, "x" * len(MASK))):
             start, end = token.start_mark.index, token.end_mark.index
             if isinstance(token, yaml.ScalarToken) and shown.startswith(MASK, start):
@@ -131,7 +137,11 @@ def completed(home: Home, code: str, secrets: Secrets) -> Secrets:
             f"original that you may read, as after an import. Set {FOLDER_VARIABLE} to a folder "
             "that has them, unchanged but for the secrets, or submit the true code again."
         )
-    texts = {s for name, given in found.items() for s in _secrets_of(name, _text(given))}
+    texts = {
+        s
+        for name, given in found.items()
+        for s in _secrets_of(name, _text(given), is_credential=name not in stored)
+    }
     return msgspec.structs.replace(
         secrets, files=secrets.files | found, texts=secrets.texts | _as_printed(texts)
     )
@@ -228,9 +238,9 @@ def _searched(contents: Mapping[str, bytes], first: set[str]) -> dict[str, str]:
     return {name: _text(contents[name]) for name in (*code, *small)}
 
 
-def _secrets_of(name: str, text: str) -> set[str]:
-    if is_credential_file(name, b"") and (token := _BARE_TOKEN.fullmatch(text.strip())):
-        return {token[0]}
+def _secrets_of(name: str, text: str, *, is_credential: bool) -> set[str]:
+    if is_credential:
+        return secrets_in_text(text) | {"".join(found) for found in _UNNAMED.findall(text)}
     if name.endswith(".ipynb"):  # Its lines of code are JSON's strings.
         text = text.replace('\\"', '"').replace('\\n"', "\n").replace('  "', "\n")
     return secrets_in_text(text)

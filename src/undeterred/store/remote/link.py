@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredError
+from undeterred.store import permissions
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import Journal
 from undeterred.store.link import AttemptSpec, Link, import_rows
@@ -36,8 +37,7 @@ class RemoteLink(Link):
     def __init__(self, spec: AttemptSpec) -> None:
         self._outbox = Outbox.of(spec)
         spool = self._outbox.spool
-        with writing_to(spool.root):
-            spool.journals.mkdir(parents=True, exist_ok=True)
+        permissions.create(spool)
         super().__init__(msgspec.structs.replace(spec, home=str(spool.root)))
         self._trial_id = spec.trial_id
         self._best: float | None = None

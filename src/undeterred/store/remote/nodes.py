@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from undeterred.errors import UndeterredError
+from undeterred.store import permissions
 from undeterred.store.home import Home
 from undeterred.store.intake import records
 from undeterred.store.intake.journal import Journal
@@ -49,6 +50,7 @@ os.register_at_fork(after_in_child=_couriers.clear)
 def arrive(spec: AttemptSpec) -> AttemptSpec:
     """Return the spec for this node's processes, once its code is in the node's spool."""
     spool = Home.for_node(spec.placement.node if spec.placement else 0)
+    permissions.create(spool)
     spec = msgspec.structs.replace(spec, home=str(spool.root))
     outbox = Outbox.of(spec)
     courier = _AgentsCourier(outbox)
