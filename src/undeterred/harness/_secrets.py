@@ -92,7 +92,9 @@ def masked(settings: Any) -> Any:
 
 def _with_texts(state: Any, change: Callable[[str], str]) -> Any:
     """Copy an object, with every text in it changed. If none changes, it is not copied."""
-    file, held, texts = io.BytesIO(), [], {}
+    file = io.BytesIO()
+    held: list[Any] = []
+    texts: dict[int, str] = {}
 
     class Saver(pickle.Pickler):
         def persistent_id(self, thing: Any) -> int | None:
