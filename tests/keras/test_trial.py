@@ -250,6 +250,29 @@ def test_determineds_callbacks_see_workloads_and_keep_state(tmp_path):
     assert np.load(tmp_path / "last/workloads.npy").tolist() == [[1, True], [3, True]]
 
 
+def test_a_secret_in_a_trial_or_a_callback_is_resumed_and_not_stored(tmp_path, monkeypatch):
+    token = "Ke8planted-0x7"
+    monkeypatch.setenv("HUB_TOKEN", token)
+
+    class Session(callbacks.Callback):
+        made = loaded = None
+
+        def on_train_workload_end(self, total_batches_trained, logs):
+            self.made = self.made or {"header": f"{total_batches_trained} {token}"}
+
+        def get_state(self):
+            return token
+
+        def load_state(self, state):
+            self.loaded = state
+
+    first, again = fit(Line, 1, listeners=[Session()]), Session()
+    fit(Line, 2, listeners=[again], start=last_checkpoint(first))
+    assert (again.made, again.loaded) == ({"header": f"1 {token}"}, token)
+    first.top_checkpoint().download(tmp_path / "back")
+    assert not [p.name for p in tmp_path.glob("back/*.*") if token.encode() in p.read_bytes()]
+
+
 def test_stop_training_ends_the_trial_at_the_next_boundary():
     class Stopper(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):

@@ -72,7 +72,7 @@ def submitted(project, **settings):
 
 def as_run(store, experiment_id):
     experiment = store.catalog.experiment(experiment_id)
-    return credentials.for_trials(store.home, experiment).revealed(experiment.written_config)
+    return credentials.for_trials(store, experiment).revealed(experiment.written_config)
 
 
 def forget(store):
@@ -196,10 +196,10 @@ def test_an_older_experiment_with_secrets_in_the_catalog_is_cloned_and_continued
     store = submitted(project, searcher={"name": "random", "max_trials": 2})
     clear = load_config(as_run(store, 1))
     config = clear.config.resolved() | {"name": "old"}
-    Supervision(store, 1).reconfigure(config=config, written_config=clear.written)
+    Supervision(store, 1).reconfigure(config=config, written_config=clear.written, masked=None)
     store.catalog.add_trial(1, 0, search.sample(clear.config.hyperparameters, 7, 0), seed=1)
     forget(store)
-    assert FIRST in credentials.for_trials(store.home, store.catalog.experiment(1)).texts
+    assert FIRST in credentials.for_trials(store, store.catalog.experiment(1)).texts
 
     cloning.clone(store, 1, None, warn=print)
     control.reopen(store, 1, overrides=["max_restarts=3"], warn=print)

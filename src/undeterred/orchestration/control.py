@@ -43,7 +43,7 @@ def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
     wait_for_pause(store, experiment_id)
     if (experiment := _managed(store, experiment_id)).state is State.RUNNING:
         return
-    credentials.for_trials(store.home, experiment)  # Or only the supervisor's log would say.
+    credentials.for_trials(store, experiment)  # Or only the supervisor's log would say.
     folder = store.home.experiment(experiment_id)
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)

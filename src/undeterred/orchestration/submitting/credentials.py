@@ -18,6 +18,7 @@ from undeterred.store.home import Home
 from undeterred.store.places import private_files
 from undeterred.store.rows import ExperimentRow
 from undeterred.store.secrets import Secrets
+from undeterred.store.store import Store
 
 # The sections whose text reaches running code. In any other, a mask does no harm.
 _IN_USE = re.compile(
@@ -87,14 +88,15 @@ def columns(
     return {"config": config, "written_config": written, "secrets": whole}
 
 
-def for_trials(home: Home, experiment: ExperimentRow) -> Secrets:
+def for_trials(store: Store, experiment: ExperimentRow) -> Secrets:
     """Return all the secrets that an experiment's trials need, or raise and name the missing."""
-    secrets = vault.load(home, experiment.uuid)
+    secrets = vault.load(store.home, experiment.uuid)
     remedy = f"Give it again with `undeterred experiment continue {experiment.id} --config`"
     secrets = completed(secrets, experiment.config, remedy)
     if experiment.snapshot:
-        secrets = private_files.completed(home, experiment.snapshot, secrets)
-    return replace(secrets, texts=secrets.texts | secrets_of(experiment.config))
+        secrets = private_files.completed(store.home, experiment.snapshot, secrets)
+    # An older experiment has its own in its config and its code, and its trials may print them.
+    return replace(secrets, texts=secrets.texts | store.masks.secrets(experiment.id).texts)
 
 
 def completed(

@@ -113,7 +113,7 @@ class _Supervisor:
         self._interrupts = interrupts
         self._log = Supervision(store, experiment_id)
         self._experiment = experiment = store.catalog.experiment(experiment_id)
-        secrets = credentials.for_trials(store.home, experiment)
+        secrets = credentials.for_trials(store, experiment)
         remember(secrets.texts)
         self._config = config = ExperimentConfig.model_validate(secrets.revealed(experiment.config))
         self._webhooks = stack.enter_context(contextlib.closing(WebhookSender(store, config)))
