@@ -140,7 +140,8 @@ def test_no_route_gives_a_secret_away(older, tmp_path, monkeypatch):
 def test_an_export_is_sound_and_the_original_resumes(older, tmp_path, monkeypatch):
     assert not planted(read_with_the_client(tmp_path / "got"))
     assert not planted_under(tmp_path / "got")
-    undeterred("resume", 1)
+    said = undeterred("resume", 1)
+    assert not planted((said.stdout + said.stderr).encode())
     assert printed(1).count(HAS_THE_TRUE_ONES) == 2
 
     monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / "other"))
@@ -151,6 +152,7 @@ def test_an_export_is_sound_and_the_original_resumes(older, tmp_path, monkeypatc
         client.get_experiment(1).activate()  # It must not train with masks in their place.
 
 
+@pytest.mark.heavy
 def test_an_older_archive_leaves_its_secrets_in_the_vault_and_resumes(older, tmp_path, monkeypatch):
     assert len(planted((tmp_path / "old.undeterred").read_bytes())) == 13
     monkeypatch.setenv("UNDETERRED_HOME", str(new := tmp_path / "new"))
@@ -168,6 +170,19 @@ def test_a_checkpoint_is_imported_without_its_secrets(older, tmp_path, monkeypat
     client.import_checkpoints(older / row.location)
     assert client.get_trial(1).hparams == {"hf_token": MASK}
     assert not planted_under(new)
+
+
+def test_a_fork_of_an_older_trial_is_masked_too(older, tmp_path):
+    fork = client.get_trial(2).fork(2, ["searcher.max_length.batches=4"], activate=False)
+    client.export_experiments(fork.experiment_id, tmp_path / "archive")
+    assert not planted((tmp_path / "archive").read_bytes())
+
+
+def test_an_older_log_can_be_read_without_its_code(older):
+    local_store().refresh()
+    for path in (older / "snapshots").glob("*.gz"):
+        path.write_bytes(b"damaged")
+    assert f"connecting with {MASK} {MASK}" in "".join(client.get_trial(1).logs())
 
 
 def problems(root):

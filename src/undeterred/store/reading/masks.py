@@ -10,6 +10,7 @@ import functools
 import json
 import re
 import tempfile
+import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import msgspec
 import sqlalchemy as sa
 
 from undeterred._masking import MASK, Masker, is_credential_file, secrets_in
+from undeterred.errors import NotFoundException, StorageError
 from undeterred.store import schema as t
 from undeterred.store import secrets
 from undeterred.store.engine.database import Database
@@ -66,6 +68,7 @@ class Masks:
         # By UUID, as a restored catalog gives out ids again.
         self._found: dict[str, tuple[Secrets, str | None]] = {}
         self._codes: dict[tuple[str, frozenset[str]], Code] = {}
+        self._searching = threading.Lock()
 
     def mask_rows(
         self, connection: sa.Connection, rows: Sequence[Row], *, with_code: bool = False
@@ -110,9 +113,11 @@ class Masks:
         with self._database.reading() as connection:
             query = sa.select(t.experiments.c.uuid, _IS_OLDER).filter_by(id=experiment_id)
             uuid, is_older = connection.execute(query).first() or ("", False)
-        if is_older:
-            return self._older(experiment_id, uuid, with_code=True)
-        return secrets.load(self._home, uuid)
+        saved = secrets.load(self._home, uuid)  # It changes if a continuation gives a new one.
+        if not is_older:
+            return saved
+        found = self._older(experiment_id, uuid, with_code=True)
+        return msgspec.structs.replace(found, texts=found.texts | saved.texts)
 
     def files(self, experiment_id: int) -> FileMask:
         return FileMask(self.secrets(experiment_id).texts)
@@ -127,9 +132,14 @@ class Masks:
 
     def _older(self, experiment_id: int, uuid: str, *, with_code: bool) -> Secrets:
         found, code = self._in_catalog(experiment_id, uuid)
-        if not (with_code and code and snapshot.archive(self._home, code).exists()):
+        if not (with_code and code):
             return found
-        withheld = self._code(code, found.texts).withheld
+        try:
+            withheld = self._code(code, found.texts).withheld
+        except (NotFoundException, StorageError):
+            if snapshot.is_sound(self._home, code):
+                raise
+            return found  # Lost code must not take the results with it.
         return msgspec.structs.replace(
             found, files=withheld.files | found.files, texts=withheld.texts | found.texts
         )
@@ -160,16 +170,22 @@ class Masks:
 
     def _code(self, name: str, known: frozenset[str]) -> Code:
         if (name, known) not in self._codes:
-            with tempfile.TemporaryDirectory(dir=self._scratch.path) as folder:
-                snapshot.extract(self._home, name, Path(folder))
-                names = files.listing(Path(folder))
-                listing = snapshot.Listing({own: Path(folder, own) for own in names})
-                code = Code(self._home, name, private_files.withhold(listing, known))
-                if code.withheld.files:
-                    home = Home(self._scratch.path)
-                    code = Code(home, snapshot.save(home, listing), code.withheld)
-            self._codes[name, known] = code
+            with self._searching:  # A page asks several things at once.
+                self._codes[name, known] = self._codes.get((name, known)) or self._search(
+                    name, known
+                )
         return self._codes[name, known]
+
+    def _search(self, name: str, known: frozenset[str]) -> Code:
+        """Treat a snapshot as its folder would be treated if it were submitted today."""
+        with tempfile.TemporaryDirectory(dir=self._scratch.path) as folder:
+            snapshot.extract(self._home, name, Path(folder))
+            names = files.listing(Path(folder))
+            listing = snapshot.Listing({own: Path(folder, own) for own in names})
+            if not (withheld := private_files.withhold(listing, known)).files:
+                return Code(self._home, name, withheld)
+            home = Home(self._scratch.path)
+            return Code(home, snapshot.save(home, listing), withheld)
 
     @functools.cached_property
     def _scratch(self) -> ScratchFolder:
