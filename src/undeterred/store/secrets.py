@@ -62,7 +62,7 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         settings = {key: dict(known) for key, known in self.settings.items()}
         found = collections.defaultdict(list)
         for (key, true), (_, shown) in zip(leaves(config), leaves(masked), strict=True):
-            if true != shown:
+            if isinstance(shown, str) and true != shown:  # NaN differs from itself.
                 found[key].append((shown, true))
         for key, pairs in found.items():
             known, in_use = settings.setdefault(key, {}), {true for _, true in pairs}
