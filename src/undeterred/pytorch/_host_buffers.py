@@ -71,8 +71,8 @@ class HostBuffers:
         for device in {tensor.device for tensor, *_ in views.values() if tensor.is_cuda}:
             torch.cuda.synchronize(device)
         copied = copy.deepcopy(state, copies)
-        tensors = (each for each in copies.values() if isinstance(each, torch.Tensor))
-        self.is_plain = all(_is_tensor(tensor) and tensor.is_cpu for tensor in tensors)
+        made = (each for each in copies.values() if isinstance(each, torch.Tensor))
+        self.is_plain = all(_is_tensor(tensor) and tensor.is_cpu for tensor in made)
         return copied
 
     def _take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ import logging
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
 
@@ -138,13 +138,7 @@ class Run:
             metric = None
         later = None
         if not _READY_TO_PACK.issuperset(kinds):
-            searched = metric.waits_for(group) if metric else ()
-            later = {n: v for n, v in values.items() if is_on_a_device(v) and n not in searched}
-            values = {
-                name: number
-                for name, value in values.items()
-                if name not in later and (number := one_number(name, value)) is not None
-            }
+            values, later = _now_and_later(values, metric.waits_for(group) if metric else ())
             names, pack = _layout(group, *values)
         packed = pack(*values.values())
         if not self._is_working:
@@ -157,7 +151,7 @@ class Run:
         else:
             if self._earlier_steps:
                 self._count_on()
-            step = next(self._steps.setdefault(group, itertools.count()))
+            step = next(self._steps.get(group) or self._steps.setdefault(group, itertools.count()))
         self._latest_step = step
         if later and self._link:
             _device_queue.add(self._log_scalars, group, step, later)
@@ -499,6 +493,15 @@ def _layout(group: str, *names: Any) -> tuple[bytes, Callable[..., bytes]]:
     return encoded, struct.Struct(f"<{len(names)}d").pack
 
 
+def _now_and_later(
+    values: Mapping[str, Any], awaited: Collection[str]
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """The numbers, and the values that are left on a device. In `log` it would slow every call."""
+    later = {n: value for n, value in values.items() if is_on_a_device(value) and n not in awaited}
+    numbers = {name: one_number(name, value) for name, value in values.items() if name not in later}
+    return {name: number for name, number in numbers.items() if number is not None}, later
+
+
 def _of_results(steps: Mapping[str, int]) -> list[int]:
     """The steps of resource use count seconds."""
     return [step for group, step in steps.items() if group != records.SYSTEM]
@@ -513,7 +516,8 @@ def _media() -> Any:
 def _link_for_copies(spec: AttemptSpec) -> Link:
     """A pool unpickles a run for every task, and each link has a journal. So copies share one."""
     key = spec.uuid, spec.storage, spec.artifact_storage
-    link = _copies_links[key] = _copies_links.pop(key, None) or open_link(spec)
+    known = _copies_links.pop(key, None)
+    link = _copies_links[key] = known or open_link(spec)
     for oldest in list(_copies_links)[:-_MOST_COPIED_RUNS]:
         with contextlib.suppress(KeyError, StorageError):
             _copies_links.pop(oldest).close()
