@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from undeterred._masking import Masker, remembered
+from undeterred._masking import Masker, remember, remembered
 from undeterred.errors import InvalidExperimentException
 from undeterred.store import permissions
 from undeterred.store.home import Home
@@ -94,7 +94,7 @@ def _begin_here(
 def _save_code(home: Home) -> str | None:
     try:
         listing = script_code.list_code()
-        private_files.withhold(listing, remembered())
+        remember(private_files.withhold(listing, remembered()).texts)
         return snapshot.save(home, listing)
     except (InvalidExperimentException, OSError) as error:
         logger.warning("Checkpoints will not hold the code. %s", error)
