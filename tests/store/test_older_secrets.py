@@ -16,11 +16,13 @@ import httpx
 import pytest
 import zstandard
 from server_support import Server
+from store_contract import LOCAL
 from support import local_store, printed, undeterred
 
 from undeterred import client
 from undeterred._event_framing import framed
 from undeterred.errors import UndeterredError
+from undeterred.store import schema
 from undeterred.store.doctor.examination import examine
 from undeterred.store.home import Home
 from undeterred.store.managing.users import Role
@@ -183,6 +185,25 @@ def test_an_older_log_can_be_read_without_its_code(older):
     for path in (older / "snapshots").glob("*.gz"):
         path.write_bytes(b"damaged")
     assert f"connecting with {MASK} {MASK}" in "".join(client.get_trial(1).logs())
+
+
+@pytest.mark.parametrize("catalog", LOCAL)
+def test_no_filter_finds_a_secret_in_a_name_or_a_number(catalog, request, tmp_path):
+    if catalog == "postgres":
+        request.getfixturevalue("catalog_in_postgres")
+    store = local_store()
+    experiment = store.catalog.create_experiment({"name": "run --api-key=PlantedName7q3z9x"})
+    hparams = {"hf_token": "PlantedHparam7q3z9x", "password": 47110815}
+    trial = store.catalog.add_trial(experiment, 0, hparams, 1)
+    with store.database.writing() as connection:
+        connection.execute(schema.experiments.update().values(masked=None))
+    assert client.get_trial(trial).hparams == {"hf_token": MASK, "password": MASK}
+    guesses = 'hparams.hf_token contains "P"', "hparams.password > 5", 'name contains "Planted"'
+    for guess in guesses:
+        assert store.finder.page(guess).total == 1
+        assert not client.find_trials(guess, sort_by="hparams.password")
+    client.export_experiments(experiment, tmp_path / "archive")
+    assert not planted((tmp_path / "archive").read_bytes())
 
 
 def problems(root):

@@ -83,8 +83,11 @@ class Compiler:
             hparam = field.name if isinstance(field, Hparam) else ""
             if shown := masks.shown_texts(self._connection, hparam):
                 sides = sides | {str: sa.case(shown, value=sides[str], else_=sides[str])}
-            if hparam and secrets_in(10**8, hparam):  # A password of digits.
-                sides = sides | {float: sa.type_coerce(sa.null(), sa.Double)}
+            if hparam and secrets_in(10**8, hparam):  # It may be a password of digits.
+                held = sa.select(t.hparams.c.number).filter_by(name=hparam).distinct()
+                whole = (n for n in self._connection.scalars(held) if n and n.is_integer())
+                hidden = [number for number in whole if secrets_in(int(number), hparam)]
+                sides = sides | {float: sa.case((sides[float].not_in(hidden), sides[float]))}
         return sides
 
     def _of_labels(self, comparison: Comparison) -> _Condition:

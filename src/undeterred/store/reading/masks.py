@@ -235,7 +235,11 @@ def _masked_row(row: Mapping[str, Any], found: Secrets) -> Row:
         shown["provenance"]["git"] |= {"diff": diff, **notes}
     if "number" in row and "text" in row:  # The index of hyperparameters.
         shown["text"] = row["text"] and _masked_leaf(row["text"], row["name"], found.texts)
-        if row["number"] is not None and secrets_in(int(row["number"] % 2**63), row["name"]):
+        if (
+            (number := row["number"])
+            and number.is_integer()
+            and secrets_in(int(number), row["name"])
+        ):
             shown |= {"number": None, "text": MASK}
     if "data" in row:
         shown["data"] = FileMask(found.texts).content("media.json", row["data"]) or b""
