@@ -21,13 +21,6 @@ from undeterred.store.places.place import Content, Digests, FileFacts, StoredFil
 
 BINARY_PATCH = "\nGIT binary patch\n"
 
-# A password may be a word of a vocabulary, which would silently stop fitting its model.
-_NEVER_SEARCHED = re.compile(
-    r"""( \.(pth?|ckpt|bin|safetensors|distcp|np[yz]|h5|keras|onnx|pb|index|data-\d+-of-\d+|model)
-        | \.(png|jpe?g|gif|webp|wav|mp[34]|flac|parquet|arrow|zip|gz|zst)
-        | (^|/)(vocab\.\w+|merges\.txt|tokenizer\.json) )$""",
-    re.VERBOSE | re.IGNORECASE,
-)
 # In data, a column named `key` or `token` holds results, so only known secrets are masked there.
 _DATA = re.compile(r"\.([ct]sv|jsonl?|ndjson)$", re.IGNORECASE)
 _SETTINGS = re.compile(
@@ -52,7 +45,7 @@ class FileMask:
         """Return the file itself, its masked form, or None if it must not leave the store."""
         if ("__pycache__/" in name and name.endswith(".pyc")) or is_credential_file(name, b""):
             return None
-        if name.endswith("/") or _NEVER_SEARCHED.search(name):
+        if name.endswith("/") or private_files.NEVER_SEARCHED.search(name):
             return file
         with file.opened() as (size, _, blocks):
             is_small = size <= _SEARCHED_BYTES

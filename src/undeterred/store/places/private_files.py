@@ -27,6 +27,13 @@ logger = logging.getLogger(__name__)
 # It maps each private file's path to the mode that its original gets in a working folder.
 MANIFEST = ".undeterred-private.json"
 FOLDER_VARIABLE = "UNDETERRED_PRIVATE_FILES"
+# Weights and media, and vocabularies, which would stop fitting their model if a word were masked.
+NEVER_SEARCHED = re.compile(
+    r"""( \.(pth?|ckpt|bin|safetensors|distcp|np[yz]|h5|keras|onnx|pb|index|data-\d+-of-\d+|model)
+        | \.(png|jpe?g|gif|webp|wav|mp[34]|flac|parquet|arrow|zip|gz|zst)
+        | (^|/)(vocab\.\w+|merges\.txt|tokenizer\.json) )$""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 _HEAD_BYTES = 1024
 _CONFIGS = (".yaml", ".yml", ".json")
@@ -189,7 +196,11 @@ def is_private_in(root: Path) -> Callable[[str], bool]:
     listed = _manifest(root)
 
     def is_private(name: str) -> bool:
-        return name in listed or name.endswith(".pyc") or holds_credentials(root / name, name)
+        if name in listed or name.endswith(".pyc"):
+            return True
+        if NEVER_SEARCHED.search(name):  # There may be thousands, and a page lists them all.
+            return is_credential_file(name, b"")
+        return holds_credentials(root / name, name)
 
     return is_private
 
