@@ -7,6 +7,8 @@ import pytest
 from docs.command_line import PROGRAM, commands, options_in, options_of
 from docs.pages import PAGES, ROOT, Page
 
+from undeterred.store.secrets import Secrets
+
 SOURCE = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
 REFERENCE = (ROOT / "docs/commands.md").read_text("utf-8")
 
@@ -52,7 +54,10 @@ def test_the_variables_that_pages_name_are_ones_that_the_source_reads():
     variable = re.compile(r"\bUNDETERRED_[A-Z_]+")
     manual = "".join(page.path.read_text("utf-8") for page in PAGES)
     tools = "".join(path.read_text("utf-8") for path in (ROOT / "tests").glob("*.py"))
-    assert set(variable.findall(manual)) - set(variable.findall(SOURCE + tools)) == set()
+    # A secret's variable is named after its setting.
+    masked = {"hyperparameters": {"hf_token": "********"}, "data": {"api_key": "********"}}
+    read = {*variable.findall(SOURCE + tools), *Secrets().missing(masked).values()}
+    assert set(variable.findall(manual)) - read == set()
 
 
 def rows_about(name, reference):
