@@ -1,16 +1,22 @@
-"""The threads that we start inside a user's script."""
+"""The threads that we start inside a user's script, which may patch `threading` at any time."""
 
 import contextlib
 import threading
 from collections.abc import Callable
 
 
-class Background(threading.Thread):
-    """A daemon thread that ends quietly even if gevent has patched `threading` meanwhile."""
+class Background:
+    """A daemon thread. It is no subclass, since gevent replaces `threading.Thread` itself."""
 
     def __init__(self, job: str, work: Callable[[], object]) -> None:
-        super().__init__(target=work, name=f"undeterred-{job}", daemon=True)
+        thread = threading.Thread(target=work, name=f"undeterred-{job}", daemon=True)
+        self.start, self.join, self.is_alive = thread.start, thread.join, thread.is_alive
+        # A patch that comes while it runs gives it another id, which it fails to find as it ends.
+        delete = thread._delete  # type: ignore[attr-defined]
 
-    def _delete(self) -> None:
-        with contextlib.suppress(KeyError):  # The patch has given the thread another id.
-            super()._delete()  # type: ignore[misc]
+        def delete_if_found() -> None:
+            vars(thread).pop("_delete")  # Which leaves no cycle.
+            with contextlib.suppress(KeyError):
+                delete()
+
+        vars(thread)["_delete"] = delete_if_found
