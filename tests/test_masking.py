@@ -78,6 +78,13 @@ def test_ordinary_settings_are_kept():
             "http://h:80/a@b",
         ],
         "labels": {"password": 9288},
+        "vocabulary": {"the": 1, "password": 128009, "cat": 3},
+        "pred_token": ["state-of-the-art", "internationalization", "you're"],
+        "secret_image": {"secret": "data/lena.png", "loss_secret": "1.2e-05"},
+        "num_passwords": 100_000,
+        "STATE_KEY": "model_state_dict_ema_v2",
+        "hidden": ["api_key", "secret_key", "gpt-3.5-turbo"],
+        "name": ["xai-gradcam-resnet50imagenet1k", "oci://bucket2024imagenet@space/x"],
         "argv": ["--use_auth_token", "True", "--token", "cls", "--hf_token", "--lr", "0.1"],
     }
     assert secrets_in(settings) == set()
@@ -106,6 +113,8 @@ def test_ordinary_settings_are_kept():
         ("MY_TOKEN", "super_secret_value"),
         ("acme_token", "correct-horse-battery"),
         ("auth", "me:hunter2"),
+        ("--pass", "blue-horse"),
+        ("MY_TOKEN", "blue-horse"),
         ("slack_webhook", "https://hooks.example.invalid/a"),
     ],
 )
@@ -142,7 +151,17 @@ def test_a_secret_is_known_by_its_name_and_value(name, value):
         "-----BEGIN RSA PRIVATE" + f" KEY-----\n+«{RANDOM}»\n+«{RANDOM[::-1]}»\n+-----END RSA",
         '"-----BEGIN PRIVATE' + f' KEY-----\\n«{RANDOM}»\\n-----END PRIVATE KEY-----\\n"',
         *(f"login('«{token}»')" for token in TOKENS),
+        'API_KEY: Final = "«abc»"\nTOKEN = (\n  "«abc-12»"\n)\nPASSWORD = """«abc»"""',
+        'api_key: str = field(default="«abc»"); password: str = typer.Option("«def»", "-p")',
+        'flags.DEFINE_string("api_key", "«abc»", "Help"); cfg.get("password", "«def»")',
+        'api_key = os.getenv("A") or "«abc»"; get(url, auth=("me", "«hunter2»"))',
+        f"| api_key | «{RANDOM}» |\nhf_token ..... «{RANDOM}»\nYour API key is «{RANDOM}»",
+        f"- name: API_KEY\n  value: «{RANDOM}»\n[('hf_token', '«{RANDOM}»')]",
+        f"!wandb login --relogin «{COMMIT}»",
         # Code, help and prose have none.
+        f"First pass: loss=0.2\nPASS: tests/a.py::b\npass {COMMIT}\nHF_TOKEN: missing",
+        f"acc_secret: 98.5% Token: 1234/50000\napi_key is not set at {COMMIT}",
+        'password = input("Password: "); api_key = ask_field("Your key: ")',
         'token = tokenizer(x); key = os.environ["HF_TOKEN"]; secret = img2; token = token2id[w]',
         "f(api_key=api_key, token=args.token, password=pw)\nAPI_KEY=config.key\nsecret = a+b",
         "    password: str\n    api_key: Optional[str]\n    hf_token: SecretStr = None",
@@ -161,6 +180,20 @@ def test_only_literals_in_text_are_masked(text):
     shown = Masker({}).text(written)
     assert shown == MASK.join(parts[::2])
     assert Masker({}).text(shown) == shown and secrets_in_text(shown) == set()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        ["--opts", "WANDB.API_KEY", RANDOM],
+        {"env": [{"name": "API_KEY", "value": "hunter2"}]},
+        {"secrets": {"wandb": "hunter2"}},
+    ],
+)
+def test_a_secret_is_known_by_a_name_that_stands_beside_it(value):
+    (secret,) = secrets_in(value)
+    assert secret in (RANDOM, "hunter2")
+    assert str(Masker({}).value(value)) == str(value).replace(secret, MASK)
 
 
 def test_a_secret_is_hidden_in_every_spelling_once_it_is_seen():
@@ -223,6 +256,9 @@ def test_credential_files_are_known_by_their_path_or_their_start():
     assert [path for path in paths if is_credential_file(path, b"")] == private.split()
     assert is_credential_file("deploy", b"-----BEGIN OPENSSH PRIVATE" + b" KEY-----\n")
     assert is_credential_file("a.json", b'\xef\xbb\xbf{\r\n  "type": "service_account",')
+    assert is_credential_file("db_password.txt", b"") and is_credential_file("secrets/a.txt", b"")
+    assert is_credential_file("secrets/openai", b"hunter2-a\n")
+    assert not is_credential_file("secrets/weights", b"\x80\x02}")
     assert not is_credential_file("ca.pem", b"-----BEGIN CERTIFICATE-----\n")
 
 

@@ -38,20 +38,22 @@ _SURE_WORDS = (
 )
 _SURE_NAME = re.compile(rf"({_SURE_WORDS})s?$")
 _LIKELY_NAME = re.compile(
-    rf"(^|_)({_ISSUER}|app)_?key$|^(pass|pw)$|(^|_)(auth|cookie)$|(^|_)(app|session)_token$"
+    rf"(^|_)({_ISSUER}|app)_?key$|^(pass|pw)$|(^|_)(auth|cookie|creds|passcode)$"
+    r"|(^|_)(app|session)_token$|^(secrets|api_keys)_(?!file|path|dir)"
 )
 _POSSIBLE_NAME = re.compile(
     rf"({_SURE_WORDS})s?[_\d]|(^|_)(key|pass|pat|sig|signature)$|token$|webhook(?!_id)"
 )
 _ORDINARY_NAME = re.compile(
-    r"""(^|_)(
+    r"""^(num|n|max|min)_ | (^|_)(
         ( pad | padding | bos | eos | sos | eot | unk | sep | cls | mask | blank | start | end
         | stop | special | image | placeholder | initializer | modifier | trigger | class | instance
         | pool | pooling | next | first | last | per | page | continuation | resume )_token
         | ( sort | cache | hash | primary | foreign | partition | group | shard | dedup | object
         | s3 | run | experiment | model | dataset | checkpoint | idempotency | public | rng
-        | metric | monitor | loss | label | input | output | target | feature | dict | column )_key
-        | (model|data|dataset|config|code)_(sig|signature)
+        | metric | monitor | loss | label | input | output | target | feature | dict | column
+        | text | image | obs | split | state | ckpt | score | acc | tag | config | job )_key
+        | (model|data|dataset|config|code|git|tokenizer)_(sig|signature)
     )$""",
     re.VERBOSE,
 )
@@ -63,11 +65,14 @@ _SCHEME = r"(?:(?i:bearer|basic|token)[ ]+)"
 _STAND_IN = re.compile(
     rf"""{_SCHEME}?(
         (?i: true | false | yes | no | on | off | none | null | nil | auto | default | empty | unset
-           | required | optional | oauth2 | dummy | todo | your[-_ ].* | (\w+[-_])?x{{3,}} )
-        | \W* | -?\d{{1,3}}(\.\d+)? | .*\*{{3}}.* | .*(\.\.\.|…) | <.*> | \[[A-Z_]+\]
+           | required | optional | oauth2 | dummy | todo | your[-_ ].* | (\w+[-_])?x{{3,}}
+           | set | found | missing | not[-_ ](set|found|needed) | anon(ymous)? | env | random )
+        | \W* | -?(\d{{1,3}} | \d{{1,5}}\.\d+)(e[-+]\d+|%)?
+        | .*\*{{3}}.* | .*(\.\.\.|…) | <.*> | \[[A-Z_]+\]
         | %(\(\w+\))?s | \$[A-Z_][A-Z_\d]* | \$[a-z_]+ | \$\(.* | \$?\{{[^"]*\}}
         | (?i:({_GRANT}|{_ISSUER})_)+(KEY|TOKEN)
-        | (~|\.\.?)/\S* | (/[a-z\d_.-]+){{2,}}/? | \S*\.(json|pem|key|txt|ya?ml|ini|cfg|env|pt)
+        | (~|\.\.?)/\S* | (/[a-z\d_.-]+){{2,}}/?
+        | \S*\.(jsonl?|pem|key|txt|ya?ml|toml|ini|cfg|env|pt|np[yz]|[ct]sv|png|jpe?g|wav)
     )""",
     re.VERBOSE,
 )
@@ -78,11 +83,16 @@ _WORD_OR_NUMBER = re.compile(
 )
 # What a tokenizer or a setting may call a token: a marker, a few words, or a quantity.
 _VOCABULARY = re.compile(
-    rf""".{{,5}} | [\s<\[#_].* | .*[^ -~].* | -?[\d.]+(e-?\d+)?[a-z%/]{{,8}}
+    rf""".{{,5}} | [\s<\[#_].* | .*[^ -~].* | -?[\d.]+(e-?\d+)?[a-z%/]{{,8}} | [\d,:/-]{{,10}}
     | (?!.*(?i:secret|passw)) (
-        {_WORD}([ ]{_WORD}){{,2}} | {_WORD}\d?([_./]({_WORD}\d?|\d{{1,3}})){{1,3}}
+        {_WORD}([ ']{_WORD}){{,2}} | {_WORD}\d?([_./]({_WORD}\d?|\d{{1,3}})){{1,7}}
     )\W*""",
     re.VERBOSE | re.DOTALL,
+)
+# Longer words and compounds. People choose such passwords, but no service issues such a token.
+_COMPOUND = re.compile(
+    r"(?!.*(token|key|secret|passw))"
+    r"([a-z]{1,12}-((of|to|per|the|and|in)-)*[a-z]{1,12}|[a-z]{5,16}(tion|ment|ness|ity|ing|ly)s?)"
 )
 _UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 _LONG_RUN = re.compile(r"[A-Za-z\d]{12,}")
@@ -92,9 +102,10 @@ _ASSIGNMENT = re.compile(r"(?:--[\w-]+=(?=[\w.+-]+=[^=]))?([\w.+-]+)=(?!.*\s[\w.
 # Shapes. In each pattern, the last group that matched is the secret.
 
 _TOKEN = re.compile(
-    r"""\b(?: Bearer[ ]+([\w.~+/-]{12,}=*)
-        | ( (?:hf|api_org|gh[pousr]|gsk|r8|npm|[sr]k_live|[sr]k_test)_[A-Za-z\d]{16,}
-        | (?:sk-|github_pat_|glpat-|xox[a-z]-|xapp-|xai-|pypi-AgE|wandb_v1_|ya29\.)[\w-]{16,} ))""",
+    r"""\b(?: (?:Bearer|wandb[ ]login(?:[ ]--\w+)?)[ ]+([\w.~+/-]{12,}=*)
+        | ( (?:hf|api_org|gh[pousr]|gsk|r8(?=\w{32})|npm|[sr]k_live|[sr]k_test)_[A-Za-z\d]{16,}
+        | (?:sk-|github_pat_|glpat-|xox[a-z]-|xapp-|xai-(?=\w{32})|pypi-AgE|wandb_v1_|ya29\.)
+          [\w-]{16,} ))""",
     re.VERBOSE | re.ASCII,
 )
 # These are exact enough that what they hold need not look random.
@@ -112,7 +123,7 @@ _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----((?:[^-_(]|
 _KEY_LINE = re.compile(r"\\[nr]|^\+|([A-Za-z\d+/]{16,}=*)", re.MULTILINE)
 # With a password, or a user name long enough to be a token. Templates such as `{password}` stay.
 _URL_LOGIN = re.compile(
-    r"""://(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(
+    r"""://(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!oci://)(?<!hf://)(
         [^/\s:@{<]* :(?!\d+[/?]) [^\s{<$"'][^\s"'/]* (?:/[^\s"'@:]*)? | (?=[\w-]*\d)[\w%.~-]{16,}
     )@(?!sha256:)""",
     re.VERBOSE,
@@ -124,26 +135,39 @@ _COLOUR = re.compile(r"\x1b\[[\d;:]*m")
 # Most text has none of these, in lower case, and is spared the slower patterns.
 _SIGN_OF_A_TOKEN = re.compile(
     r"bearer |hf_|api_org_|gh[pousr]_|gsk_|r8_|npm_|k_live_|k_test_|sk-|github_pat_|glpat-|xox"
-    r"|xapp-|xai-|pypi-|wandb_v1|ya29|akia|asia|aiza|eyj|hook|telegram"
+    r"|xapp-|xai-|pypi-|wandb[_ ]|ya29|akia|asia|aiza|eyj|hook|telegram"
 )
 _SIGN_OF_A_NAME = re.compile(
-    r"token(?!iz|s[ /])|key|pass|pw|secret|credential|auth|sig|pat(?![a-z])|hook|cookie|connection"
+    r"token(?!iz|s[ /])|key|pass|pw|secret|cred|auth|sig|pat(?![a-z])|hook|cookie|connection"
 )
 _NAME_CHARACTERS = f"{string.ascii_letters}{string.digits}_.-"
 _NAME = re.compile(
     r"""(?P<name>[\w.-]{2,100})(?:
-        (?:\\?["']\]?)?[ \t]*(?::[ ]*(?:Optional\[str\]|str(?:[ ]\|[ ]None)?)[ ]*)?
+        (?:\\?["']\]?)?[ \t]*(?::[ ]*(?:[\w.]+\[str\]|Final|str(?:[ ]\|[ ]None)?)[ ]*)?
         (?P<sign>=(?!=)|:(?![:/=]))
         | (?P<comma>["'],)(?:[^()]{,200}?\bdefault[ ]?(?P<default>=))?
-        | [ ]*\| | [ ]
-    )[ \t]*""",
+        | [ ]*\|
+    )?[ \t]*""",
+    re.VERBOSE,
+)
+# What code puts before a literal: a user's name, a bracket, a field, or a variable to try first.
+_WRAPPING = re.compile(
+    r"""(?<=auth=)[\w.]*\([^,()]{1,100},\s* | [(\[]\s* | ""(?=")
+    | (?:\w+\.)?(?:[Ff]ield|Option|SecretStr)\(\s*(?:default=)?(?!["']-)
+    | os\.(?:getenv|environ\.get)\(["']\w+["'](?:,|\)[ ]or)\s*""",
+    re.VERBOSE,
+)
+# The next word after a name, as in a table, a pair or a sentence.
+_NEARBY = re.compile(
+    r"""(?:[^\w\n]|\n(?=[ \t])|\b(?:is|or|value|str)\b){1,100}
+    (\w[\w.~+/-]*=*)(?![\w.~+/=:(-]|["']:)""",
     re.VERBOSE,
 )
 _JSON_PAIR = re.compile(r'"([\w.-]{2,100})": ?"((?:[^"\\]|\\.)+)"')
 # What may be the first part of a name, as in `API key: x` and `{'wandb': {'key': 'x'}}`.
 _SECTION = re.compile(r"""\b(\w+)([ ]|["']?:\s+\{?["']?)\Z""")
 _JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
-_LOOKUP = ("getenv(", "putenv(", "environ.get(", "setdefault(")
+_LOOKUP = ("getenv(", "putenv(", ".get(", "setdefault(", "DEFINE_string(")
 # A quote that a comma or a `+` follows is one that closes, as in `print("password:", password)`.
 _QUOTED = re.compile(
     r"""(?:[rbu]|f(?!.[^"']*\{))?(\\?["'])(?![\s,)]|\+[\w.()]+\+|\.format)((?:(?!\1)(?:[^\\\n]|\\.))+)\1"""
@@ -167,10 +191,14 @@ _CREDENTIAL_FILE = re.compile(
         | \.?clearml\.conf | \.comet\.config | \.databrickscfg | id_(rsa|dsa|ecdsa|ed25519)
         | \.?(secrets?|credentials?|creds|client_secret[^/]*)(\.(json|ya?ml|toml|ini|cfg|txt))?
         | \.?((hf|wandb|openai|github|api|access|auth)[-_]?)+(token|key)s?(\.txt)? | \.token
+        | ([^/]*[-_])?(password|secret)\.txt | (secrets|credentials)/[^/]+\.(txt|key|json|pem)
         | [^/]+\.(p12|pfx|jks|ppk|keytab)
     )$""",
     re.VERBOSE | re.IGNORECASE,
 )
+# As Docker Compose has them: a file for each, with nothing else in it.
+_IN_SECRETS_FOLDER = re.compile(r"(^|/)(secrets|credentials)/[^/.]+$")
+_ONE_VALUE = re.compile(rb"[!-~]{8,}\s*")
 _TEMPLATE_FILE = re.compile(r"(^|[/._-])(example|sample|template|tpl|dist)(\.env)?$")
 _CREDENTIAL_HEAD = re.compile(
     rb"""^\W*-----BEGIN[ ][A-Z ]*PRIVATE[ ]KEY
@@ -201,14 +229,15 @@ class _Name(enum.IntEnum):
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a value is a credential as a whole: `hf_token="abc"` is, `pool_token="cls"` not."""
-    kind, name = _kind_of(name), name.lower()
+    kind, may_be_text, name = _kind_of(name), name.endswith("oken"), name.lower()
     if "_" in value and name.rpartition(".")[2] == value.lower():  # `API_KEY = "api_key"`.
         return False
     if kind is not _Name.ORDINARY and not _STAND_IN.fullmatch(value) and not _is_a_path(value):
         if kind is _Name.SURE or ("webhook" in name and value.startswith("http")):
             return True
         is_likely = kind is _Name.LIKELY or (name.endswith("token") and len(value) >= 12)
-        if is_likely and not _VOCABULARY.fullmatch(value):
+        is_word = _VOCABULARY.fullmatch(value) or (may_be_text and _COMPOUND.fullmatch(value))
+        if is_likely and not is_word:
             return True
         if "://" not in value and not value.startswith("ssh-") and _looks_random(value):
             return True
@@ -218,7 +247,7 @@ def is_secret(name: str, value: str) -> bool:
 def secrets_in(value: Any, name: str = "") -> set[str]:
     """The secret texts anywhere in a structure of JSON's types."""
     if isinstance(value, Mapping):
-        return {s for key, item in value.items() for s in secrets_in(item, _within(name, key))}
+        return {s for _, own, item in _named_entries(value, name) for s in secrets_in(item, own)}
     if isinstance(value, list | tuple):
         return {s for own, item in _named_items(value, name) for s in secrets_in(item, own)}
     if (start := _secret_start(name, value)) is not None:
@@ -231,10 +260,17 @@ def secrets_in_text(text: str) -> set[str]:
     return {secret for start, end in _places(text) if MASK not in (secret := text[start:end])}
 
 
+def names_a_secret(text: str) -> bool:
+    """Whether a text has a name that is meant for a secret, with or without its value."""
+    names = (named["name"] for named in _names_in(text))
+    return any(_kind_of(name) >= _Name.LIKELY for name in names if name not in ("token", "pass"))
+
+
 def is_credential_file(relative_path: str, head: bytes) -> bool:
     """Whether a file exists to hold credentials, by its path and its first bytes."""
     is_named = _CREDENTIAL_FILE.search(relative_path) and not _TEMPLATE_FILE.search(relative_path)
-    return bool(is_named or _CREDENTIAL_HEAD.match(head))
+    is_bare = _IN_SECRETS_FOLDER.search(relative_path) and _ONE_VALUE.fullmatch(head)
+    return bool(is_named or is_bare or _CREDENTIAL_HEAD.match(head))
 
 
 def remember(secrets: Iterable[str]) -> None:
@@ -350,7 +386,7 @@ class Masker:
 
     def _masked(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._masked(item, _within(name, key)) for key, item in value.items()}
+            return {key: self._masked(item, own) for key, own, item in _named_entries(value, name)}
         if isinstance(value, list | tuple):
             return [self._masked(item, own) for own, item in _named_items(value, name)]
         if (start := _secret_start(name, value)) is not None:
@@ -399,18 +435,34 @@ def _kind_of(name: str) -> _Name:
     return _Name.POSSIBLE if _POSSIBLE_NAME.search(words) else _Name.ORDINARY
 
 
-def _within(section: str, key: object) -> str:
-    """A key's name with its section's, which tells `wandb.key` from `sort.key`."""
-    if key in ("val", "vals"):  # They hold a hyperparameter's own values.
-        return section
-    return f"{section.rpartition('.')[2]}.{key}" if section else str(key)
+def _named_entries(entries: Mapping[Any, Any], name: str) -> Iterator[tuple[Any, str, Any]]:
+    """Each key and item, named with its section, which tells `wandb.key` from `sort.key`."""
+    is_vocabulary = len(entries) > 2 and all(type(item) is int for item in entries.values())
+    section = f"{name.rpartition('.')[2]}." if name else ""
+    for key, item in entries.items():
+        if key in ("val", "vals"):  # They hold a hyperparameter's own values.
+            yield key, name, item
+        elif key == "value" and isinstance(entries.get("name"), str):
+            yield key, entries["name"], item
+        else:
+            yield key, "" if is_vocabulary else f"{section}{key}", item
 
 
 def _named_items(items: Sequence[Any], name: str) -> Iterator[tuple[str, Any]]:
     """Each item with its name: the list's, or in a command line the flag before it."""
     for previous, item in zip((None, *items), items, strict=False):
-        is_flag = isinstance(previous, str) and previous.startswith("-") and "=" not in previous
-        yield str(previous) if is_flag and not re.match("--|-.$", str(item)) else name, item
+        if not isinstance(previous, str) or "=" in previous:
+            yield name, item
+        elif previous.startswith("-"):
+            yield name if re.match("--|-.$", str(item)) else previous, item
+        else:  # A pair, or an override as yacs takes it.
+            yield previous if isinstance(item, str) and _goes_with(previous, item) else name, item
+
+
+def _goes_with(name: str, value: str) -> bool:
+    """Whether a value is a secret by a name that merely comes before it."""
+    is_telling = len(name) <= 100 and name.lower() != "pass" and _kind_of(name) >= _Name.LIKELY
+    return is_telling and _looks_random(value) and is_secret(name, value)
 
 
 def _secret_start(name: str, value: Any) -> int | None:
@@ -506,7 +558,11 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
             )
         )
         is_given = named["sign"] or named["default"] or before[:-1].endswith(_LOOKUP)
-        if found := _QUOTED.match(text, start):
+        if name.lower() == "pass" and named[0].startswith(f"{name}: "):  # A verdict, or a phase.
+            is_given = is_setting = is_setting and name.islower()
+        near = _NEARBY.match(text, named.end("name"))
+        wrapping = _WRAPPING.match(text, start) if named["sign"] == "=" else None
+        if found := _QUOTED.match(text, wrapping.end() if wrapping else start):
             start, value = found.start(2), found[2]
         elif is_setting and (found := _REST_OF_LINE.match(text, start)):
             value = found[1]
@@ -518,11 +574,13 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
             elif _is_code(name, value):
                 is_given = False
         else:
-            continue
+            value, is_given = "", False
         if name.startswith("--") and named["sign"] != ":" and not _NAMES_A_FLAG.fullmatch(value):
             is_given = True
-        if value in known or (is_given and is_secret(name, value)):
+        if value and (value in known or (is_given and is_secret(name, value))):
             yield start, start + len(value)
+        elif near and _goes_with(name, near[1]):
+            yield near.span(1)
         if is_given:
             done = start + len(value)
 
