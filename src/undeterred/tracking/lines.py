@@ -49,6 +49,10 @@ class Screen:
     def write(self, output: str) -> list[str]:
         """Take output, and return the lines that are final whatever comes next."""
         output, self._cut_code = self._cut_code + output, ""
+        if output[-1:] == "\n" and (line := output[:-1]).isprintable() and self._is_idle():
+            self._rows.insert(-1, _Row(line, logged=line))  # Most output, so the shortest way.
+            self._first_held = self._row = self._row + 1
+            return [line]
         if cut := _CUT_CODE.search(output, max(0, len(output) - 20)):
             output, self._cut_code = output[: cut.start()], cut[0]
         for index, piece in enumerate(_CODE.split(output)):
@@ -67,13 +71,15 @@ class Screen:
 
     def may_be_drawing(self) -> bool:
         """Whether a display may be part-way through a frame, so that it is too soon to `settle`."""
-        passed = self._rows[self._first_held : self._row]
+        if not (passed := self._rows[self._first_held : self._row]):
+            return False
         is_below_a_bar = self._drawings < 2 and any(row.is_drawn for row in passed)
-        return is_below_a_bar or (self._is_cursor_hidden and bool(passed))
+        return is_below_a_bar or self._is_cursor_hidden
 
     def settle(self) -> list[str]:
         """Return the lines that are final, given that the writer has come to rest."""
-        self._settle()
+        if self._first_held < self._row:
+            self._settle()
         return self._taken()
 
     def finish(self) -> list[str]:
@@ -87,6 +93,13 @@ class Screen:
         self._go_to(len(self._rows))
         self._release(self._row)
         return self._taken()
+
+    def _is_idle(self) -> bool:
+        """Whether the cursor is on a new last row, with nothing held and room for another."""
+        is_last = self._first_held == self._row == len(self._rows) - 1 < 2 * _MOST_ROWS
+        row = self._rows[-1]
+        is_used = row.text or row.logged is not None or self._has_returned or self._drawings
+        return is_last and not (is_used or self._is_cursor_hidden)
 
     def _put(self, text: str) -> None:
         row = self._rows[self._row]
