@@ -90,6 +90,40 @@ def test_secrets_that_are_named_only_after_init_are_never_stored(project, home):
     assert "hush" not in str(list(trial.iter_logs()))
 
 
+def test_a_script_with_no_secret_in_sight_loses_nothing_to_an_early_kill(project):
+    source = """
+        import os, time, undeterred.client
+        run = undeterred.init(capture={"resources": False, "packages": False})
+        while "git" not in undeterred.client.get_trial(1).provenance:
+            time.sleep(0.05)
+        os.kill(os.getpid(), 9)
+    """
+    script = project.write("train.py", source)
+    subprocess.run(["git", "init", "-q", project.folder], check=True)
+    arguments = ["--model", "resnet50", "-e", "10", "fit"]
+    assert subprocess.run([sys.executable, script, *arguments], timeout=60).returncode == -9
+    provenance = client.get_trial(1).provenance
+    assert provenance["command"]["argv"][1:] == arguments
+    assert "+os.kill(os.getpid(), 9)" in provenance["git"]["diff"]
+
+
+def test_a_function_that_was_given_a_secret_by_any_flag_hides_it(project, home):
+    source = """
+        import click, undeterred
+        @click.command()
+        @click.option("-k", "--api-key")
+        @click.argument("password")
+        def main(api_key, password):
+            undeterred.init(capture={"resources": False, "packages": False}).log({"a": 1})
+            print("using", api_key, password)
+        main()
+    """
+    script = project.write("train.py", source)
+    subprocess.run([sys.executable, script, "-k", "hush-1", "hush-2"], check=True)
+    assert printed(1) == [f"using {MASK} {MASK}"]
+    assert b"hush-" not in stored_bytes(home)
+
+
 @pytest.mark.heavy
 def test_a_managed_trial_tells_its_node_of_the_secrets_that_only_it_knows(project):
     script = """

@@ -8,7 +8,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from undeterred._masking import is_credential_file, is_secret, remember, secrets_in, secrets_in_text
+from undeterred._masking import (
+    is_credential_file,
+    is_secret,
+    names_a_secret,
+    remember,
+    secrets_in,
+    secrets_in_text,
+)
 from undeterred.tracking import _callers
 
 # A script may lie beside a million samples, and a file named `secrets` may be one of them.
@@ -16,8 +23,11 @@ _MOST_FILES, _LARGEST_FILE_BYTES = 1000, 65536
 
 
 def learn_around() -> None:
-    """Remember the secrets of the callers' parsed arguments, and of files such as `.env`."""
-    held = [value for _, value in _callers.variables()]
+    """Remember the secrets of the callers' variables and arguments, and of files such as `.env`."""
+    variables = _callers.variables()
+    # Click, Typer and Fire give a function its arguments, whatever flags they were typed with.
+    remember(value for name, value in variables if _is_credential(name, value))
+    held = [value for _, value in variables]
     parsers = [one for one in held if issubclass(type(one), argparse.ArgumentParser)]
     for namespace in (one for one in held if issubclass(type(one), argparse.Namespace)):
         learn_arguments(namespace, *parsers)
@@ -40,6 +50,22 @@ def learn_arguments(namespace: object, *parsers: argparse.ArgumentParser) -> Non
             names = (action.dest, *action.option_strings)
             if type(value) is str and any(is_secret(name, value) for name in names):
                 remember([value])
+
+
+def may_come_to_light() -> bool:
+    """Whether the script may yet show a value to be a secret, as it has a secret's name in it."""
+    try:
+        script = Path(sys.modules["__main__"].__file__ or "")
+        return not script.is_file() or names_a_secret(script.read_text("utf-8", errors="replace"))
+    except (AttributeError, OSError):
+        return True
+
+
+def _is_credential(name: object, value: object) -> bool:
+    """A variable named `token` or `key` is seldom one, unless it was typed on the command line."""
+    if type(name) is not str or type(value) is not str:
+        return False
+    return (names_a_secret(name) or value in sys.argv) and is_secret(name, value)
 
 
 def _credential_files() -> Iterator[Path]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from undeterred._masking import MASK, Masker, is_secret, remembered
 from undeterred.store.intake import records
-from undeterred.tracking import _callers
+from undeterred.tracking import _callers, _secrets
 from undeterred.tracking.capture import _arguments, facts
 from undeterred.tracking.capture._patching import Guard
 from undeterred.tracking.values import plain
@@ -23,15 +23,17 @@ _VALUE = re.compile(r"(--[^=]+=|-[A-Za-z]=?|(?!-|[\w.+~@/]+=))(.+)", re.DOTALL)
 
 @contextlib.contextmanager
 def recording(run: "Run", masker: Masker) -> Iterator[None]:
-    """Record it now, and again at the first result if more is known of it by then.
+    """Record it now, and again after parsing and at the first result if more is known by then.
 
-    Before the arguments are parsed, nothing shows that `-p` takes a password. So the first record
-    masks every value that no parser has taken yet.
+    Before the arguments are parsed, nothing shows that `-p` takes a password. So until the first
+    result, a value that no parser has taken is masked if it may turn out to be one.
     """
     argv, guard = plain(sys.argv), Guard("command")
     described = facts.command(masker)
     parsed: set[str] = set()  # Flags and values.
     recorded: list[str] | None = None
+    # The name by which to judge such a value. The surer it is, the more is masked.
+    suspected = "password" if _secrets.may_come_to_light() else "token"
 
     def take(namespace: object) -> None:
         for name, value in vars(namespace).items():
@@ -39,24 +41,29 @@ def recording(run: "Run", masker: Masker) -> Iterator[None]:
             parsed.update(v for v in (value if type(value) is list else [value]) if type(v) is str)
 
     def record(*, is_final: bool = True) -> None:
-        nonlocal recorded
+        nonlocal recorded, suspected
+        suspected = "" if is_final else suspected
         with guard:
-            shown = [*described["argv"][:1], *_masked(masker.command(argv), parsed, is_final)]
+            shown = [*described["argv"][:1], *_masked(masker.command(argv), parsed, suspected)]
             if shown != recorded:
                 recorded = shown
                 run._append(records.Provenance({"command": {**described, "argv": shown}}))
+
+    def take_and_record(namespace: object) -> None:
+        take(namespace)
+        record(is_final=False)
 
     for namespace in _callers.namespaces():
         take(namespace)
     record(is_final=False)
     if run._script_hparams:
         run._script_hparams.when_working.append(record)
-    with _arguments.after_parsing(take):
+    with _arguments.after_parsing(take_and_record):
         yield
     record()
 
 
-def _masked(argv: Sequence[str], parsed: set[str], is_final: bool) -> Iterator[str]:
+def _masked(argv: Sequence[str], parsed: set[str], suspected: str) -> Iterator[str]:
     """Mask what a masker cannot: secrets that are short or words, and values not yet understood."""
     for previous, argument in itertools.pairwise(argv):
         found = _VALUE.fullmatch(argument)
@@ -65,5 +72,6 @@ def _masked(argv: Sequence[str], parsed: set[str], is_final: bool) -> Iterator[s
             yield argument
             continue
         prefix, value = found.groups()
-        may_be_one = not (is_final or value in parsed) and is_secret("password", value)
+        is_explained = value in parsed or (flag.startswith("--") and suspected != "password")
+        may_be_one = not is_explained and is_secret(suspected, value)
         yield prefix + MASK if may_be_one or value in remembered() else argument

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from undeterred._masking import Masker, remember
+from undeterred._masking import Masker, names_a_secret, remember
 from undeterred.store.intake import records
 from undeterred.store.link import Link
 from undeterred.store.processes import forks
 from undeterred.store.processes.threads import Background
+from undeterred.tracking import _secrets
 from undeterred.tracking.capture import _command, facts
 from undeterred.tracking.capture._patching import Guard, logger
 from undeterred.tracking.capture._switches import Switches
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 _LONGEST_WAIT_SECONDS = 30
 _SETTINGS_WAIT_SECONDS = 10
+# A long string with several digits, which settings from elsewhere may yet show to be a secret.
+_DOUBTFUL = re.compile(r"""["'](?=(?:[A-Za-z_+=-]{,200}\d){3})[\w+=-]{12,200}["']""")
 _INSTALLED = (f"{Path(os.__file__).parent}/", f"{Path(sys.executable).parent}/")
 
 
@@ -40,7 +44,7 @@ def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Itera
         checkout = None
         if chosen.git:
             with Guard("git"):
-                checkout = _record_commit(run, folder, script)
+                checkout = _record_checkout(run, link, folder, script, masker)
         if chosen.packages:
             with Guard("packages"):
                 run._append(records.Packages(facts.importable()))
@@ -74,8 +78,10 @@ def _wait_for(thread: threading.Thread) -> None:
         logger.warning("The run closes before its git commit, packages and machine are known.")
 
 
-def _record_commit(run: "Run", folder: Path, script: Path | None) -> "Checkout | None":
-    """Record all but the patch, and return the checkout if there is one still to record."""
+def _record_checkout(
+    run: "Run", link: Link, folder: Path, script: Path | None, masker: Masker
+) -> "Checkout | None":
+    """Record the checkout, or return it if its patch must wait for the script's settings."""
     with forks.held_off:
         from undeterred.tracking.capture import git
 
@@ -84,10 +90,13 @@ def _record_commit(run: "Run", folder: Path, script: Path | None) -> "Checkout |
         return None
     remember(checkout.secrets)
     has_patch = bool(checkout.patch or checkout.encoded)
-    left_out = {".": "not recorded yet"} if has_patch else checkout.left_out
-    commit = git.Checkout(checkout.facts, left_out=left_out).describe(Masker())
-    run._append(records.Provenance({"git": commit}))
-    return checkout if has_patch else None
+    is_doubtful = names_a_secret(checkout.patch) or _DOUBTFUL.search(checkout.patch)
+    if has_patch and (is_doubtful or _secrets.may_come_to_light()):
+        commit = git.Checkout(checkout.facts, left_out={".": "not recorded yet"})
+        _record_patch(run, link, commit.describe(masker))
+        return checkout
+    _record_patch(run, link, checkout.describe(masker))
+    return None
 
 
 def _record_patch(run: "Run", link: Link, description: dict[str, Any]) -> None:
