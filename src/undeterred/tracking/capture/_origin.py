@@ -72,7 +72,7 @@ def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Itera
         yield
 
 
-def _wait_for(thread: threading.Thread) -> None:
+def _wait_for(thread: Background) -> None:
     thread.join(_LONGEST_WAIT_SECONDS)
     if thread.is_alive():
         logger.warning("The run closes before its git commit, packages and machine are known.")
