@@ -146,3 +146,21 @@ def test_lightnings_file_gives_hyperparameters_and_what_is_left_out_is_named(cap
         "version_1": {"lr": 1, "loss": [(0, 1)]},
     }
     assert "version_1/hparams.yaml is not imported" in caplog.text and ": voice." in caplog.text
+
+
+def test_lightnings_fit_and_test_are_one_run_despite_its_placeholder():
+    for began, tag, steps in ((100, "loss", [0, 1]), (200, "test", [2])):
+        write("logs", began, 1, [0], value=-1, tag="hp_metric", hparams={"lr": 0.5})
+        write("logs", began, 1, steps, tag=tag)
+    (run,) = imported().values()
+    assert (run["loss"], run["test"]) == ([(0, 1), (1, 1)], [(2, 1)])
+
+
+def test_a_validation_folder_goes_with_the_training_that_was_under_way():
+    for began, value, steps in ((100, 1, [0, 1]), (200, 2, [2, 3]), (300, 3, [0, 1])):
+        write("logs/train", began, began, steps, value)
+        write("logs/validation", began + 1, began, [1], value)  # Its count starts anew each time.
+    assert {name: run["validation:loss"] for name, run in imported().items()} == {
+        ".": [(1, 1), (1, 2)],
+        ". (2)": [(1, 3)],
+    }

@@ -25,6 +25,8 @@ HPARAMS_TAG = "_hparams_/"
 _GROUPS = {"train": records.TRAINING, "validation": records.VALIDATION}
 # Other folders that are parts of a run, if one of those lies beside them.
 _PARTS = ("val", "valid", "eval", "test", "metrics")
+# Lightning begins each file with this point, also when it goes on from `fit` to `test`.
+_PLACEHOLDER = ("hp_metric", 0, -1)
 # The host and, from most writers, the process's id.
 _PROCESS = re.compile(r"tfevents\.\d+\.(.*?(?:\.\d+(?=\.\d+(?:\D|$))|$))")
 _CREATED = re.compile(r"\d+")
@@ -87,6 +89,8 @@ class EventFile:
             if event.session_log.status == event.session_log.START:
                 found.restart_step = step
             for value in event.summary.value:
+                if (value.tag, step, value.simple_value) == _PLACEHOLDER:
+                    continue
                 if not value.tag.startswith(HPARAMS_TAG):
                     span = found.spans.setdefault(value.tag, _Span(step, step, time, time))
                     span.last, span.ended, span.count = step, time, span.count + 1
@@ -123,7 +127,7 @@ class _Run:
             return _agree([self.hparams, writer.hparams])
         if any(new.began < old.ended for old, new in shared):
             return False
-        if writer.files[0].contents.restart_step is not None:
+        if writer.files[0].contents.restart_step is not None or self._trains_during(writer):
             return True
         old, new = max(shared, key=lambda pair: pair[1].count)
         if new.first > old.last:
@@ -135,6 +139,16 @@ class _Run:
             return True
         # A run that logs less often begins at a later step, and yet from the start.
         return new.first > max(old.first, 0 if new.stride == old.stride else new.stride)
+
+    def _trains_during(self, writer: "_Run") -> bool:
+        """Whether the writer is a part, such as `validation`, of training that was under way."""
+        began = min(span.began for span in writer.spans.values())
+        return writer.files[0].group != records.TRAINING and any(
+            file.contents.began <= began <= span.ended
+            for file in self.files
+            if file.group == records.TRAINING
+            for span in file.contents.spans.values()
+        )
 
     def has_process_of(self, writer: "_Run") -> bool:
         return any(file.process == writer.files[0].process for file in self.files)
