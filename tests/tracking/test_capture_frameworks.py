@@ -168,3 +168,22 @@ def test_writers_whose_folders_share_a_name_share_no_series(tmp_path):
         "b/val/loss": [(1, 2)],
         "train/val/loss": [(1, 3)],
     }
+
+
+def test_writers_in_one_folder_share_a_series_only_to_continue_it(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    folder = tmp_path / "logs"
+    with undeterred.init(capture=QUIET):
+        with SummaryWriter(folder) as first, SummaryWriter(folder) as second:
+            for writer, value, step in [(first, 1, 0), (second, 2, 0), (second, 2, 1)]:
+                writer.add_scalar("loss", value, step)
+            first.add_scalar("loss", 1, 1)
+        for value, step in [(3, 1), (4, 2), (5, 0)]:
+            with SummaryWriter(folder) as later:
+                later.add_scalar("loss", value, step)
+    assert points(client.get_trial(1)) == {
+        "loss": [(0, 1), (1, 1), (1, 3), (2, 4)],
+        "logs (2)/loss": [(0, 2), (1, 2)],
+        "logs (3)/loss": [(0, 5)],
+    }

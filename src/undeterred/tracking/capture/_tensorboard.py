@@ -1,9 +1,11 @@
 """Record what is written through PyTorch's and tensorboardX's `SummaryWriter`."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +32,9 @@ class _Listener:
         self.guard = Guard("tensorboard")
         self._run = run
         self._managed = managed
-        self._writers: dict[str, str] = {}  # The folder that each series comes from.
+        # The folder, the writer and the step that each series was last written from.
+        self._latest: dict[str, tuple[str, weakref.ref[Any], int]] = {}
+        self._prefixes = weakref.WeakKeyDictionary[Any, dict[str, str]]()
         self._threads_in_add_scalars: set[int] = set()
 
     def patches(self, module: Any) -> list[Patch]:
@@ -51,9 +55,10 @@ class _Listener:
 
         if threading.get_ident() in self._threads_in_add_scalars or not summary.value:
             return
-        prefix = self._prefix(summary.value[0].tag, writer.get_logdir())
+        step = int(global_step or 0)
+        prefix = self._prefix(summary.value[0].tag, writer, step)
         when = time.time() if walltime is None else walltime
-        for record in records_of(summary, int(global_step or 0), when, prefix=prefix):
+        for record in records_of(summary, step, when, prefix=prefix):
             if isinstance(record, records.Hparams):
                 if self._run._trial_values:  # Its hyperparameters are the searcher's.
                     self._run._trial_values.compare(record.values)
@@ -84,13 +89,12 @@ class _Listener:
         global_step: int | None = None,
         walltime: float | None = None,
     ) -> None:
-        folder, values = writer._get_file_writer().get_logdir(), {}
+        file_writer, step, values = writer._get_file_writer(), int(global_step or 0), {}
         for tag, value in tag_scalar_dict.items():
-            name = self._prefix(f"{main_tag}/{tag}", folder) + f"{main_tag}/{tag}"
+            name = self._prefix(f"{main_tag}/{tag}", file_writer, step) + f"{main_tag}/{tag}"
             if (number := one_number(name, value)) is not None:
                 values[name] = number
         when = time.time() if walltime is None else walltime
-        step = int(global_step or 0)
         named = self._well_named(values)
         self._run._log_scalars(records.Scalars(records.TRAINING, step, when, named))
 
@@ -102,13 +106,22 @@ class _Listener:
                 kept[checked_name(name)] = value
         return kept
 
-    def _prefix(self, tag: str, folder: str) -> str:
+    def _prefix(self, tag: str, writer: Any, step: int) -> str:
         """Keep a tag apart from a managed trial's own metrics, and from another writer's tag.
 
-        A later writer's gets the last parts of its folder's path, as few as make it unique.
+        A later writer's gets the last parts of its folder's path, as few as make it unique. In
+        the same folder it gets a number, unless it goes on from where the other writer stopped.
         """
-        prefix, writer = "", os.path.normpath(folder)
-        parts = writer.split(os.sep)  # noqa: PTH206 - It may be a URL.
-        while self._writers.setdefault(prefix + tag, writer) != writer:
-            prefix = f"{parts.pop() if parts else 'other'}/{prefix}"
+        folder, own = os.path.normpath(writer.get_logdir()), self._prefixes.setdefault(writer, {})
+        parts = folder.split(os.sep)  # noqa: PTH206 - It may be a URL.
+        name, prefix, numbers = parts[-1], own.get(tag, ""), itertools.count(2)
+        while latest := self._latest.get(prefix + tag):
+            its_folder, its_writer, last = latest
+            if its_folder != folder:
+                prefix = f"{parts.pop() if parts else 'other'}/{prefix}"
+            elif its_writer() is writer or step > last or (step == last and not its_writer()):
+                break
+            else:
+                prefix = f"{name} ({next(numbers)})/"
+        own[tag], self._latest[prefix + tag] = prefix, (folder, weakref.ref(writer), step)
         return f"tensorboard/{prefix}" if self._managed else prefix
