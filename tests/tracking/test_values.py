@@ -27,13 +27,14 @@ import pyarrow as pa
 import pydantic
 import pydantic.v1
 import pytest
+import scipy.sparse
 import torch
 from absl import flags
 from omegaconf import OmegaConf
 
 import undeterred
 from undeterred import client, core, util
-from undeterred.clearml import _figures
+from undeterred.clearml import _figures, _parameters
 from undeterred.pytorch._reducers import Reducer, reduce_batches
 from undeterred.store.running import namesakes
 from undeterred.tracking import _hparams, _slots, media
@@ -162,6 +163,32 @@ def warmup(steps):
     return lambda step: step / steps
 
 
+class Schedule:
+    def __init__(self, warmup):
+        self._warmup = warmup
+
+    def __call__(self, step):
+        return step / self._warmup
+
+
+class Hidden:
+    def __init__(self):
+        self.__lr = 0.1
+
+    @property
+    def lr(self):
+        return self.__lr
+
+
+def test_keras_objects_are_stored_as_their_arguments(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", os.environ.get("KERAS_BACKEND", "torch"))
+    keras = pytest.importorskip("keras")
+    given = {"loss": keras.losses.Huber(2.0), "init": keras.initializers.HeNormal()}
+    stored = _hparams.as_dict({**given, "optimizer": keras.optimizers.Adam(0.5)})
+    assert (stored["loss"]["delta"], stored["init"]["seed"]) == (2.0, None)
+    assert stored["optimizer"]["learning_rate"] == 0.5
+
+
 def test_each_kind_of_value_has_an_exact_form():
     class Group:
         depth = 3
@@ -195,6 +222,10 @@ def test_each_kind_of_value_has_an_exact_form():
         (pydantic.SecretStr("hidden"), "SecretStr('**********')"),
         (ml_collections.ConfigDict({"a": required, "b": 1}), {"a": "???", "b": 1}),
         ([pd.Series([1, 2]), pl.Series([1, None]), torch.ones(1)], [[1, 2], [1, None], [1.0]]),
+        ([pl.DataFrame({"a": [1, None]}), pa.table({"a": [1, None]})], [{"a": [1, None]}] * 2),
+        (enum.Flag("Parts", "A")(0), 0),
+        (Schedule(5), {"class": f"{__name__}.Schedule", "_warmup": 5}),
+        (Hidden(), {"class": f"{__name__}.Hidden", "lr": 0.1}),
         (MISSING, [None] * len(MISSING)),
         (
             torch.nn.Dropout(0.2),
@@ -237,6 +268,7 @@ def test_settings_are_equal_in_processes_with_other_hash_seeds():
         class Inner:
             def __init__(self):
                 self.names, self.call, self.marker = set("abcdefgh"), self.__init__, object()
+        print(as_dict({("key", frozenset("abcdefgh")): slice(set("abcdefgh"))}))
         print(as_dict({"inner": Inner(), frozenset("abcdefgh"): {Inner: {("a", 1), ("b", 2)}}}))
     """
     first, second = (
@@ -253,6 +285,7 @@ def test_omegaconf_is_resolved_without_changing_what_the_script_gets(monkeypatch
     monkeypatch.setenv("SOME_FOLDER", "/data")
     calls = itertools.count()
     resolvers = {"count": lambda: next(calls), "draw": random.uniform, "mul": lambda a, b: a * b}
+    resolvers |= {"eval": eval, "calc": lambda text: eval(text)}
     for name, resolver in resolvers.items():
         OmegaConf.register_new_resolver(name, resolver, use_cache=True)
     written = {
@@ -261,9 +294,15 @@ def test_omegaconf_is_resolved_without_changing_what_the_script_gets(monkeypatch
         "unknown": ["${nothing:here}"],
         "number": "${count:}",
         "noise": "${draw:0,1}",
+        "imported": "${eval:'__import__(\"random\").random()'}",
+        "global": "${calc:'random.random()'}",
         "twice": "${mul:${number},2}",
     }
-    model = {"lr": "${lr}", "double": "${mul:${lr},2}", "root": "${oc.env:SOME_FOLDER}"}
+    model = {
+        "lr": "${lr}",
+        "double": "${mul:${eval:${calc:'str(${lr})'}},2}",
+        "root": "${oc.env:SOME_FOLDER}",
+    }
     config, state = OmegaConf.create({**written, "lr": 0.1, "model": model}), random.getstate()
     try:
         with begin(hparams=config) as run:
@@ -286,6 +325,11 @@ def test_omegaconf_is_resolved_without_changing_what_the_script_gets(monkeypatch
         "model": model,
         "again": model,
     }
+
+
+def test_clearml_takes_parameters_that_do_not_resolve():
+    given = OmegaConf.create({"Data/root": "???", "model": {"lr": "${nothing}"}})
+    assert _parameters.nested(given) == {"Data": {"root": "???"}, "model": {"lr": "${nothing}"}}
 
 
 def test_a_long_integer_is_exact_in_the_store_and_in_filters():
@@ -315,12 +359,14 @@ def test_a_job_that_an_earlier_release_recorded_is_found_again(monkeypatch, is_l
         "seed": float(SEED),
         "tags": "{'b', 'a'}",
         "act": "<built-in function sqrt>",
+        "queue": [[0.9, 0.99]],
     }
     with monkeypatch.context() as earlier:
         earlier.setattr(namesakes, "_FORM", "unknown")
         first = run_job(older)
     given = {"model": Open(depth=3), "optimizer": Optimizer(), "betas": Betas(0.9, 0.99)}
     given |= {"seed": SEED, "tags": {"a", "b"}, "act": math.sqrt}
+    given |= {"queue": collections.deque([Betas(0.9, 0.99)])}
     assert [run_job(given), run_job(given)] == [first, first]
     assert run_job({**given, "betas": Betas(0.5, 0.99)}) != first
     # What this release has recorded is compared whole.
@@ -368,9 +414,11 @@ def test_a_table_keeps_its_shape_from_any_container():
     ]
     for form in forms:
         assert repr(loaded(media.table(form))) == repr({"columns": ["id", "loss"], "rows": rows})
-    for form in (np.eye(2), torch.eye(2), [[1, 0], [0, 1]]):
+    for form in (np.eye(2), torch.eye(2), scipy.sparse.eye(2).tocsr(), [[1, 0], [0, 1]]):
         assert loaded(media.table(form)) == {"columns": ["0", "1"], "rows": [[1, 0], [0, 1]]}
     assert len(loaded(media.table(zip("ab", (0.5, 0.25), strict=True)))["rows"]) == 2
+    for form in ([["a", None], ["b", 0.5]], {"a": 7, "b": 0.5}.items()):
+        assert loaded(media.table(form))["rows"] == [list(row) for row in form]
     assert loaded(media.table([["model", 2020], ["a", 0.5]]))["columns"] == ["model", "2020"]
     assert loaded(media.table(pl.Series("id", [7]))) == {"columns": ["id"], "rows": [[7]]}
     repeated = pd.DataFrame([[1, 0.5], [2, 1.5]], columns=[0, 0]).iloc[1:]

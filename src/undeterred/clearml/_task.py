@@ -226,7 +226,7 @@ class Task(_stored.StoredTask):
     def set_parameters(self, *parameters: Mapping[str, Any], **more: Any) -> None:
         """Set parameters by names such as `Data/size`, and keep the others."""
         for given in (*parameters, more):
-            self.run.log_hparams(_parameters.nested(dict(given)))
+            self.run.log_hparams(_parameters.nested(given))
 
     update_parameters = set_parameters_as_dict = set_parameters
 

@@ -33,6 +33,7 @@ MOST_VALUES = 10_000
 _DEEPEST = 100
 _LONGEST_TEXT = 2_000
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_SET_OF_TEXTS = re.compile(r"(?<=\{)'[^',]*'(?:, '[^',]*')+(?=\})")
 # Dataclasses, attrs, msgspec, and pydantic 2 and 1.
 _RECORD_MARKS = (
     "__dataclass_fields__",
@@ -141,6 +142,8 @@ class _Reader:
 
     def _converted(self, value: Any) -> Any:
         kind = type(value)
+        if kind in (dict, list, tuple) and len(value) <= self._room:  # A shortcut, for datasets.
+            return self.section([*value.items()]) if kind is dict else [*map(self.read, value)]
         if is_missing(value):
             return None
         if isinstance(value, type) and (found := _class_settings(value)):
@@ -169,13 +172,31 @@ class _Reader:
             return sorted(map(self.read, value), key=_order)
         if isinstance(value, tuple | range | MutableSequence) and kind is not bytearray:
             return [self.read(item) for item in value]
-        if _is_array(value) and hasattr(kind, "to_list"):
-            return self.read(value.to_list())
+        if _is_array(value) and value.shape:
+            return self._array(value)
         with contextlib.suppress(TypeError):
-            return plain(value, self.read if _is_array(value) and value.shape else None)
+            return plain(value)
+        if hasattr(kind, "get_config") and hasattr(kind, "from_config"):
+            # The attributes of Keras's objects lack some arguments, and have seeds drawn at random.
+            is_model = hasattr(kind, "fit")
+            return _text(value) if is_model else self._object(kind, [*value.get_config().items()])
         if _is_data(value) or _is_best_as_text(value) or self._room <= 0:
             return _text(value)
-        return self._object(kind, found) if (found := _attributes(value)) else _text(value)
+        found = _attributes(value)
+        if not found and callable(value) and not _has_repr(value):  # It is like a closure.
+            found = list(getattr(value, "__dict__", {}).items())
+        return self._object(kind, found) if found else _text(value)
+
+    def _array(self, array: Any) -> Any:
+        from undeterred.tracking import foreign  # Which imports NumPy.
+
+        if hasattr(array, "to_list"):
+            return self.read(array.to_list())
+        if hasattr(array, "tolist"):
+            return plain(array, self.read)
+        if (frame := foreign.as_frame(array)) is not None:
+            return self.read(frame.to_dict(as_series=False))
+        return self.read(array.toarray()) if hasattr(array, "toarray") else _text(array)
 
     def _is_too_large(self, value: Any) -> bool:
         if is_a(value, "torch.nn", "Parameter"):  # Weights differ between identical runs.
@@ -231,8 +252,10 @@ def _attributes(holder: Any) -> list[tuple[Any, Any]]:
             elif inspect.ismemberdescriptor(value) and holder is not kind:
                 with contextlib.suppress(AttributeError):  # A slot may be empty.
                     found[name] = value.__get__(holder)
-            elif f"_{name}" in own and isinstance(value, property):
-                found[name] = own[f"_{name}"]
+            elif isinstance(value, property):
+                for private in (f"_{name}", f"_{owner.__name__}__{name}"):
+                    if private in own:
+                        found[name] = own[private]
     found |= {name: value for name, value in own.items() if not str(name).startswith("_")}
     if is_a(holder, "torch.nn", "Module"):
         found = {name: value for name, value in found.items() if name in own.keys() - {"training"}}
@@ -355,10 +378,16 @@ def _text(value: Any) -> str:
     kind = type(value)
     if not _has_repr(value) or isinstance(value, Iterator):
         return f"<{_name(kind)}>"
-    text: str = plain(_ADDRESS.sub("", repr(value)))
+    text: str = plain(_stable(repr(value)))
     if len(text) <= _LONGEST_TEXT:
         return text
     return f"{text[:_LONGEST_TEXT]}... #{zlib.crc32(text.encode()):08x}"
+
+
+def _stable(text: str) -> str:
+    """The text without what changes between processes: addresses, and the order of sets."""
+    text = _ADDRESS.sub("", text)
+    return _SET_OF_TEXTS.sub(lambda found: ", ".join(sorted(found[0].split(", "))), text)
 
 
 def _summary(value: Any) -> str:
@@ -383,7 +412,7 @@ def _warn_of(summary: str) -> None:
 
 def _key(key: Any) -> str:
     is_stable = not (isinstance(key, Set) or _ADDRESS.search(str(key)))
-    return str(key if is_stable else stored(key))
+    return _stable(str(key)) if is_stable else str(stored(key))
 
 
 def _order(item: Any) -> tuple[bool, Any]:

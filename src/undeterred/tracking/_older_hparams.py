@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import inspect
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 from typing import Any
 
 import msgspec
@@ -51,15 +51,14 @@ def _fields(holder: Any) -> Mapping[str, Any]:
         return {str(key): value for key, value in _hparams.entries(holder) or ()}
     if dataclasses.is_dataclass(holder) and not isinstance(holder, type):
         return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
-    if not hasattr(holder, "__dict__"):
-        slots = inspect.getmembers(type(holder), inspect.ismemberdescriptor)
-        return {n: getattr(holder, n) for n, _ in slots if n[0] != "_" and hasattr(holder, n)}
     owners = holder.__mro__ if isinstance(holder, type) else (holder, *type(holder).__mro__)
     return {
         name: value
         for owner in reversed(owners[:1] if hasattr(type(holder), "model_dump") else owners)
         for name, value in vars(owner).items()
-        if name[0] != "_" and not (isinstance(owner, type) and hasattr(type(value), "__get__"))
+        if name[0] != "_"
+        if not isinstance(owner, type)
+        or not (inspect.isroutine(value) or hasattr(type(value), "__get__"))
     }
 
 
@@ -72,8 +71,10 @@ def _older(value: Any) -> Any:
     )
     if is_section:
         return {name: _older(item) for name, item in _fields(value).items()}
-    if isinstance(value, list | tuple):
-        return [_older(item) for item in value]
     if _hparams.size_of(value) > _MOST_VALUES:
         return None
+    if is_a(value, "omegaconf", "ListConfig"):  # Iterating over it would call its resolvers.
+        return plain(value, repr)
+    if isinstance(value, MutableSequence | tuple):
+        return [_older(item) for item in value]
     return float(value) if packing.is_long(value) else plain(value, repr)

@@ -6,6 +6,7 @@ arithmetic are called. An entry that needs any other, or that does not resolve, 
 
 import contextlib
 import inspect
+import re
 import sys
 import threading
 import types
@@ -22,7 +23,7 @@ _READ_ONLY = (
     "oc.select",
 )
 _PURE_MODULES = {"builtins", "math", "operator", "_operator"}
-_IMPURE_BUILTINS = {"__import__", "hash", "id", "input", "next", "open", "print"}
+_IMPURE_BUILTINS = {"__import__", "exec", "hash", "id", "input", "next", "open", "print"}
 _replacing = threading.RLock()
 
 
@@ -61,7 +62,7 @@ def _guarded(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
         if threading.get_ident() != reader:
             return call(config, parent, node, args, written_args)
         registered = inspect.getclosurevars(call).nonlocals
-        if not _is_pure(registered["resolver"]):
+        if not _is_pure(registered["resolver"], args):
             raise LookupError(name)
         if registered.get("use_cache", True):
             return registered["resolver"](*args)
@@ -70,8 +71,11 @@ def _guarded(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
     return resolve
 
 
-def _is_pure(function: Any) -> bool:
+def _is_pure(function: Any, args: Any) -> bool:
     """Whether a function can reach nothing but its arguments and arithmetic."""
+    evaluated = set(re.findall(r"\w+", str(args)))  # The names that `eval` would look up.
+    if function is eval:
+        return evaluated.isdisjoint(_IMPURE_BUILTINS)
     if not inspect.isfunction(function):
         name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None)
         return module in _PURE_MODULES and name not in _IMPURE_BUILTINS
@@ -79,7 +83,8 @@ def _is_pure(function: Any) -> bool:
     if function.__closure__ or not all(isinstance(d, str | float | int | None) for d in defaults):
         return False
     outside = (function.__globals__.keys() | sys.modules.keys() | _IMPURE_BUILTINS) - _PURE_MODULES
-    return outside.isdisjoint(_names(function.__code__))
+    names = set(_names(function.__code__))
+    return outside.isdisjoint(names | evaluated if "eval" in names else names)
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

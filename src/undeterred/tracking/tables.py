@@ -1,6 +1,6 @@
 """Bring the forms that a table comes in to one: names of columns, and rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ _Table = tuple[list[Any], list[Any]]
 
 
 def columns_and_rows(table: Any) -> tuple[list[str], list[list[Any]]]:
+    if hasattr(type(table), "toarray"):  # A sparse matrix, whose rows are matrices again.
+        table = table.toarray()
     header, rows = _of_frame(table) or _of_columns(table) or _of_rows(table)
     for number, row in enumerate(rows, 1):
         if len(row) != len(header):
@@ -76,10 +78,19 @@ def _of_rows(table: Any) -> _Table:
         names = list(dict.fromkeys(name for row in named for name in row))
         return names, [[row.get(name) for name in names] for row in named]
     rows = [[cell(item) for item in listed(row, "Each row of a table")] for row in rows]
-    return (rows[0], rows[1:]) if _has_header(rows) else (list(range(len(rows[0]))), rows)
+    has_header = not isinstance(table, ItemsView) and _has_header(rows)
+    return (rows[0], rows[1:]) if has_header else (list(range(len(rows[0]))), rows)
 
 
 def _has_header(rows: list[list[Any]]) -> bool:
-    """Whether the first row names the columns. One with no text, or like the next, is data."""
-    first, *second = ([type(item) for item in row] for row in rows[:2])
-    return set(first) == {str} or (str in first and second != [first])
+    """Whether the first row names the columns. One with no text, or like a later one, is data."""
+    first = rows[0]
+    if all(isinstance(item, str) for item in first):
+        return True
+    is_like_a_row = any(all(map(_may_share_a_column, first, row)) for row in rows[1:])
+    return any(isinstance(item, str) for item in first) and not is_like_a_row
+
+
+def _may_share_a_column(one: Any, other: Any) -> bool:
+    kinds = {type(one), type(other)}
+    return len(kinds) == 1 or (type(None) in kinds and str not in kinds)

@@ -57,7 +57,9 @@ def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
     if isinstance(value, os.PathLike):
         return plain(os.fsdecode(value))
     if isinstance(value, enum.Enum):
-        return plain(value.value if isinstance(value, int | float | str) else value.name)
+        is_named = value.name is not None  # Flags, when combined or empty, may have no name.
+        has_value = isinstance(value, int | float | str) or not is_named
+        return plain(value.value if has_value else value.name)
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, uuid.UUID):
