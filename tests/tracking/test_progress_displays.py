@@ -150,6 +150,7 @@ def shown(*writes):
             ["a 3", "b 3"],
         ),
         (["a 1\n", "\x1b[Fa 2\n", "\x1b[Fa 3\n", "done\n"], ["a 1", "a 3", "done"], []),
+        (["\x1b[s", *(f"\x1b[ua {n}\nb {n}\n" for n in (1, 2, 3))], ["a 1", "b 1"], ["a 3", "b 3"]),
         (["wait\n\x1b[F\x1b[Kerror\n"], ["wait", "error"], []),
         (["\x1b[?25l", "\r\x1b[2K\x1b[1Aa\nb", " log\n\r\x1b[2K\x1b[1A"], ["a", "b log"], []),
     ],

@@ -5,7 +5,7 @@ import re
 
 LONGEST_LINE = 2**16
 # What moves the cursor, hides it or erases. Colours, and any other codes, stay in the text.
-CURSOR_CODE = re.compile(r"[\r\x08]|\x1b\[[\d;?]{0,16}[A-HJKhl]")
+CURSOR_CODE = re.compile(r"[\r\x08]|\x1b\[[\d;?]{0,16}[A-HJKhlsu]|\x1b[78]")
 
 _CODE = re.compile(rf"(\n|{CURSOR_CODE.pattern})")
 _CUT_CODE = re.compile(r"\x1b(\[[\d;?]{0,16})?\Z")
@@ -38,7 +38,7 @@ class Screen:
     def __init__(self) -> None:
         self._rows = [_Row()]
         self._row = self._column = 0
-        self._first_held = 0
+        self._first_held = self._saved_row = 0
         self._has_returned = False
         self._is_cursor_hidden = False
         self._rows_erased = 0
@@ -135,6 +135,10 @@ class Screen:
             self._go_to(self._row - count)
         elif action in "BE":
             self._go_to(self._row + count)
+        elif action in "s7":
+            self._saved_row = self._row
+        elif action in "u8":
+            self._go_to(self._saved_row)
         elif action == "H" and self._is_cursor_hidden:
             self._go_to(0)
         elif action in "JK":
@@ -173,6 +177,7 @@ class Screen:
         del self._rows[:count]
         self._row -= count
         self._first_held -= count
+        self._saved_row -= count
 
     def _taken(self) -> list[str]:
         lines, self._lines = self._lines, []
