@@ -83,7 +83,7 @@ def test_ordinary_settings_are_kept():
         "secret_image": {"secret": "data/lena.png", "loss_secret": "1.2e-05"},
         "num_passwords": 100_000,
         "STATE_KEY": "model_state_dict_ema_v2",
-        "hidden": ["api_key", "secret_key", "gpt-3.5-turbo"],
+        "hidden": ["api_key", "secret_key", "model_v2"],
         "name": ["xai-gradcam-resnet50imagenet1k", "oci://bucket2024imagenet@space/x"],
         "argv": ["--use_auth_token", "True", "--token", "cls", "--hf_token", "--lr", "0.1"],
     }
@@ -158,9 +158,15 @@ def test_a_secret_is_known_by_its_name_and_value(name, value):
         f"| api_key | «{RANDOM}» |\nhf_token ..... «{RANDOM}»\nYour API key is «{RANDOM}»",
         f"- name: API_KEY\n  value: «{RANDOM}»\n[('hf_token', '«{RANDOM}»')]",
         f"!wandb login --relogin «{COMMIT}»",
+        "|name|value|\n|-|-|\n|api_key|«hush-12»|\n|password|strength-2|",
+        "+wandb:\n+  log:\n+    every: 1\n+  key: «hush-12»\n+by:\n+  key: col-12",
+        "{'wandb': {'project': 'p', 'key': '«hush-12»'}}",
         # Code, help and prose have none.
+        f"ask(api_key, 'gpt-3.5-turbo'); get(os.environ['HF_TOKEN'], '{COMMIT}')",
         f"First pass: loss=0.2\nPASS: tests/a.py::b\npass {COMMIT}\nHF_TOKEN: missing",
         f"acc_secret: 98.5% Token: 1234/50000\napi_key is not set at {COMMIT}",
+        "secret = 1-mask\nself.secret = img1024\ntoken = a<b_1024\nf(secret=x**2)",
+        "class Batch:\n    secret: torch.Tensor\n    token: jax.Array",
         'password = input("Password: "); api_key = ask_field("Your key: ")',
         'token = tokenizer(x); key = os.environ["HF_TOKEN"]; secret = img2; token = token2id[w]',
         "f(api_key=api_key, token=args.token, password=pw)\nAPI_KEY=config.key\nsecret = a+b",
@@ -245,6 +251,15 @@ def test_data_loses_its_secrets_and_none_of_its_words():
     rows |= {"secret": "Geheimnis", "api_key": "abc-123"}
     masked = Masker({}, known=["1234567890"]).data(json.dumps(rows).encode())
     assert json.loads(masked) == {**rows, "rows": [[MASK, MASK]], "api_key": MASK}
+
+
+def test_data_loses_the_secrets_that_a_column_a_row_or_a_section_names():
+    def data(a, b, c):
+        rows = [[a, "dragon-123"], ["hf_token", b]]
+        return {"columns": ["api_key", "password"], "rows": rows, "wandb": {"key": c}}
+
+    masked = Masker({}).data(json.dumps(data("hush-1", "hush-2", "hush-3")).encode())
+    assert json.loads(masked) == data(MASK, MASK, MASK)
 
 
 def test_credential_files_are_known_by_their_path_or_their_start():

@@ -52,7 +52,8 @@ _ORDINARY_NAME = re.compile(
         | ( sort | cache | hash | primary | foreign | partition | group | shard | dedup | object
         | s3 | run | experiment | model | dataset | checkpoint | idempotency | public | rng
         | metric | monitor | loss | label | input | output | target | feature | dict | column
-        | text | image | obs | split | state | ckpt | score | acc | tag | config | job )_key
+        | text | image | obs | split | state | ckpt | score | acc | tag | config | job
+        | sent | sentence | question | answer | prompt | subject )_key
         | (model|data|dataset|config|code|git|tokenizer)_(sig|signature)
     )$""",
     re.VERBOSE,
@@ -159,13 +160,15 @@ _WRAPPING = re.compile(
 )
 # The next word after a name, as in a table, a pair or a sentence.
 _NEARBY = re.compile(
-    r"""(?:[^\w\n]|\n(?=[ \t])|\b(?:is|or|value|str)\b){1,100}
+    r"""(?!,\s)(?:[^\w\n)\]\#+]|\n(?=[ \t])|\b(?:is|or|value|str)\b){1,100}
     (\w[\w.~+/-]*=*)(?![\w.~+/=:(-]|["']:)""",
     re.VERBOSE,
 )
 _JSON_PAIR = re.compile(r'"([\w.-]{2,100})": ?"((?:[^"\\]|\\.)+)"')
-# What may be the first part of a name, as in `API key: x` and `{'wandb': {'key': 'x'}}`.
-_SECTION = re.compile(r"""\b(\w+)([ ]|["']?:\s+\{?["']?)\Z""")
+# What may be the first part of a name, as in `API key: x`, `{'wandb': {'key': 'x'}}` and YAML.
+_WORD_BEFORE = re.compile(r"\b(\w+)[ ]\Z")
+_OPEN_DICT = re.compile(r"""\b(\w+)["']?\s?[:=]\s?\{[^{}]*\Z""")
+_HEADING = re.compile(r"^([-+ ]*)(\w+):[ \r]*$", re.MULTILINE)
 _JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _LOOKUP = ("getenv(", "putenv(", ".get(", "setdefault(", "DEFINE_string(")
 # A quote that a comma or a `+` follows is one that closes, as in `print("password:", password)`.
@@ -178,8 +181,9 @@ _REST_OF_LINE = re.compile(r"(\S*[^\s,])[ \t]*(\r?$|[ \t]#)", re.MULTILINE)
 _INI_START = re.compile(r"\ufeff?(\s|[#;].*\n)*\[[\w .-]+\]\r?\n")
 _TYPE_OR_CODE = re.compile(
     r"str(ing)?|bytes|int|bool|dict|list|([A-Z][a-z]+)+|[\w.]+[(\[](.*[)\]])?|[a-z_]+(\.[a-z_]+)+"
+    r"|\w+\.\w*(Tensor|Array)"
 )
-_EXPRESSION = re.compile(r"-?\w+([.+*/]\w+)*\.?")
+_EXPRESSION = re.compile(r"-?\w+(([.+*/]|\*\*|//)\w+)*\.?")
 _NAMES_A_FLAG = re.compile(r"[A-Z_]+(KEY|TOKEN|WORD|SECRET)|option|flag|argument|is|to|or|and|-.*")
 
 _CREDENTIAL_FILE = re.compile(
@@ -246,13 +250,13 @@ def is_secret(name: str, value: str) -> bool:
 
 def secrets_in(value: Any, name: str = "") -> set[str]:
     """The secret texts anywhere in a structure of JSON's types."""
-    if isinstance(value, Mapping):
-        return {s for _, own, item in _named_entries(value, name) for s in secrets_in(item, own)}
-    if isinstance(value, list | tuple):
-        return {s for own, item in _named_items(value, name) for s in secrets_in(item, own)}
-    if (start := _secret_start(name, value)) is not None:
-        return {str(value)[start:]}
-    return secrets_in_text(value) if isinstance(value, str) else set()
+    found = set()
+    for own, leaf in _leaves(value, name):
+        if (start := _secret_start(own, leaf)) is not None:
+            found.add(str(leaf)[start:])
+        elif isinstance(leaf, str):
+            found |= secrets_in_text(leaf)
+    return found
 
 
 def secrets_in_text(text: str) -> set[str]:
@@ -360,14 +364,16 @@ class Masker:
         self._refresh()
         text = encoded.decode()
         places = [m.span(2) for m in _JSON_PAIR.finditer(text) if self._is_setting(*m.groups())]
-        self._learn({text[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
-        if self._blanked(text, [*places, *_shaped(text)]) == text:
+        found = _secrets_of_data(text)
+        self._learn(found | {text[start:end] for start, end in places}, _MOST_LEARNT_FROM_TEXT)
+        if not found and self._blanked(text, [*places, *_shaped(text)]) == text:
             return encoded
         named = {start for start, _ in places}
 
         def masked(literal: re.Match[str]) -> str:
             given = json.loads(literal[0])
-            shown = MASK if literal.start() + 1 in named else self._blanked(given, _shaped(given))
+            is_named = literal.start() + 1 in named or given in found
+            shown = MASK if is_named else self._blanked(given, _shaped(given))
             return literal[0] if shown == given else json.dumps(shown)
 
         return _JSON_STRING.sub(masked, text).encode()
@@ -435,6 +441,32 @@ def _kind_of(name: str) -> _Name:
     return _Name.POSSIBLE if _POSSIBLE_NAME.search(words) else _Name.ORDINARY
 
 
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What a structure holds at its ends, each with its name."""
+    if isinstance(value, Mapping):
+        for _, own, item in _named_entries(value, name):
+            yield from _leaves(item, own)
+    elif isinstance(value, list | tuple):
+        for own, item in _named_items(value, name):
+            yield from _leaves(item, own)
+    else:
+        yield name, value
+
+
+def _secrets_of_data(text: str) -> set[str]:
+    """The secrets that a column, a section or a neighbour names in JSON, such as a table's."""
+    if not names_a_secret(text) and '"key"' not in text:
+        return set()
+    match data := json.loads(text):
+        case {"columns": [*columns], "rows": [*rows]}:
+            named = (zip(map(str, columns), row, strict=False) for row in rows if type(row) is list)
+            data = [data, *map(dict, named)]
+    texts = ((name, leaf) for name, leaf in _leaves(data, "") if type(leaf) is str)
+    return {
+        leaf for name, leaf in texts if name.split(".")[-1] != "token" and _goes_with(name, leaf)
+    }
+
+
 def _named_entries(entries: Mapping[Any, Any], name: str) -> Iterator[tuple[Any, str, Any]]:
     """Each key and item, named with its section, which tells `wandb.key` from `sort.key`."""
     is_vocabulary = len(entries) > 2 and all(type(item) is int for item in entries.values())
@@ -460,9 +492,14 @@ def _named_items(items: Sequence[Any], name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _goes_with(name: str, value: str) -> bool:
-    """Whether a value is a secret by a name that merely comes before it."""
-    is_telling = len(name) <= 100 and name.lower() != "pass" and _kind_of(name) >= _Name.LIKELY
-    return is_telling and _looks_random(value) and is_secret(name, value)
+    """Whether a value is a secret by a name that may be beside it by chance, or be data."""
+    if len(name) > 100 or _kind_of(name) < _Name.LIKELY or not is_secret(name, value):
+        return False
+    word = name.rpartition(".")[2].lower()
+    if word.isalpha() and not word.endswith("key"):  # Data and prose have `password` and `secret`.
+        return word != "pass" and _looks_random(value)
+    is_ordinary = _EXPRESSION.fullmatch(value) or _VOCABULARY.fullmatch(value) or " " in value
+    return _looks_random(value) or (not is_ordinary and any(map(str.isdigit, value)))
 
 
 def _secret_start(name: str, value: Any) -> int | None:
@@ -545,8 +582,8 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
         if start < done:
             continue
         before = text[max(0, named.start() - 40) : named.start()]
-        if name.isalpha() and (section := _SECTION.search(before)):
-            name = max(name, f"{section[1]}.{name}", key=_kind_of)
+        if name.isalpha() and (section := _section_at(text, named.start())):
+            name = max(name, f"{section}.{name}", key=_kind_of)
         # In a dotenv, YAML or INI file, even a plain word is a literal.
         is_setting = (
             named["sign"]
@@ -571,7 +608,7 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
             value = found[0]
             if named["sign"] and before.endswith(("?", "&")):  # A URL's parameter.
                 name = "secret" if name.lower().endswith(("sig", "signature", "token")) else name
-            elif _is_code(name, value):
+            elif _is_code(name, value, is_spaced=named[0].endswith(" = ")):
                 is_given = False
         else:
             value, is_given = "", False
@@ -583,6 +620,16 @@ def _named(text: str, known: Collection[str]) -> Iterator[tuple[int, int]]:
             yield near.span(1)
         if is_given:
             done = start + len(value)
+
+
+def _section_at(text: str, start: int) -> str:
+    """The word before a name, or else the name of the dict or the YAML block that it is in."""
+    before = text[max(0, start - 500) : start]
+    if found := _WORD_BEFORE.search(before[-40:]) or ("{" in before and _OPEN_DICT.search(before)):
+        return found[1]
+    indent = before.rpartition("\n")[2]
+    headings = [] if indent.strip("-+ ") else _HEADING.findall(before)
+    return next((name for own, name in reversed(headings) if len(own) < len(indent)), "")
 
 
 def _names_in(text: str) -> Iterator[re.Match[str]]:
@@ -598,8 +645,10 @@ def _names_in(text: str) -> Iterator[re.Match[str]]:
         last = start
 
 
-def _is_code(name: str, value: str) -> bool:
+def _is_code(name: str, value: str, *, is_spaced: bool) -> bool:
     """Whether what follows a secret's name without quotes may be a variable or an expression."""
+    if is_spaced and name.removeprefix("self.") in ("secret", "token"):  # Often a model's input.
+        return not _looks_random(value)
     if not _EXPRESSION.fullmatch(value) or _looks_random(value):
         return False
     has_digit = len(value) >= 6 and value.isalnum() and not (value.isalpha() or value.isdigit())
