@@ -4,7 +4,6 @@ import hashlib
 import importlib
 import json
 import os
-import secrets
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -189,5 +188,5 @@ def _rank_secret() -> bytes:
     with permissions.lock(path.with_suffix(".lock")):
         if not path.exists():
             path.touch(mode=0o600)
-            path.write_text(secrets.token_hex())
+            path.write_text(os.urandom(32).hex())
         return path.read_bytes()

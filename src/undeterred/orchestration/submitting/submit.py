@@ -1,7 +1,7 @@
 """Turn a config and a code folder into an experiment."""
 
 import os
-import secrets
+import random
 import subprocess
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -66,7 +66,7 @@ def add(
     """
     defaults = {
         "name": source.name,
-        "reproducibility": {"experiment_seed": secrets.randbits(31)},
+        "reproducibility": {"experiment_seed": random.SystemRandom().getrandbits(31)},
     }
     kept = inherited or credentials.for_submission(loaded, source.secrets)
     columns = settings(loaded, defaults, kept)

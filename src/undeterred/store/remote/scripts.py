@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
-import secrets
+import random
 import shlex
 import subprocess
 import time
@@ -56,7 +56,7 @@ def begin(
         stamp=time.monotonic_ns(),
         config=dict(config),
         hparams=dict(hparams),
-        seed=secrets.randbits(31),
+        seed=random.SystemRandom().getrandbits(31),
         snapshot=save_code(outbox.code),
         **identity,
     )

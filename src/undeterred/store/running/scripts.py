@@ -1,7 +1,7 @@
 """Attempts of plain scripts, which have no supervisor to open and close them."""
 
 import logging
-import secrets
+import random
 import time
 import uuid
 from collections.abc import Mapping
@@ -202,7 +202,7 @@ def _trial_in(
     if (trial_id := _find(connection, t.trials, external_id, siblings)) is not None:
         return trial_id
     number = connection.execute(sa.select(sa.func.count()).where(siblings)).scalar_one()
-    seed = secrets.randbits(31) if seed is None else seed
+    seed = random.SystemRandom().getrandbits(31) if seed is None else seed
     return catalog.add_trial(
         connection, experiment_id, number, hparams, seed, external_id=external_id, created=created
     )
