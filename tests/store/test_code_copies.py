@@ -4,7 +4,7 @@ import shutil
 import pytest
 from support import undeterred
 
-from undeterred import client
+from undeterred import client, core
 from undeterred.store.archive import exporting, importing
 from undeterred.store.home import Home
 from undeterred.store.places import integrity
@@ -36,7 +36,9 @@ TRIAL = """
 def copies(*folders):
     """How many times the disk holds the data, unpacked."""
     found = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return len({path.stat().st_ino for path in found if path.read_bytes() == DATA})
+    # Reading the catalog's files would drop this process's locks on them.
+    sized = (path for path in found if path.stat().st_size == len(DATA))
+    return len({path.stat().st_ino for path in sized if path.read_bytes() == DATA})
 
 
 @pytest.mark.heavy
@@ -74,6 +76,11 @@ def test_a_search_stores_its_code_once_and_no_write_reaches_another_copy(project
     assert (copies(elsewhere / "checkpoints"), copies(elsewhere / "trials")) == (1, 1)
     assert copies(elsewhere) == 2
 
+    with core.init() as context, context.checkpoint.restore_path(rows[2].uuid) as folder:
+        assert (folder / "code/data.bin").stat().st_nlink == 1
+    assert copies(shared) == 1
+    client.get_experiment(4).delete()
+
     # An edit of one checkpoint's code costs no trial its resume, and is undone for all.
     (shared / rows[0].uuid / "code/data.bin").write_text("edited")
     assert integrity.flaw_in(store.home, rows[1]) is None
@@ -102,3 +109,10 @@ def test_a_later_attempt_writes_only_to_its_own_folder(project, home):
     assert (first / "train.sh").samefile(second / "train.sh")
     assert (first / "notes.txt").read_text() == "submitted\n"
     assert (second / "notes.txt").read_text() == "submitted\nagain\n"
+
+    # An edit through one idle folder must not be what another trial goes on with.
+    (second / "train.sh").write_text("echo edited > notes.txt")
+    undeterred("experiment", "continue", 1)
+    client.get_experiment(1).wait(0.1)
+    assert (first / "notes.txt").read_text() == "submitted\nagain\n"
+    assert [p.read_text() for p in home.glob("lost+found/*/*")] == ["echo edited > notes.txt"]

@@ -19,7 +19,7 @@ from undeterred.core._train import TrainContext
 from undeterred.errors import CheckpointNotFound
 from undeterred.store.intake import records
 from undeterred.store.link import Link
-from undeterred.store.places import files, private_files
+from undeterred.store.places import code_copies, files, private_files
 from undeterred.store.places.disk import writing_to
 from undeterred.tracking.values import checked_step, plain
 
@@ -127,11 +127,12 @@ class CheckpointContext:
         *,
         selector: Selector | None = None,
     ) -> Iterator[Path]:
-        """Yield a folder to read a checkpoint from. Without a selector nothing is copied."""
+        """Yield a folder to read a checkpoint from. Without a selector it is the stored one."""
         DownloadMode(download_mode)
         folder = self._link.checkpoint_folder(storage_id)
         if selector is None:
-            yield folder
+            with code_copies.unshared(folder):
+                yield folder
             return
         with tempfile.TemporaryDirectory() as partial:
             _copy(folder, _selected(folder, selector), Path(partial))

@@ -33,6 +33,7 @@ class WorkingFolders:
         """Return an attempt's folder, with the true code in files that no other folder shares."""
         folder = self._of(spec)
         if folder.exists():
+            code_copies.undo_edits(self._home, self._code, self._names)
             code_copies.unshare(folder, self._names)
         else:
             partial = folder.with_suffix(".partial")

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import shutil
 from collections.abc import Iterator
 
 import sqlalchemy as sa
@@ -91,11 +89,9 @@ class Inspection:
             for inner, content in snapshot.read(home, code, lambda n: f"code/{n}" in shared):
                 path, digest = folder / "code" / inner, row.files[f"code/{inner}"]
                 if files.hash_of([content]) == digest.sha256 and files.digest(path) != digest:
-                    changed = home.lost_and_found / row.uuid / "code" / inner
-                    changed.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(path, changed)
-                    path.write_bytes(content)
-                    os.utime(path, (0, 0))
+                    code_copies.restore(
+                        path, content, home.lost_and_found / row.uuid / "code" / inner
+                    )
 
     def _flaw(self, row: CheckpointRow | ArtifactRow) -> str | None:
         """Raises an `UndeterredError` if it cannot tell."""

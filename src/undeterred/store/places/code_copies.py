@@ -9,16 +9,20 @@ Sharing only saves space. Where a link cannot be made, the file stays a copy.
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from undeterred.errors import StorageError
 from undeterred.store.home import Home
 from undeterred.store.intake.records import FileDigest
 from undeterred.store.places import files, snapshot
 from undeterred.store.places.disk import sync_path, writing_to
+
+logger = logging.getLogger(__name__)
 
 CODE_FOLDER = "code"
 
@@ -124,13 +128,56 @@ def share_checkpoint(home: Home, code: str, checkpoint: Path) -> None:
 def share_working_folder(home: Home, code: str, folder: Path, names: Iterable[str]) -> None:
     """Link those of a snapshot's files that a trial, which has now ended, left unchanged."""
     for name in names:
-        own, shared = folder / name, snapshot.copies(home, code) / "work" / name
+        own, shared = folder / name, _shared_work(home, code) / name
         with contextlib.suppress(OSError):
             is_own = own.parent.resolve().is_relative_to(folder.resolve())
-            if is_own and _is_untouched(own) and not _link(own, shared):
-                shared.parent.mkdir(parents=True, exist_ok=True)
-                _copy(own, shared)  # A process that the trial left behind may hold its file open.
+            if is_own and _is_untouched(own):
+                if not shared.exists():  # Never replaced, so that `undo_edits` reaches every link.
+                    shared.parent.mkdir(parents=True, exist_ok=True)
+                    _copy(own, shared)  # A process that the trial left may hold its file open.
                 _link(own, shared)
+
+
+def undo_edits(home: Home, code: str, names: Iterable[str]) -> None:
+    """Restore the shared files that someone has edited through an idle working folder."""
+    work = _shared_work(home, code)
+    if edited := {n for n in names if (work / n).exists() and not _is_untouched(work / n)}:
+        with writing_to(work), _index(home, code).open("ab") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            for name, content in snapshot.read(home, code, edited.__contains__):
+                if restore(work / name, content, kept := home.lost_and_found / code / name):
+                    logger.warning(
+                        "An edit of code that trials share is undone, and kept as %s.", kept
+                    )
+
+
+def restore(path: Path, content: bytes, keep_at: Path) -> bool:
+    """Rewrite a file in place, which mends all that share it. If it had changed, keep a copy."""
+    if has_changed := path.read_bytes() != content:
+        keep_at.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, keep_at)
+        path.write_bytes(content)
+    os.utime(path, (0, 0))
+    return has_changed
+
+
+@contextlib.contextmanager
+def unshared(checkpoint: Path) -> Iterator[None]:
+    """Give a checkpoint code of its own for a block, and link again what that left unchanged."""
+    code = checkpoint / CODE_FOLDER
+    listed = files.listing(code) if code.is_dir() and os.access(code, os.W_OK) else []
+    shared = [n for n in listed if n[-1] != "/" and is_shared(checkpoint, f"{CODE_FOLDER}/{n}")]
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, StorageError):  # Reading must work on a full disk.
+            for number, name in enumerate(shared):
+                if number == 0:
+                    held = _draft_for(checkpoint)
+                    held.mkdir()
+                    stack.callback(shutil.rmtree, held, ignore_errors=True)
+                (held / str(number)).hardlink_to(code / name)
+                stack.callback(_link, code / name, held / str(number))
+            unshare(code, shared)
+        yield
 
 
 def unshare(folder: Path, names: Iterable[str] | None = None) -> None:
@@ -139,6 +186,10 @@ def unshare(folder: Path, names: Iterable[str] | None = None) -> None:
         for path in (folder / name for name in (files.listing(folder) if names is None else names)):
             if path.is_file() and path.lstat().st_nlink > 1:
                 _copy(path, path)
+
+
+def _shared_work(home: Home, code: str) -> Path:
+    return snapshot.copies(home, code) / "work"
 
 
 def _index(home: Home, code: str) -> Path:
