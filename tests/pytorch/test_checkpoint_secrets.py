@@ -81,6 +81,8 @@ def test_a_loaded_trial_has_its_secrets_from_the_store_or_a_variable(
         from undeterred import pytorch
 
         class Keeper(pytorch.PyTorchTrial):
+            SECRET = "only-looks-like-1"
+
             def __init__(self, context):
                 self.secrets = context.get_hparam("hf_token"), context.get_data_config()["api_key"]
                 model = context.wrap_model(torch.nn.Linear(1, 1))
@@ -103,7 +105,9 @@ def test_a_loaded_trial_has_its_secrets_from_the_store_or_a_variable(
     )
     folder = client.get_trial(1).list_checkpoints()[0].download(tmp_path / "back")
     assert not holders(folder)
-    assert pytorch.load_trial_from_checkpoint_path(folder).secrets == (OLD, NEW)
+    assert "only-looks" not in Path(folder, "code/keeper.py").read_text()
+    loaded = pytorch.load_trial_from_checkpoint_path(folder)
+    assert (*loaded.secrets, loaded.SECRET) == (OLD, NEW, "only-looks-like-1")
 
     monkeypatch.setenv("UNDETERRED_HOME", str(tmp_path / "elsewhere"))
     monkeypatch.setenv("UNDETERRED_DATA_API_KEY", VARIABLE)

@@ -75,6 +75,7 @@ def test_credential_files_stay_out_and_other_files_are_masked_and_still_parse(
     assert withheld.files.keys() == left_out | masked
     assert withheld.files["a.yaml"] == (project.folder / "a.yaml").read_bytes()
     assert {TOKEN, PLAIN, "netrc-word-91", "pg-word-92", "bare-word-93"} <= withheld.texts
+    assert "from-the-shell-42" in withheld.texts
     for secret in (TOKEN, PLAIN, "from-the-shell", "given-in-config", "in-a-cell", "73310042"):
         assert [name for name, content in code.items() if secret.encode() in content] == []
     assert ast.parse(code["settings.py"])
@@ -88,6 +89,46 @@ def test_credential_files_stay_out_and_other_files_are_masked_and_still_parse(
         "list": [MASK, f"A={MASK}", f"{MASK} and more"],
         "anchored": MASK,
     }
+
+
+def test_any_experiments_config_is_masked_however_its_file_spells_a_secret(project, home):
+    lines = [
+        "\ufeffsearcher: {}",
+        "data:",
+        "  password: 'it''s planted-1'",
+        '  api_key: "pl\\x61nted-2"',
+        "  secret: >-",
+        "    planted-3",
+        "    planted-4",
+        "hyperparameters:",
+        "  hf_token:",
+        "    vals:",
+        "      - planted-5",
+    ]
+    (project.folder / "a.yaml").write_bytes("\r\n".join(lines).encode())
+    choices = {"hf_token": {"vals": ["planted-6"]}}
+    project.write("b.json", json.dumps({"hyperparameters": choices, "searcher": {}}))
+    name, code, _ = stored(project, home)
+    assert [name for name, content in code.items() if b"nted-" in content] == []
+    assert YAML(typ="safe").load(code["a.yaml"]) == {
+        "searcher": {},
+        "data": dict.fromkeys(("password", "api_key", "secret"), MASK),
+        "hyperparameters": {"hf_token": {"vals": [MASK]}},
+    }
+    assert private_files.completed(Home(home), name, Secrets()) == Secrets()
+
+
+def test_a_scripts_masked_code_is_run_with_its_own_files_while_they_are_the_same(
+    project, home, tmp_path, caplog
+):
+    true = project.write("settings.py", f'API_KEY = "{PLAIN}"\nRATE = 1\n').read_text()
+    snapshot.extract(Home(home), stored(project, home)[0], code := tmp_path / "saved")
+    lent = private_files.runnable(code, {}, str(project.folder))
+    assert (lent / "settings.py").read_text() == true
+    assert not holders(code, PLAIN)
+    project.write("settings.py", true.replace("= 1", "= 2"))
+    assert private_files.runnable(code, {}, str(project.folder)) == code
+    assert f"settings.py, {MASK} stands for a secret" in caplog.text
 
 
 def test_missing_originals_are_named_and_can_be_given_again(project, home, tmp_path, monkeypatch):
@@ -147,6 +188,13 @@ def test_each_attempt_finds_the_true_files_and_leaves_none(project, home, execut
     assert (home / "trials/1/work/notes.txt").read_text().endswith("attempt\n")
     modes = [path.stat().st_mode & 0o777 for path in home.glob("trials/1/work/.netrc")]
     assert modes == ([] if executor == "ray" else [0o600])
+
+
+def test_a_script_may_keep_its_keys_in_a_module_named_secrets(project, home):
+    project.write("secrets.py", f'API_KEY = "{PLAIN}"')
+    project.write("train.py", "import secrets, undeterred\nundeterred.init().log({'loss': 1})")
+    subprocess.run([sys.executable, "train.py"], cwd=project.folder, check=True)
+    assert not holders(home, PLAIN)
 
 
 def test_a_copy_of_a_secret_that_no_attempt_needs_is_removed(project):

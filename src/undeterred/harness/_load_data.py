@@ -14,12 +14,13 @@ from undeterred.harness import _fingerprint, _pinning, _word_order
 from undeterred.harness._context import TrialContext
 from undeterred.store import secrets
 from undeterred.store.home import Home
+from undeterred.store.places import private_files, script_code
+from undeterred.store.places.code_copies import CODE_FOLDER as CODE_FOLDER
 from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.harness")
 
 LOAD_DATA_FILE = "load_data.json"
-CODE_FOLDER = "code"
 FINGERPRINT_KEY = "fingerprint"
 
 # Of each running trial's data as it was built, for `_splits` to check a later build against.
@@ -28,7 +29,7 @@ fingerprints: weakref.WeakKeyDictionary[TrialContext, dict[str, Any]] = weakref.
 
 def write(folder: Path, context: TrialContext, trial_class: type, **more: Any) -> None:
     """Describe the trial, and put its code beside that."""
-    module = trial_class.__module__
+    module, spec = trial_class.__module__, context._core._link.spec
     if module in ("__main__", "__mp_main__"):
         main = sys.modules[module]
         module = main.__spec__.name if main.__spec__ else Path(vars(main).get("__file__", "")).stem
@@ -39,7 +40,8 @@ def write(folder: Path, context: TrialContext, trial_class: type, **more: Any) -
         "checkpoint_uuid": folder.name,
         "trial_id": context.get_trial_id(),
         "experiment_id": context.get_experiment_id(),
-        "experiment_uuid": context._core._link.spec.experiment_uuid,
+        "experiment_uuid": spec.experiment_uuid,
+        "script_folder": None if spec.managed else str(script_code.origin()),
         "trial_seed": context.get_trial_seed(),
     }
     stored = {**plain(load_data, fallback=repr), FINGERPRINT_KEY: fingerprints.get(context, {})}
@@ -66,7 +68,7 @@ def read(folder: Path) -> dict[str, Any] | None:
 
 def identify(context: TrialContext, load_data: Mapping[str, Any]) -> None:
     """Give the context of a trial that is not running the ids, seed and secrets that it had."""
-    own = secrets.load(Home.from_environment(), load_data.get("experiment_uuid", ""))
+    own = _stored_secrets(load_data)
     given = {"hyperparameters": context._hparams, "data": (context._exp_conf or {}).get("data")}
     own = own.with_environment(given)
     for (key, shown), name in own.missing(given).items():
@@ -79,6 +81,16 @@ def identify(context: TrialContext, load_data: Mapping[str, Any]) -> None:
     context.run.id = load_data.get("trial_id", 0)
     context._experiment_id = load_data.get("experiment_id", 0)
     context._trial_seed = load_data.get("trial_seed", 0)
+
+
+def true_code(folder: Path, load_data: Mapping[str, Any]) -> Path:
+    """Return the folder from which to import a checkpoint's code, with its secrets put back."""
+    originals, origin = _stored_secrets(load_data).files, load_data.get("script_folder")
+    return private_files.runnable(folder / CODE_FOLDER, originals, origin)
+
+
+def _stored_secrets(load_data: Mapping[str, Any]) -> secrets.Secrets:
+    return secrets.load(Home.from_environment(), load_data.get("experiment_uuid", ""))
 
 
 def rebuild(

@@ -13,7 +13,6 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.harness import _load_data
 from undeterred.keras import _state
 from undeterred.keras._context import TFKerasTrialContext
-from undeterred.store.places import private_files
 
 logger = logging.getLogger("undeterred.keras")
 
@@ -37,8 +36,7 @@ def load_model_from_checkpoint_path(
         )
     context = TFKerasTrialContext(None, data["hparams"], data["experiment_config"])
     _load_data.identify(context, data)
-    private_files.warn_if_masked(code)
-    with import_from_path(code):
+    with import_from_path(_load_data.true_code(folder, data)):
         trial = _load_data.rebuild(data, lambda: load_qualified(data["trial_cls_spec"]), context)
         model = trial.build_model()
         if not model.built:

@@ -13,7 +13,6 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.harness import _load_data
 from undeterred.pytorch import _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
-from undeterred.store.places import private_files
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
@@ -56,7 +55,7 @@ def load_trial_from_checkpoint_path(
     if trial_class is None and not code.is_dir():
         raise CheckpointNotFound(f"{folder} holds no code. Pass the trial's class as trial_class.")
     if trial_class is None:
-        private_files.warn_if_masked(code)
+        code = _load_data.true_code(folder, data)
     with contextlib.nullcontext() if trial_class else import_from_path(code):
         trial = _load_data.rebuild(
             data,

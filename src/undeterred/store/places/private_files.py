@@ -5,11 +5,13 @@ in its `MANIFEST`, and their originals are among the experiment's `Secrets`.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
 import os
 import re
+import shutil
 import stat
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -20,6 +22,7 @@ from undeterred._masking import MASK, Masker, is_credential_file, secrets_in, se
 from undeterred.errors import InvalidExperimentException
 from undeterred.store.home import Home
 from undeterred.store.places import files, snapshot
+from undeterred.store.places.disk import ScratchFolder
 from undeterred.store.secrets import Secrets
 
 logger = logging.getLogger(__name__)
@@ -40,6 +43,7 @@ _CONFIGS = (".yaml", ".yml", ".json")
 _CODE = (".py", ".ipynb", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 # Looking for new secrets is slow. Past this much of other text, only known ones are looked for.
 _SEARCHED_BYTES = 2**22
+_PARSED_BYTES = 2**16
 # Data may have thousands of values that pass for secrets. Its files are then left out whole.
 _MOST_SECRETS = 200
 # How credential files give a secret without a setting's name: alone, as .netrc and as .pgpass do.
@@ -49,7 +53,9 @@ _UNNAMED = re.compile(
     | ^[^\s:\#]+:(?:\d+|\*):[^\s:]+:[^\s:]+:([^\r\n]+)""",
     re.VERBOSE | re.MULTILINE,
 )
-_EXPERIMENT_CONFIG = re.compile(rb"""^\s*["']?searcher["']?\s*:""", re.MULTILINE)
+_EXPERIMENT_CONFIG = re.compile(rb"""(^|[{,\xbf]) {,8}\t?["']?searcher["']? ?:""", re.MULTILINE)
+
+_lent: list[ScratchFolder] = []
 
 
 def withhold(listing: snapshot.Listing, known: Iterable[str] = ()) -> Secrets:
@@ -77,7 +83,7 @@ def withhold(listing: snapshot.Listing, known: Iterable[str] = ()) -> Secrets:
     candidates = {*texts, *known, *secrets_in(dict(os.environ))}
     masker = Masker(known=candidates)
     # A password that is an ordinary word is masked only where it is named as one.
-    distinctive = [_bytes(text) for text in candidates if masker.text(text) != text]
+    distinctive = {_bytes(text): text for text in candidates if masker.text(text) != text}
 
     for name in contents.keys() - left_out:
         content = contents[name]
@@ -97,6 +103,8 @@ def withhold(listing: snapshot.Listing, known: Iterable[str] = ()) -> Secrets:
     if originals:
         modes = {name: "700" if os.access(paths[name], os.X_OK) else "600" for name in originals}
         listing.replaced[MANIFEST] = json.dumps(modes, indent=2).encode()
+    # The shell that resumes a trial may lack the variable which showed one of these to be a secret.
+    texts |= {t for raw, t in distinctive.items() if any(raw in c for c in originals.values())}
     return Secrets(files=originals, texts=_as_printed(texts))
 
 
@@ -127,15 +135,7 @@ def completed(home: Home, code: str, secrets: Secrets) -> Secrets:
     if not (lacking := names.keys() - secrets.files.keys()):
         return secrets
     stored = dict(snapshot.read(home, code, lacking.__contains__))
-    found = {}
-    if folder := os.environ.get(FOLDER_VARIABLE):
-        for name in lacking:
-            with contextlib.suppress(OSError):
-                given = Path(folder, name).expanduser().read_bytes()
-                if name not in stored or (
-                    given != stored[name] and is_original_of(stored[name], given)
-                ):
-                    found[name] = given
+    found = _found_in(os.environ.get(FOLDER_VARIABLE), lacking, stored)
     # Trials are given their config, so its file can simply be absent from their folder.
     unneeded = {name for name, text in stored.items() if _is_experiment_config(name, text)}
     if lacking := lacking - found.keys() - unneeded:
@@ -157,6 +157,10 @@ def completed(home: Home, code: str, secrets: Secrets) -> Secrets:
 def put_back(folder: Path, originals: Mapping[str, bytes]) -> None:
     """Put the true files into an unpacked snapshot. One that a trial has changed there stays."""
     take_away(folder)
+    _write(folder, originals)
+
+
+def _write(folder: Path, originals: Mapping[str, bytes]) -> None:
     for name, mode in _manifest(folder).items():
         if name in originals and not os.path.lexists(path := folder / name):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -233,10 +237,45 @@ def masked_in(folder: Path) -> list[str]:
     return [n for n, c in stored.items() if MASK.encode() in c and not _is_experiment_config(n, c)]
 
 
-def warn_if_masked(code: Path) -> None:
-    """Warn of a checkpoint's masked files, as its code is about to run."""
-    if names := masked_in(code):
-        logger.warning("In this checkpoint's %s, %s stands for a secret.", ", ".join(names), MASK)
+def runnable(code: Path, originals: Mapping[str, bytes], origin: str | None) -> Path:
+    """Return a checkpoint's code, or a private copy of it with the true files that can be had.
+
+    A plain script's are not stored, and are looked for in its `origin`. The copy lasts as long as
+    this process, since the code may read its files at any time.
+    """
+    stored = {n: (code / n).read_bytes() for n in masked_in(code)}
+    found = _found_in(os.environ.get(FOLDER_VARIABLE) or origin, stored.keys() - originals, stored)
+    if found:
+        logger.warning("The secrets in %s are read from your own copy.", ", ".join(found))
+    found |= {name: originals[name] for name in _manifest(code) if name in originals}
+    if names := [name for name in stored if name not in found]:
+        logger.warning(
+            "In this checkpoint's %s, %s stands for a secret. To load the true code, set %s to a "
+            "folder that has it.",
+            *(", ".join(names), MASK, FOLDER_VARIABLE),
+        )
+    if not found:
+        return code
+    _lent.append(scratch := ScratchFolder("undeterred-code-"))
+    shutil.copytree(code, copy := scratch.path / code.name)
+    for name in found:
+        (copy / name).unlink(missing_ok=True)
+    _write(copy, found)
+    return copy
+
+
+def _found_in(
+    folder: str | None, names: Iterable[str], stored: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """The originals that a folder has. A file that is `stored` masked must be the same one."""
+    found = {}
+    for name in sorted(names) if folder else ():
+        with contextlib.suppress(OSError):
+            given = Path(folder or "", name).expanduser().read_bytes()
+            shown = stored.get(name)
+            if shown is None or (given != shown and is_original_of(shown, given)):
+                found[name] = given
+    return found
 
 
 def _searched(contents: Mapping[str, bytes], first: set[str]) -> dict[str, str]:
@@ -254,7 +293,29 @@ def _secrets_of(name: str, text: str, *, is_credential: bool) -> set[str]:
         return secrets_in_text(text) | {"".join(found) for found in _UNNAMED.findall(text)}
     if name.endswith(".ipynb"):  # Its lines of code are JSON's strings.
         text = text.replace('\\"', '"').replace('\\n"', "\n").replace('  "', "\n")
-    return secrets_in_text(text)
+    is_config = len(text) < _PARSED_BYTES and _is_experiment_config(name, _bytes(text))
+    return secrets_in_text(text) | (_secrets_of_config(text) if is_config else set())
+
+
+def _secrets_of_config(text: str) -> set[str]:
+    """An experiment's secrets, also as its file spells them, which may be escaped or folded."""
+    from ruamel import yaml
+
+    from undeterred.config import secrets_of
+
+    reader = functools.partial(yaml.YAML, typ="safe", pure=True)
+    try:
+        config = reader().load(text)
+        scalars = [t for t in reader().scan(text) if isinstance(t, yaml.ScalarToken)]
+        found = secrets_of(config) if isinstance(config, dict) else set()
+    except (yaml.error.YAMLError, ValueError, TypeError, RecursionError):
+        return set()
+    spelt = ((text[t.start_mark.index : t.end_mark.index], t.value) for t in scalars)
+    return found | {
+        raw.strip().strip("\"'")
+        for raw, value in spelt
+        if any(secret in value and secret not in raw for secret in found)
+    }
 
 
 def is_original_of(stored: bytes, given: bytes) -> bool:

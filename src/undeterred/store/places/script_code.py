@@ -47,6 +47,11 @@ def list_code() -> snapshot.Listing:
     return snapshot.Listing(sources | parents)
 
 
+def origin() -> Path:
+    """The folder from which the paths of this process's code start."""
+    return _script_folders()[0]
+
+
 def _script_folders() -> tuple[Path, Path]:
     """The folder from which the script is imported, and that of the script or its top package.
 
