@@ -166,6 +166,59 @@ def test_a_masked_config_is_refused_and_stars_that_are_meant_are_kept(project):
     assert as_run(store, 1)["data"] == data
 
 
+def test_stars_that_are_meant_may_stand_beside_a_secret(project):
+    command = f"echo '{MASK}'; python3 train.py --api-key {ARGUMENT}"
+    store = submitted(project, entrypoint=command)
+    cloning.clone(store, 1, None, warn=print)
+    assert as_run(store, 1)["entrypoint"] == as_run(store, 2)["entrypoint"] == command
+    assert holders(store.home.root) == {"secrets"}
+
+
+def test_an_older_experiment_carries_on_with_stars_in_its_settings(project):
+    store = submitted(project)
+    stars = {"entrypoint": f"echo {MASK}; run --api-key {ARGUMENT}", "data": {"rule": MASK}}
+    clear = load_config(as_run(store, 1) | stars)
+    config = clear.config.resolved() | {"name": "old"}
+    Supervision(store, 1).reconfigure(config=config, written_config=clear.written, masked=None)
+    forget(store)
+    assert as_run(store, 1) == clear.written
+
+    cloning.clone(store, 1, None, warn=print)
+    control.reopen(store, 1, overrides=["max_restarts=3"], warn=print)
+    for experiment_id in (1, 2):
+        assert MARK not in repr(store.catalog.experiment(experiment_id).config)
+        assert stars.items() <= as_run(store, experiment_id).items()
+
+
+def test_a_process_gets_as_many_secret_texts_as_fit_in_a_variable():
+    texts = {FIRST, "é" * 30_000, *(f"{n}{MARK * 100}" for n in range(50))}
+    (handed,) = secrets.for_processes(secrets.Secrets(texts=frozenset(texts))).values()
+    assert set(json.loads(handed)["texts"]) == texts - {"é" * 30_000}
+
+
+def test_secrets_that_a_custom_searcher_hands_out_reach_only_its_trials(project):
+    project.write("train.py", TELLING.replace('== "1"', '== "0"'))
+    project.write(
+        "mine.py",
+        f"""
+        from undeterred.search import Create, Searcher
+
+        class Handing(Searcher):
+            def start(self):
+                return [Create(0, {{"hf_token": self.context.settings.args["api_key"]}})]
+
+            def on_exit(self, event):
+                made = "{SECOND[::-1]}"[::-1]
+                return [] if event.trial else [Create(1, {{"hf_token": made}})]
+        """,
+    )
+    searcher = {"name": "custom", "class": "mine:Handing", "args": {"api_key": ARGUMENT}}
+    project.run(**SETTINGS, searcher=searcher | {"max_length": 1})
+    assert [seen_by(trial)[0]["hf_token"] for trial in (1, 2)] == [ARGUMENT, SECOND]
+    assert as_run(Store(), 1)["hyperparameters"]["hf_token"] == FIRST
+    assert holders(Store().home.root) == {"secrets"}
+
+
 def test_a_clone_keeps_a_commands_secret_when_its_other_arguments_are_edited(project):
     store = submitted(project)
     draft = cloning.draft(store, 1)

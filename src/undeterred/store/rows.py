@@ -105,6 +105,8 @@ class ExperimentRow(msgspec.Struct, frozen=True):
     # Of its trial, if it has exactly one.
     steps_completed: int | None
     executor: str | None = None
+    # None if it or its code was stored by a release that kept secrets in the clear.
+    masked: bool | None = True
 
 
 class TrialRow(msgspec.Struct, frozen=True):

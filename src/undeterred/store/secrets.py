@@ -4,6 +4,7 @@ The stored config has `MASK` in place of each. The file is named by the experime
 restored catalog gives out ids again.
 """
 
+import bisect
 import collections
 import contextlib
 import itertools
@@ -26,13 +27,14 @@ from undeterred.store.home import Home
 from undeterred.store.places.disk import sync_path, writing_to
 
 VARIABLE = "UNDETERRED_ATTEMPT_SECRETS"
-_MOST_TEXT = 32_000  # Linux refuses to start a program with a variable of 128 KiB.
+_MOST_BYTES = 128_000  # Linux refuses to start a program with a longer variable.
 
 # One setting has these keys in some of its forms and not in others: as written, as resolved, and
 # among a trial's hyperparameters.
 _OPTIONAL_KEYS = frozenset({"val", "vals", "cpu", "cuda", "gpu", "rocm"})
 _VARIABLES = "environment.environment_variables"
 _MASKED = re.compile(rf"(?<!\*){re.escape(MASK)}(?!\*)")
+_STAND_IN = "a1B2c3D4e5F6g7H8i9J0"
 
 
 class Secrets(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,11 +55,11 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def __repr__(self) -> str:
         return f"Secrets(settings={[*self.settings]}, files={[*self.files]})"
 
-    def adding(self, config: Any, masked: Any) -> "Secrets":
+    def adding(self, config: Any, masked: Any, *, is_whole: bool = True) -> "Secrets":
         """Return these secrets and those by which a config differs from its masked copy.
 
         Different secrets under one key are numbered, as in `******** (2)`. A new one takes the
-        place of one that the config no longer has, so changing a token changes nothing else.
+        place of one that a whole config no longer has, so changing a token changes nothing else.
         """
         settings = {key: dict(known) for key, known in self.settings.items()}
         found = collections.defaultdict(list)
@@ -65,11 +67,24 @@ class Secrets(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             if isinstance(shown, str) and true != shown:  # NaN differs from itself.
                 found[key].append((shown, true))
         for key, pairs in found.items():
-            known, in_use = settings.setdefault(key, {}), {true for _, true in pairs}
+            known = settings.setdefault(key, {})
+            in_use = {true for _, true in (pairs if is_whole else [*pairs, *known.items()])}
             for shown, true in pairs:
-                if true not in known.values():
+                if true not in (held for label, held in known.items() if label != held):
                     labels = (f"{shown} ({n})" if n > 1 else shown for n in itertools.count(1))
                     known[next(one for one in labels if known.get(one) not in in_use)] = true
+        return msgspec.structs.replace(self, settings=settings)
+
+    def with_own_stars(self, config: Any, mask: Callable[[Any], Any]) -> "Secrets":
+        """Return these secrets, with each text whose stars a user wrote standing for itself.
+
+        Stars are the user's own if `mask` would have left a secret in their place as it was.
+        """
+        settings = {key: dict(known) for key, known in self.settings.items()}
+        filled = mapped(config, lambda _, x: x.replace(MASK, _STAND_IN) if is_masked(x) else x)
+        for (key, text), (_, probed) in zip(leaves(config), leaves(mask(filled)), strict=True):
+            if is_masked(text) and probed.count(_STAND_IN) == text.count(MASK):
+                settings.setdefault(key, {}).setdefault(text, text)
         return msgspec.structs.replace(self, settings=settings)
 
     def hidden(self, value: Any, key: str = "") -> Any:
@@ -143,11 +158,21 @@ def load(home: Home, experiment_uuid: str) -> Secrets:
         raise StorageError(f"The secrets in {file} are malformed. Remove that file.") from None
 
 
+def has_none(home: Home, experiment_uuid: str) -> bool:
+    """Whether nobody, this Unix user or another, has stored secrets for an experiment."""
+    return not os.path.lexists(path(home, experiment_uuid))
+
+
 def for_processes(secrets: Secrets) -> dict[str, str]:
-    """Return the variable in which a trial's processes get their secrets, so that no file does."""
-    texts = secrets.texts if sum(map(len, secrets.texts)) <= _MOST_TEXT else ()
+    """Return the variable in which a trial's processes get their secrets, so that no file does.
+
+    If not all texts fit, the longest are left out. The node still masks those in the output.
+    """
+    texts = sorted(secrets.texts, key=lambda text: (len(text), text))
+    ends = itertools.accumulate(len(json.dumps(text)) + 2 for text in texts)
+    texts = texts[: bisect.bisect([*ends], _MOST_BYTES - len(json.dumps(secrets.settings)))]
     handed = {"settings": secrets.settings, "texts": texts}
-    return {VARIABLE: json.dumps(handed, default=sorted)} if any(handed.values()) else {}
+    return {VARIABLE: json.dumps(handed)} if any(handed.values()) else {}
 
 
 def of_this_process() -> Secrets:

@@ -30,7 +30,6 @@ class ClusterExecutor:
 
     def __init__(self, store: Store, demand: Demand, provider: type[Provider]) -> None:
         self._store = store
-        self._secrets = demand.secrets
         self._capacity = demand.experiment.slots
         self._teams: list[Team] = []
         self._fruitless_rounds = 0
@@ -113,7 +112,6 @@ class ClusterExecutor:
             )
 
     def _equipped(self, order: Start, attempt: AttemptRow) -> Start:
-        order = msgspec.structs.replace(order, secrets=self._secrets)
         if self._endpoint is None:
             return order
         variables = keys.environment(self._store.home, [order.spec.storage])

@@ -32,6 +32,7 @@ class Node:
         self._parts: dict[Job, Part] = {}
 
     def start(self, order: messages.Start, listener: Listener) -> "Part":
+        self._recipe.use(order.secrets)
         part = Part(self._spawner, self._recipe, order, listener)
         self._parts[part.job] = part
         return part

@@ -99,6 +99,11 @@ class Recipe:
             preload += ("undeterred.store.store",)
         self.preload = preload
 
+    def use(self, secrets: Secrets) -> None:
+        """Give these to the attempts that start from now on, and mask them in all output."""
+        self.masker.add(secrets.texts - self._secrets.texts)
+        self._secrets = secrets
+
     def _preloaded_for_keras(self, sources: Collection[bytes]) -> tuple[str, ...]:
         """Only on PyTorch, since a process that has imported TensorFlow is not safe to fork."""
         if any(map(_CONFIGURES_KERAS.search, sources)):  # Keras reads its settings on import.

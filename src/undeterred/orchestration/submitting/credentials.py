@@ -25,7 +25,6 @@ _IN_USE = re.compile(
     r"(entrypoint|hyperparameters|data|callbacks|searcher\.args|links|bind_mounts|slurm"
     r"|environment\.(environment_variables|python))(\.|$)"
 )
-_STAND_IN = "a1B2c3D4e5F6g7H8i9J0"
 _WHOLE_VALUE = re.compile(rf"(\w+=)?{re.escape(MASK)}( \(\d+\))?")
 _HIDDEN_ARGUMENT = re.compile(rf"(\S+\s+)?\S*{re.escape(MASK)}\S*")
 
@@ -33,16 +32,10 @@ _HIDDEN_ARGUMENT = re.compile(rf"(\S+\s+)?\S*{re.escape(MASK)}\S*")
 def for_submission(loaded: LoadedConfig, of_code: Secrets) -> Secrets:
     """Return the secrets with which a new experiment begins, and refuse a config that is masked.
 
-    Stars within a text are the user's own if a secret in their place would not have been masked.
+    A value that is nothing but stars has been copied from a page, whatever its key.
     """
-    filled = vault.mapped(loaded.written, lambda _, leaf: _filled(leaf))
-    literal: dict[str, dict[str, Any]] = {}
-    pairs = zip(vault.leaves(loaded.written), vault.leaves(masked(filled)), strict=True)
-    for (key, written), (_, probed) in pairs:
-        is_within = vault.is_masked(written) and not _WHOLE_VALUE.fullmatch(written)
-        if is_within and probed == _filled(written):
-            literal.setdefault(key, {})[written] = written
-    secrets = replace(of_code, settings=literal, member=caller.get(None))
+    within = vault.mapped(loaded.written, lambda _, x: "" if _WHOLE_VALUE.fullmatch(str(x)) else x)
+    secrets = replace(of_code, member=caller.get(None)).with_own_stars(within, masked)
     return completed(secrets, loaded.written, "Write it out in the config", loaded)
 
 
@@ -60,21 +53,21 @@ def inherited(home: Home, original: ExperimentRow, written: Mapping[str, Any]) -
 
     Another member of a server may change numbers, but with new text could send a secret anywhere.
     """
-    secrets, member = vault.load(home, original.uuid), caller.get(None)
+    secrets, member = _stored(home, original), caller.get(None)
     is_anothers = member and secrets.member not in (None, member)
     if is_anothers and not _texts_in_use(written) <= _texts_in_use(original.written_config):
         return Secrets(member=member)
     return lifted(secrets, original.written_config)  # An older store has them in its catalog.
 
 
-def lifted(secrets: Secrets, *configs: Mapping[str, Any]) -> Secrets:
+def lifted(secrets: Secrets, *configs: Mapping[str, Any], are_whole: bool = True) -> Secrets:
     """Return these secrets and those that the configs spell out. Bucket keys are kept apart."""
     stored = [*map(as_stored, configs)]
     given = "\0".join(str(leaf) for _, leaf in vault.leaves(stored))
     exported = {secret for secret in secrets_in(dict(os.environ)) if secret in given}
     texts = secrets.texts.union(exported, *map(secrets_of, stored))
-    whole = secrets.adding(stored, [masked(config, texts) for config in stored])
-    return replace(whole, texts=texts)
+    shown = [masked(config, texts) for config in stored]
+    return replace(secrets.adding(stored, shown, is_whole=are_whole), texts=texts)
 
 
 def columns(
@@ -90,7 +83,7 @@ def columns(
 
 def for_trials(store: Store, experiment: ExperimentRow) -> Secrets:
     """Return all the secrets that an experiment's trials need, or raise and name the missing."""
-    secrets = vault.load(store.home, experiment.uuid)
+    secrets = _stored(store.home, experiment)
     remedy = f"Give it again with `undeterred experiment continue {experiment.id} --config`"
     secrets = completed(secrets, experiment.config, remedy)
     if experiment.snapshot:
@@ -140,8 +133,10 @@ def _with_edited_command(secrets: Secrets, command: Any) -> Secrets:
     return replace(secrets, settings={**secrets.settings, "entrypoint": {**known, command: true}})
 
 
-def _filled(leaf: Any) -> Any:
-    return leaf.replace(MASK, _STAND_IN) if vault.is_masked(leaf) else leaf
+def _stored(home: Home, experiment: ExperimentRow) -> Secrets:
+    if experiment.masked or not vault.has_none(home, experiment.uuid):
+        return vault.load(home, experiment.uuid)
+    return Secrets().with_own_stars(experiment.config, masked)  # Earlier releases wrote no masks.
 
 
 def _texts_in_use(config: Mapping[str, Any]) -> set[tuple[str, str]]:

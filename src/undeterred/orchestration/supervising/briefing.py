@@ -1,6 +1,7 @@
 """What each of an experiment's attempts is told, wherever it runs."""
 
 import time
+from collections.abc import Callable
 
 from undeterred.config import ExperimentConfig
 from undeterred.launch import environment
@@ -16,6 +17,7 @@ from undeterred.store.places import snapshot
 from undeterred.store.rows import AttemptRow, ExperimentRow, TrialRow
 from undeterred.store.running import seeds
 from undeterred.store.running.reproductions import reproduction_in
+from undeterred.store.secrets import Secrets
 
 
 class Briefing:
@@ -26,10 +28,12 @@ class Briefing:
         config: ExperimentConfig,
         search: Search,
         supervisor_socket: str,
+        secrets: Callable[[], Secrets] = Secrets,
     ) -> None:
         assert config.entrypoint is not None
         assert experiment.snapshot is not None
         self._home = home
+        self._secrets = secrets  # A searcher may add to them.
         self._experiment = experiment
         self._environment = config.environment
         self._supervisor_socket = supervisor_socket
@@ -84,4 +88,4 @@ class Briefing:
             stop_after=self._reproduction.stop_after if self._reproduction else None,
         )
         age = 0 if attempt.number == 1 else round(time.time() - trial.created)
-        return Start(spec, experiment, trial.uuid, age)
+        return Start(spec, experiment, trial.uuid, age, secrets=self._secrets())

@@ -1,16 +1,18 @@
 """Tell a searcher what its trials do, and carry out what it decides."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from undeterred import search
 from undeterred._importing import import_from_path, load_qualified
 from undeterred.config import CustomSearcher, ExperimentConfig, Length, Searcher
 from undeterred.errors import StorageError
+from undeterred.orchestration.submitting import credentials
 from undeterred.orchestration.supervising.metric_watch import MetricWatch
 from undeterred.search._readings import Halving, time_of
+from undeterred.store import secrets as vault
 from undeterred.store.intake.records import Outcome
 from undeterred.store.places import private_files, snapshot
 from undeterred.store.rows import ExperimentRow, State, TrialRow
@@ -46,7 +48,8 @@ class SearchDriver:
         secrets: Secrets,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._hidden = functools.partial(secrets.hidden, key="hyperparameters")
+        self.secrets = secrets
+        self._uuid = experiment.uuid
         self._store = store
         self._log = Supervision(store, experiment.id)
         trials = store.catalog.trials(experiment.id)
@@ -137,6 +140,15 @@ class SearchDriver:
             if isinstance(a, search.Create)
         ]
         return self._log.record_search(told, created, stops) if told or actions else []
+
+    def _hidden(self, hparams: dict[str, Any]) -> Any:
+        """Mask a new trial's hyperparameters. A user's searcher may bring secrets of its own."""
+        if isinstance(self._settings, CustomSearcher):
+            more = credentials.lifted(self.secrets, {"hyperparameters": hparams}, are_whole=False)
+            if more.settings != self.secrets.settings:
+                vault.save(self._store.home, self._uuid, more)
+                self.secrets = more
+        return self.secrets.hidden(hparams, "hyperparameters")
 
     def _settled(
         self, events: Sequence[SearchEvent], waiting: Sequence[TrialRow]

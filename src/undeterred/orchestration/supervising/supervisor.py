@@ -137,7 +137,9 @@ class _Supervisor:
         best = functools.partial(store.results.best_validation, experiment_id)
         self._waiting = WaitingRoom(self._executor.scratch / "supervisor", best)
         stack.callback(self._waiting.close)
-        self._briefing = Briefing(store.home, experiment, config, search, self._waiting.path)
+        self._briefing = Briefing(
+            store.home, experiment, config, search, self._waiting.path, lambda: self._driver.secrets
+        )
 
         self._stopper = Stopper(
             store, self._driver, self._briefing.code, self._briefing.runs_a_class

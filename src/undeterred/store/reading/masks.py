@@ -161,6 +161,8 @@ class Masks:
                 ),
             ]
         found = secrets.load(self._home, uuid)  # A clone of an older one has such a file.
+        if secrets.has_none(self._home, uuid):
+            found = found.with_own_stars(row.config, masked)
         texts = {*found.texts, *secrets_in(recorded)}
         texts.update(*map(secrets_of, (row.config, row.written_config)))
         for config in (row.config, row.written_config):
