@@ -192,3 +192,17 @@ def test_a_secret_that_only_a_later_setting_names_is_masked_in_the_patch(tmp_pat
         assert early["commit"] and early["diff_left_out"] == {".": "not recorded yet"}
         run.log_hparams({"db_password": "hush-late-12345"})
     assert f"+VALUES = ['{MASK}']" in client.get_trial(1).provenance["git"]["diff"]
+
+
+def test_the_patch_is_recorded_although_gevent_patches_after_init(tmp_path):
+    pytest.importorskip("gevent")
+    folder = repository(tmp_path / "project", {"notes": b""})
+    source = b"""from gevent import monkey, subprocess
+import undeterred
+undeterred.init(capture={"resources": False, "packages": False})
+monkey.patch_all()
+"""
+    write(folder, {"go.py": source})
+    done = subprocess.run([sys.executable, "go.py"], cwd=folder, capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert "+monkey.patch_all()" in client.get_trial(1).provenance["git"]["diff"]

@@ -4,12 +4,14 @@ Nothing here writes to the repository, or locks it. The repository only names th
 have changed. Their bytes are compared in a scratch one, which no setting of the user's reaches.
 """
 
+import contextlib
 import dataclasses
 import io
 import itertools
 import os
+import posix
 import re
-import shutil
+import signal
 import stat
 import subprocess
 import tempfile
@@ -132,21 +134,22 @@ class _Git(NamedTuple):
     environment: Mapping[str, str] | None = None
 
     def run(self, *arguments: str | bytes, given: bytes = b"") -> bytes:
-        git = [shutil.which("git") or "git", "--no-optional-locks", "-c", "core.fsmonitor="]
-        # No pipes, which a worker forked meanwhile would hold open. With `close_fds` off, Python
-        # uses `posix_spawn`, and so opens none of its own either.
+        git = ("git", "--no-optional-locks", "-c", "core.fsmonitor=", "-C", self.folder, *arguments)
+        # No pipes, which a worker forked meanwhile would hold open. Nor `subprocess` or `os`:
+        # gevent may patch them at any time, with versions that work only in the main thread.
         with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as output:
             source.write(given)
             source.seek(0)
-            subprocess.check_call(
-                [*git, "-C", self.folder, *arguments],
-                stdin=source,
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-                env=self.environment,
-                close_fds=False,
-                timeout=self.deadline - time.monotonic(),
+            streams = (
+                (os.POSIX_SPAWN_DUP2, source.fileno(), 0),
+                (os.POSIX_SPAWN_DUP2, output.fileno(), 1),
+                (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
             )
+            variables = self.environment or os.environ.copy()
+            if status := self._wait(
+                posix.posix_spawnp("git", git, variables, file_actions=streams)
+            ):
+                raise subprocess.CalledProcessError(status, "git")
             output.seek(0)
             return output.read()
 
@@ -162,6 +165,17 @@ class _Git(NamedTuple):
 
     def head(self) -> str:
         return _text(self.ask("rev-parse", "--quiet", "--verify", "HEAD")).strip()
+
+    def _wait(self, pid: int) -> int:
+        with contextlib.suppress(ChildProcessError):  # The script may collect every child itself.
+            while not (ended := posix.waitpid(pid, os.WNOHANG))[0]:
+                if time.monotonic() > self.deadline:
+                    os.kill(pid, signal.SIGKILL)
+                    posix.waitpid(pid, 0)
+                    raise subprocess.TimeoutExpired("git", _TIMEOUT_SECONDS)
+                time.sleep(0.002)
+            return ended[1]
+        return 0
 
 
 class _Comparison:
