@@ -110,17 +110,18 @@ def test_a_script_with_no_secret_in_sight_loses_nothing_to_an_early_kill(project
 def test_a_function_that_was_given_a_secret_by_any_flag_hides_it(project, home):
     source = """
         import click, undeterred
+        ID_KEY, secret = "Patient-ID", "meet at noon"
         @click.command()
         @click.option("-k", "--api-key")
         @click.argument("password")
         def main(api_key, password):
             undeterred.init(capture={"resources": False, "packages": False}).log({"a": 1})
-            print("using", api_key, password)
+            print(ID_KEY, secret, api_key, password)
         main()
     """
     script = project.write("train.py", source)
     subprocess.run([sys.executable, script, "-k", "hush-1", "hush-2"], check=True)
-    assert printed(1) == [f"using {MASK} {MASK}"]
+    assert printed(1) == [f"Patient-ID meet at noon {MASK} {MASK}"]
     assert b"hush-" not in stored_bytes(home)
 
 

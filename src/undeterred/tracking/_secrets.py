@@ -62,10 +62,11 @@ def may_come_to_light() -> bool:
 
 
 def _is_credential(name: object, value: object) -> bool:
-    """A variable named `token` or `key` is seldom one, unless it was typed on the command line."""
+    """A name that is not sure, as `token` or `ID_KEY`, counts only for a value that was typed."""
     if type(name) is not str or type(value) is not str:
         return False
-    return (names_a_secret(name) or value in sys.argv) and is_secret(name, value)
+    is_sure = is_secret(name, "word") and " " not in value  # A `secret` may be a model's message.
+    return (is_sure or any(str(a).endswith(value) for a in sys.argv)) and is_secret(name, value)
 
 
 def _credential_files() -> Iterator[Path]:
