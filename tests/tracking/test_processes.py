@@ -48,9 +48,20 @@ os.system(f"(sleep 0.2; kill {os.getpid()}) &")
 libc.pthread_mutex_lock(mutex)
 """
 CHILD_STOPPED = """
-if os.fork() == 0:
-    signal.raise_signal(signal.SIGTERM)
-assert os.wait()[1] == signal.SIGTERM
+for _ in range(20):  # Most are stopped before they have run any Python.
+    if child := os.fork():
+        os.kill(child, signal.SIGTERM)
+        assert os.wait()[1] == signal.SIGTERM
+    else:
+        signal.pause()
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
+"""
+DUMPED = """
+import faulthandler
+assert not faulthandler.unregister(signal.SIGTERM)
+faulthandler.register(signal.SIGTERM)
+run.close()
+signal.raise_signal(signal.SIGTERM)
 """
 IN_A_WORKER = f"""
 import multiprocessing
@@ -82,6 +93,7 @@ WORKERS_ERROR = "ZeroDivisionError" if sys.version_info < (3, 13) else "SystemEx
         (OPEN + PASSED_ON, -1, "CANCELED", "SIGHUP"),
         (OPEN + STUCK, -15, "CANCELED", "SIGTERM"),
         (OPEN + CHILD_STOPPED, 0, "COMPLETED", None),
+        (OPEN + DUMPED, 0, "COMPLETED", None),
         (OPEN + "signal.raise_signal(signal.SIGKILL)", -9, "ERROR", "vanished"),
         (IN_A_WORKER.replace("THEN", "pass"), 0, "COMPLETED", None),
         (IN_A_WORKER.replace("THEN", "1 / 0"), 0, "ERROR", WORKERS_ERROR),

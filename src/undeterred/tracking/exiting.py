@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import dis
+import faulthandler
 import functools
 import os
 import shlex
@@ -28,6 +29,7 @@ from undeterred.store.processes.stop_signals import Trap
 from undeterred.tracking.capture._patching import patched
 
 _OUTERMOST = ("<module>", "_run_module_as_main")
+_SETTERS = ((signal, "signal"), (faulthandler, "register"), (faulthandler, "unregister"))
 _libc = ctypes.CDLL(None)
 # Python tells exit handlers nothing of a `SystemExit`. glibc tells its own the exit status;
 # elsewhere the exception has to be seen being made.
@@ -35,6 +37,7 @@ _LIBC_GIVES_STATUS = hasattr(_libc, "on_exit")
 
 _traps: dict[object, Trap] = {number: Trap(number) for number in stop_signals.SIGNALS}
 _trapping = threading.RLock()
+_forking = threading.local()
 # What a forked child lets go of, since its parent's runs do not end with it.
 _open_scripts: set[contextlib.ExitStack] = set()
 _last_exit: SystemExit | None = None
@@ -150,7 +153,8 @@ def _noting_stop_signals(spec: AttemptSpec) -> Iterator[None]:
             for trap in _traps.values():
                 trap.add(root, spec.uuid)
         undoing.callback(_release_traps, root, spec.uuid)
-        undoing.enter_context(patched(signal, "signal", _around_signal))
+        for setter in _SETTERS:
+            undoing.enter_context(patched(*setter, _around_signal))
         if spec.server:
             from undeterred.store.remote import scripts
 
@@ -174,8 +178,9 @@ def _release_traps(root: Path, attempt: str) -> None:
 
 
 def _around_signal(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A script that puts the default back, as most do after their handler, is trapped again."""
-    if (trap := _traps.get(args[0] if args else kwargs.get("signalnum"))) is None:
+    """A script's own handler takes the trap's place, until the script puts the default back."""
+    number = args[0] if args else kwargs.get("signalnum", kwargs.get("signum"))
+    if (trap := _traps.get(number)) is None:
         return call(*args, **kwargs)
     with _trapping:
         trap.disarm()
@@ -185,16 +190,30 @@ def _around_signal(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
             trap.arm()
 
 
+def _hold_signals() -> None:
+    """A new child has its parent's traps for a moment, in which a pool may well terminate it."""
+    armed = {trap.number for trap in _traps.values() if trap.is_armed}
+    _forking.held = armed - signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    signal.pthread_sigmask(signal.SIG_BLOCK, _forking.held)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, vars(_forking).pop("held", ()))
+
+
 def _forget_parents_scripts() -> None:
     global _trapping
     _trapping = threading.RLock()
     for trap in _traps.values():
         trap.close()
+    _release_signals()
     while _open_scripts:
         _open_scripts.pop().close()
 
 
-os.register_at_fork(after_in_child=_forget_parents_scripts)
+os.register_at_fork(
+    before=_hold_signals, after_in_parent=_release_signals, after_in_child=_forget_parents_scripts
+)
 
 
 def _watch_sys_exit() -> None:

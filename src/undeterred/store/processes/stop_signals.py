@@ -7,9 +7,9 @@ and `signal.getsignal` shows what the script has set.
 
 import contextlib
 import ctypes
-import faulthandler
 import os
 import signal
+from faulthandler import register, unregister  # The module's own are patched to call us.
 from pathlib import Path
 
 SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -51,6 +51,10 @@ class Trap:
         self._paths: list[Path] = []
         self._handler: int | None = None
 
+    @property
+    def is_armed(self) -> bool:
+        return self._handler is not None
+
     def add(self, root: Path, attempt: str) -> None:
         """Without its note an attempt only seems to have vanished, so a failure is let pass."""
         path = note_path(root, attempt, self.number)
@@ -74,16 +78,16 @@ class Trap:
         # Lightning's handler ends the script with status 0, though its work is not done.
         is_lightnings = type(signal.getsignal(self.number)).__name__ == "_HandlersCompose"
         is_fatal = is_lightnings or _address_of_handler(self.number) is None
-        if self._file is not None and self._handler is None and is_fatal:
+        if self._file is not None and is_fatal and not self.is_armed:
             # Other threads may be running, and their stacks changing.
-            faulthandler.register(self.number, self._file, all_threads=False, chain=True)
+            register(self.number, self._file, all_threads=False, chain=True)
             self._handler = _address_of_handler(self.number)
 
     def disarm(self) -> None:
         ours, self._handler = self._handler, None
         if ours is not None:
             current = _address_of_handler(self.number)
-            faulthandler.unregister(self.number)
+            unregister(self.number)
             if current != ours:
                 _set_handler(self.number, current)
 
