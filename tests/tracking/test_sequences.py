@@ -73,6 +73,26 @@ def test_a_run_that_nothing_holds_or_whose_variable_is_set_again_is_completed():
     assert len(client.get_trial(2).attempts) == 2
 
 
+def test_a_run_that_an_object_lets_go_of_has_its_own_output_and_state(tmp_path):
+    script(
+        tmp_path,
+        """
+        import undeterred
+        class Trainer:
+            def start(self, name):
+                self.run, self.hook = undeterred.init(name=name, capture=QUIET), self.start
+                print(name)
+        Trainer().start("cycle")
+        trainer = Trainer()
+        trainer.start("replaced")
+        trainer.start("last")
+        raise SystemExit(1)
+        """,
+    )
+    assert states() == {"cycle": "COMPLETED", "replaced": "COMPLETED", "last": "ERROR"}
+    assert (lines(1), lines(2)) == (["cycle"], ["replaced"])
+
+
 def test_runs_side_by_side_stay_open_and_hear_everything():
     first, second = begin("first"), begin("second")
     made = [begin(name) for name in "ab"]

@@ -7,6 +7,7 @@ The script has the last word, since a run that is written to again is opened aga
 import contextlib
 import dis
 import functools
+import gc
 import os
 import sys
 import threading
@@ -48,6 +49,7 @@ class Origin:
         jobs = (f for f in frames if (_module_of(f), f.f_code.co_name) == _HYDRAS_JOB)
         self._job: Any = next((f.f_locals.get("ret") for f in jobs), None)
         self.is_in_a_job = self._job is not None
+        self.is_replaced = False
 
     def outcome(self, otherwise: BaseException | None = None) -> BaseException | None:
         """The error, if any, of the Hydra job or the notebook's cell that began the run.
@@ -64,11 +66,12 @@ class Origin:
                 is_cell = (code.co_name, code.co_filename) == ("<module>", file)
                 if code is self._cell or (is_cell and file not in _PROMPTS):
                     return error
-        return otherwise
+        return None if self.is_replaced else otherwise
 
     def move_here(self) -> None:
         """The run goes on in this thread, whatever became of the job or cell that began it."""
         self.thread, self._cell, self._job = threading.current_thread(), None, None
+        self.is_replaced = False
 
 
 def end_left_behind(origin: Origin) -> None:
@@ -106,6 +109,8 @@ def is_heard_by(run: "Run") -> bool:
     """Whether a run captures this thread. Only the main thread's hear a thread with its own."""
     if (member := _members.get(run)) is None:
         return True
+    if member.is_replaced():
+        return False
     thread = threading.current_thread()
     is_own = member.origin.thread in (thread, threading.main_thread())
     member.has_heard |= is_own
@@ -127,7 +132,7 @@ class _Member:
         self._twin = twin
         self._close = close
         self._reopen = reopen
-        self._was_taken_up = False
+        self._was_taken_up = self._was_collected_for = False
 
     def is_left_for(self, new: Origin) -> bool:
         run, old = self._run, self.origin
@@ -136,8 +141,21 @@ class _Member:
         if self._twin() is None or run._is_idle or old.outcome():
             return True
         # `[init() for ...]` makes several before it uses any.
-        is_used = old.is_named or self.has_heard or run._is_working
-        return old.place == new.place and is_used and not self._was_taken_up
+        is_used = self.has_heard or run._is_working
+        if old.place == new.place:
+            return (old.is_named or is_used) and not self._was_taken_up
+        if is_used and gc.isenabled() and not self._was_collected_for:
+            # What holds it, such as a trainer, is often in a cycle. Collecting is slow, so once.
+            self._was_collected_for = True
+            gc.collect()
+        return self._twin() is None
+
+    def is_replaced(self) -> bool:
+        """Whether the script has let go of it for a later run, as `self.run = init()` does."""
+        if not self.origin.is_replaced and self._twin() is None and not self._run._is_in_a_block:
+            ours = [m for m in list(_members.values()) if m.origin.thread is self.origin.thread]
+            self.origin.is_replaced = any(last._twin() is not None for last in ours[-1:])
+        return self.origin.is_replaced
 
     def leave(self) -> None:
         run = self._run
