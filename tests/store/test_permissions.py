@@ -237,3 +237,17 @@ def test_a_read_only_server_follows_the_store_and_keeps_its_sessions(home, monke
     assert owners.users.all() == []
     with pytest.raises(StorageError, match="read-only"):
         store.users.issue_token("ada")
+
+
+@needs_root
+def test_anothers_private_store_is_refused_and_stops_no_script(public, python_of):
+    (public / "store").mkdir(0o700)
+    code = """
+        import undeterred
+        undeterred.init().log({"x": 1})
+        try:
+            undeterred.client.list_experiments()
+        except undeterred.errors.StorageError as error:
+            print(error)
+    """
+    assert python_of(EVE, code).startswith("You have no permission to open the store")

@@ -12,6 +12,7 @@ import struct
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from undeterred.errors import StorageError
 from undeterred.store.home import Home, default_root
 from undeterred.store.places.disk import writing_to
 
@@ -30,6 +31,7 @@ def create(home: Home) -> None:
     root = home.root.parents[1] if home.is_spool else home.root
     with writing_to(root):
         root.mkdir(0o700, parents=True, exist_ok=True)
+        refuse_if_closed(root)
         status = root.stat()
         if not os.access(root, os.W_OK):
             return
@@ -39,6 +41,19 @@ def create(home: Home) -> None:
             for name in [home.root.parent.name] if home.is_spool else Home.FOLDERS:
                 make_folder(root / name)
         home.journals.mkdir(parents=True, exist_ok=True)
+
+
+def refuse_if_closed(root: Path) -> None:
+    """Say so if a store is another user's, since looking for any file in it would fail."""
+    try:
+        Home(root).catalog.stat()
+    except PermissionError:
+        raise StorageError(
+            f"You have no permission to open the store {root}. Ask its owner to share it, or set "
+            "UNDETERRED_HOME to a folder of your own."
+        ) from None
+    except OSError:
+        pass
 
 
 def is_shared(folder: Path) -> bool:

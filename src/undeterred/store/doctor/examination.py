@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
+from undeterred.store import permissions
 from undeterred.store import schema as t
 from undeterred.store.doctor import catalog, dead, journals, orphans, snapshots, surroundings
 from undeterred.store.doctor.findings import Finding, Progress
@@ -21,6 +22,7 @@ def examine(home: Home, progress: Progress, *, quick: bool = False) -> Iterator[
     """Repair a finding, if at all, before asking for the next."""
     if home.url:
         raise UndeterredError("Run doctor on the store's own machine, with UNDETERRED_URL unset.")
+    permissions.refuse_if_closed(home.root)
     yield from surroundings.undelivered()
     if not home.catalog.exists() or not home.catalog.stat().st_size:
         # Opening it would make an empty catalog, and that would discard every journal.
