@@ -352,7 +352,7 @@ class Task(_stored.StoredTask):
     def _stand_in(cls, options: Options) -> "Task":
         """A logger's task that records nothing, as on any rank but the first."""
         task = cls(0, options.project_name, options.task_name, Run(0, None))
-        task._belongs_to_logger = True
+        task._options, task._belongs_to_logger = options, True
         Task._current = cls.current_task() or task
         return task
 
