@@ -93,6 +93,24 @@ def test_a_run_that_an_object_lets_go_of_has_its_own_output_and_state(tmp_path):
     assert (lines(1), lines(2)) == (["cycle"], ["replaced"])
 
 
+def test_a_run_ends_with_the_pools_task_that_began_it(tmp_path):
+    ended = script(
+        tmp_path,
+        """
+        import multiprocessing, undeterred
+        def train(n):
+            run = undeterred.init(name=str(n), capture=QUIET)
+            (queue := multiprocessing.SimpleQueue()).put(n)
+            run.log({"x": 1 / queue.get()})
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            for result in [pool.apply_async(train, [n]) for n in range(3)]:
+                result.wait()
+        """,
+    )
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert states() == {"0": "ERROR", "1": "COMPLETED", "2": "COMPLETED"}
+
+
 def test_runs_side_by_side_stay_open_and_hear_everything():
     first, second = begin("first"), begin("second")
     made = [begin(name) for name in "ab"]

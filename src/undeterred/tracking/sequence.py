@@ -8,6 +8,7 @@ import contextlib
 import dis
 import functools
 import gc
+import itertools
 import os
 import sys
 import threading
@@ -22,6 +23,7 @@ from undeterred.store.intake import records
 from undeterred.store.jobs import Stage
 from undeterred.store.link import Link
 from undeterred.store.processes import heartbeat
+from undeterred.tracking.capture._patching import patched
 
 if TYPE_CHECKING:
     from undeterred.tracking._run import Run
@@ -32,6 +34,7 @@ _PACKAGE = __name__.partition(".")[0]
 # These name all the input of a prompt, where a notebook has a name for each cell.
 _PROMPTS = ("<stdin>", "<console>", "<string>")
 _HYDRAS_JOB = ("hydra.core.utils", "run_job")
+_POOLS_WORKER = ("multiprocessing.pool", "worker")
 _PASSED_OVER = ("EXTENDED_ARG", "BEFORE_WITH", "SETUP_WITH")
 
 
@@ -46,9 +49,12 @@ class Origin:
         self.is_named = bool(self.place) and isinstance(self.place[0][1], str)
         self._cell = next((f.f_code for f in frames if f.f_code.co_name == "<module>"), None)
         self._earlier_error = id(getattr(sys, "last_value", None))  # It holds its frames.
-        jobs = (f for f in frames if (_module_of(f), f.f_code.co_name) == _HYDRAS_JOB)
+        jobs = (f for f in frames if _function_of(f) == _HYDRAS_JOB)
         self._job: Any = next((f.f_locals.get("ret") for f in jobs), None)
         self.is_in_a_job = self._job is not None
+        self.is_in_a_pools_task = self.thread is threading.main_thread() and any(
+            _function_of(f) == _POOLS_WORKER and "task" in f.f_locals for f in frames
+        )
         self.is_replaced = False
 
     def outcome(self, otherwise: BaseException | None = None) -> BaseException | None:
@@ -102,7 +108,8 @@ def join(
 
 def forget(run: "Run") -> None:
     """Stop following a run that has been closed."""
-    _members.pop(run, None)
+    if member := _members.pop(run, None):
+        member.watching.close()
 
 
 def is_heard_by(run: "Run") -> bool:
@@ -133,6 +140,10 @@ class _Member:
         self._close = close
         self._reopen = reopen
         self._was_taken_up = self._was_collected_for = False
+        self.watching = contextlib.ExitStack()
+        if origin.is_in_a_pools_task:
+            pickler = sys.modules["multiprocessing.reduction"].ForkingPickler
+            self.watching.enter_context(patched(pickler, "dumps", self._around_pickling))
 
     def is_left_for(self, new: Origin) -> bool:
         run, old = self._run, self.origin
@@ -157,7 +168,7 @@ class _Member:
             self.origin.is_replaced = any(last._twin() is not None for last in ours[-1:])
         return self.origin.is_replaced
 
-    def leave(self) -> None:
+    def leave(self, error: BaseException | None = None) -> None:
         run = self._run
         with run._moving:
             if run not in _members:
@@ -166,9 +177,20 @@ class _Member:
             link = run._own_link
             renew = heartbeat.renewal(link.spec.uuid) if link else None
             with contextlib.suppress(StorageError):
-                self._close(self.origin.outcome())
+                self._close(self.origin.outcome(error))
             if link and renew:
                 self._await_use(link, renew)
+
+    def _around_pickling(self, dumps: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """End the run before its task's result is sent, after which a pool kills its workers."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        callers = (f for f in frames if not _module_of(f).startswith(f"{_PACKAGE}."))
+        sender = [_function_of(frame) for frame in itertools.islice(callers, 2)]
+        if sender == [("multiprocessing.queues", "put"), _POOLS_WORKER]:
+            _, _, (has_worked, result) = args[0]
+            if not self._run._is_in_a_block:
+                self.leave(None if has_worked else getattr(result, "exc", result))
+        return dumps(*args, **kwargs)
 
     def _await_use(self, link: Link, renew: Callable[[], object]) -> None:
         run, append, pid = self._run, link.append, os.getpid()
@@ -213,6 +235,10 @@ def _next_instruction(code: CodeType, offset: int) -> tuple[str, Any]:
 
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _function_of(frame: FrameType) -> tuple[str, str]:
+    return _module_of(frame), frame.f_code.co_name
 
 
 _members: dict["Run", _Member] = {}
