@@ -101,12 +101,14 @@ def test_keys_in_a_config_serve_a_run_a_resume_and_a_warm_start_unseen(s3, proje
     held = {path: path.read_bytes() for path in home.rglob("*") if path.is_file()}
     held |= {path: gzip.decompress(held[path]) for path in home.glob("snapshots/*.gz")}
     held["archive"] = zstandard.ZstdDecompressor().decompressobj().decompress(packed)
-    (kept,) = [
+    kept = [
         path
         for path, content in held.items()
         if SECRET_KEY.encode() in content or ACCESS_KEY.encode() in content
     ]
-    assert kept.parent == home / "buckets"
+    # One file has the bucket's keys, and one the original of const.yaml.
+    assert sorted(path.parent for path in kept) == [home / "buckets", home / "secrets"]
+    assert {path.stat().st_mode & 0o777 for path in kept} == {0o600}
 
 
 def test_keys_in_a_config_reach_rays_nodes_and_stay_out_of_the_log(s3, project, ray_cluster):
