@@ -4,6 +4,8 @@ import signal
 import pytest
 from support import Project
 
+from undeterred import _masking
+
 pytest_plugins = ["services.ray", "services.slurm"]
 
 # Tests run side by side, and threads that spin on shared cores slow every one of them.
@@ -23,6 +25,12 @@ def home(tmp_path, monkeypatch):
     for name in ("UNDETERRED_URL", "UNDETERRED_DATABASE", "UNDETERRED_ATTEMPT", "DET_MASTER"):
         monkeypatch.delenv(name, raising=False)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    """A process masks every secret that it has seen, and a test's are short and common."""
+    monkeypatch.setattr(_masking, "_remembered", frozenset())
 
 
 @pytest.fixture

@@ -37,11 +37,6 @@ TOKENS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(_masking, "_remembered", frozenset())
-
-
 def test_ordinary_settings_are_kept():
     settings = {
         "pool_token": "cls",

@@ -256,7 +256,7 @@ def test_a_script_or_damaged_code_is_refused_and_nothing_is_added(run, project, 
 
     project.write("model.py", "size = 1")
     start(run, project)
-    (code,) = (home / "snapshots").iterdir()
+    (code,) = home.glob("snapshots/*.tar.gz")
     code.write_bytes(gzip.compress(gzip.decompress(code.read_bytes()).replace(b"= 1", b"= 2")))
     for verb in ("reproduce", "fork"):
         assert f"{code} is damaged" in run(f"trial {verb} 2", 1)

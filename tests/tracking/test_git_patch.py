@@ -167,7 +167,7 @@ def test_secrets_and_large_files_stay_out_and_the_record_says_so(tmp_path, monke
     write(folder, {"settings.py": edited, ".env": b"A=hush\n", "latin.py": b"#\xe9\n" + edited})
     (folder / "data.csv").unlink()
     write(folder, {"go.py": SCRIPT.replace(b"helper, ", b"")})
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(folder / "go.py"))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(folder / "go.py"), raising=False)
     exec((folder / "go.py").read_text())
 
     record = client.get_trial(1).provenance["git"]
@@ -186,7 +186,7 @@ def test_secrets_and_large_files_stay_out_and_the_record_says_so(tmp_path, monke
 def test_a_secret_that_only_a_later_setting_names_is_masked_in_the_patch(tmp_path, monkeypatch):
     folder = repository(tmp_path / "project", {"notes": b""})
     write(folder, {"go.py": b"VALUES = ['hush-late-12345']\n"})
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(folder / "go.py"))
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(folder / "go.py"), raising=False)
     with undeterred.init(capture={"resources": False, "packages": False}) as run:
         early = wait_until(lambda: client.get_trial(1).provenance.get("git"))
         assert early["commit"] and early["diff_left_out"] == {".": "not recorded yet"}
