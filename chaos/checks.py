@@ -12,10 +12,10 @@ import sqlalchemy as sa
 from chaos.ledger import Ledger
 from chaos.trials import core_script, tracked
 from chaos.trials.witness import Point
-from undeterred.store import schema as t
-from undeterred.store.reading.series import decode_chunk
-from undeterred.store.rows import CheckpointRow, State, TrialRow
-from undeterred.store.store import Store
+from undeterred.catalog import schema as t
+from undeterred.catalog.rows import CheckpointRow, State, TrialRow
+from undeterred.catalog.series import decode_chunk
+from undeterred.catalog.store import Store
 
 
 @dataclass(frozen=True)

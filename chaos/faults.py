@@ -10,7 +10,7 @@ import psutil
 
 from chaos import journals, processes
 from chaos.stage import Stage
-from undeterred.store.rows import AttemptRow, CheckpointState
+from undeterred.catalog.rows import AttemptRow, CheckpointState
 
 # Longer than a supervisor lets a journal lie unread.
 _INGESTING_SECONDS = 0.6

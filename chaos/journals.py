@@ -9,9 +9,10 @@ import numpy as np
 
 from chaos.ledger import Reading
 from chaos.stage import Stage
-from undeterred.store.intake import inbox, records
-from undeterred.store.intake.journal import JournalFile
-from undeterred.store.reading.series import from_column
+from undeterred.catalog.ingestion import ingester
+from undeterred.catalog.series import from_column
+from undeterred.journal import records
+from undeterred.journal.files import JournalFile
 
 # A cut may reach this far back into what has been ingested already.
 _OVERLAP_BYTES = 100
@@ -24,7 +25,7 @@ def truncate_all(stage: Stage, dice: random.Random) -> bool:
     has_landed = False
     for file in files:
         with stage.store() as store, store.database.reading() as connection:
-            position = max(inbox.position_of(connection, file.writer) or 0, file.start)
+            position = max(ingester.position_of(connection, file.writer) or 0, file.start)
         if unread := file.read(position).records:
             earliest = max(position - _OVERLAP_BYTES, file.start)
             os.truncate(file.path, dice.randrange(earliest, file.end()) - file.start)

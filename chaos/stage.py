@@ -14,9 +14,9 @@ from chaos.disk import Disk
 from chaos.ledger import Ledger
 from chaos.scenarios import Scenario
 from chaos.trials import witness
-from undeterred.store.home import Home
-from undeterred.store.rows import AttemptRow, ExperimentRow, State
-from undeterred.store.store import Store
+from undeterred.catalog.rows import AttemptRow, ExperimentRow, State
+from undeterred.catalog.store import Store
+from undeterred.system.home import Home
 
 _TICK_SECONDS = 0.05
 _TENDING_SECONDS = 0.2

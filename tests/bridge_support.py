@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from undeterred import client, core
-from undeterred.store.intake.records import Outcome
+from undeterred.journal.records import Outcome
 from undeterred.tracking import scripts
 
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 from support import Project
 
-from undeterred import _masking
+from undeterred.system import masking
 
 pytest_plugins = ["services.ray", "services.slurm"]
 
@@ -30,7 +30,7 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     """A process masks every secret that it has seen, and a test's are short and common."""
-    monkeypatch.setattr(_masking, "_remembered", frozenset())
+    monkeypatch.setattr(masking, "_remembered", frozenset())
 
 
 @pytest.fixture

@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 
-from undeterred.store.home import Home
-from undeterred.store.intake import records
-from undeterred.store.link import Link
-from undeterred.store.reading.series import make_series, to_column
-from undeterred.store.running import scripts
-from undeterred.store.store import Store
+from undeterred.catalog.attempts import scripts
+from undeterred.catalog.series import make_series, to_column
+from undeterred.catalog.store import Store
+from undeterred.journal import records
+from undeterred.link.base import Link
+from undeterred.system.home import Home
 
 
 class Recording:

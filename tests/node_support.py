@@ -10,11 +10,12 @@ from unittest import mock
 
 import msgspec
 
-from undeterred.store.home import Home
-from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
-from undeterred.store.places import snapshot
-from undeterred.store.remote import attempt_tokens, nodes
-from undeterred.store.store import Store
+from undeterred.catalog.attempts import tokens
+from undeterred.catalog.store import Store
+from undeterred.link.base import SPEC_VARIABLE, AttemptSpec, Placement
+from undeterred.link.http import nodes
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 
 CONFIG = {"name": "on nodes", "searcher": {"metric": "loss", "smaller_is_better": True}}
 
@@ -73,7 +74,7 @@ class Site:
         return attempt, changed(
             own,
             server=self.url,
-            token=attempt_tokens.issue(self.store, attempt),
+            token=tokens.issue(self.store, attempt),
             supervisor_socket=None,
             placement=Placement(0, ["127.0.0.1"], [1], (0, 0), "secret"),
         )

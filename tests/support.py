@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from undeterred.store.home import Home
-from undeterred.store.store import Store
+from undeterred.catalog.store import Store
+from undeterred.system.home import Home
 
 COMMAND = [sys.executable, "-m", "undeterred"]
 NO_OP = "undeterred.harness.noop:NoOpTrial"

@@ -11,7 +11,7 @@ from pathlib import Path
 import typer.main
 
 import undeterred
-from undeterred.cli._app import app
+from undeterred.cli.app import app
 from undeterred.server import pages
 from undeterred.server.app import _API
 
@@ -25,7 +25,10 @@ PUBLIC = """
     keras.callbacks transformers estimator experimental.client experimental.core_v2
 """.split()  # noqa: SIM905
 # Their public side is the commands, routes and shims below, or they have none.
-INTERNAL = {"cli", "compat", "gpus", "launch", "orchestration", "server", "store"}
+INTERNAL = {
+    *("archive", "catalog", "cli", "compare", "compat", "doctor", "journal", "launch", "link"),
+    *("orchestration", "server", "service", "storage", "system"),
+}
 _MODULES = [*(f"undeterred.{name}" for name in PUBLIC), "undeterred"]
 
 

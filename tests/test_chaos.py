@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from undeterred.store import schema as t
-from undeterred.store.home import Home
-from undeterred.store.intake.records import FileDigest
-from undeterred.store.store import Store
+from undeterred.catalog import schema as t
+from undeterred.catalog.store import Store
+from undeterred.journal.records import FileDigest
+from undeterred.system.home import Home
 
 ROOT = Path(__file__).parent.parent
 

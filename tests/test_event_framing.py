@@ -3,7 +3,7 @@ import random
 
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from undeterred._event_framing import framed
+from undeterred.system.event_framing import framed
 
 
 def test_messages_are_framed_as_tensorboard_frames_them():

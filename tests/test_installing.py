@@ -76,7 +76,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     assert held == {str(p.relative_to(source)) for p in source.rglob("*") if p.suffix in kinds}
     assert held >= {
         "undeterred/py.typed",
-        "undeterred/store/migrations/versions/0001_first_catalog.py",
+        "undeterred/catalog/migrations/versions/0001_first_catalog.py",
         "undeterred/server/templates/base.html",
         "undeterred/compat/shims/determined/__init__.py",
     }

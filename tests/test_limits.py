@@ -14,14 +14,14 @@ from store.test_archive import SAMPLE, read_entries, sealed, stream_of
 
 import undeterred
 from undeterred import client, core
+from undeterred.archive.importing import import_archive
+from undeterred.catalog.queries.listings import Listings, Selection
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig, load_config
 from undeterred.errors import UndeterredError
+from undeterred.journal import records
 from undeterred.search import preview
-from undeterred.store.archive.importing import import_archive
-from undeterred.store.intake import records
-from undeterred.store.places import snapshot
-from undeterred.store.querying.listings import Listings, Selection
-from undeterred.store.store import Store
+from undeterred.storage import snapshot
 from undeterred.tracking import media
 
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}

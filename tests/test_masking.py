@@ -8,8 +8,9 @@ import urllib.parse
 
 import pytest
 
-from undeterred import _masking
-from undeterred._masking import (
+from undeterred.journal import jobs
+from undeterred.system import masking
+from undeterred.system.masking import (
     MASK,
     Masker,
     is_credential_file,
@@ -18,7 +19,6 @@ from undeterred._masking import (
     secrets_in,
     secrets_in_text,
 )
-from undeterred.store import jobs
 
 RANDOM = "Zk3v9QpL7mXw2RtB8nYc4HdJ6sFg1AeU5oKi"
 COMMIT = "9fceb02d0ae598e95dc970b74767f19372d61af8"
@@ -237,7 +237,7 @@ def test_endless_signed_urls_are_each_masked_and_not_all_remembered():
     masker = Masker()
     for number in range(300):
         assert masker.text(f"https://h/f?sig={number:08}x") == f"https://h/f?sig={MASK}"
-    assert len(_masking.remembered()) <= 100
+    assert len(masking.remembered()) <= 100
     assert masker.value({"password": "still-learnt", "a": "still-learnt"})["a"] == MASK
 
 

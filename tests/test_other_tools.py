@@ -15,7 +15,7 @@ import sys
 import wandb
 from torch.utils.tensorboard import SummaryWriter
 
-assert "undeterred.launch._child" in sys.modules, "This trial was not forked."
+assert "undeterred.launch.child" in sys.modules, "This trial was not forked."
 trial, attempt = os.environ["DET_TRIAL_ID"], os.environ["DET_TRIAL_RUN_ID"]
 wandb.init(project="beside")
 writer = SummaryWriter(f"{os.environ['EVENTS']}/{trial}-{attempt}")

@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from undeterred.store.places import files
+from undeterred.storage import files
 
 
 def on_windows(code):

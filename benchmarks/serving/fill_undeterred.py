@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.serving import contents
 from benchmarks.tracking import bulk, work
-from undeterred.store.intake import records
-from undeterred.store.reading.series import make_series, to_column
+from undeterred.catalog.series import make_series, to_column
+from undeterred.journal import records
 
 
 def _long_run(points: int) -> bulk.Run:

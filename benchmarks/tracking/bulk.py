@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 import sqlalchemy as sa
 
 from benchmarks.tracking import work
-from undeterred.store import schema
-from undeterred.store.home import Home
-from undeterred.store.intake import ingest, records
-from undeterred.store.link import briefly_open
-from undeterred.store.managing import catalog
-from undeterred.store.rows import State
+from undeterred.catalog import schema
+from undeterred.catalog.entities import experiments as catalog
+from undeterred.catalog.ingestion import apply
+from undeterred.catalog.rows import State
+from undeterred.journal import records
+from undeterred.link.base import briefly_open
+from undeterred.system.home import Home
 
 Run = tuple[str, Mapping[str, float | str], Iterable[records.Record]]  # Name, hparams, journal.
 
@@ -28,7 +29,7 @@ def add_runs(runs: Iterable[Run]) -> None:
             trial_id = catalog.add_trial(connection, experiments.add(name), 0, hparams, 0)
             attempt = _finished_attempt(trial_id)
             connection.execute(schema.attempts.insert(), attempt)
-            ingest.apply(connection, ingest.find_attempt(connection, attempt["uuid"]), journal)
+            apply.apply(connection, apply.find_attempt(connection, attempt["uuid"]), journal)
         for table in (schema.trials, schema.experiments):
             connection.execute(table.update().values(catalog.state_change(State.COMPLETED)))
 

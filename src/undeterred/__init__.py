@@ -3,8 +3,8 @@
 import sys
 from typing import TYPE_CHECKING
 
-from undeterred._exports import lazily
 from undeterred._version import __version__ as __version__
+from undeterred.system.exports import lazily
 
 if sys.platform == "win32":
     # A script that can do without tracking may catch it. Otherwise it shows with no traceback.
@@ -16,9 +16,8 @@ if sys.platform == "win32":
 LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 
 if TYPE_CHECKING:
-    from undeterred._importing import import_from_path as import_from_path
     from undeterred.clearml import Task as Task
-    from undeterred.config._accessors import ExperimentConfig as ExperimentConfig
+    from undeterred.config.accessors import ExperimentConfig as ExperimentConfig
     from undeterred.core import ClusterInfo as ClusterInfo
     from undeterred.core import TrialInfo as TrialInfo
     from undeterred.core import get_cluster_info as get_cluster_info
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from undeterred.harness import TrialContext as TrialContext
     from undeterred.harness import TrialController as TrialController
     from undeterred.harness import setup_artifact_dir as setup_artifact_dir
+    from undeterred.system.importing import import_from_path as import_from_path
     from undeterred.tracking import Run as Run
     from undeterred.tracking import init as init
 else:
@@ -47,9 +47,9 @@ else:
         **dict.fromkeys(("ClusterInfo", "TrialInfo", "get_cluster_info"), "undeterred.core:"),
         **dict.fromkeys(("Run", "init"), "undeterred.tracking:"),
         "Task": "undeterred.clearml:",
-        "ExperimentConfig": "undeterred.config._accessors:",
+        "ExperimentConfig": "undeterred.config.accessors:",
         "InvalidHP": "undeterred.errors:",
-        "import_from_path": "undeterred._importing:",
+        "import_from_path": "undeterred.system.importing:",
     }
     __getattr__ = lazily(__name__, _HOMES)
 

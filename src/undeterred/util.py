@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from undeterred import check, workload
-from undeterred._missing import is_missing
+from undeterred.system.missing import is_missing
 
 
 def make_metrics(num_inputs: int | None, batch_metrics: list[dict[str, Any]]) -> workload.Metrics:

@@ -12,7 +12,7 @@ from torch_support import Classifier, by_step, fit, network, on_ranks, same, sam
 from undeterred import client, pytorch
 from undeterred.callbacks import EarlyStopping, NonFiniteGuard, Throughput, _throughput
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness._registration import PYTORCH_STOCK
+from undeterred.harness.registration import PYTORCH_STOCK
 from undeterred.pytorch import Batch
 from undeterred.pytorch.callbacks import (
     LearningRates,

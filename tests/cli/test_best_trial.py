@@ -10,9 +10,9 @@ from ranking_support import RANKING, record_ties
 from store_contract import sqlite_only
 
 from undeterred import client
-from undeterred.cli import _summary
+from undeterred.cli import summary as _summary
 from undeterred.client._stores import opened
-from undeterred.store.home import Home
+from undeterred.system.home import Home
 
 both_directions = pytest.mark.parametrize("smaller_is_better", [True, False])
 

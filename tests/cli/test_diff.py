@@ -9,8 +9,8 @@ from store_contract import sqlite_only
 
 import undeterred
 from undeterred import client
-from undeterred.cli._app import app
-from undeterred.store.differences import curves
+from undeterred.cli.app import app
+from undeterred.compare import curves
 
 SEARCH = """
     import undeterred as ud

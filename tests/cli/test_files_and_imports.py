@@ -4,10 +4,10 @@ import uuid
 import pytest
 from support import local_store
 
-from undeterred.store.intake import records
-from undeterred.store.link import Link
-from undeterred.store.places import snapshot
-from undeterred.store.running import scripts
+from undeterred.catalog.attempts import scripts
+from undeterred.journal import records
+from undeterred.link.base import Link
+from undeterred.storage import snapshot
 
 
 def record_attempt(*entries, code=None):

@@ -11,7 +11,7 @@ from client.recording import open_trial, record_scores
 from ruamel.yaml import YAML
 
 from undeterred import __version__, client
-from undeterred.store.intake.records import Split, Splits
+from undeterred.journal.records import Split, Splits
 
 
 def strict_json(text):

@@ -10,9 +10,9 @@ from support import local_store
 
 import undeterred
 from undeterred import client
-from undeterred.cli._app import app
+from undeterred.catalog import schema
+from undeterred.cli.app import app
 from undeterred.orchestration import control
-from undeterred.store import schema
 
 SCRIPT = """
     import math, pathlib, time

@@ -3,7 +3,7 @@
 from support import local_store
 
 from undeterred import core
-from undeterred.store.running import scripts
+from undeterred.catalog.attempts import scripts
 
 
 def open_trial(

@@ -7,9 +7,9 @@ from client.recording import open_trial, record_scores, save, saved_steps, uuid_
 from support import local_store
 
 from undeterred import client
+from undeterred.catalog import schema
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
-from undeterred.store import schema
-from undeterred.store.places import files, snapshot
+from undeterred.storage import files, snapshot
 
 
 def test_c1_a_checkpoint_removed_by_hand_is_warned_of_and_the_delete_finishes(home, caplog):

@@ -8,7 +8,7 @@ from support import local_store
 
 from undeterred import client
 from undeterred.errors import CheckpointNotFound, NotFoundException, StorageError
-from undeterred.store.places import snapshot
+from undeterred.storage import snapshot
 
 
 def saved(step, files):

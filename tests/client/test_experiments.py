@@ -8,9 +8,9 @@ from store_contract import local_only
 from support import local_store
 
 from undeterred import client
+from undeterred.catalog.rows import State
 from undeterred.client import ExperimentSortBy, ExperimentState, OrderBy, TrialSortBy
 from undeterred.errors import NotFoundException
-from undeterred.store.rows import State
 
 
 def ids(found):

@@ -14,11 +14,12 @@ from store.conftest import Trial as SupervisedTrial
 from support import local_store
 
 from undeterred import client
+from undeterred.catalog import schema as t
+from undeterred.catalog.entities import experiments
+from undeterred.catalog.ingestion import apply
+from undeterred.catalog.queries import filters
 from undeterred.errors import InvalidFilter, UndeterredError
-from undeterred.store import schema as t
-from undeterred.store.intake import ingest, records
-from undeterred.store.managing import catalog
-from undeterred.store.querying import filters
+from undeterred.journal import records
 
 ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -27,8 +28,10 @@ def add(*runs):
     """Trials from (config, hparams, {(group, name): values}), in one transaction for speed."""
     with local_store().database.writing() as connection:
         for config, hparams, series in runs:
-            experiment = catalog.add_experiment(connection, {"name": "x", **config}, managed=False)
-            trial = catalog.add_trial(connection, experiment, 0, hparams, 0)
+            experiment = experiments.add_experiment(
+                connection, {"name": "x", **config}, managed=False
+            )
+            trial = experiments.add_trial(connection, experiment, 0, hparams, 0)
             attempt = {"uuid": str(trial), "trial_id": trial, "number": 1, "started": 0, "ended": 1}
             connection.execute(t.attempts.insert(), attempt)
             points = [
@@ -36,7 +39,7 @@ def add(*runs):
                 for (group, name), values in series.items()
                 for step, value in enumerate(values)
             ]
-            ingest.apply(connection, ingest.find_attempt(connection, str(trial)), points)
+            apply.apply(connection, apply.find_attempt(connection, str(trial)), points)
 
 
 def ids(*arguments, **options):

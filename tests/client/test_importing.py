@@ -8,7 +8,7 @@ import pytest
 
 from undeterred import client
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store.places import files
+from undeterred.storage import files
 
 CONFIG = {
     "name": "digits",

@@ -4,7 +4,7 @@ import pytest
 from client.recording import open_trial
 
 from undeterred import client
-from undeterred.store.intake.records import LogLines
+from undeterred.journal.records import LogLines
 
 
 def texts(lines):

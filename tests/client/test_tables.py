@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from client.recording import open_trial
 
 from undeterred import client
+from undeterred.catalog.series import decode_chunks, encode_chunk, make_series
 from undeterred.errors import NotFoundException
-from undeterred.store.reading.series import decode_chunks, encode_chunk, make_series
 
 VALUES = [0.1 + 0.2, -5e-324, math.inf, -math.inf, math.nan]
 

@@ -4,7 +4,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from undeterred.config import json_schema, load_config, masked
-from undeterred.config._secrets import as_stored, secrets_of
+from undeterred.config.secrets import as_stored, secrets_of
 
 URL = "https://hooks.example.invalid/services/T0/B0/abcdefgh"
 

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from undeterred.config import _site, load_config, load_site
+from undeterred.config import load_config, load_site
+from undeterred.config import site as _site
 from undeterred.errors import InvalidConfigurationException
 
 SITE = """\

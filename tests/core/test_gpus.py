@@ -1,6 +1,6 @@
 import pytest
 
-from undeterred import gpus
+from undeterred.system import gpus
 
 INSTALLED = ["GPU-aa11", "GPU-aa22", "GPU-bb33"]
 

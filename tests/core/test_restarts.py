@@ -71,7 +71,7 @@ def test_a_trial_class_is_killed_while_it_trains_beside_a_save(project):
         import undeterred
         from undeterred import pytorch
         from undeterred.pytorch import _controller
-        from undeterred.store.link import Link
+        from undeterred.link.base import Link
 
         has_trained_on, has_committed = threading.Event(), threading.Event()
         commit = Link.commit_checkpoint

@@ -6,7 +6,7 @@ from itertools import dropwhile, groupby
 
 import typer
 
-from undeterred.cli._app import app
+from undeterred.cli.app import app
 
 SHELLS = ("sh", "console")
 PROGRAM = typer.main.get_command(app)

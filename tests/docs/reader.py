@@ -12,12 +12,12 @@ from docs.command_line import SHELLS, is_ours, parse, shell_commands
 from support import COMMAND
 from typer.testing import CliRunner
 
-from undeterred.cli._app import app
+from undeterred.cli.app import app
 
 TRAINING = {"run", "resume", "experiment continue", "trial reproduce", "trial fork"}
 # These run until they are stopped, or need a server. They are only parsed.
 ENDLESS = {"serve", "exec", "cmd run", "sync"}
-SLOW_IMPORTS = ["markdown_it", "torch._dynamo", "undeterred.cli._app", "undeterred.client"]
+SLOW_IMPORTS = ["markdown_it", "torch._dynamo", "undeterred.cli.app", "undeterred.client"]
 
 
 def follow(page, folder, store, *, run_configs=False):

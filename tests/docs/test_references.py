@@ -7,7 +7,7 @@ import pytest
 from docs.command_line import PROGRAM, commands, options_in, options_of
 from docs.pages import PAGES, ROOT, Page
 
-from undeterred.store.secrets import Secrets
+from undeterred.system.secrets import Secrets
 
 SOURCE = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
 REFERENCE = (ROOT / "docs/commands.md").read_text("utf-8")

@@ -14,7 +14,7 @@ from support import undeterred
 from undeterred import client, core, harness
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness import Batch
-from undeterred.store.spec import SPEC_VARIABLE
+from undeterred.journal.spec import SPEC_VARIABLE
 from undeterred.tracking import scripts
 
 pytest.importorskip("tensorflow_estimator", reason="needs TensorFlow 2.15: make test-estimator")

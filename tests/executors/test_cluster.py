@@ -6,23 +6,23 @@ import types
 import pytest
 
 from undeterred import client
+from undeterred.catalog import schema
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.rows import Request, State
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
+from undeterred.journal.records import Outcome
+from undeterred.link.base import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.orchestration import executors
-from undeterred.orchestration.executors import messages, team
+from undeterred.orchestration.executors import messages, node_group
 from undeterred.orchestration.executors.agent import Agent
 from undeterred.orchestration.executors.cluster import ClusterExecutor
 from undeterred.orchestration.executors.endpoint import Endpoint
-from undeterred.orchestration.executors.provider import AllocationLost, Demand
-from undeterred.orchestration.supervising.briefing import Briefing
+from undeterred.orchestration.executors.provider import AllocationLost, ResourceRequest
 from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.spec_builder import SpecBuilder
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store import schema
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
-from undeterred.store.rows import Request, State
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
 
 READY = messages.Ready("127.0.0.1", 1, [], 1, (0, 0))
 
@@ -106,7 +106,9 @@ def supervise_on(monkeypatch):
 
 def executor_on(store, allocate, most):
     experiment = store.catalog.experiment(1)
-    demand = Demand(store.home, experiment, ExperimentConfig.model_validate(experiment.config))
+    demand = ResourceRequest(
+        store.home, experiment, ExperimentConfig.model_validate(experiment.config)
+    )
     return ClusterExecutor(store, demand, scheduler(allocate, most))
 
 
@@ -152,7 +154,7 @@ def test_a_node_without_the_data_pauses_a_search_and_fails_no_trial(submit, supe
 
 def test_killing_ends_an_experiment_whose_node_does_not_answer(submit, supervise_on, monkeypatch):
     store = submit()
-    monkeypatch.setattr(team, "_KILL_SECONDS", 0)
+    monkeypatch.setattr(node_group, "_KILL_SECONDS", 0)
     node = Frozen(on_order=lambda _: Supervision(store, 1).request(Request.KILL))
 
     assert supervise_on(lambda: node) is State.CANCELED
@@ -205,7 +207,7 @@ def test_a_configured_number_of_threads_may_name_a_variable(submit, monkeypatch)
     experiment = store.catalog.experiment(1)
     config = ExperimentConfig.model_validate(experiment.config)
     search = types.SimpleNamespace(stops_trials=False, milestones=[])
-    briefing = Briefing(store.home, experiment, config, search, "")
+    briefing = SpecBuilder(store.home, experiment, config, search, "")
     assert briefing.threads(types.SimpleNamespace(on_gpus=False, threads=2)) == 5
 
 

@@ -8,9 +8,9 @@ import pytest
 from support import is_gone, printed, undeterred, wait_until
 
 from undeterred import client
-from undeterred.store import schema
-from undeterred.store.intake.records import Outcome
-from undeterred.store.store import Store
+from undeterred.catalog import schema
+from undeterred.catalog.store import Store
+from undeterred.journal.records import Outcome
 
 ASHA = {
     "hyperparameters": {"metrics_base": {"type": "double", "minval": 0.1, "maxval": 0.9}},

@@ -15,15 +15,15 @@ from services.ray import NODE_VARIABLE, can_hide_folders
 from support import is_gone, printed, wait_until
 
 from undeterred import client
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
-from undeterred.launch import strays
+from undeterred.journal.records import Outcome
+from undeterred.launch import orphans
 from undeterred.orchestration.executors import messages
-from undeterred.orchestration.executors.provider import AllocationLost, Demand
+from undeterred.orchestration.executors.provider import AllocationLost, ResourceRequest
 from undeterred.orchestration.executors.ray import RayProvider
-from undeterred.orchestration.executors.ray._shape import Shape
-from undeterred.store.intake.records import Outcome
-from undeterred.store.store import Store
+from undeterred.orchestration.executors.ray.shape import Shape
 
 ON_RAY = ("--executor", "ray")
 SAYS_WHERE = f"""
@@ -36,7 +36,9 @@ SAYS_WHERE = f"""
 def provider_for(**resources):
     searcher = {"name": "single", "metric": "loss"}
     config = ExperimentConfig.model_validate({"searcher": searcher, "resources": resources})
-    return contextlib.closing(RayProvider(Demand(None, SimpleNamespace(id=1, slots=None), config)))
+    return contextlib.closing(
+        RayProvider(ResourceRequest(None, SimpleNamespace(id=1, slots=None), config))
+    )
 
 
 def first_words(allocation):
@@ -283,7 +285,7 @@ def test_a_local_ray_keeps_to_itself_and_leaves_nothing_behind(project, monkeypa
     descendants = set()  # Some of Ray's processes overwrite their variables with a title.
 
     def processes():
-        found = {*strays.marked("TEST_MARK", str(tmp_path)), *descendants}
+        found = {*orphans.marked("TEST_MARK", str(tmp_path)), *descendants}
         return [process for process in found if not is_gone(process.pid)]
 
     def wait_for_training(count):

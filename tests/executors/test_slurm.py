@@ -10,16 +10,16 @@ import pytest
 from support import COMMAND, printed, undeterred, wait_until
 
 from undeterred import client
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
-from undeterred.store.intake.records import Outcome
-from undeterred.store.store import Store
+from undeterred.journal.records import Outcome
 
 pytest.importorskip("submitit")
 
 from undeterred.orchestration.executors import messages
-from undeterred.orchestration.executors.provider import AllocationLost, Demand
-from undeterred.orchestration.executors.slurm import SlurmProvider, lifeline, mail, options
+from undeterred.orchestration.executors.provider import AllocationLost, ResourceRequest
+from undeterred.orchestration.executors.slurm import SlurmProvider, heartbeats, mail, options
 from undeterred.orchestration.executors.slurm.shape import Shape, Size
 
 pytestmark = pytest.mark.cluster
@@ -55,7 +55,7 @@ def provide(cluster, project):
 
     def make(**settings):
         store = Store()
-        demand = Demand(store.home, store.catalog.experiment(1), config_with(**settings))
+        demand = ResourceRequest(store.home, store.catalog.experiment(1), config_with(**settings))
         opened.append(SlurmProvider(demand))
         return opened[-1]
 
@@ -290,11 +290,11 @@ def test_a_new_supervisor_cancels_the_jobs_that_an_earlier_one_left(cluster, pro
 
 def test_a_node_notices_a_heartbeat_that_stands_still(tmp_path, monkeypatch):
     now = 0
-    monkeypatch.setattr(lifeline.time, "monotonic", lambda: now)
+    monkeypatch.setattr(heartbeats.time, "monotonic", lambda: now)
     beat = tmp_path / "heartbeat"
-    pulse, stopped = lifeline.Pulse(beat), []
+    pulse, stopped = heartbeats.HeartbeatMonitor(beat), []
     for content in "abbbc":
-        now += lifeline.PATIENCE_SECONDS * 0.6
+        now += heartbeats.PATIENCE_SECONDS * 0.6
         beat.write_text(content)
         stopped.append(pulse.has_stopped())
     assert stopped == [False, False, False, True, False]

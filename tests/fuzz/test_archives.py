@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from store.test_archive import SAMPLE, changing, read_entries, sealed, state, stream_of
 
+from undeterred.archive.importing import import_archive
+from undeterred.catalog.store import Store
 from undeterred.errors import UndeterredError
-from undeterred.store.archive.importing import import_archive
-from undeterred.store.home import Home
-from undeterred.store.store import Store
+from undeterred.system.home import Home
 
 ENTRIES = read_entries(SAMPLE)
 CELLS = [

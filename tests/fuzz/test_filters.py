@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
 from store.conftest import kept_in, store  # noqa: F401
 
+from undeterred.catalog.queries import filters
+from undeterred.catalog.queries.filters import And, Attribute, Comparison, Hparam, Metric, Not, Or
 from undeterred.errors import InvalidFilter, UndeterredError
-from undeterred.store.querying import filters
-from undeterred.store.querying.filters import And, Attribute, Comparison, Hparam, Metric, Not, Or
 
 TEXT = st.text(st.sampled_from("a1.-\\\"' (é\n%") | st.characters(codec="utf-8", min_codepoint=1))
 NAMES = TEXT.filter(bool) | st.sampled_from(["hparams", "not", "min", "inf", "1e3", "lr", "loss"])

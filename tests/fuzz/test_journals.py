@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
 from store.conftest import kept_in, make_trial, store  # noqa: F401
 
-from undeterred.store.intake import records
-from undeterred.store.intake.journal import Stretch
-from undeterred.store.processes.liveness import Process
-from undeterred.store.reading.series import make_series, to_column
+from undeterred.catalog.series import make_series, to_column
+from undeterred.journal import records
+from undeterred.journal.files import RecordBatch
+from undeterred.system.liveness import Process
 
 encode = msgspec.msgpack.encode
 COLUMN = to_column(make_series([1, 2], [0.5, 0.25], [1.0, 2.0]))
@@ -58,7 +58,7 @@ def test_damaged_bytes_give_exactly_the_records_before_the_damage(data, position
     whole = list(frames(map(encode, RECORDS), position))
     damaged = spliced(data.draw, b"".join(whole), st.binary(max_size=8))
     intact = max(n for n in range(len(whole) + 1) if damaged.startswith(b"".join(whole[:n])))
-    stretch = Stretch.of(damaged, position)
+    stretch = RecordBatch.of(damaged, position)
     assert stretch.records == RECORDS[:intact]
     assert stretch.end == position + sum(map(len, whole[:intact]))
 
@@ -68,7 +68,7 @@ def test_damaged_bytes_give_exactly_the_records_before_the_damage(data, position
 def test_any_payload_with_a_good_checksum_is_read_or_passed_over(data, record):
     payload = spliced(data.draw, encode(record), st.binary(max_size=4)) or b"\xc1"
     stream = b"".join(frames([encode(RECORDS[0]), payload, encode(RECORDS[1])]))
-    stretch = Stretch.of(stream, 0)
+    stretch = RecordBatch.of(stream, 0)
     assert [stretch.records[0], stretch.records[-1], stretch.end] == [*RECORDS[:2], len(stream)]
     assert len(stretch.records) == (2 if stretch.malformed else 3)
 

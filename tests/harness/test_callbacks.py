@@ -8,10 +8,10 @@ import pytest
 
 import undeterred
 from undeterred import client
+from undeterred.catalog.store import Store
 from undeterred.harness import Batch
-from undeterred.store.intake.records import Outcome
-from undeterred.store.places.disk import DiskFull
-from undeterred.store.store import Store
+from undeterred.journal.records import Outcome
+from undeterred.system.disk import DiskFull
 
 
 def recorder(calls):

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import undeterred
 from undeterred import Range, Schedule, client
-from undeterred.cli._trials import app
+from undeterred.cli.trials import app
 from undeterred.errors import StorageError
 from undeterred.harness import Batch
 

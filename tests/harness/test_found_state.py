@@ -17,8 +17,8 @@ import torch
 from torch import nn
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness._found import arrays
-from undeterred.harness._found.state import StateFinder
+from undeterred.harness.found import arrays
+from undeterred.harness.found.state import StateFinder
 
 
 class Box(types.SimpleNamespace):

@@ -17,14 +17,14 @@ from numpy.random import default_rng
 from sklearn import model_selection, utils
 from torch.utils.data import random_split
 
-from undeterred.harness import _pinning
+from undeterred.harness import pinning
 
 N = 200
 
 
 def built(draw, *, split=1, trial=1000):
     """What a trial draws after a model whose size, and so whose use of each generator, varies."""
-    with _pinning.rebuilding(split, trial) as seed_as_trial:
+    with pinning.rebuilding(split, trial) as seed_as_trial:
         seed_as_trial()
         torch.nn.Linear(3, trial % 7 + 1)
         np.random.normal(size=trial % 5 + 1)
@@ -184,7 +184,7 @@ def test_seeds_near_the_trials_are_shared_and_stay_apart(kind):
 
 
 def test_functions_that_the_trial_keeps_work_as_the_originals_do():
-    with _pinning.rebuilding(1, 1000):
+    with pinning.rebuilding(1, 1000):
 
         class Augmenting:
             pick, noise, make = random.choice, np.random.rand, np.random.default_rng
@@ -201,7 +201,7 @@ def test_functions_that_the_trial_keeps_work_as_the_originals_do():
 @pytest.mark.filterwarnings("ignore")
 def test_draws_within_a_traced_computation_are_left_alone():
     zeros = torch.zeros(N)
-    with _pinning.rebuilding(1, 1000):
+    with pinning.rebuilding(1, 1000):
         noisy = [
             torch.fx.symbolic_trace(lambda x: x + torch.rand(x.shape[0])),
             torch.jit.trace(lambda x: x + torch.rand(N), zeros, check_trace=False),
@@ -285,7 +285,7 @@ def test_the_libraries_and_the_callers_generators_are_left_as_they_were():
         )
 
     before = names(), states()
-    with _pinning.rebuilding(1, 1000):
+    with pinning.rebuilding(1, 1000):
         generators = [default_rng(), np.random.RandomState(), utils.check_random_state(None)]
         assert all(isinstance(each, np.random.RandomState) for each in generators[1:])
         assert isinstance(np.random.RandomState(1), np.random.RandomState)

@@ -7,12 +7,12 @@ import pytest
 import undeterred
 from undeterred import client
 from undeterred.client._submitting import check
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch
-from undeterred.harness._hooks import Hooks
-from undeterred.harness._registration import gather
-from undeterred.store.home import Home
+from undeterred.harness.hooks import Hooks
+from undeterred.harness.registration import gather
+from undeterred.system.home import Home
 
 MODULE = """
 import undeterred

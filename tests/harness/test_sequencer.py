@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from undeterred import client, util
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch, Epoch, Plan, Range, Schedule
-from undeterred.harness._plan import Cadence
 from undeterred.harness.noop import NoOpController
+from undeterred.harness.plan import Cadence
 
 
 def orders(fit, scores=(), **options):

@@ -13,7 +13,7 @@ from keras_support import ON_TORCH, Line, X, Y, fit, last_checkpoint
 
 import undeterred
 from undeterred import client, errors, harness
-from undeterred.store.spec import SPEC_VARIABLE
+from undeterred.journal.spec import SPEC_VARIABLE
 from undeterred.tracking import scripts
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")

@@ -12,10 +12,10 @@ from bridge_support import attempt, checkpoints, curve, pause
 from lightning_trial_support import QUIET, Fragile, loaders
 
 from undeterred import client
+from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
 from undeterred.lightning import DetCallback, Logger
-from undeterred.store.link import SPEC_VARIABLE
-from undeterred.store.store import Store
+from undeterred.link.base import SPEC_VARIABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 NO_CAPTURE = {"auto_connect_frameworks": False, "auto_resource_monitoring": False}
@@ -160,7 +160,7 @@ def test_a_fork_with_no_change_trains_as_the_original_would():
 
 def test_a_fork_of_a_checkpoint_without_settings_names_what_it_keeps(caplog, monkeypatch):
     with attempt() as context, monkeypatch.context() as older:
-        older.setattr("undeterred.harness._optimizer_settings.SETTINGS_FILE", "unknown")
+        older.setattr("undeterred.harness.optimizer_settings.SETTINGS_FILE", "unknown")
         fit(DetCallback(context), Tunable(0.1, 0), max_epochs=1)
     with attempt(continued=True) as context:
         fork = fit(DetCallback(context), Tunable(0.03, 0))

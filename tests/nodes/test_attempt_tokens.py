@@ -10,13 +10,14 @@ from node_support import arrive, changed, free_port
 from server_support import Server
 
 from undeterred import errors
-from undeterred.store.intake import records
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import open_link
-from undeterred.store.managing.users import Role
-from undeterred.store.places.buckets.address import Address
-from undeterred.store.remote import attempt_tokens, nodes
-from undeterred.store.rows import State
+from undeterred.catalog.attempts import tokens
+from undeterred.catalog.entities.users import Role
+from undeterred.catalog.rows import State
+from undeterred.journal import records
+from undeterred.journal.records import Outcome
+from undeterred.link.base import open_link
+from undeterred.link.http import nodes
+from undeterred.storage.buckets.address import Address
 
 ITS_OWN = {
     *("POST journals/{writer}", "PUT files/{sha256}", "POST folder", "POST verdict", "GET trial"),
@@ -87,7 +88,7 @@ def test_it_is_hashed_and_good_until_it_is_replaced_or_its_attempt_is_over(site)
     stored = b"".join(path.read_bytes() for path in site.store.home.root.glob("catalog.db*"))
     assert (first.uuid.encode() in stored, spec.token.encode() in stored) == (True, False)
     assert is_good(first, spec.token)
-    again = attempt_tokens.issue(site.store, first)
+    again = tokens.issue(site.store, first)
     assert (is_good(first, spec.token), is_good(first, again)) == (False, True)
     second, spec = site.start(spec.trial_id)
     assert (is_good(first, again), is_good(second, spec.token)) == (False, True)

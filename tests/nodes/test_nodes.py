@@ -14,14 +14,15 @@ from node_support import arrive, changed, free_port, run_on_node
 from support import wait_until
 
 from undeterred import errors
-from undeterred.orchestration.supervising.waiting_room import WaitingRoom
-from undeterred.store.home import Home
-from undeterred.store.intake import records
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import Placement, open_link
-from undeterred.store.places import snapshot
-from undeterred.store.remote import nodes, patience
-from undeterred.store.rows import State
+from undeterred.catalog.rows import State
+from undeterred.journal import records
+from undeterred.journal.records import Outcome
+from undeterred.link.base import Placement, open_link
+from undeterred.link.http import nodes
+from undeterred.orchestration.supervising.supervisor_socket import SupervisorSocket
+from undeterred.storage import snapshot
+from undeterred.system import retry
+from undeterred.system.home import Home
 
 
 def contents(folder):
@@ -105,7 +106,7 @@ def test_the_agent_delivers_while_the_trial_runs(site, tmp_path):
 
 def test_a_judged_trial_waits_for_the_searcher_to_see_its_validation(site, tmp_path_factory):
     folder = tmp_path_factory.mktemp("judged")
-    with contextlib.closing(WaitingRoom(folder / "s", lambda: None)) as room:
+    with contextlib.closing(SupervisorSocket(folder / "s", lambda: None)) as room:
         _, spec = site.start(is_judged=True, supervisor_socket=room.path)
         flag = changed(spec, server=None).preemption_flag
         spec = arrive(spec, folder / "node")
@@ -182,7 +183,7 @@ def test_ranks_on_separate_disks_save_and_read_one_sharded_checkpoint(site, tmp_
 def test_what_cannot_be_delivered_is_kept_for_a_week_and_left_alone_by_sync(
     site, home, monkeypatch
 ):
-    monkeypatch.setattr(patience, "SECONDS", 0.3)
+    monkeypatch.setattr(retry, "SECONDS", 0.3)
     nodes.depart(arrive(site.start()[1], home))
     _, sent = site.start()
     # Its code is there already, so it needs no server.

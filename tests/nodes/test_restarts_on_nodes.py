@@ -5,10 +5,10 @@ import contextlib
 import pytest
 from node_support import arrive, changed
 
-from undeterred.store.intake import records
-from undeterred.store.link import open_link
-from undeterred.store.remote import nodes
-from undeterred.store.shared_disk.desk import Desk
+from undeterred.journal import records
+from undeterred.link.base import open_link
+from undeterred.link.files.rpc_server import FileRpcServer
+from undeterred.link.http import nodes
 from undeterred.tracking import Run
 
 
@@ -20,7 +20,7 @@ def test_ranks_write_in_turn_and_the_next_attempt_goes_back(site, tmp_path, shar
     def attempt():
         _, spec = site.start(trial)
         if shares_the_disk:
-            with contextlib.closing(Desk(site.store.home, spec.experiment_id)):
+            with contextlib.closing(FileRpcServer(site.store.home, spec.experiment_id)):
                 yield changed(spec, server=None, token=None)
         else:
             yield (spec := arrive(spec, tmp_path / "node"))

@@ -2,12 +2,12 @@
 
 import pytest
 
+from undeterred.catalog.store import Store
 from undeterred.client._submitting import submit
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.submitting import cloning
-from undeterred.store import secrets
-from undeterred.store.store import Store
+from undeterred.system import secrets
 
 HOOKS = ["https://hooks.example/first-secret", "https://hooks.example/second-secret"]
 VARIABLES = ["API_TOKEN=third-secret", "MODE=fast"]

@@ -6,16 +6,16 @@ import json
 import pytest
 from support import printed
 
-from undeterred import _users, client, search
+from undeterred import client, search
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.store import Store
 from undeterred.client._submitting import submit
 from undeterred.config import load_config
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import ForbiddenException, UndeterredError
 from undeterred.orchestration import control
 from undeterred.orchestration.submitting import cloning, credentials
-from undeterred.store import secrets
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
+from undeterred.system import secrets, users
 
 MASK = "********"
 # Each has this in it, and nothing else does.
@@ -81,9 +81,9 @@ def forget(store):
 
 @contextlib.contextmanager
 def as_member(name):
-    token = _users.caller.set(name)
+    token = users.caller.set(name)
     yield
-    _users.caller.reset(token)
+    users.caller.reset(token)
 
 
 @pytest.mark.heavy

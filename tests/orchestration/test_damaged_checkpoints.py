@@ -9,10 +9,11 @@ import pytest
 from support import local_store, undeterred, wait_until
 
 from undeterred import client, core
+from undeterred.catalog.results import integrity
 from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration.supervising.inspector import Inspector
 from undeterred.orchestration.supervising.observer import Observer
-from undeterred.store.places import files, integrity
+from undeterred.storage import files
 
 STATE = "no_op_checkpoint"
 CURVE = [0.9 ** (1 + batch // 10) for batch in range(100)]

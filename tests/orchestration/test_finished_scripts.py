@@ -7,20 +7,20 @@ import pytest
 from support import is_gone, undeterred, wait_until
 
 from undeterred import client
+from undeterred.catalog.attempts.supervision import NewTrial, Supervision
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
 from undeterred.client._submitting import submit
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import CatalogUnreachable
-from undeterred.launch import strays
+from undeterred.journal.files import Journal
+from undeterred.journal.records import Exited, Outcome, Scalars
+from undeterred.launch import orphans
+from undeterred.link.base import AttemptSpec
 from undeterred.orchestration.supervising.attempt import RunningAttempt
 from undeterred.orchestration.supervising.entry_code import EntryCode
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store.intake.journal import Journal
-from undeterred.store.intake.records import Exited, Outcome, Scalars
-from undeterred.store.link import AttemptSpec
-from undeterred.store.rows import State
-from undeterred.store.running.supervision import NewTrial, Supervision
-from undeterred.store.store import Store
 
 SCRIPT = """
 import os, pathlib, sys, time, undeterred
@@ -68,7 +68,7 @@ def test_only_a_script_that_finished_is_spared_a_second_run(project, home):
     wait_until(lambda: len(server.children()) == 3)
     supervisor.kill()
     supervisor.wait()
-    wait_until(lambda: sum(map(strays.is_alive, server.children())) == 2)
+    wait_until(lambda: sum(map(orphans.is_alive, server.children())) == 2)
     (work["is leaving"] / "orphaned").touch()
     wait_until(lambda: is_gone(server.pid))
 

@@ -10,11 +10,11 @@ from services.s3 import ACCESS_KEY, SECRET_KEY, s3, s3_server  # noqa: F401
 from support import undeterred
 
 from undeterred import client
+from undeterred.catalog.store import Store
 from undeterred.cli import main
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store.store import Store
 
 MODEL = """
 import os

@@ -8,8 +8,8 @@ import pytest
 from support import Project, printed, undeterred
 
 from undeterred import client
+from undeterred.catalog.store import Store
 from undeterred.orchestration.host.packages import _INSTALLS_LOCAL_CODE, _hook_inputs
-from undeterred.store.store import Store
 from undeterred.tracking.capture.facts import installed
 
 OUR_PACKAGES = Path(sysconfig.get_path("purelib"))

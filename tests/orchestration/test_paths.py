@@ -8,7 +8,7 @@ from support import printed, undeterred
 
 from undeterred import client
 from undeterred.orchestration.host.paths import why_no_bubblewrap
-from undeterred.store.places import snapshot
+from undeterred.storage import snapshot
 
 READER = """
 import pathlib, sys

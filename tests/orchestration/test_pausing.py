@@ -6,7 +6,7 @@ import pytest
 from support import is_gone, undeterred, wait_until
 
 from undeterred import client
-from undeterred.store.store import Store
+from undeterred.catalog.store import Store
 
 # Trains until step 3, then waits for the test to open a gate or for a request to pause.
 GATED = """

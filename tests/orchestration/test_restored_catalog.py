@@ -5,12 +5,12 @@ import json
 from support import printed, undeterred
 
 import undeterred as library
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
+from undeterred.journal.records import Outcome
 from undeterred.orchestration import control
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store.intake.records import Outcome
-from undeterred.store.rows import State
-from undeterred.store.store import Store
 
 
 def test_new_runs_get_empty_folders_and_doctor_names_the_old_ones(project, home):

@@ -6,13 +6,13 @@ import types
 import pytest
 
 from undeterred import core
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
 from undeterred.client._submitting import submit
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
+from undeterred.journal.records import Outcome
+from undeterred.link.base import AttemptSpec
 from undeterred.orchestration import control
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import AttemptSpec
-from undeterred.store.rows import State
-from undeterred.store.store import Store
 
 NO_COUNTS = {"checkpoint_storage": None}
 

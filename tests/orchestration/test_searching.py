@@ -7,8 +7,8 @@ import pytest
 from support import is_gone, printed, undeterred, wait_until
 
 from undeterred import client
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.store import Store
 
 COMPLETED = client.TrialState.COMPLETED
 BASE = {"metrics_base": {"type": "double", "minval": 0.5, "maxval": 0.99}}
@@ -192,7 +192,7 @@ def test_a_validation_that_is_reported_in_two_calls_is_judged_whole(project):
         """
         import time
         import determined as det
-        from undeterred.store.store import Store
+        from undeterred.catalog.store import Store
 
         with det.core.init() as context:
             for step in range(10, 1000, 10):

@@ -9,10 +9,10 @@ import pytest
 from support import local_store, printed
 
 from undeterred import client
+from undeterred.catalog import schema
+from undeterred.catalog.attempts import seeds
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store import schema
-from undeterred.store.running import seeds
 
 pytestmark = pytest.mark.heavy
 

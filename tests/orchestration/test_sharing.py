@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 from support import COMMAND, undeterred, wait_until
 
-from undeterred import client, gpus
+from undeterred import client
 from undeterred.orchestration.host import slots
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.slots import SlotQueue, Terms
+from undeterred.system import gpus
 
 ONE_OF_TWO = Terms(["a", "b"], 1, 2)
 

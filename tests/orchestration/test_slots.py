@@ -10,16 +10,16 @@ import pytest
 from support import printed, wait_until
 
 from undeterred import client
+from undeterred.catalog.store import Store
 from undeterred.client._submitting import submit
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.orchestration.host import slots
+from undeterred.orchestration.host.launch_config import LaunchConfig
 from undeterred.orchestration.host.machine import Machine
-from undeterred.orchestration.host.recipe import Recipe
 from undeterred.orchestration.host.slots import SlotQueue, Terms
-from undeterred.orchestration.supervising.briefing import Briefing
+from undeterred.orchestration.supervising.spec_builder import SpecBuilder
 from undeterred.search import Search
-from undeterred.store.secrets import Secrets
-from undeterred.store.store import Store
+from undeterred.system.secrets import Secrets
 
 
 @pytest.fixture
@@ -171,12 +171,14 @@ def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monk
 
     trial_id = store.catalog.add_trial(experiment.id, 0, {}, 1)
     store.attempts.start(trial_id, threads=4)
-    briefing = Briefing(store.home, experiment, config, Search(config, 0), "")
+    briefing = SpecBuilder(store.home, experiment, config, Search(config, 0), "")
     reservation = types.SimpleNamespace(slots=2, on_gpus=True, threads=1)
     later = store.attempts.start(trial_id, threads=briefing.threads(reservation))
     order = briefing.order(store.catalog.trial(trial_id), later, reservation)
     spec = msgspec.structs.replace(order.spec, gpu_uuids=["GPU-c", "GPU-a"])
-    ranks = Recipe(store.home, experiment, Secrets(), True, 1).environments(spec, order.trial_uuid)
+    ranks = LaunchConfig(store.home, experiment, Secrets(), True, 1).environments(
+        spec, order.trial_uuid
+    )
     seen = [(r["CUDA_VISIBLE_DEVICES"], r["LOCAL_RANK"], r["OMP_NUM_THREADS"]) for r in ranks]
     assert seen == [("GPU-c,GPU-a", "0", "4"), ("GPU-c,GPU-a", "1", "4")]
 

@@ -3,12 +3,12 @@
 import pytest
 
 from undeterred import client
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
 from undeterred.client._submitting import submit
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store.rows import State
-from undeterred.store.store import Store
 
 RANDOM = {"name": "random", "metric": "loss", "max_trials": 12, "max_concurrent_trials": 1}
 ASHA = {**RANDOM, "name": "async_halving", "max_length": None, "num_rungs": 2}

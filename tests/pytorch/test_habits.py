@@ -11,7 +11,7 @@ import pytest
 from torch_support import same, stored_state
 
 from undeterred import client
-from undeterred._importing import import_from_path, load_qualified
+from undeterred.system.importing import import_from_path, load_qualified
 
 CASES = range(*map(int, os.environ.get("HABITS", "12").split(":")))
 # Ranks, batches in an optimizer step, and the period of checkpoints. Each gets every fourth case.

@@ -13,7 +13,7 @@ from server_support import Server
 from support import is_gone, local_store, wait_until
 
 from undeterred import client
-from undeterred.store.managing.users import Role
+from undeterred.catalog.entities.users import Role
 
 pytestmark = pytest.mark.heavy
 

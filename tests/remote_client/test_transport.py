@@ -16,11 +16,11 @@ from client.recording import open_trial, record_scores, save, uuid_at
 from support import local_store
 
 from undeterred import client
+from undeterred.catalog.entities.users import Role
+from undeterred.catalog.results.folders import CheckpointFolder, WorkingFolder
 from undeterred.client import _copying
-from undeterred.client._facets.operations import OPERATIONS
-from undeterred.client._facets.site import Proposal
 from undeterred.client._stores import opened
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import (
     ForbiddenException,
     InvalidConfigurationException,
@@ -30,11 +30,11 @@ from undeterred.errors import (
     StorageError,
     UndeterredError,
 )
-from undeterred.store.home import Home
-from undeterred.store.managing.users import Role
-from undeterred.store.places.folders import CheckpointFolder, WorkingFolder
-from undeterred.store.places.snapshot import Source
-from undeterred.store.remote import wire
+from undeterred.link.http import wire
+from undeterred.service.operations import OPERATIONS
+from undeterred.service.site import Proposal
+from undeterred.storage.snapshot import Source
+from undeterred.system.home import Home
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 from undeterred.errors import UndeterredError
 from undeterred.server.address import Address
-from undeterred.store.home import Home
+from undeterred.system.home import Home
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ from curve_support import Recording
 from ruamel.yaml import YAML
 from server_support import Server
 
-from undeterred.store import schema as t
-from undeterred.store.home import Home
-from undeterred.store.intake import records
-from undeterred.store.intake.records import LogLines, MediaKind, Outcome, Report, Split
-from undeterred.store.places import snapshot
-from undeterred.store.reading import timeline
-from undeterred.store.rows import State
+from undeterred.catalog import schema as t
+from undeterred.catalog.results import timeline
+from undeterred.catalog.rows import State
+from undeterred.journal import records
+from undeterred.journal.records import LogLines, MediaKind, Outcome, Report, Split
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 from undeterred.tracking import artifacts, media
 
 SECRET = "a-secret-that-stays-hidden"

@@ -8,10 +8,10 @@ import pytest
 from server_support import Server
 
 from undeterred import client, init
+from undeterred.catalog.store import Store
 from undeterred.experimental import core_v2
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.slots import SlotQueue
-from undeterred.store.store import Store
 
 FORMULA = "=HYPERLINK(1)"
 HUGE = 10**30

@@ -8,10 +8,10 @@ import pytest
 from curve_support import Recording
 from server_support import Server
 
-from undeterred.store.home import Home
-from undeterred.store.intake import records
-from undeterred.store.intake.records import Split
-from undeterred.store.places import snapshot
+from undeterred.journal import records
+from undeterred.journal.records import Split
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 
 ODD_NAME = '=<b>a/"b"&c=1%'
 SECRET = "a-secret-that-stays-hidden"

@@ -16,17 +16,18 @@ from support import wait_until
 
 import undeterred
 from undeterred import errors
+from undeterred.catalog import schema as t
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
 from undeterred.clearml import Task
 from undeterred.experimental import core_v2
-from undeterred.store import schema as t
-from undeterred.store.home import Home
-from undeterred.store.intake import journal, records
-from undeterred.store.intake.journal import Journal, JournalFile
-from undeterred.store.processes import liveness
-from undeterred.store.remote import courier, messages, sender, syncing
-from undeterred.store.remote.connection import Connection
-from undeterred.store.rows import State
-from undeterred.store.store import Store
+from undeterred.journal import files as journal
+from undeterred.journal import records
+from undeterred.journal.files import Journal, JournalFile
+from undeterred.link.http import attempt_client, messages, syncing, upload_thread
+from undeterred.link.http.connection import Connection
+from undeterred.system import liveness
+from undeterred.system.home import Home
 
 
 @pytest.fixture(scope="module")
@@ -44,16 +45,16 @@ def store(server):
 def use_token(server, monkeypatch):
     def use(token):
         monkeypatch.setenv("UNDETERRED_TOKEN", token)
-        sender._connection(server.url)._clients.clear()
+        attempt_client._connection(server.url)._clients.clear()
 
     monkeypatch.setenv("UNDETERRED_URL", server.url)
-    monkeypatch.setattr(courier, "ROUND_SECONDS", 0.1)
-    monkeypatch.setattr(courier, "_couriers", {})
-    monkeypatch.setattr(courier, "_given_up_on", set())
+    monkeypatch.setattr(upload_thread, "ROUND_SECONDS", 0.1)
+    monkeypatch.setattr(upload_thread, "_couriers", {})
+    monkeypatch.setattr(upload_thread, "_given_up_on", set())
     use(server.token)
     yield use
     # One that lingered would share the next test's token, and add its warnings to that test's.
-    for lingering in list(courier._couriers.values()):
+    for lingering in list(upload_thread._couriers.values()):
         lingering._has_work = lambda: False
         wait_until(lambda lingering=lingering: not lingering._running.locked())
 
@@ -247,7 +248,7 @@ def test_closing_waits_once_and_the_first_ctrl_c_ends_the_wait(outage, monkeypat
     waits = []
     monkeypatch.setattr(time, "sleep", waits.append)
     with monkeypatch.context() as brief:
-        brief.setattr(courier, "PATIENCE_SECONDS", 0.1)
+        brief.setattr(upload_thread, "PATIENCE_SECONDS", 0.1)
         begin().close()
     waits.clear()
     begin().close()
@@ -266,7 +267,7 @@ def test_answers_that_are_lost_after_the_server_committed_double_nothing(store, 
         return response
 
     monkeypatch.setattr(Connection, "request", losing_each_first_answer)
-    monkeypatch.setattr(courier, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(upload_thread, "_RETRY_SECONDS", 0)
     with core_v2.init_context(config=core_v2.Config(name="lossy")) as context:
         context.run.log({"loss": 1})
         name = save(context, b"weights", 1)
@@ -299,15 +300,19 @@ def lapse(store):
 
 
 def test_the_lease_is_renewed_while_an_upload_takes_long(store, monkeypatch):
-    monkeypatch.setattr("undeterred.store.processes.heartbeat.BEAT_SECONDS", 0.05)
-    upload, uploading, may_go_on = sender.Sender.upload, threading.Event(), threading.Event()
+    monkeypatch.setattr("undeterred.system.heartbeat.BEAT_SECONDS", 0.05)
+    upload, uploading, may_go_on = (
+        attempt_client.AttemptClient.upload,
+        threading.Event(),
+        threading.Event(),
+    )
 
     def slowly(*arguments):
         uploading.set()
         may_go_on.wait(60)
         upload(*arguments)
 
-    monkeypatch.setattr(sender.Sender, "upload", slowly)
+    monkeypatch.setattr(attempt_client.AttemptClient, "upload", slowly)
     with begin() as run:
         run.log_artifact("large", b"large")
         assert uploading.wait(60)
@@ -335,12 +340,12 @@ def test_a_silent_run_is_an_error_until_it_is_heard_from(store):
 
 def test_a_local_script_under_another_host_name_has_a_lease_too(monkeypatch):
     monkeypatch.delenv("UNDETERRED_URL")
-    monkeypatch.setattr("undeterred.store.processes.heartbeat.BEAT_SECONDS", 0.05)
+    monkeypatch.setattr("undeterred.system.heartbeat.BEAT_SECONDS", 0.05)
     with monkeypatch.context() as container:
         container.setattr(socket, "gethostname", lambda: "container")
         container.setattr(liveness, "_BOOT", "another")
         beating = begin()
-        container.setattr("undeterred.store.processes.heartbeat.start", lambda *_: None)
+        container.setattr("undeterred.system.heartbeat.start", lambda *_: None)
         killed = begin()
     store = Store()
     with beating, killed:

@@ -11,11 +11,11 @@ import pytest
 from server_support import Server
 from support import undeterred, wait_until
 
-from undeterred.store import schema as t
-from undeterred.store.home import Home
-from undeterred.store.places import snapshot
-from undeterred.store.rows import State
-from undeterred.store.store import Store
+from undeterred.catalog import schema as t
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +88,8 @@ def test_runs_outlast_a_server_that_is_killed(server, store, start, home, monkey
     assert trial_named(store, "lasting").state is State.RUNNING
 
     unseen = start("""
-        from undeterred.store.remote import courier
-        courier.PATIENCE_SECONDS = 0.1
+        from undeterred.link.http import upload_thread
+        upload_thread.PATIENCE_SECONDS = 0.1
         with undeterred.core.init() as context:
             context.run.log({"loss": 1})
             context.run.log_artifact("vocab", b"words")

@@ -8,9 +8,9 @@ import pytest
 from server_support import Server
 from support import undeterred
 
+from undeterred.catalog.store import Store
 from undeterred.server.gate import MAX_BODY_BYTES
-from undeterred.store.home import Home
-from undeterred.store.store import Store
+from undeterred.system.home import Home
 
 AS_A_BROWSER = {"Accept": "text/html"}
 PUBLIC_URL = "https://lab.example/tools/undeterred"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from undeterred.store.home import Home
+from undeterred.system.home import Home
 
 PASSWORD = "p@ss/word-of-tests"
 _PROGRAMS = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
@@ -85,7 +85,7 @@ class Postgres:
     @functools.cached_property
     def template(self):
         """The name of a database that holds a new catalog."""
-        from undeterred.store.engine.postgres.database import PostgresDatabase
+        from undeterred.catalog.database.postgres.database import PostgresDatabase
 
         url, home = self.create(), Home(self._folder / "template")
         home.journals.mkdir(parents=True)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from support import is_gone, wait_until
 
-from undeterred.launch import strays
+from undeterred.launch import orphans
 
 # Every process of a node inherits it, trials included.
 NODE_VARIABLE = "TEST_RAY_NODE"
@@ -99,7 +99,7 @@ class Node:
 
     def processes(self):
         """Ray's agents overwrite their variables with a title, so only their parent tells."""
-        found = {*strays.marked(NODE_VARIABLE, self.name), *self._agents}
+        found = {*orphans.marked(NODE_VARIABLE, self.name), *self._agents}
         return [p for p in found if p.is_running() and not is_gone(p.pid)]
 
     @property

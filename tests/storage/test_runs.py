@@ -10,7 +10,7 @@ from services.s3 import ACCESS_KEY, SECRET_KEY, VARIABLES
 from support import printed, undeterred, wait_until
 
 from undeterred import client
-from undeterred.store.store import Store
+from undeterred.catalog.store import Store
 
 pytestmark = pytest.mark.cluster
 

@@ -18,12 +18,13 @@ from support import local_store
 
 import undeterred
 from undeterred import client, core
+from undeterred.catalog.results import integrity
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store.home import Home
-from undeterred.store.link import Link
-from undeterred.store.places import integrity, locations, snapshot
-from undeterred.store.places.buckets import bucket, keys, services
-from undeterred.store.places.buckets.address import Address
+from undeterred.link.base import Link
+from undeterred.storage import locations, snapshot
+from undeterred.storage.buckets import bucket, keys, services
+from undeterred.storage.buckets.address import Address
+from undeterred.system.home import Home
 
 pytestmark = pytest.mark.cluster
 
@@ -237,7 +238,7 @@ def test_a_node_needs_only_the_variables(s3, home, tmp_path, monkeypatch):
 DIES_UPLOADING = """
 import os, sys, undeterred
 from undeterred import core
-from undeterred.store.places.buckets.bucket import Bucket
+from undeterred.storage.buckets.bucket import Bucket
 
 def upload_one_and_die(self, path, target, digest, upload=Bucket._upload):
     upload(self, path, target, digest)

@@ -6,12 +6,12 @@ import pytest
 from node_support import Site, arrive
 from services.s3 import ACCESS_KEY, ONLY_WHAT_IS_GIVEN, SECRET_KEY
 
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import open_link
-from undeterred.store.places import locations
-from undeterred.store.places.buckets import keys
-from undeterred.store.remote import nodes
-from undeterred.store.rows import State
+from undeterred.catalog.rows import State
+from undeterred.journal.records import Outcome
+from undeterred.link.base import open_link
+from undeterred.link.http import nodes
+from undeterred.storage import locations
+from undeterred.storage.buckets import keys
 
 
 def save(link, text):

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from undeterred._masking import MASK, Masker
 from undeterred.errors import InvalidExperimentException
-from undeterred.store.home import Home
-from undeterred.store.places import locations
-from undeterred.store.places.buckets import keys
-from undeterred.store.places.buckets.address import Address
+from undeterred.storage import locations
+from undeterred.storage.buckets import keys
+from undeterred.storage.buckets.address import Address
+from undeterred.system.home import Home
+from undeterred.system.masking import MASK, Masker
 
 ACCOUNT = "https://me.blob.core.windows.net"
 CONNECTION = "DefaultEndpointsProtocol=https;AccountName=me;AccountKey=hush-hush=="

@@ -4,10 +4,10 @@ import pytest
 from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
 from store_contract import LOCAL
 
-from undeterred.store.intake import records
-from undeterred.store.link import AttemptSpec, Link
-from undeterred.store.processes.liveness import Process
-from undeterred.store.store import Store
+from undeterred.catalog.store import Store
+from undeterred.journal import records
+from undeterred.link.base import AttemptSpec, Link
+from undeterred.system.liveness import Process
 
 
 class Trial:

@@ -17,15 +17,15 @@ import zstandard
 from support import undeterred
 
 from undeterred import client
+from undeterred.archive import merging, tables
+from undeterred.catalog import schema
+from undeterred.catalog.attempts import scripts
+from undeterred.catalog.store import Store
 from undeterred.client._archives import export_experiments, import_experiments
 from undeterred.errors import StorageError, UndeterredError
-from undeterred.store import schema
-from undeterred.store.archive import merging, tables
-from undeterred.store.home import Home
-from undeterred.store.intake import records
-from undeterred.store.link import Link
-from undeterred.store.running import scripts
-from undeterred.store.store import Store
+from undeterred.journal import records
+from undeterred.link.base import Link
+from undeterred.system.home import Home
 
 # A paused search (trials 1 and 2), a finished trial with a registered model, and a script.
 SAMPLE = Path(__file__).with_name("released") / "version-1.undeterred"

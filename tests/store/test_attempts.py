@@ -5,12 +5,12 @@ import time
 
 import pytest
 
+from undeterred.catalog.attempts import scripts
+from undeterred.catalog.rows import State
 from undeterred.errors import CheckpointNotFound, UndeterredError
-from undeterred.store.intake import records
-from undeterred.store.intake.records import Outcome
-from undeterred.store.processes.liveness import Process
-from undeterred.store.rows import State
-from undeterred.store.running import scripts
+from undeterred.journal import records
+from undeterred.journal.records import Outcome
+from undeterred.system.liveness import Process
 
 
 def test_a6_a_resume_leaves_one_curve(trial):

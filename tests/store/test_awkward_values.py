@@ -6,12 +6,12 @@ import threading
 
 import pytest
 
+from undeterred.catalog import schema as t
+from undeterred.catalog.results import ranking
+from undeterred.catalog.results.results import LogFilter
+from undeterred.catalog.series import CHUNK_POINTS, make_series, to_column
 from undeterred.errors import NotFoundException
-from undeterred.store import schema as t
-from undeterred.store.intake import records
-from undeterred.store.reading import ranking
-from undeterred.store.reading.results import LogFilter
-from undeterred.store.reading.series import CHUNK_POINTS, make_series, to_column
+from undeterred.journal import records
 
 
 def test_any_text_comes_back_and_can_be_searched_for(trial):

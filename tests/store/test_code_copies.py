@@ -5,10 +5,10 @@ import pytest
 from support import undeterred
 
 from undeterred import client, core
-from undeterred.store.archive import exporting, importing
-from undeterred.store.home import Home
-from undeterred.store.places import integrity
-from undeterred.store.store import Store
+from undeterred.archive import exporting, importing
+from undeterred.catalog.results import integrity
+from undeterred.catalog.store import Store
+from undeterred.system.home import Home
 
 DATA = os.urandom(3_000_000)  # More than the archive's compressor remembers.
 TRIAL = """

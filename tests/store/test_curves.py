@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from curve_support import Recording
 
-from undeterred.store.intake import ingest
-from undeterred.store.reading.curves import Axis, Curves, Window
-from undeterred.store.reading.downsampling import Points, outline
+from undeterred.catalog.ingestion import apply
+from undeterred.catalog.results.curves import Axis, Curves, Window
+from undeterred.catalog.results.downsampling import Points, outline
 
 SPECIAL = [math.nan, math.inf, -math.inf]
 
@@ -54,7 +54,7 @@ def check_against_brute_force(curve, points, bucket_of, most_points):
 
 
 def test_any_series_in_any_window_agrees_with_brute_force(kept_in, home, monkeypatch):
-    monkeypatch.setattr(ingest, "CHUNK_POINTS", 16)
+    monkeypatch.setattr(apply, "CHUNK_POINTS", 16)
     chance = random.Random(8)
     series = {f"s{number}": random_points(chance) for number in range(40)}
     with Recording(home) as trial:
@@ -79,7 +79,7 @@ def test_any_series_in_any_window_agrees_with_brute_force(kept_in, home, monkeyp
 
 
 def test_a_window_of_time_keeps_its_extremes_though_the_clock_goes_back(kept_in, home, monkeypatch):
-    monkeypatch.setattr(ingest, "CHUNK_POINTS", 16)
+    monkeypatch.setattr(apply, "CHUNK_POINTS", 16)
     chance = np.random.default_rng(8)
     seconds, values = chance.permutation(np.arange(1, 1000)) + 0.5, chance.random(999)
     with Recording(home) as trial:

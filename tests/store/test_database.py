@@ -6,11 +6,11 @@ import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from undeterred.catalog import schema
+from undeterred.catalog.database import migrating
+from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.store import schema
-from undeterred.store.engine import migrating
-from undeterred.store.home import Home
-from undeterred.store.store import Store
+from undeterred.system.home import Home
 
 
 @pytest.mark.parametrize("kept_in", ["sqlite"], indirect=True)

@@ -21,11 +21,11 @@ from services.s3 import ACCESS_KEY, SECRET_KEY, s3, s3_server  # noqa: F401
 
 import undeterred
 from undeterred import cli, client
-from undeterred.store.archive.importing import import_lock
-from undeterred.store.home import Home
-from undeterred.store.intake.journal import Journal
-from undeterred.store.intake.records import Status
-from undeterred.store.store import Store
+from undeterred.archive.importing import import_lock
+from undeterred.catalog.store import Store
+from undeterred.journal.files import Journal
+from undeterred.journal.records import Status
+from undeterred.system.home import Home
 
 RELEASED = Path(__file__).with_name("released")
 KILLED_SCRIPT = """

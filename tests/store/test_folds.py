@@ -5,7 +5,7 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 from support import local_store
 
 import undeterred
-from undeterred.store.differences.splits import compare_splits, split_warnings
+from undeterred.compare.splits import compare_splits, split_warnings
 
 
 def record(splits, **hparams):

@@ -6,18 +6,18 @@ import threading
 
 import pytest
 
+from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException
-from undeterred.store.intake import journal
-from undeterred.store.store import Store
+from undeterred.journal import files
 
 WRITER = """
 import os, signal, sys, time
 from pathlib import Path
-from undeterred.store.intake import journal, records
+from undeterred.journal import files, records
 
 folder, attempt, name, count = sys.argv[1:]
-journal.ROTATE_BYTES = 20_000
-writer = journal.Journal(Path(folder), attempt)
+files.ROTATE_BYTES = 20_000
+writer = files.Journal(Path(folder), attempt)
 for step in range(int(count)):
     writer.append(records.Scalars("training", step, time.time(), {name: float(step)}))
 os.kill(os.getpid(), signal.SIGKILL)
@@ -97,7 +97,7 @@ def test_writers_and_readers_at_once_lose_and_double_nothing(trial):
 
 
 def test_a_live_writers_closed_files_are_deleted(trial, monkeypatch):
-    monkeypatch.setattr(journal, "ROTATE_BYTES", 500)
+    monkeypatch.setattr(files, "ROTATE_BYTES", 500)
     writer = trial.attempt()
     for step in range(100):
         writer.log(step, 0.0)

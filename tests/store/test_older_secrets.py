@@ -20,13 +20,13 @@ from store_contract import LOCAL
 from support import local_store, printed, undeterred
 
 from undeterred import client
-from undeterred._event_framing import framed
+from undeterred.catalog import schema
+from undeterred.catalog.entities.users import Role
+from undeterred.doctor.examination import examine
 from undeterred.errors import UndeterredError
-from undeterred.store import schema
-from undeterred.store.doctor.examination import examine
-from undeterred.store.home import Home
-from undeterred.store.managing.users import Role
-from undeterred.store.places.masked_files import FileMask
+from undeterred.storage.masked_files import FileMask
+from undeterred.system.event_framing import framed
+from undeterred.system.home import Home
 
 MASK = "********"
 PLACES = ("Hparam", "Data", "Variable", "Entrypoint", "Module", "Dotenv")

@@ -17,14 +17,14 @@ from server_support import Server
 
 import undeterred
 from undeterred import client
-from undeterred.store.home import Home
-from undeterred.store.intake import backlog, journal, records
-from undeterred.store.intake.journal import Journal, JournalFile
-from undeterred.store.processes import liveness
-from undeterred.store.remote import courier
-from undeterred.store.remote.messages import Beginning
-from undeterred.store.remote.outbox import Outbox
-from undeterred.store.store import Store
+from undeterred.catalog.store import Store
+from undeterred.journal import backlog, files, records
+from undeterred.journal.files import Journal, JournalFile
+from undeterred.link.http import upload_thread
+from undeterred.link.http.messages import StartRequest
+from undeterred.link.http.spool import AttemptSpool
+from undeterred.system import liveness
+from undeterred.system.home import Home
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process.*fork")
 
@@ -45,7 +45,7 @@ def writers(trial, count):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_writers_that_take_turns_are_read_in_turn(trial, monkeypatch, falling_clock, seed):
-    monkeypatch.setattr(journal, "ROTATE_BYTES", 2000)
+    monkeypatch.setattr(files, "ROTATE_BYTES", 2000)
     monkeypatch.setattr(backlog, "_FIRST_READ_BYTES", 64)
     trial.attempt()
     rng, several = random.Random(seed), writers(trial, 5)
@@ -162,12 +162,12 @@ def test_the_last_write_stands_whichever_process_made_it(falling_clock):
 
 
 def test_the_last_write_stands_through_a_server(tmp_path, monkeypatch):
-    monkeypatch.setattr(courier, "_couriers", {})
+    monkeypatch.setattr(upload_thread, "_couriers", {})
     with Server(tmp_path / "server") as server:
         monkeypatch.setenv("UNDETERRED_URL", server.url)
         monkeypatch.setenv("UNDETERRED_TOKEN", server.token)
         with monkeypatch.context() as held_back:  # So that all its writers go in one delivery.
-            held_back.setattr(courier.Courier, "wake", lambda _: True)
+            held_back.setattr(upload_thread.UploadThread, "wake", lambda _: True)
             run = undeterred.init(capture=False)
             count = write_from_every_kind_of_process(run)
         run.close()
@@ -178,6 +178,8 @@ def test_runs_that_began_offline_keep_their_order(tmp_path, falling_clock):
     spool, names = Home(tmp_path, "http://127.0.0.1"), ["b", "c", "a"]
     for name in names:
         when = {"time": time.time(), "stamp": time.monotonic_ns()}
-        wish = Beginning(process=liveness.Process.current(), config={}, hparams={}, seed=0, **when)
-        Outbox(spool, name).write("beginning", wish)
-    assert [outbox.uuid for outbox in Outbox.all_in(spool)] == names
+        wish = StartRequest(
+            process=liveness.Process.current(), config={}, hparams={}, seed=0, **when
+        )
+        AttemptSpool(spool, name).write("beginning", wish)
+    assert [outbox.uuid for outbox in AttemptSpool.all_in(spool)] == names

@@ -5,10 +5,11 @@ import os
 
 import pytest
 
-from undeterred.store.intake import inbox, journal
-from undeterred.store.intake.records import Outcome
-from undeterred.store.processes.liveness import Process
-from undeterred.store.rows import State
+from undeterred.catalog.ingestion import ingester
+from undeterred.catalog.rows import State
+from undeterred.journal import files
+from undeterred.journal.records import Outcome
+from undeterred.system.liveness import Process
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_an_unclosed_journal_goes_long_after_its_attempt_unless_its_writer_is_se
     assert trial.series().step.tolist() == [0, 1]
     (path,) = trial.store.home.journals.iterdir()
 
-    monkeypatch.setattr(inbox, "_STRAGGLING_SECONDS", 0)
+    monkeypatch.setattr(ingester, "_STRAGGLING_SECONDS", 0)
     trial.store.refresh()
     assert path.exists() == is_here
 
@@ -55,7 +56,7 @@ def test_a_journal_may_be_ingested_and_deleted_while_it_is_being_closed(
 
     far_writer.log(0, 1.0)
     with monkeypatch.context() as patch:
-        patch.setattr(journal.os, "fsync", fsync_on_nfs)
+        patch.setattr(files.os, "fsync", fsync_on_nfs)
         far_writer.close()
     assert trial.series().step.tolist() == [0]
     assert not [*trial.store.home.journals.iterdir()]

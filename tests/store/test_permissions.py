@@ -17,8 +17,8 @@ from support import local_store
 
 from undeterred import client
 from undeterred.errors import StorageError
-from undeterred.store import permissions
-from undeterred.store.home import Home
+from undeterred.system import permissions
+from undeterred.system.home import Home
 
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="Only root can act as other users.")
 ADA, BO, EVE, LAB = 61001, 61002, 61003, 61000
@@ -226,7 +226,7 @@ def test_a_read_only_store_opens_whole(public, python_of, tmp_path):
 def test_a_read_only_server_follows_the_store_and_keeps_its_sessions(home, monkeypatch):
     owners = local_store()
     owners.catalog.create_experiment({"name": "first"})
-    monkeypatch.setattr("undeterred.store.store.is_read_only", lambda _: True)
+    monkeypatch.setattr("undeterred.catalog.store.is_read_only", lambda _: True)
     store = local_store()
     token = store.users.admit_owner("ada", None)
     session = store.users.begin_session(store.users.authenticate(token))

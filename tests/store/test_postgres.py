@@ -11,11 +11,11 @@ from services.postgres import PASSWORD
 from support import printed, undeterred
 
 from undeterred import client, init
-from undeterred._masking import MASK, Masker
+from undeterred.catalog.database import migrating
+from undeterred.catalog.store import Store
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
-from undeterred.store.engine import migrating
-from undeterred.store.home import Home
-from undeterred.store.store import Store
+from undeterred.system.home import Home
+from undeterred.system.masking import MASK, Masker
 
 pytestmark = pytest.mark.cluster
 in_postgres = pytest.mark.parametrize("kept_in", ["postgres"], indirect=True)
@@ -28,8 +28,8 @@ def refusal(home=None):
 
 
 def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(postgres, use_new_database):
-    from undeterred.store.engine.postgres import dialect
-    from undeterred.store.engine.postgres.server import Server
+    from undeterred.catalog.database.postgres import dialect
+    from undeterred.catalog.database.postgres.server import Server
 
     migrated, new = use_new_database(), use_new_database()
     Store()
@@ -159,7 +159,7 @@ def test_nothing_stored_holds_the_password(home, project, postgres, use_new_data
 def test_a_forked_child_neither_uses_nor_keeps_its_parents_connection(trial, monkeypatch):
     code = """if True:
         import os, sys
-        from undeterred.store.store import Store
+        from undeterred.catalog.store import Store
         store = Store()
         backend = "SELECT pg_backend_pid()"
         with store.database.writing() as connection:
@@ -174,7 +174,7 @@ def test_a_forked_child_neither_uses_nor_keeps_its_parents_connection(trial, mon
             assert int(os.read(done, 20)) != own == connection.exec_driver_sql(backend).scalar()
             os.kill(os.getpid(), 9)
     """
-    monkeypatch.setattr("undeterred.store.engine.postgres.database.LOCK_WAIT_SECONDS", 20)
+    monkeypatch.setattr("undeterred.catalog.database.postgres.database.LOCK_WAIT_SECONDS", 20)
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as parent:
         assert parent.wait() == -signal.SIGKILL
         assert Store().catalog.add_trial(trial.experiment_id, 1, {}, 0) == 2
@@ -182,7 +182,7 @@ def test_a_forked_child_neither_uses_nor_keeps_its_parents_connection(trial, mon
 
 @in_postgres
 def test_a_lock_that_stays_held_is_one_line(store, monkeypatch):
-    monkeypatch.setattr("undeterred.store.engine.postgres.database.LOCK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("undeterred.catalog.database.postgres.database.LOCK_WAIT_SECONDS", 0.05)
     with store.database.writing(), pytest.raises(StorageError, match=r"lock timeout\.$"):
         Store().workspaces.create("late")
 

@@ -12,11 +12,11 @@ from services.postgres import Postgres
 from support import undeterred, wait_until
 
 from undeterred import init
+from undeterred.catalog.database import outages
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
 from undeterred.errors import CatalogUnreachable
-from undeterred.store.engine import outages
-from undeterred.store.places import files
-from undeterred.store.rows import State
-from undeterred.store.store import Store
+from undeterred.storage import files
 
 pytestmark = pytest.mark.cluster
 

@@ -10,11 +10,11 @@ import tomllib
 from ruamel.yaml import YAML
 
 from undeterred import client, core, init
-from undeterred._masking import MASK
 from undeterred.errors import InvalidExperimentException
-from undeterred.store.home import Home
-from undeterred.store.places import private_files, snapshot
-from undeterred.store.secrets import Secrets
+from undeterred.storage import private_files, snapshot
+from undeterred.system.home import Home
+from undeterred.system.masking import MASK
+from undeterred.system.secrets import Secrets
 
 TOKEN = "hf_" + "a1B2c3D4" * 4
 PLAIN = "of-no-shape-" + "7731"
@@ -218,7 +218,7 @@ def test_a_folder_that_a_script_stores_leaves_its_credentials_behind(project, ca
 
 LIST_CODE = """
     import json, sys
-    from undeterred.store.places import script_code
+    from undeterred.storage import script_code
     print(json.dumps([name for name in script_code.list_code().sources if name[-1] != "/"]))
 """
 

@@ -7,12 +7,13 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from undeterred.store import schema as t
-from undeterred.store.intake import ingest, records
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import Link
-from undeterred.store.running import branching, scripts
-from undeterred.store.step_counts import asked_for_checkpoint
+from undeterred.catalog import schema as t
+from undeterred.catalog.attempts import branching, scripts
+from undeterred.catalog.ingestion import apply
+from undeterred.journal import records
+from undeterred.journal.records import Outcome
+from undeterred.journal.step_counts import asked_for_checkpoint
+from undeterred.link.base import Link
 from undeterred.tracking import Run
 
 EPOCH = 4
@@ -22,7 +23,7 @@ EPOCH = 4
 def _a_clock_that_jumps_about(monkeypatch):
     now, rng = time.time(), random.Random(0)
     monkeypatch.setattr(time, "time", lambda: now + rng.uniform(-60, 60))
-    monkeypatch.setattr(ingest, "CHUNK_POINTS", 5)
+    monkeypatch.setattr(apply, "CHUNK_POINTS", 5)
     asked_for_checkpoint.clear()
 
 

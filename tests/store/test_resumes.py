@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from undeterred import client
-from undeterred.store import schema
-from undeterred.store.intake import records
-from undeterred.store.intake.journal import Journal
-from undeterred.store.reading import comparing, resumes
-from undeterred.store.reading.resumes import Mismatch
-from undeterred.store.reading.series import CHUNK_POINTS, make_series, to_column
-from undeterred.store.running import branching, scripts
+from undeterred.catalog import schema
+from undeterred.catalog.attempts import branching, scripts
+from undeterred.catalog.results import comparing, resumes
+from undeterred.catalog.results.resumes import Mismatch
+from undeterred.catalog.series import CHUNK_POINTS, make_series, to_column
+from undeterred.journal import records
+from undeterred.journal.files import Journal
 
 GPU = {"gpus": ["H100"]}
 

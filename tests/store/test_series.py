@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from undeterred.store.reading.series import CHUNK_POINTS, decode_chunk, encode_chunk, make_series
+from undeterred.catalog.series import CHUNK_POINTS, decode_chunk, encode_chunk, make_series
 
 points = st.lists(st.tuples(st.integers(-(2**63), 2**63 - 1), st.floats()), min_size=1, max_size=40)
 

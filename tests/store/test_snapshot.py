@@ -3,10 +3,10 @@ import venv
 
 import pytest
 
+from undeterred.catalog.store import Store
 from undeterred.errors import InvalidExperimentException
-from undeterred.store.home import Home
-from undeterred.store.places import snapshot
-from undeterred.store.store import Store
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 
 
 def names(project):

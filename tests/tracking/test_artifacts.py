@@ -15,11 +15,11 @@ import torch
 from PIL import Image
 
 from undeterred import cli, client, core
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import Link
-from undeterred.store.rows import State
-from undeterred.store.store import Store
+from undeterred.journal.records import Outcome
+from undeterred.link.base import Link
 from undeterred.tracking.artifacts import refer, save
 
 TREE = {"a.txt": "a", ".hidden": "h", "deep/b.txt": "b", "deep/c.bin": "c"}

@@ -16,15 +16,15 @@ from typer.testing import CliRunner
 
 import undeterred
 from undeterred import client
-from undeterred._masking import MASK, Masker, without_credentials
-from undeterred.cli._provenance import app
+from undeterred.catalog.store import Store
+from undeterred.cli.provenance import app
 from undeterred.client._submitting import submit
 from undeterred.config import masked
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.orchestration.executors import node
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store.store import Store
+from undeterred.system.masking import MASK, Masker, without_credentials
 from undeterred.tracking import capture
 from undeterred.tracking.capture import git as repositories
 
@@ -204,7 +204,7 @@ def test_later_arguments_can_be_picked_and_a_failure_warns_once(caplog, monkeypa
     parser.add_subparsers().add_parser("fit").set_defaults(act=commit_all)
     with undeterred.init(capture=only(arguments={"*": False, "lr": True, "act": True})):
         assert parser.parse_args(["--lr", "2", "fit"]).seed == 1
-        monkeypatch.setattr("undeterred.tracking.capture._arguments._chosen", fail)
+        monkeypatch.setattr("undeterred.tracking.capture.arguments._chosen", fail)
         assert parser.parse_args([]).lr is parser.parse_args([]).lr is None
     assert client.get_trial(1).hparams == {"args": {"lr": 2.0, "act": "commit_all"}}
     assert [r.levelno for r in caplog.records if "arguments" in r.message] == [logging.WARNING]

@@ -10,10 +10,10 @@ from support import printed
 
 import undeterred
 from undeterred import client
-from undeterred.store.intake import records
-from undeterred.store.link import Link
+from undeterred.journal import records
+from undeterred.link.base import Link
 from undeterred.tracking import Run, capture, scripts
-from undeterred.tracking.capture._patching import Guard, once_imported, patched
+from undeterred.tracking.capture.patching import Guard, once_imported, patched
 from undeterred.tracking.summaries import records_of
 
 torch = pytest.importorskip("torch")

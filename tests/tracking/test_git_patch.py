@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import undeterred
 from undeterred import client
-from undeterred._masking import MASK, Masker
-from undeterred.cli._provenance import app
+from undeterred.cli.provenance import app
+from undeterred.system.masking import MASK, Masker
 from undeterred.tracking.capture import git as repositories
 
 SCRIPT = b"import helper, undeterred\nundeterred.init(capture={'resources': False}).close()\n"

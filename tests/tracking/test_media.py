@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 from undeterred import cli, client, core
+from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException
-from undeterred.store.intake import records
-from undeterred.store.intake.journal import Journal
-from undeterred.store.link import Link
-from undeterred.store.store import Store
+from undeterred.journal import records
+from undeterred.journal.files import Journal
+from undeterred.link.base import Link
 from undeterred.tracking import media
 
 RGBA = np.random.default_rng(0).integers(0, 256, (5, 7, 4), dtype=np.uint8)

@@ -127,8 +127,8 @@ def test_every_point_is_there_after_kill_9_straight_after_a_call():
 
 def test_32_processes_log_beside_a_reader_and_lose_nothing():
     writers = start("""
-        import multiprocessing, undeterred.store.running.scripts
-        undeterred.store.intake.journal.ROTATE_BYTES = 20_000
+        import multiprocessing, undeterred.catalog.attempts.scripts
+        undeterred.journal.files.ROTATE_BYTES = 20_000
         processes = multiprocessing.get_context("fork")
         together = processes.Barrier(32)
         def work(index):
@@ -218,7 +218,7 @@ def test_a_fork_waits_for_our_threads_and_neither_side_hangs():
         fork()
         inside = threading.Event()
         def use_the_store():
-            with undeterred.store.link.briefly_open(undeterred.store.home.Home.from_environment()):
+            with undeterred.link.base.briefly_open(undeterred.system.home.Home.from_environment()):
                 inside.set()
                 time.sleep(0.2)
         threading.Thread(target=use_the_store).start()

@@ -15,8 +15,8 @@ from support import wait_until
 from tqdm import tqdm
 
 import undeterred
+from undeterred.catalog.store import Store
 from undeterred.launch.output import LineReader
-from undeterred.store.store import Store
 from undeterred.tracking import capture
 from undeterred.tracking.lines import LONGEST_LINE, Screen
 

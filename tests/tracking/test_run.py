@@ -23,10 +23,10 @@ from support import wait_until
 
 import undeterred
 from undeterred import client
+from undeterred.catalog.attempts.attempts import Attempts
 from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.store.intake import journal, records
-from undeterred.store.processes import liveness
-from undeterred.store.running.attempts import Attempts
+from undeterred.journal import files, records
+from undeterred.system import liveness
 
 
 def begin(*arguments, **options):
@@ -237,7 +237,7 @@ def test_mistaken_calls_are_named_and_odd_values_are_kept(monkeypatch):
 
 
 def test_d3_every_float_comes_back_bit_for_bit_and_in_order(monkeypatch):
-    monkeypatch.setattr(journal, "ROTATE_BYTES", 300)
+    monkeypatch.setattr(files, "ROTATE_BYTES", 300)
     specials = st.sampled_from([math.nan, math.inf, -math.inf, -0.0])
     call = st.dictionaries(st.sampled_from("abc"), st.floats() | specials, min_size=1)
 
@@ -402,7 +402,7 @@ def test_a_long_run_ingests_its_own_journal_as_it_goes(home):
     with begin() as run:
         run.log({"loss": 1.0})
         (first,) = (home / "journals").iterdir()
-        run.log_text("x" * journal.ROTATE_BYTES)
+        run.log_text("x" * files.ROTATE_BYTES)
         run.log({"loss": 2.0})
         wait_until(lambda: not first.exists())
     assert list((home / "journals").iterdir()) == []

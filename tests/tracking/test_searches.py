@@ -20,8 +20,8 @@ from undeterred import client
 from undeterred.clearml import Task
 from undeterred.errors import InvalidExperimentException
 from undeterred.experimental import core_v2
-from undeterred.store.link import SPEC_VARIABLE
-from undeterred.tracking import _init, _trial_values, scripts
+from undeterred.link.base import SPEC_VARIABLE
+from undeterred.tracking import scripts, starting, trial_values
 
 VARIED = {"type": "categorical"}
 
@@ -30,9 +30,9 @@ VARIED = {"type": "categorical"}
 def trial(monkeypatch):
     """Make this process a managed trial with some hyperparameters, and return its values."""
     made, runs = [], []
-    opened = _init._Session.open
+    opened = starting._Session.open
     monkeypatch.setattr(
-        _init._Session, "open", lambda self, spec: (runs.append(self._run), opened(self, spec))
+        starting._Session, "open", lambda self, spec: (runs.append(self._run), opened(self, spec))
     )
 
     def enter(hparams, **config):
@@ -40,7 +40,7 @@ def trial(monkeypatch):
         spec = scripts.begin({"searcher": {"metric": "loss"}, **config}, hparams)
         spec = msgspec.structs.replace(spec, managed=True)
         monkeypatch.setenv(SPEC_VARIABLE, str(spec.save()))
-        made.append(_trial_values.of(spec))
+        made.append(trial_values.of(spec))
         return made[-1]
 
     yield enter

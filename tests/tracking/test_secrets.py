@@ -8,7 +8,7 @@ import pytest
 from support import printed
 
 from undeterred import client
-from undeterred._masking import MASK
+from undeterred.system.masking import MASK
 
 # The secrets are put together from parts, so the script itself holds none.
 INIT_FIRST = """

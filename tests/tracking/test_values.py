@@ -34,10 +34,10 @@ from omegaconf import OmegaConf
 
 import undeterred
 from undeterred import client, core, util
+from undeterred.catalog.attempts import namesakes
 from undeterred.clearml import _figures, _parameters
 from undeterred.pytorch._reducers import Reducer, reduce_batches
-from undeterred.store.running import namesakes
-from undeterred.tracking import _hparams, _slots, media
+from undeterred.tracking import media, settings, slots
 
 SEED = 2**100 + 7
 Betas = collections.namedtuple("Betas", "first second")
@@ -141,22 +141,22 @@ HOLDERS = {
 @pytest.mark.parametrize("kind", HOLDERS)
 def test_a_settings_object_is_read_whole_at_any_depth(kind):
     holder = HOLDERS[kind]()
-    nested = _hparams.as_dict({"inner": [holder]})["inner"][0]
+    nested = settings.as_dict({"inner": [holder]})["inner"][0]
     is_plain = kind in ("private dict", "properties")
     assert nested.pop("class", None) == (
         f"{__name__}.{type(holder).__name__}" if is_plain else None
     )
-    for stored in (_hparams.as_dict(holder), nested):
+    for stored in (settings.as_dict(holder), nested):
         assert json.dumps(stored, sort_keys=True) == '{"layers": 2, "lr": 0.1}'
 
 
 @pytest.mark.parametrize("kind", sorted(HOLDERS.keys() - {"properties", "record"}))
 def test_a_searched_value_is_written_into_an_object_or_refused(kind):
     holder = HOLDERS[kind]()
-    slot = _slots.find(holder, ["lr"])
+    slot = slots.find(holder, ["lr"])
     is_taken = slot is not None and slot.put(0.5)
     assert is_taken == (kind not in ("unparsed", "frozen", "computed", "private dict"))
-    assert not is_taken or _hparams.as_dict(holder)["lr"] == 0.5
+    assert not is_taken or settings.as_dict(holder)["lr"] == 0.5
 
 
 def warmup(steps):
@@ -184,7 +184,7 @@ def test_keras_objects_are_stored_as_their_arguments(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", os.environ.get("KERAS_BACKEND", "torch"))
     keras = pytest.importorskip("keras")
     given = {"loss": keras.losses.Huber(2.0), "init": keras.initializers.HeNormal()}
-    stored = _hparams.as_dict({**given, "optimizer": keras.optimizers.Adam(0.5)})
+    stored = settings.as_dict({**given, "optimizer": keras.optimizers.Adam(0.5)})
     assert (stored["loss"]["delta"], stored["init"]["seed"]) == (2.0, None)
     assert stored["optimizer"]["learning_rate"] == 0.5
 
@@ -234,7 +234,7 @@ def test_each_kind_of_value_has_an_exact_form():
     ]
     if sys.version_info < (3, 11):  # Which cannot tell the lambdas of one line apart.
         del cases[4]
-    assert [_hparams.stored(given) for given, _ in cases] == [stored for _, stored in cases]
+    assert [settings.stored(given) for given, _ in cases] == [stored for _, stored in cases]
 
 
 def test_what_is_no_setting_is_described_and_left_alone(tmp_path, caplog):
@@ -249,10 +249,10 @@ def test_what_is_no_setting_is_described_and_left_alone(tmp_path, caplog):
     rows = (number for number in range(3))
     with (tmp_path / "log").open("w") as file:
         given = {"rows": rows, "model": torch.nn.Linear(1, 2), "data": Data(), "file": file}
-        stored = _hparams.as_dict({**given, "array": np.zeros((10**4, 10**3)), "holder": Holder()})
+        stored = settings.as_dict({**given, "array": np.zeros((10**4, 10**3)), "holder": Holder()})
         for value in given.values():
             with pytest.raises(TypeError, match="Settings come as"):
-                _hparams.as_dict(value)
+                settings.as_dict(value)
     assert list(rows) == [0, 1, 2]
     assert [stored["array"] in message for message in caplog.messages] == [True]
     assert (stored["rows"], stored["file"]) == ("<generator>", str(tmp_path / "log"))
@@ -264,7 +264,7 @@ def test_what_is_no_setting_is_described_and_left_alone(tmp_path, caplog):
 
 def test_settings_are_equal_in_processes_with_other_hash_seeds():
     script = """if True:
-        from undeterred.tracking._hparams import as_dict
+        from undeterred.tracking.settings import as_dict
         class Inner:
             def __init__(self):
                 self.names, self.call, self.marker = set("abcdefgh"), self.__init__, object()

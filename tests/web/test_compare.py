@@ -7,10 +7,10 @@ from curve_support import Recording
 from playwright.sync_api import expect
 from web_support import HTML, SECRET
 
-from undeterred.store.home import Home
-from undeterred.store.intake import records
-from undeterred.store.intake.records import Split
-from undeterred.store.places import snapshot
+from undeterred.journal import records
+from undeterred.journal.records import Split
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 
 pytestmark = pytest.mark.heavy
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from web_support import HTML, SECRET
 
 from undeterred import client
-from undeterred.store.intake import records
+from undeterred.journal import records
 from undeterred.tracking import media
 
 pytestmark = pytest.mark.heavy

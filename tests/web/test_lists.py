@@ -12,7 +12,7 @@ from web_support import BASES, HTML, SECRET
 
 import undeterred
 from undeterred import client
-from undeterred.store.store import Store
+from undeterred.catalog.store import Store
 
 pytestmark = pytest.mark.heavy
 expect.set_options(timeout=60_000)

@@ -8,10 +8,10 @@ from playwright.sync_api import expect
 from ranking_support import RANKING, record_ties
 from web_support import HTML
 
-from undeterred.store.intake import records
-from undeterred.store.intake.journal import Journal
-from undeterred.store.rows import State
-from undeterred.store.store import Store
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
+from undeterred.journal import records
+from undeterred.journal.files import Journal
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("served_store")]
 expect.set_options(timeout=60_000)

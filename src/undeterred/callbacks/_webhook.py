@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from undeterred._masking import Masker
 from undeterred.callbacks import _arguments
-from undeterred.harness import Callback, Trainer, _webhooks
-from undeterred.harness._webhooks import Account, Subscription
-from undeterred.store import notes
-from undeterred.store.intake.records import Outcome
+from undeterred.harness import Callback, Trainer, webhooks
+from undeterred.harness.webhooks import Account, Subscription
+from undeterred.journal import notes
+from undeterred.journal.records import Outcome
+from undeterred.system.masking import Masker
 from undeterred.tracking.endings import ending
 from undeterred.tracking.values import plain
 
@@ -39,7 +39,7 @@ class Webhook(Callback):
         url: str | None = None,
         *,
         url_variable: str | None = None,
-        events: Sequence[str] = (_webhooks.FINISHED, _webhooks.RETRYING, _webhooks.FAILED),
+        events: Sequence[str] = (webhooks.FINISHED, webhooks.RETRYING, webhooks.FAILED),
         timeout: float = 5.0,
     ) -> None:
         if (url is None) == (url_variable is None):
@@ -50,7 +50,7 @@ class Webhook(Callback):
             raise ValueError("url_variable must be the name of an environment variable.")
         self._url, self._url_variable = url or "", url_variable
         listed = _arguments.names("events", events)
-        self._events = [_arguments.choice("An event", event, _webhooks.EVENTS) for event in listed]
+        self._events = [_arguments.choice("An event", event, webhooks.EVENTS) for event in listed]
         self._timeout = _arguments.number("timeout", timeout, least=0.001)
         self._validation: dict[str, float] = {}
         self._active: tuple[Trainer, Subscription] | None = None
@@ -78,7 +78,7 @@ class Webhook(Callback):
             self._validation = {}
 
     def on_validate_metrics(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
-        self._validation = _webhooks.numbers_in(plain(metrics, fallback=repr))
+        self._validation = webhooks.numbers_in(plain(metrics, fallback=repr))
 
     def finalize(self) -> None:
         """Unlike the fit's hooks, this runs exactly once, and also after a failed set-up."""
@@ -115,11 +115,11 @@ def _event_of_script(trainer: Trainer, error: BaseException | None) -> str:
         is_short = trainer.global_step < trainer.loop.max_steps
         is_paused = is_short and not trainer.context.get_stop_requested()
         is_paused = is_paused and trainer.context._core._link.preemption_requested()
-        return _webhooks.PAUSED if is_paused else _webhooks.FINISHED
+        return webhooks.PAUSED if is_paused else webhooks.FINISHED
     outcome = ending(error).outcome
     if outcome in (Outcome.COMPLETED, Outcome.INVALID_HP):
-        return _webhooks.FINISHED
-    return _webhooks.CANCELED if outcome is Outcome.KILLED else _webhooks.FAILED
+        return webhooks.FINISHED
+    return webhooks.CANCELED if outcome is Outcome.KILLED else webhooks.FAILED
 
 
 def _matches(pattern: re.Pattern[str], value: Any) -> bool:

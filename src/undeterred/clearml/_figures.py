@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from undeterred.store.intake.records import overlaid
+from undeterred.journal.records import overlaid
 from undeterred.tracking import foreign, tables
 
 Trace = dict[str, Any]

@@ -14,7 +14,7 @@ from undeterred.clearml import _figures
 from undeterred.clearml._figures import Labels, Layout, SeriesInfo, axes, heading
 from undeterred.clearml._messages import NoEffect, warn_unused
 from undeterred.errors import UndeterredError
-from undeterred.store.intake.records import VALIDATION
+from undeterred.journal.records import VALIDATION
 from undeterred.tracking import media
 from undeterred.tracking.values import one_number
 

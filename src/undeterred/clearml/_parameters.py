@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from undeterred.tracking import _hparams
+from undeterred.tracking import settings
 
 # ClearML's own sections. The first is the top level here, and the tracker spells the other.
 _GENERAL = "General"
@@ -68,7 +68,7 @@ def section(name: str | None) -> str | None:
 def nested(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """`{"Data/size": 1, "General/lr": 2}` as `{"Data": {"size": 1}, "lr": 2}`."""
     tree: dict[str, Any] = {}
-    for name, value in flattened(_hparams.as_dict(parameters)):
+    for name, value in flattened(settings.as_dict(parameters)):
         *parents, leaf = path(name)
         branch = tree
         for parent in parents:

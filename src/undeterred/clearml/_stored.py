@@ -10,7 +10,7 @@ from undeterred.clearml import _parameters
 from undeterred.clearml._logger import SUMMARY
 from undeterred.clearml._messages import warn_unused
 from undeterred.errors import UndeterredError
-from undeterred.store.intake.records import SYSTEM, TRAINING, overlaid
+from undeterred.journal.records import SYSTEM, TRAINING, overlaid
 from undeterred.tracking.artifacts import is_url
 
 if TYPE_CHECKING:

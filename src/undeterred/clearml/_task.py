@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from undeterred import tracking
-from undeterred._masking import Masker, remember, secrets_in
 from undeterred.clearml import _parameters, _stored
 from undeterred.clearml._logger import Logger
 from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
 from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags, trial_id
 from undeterred.errors import UndeterredError
-from undeterred.store.intake import records
-from undeterred.store.link import managed_spec
-from undeterred.tracking import Run, _callers, _trial_values, capture, endings, sequence
+from undeterred.journal import records
+from undeterred.link.base import managed_spec
+from undeterred.system.masking import Masker, remember, secrets_in
+from undeterred.tracking import Run, callers, capture, endings, sequence, trial_values
 
 _NO_AGENT = "no agent runs the task again"
 _NO_SERVER = "there is no server"
@@ -173,7 +173,7 @@ class Task(_stored.StoredTask):
         if ignore_remote_overrides:
             run.log_hparams(mutable, section)
         else:
-            is_kept = bool(run._trial_values) and _callers.will_use_result()
+            is_kept = bool(run._trial_values) and callers.will_use_result()
             run._connect(mutable, section, is_kept=is_kept)
         if isinstance(mutable, dict):
             record = functools.partial(run._record_hparams, section=section)
@@ -400,4 +400,4 @@ def _overriding_arguments() -> contextlib.AbstractContextManager[None]:
     """As in a task that ClearML's optimizer starts, parsers give a managed trial's values."""
     if (spec := managed_spec()) is None:
         return contextlib.nullcontext()
-    return capture.after_parsing(functools.partial(_trial_values.of(spec).connect, is_kept=True))
+    return capture.after_parsing(functools.partial(trial_values.of(spec).connect, is_kept=True))

@@ -1,5 +1,5 @@
 """The command line. Commands import what they need as they run, so that start-up stays quick."""
 
-from undeterred.cli._app import main
+from undeterred.cli.app import main
 
 __all__ = ["main"]

@@ -1,6 +1,9 @@
 """Start and manage experiments, and read their results back from the store."""
 
-from undeterred._tables import Table
+from undeterred.archive.importing import ImportedExperiment
+from undeterred.catalog.results.environments import Attempt
+from undeterred.catalog.results.resumes import Resume
+from undeterred.catalog.series import Series
 from undeterred.client._archives import export_experiments, import_experiments
 from undeterred.client._artifact import Artifact
 from undeterred.client._checkpoint import Checkpoint, CheckpointTrainingMetadata
@@ -25,10 +28,7 @@ from undeterred.client._tensorboard import ImportedRun, import_tensorboard
 from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.client._workspace import Project, Workspace
-from undeterred.store.archive.importing import ImportedExperiment
-from undeterred.store.reading.environments import Attempt
-from undeterred.store.reading.resumes import Resume
-from undeterred.store.reading.series import Series
+from undeterred.system.tables import Table
 
 _client = Determined()
 create_experiment = _client.create_experiment

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from undeterred.archive.importing import ImportedExperiment
 from undeterred.client._arguments import as_id
-from undeterred.client._messages import InvalidRequest
 from undeterred.client._stores import opened
-from undeterred.store.archive.importing import ImportedExperiment
-from undeterred.store.home import Home
+from undeterred.service.messages import InvalidRequest
+from undeterred.system.home import Home
 
 
 def export_experiments(ids: int | Iterable[int], path: str | os.PathLike[str]) -> None:

@@ -5,19 +5,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from undeterred.catalog.results.artifacts import ArtifactRow
+from undeterred.catalog.results.folders import ArtifactFolder
 from undeterred.client import _copying
 from undeterred.client._file_names import file_name
-from undeterred.client._messages import InvalidRequest
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
 from undeterred.errors import StorageError
-from undeterred.store.home import Home
-from undeterred.store.intake.records import FileDigest
-from undeterred.store.places import files
-from undeterred.store.places.disk import writing_to
-from undeterred.store.places.folders import ArtifactFolder
-from undeterred.store.reading.artifact_kinds import ArtifactKind
-from undeterred.store.reading.artifacts import ArtifactRow
+from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import FileDigest
+from undeterred.service.messages import InvalidRequest
+from undeterred.storage import files
+from undeterred.system.disk import writing_to
+from undeterred.system.home import Home
 from undeterred.tracking.artifacts import is_url
 from undeterred.tracking.objects import FORMATS
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import msgspec
 
+from undeterred.catalog.results.folders import CheckpointFolder
+from undeterred.catalog.rows import CheckpointRow
+from undeterred.catalog.rows import CheckpointState as StoredState
 from undeterred.client import _download, _metrics
 from undeterred.client._arguments import names
 from undeterred.client._enums import CheckpointState, DownloadMode
-from undeterred.client._messages import InvalidRequest, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
 from undeterred.config import masked
-from undeterred.store.home import Home
-from undeterred.store.places import files
-from undeterred.store.places.disk import writing_to
-from undeterred.store.places.folders import CheckpointFolder
-from undeterred.store.rows import CheckpointRow
-from undeterred.store.rows import CheckpointState as StoredState
+from undeterred.service.messages import InvalidRequest, warn_unused
+from undeterred.storage import files
+from undeterred.system.disk import writing_to
+from undeterred.system.home import Home
 from undeterred.tracking.values import plain
 
 

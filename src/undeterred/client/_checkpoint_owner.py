@@ -1,12 +1,12 @@
 import abc
 
+from undeterred.catalog.rows import CheckpointRow, ExperimentRow
 from undeterred.client import _sorting
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import CheckpointSortBy, OrderBy
-from undeterred.client._messages import require_counts
 from undeterred.errors import CheckpointNotFound
-from undeterred.store.home import Home
-from undeterred.store.rows import CheckpointRow, ExperimentRow
+from undeterred.service.messages import require_counts
+from undeterred.system.home import Home
 
 
 class CheckpointOwner(abc.ABC):

@@ -6,11 +6,11 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+from undeterred.catalog.results.folders import Files, Folder
 from undeterred.errors import StorageError
-from undeterred.store.intake.records import FileDigest
-from undeterred.store.places import files
-from undeterred.store.places.disk import writing_to
-from undeterred.store.places.folders import Files, Folder
+from undeterred.journal.records import FileDigest
+from undeterred.storage import files
+from undeterred.system.disk import writing_to
 
 
 def is_within(stored: Files, folder: Folder, target: Path) -> bool:

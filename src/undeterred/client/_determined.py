@@ -7,21 +7,21 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from undeterred.catalog.rows import ExperimentRow, ModelRow, State
 from undeterred.client import _import, _metrics, _sorting, _states, _trial_list
 from undeterred.client._arguments import as_id, names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import ExperimentSortBy, ExperimentState, ModelSortBy, OrderBy
 from undeterred.client._experiment import Experiment
-from undeterred.client._messages import warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model
 from undeterred.client._stores import caller, opened
 from undeterred.client._trial import Trial
 from undeterred.client._workspace import Workspace
-from undeterred.config._load import Draft
-from undeterred.store.home import Home
-from undeterred.store.intake.records import TRAINING, VALIDATION
-from undeterred.store.rows import ExperimentRow, ModelRow, State
+from undeterred.config.loading import Draft
+from undeterred.journal.records import TRAINING, VALIDATION
+from undeterred.service.messages import warn_unused
+from undeterred.system.home import Home
 from undeterred.tracking.values import plain
 
 

@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
+from undeterred.catalog.results.folders import CheckpointFolder, Files
+from undeterred.catalog.rows import CheckpointRow, CheckpointState
 from undeterred.client import _copying
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.store.places import files
-from undeterred.store.places.disk import writing_to
-from undeterred.store.places.folders import CheckpointFolder, Files
-from undeterred.store.rows import CheckpointRow, CheckpointState
+from undeterred.storage import files
+from undeterred.system.disk import writing_to
 
 
 def download(stored: Files, row: CheckpointRow, target: Path) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from undeterred._event_framing import checksum
-from undeterred._extras import require
-from undeterred.client._messages import logger
 from undeterred.errors import UndeterredError
+from undeterred.service.messages import logger
+from undeterred.system.event_framing import checksum
+from undeterred.system.extras import require
 
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4

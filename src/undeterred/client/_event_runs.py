@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.client import _event_files
-from undeterred.client._messages import logger
-from undeterred.store.intake import records
+from undeterred.journal import records
+from undeterred.service.messages import logger
 from undeterred.tracking.summaries import records_of
 
 HPARAMS_TAG = "_hparams_/"

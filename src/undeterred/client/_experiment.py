@@ -4,22 +4,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from undeterred.catalog.entities.edits import ExperimentEdit
+from undeterred.catalog.rows import CheckpointRow, ExperimentRow
 from undeterred.client import _copying, _sorting, _states
 from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._enums import ExperimentState, OrderBy, TrialSortBy
-from undeterred.client._facets.control import Control
-from undeterred.client._messages import InvalidRequest, require_counts, warn_unused
 from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.config import masked
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import NotFoundException
-from undeterred.store.home import Home
-from undeterred.store.managing.edits import ExperimentEdit
-from undeterred.store.rows import CheckpointRow, ExperimentRow
+from undeterred.service.control import Control
+from undeterred.service.messages import InvalidRequest, require_counts, warn_unused
+from undeterred.system.home import Home
 
 
 class Experiment(CheckpointOwner):

@@ -5,16 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from undeterred.client import _foreign_checkpoints
+from undeterred.catalog.rows import CheckpointState
 from undeterred.client._checkpoint import Checkpoint
-from undeterred.client._facets.store import Facets
-from undeterred.client._foreign_checkpoints import ForeignCheckpoint
-from undeterred.client._messages import logger
 from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
-from undeterred.store.home import Home
-from undeterred.store.places import files
-from undeterred.store.rows import CheckpointState
+from undeterred.service import foreign_checkpoints
+from undeterred.service.foreign_checkpoints import ForeignCheckpoint
+from undeterred.service.messages import logger
+from undeterred.service.store import Facets
+from undeterred.storage import files
+from undeterred.system.home import Home
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ImportResult:
 def import_checkpoints(home: Home, folder: Path) -> ImportResult:
     if not folder.is_dir():
         raise CheckpointNotFound(f"There is no folder {folder}.")
-    found, skipped = _foreign_checkpoints.find(folder.resolve())
+    found, skipped = foreign_checkpoints.find(folder.resolve())
     for path, reason in skipped.items():
         _warn_skipped(path, reason)
     if not found:

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from undeterred.client._messages import InvalidRequest, require_counts
+from undeterred.catalog.results.results import LogFilter
+from undeterred.catalog.rows import LogRow, State
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
-from undeterred.store.home import Home
-from undeterred.store.reading.results import LogFilter
-from undeterred.store.rows import LogRow, State
+from undeterred.service.messages import InvalidRequest, require_counts
+from undeterred.system.home import Home
 
 Moment = str | float | datetime.datetime
 

@@ -2,13 +2,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from undeterred.catalog.results.media import MediaRow
 from undeterred.client._file_names import file_name
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
-from undeterred.store.home import Home
-from undeterred.store.intake.records import MediaKind
-from undeterred.store.places.disk import writing_to
-from undeterred.store.reading.media import MediaRow
+from undeterred.journal.records import MediaKind
+from undeterred.system.disk import writing_to
+from undeterred.system.home import Home
 from undeterred.tracking import media
 
 

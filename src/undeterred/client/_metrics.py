@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from undeterred.client._facets.store import Facets
+from undeterred.catalog.rows import SeriesRow
 from undeterred.client._stores import opened
-from undeterred.store.home import Home
-from undeterred.store.intake.records import SYSTEM, TRAINING, VALIDATION
-from undeterred.store.rows import SeriesRow
+from undeterred.journal.records import SYSTEM, TRAINING, VALIDATION
+from undeterred.service.store import Facets
+from undeterred.system.home import Home
 
 _SUMMARY_KEYS = {TRAINING: "avg_metrics", VALIDATION: "validation_metrics"}
 _JSON_TYPES = {

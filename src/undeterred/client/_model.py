@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from undeterred.catalog.entities.edits import ModelEdit, VersionEdit
+from undeterred.catalog.rows import ModelRow, ModelVersionRow
 from undeterred.client import _metrics
 from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import OrderBy
-from undeterred.client._facets.store import Facets
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._stores import opened
-from undeterred.store.home import Home
-from undeterred.store.managing.edits import ModelEdit, VersionEdit
-from undeterred.store.rows import ModelRow, ModelVersionRow
+from undeterred.service.store import Facets
+from undeterred.system.home import Home
 from undeterred.tracking.values import plain
 
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any, cast
 
+from undeterred.catalog.results.media import MediaRow
 from undeterred.client._artifact import Artifact
 from undeterred.client._media_item import MediaItem
 from undeterred.client._stores import opened
 from undeterred.errors import NotFoundException, suggestion
-from undeterred.store.home import Home
-from undeterred.store.intake.records import MediaKind
-from undeterred.store.places.files import is_utf8
-from undeterred.store.reading.media import MediaRow
+from undeterred.journal.records import MediaKind
+from undeterred.storage.files import is_utf8
+from undeterred.system.home import Home
 from undeterred.tracking.values import checked_step, plain
 
 if TYPE_CHECKING:

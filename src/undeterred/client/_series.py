@@ -5,11 +5,11 @@ from typing import NoReturn
 
 import numpy as np
 
-from undeterred._tables import Table
-from undeterred.client._facets.store import Facets
-from undeterred.client._messages import InvalidRequest
+from undeterred.catalog.series import Series, join, make_series
 from undeterred.errors import NotFoundException, suggestion
-from undeterred.store.reading.series import Series, join, make_series
+from undeterred.service.messages import InvalidRequest
+from undeterred.service.store import Facets
+from undeterred.system.tables import Table
 
 
 def one(store: Facets, trial_id: int, name: str, group: str | None, superseded: bool) -> Series:

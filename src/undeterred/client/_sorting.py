@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from undeterred.catalog.results import ranking
+from undeterred.catalog.rows import CheckpointRow, ExperimentRow, ModelRow, TrialRow
 from undeterred.client._enums import (
     CheckpointSortBy,
     ExperimentSortBy,
@@ -12,11 +14,9 @@ from undeterred.client._enums import (
     OrderBy,
     TrialSortBy,
 )
-from undeterred.client._facets.store import Facets
-from undeterred.client._messages import InvalidRequest, logger
 from undeterred.errors import NotFoundException, suggestion
-from undeterred.store.reading import ranking
-from undeterred.store.rows import CheckpointRow, ExperimentRow, ModelRow, TrialRow
+from undeterred.service.messages import InvalidRequest, logger
+from undeterred.service.store import Facets
 
 _Row = TypeVar("_Row")
 _Key = Callable[[_Row], Any]

@@ -1,7 +1,7 @@
 """Determined's states, which also say what a running experiment or trial has been asked to do."""
 
+from undeterred.catalog.rows import ExperimentRow, Request, State, TrialRow
 from undeterred.client._enums import ExperimentState, TrialState
-from undeterred.store.rows import ExperimentRow, Request, State, TrialRow
 
 _STOPPING: dict[Request | None, str] = {
     Request.CANCEL: "STOPPING_CANCELED",

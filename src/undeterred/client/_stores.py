@@ -6,15 +6,15 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from undeterred._users import user_name
-from undeterred.client._facets.site import Site
-from undeterred.client._facets.store import Facets, LocalStore
-from undeterred.store.home import Home
-from undeterred.store.managing.users import Role
-from undeterred.store.store import Store
+from undeterred.catalog.entities.users import Role
+from undeterred.catalog.store import Store
+from undeterred.service.site import Site
+from undeterred.service.store import Facets, LocalStore
+from undeterred.system.home import Home
+from undeterred.system.users import user_name
 
 if TYPE_CHECKING:
-    from undeterred.client._facets.remote import RemoteStore
+    from undeterred.service.remote import RemoteStore
 
 
 @contextlib.contextmanager
@@ -48,6 +48,6 @@ def _remote(home: Home) -> "RemoteStore":
 @functools.lru_cache(maxsize=16)
 def _connected(home: Home, _token: str | None) -> "RemoteStore":
     """A connection keeps the token that it began with, so another token needs another."""
-    from undeterred.client._facets.remote import RemoteStore
+    from undeterred.service.remote import RemoteStore
 
     return RemoteStore(home)

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.client import _stores
-from undeterred.client._facets.site import Proposal
-from undeterred.client._messages import logger
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.orchestration.submitting import preflight
 from undeterred.orchestration.submitting.preflight import Findings
 from undeterred.orchestration.submitting.submit import gather
-from undeterred.store.home import Home
+from undeterred.service.messages import logger
+from undeterred.service.site import Proposal
+from undeterred.system.home import Home
 
 
 def submit(

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from undeterred.catalog.rows import require_name
 from undeterred.client import _event_files, _event_runs
 from undeterred.client._event_runs import HPARAMS_TAG, EventFile
-from undeterred.client._facets.imports import Event, LogFolder, bytes_read, imported_runs
-from undeterred.client._messages import logger
 from undeterred.client._stores import opened
 from undeterred.errors import NotFoundException
-from undeterred.store.home import Home
-from undeterred.store.intake import records
-from undeterred.store.rows import require_name
+from undeterred.journal import records
+from undeterred.service.imports import Event, LogFolder, bytes_read, imported_runs
+from undeterred.service.messages import logger
+from undeterred.system.home import Home
 from undeterred.tracking.summaries import records_of
 from undeterred.tracking.values import plain
 

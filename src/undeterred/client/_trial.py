@@ -5,29 +5,29 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred._tables import Table
+from undeterred.catalog.results import environments
+from undeterred.catalog.results.environments import Attempt
+from undeterred.catalog.results.folders import ModelFolder, WorkingFolder
+from undeterred.catalog.results.resumes import Resume
+from undeterred.catalog.rows import AttemptRow, CheckpointRow, ExperimentRow, SeriesRow, TrialRow
+from undeterred.catalog.series import Series
 from undeterred.client import _arguments, _logs, _metrics, _series, _states, _working_files
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
-from undeterred.client._facets.store import Facets
-from undeterred.client._messages import InvalidRequest, warn_unused
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._outputs import OutputOwner
 from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
-from undeterred.store.home import Home
-from undeterred.store.intake.records import TRAINING, VALIDATION, Split
-from undeterred.store.places.folders import ModelFolder, WorkingFolder
-from undeterred.store.reading import environments
-from undeterred.store.reading.environments import Attempt
-from undeterred.store.reading.resumes import Resume
-from undeterred.store.reading.series import Series
-from undeterred.store.rows import AttemptRow, CheckpointRow, ExperimentRow, SeriesRow, TrialRow
+from undeterred.journal.records import TRAINING, VALIDATION, Split
+from undeterred.service.messages import InvalidRequest, warn_unused
+from undeterred.service.store import Facets
+from undeterred.system.home import Home
+from undeterred.system.tables import Table
 
 if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment
-    from undeterred.store.differences.trials import TrialComparison
-    from undeterred.store.differences.verdict import Verdict
+    from undeterred.compare.trials import TrialComparison
+    from undeterred.compare.verdict import Verdict
 
 _POLL_SECONDS = 0.2
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import Any, SupportsIndex, overload
 
-from undeterred._tables import Table, Tabular
+from undeterred.catalog.queries.filters import parse_sort
 from undeterred.client._arguments import names
 from undeterred.client._enums import OrderBy
-from undeterred.client._messages import InvalidRequest, logger, require_counts
 from undeterred.client._metrics import utc
 from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
-from undeterred.store.home import Home
-from undeterred.store.querying.filters import parse_sort
+from undeterred.service.messages import InvalidRequest, logger, require_counts
+from undeterred.system.home import Home
+from undeterred.system.tables import Table, Tabular
 
 _ORDERS = {"asc": OrderBy.ASC, "desc": OrderBy.DESC} | {order: order for order in OrderBy}
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pathspec
 
+from undeterred.catalog.results.folders import LATEST, MODEL_DIR, Files, ModelFolder, WorkingFolder
 from undeterred.client import _arguments, _copying
-from undeterred.client._messages import InvalidRequest
 from undeterred.errors import NotFoundException, StorageError
-from undeterred.store.places.disk import writing_to
-from undeterred.store.places.folders import LATEST, MODEL_DIR, Files, ModelFolder, WorkingFolder
+from undeterred.service.messages import InvalidRequest
+from undeterred.system.disk import writing_to
 
 
 def download(

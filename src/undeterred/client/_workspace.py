@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from undeterred.catalog.entities.edits import ProjectEdit
+from undeterred.catalog.rows import ProjectRow, WorkspaceRow
 from undeterred.client._experiment import Experiment
 from undeterred.client._stores import opened
-from undeterred.store.home import Home
-from undeterred.store.managing.edits import ProjectEdit
-from undeterred.store.rows import ProjectRow, WorkspaceRow
+from undeterred.system.home import Home
 
 
 class Project:

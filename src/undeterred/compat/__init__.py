@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from undeterred.launch._shims import SHIMS as SHIMS
+from undeterred.launch.shims import SHIMS as SHIMS
 
 
 def mirror(

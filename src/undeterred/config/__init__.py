@@ -1,7 +1,7 @@
 """Experiment configs: read from YAML, checked in full, and handed on as frozen models."""
 
-from undeterred.config._experiment import ExperimentConfig
-from undeterred.config._hyperparameters import (
+from undeterred.config.experiment import ExperimentConfig
+from undeterred.config.hyperparameters import (
     Categorical,
     Const,
     Double,
@@ -10,10 +10,10 @@ from undeterred.config._hyperparameters import (
     Log,
     SearchSpace,
 )
-from undeterred.config._length import Length
-from undeterred.config._load import LoadedConfig, load_config
-from undeterred.config._schema import json_schema
-from undeterred.config._searchers import (
+from undeterred.config.length import Length
+from undeterred.config.loading import LoadedConfig, load_config
+from undeterred.config.schema import json_schema
+from undeterred.config.searchers import (
     AdaptiveAshaSearcher,
     AsyncHalvingSearcher,
     CustomSearcher,
@@ -22,9 +22,9 @@ from undeterred.config._searchers import (
     Searcher,
     SingleSearcher,
 )
-from undeterred.config._secrets import masked, secrets_of
-from undeterred.config._site import Site, load_site
-from undeterred.config._storage import (
+from undeterred.config.secrets import masked, secrets_of
+from undeterred.config.site import Site, load_site
+from undeterred.config.storage import (
     AzureStorage,
     CheckpointStorage,
     DefaultStorage,

@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from undeterred._masking import Masker
 from undeterred.core import _shards
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
 from undeterred.errors import CheckpointNotFound
-from undeterred.store.intake import records
-from undeterred.store.link import Link
-from undeterred.store.places import code_copies, files, private_files
-from undeterred.store.places.disk import writing_to
+from undeterred.journal import records
+from undeterred.link.base import Link
+from undeterred.storage import code_copies, files, private_files
+from undeterred.system.disk import writing_to
+from undeterred.system.masking import Masker
 from undeterred.tracking.values import checked_step, plain
 
 Selector = Callable[[str], bool]

@@ -18,9 +18,9 @@ from undeterred.core._searcher import SearcherContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.core._train import TrainContext
 from undeterred.errors import InvalidConfigurationException, StorageError
-from undeterred.store.intake import records
-from undeterred.store.link import AttemptSpec, Link, managed_spec, open_link
-from undeterred.store.places import locations
+from undeterred.journal import records
+from undeterred.link.base import AttemptSpec, Link, managed_spec, open_link
+from undeterred.storage import locations
 from undeterred.tracking import Run, capture, exiting, scripts, sequence
 from undeterred.tracking.endings import ending
 

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from undeterred.core._star import Address, Star
+from undeterred.core._collectives import Address, ObjectCollectives
 from undeterred.errors import InvalidExperimentException
-from undeterred.store import permissions
-from undeterred.store.home import Home
+from undeterred.system import permissions
+from undeterred.system.home import Home
 
 PORT_VARIABLE = "UNDETERRED_RANK_PORT"
 SECRET_VARIABLE = "UNDETERRED_RANK_SECRET"
@@ -61,9 +61,11 @@ class DistributedContext:
             address = (chief_ip or "127.0.0.1", port, _rank_secret())
         elif size > 1:
             address = _socket_path(f"{port}")
-        self._everyone = self._neighbours = Star(rank, size, address)
+        self._everyone = self._neighbours = ObjectCollectives(rank, size, address)
         if cross_size > 1:
-            self._neighbours = Star(local_rank, local_size, _socket_path(f"{port}-{cross_rank}"))
+            self._neighbours = ObjectCollectives(
+                local_rank, local_size, _socket_path(f"{port}-{cross_rank}")
+            )
 
     @staticmethod
     def alone() -> "DistributedContext":

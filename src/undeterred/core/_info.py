@@ -5,9 +5,9 @@ import socket
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from undeterred.store.link import AttemptSpec, managed_spec
-from undeterred.store.step_counts import asked_for_checkpoint
-from undeterred.tracking import _trial_values
+from undeterred.journal.step_counts import asked_for_checkpoint
+from undeterred.link.base import AttemptSpec, managed_spec
+from undeterred.tracking import trial_values
 
 _Value = TypeVar("_Value")
 
@@ -39,7 +39,7 @@ def _note_resuming(_: object) -> None:
 def _note_values_read(trial: "TrialInfo") -> None:
     """A script that reads its hyperparameters answers for using them."""
     if trial._spec.managed:
-        _trial_values.of(trial._spec).note_read()
+        trial_values.of(trial._spec).note_read()
 
 
 class TrialInfo:

@@ -4,9 +4,8 @@ import enum
 import time
 
 from undeterred.core._distributed import DistributedContext
-from undeterred.store import notes
-from undeterred.store.intake import records
-from undeterred.store.link import Link
+from undeterred.journal import notes, records
+from undeterred.link.base import Link
 
 
 class PreemptMode(enum.Enum):

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from undeterred.store.link import AttemptSpec, Link
-from undeterred.store.places.disk import writing_to
+from undeterred.link.base import AttemptSpec, Link
+from undeterred.system.disk import writing_to
 from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Monitor
 
 

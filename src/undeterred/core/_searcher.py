@@ -6,7 +6,7 @@ from typing import Any
 
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
-from undeterred.store.link import Link
+from undeterred.link.base import Link
 
 
 class Unit(enum.Enum):

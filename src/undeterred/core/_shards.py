@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from undeterred.core._distributed import DistributedContext
-from undeterred.store.places import files
-from undeterred.store.places.disk import writing_to
+from undeterred.storage import files
+from undeterred.system.disk import writing_to
 
 
 class _Piece(NamedTuple):

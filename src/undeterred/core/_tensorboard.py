@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from undeterred._event_framing import framed
-from undeterred.store.intake import records
-from undeterred.store.link import Link
-from undeterred.store.places.disk import writing_to
+from undeterred.journal import records
+from undeterred.link.base import Link
+from undeterred.system.disk import writing_to
+from undeterred.system.event_framing import framed
 
 logger = logging.getLogger("undeterred.core")
 

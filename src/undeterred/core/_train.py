@@ -9,10 +9,10 @@ from typing import Any
 
 from undeterred.core._distributed import DistributedContext
 from undeterred.core._tensorboard import Tensorboard, TensorboardMode
-from undeterred.store.intake import records
-from undeterred.store.link import Link
-from undeterred.store.packing import is_long
-from undeterred.tracking import Run, _hparams, _search_metric
+from undeterred.journal import records
+from undeterred.link.base import Link
+from undeterred.system.packing import is_long
+from undeterred.tracking import Run, search_metric, settings
 from undeterred.tracking.values import checked_group, checked_name, checked_step, plain
 
 logger = logging.getLogger("undeterred.core")
@@ -32,7 +32,7 @@ class TrainContext:
         self, link: Link, distributed: DistributedContext, tensorboard: Tensorboard, run: Run
     ) -> None:
         self._run = run
-        self._search_metric = _search_metric.of(link)
+        self._search_metric = search_metric.of(link)
         self._link = link
         self._distributed = distributed
         self._tensorboard = tensorboard
@@ -66,7 +66,7 @@ class TrainContext:
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         """Replace the trial's metadata."""
-        self._link.append(records.Metadata(_hparams.as_dict(metadata), replace=True))
+        self._link.append(records.Metadata(settings.as_dict(metadata), replace=True))
 
     def get_metadata(self) -> dict[str, Any]:
         return self._link.metadata()

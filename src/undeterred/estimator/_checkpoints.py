@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
-from undeterred.harness._load_data import CODE_FOLDER, LOAD_DATA_FILE
+from undeterred.harness.load_data import CODE_FOLDER, LOAD_DATA_FILE
 
 _STATE_FILE = "checkpoint"
 _OWN_STATE_FILE = "estimator_state.pkl"

@@ -20,11 +20,11 @@ from undeterred.estimator import _checkpoints, _settings
 from undeterred.estimator._hooks import RunHook, SetupHook, TrainingHook, ValidationHook
 from undeterred.estimator._variables import Variables, ancestors
 from undeterred.harness import EnvContext, TrialController
-from undeterred.harness._found.state import StateFinder
-from undeterred.harness._load_data import CODE_FOLDER
-from undeterred.harness._tensorflow import deterministic_input, opaque_classes, require_gpu
-from undeterred.store.link import managed_spec
-from undeterred.store.places import code_copies
+from undeterred.harness.found.state import StateFinder
+from undeterred.harness.load_data import CODE_FOLDER
+from undeterred.harness.tensorflow import deterministic_input, opaque_classes, require_gpu
+from undeterred.link.base import managed_spec
+from undeterred.storage import code_copies
 
 logger = logging.getLogger("undeterred.estimator")
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from undeterred._extras import MissingExtra, advice, require
+from undeterred.system.extras import MissingExtra, advice, require
 
 require("tensorflow", "undeterred.estimator", "estimator")
 

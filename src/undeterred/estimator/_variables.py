@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness._tensorflow import expose_random_state
+from undeterred.harness.tensorflow import expose_random_state
 
 logger = logging.getLogger("undeterred.estimator")
 

@@ -14,9 +14,9 @@ from undeterred.core import DistributedContext as DistributedContext
 from undeterred.core import PreemptMode as PreemptMode
 from undeterred.core import TensorboardMode as TensorboardMode
 from undeterred.core._context import open_context
-from undeterred.store.link import AttemptSpec
+from undeterred.link.base import AttemptSpec
 from undeterred.tracking import scripts
-from undeterred.tracking._run import connect_hparams
+from undeterred.tracking.run import connect_hparams
 
 logger = logging.getLogger("undeterred.core")
 

@@ -2,9 +2,9 @@
 
 import sys
 
-from undeterred._extras import MissingExtra, advice, require
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import _tensorflow
+from undeterred.harness import tensorflow
+from undeterred.system.extras import MissingExtra, advice, require
 
 
 def require_keras() -> None:
@@ -30,7 +30,7 @@ def require_keras() -> None:
 def require_gpu() -> None:
     """For a trial that holds a GPU. Keras would quietly train on the CPU."""
     if sys.modules["keras"].backend.backend() == "tensorflow":
-        _tensorflow.require_gpu()
+        tensorflow.require_gpu()
     elif not (torch := sys.modules["torch"]).cuda.is_available():
         reason = "finds no device that it can use" if torch.version.cuda else "has no CUDA support"
         raise InvalidExperimentException(

@@ -19,14 +19,14 @@ from undeterred.errors import (
     InvalidExperimentException,
     WorkerFinishedGracefully,
 )
-from undeterred.harness import EnvContext, Trainer, TrialController, _load_data
-from undeterred.harness._found.state import Snapshot
-from undeterred.harness._hooks import INSIDE_STEPS
-from undeterred.harness._muting import unrecorded
-from undeterred.harness._splits import check_splits
-from undeterred.harness._tensorflow import python_inputs
+from undeterred.harness import EnvContext, Trainer, TrialController, load_data
+from undeterred.harness.found.state import Snapshot
+from undeterred.harness.hooks import INSIDE_STEPS
+from undeterred.harness.muting import unrecorded
+from undeterred.harness.splits import check_splits
+from undeterred.harness.tensorflow import python_inputs
 from undeterred.keras import _backend, _optimizers, _rng, _state, callbacks
-from undeterred.keras._audience import Audience, named
+from undeterred.keras._callback_runner import KerasCallbackRunner, named
 from undeterred.keras._context import TFKerasTrialContext
 from undeterred.keras._feed import Place, TrainingFeed, packed, samples_in
 from undeterred.keras._found import KerasStateFinder
@@ -35,8 +35,8 @@ from undeterred.keras._sources import source_of
 from undeterred.keras._state import Start
 from undeterred.keras._tracing import TracedStep
 from undeterred.keras._validation import Validator
-from undeterred.store.link import managed_spec
-from undeterred.store.places import code_copies
+from undeterred.link.base import managed_spec
+from undeterred.storage import code_copies
 from undeterred.tracking.values import plain
 
 logger = logging.getLogger("undeterred.keras")
@@ -89,7 +89,7 @@ class TFKerasTrialController(TrialController):
         with python_inputs() as self._validation_inputs:
             self.val_dataloader = trial.build_validation_data_loader()
         check_splits(self._trainer, self.train_dataloader, self.val_dataloader)
-        self._audience = Audience(trial.keras_callbacks())
+        self._audience = KerasCallbackRunner(trial.keras_callbacks())
         self._source = source_of(self.train_dataloader, self.context, is_training=True)
         self._val_source = source_of(self.val_dataloader, self.context, is_training=False)
         self.epoch_length = self._source.measure()
@@ -275,7 +275,7 @@ class TFKerasTrialController(TrialController):
         flags = self._flags or self._finder.raised_flags()
         found = {"latest": latest, "pass": self._feed.mark, "set_up": self._set_up, "flags": flags}
         (path / _state.FOUND_STATE_FILE).write_bytes(pickle.dumps(found))
-        _load_data.write(
+        load_data.write(
             path,
             self.context,
             type(self.trial),

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness._found.state import Snapshot
+from undeterred.harness.found.state import Snapshot
 from undeterred.keras._sources import END, Batches, Source
 
 

@@ -11,9 +11,9 @@ import numpy as np
 # A layer's record of its parts, which is kept by their ids.
 from keras.src.utils.tracking import Tracker
 
-from undeterred.harness._found.state import Restored, Snapshot, StateFinder
-from undeterred.harness._found.watchers import Entries
-from undeterred.harness._tensorflow import opaque_classes
+from undeterred.harness.found.state import Restored, Snapshot, StateFinder
+from undeterred.harness.found.watchers import Entries
+from undeterred.harness.tensorflow import opaque_classes
 from undeterred.keras import _optimizers
 
 # The private attributes through which a layer's parts are reached.

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import keras
 
-from undeterred._importing import import_from_path, load_qualified
 from undeterred.errors import CheckpointNotFound
-from undeterred.harness import _load_data
+from undeterred.harness import load_data
 from undeterred.keras import _state
 from undeterred.keras._context import TFKerasTrialContext
+from undeterred.system.importing import import_from_path, load_qualified
 
 logger = logging.getLogger("undeterred.keras")
 
@@ -27,7 +27,7 @@ def load_model_from_checkpoint_path(
     if tags is not None:
         logger.warning("tags is ignored: a checkpoint is not a SavedModel.")
     folder = Path(path)
-    code, data = folder / _load_data.CODE_FOLDER, _load_data.read(folder)
+    code, data = folder / load_data.CODE_FOLDER, load_data.read(folder)
     _state.require_weights(folder / _state.WEIGHTS_FILE)
     if data is None or not code.is_dir():
         raise CheckpointNotFound(
@@ -35,9 +35,9 @@ def load_model_from_checkpoint_path(
             f"{_state.WEIGHTS_FILE}."
         )
     context = TFKerasTrialContext(None, data["hparams"], data["experiment_config"])
-    _load_data.identify(context, data)
-    with import_from_path(_load_data.true_code(folder, data)):
-        trial = _load_data.rebuild(data, lambda: load_qualified(data["trial_cls_spec"]), context)
+    load_data.identify(context, data)
+    with import_from_path(load_data.true_code(folder, data)):
+        trial = load_data.rebuild(data, lambda: load_qualified(data["trial_cls_spec"]), context)
         model = trial.build_model()
         if not model.built:
             model.build_from_config(keras.saving.deserialize_keras_object(data["build_config"]))

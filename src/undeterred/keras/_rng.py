@@ -13,8 +13,8 @@ import numpy as np
 # What `keras.random` draws from when it is given no seed. Keras has no public name for it.
 from keras.src.random.seed_generator import global_seed_generator
 
-from undeterred.harness._found import generators
-from undeterred.harness._found.walk import generators_in
+from undeterred.harness.found import generators
+from undeterred.harness.found.walk import generators_in
 
 
 def capture(model: keras.Model) -> dict[str, Any]:

@@ -9,13 +9,13 @@ import keras
 import msgspec
 
 from undeterred import core
-from undeterred.core._fits import FitBridge
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
-from undeterred.harness._load_data import CODE_FOLDER
+from undeterred.harness.fits import FitBridge
+from undeterred.harness.load_data import CODE_FOLDER
+from undeterred.journal.records import TRAINING, VALIDATION
 from undeterred.keras import _state, callbacks
 from undeterred.keras._script_fit import STATE_FILE, ScriptFit, variables_of_fit
 from undeterred.keras._state import Start
-from undeterred.store.intake.records import TRAINING, VALIDATION
 
 _MODEL_NAME = "model_checkpoint"
 

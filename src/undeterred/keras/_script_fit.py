@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from undeterred.harness import _script_state
+from undeterred.harness import script_state
 from undeterred.keras import _optimizers, _rng, _state
-from undeterred.keras._audience import load_progress, named, progress_of
+from undeterred.keras._callback_runner import load_progress, named, progress_of
 from undeterred.keras._found import KerasStateFinder
 from undeterred.keras._state import Start
 
@@ -85,7 +85,7 @@ class ScriptFit:
             **facts,
         }
         (folder / STATE_FILE).write_bytes(pickle.dumps(state))
-        _script_state.write(folder, 0, {"found": _script_state.capture(self._finder)})
+        script_state.write(folder, 0, {"found": script_state.capture(self._finder)})
         self.saved_steps = self.steps
 
     def load_model(self, read: Callable[[], None], saved: Mapping[str, Any], start: Start) -> None:
@@ -98,7 +98,7 @@ class ScriptFit:
         self.steps = self.saved_steps = saved["steps_completed"]
         self._epochs_trained = saved.get("epochs_trained", self.epochs)
         self.has_stopped, self.logs = saved.get("has_stopped", False), saved.get("logs", {})
-        if found := _script_state.read(folder, 0):
+        if found := script_state.read(folder, 0):
             self._finder.restore(found["found"], is_fork=start is Start.FORK)
         load_progress(self._listeners, saved.get("callbacks", {}))
         if "rng" in saved:

@@ -17,8 +17,8 @@ import keras
 import numpy as np
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness._found.state import StateFinder
-from undeterred.harness._tensorflow import deterministic_input
+from undeterred.harness.found.state import StateFinder
+from undeterred.harness.tensorflow import deterministic_input
 from undeterred.keras import _rng
 from undeterred.keras._context import TFKerasTrialContext
 

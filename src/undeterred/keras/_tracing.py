@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from undeterred.harness._tensorflow import expose_random_state
+from undeterred.harness.tensorflow import expose_random_state
 from undeterred.keras import _optimizers
 from undeterred.keras._state import plain_attributes, set_plain_attribute
 

@@ -10,7 +10,7 @@ import keras
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Trainer
-from undeterred.keras._audience import Audience
+from undeterred.keras._callback_runner import KerasCallbackRunner
 from undeterred.keras._feed import packed
 from undeterred.keras._handover import describe, one_at_a_time
 from undeterred.keras._sources import Source
@@ -21,7 +21,7 @@ class Validator:
     """`count` is the number of validations that the trial has made."""
 
     def __init__(
-        self, model: keras.Model, source: Source, trainer: Trainer, audience: Audience
+        self, model: keras.Model, source: Source, trainer: Trainer, audience: KerasCallbackRunner
     ) -> None:
         self.count = 0
         self.step = TracedStep(model, "test")
@@ -71,7 +71,9 @@ class Validator:
 class _Relay(keras.callbacks.Callback):  # type: ignore[misc]
     """Shares the batches between Keras and our hooks. Whichever is ahead loads the next one."""
 
-    def __init__(self, batches: Iterator[Any], trainer: Trainer, audience: Audience) -> None:
+    def __init__(
+        self, batches: Iterator[Any], trainer: Trainer, audience: KerasCallbackRunner
+    ) -> None:
         super().__init__()
         self.outputs: list[Any] = []
         self._batches = batches

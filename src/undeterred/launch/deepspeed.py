@@ -3,8 +3,8 @@
 import sys
 
 from undeterred.errors import UndeterredError
-from undeterred.launch._ranks import launch
 from undeterred.launch.entrypoint import LauncherArguments
+from undeterred.launch.ranks import launch
 
 NOTICE = "DeepSpeed's launcher is not used: the ranks are started for torch.distributed."
 REFUSAL = "DeepSpeedTrial is not supported. Call DeepSpeed from a Core API script instead."

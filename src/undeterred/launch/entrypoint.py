@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from undeterred._importing import is_qualified_name
-from undeterred._masking import Masker
 from undeterred.errors import InvalidExperimentException
+from undeterred.system.importing import is_qualified_name
+from undeterred.system.masking import Masker
 from undeterred.tracking import macros
 
 _LAUNCHER = re.compile(r"(?:determined|undeterred)\.launch\.(torch_distributed|horovod|deepspeed)")

@@ -13,11 +13,11 @@ import psutil
 
 from undeterred.core import ClusterInfo
 from undeterred.core._distributed import PORT_VARIABLE, SECRET_VARIABLE
-from undeterred.launch._shims import SHIMS
 from undeterred.launch.layer import Layer
-from undeterred.store import secrets
-from undeterred.store.home import Home
-from undeterred.store.link import SPEC_VARIABLE, AttemptSpec, Placement
+from undeterred.launch.shims import SHIMS
+from undeterred.link.base import SPEC_VARIABLE, AttemptSpec, Placement
+from undeterred.system import secrets
+from undeterred.system.home import Home
 
 # Linux refuses to start a program with a longer variable.
 _MAX_VARIABLE_BYTES = 128_000

@@ -31,7 +31,7 @@ class Exit:
         return f"{who} was killed by {_signal_name(-self.status)}.{hint}"
 
 
-class LastWords:
+class StderrTail:
     """Each rank's last lines on stderr: all that is known of one that recorded no error."""
 
     def __init__(self) -> None:

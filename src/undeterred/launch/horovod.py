@@ -2,7 +2,7 @@
 
 import sys
 
-from undeterred.launch._ranks import launch
+from undeterred.launch.ranks import launch
 
 NOTICE = "Horovod is not used: the ranks are started for torch.distributed."
 

@@ -7,8 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from undeterred.launch._shims import SHIMS
 from undeterred.launch.interpreter import Interpreter
+from undeterred.launch.shims import SHIMS
 from undeterred.tracking.capture.facts import installed
 
 STARTUP_HOOK = "startup-hook.sh"

@@ -16,13 +16,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from undeterred.errors import UndeterredError
-from undeterred.launch import exits, strays
-from undeterred.launch._protocol import Attempt, Channel, Exited, Kill, Start, Started, Terminate
+from undeterred.journal import notes, records
+from undeterred.launch import exits, orphans
 from undeterred.launch.exits import Exit
 from undeterred.launch.output import LineReader
-from undeterred.store import notes
-from undeterred.store.intake import records
-from undeterred.store.processes.liveness import Process
+from undeterred.launch.protocol import Attempt, Channel, Exited, Kill, Start, Started, Terminate
+from undeterred.system.liveness import Process
 
 # Takes the rank (None for a job of one process), the stream's name, and lines.
 OutputHandler = Callable[[tuple[int | None, str], list[str]], None]
@@ -90,7 +89,7 @@ class Spawner:
         arguments = [str(theirs.fileno()), str(self.scratch), *preload]
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-m", "undeterred.launch._server", *arguments],
+                [sys.executable, "-m", "undeterred.launch.fork_server", *arguments],
                 cwd=self.scratch,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -155,7 +154,7 @@ class Spawner:
         self._server.wait()
         for job in self._jobs.values():
             for process in filter(Process.runs_here, job.processes):
-                strays.kill_group(process.pid)
+                orphans.kill_group(process.pid)
             job.reader.finish()
         shutil.rmtree(self.scratch, ignore_errors=True)
 

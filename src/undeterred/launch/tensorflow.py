@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-from undeterred.store.link import managed_spec
+from undeterred.link.base import managed_spec
 
 
 def main(argv: list[str]) -> int:

@@ -5,7 +5,7 @@ python3 -m determined.launch.torch_distributed [OPTIONS --] (COMMAND... | --tria
 
 import sys
 
-from undeterred.launch._ranks import launch
+from undeterred.launch.ranks import launch
 
 
 def main(argv: list[str]) -> int:

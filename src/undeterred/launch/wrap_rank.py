@@ -8,7 +8,7 @@ RANK is a number, or the names of variables, joined by commas, of which the firs
 import os
 import sys
 
-from undeterred.launch._ranks import run_tagged
+from undeterred.launch.ranks import run_tagged
 
 
 def main(argv: list[str]) -> int:

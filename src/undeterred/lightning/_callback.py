@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred import core
-from undeterred.core._fits import FitBridge
-from undeterred.harness._wrapping import wrapped
+from undeterred.harness.fits import FitBridge
+from undeterred.harness.wrapping import wrapped
 from undeterred.lightning import _contexts, _loop
 from undeterred.lightning._fit import Fit
 from undeterred.lightning._framework import BaseCallback

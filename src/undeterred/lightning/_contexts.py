@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from undeterred import core
 from undeterred.lightning._logger import Logger
-from undeterred.store.link import AttemptSpec, managed_spec
+from undeterred.link.base import AttemptSpec, managed_spec
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

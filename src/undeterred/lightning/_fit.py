@@ -14,13 +14,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.core._fits import FitBridge, Resume
 from undeterred.errors import CheckpointNotFound
-from undeterred.harness import _script_state, _secrets, _torch_state
-from undeterred.harness._data_fingerprint import fingerprint
-from undeterred.harness._found.state import StateFinder
-from undeterred.harness._persistent_workers import Workers
-from undeterred.harness._wrapping import wrapped
+from undeterred.harness import script_state, state_secrets, torch_state
+from undeterred.harness.data_fingerprint import fingerprint
+from undeterred.harness.fits import FitBridge, Resume
+from undeterred.harness.found.state import StateFinder
+from undeterred.harness.persistent_workers import Workers
+from undeterred.harness.wrapping import wrapped
 from undeterred.lightning import _loop
 from undeterred.lightning._framework import TrialStopped
 from undeterred.lightning._loaders import TrainingLoaders, ValidationLoaders
@@ -113,13 +113,13 @@ class Fit:
         if self._resume:
             self._saved = _read(self._resume, trainer.global_rank)
             start = self._saved.get("start", {})
-            _torch_state.restore_random_state(start.get("random", {}))
+            torch_state.restore_random_state(start.get("random", {}))
             path = path if start.get("path") else None
         if path and self._bridge.spec.number > 1:
             path = self._first_path(path, *options)
-        random = _torch_state.capture_random_state()
+        random = torch_state.capture_random_state()
         self._start: dict[str, Any] = {"random": random, "path": path and str(path)}
-        build = _torch_state.build_of(self._model)
+        build = torch_state.build_of(self._model)
         source = self._bridge.warm_start_for(self._model, build, is_fit=not is_tuning)
         load(path, *options)
         if source:
@@ -166,7 +166,7 @@ class Fit:
         begin()
         self._training = TrainingLoaders(trainer)
         self._finder = self._find_state()
-        self._structure = _torch_state.Structure(self._model, _loop.steppers(trainer))
+        self._structure = torch_state.Structure(self._model, _loop.steppers(trainer))
         self._best = BestModels(trainer)
         self._settings = _loop.settings(trainer)
         self._limits = [trainer.max_epochs, trainer.max_steps]
@@ -206,7 +206,7 @@ class Fit:
             known=known,
             declared=(roots["datamodule"], *entered),
             excluded=_EXCLUDED,
-            views=_script_state.views(),
+            views=script_state.views(),
             is_quiet=True,
         )
 
@@ -247,7 +247,7 @@ class Fit:
         connector.restore_datamodule()
         if found:
             self._finder.restore(found, is_fork=resume.is_continued)
-            _torch_state.restore_switches(self._model, saved["switches"])
+            torch_state.restore_switches(self._model, saved["switches"])
             _loop.change_settings(trainer, saved["settings"])
             trainer.should_stop &= self._had_ended or not saved["has_ended"]
             if saved["logged"]:
@@ -256,7 +256,7 @@ class Fit:
             self._has_validated = saved["has_validated"]
         connector.resume_end()
         connector._ckpt_path = own_path
-        _torch_state.restore_random_state(saved["now"])
+        torch_state.restore_random_state(saved["now"])
 
     def _file_of(self, uuid: str) -> Path:
         return self._bridge.core._link.checkpoint_folder(uuid) / _STATE_FILE
@@ -313,19 +313,19 @@ class Fit:
         settings = _loop.settings(trainer)
         state: dict[str, Any] = {
             "start": self._start,
-            "now": _torch_state.capture_random_state(),
+            "now": torch_state.capture_random_state(),
             "has_ended": has_ended,
             "has_validated": self._has_validated,
             "limits": self._limits,
             "settings": {k: v for k, v in settings.items() if v != self._settings.get(k, ())},
             "has_same_optimizers": self._structure.has_same_steppers(_loop.steppers(trainer)),
-            "groups": _torch_state.group_names(self._model, trainer.optimizers),
-            "switches": _torch_state.capture_switches(self._model, with_gradients=is_manual),
+            "groups": torch_state.group_names(self._model, trainer.optimizers),
+            "switches": torch_state.capture_switches(self._model, with_gradients=is_manual),
             "training": self._training.capture(),
             "validation": self._validation.capture(),
             "logged": _loop.save_logged(trainer),
             "best": self._best.capture(),
-            "found": _script_state.capture(self._finder),
+            "found": script_state.capture(self._finder),
         }
         is_whole = all(state[part] is not None for part in ("training", "validation", "logged"))
         can_train_on = is_whole and state["has_same_optimizers"] and not state["found"]["lost"]
@@ -341,7 +341,7 @@ class Fit:
     def _store(self, state: dict[str, Any], metadata: dict[str, Any]) -> str:
         checkpoints = self._bridge.core.checkpoint
         with checkpoints.store_path(metadata, shard=True, _by_script=False) as (folder, uuid):
-            _script_state.write(folder, self._trainer.global_rank, state)
+            script_state.write(folder, self._trainer.global_rank, state)
             with wrapped(self._trainer.strategy, "save_checkpoint", _save_without_secrets):
                 self._trainer.save_checkpoint(folder / _STATE_FILE, weights_only=False)
             if self._bridge.is_chief:
@@ -353,7 +353,7 @@ def _save_without_secrets(
     save: Callable[..., None], checkpoint: dict[str, Any], *rest: Any, **options: Any
 ) -> None:
     for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
-        checkpoint[key] = _secrets.masked(checkpoint[key])
+        checkpoint[key] = state_secrets.masked(checkpoint[key])
     save(checkpoint, *rest, **options)
 
 
@@ -365,7 +365,7 @@ def _state_file(folder: Path) -> Path:
 
 def _read(resume: Resume, rank: int) -> dict[str, Any]:
     _state_file(resume.folder)
-    if (saved := _script_state.read(resume.folder, rank)) is not None:
+    if (saved := script_state.read(resume.folder, rank)) is not None:
         return saved
     by_rank = pickle.loads((resume.folder / _DRAWS_FILE).read_bytes())
     return dict(by_rank[rank % len(by_rank)])

@@ -6,7 +6,7 @@ import sys
 import traceback
 from typing import TYPE_CHECKING
 
-from undeterred._extras import require
+from undeterred.system.extras import require
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER_MODULES = {f"{package}.trainer.trainer" for package in _PACKAGES}

@@ -8,12 +8,12 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from undeterred.harness import _script_state
-from undeterred.harness._found.state import Snapshot, StateFinder
-from undeterred.harness._passes import Evaluations, Pass, Passes, draws_its_order_once
-from undeterred.harness._persistent_workers import Workers, has_persistent_workers
-from undeterred.harness._torch_state import RandomState, capture_random_state, restore_random_state
-from undeterred.harness._wrapping import wrapped
+from undeterred.harness import script_state
+from undeterred.harness.found.state import Snapshot, StateFinder
+from undeterred.harness.passes import Evaluations, Pass, Passes, draws_its_order_once
+from undeterred.harness.persistent_workers import Workers, has_persistent_workers
+from undeterred.harness.torch_state import RandomState, capture_random_state, restore_random_state
+from undeterred.harness.wrapping import wrapped
 from undeterred.lightning import _loop
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class TrainingLoaders:
             saved["passes"] = self._passes.capture()
         if not is_between:
             kept = vars(self._fetcher).keys() & {"fetched", "done", "batches"}
-            saved["fetcher"] = _script_state.pickled({k: vars(self._fetcher)[k] for k in kept})
+            saved["fetcher"] = script_state.pickled({k: vars(self._fetcher)[k] for k in kept})
             if saved["fetcher"] is None:
                 return None
         return saved

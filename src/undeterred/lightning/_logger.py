@@ -12,6 +12,7 @@ from undeterred.clearml._options import Options, Switch
 from undeterred.clearml._parameters import flattened
 from undeterred.clearml._task import Task
 from undeterred.errors import UndeterredError
+from undeterred.journal.records import TRAINING, VALIDATION
 from undeterred.lightning import _checkpoints
 from undeterred.lightning._framework import (
     BaseLogger,
@@ -19,10 +20,9 @@ from undeterred.lightning._framework import (
     calling_trainer,
     rank_zero_only,
 )
-from undeterred.store.intake.records import TRAINING, VALIDATION
-from undeterred.store.link import managed_spec
-from undeterred.tracking import Run, _ranks
-from undeterred.tracking._device_queue import is_on_a_device
+from undeterred.link.base import managed_spec
+from undeterred.tracking import Run, ranks
+from undeterred.tracking.device_queue import is_on_a_device
 from undeterred.tracking.values import one_number
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Logger(BaseLogger):
         )
         # Under `srun`, only a trainer knows whether this task is a rank or a job of its own.
         self._is_alone = False
-        self._postponed = options if _ranks.is_in_doubt() and not managed_spec() else None
+        self._postponed = options if ranks.is_in_doubt() and not managed_spec() else None
         if self._postponed:
             self._own_task = Task._stand_in(options)
         else:  # Started now: ranks that are spawned or forked later must find a trial to share.
@@ -107,7 +107,7 @@ class Logger(BaseLogger):
     def _start_postponed(self) -> None:
         if options := self._postponed:
             given, self._postponed = self._own_task.run.hparams, None
-            self._own_task, self._is_alone = Task._for_logger(options), _ranks.is_chief()
+            self._own_task, self._is_alone = Task._for_logger(options), ranks.is_chief()
             self._own_task.run.log_hparams(given)
 
     @property

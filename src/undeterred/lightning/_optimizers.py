@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.core._fits import Resume
-from undeterred.core._retuning import Tuning
-from undeterred.harness import _optimizer_settings
-from undeterred.harness._torch_state import GroupNames, regroup
+from undeterred.harness import optimizer_settings
+from undeterred.harness.fits import Resume
+from undeterred.harness.retuning import Tuning
+from undeterred.harness.torch_state import GroupNames, regroup
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -22,14 +22,12 @@ class Optimizers:
 
     def write_settings(self, folder: Path) -> None:
         trainer = self._trainer
-        _optimizer_settings.write(
-            folder, self._tuning, trainer.lightning_module, trainer.optimizers
-        )
+        optimizer_settings.write(folder, self._tuning, trainer.lightning_module, trainer.optimizers)
 
     def take_moments(self, folder: Path, states: list[dict[str, Any]]) -> None:
         trainer = self._trainer
         if trainer.strategy.lightning_restore_optimizer:  # Not under DeepSpeed or FSDP.
-            _optimizer_settings.take_moments(
+            optimizer_settings.take_moments(
                 folder, states, trainer.lightning_module, trainer.optimizers
             )
 
@@ -55,7 +53,7 @@ class Optimizers:
 
     def _retune(self, folder: Path, is_chief: bool) -> None:
         state = self._trainer._checkpoint_connector._loaded_checkpoint
-        state["optimizer_states"], state["lr_schedulers"] = _optimizer_settings.retuned(
+        state["optimizer_states"], state["lr_schedulers"] = optimizer_settings.retuned(
             self._tuning,
             state.get("optimizer_states", []),
             state["lr_schedulers"],

@@ -2,10 +2,10 @@
 
 import sys
 
+from undeterred.catalog.store import Store
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
-from undeterred.store.store import Store
 
 
 class _ToLogFile(Observer):

@@ -13,19 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from undeterred import search
+from undeterred.catalog.attempts.reproductions import reproduction_in
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.rows import ExperimentRow, Request, State
+from undeterred.catalog.store import Store
 from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
 from undeterred.orchestration.submitting import credentials, originals, submit
 from undeterred.orchestration.supervising.survivors import end_survivors
-from undeterred.store.home import Home
-from undeterred.store.places.disk import writing_to
-from undeterred.store.processes.liveness import Process
-from undeterred.store.rows import ExperimentRow, Request, State
-from undeterred.store.running.reproductions import reproduction_in
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
+from undeterred.system.disk import writing_to
+from undeterred.system.home import Home
+from undeterred.system.liveness import Process
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 
-from undeterred._extras import require
+from undeterred.system.extras import require
 
 require("torch", "undeterred.pytorch")
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from undeterred.harness import Callback
-from undeterred.harness._hook_mistakes import misspelt_hooks
-from undeterred.harness._hooks import overrides
+from undeterred.harness.hook_mistakes import misspelt_hooks
+from undeterred.harness.hooks import overrides
 from undeterred.pytorch._updates import parameters_of
 
 logger = logging.getLogger("undeterred.pytorch")

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import torch
 
 from undeterred import check, core
-from undeterred._extras import require
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Callback, TrialContext
 from undeterred.pytorch import _callback, _forward
@@ -25,6 +24,7 @@ from undeterred.pytorch._parallel import (
 from undeterred.pytorch._reducers import WrappedReducers
 from undeterred.pytorch._schedulers import LRScheduler
 from undeterred.pytorch._updates import Updates
+from undeterred.system.extras import require
 
 logger = logging.getLogger("undeterred.pytorch")
 

@@ -9,9 +9,9 @@ import torch
 
 from undeterred import core, util, workload
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import CallbackTrialController, EnvContext, Trainer, _load_data
-from undeterred.harness._found.arrays import size_of
-from undeterred.harness._position import Position
+from undeterred.harness import CallbackTrialController, EnvContext, Trainer, load_data
+from undeterred.harness.found.arrays import size_of
+from undeterred.harness.position import Position
 from undeterred.pytorch import _found, _legacy, _rng, _state
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._feed import Feed
@@ -156,7 +156,7 @@ class PyTorchTrialController(CallbackTrialController):
             torch.save(state, file)
         more = {"is_trainer": True} if self.context._is_trainer else {}
         trial_class = type(self._trainer.trial)
-        _load_data.write(path, self.context, trial_class, trial_type="PyTorchTrial", **more)
+        load_data.write(path, self.context, trial_class, trial_type="PyTorchTrial", **more)
 
     def load(self, path: Path) -> None:
         trainer, state = self._trainer, _legacy.read_state(path)

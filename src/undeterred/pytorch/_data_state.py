@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from undeterred.harness._found.arrays import copy_of
-from undeterred.harness._found.state import Snapshot, StateFinder
-from undeterred.harness._found.walk import is_users
+from undeterred.harness.found.arrays import copy_of
+from undeterred.harness.found.state import Snapshot, StateFinder
+from undeterred.harness.found.walk import is_users
 
 # The data's roots. What several of them hold belongs to the first.
 DATASET, SAMPLER, LOADER = "dataset", "sampler", "loader"

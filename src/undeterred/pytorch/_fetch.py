@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.utils.data as torch_data
 
-from undeterred.harness._found import generators
-from undeterred.harness._found.pickling import fingerprint
-from undeterred.harness._found.walk import generators_in
+from undeterred.harness.found import generators
+from undeterred.harness.found.pickling import fingerprint
+from undeterred.harness.found.walk import generators_in
 from undeterred.pytorch import _rng
 from undeterred.pytorch._data import TorchLoader, with_order
 from undeterred.pytorch._placement import Placement

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from undeterred.harness._hooks import Hooks
+from undeterred.harness.hooks import Hooks
 
 
 class ForwardHooks:

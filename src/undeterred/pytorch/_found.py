@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from undeterred import core
 from undeterred.harness import Trainer
-from undeterred.harness._found import arrays
-from undeterred.harness._found.state import Restored, Snapshot, StateFinder
+from undeterred.harness.found import arrays
+from undeterred.harness.found.state import Restored, Snapshot, StateFinder
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._data import index_sampler, is_indexed, sampler_chain
 from undeterred.pytorch._data_state import DATASET, LOADER, SAMPLER, DataState

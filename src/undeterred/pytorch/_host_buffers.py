@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from undeterred.harness._found.arrays import copy_of
-from undeterred.harness._found.pickling import ATOMS
+from undeterred.harness.found.arrays import copy_of
+from undeterred.harness.found.pickling import ATOMS
 
 
 def tensors_in(state: Any) -> Iterator[torch.Tensor]:

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from undeterred._importing import is_qualified_name
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
-from undeterred.harness._load_data import LOAD_DATA_FILE
-from undeterred.harness._position import Position
+from undeterred.harness.load_data import LOAD_DATA_FILE
+from undeterred.harness.position import Position
 from undeterred.pytorch._callback import PyTorchCallback
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import unwrapped
 from undeterred.pytorch._state import STATE_FILE
 from undeterred.pytorch._validation import defines
+from undeterred.system.importing import is_qualified_name
 
 _STATE_FILES = (STATE_FILE, f"determined/{STATE_FILE}", f"pedl/{STATE_FILE}", "checkpoint.pt")
 _SINGULAR_KEYS = {

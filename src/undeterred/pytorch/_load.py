@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred._importing import import_from_path, load_qualified
 from undeterred.errors import CheckpointNotFound
-from undeterred.harness import _load_data
+from undeterred.harness import load_data
 from undeterred.pytorch import _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.system.importing import import_from_path, load_qualified
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
@@ -46,18 +46,18 @@ def load_trial_from_checkpoint_path(
     folder = Path(path)
     if not folder.is_dir():
         raise CheckpointNotFound(f"There is no checkpoint folder {folder}.")
-    if (data := _load_data.read(folder)) is None:
+    if (data := load_data.read(folder)) is None:
         data = _legacy.load_data(folder)
     context = CheckpointLoadContext(data.get("hparams"), data.get("experiment_config"))
-    _load_data.identify(context, data)
+    load_data.identify(context, data)
 
-    code = folder / _load_data.CODE_FOLDER
+    code = folder / load_data.CODE_FOLDER
     if trial_class is None and not code.is_dir():
         raise CheckpointNotFound(f"{folder} holds no code. Pass the trial's class as trial_class.")
     if trial_class is None:
-        code = _load_data.true_code(folder, data)
+        code = load_data.true_code(folder, data)
     with contextlib.nullcontext() if trial_class else import_from_path(code):
-        trial = _load_data.rebuild(
+        trial = load_data.rebuild(
             data,
             lambda: trial_class or load_qualified(data["trial_cls_spec"]),
             context,

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from undeterred import util
-from undeterred._missing import is_missing
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch._batches import map_leaves
+from undeterred.system.missing import is_missing
 
 
 class BatchMetrics:

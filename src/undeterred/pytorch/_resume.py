@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.harness import Trainer
-from undeterred.harness._found.pickling import fingerprint
-from undeterred.harness._found.state import Restored
-from undeterred.harness._muting import unrecorded
+from undeterred.harness.found.pickling import fingerprint
+from undeterred.harness.found.state import Restored
+from undeterred.harness.muting import unrecorded
 from undeterred.pytorch import _found, _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._data import is_indexed

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from undeterred.core._retuning import Tuning, with_own_settings
-from undeterred.harness._found.arrays import checksum
+from undeterred.harness.found.arrays import checksum
+from undeterred.harness.retuning import Tuning, with_own_settings
 from undeterred.pytorch import _state
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import unwrapped

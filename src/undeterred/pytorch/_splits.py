@@ -10,11 +10,11 @@ import msgspec
 
 from undeterred import core
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
-from undeterred.harness import Trainer, _fingerprint
-from undeterred.harness._load_data import uuid_of
-from undeterred.harness._splits import SEED_THE_SPLIT, Data, SplitCheck
+from undeterred.harness import Trainer, fingerprint
+from undeterred.harness.load_data import uuid_of
+from undeterred.harness.splits import SEED_THE_SPLIT, Data, SplitCheck
+from undeterred.journal.records import FINGERPRINT_SPLIT, Split, Splits
 from undeterred.pytorch._selections import LoaderView
-from undeterred.store.intake.records import FINGERPRINT_SPLIT, Split, Splits
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -163,10 +163,10 @@ def _derived(
     """Digests of what the trial may have worked out from its split, in itself or in the data."""
     roots = list({id(root): root for view in views.values() for root in view.roots}.values())
     holders = {"trial": trainer.trial, **{f"{n} dataset": v.dataset for n, v in views.items()}}
-    holders["module"] = _fingerprint.globals_used_by(*holders.values(), *roots)
-    derived = _fingerprint.statistics(holders, set(map(len, roots)), check.changed.values())
+    holders["module"] = fingerprint.globals_used_by(*holders.values(), *roots)
+    derived = fingerprint.statistics(holders, set(map(len, roots)), check.changed.values())
     for number, root in enumerate(roots):
-        for path, column in _fingerprint.columns(root).items():
+        for path, column in fingerprint.columns(root).items():
             derived[f"{_COLUMN}{number or ''}{path}"] = "".join(column.probes(8))
     spec = trainer.context._core._link.spec
     return {**derived, _SETTINGS: check.settings_digest, _SEED: str(spec.managed and spec.seed)}

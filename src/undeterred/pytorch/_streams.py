@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from undeterred import core
-from undeterred.harness._found.state import TRAINING
+from undeterred.harness.found.state import TRAINING
 from undeterred.pytorch import _rng
 from undeterred.pytorch._data import DataLoader, TorchLoader, is_indexed, length_of, sampler_chain
 from undeterred.pytorch._data_state import DATASET, LOADER, SAMPLER, ChangeDetector, DataState

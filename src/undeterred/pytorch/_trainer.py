@@ -11,15 +11,15 @@ from typing import Any
 
 from undeterred import core, harness
 from undeterred.core._context import open_context
-from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit, _pinning
-from undeterred.harness._plan import configured_length
-from undeterred.harness._trainer import building_seed
+from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit, pinning
+from undeterred.harness.plan import configured_length
+from undeterred.harness.trainer import building_seed
+from undeterred.journal.spec import managed_spec
 from undeterred.pytorch import _rng
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import launched_ranks
-from undeterred.store.spec import managed_spec
 from undeterred.tracking import scripts
-from undeterred.tracking._run import connect_hparams
+from undeterred.tracking.run import connect_hparams
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -27,7 +27,7 @@ _EVERY_HUNDRED_BATCHES = Batch(100)
 _Period = TrainUnit | Schedule | Range | None
 
 # A script may split its data before it calls `init`. One that is forked has begun already.
-_pinning.begin_for_script(getattr(sys.modules["__main__"], "__file__", None) or "")
+pinning.begin_for_script(getattr(sys.modules["__main__"], "__file__", None) or "")
 
 
 @contextlib.contextmanager
@@ -53,8 +53,8 @@ def init(
             exp_conf = info.trial._config_as_written
         if (spec := managed_spec()) is not None:
             if spec.split_seed is not None:
-                _pinning.begin(spec.split_seed, spec.seed)
-                stack.callback(_pinning.end)
+                pinning.begin(spec.split_seed, spec.seed)
+                stack.callback(pinning.end)
             _rng.seed_with_devices(building_seed(spec))
         begin = functools.partial(scripts.begin, exp_conf, hparams, with_code=True)
         core_context = stack.enter_context(open_context(begin, distributed))

@@ -4,8 +4,8 @@ import atexit
 import os
 from typing import Any
 
+from undeterred.link.base import managed_spec
 from undeterred.pytorch._context import require_tensorboard
-from undeterred.store.link import managed_spec
 
 __all__ = ["TorchWriter"]
 

@@ -1,7 +1,7 @@
 """What can be said about TPE without paying for Optuna's import."""
 
 from undeterred import config
-from undeterred._extras import require
+from undeterred.system.extras import require
 
 STARTUP_TRIALS = 10
 """Trials are drawn at random until this many have ended."""

@@ -6,7 +6,7 @@ import urllib.parse
 from collections.abc import Sequence
 
 from undeterred.errors import UndeterredError
-from undeterred.store.home import web_address
+from undeterred.system.home import web_address
 
 _EVERY_INTERFACE = ("0.0.0.0", "::", "")
 

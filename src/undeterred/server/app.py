@@ -7,6 +7,7 @@ import fastapi
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
+from undeterred.catalog.store import Store
 from undeterred.server import openapi, pages, responses
 from undeterred.server.address import Address
 from undeterred.server.api import (
@@ -25,7 +26,6 @@ from undeterred.server.api import (
 )
 from undeterred.server.guarding import guarded_app
 from undeterred.server.routing import PREFIX
-from undeterred.store.store import Store
 
 _API = [
     module.routes

@@ -11,14 +11,14 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 
 from undeterred import __version__
-from undeterred.client._facets.operations import Operation
-from undeterred.client._facets.store import LocalStore
+from undeterred.catalog.rows import ExperimentRow
+from undeterred.catalog.store import Store
 from undeterred.config import masked
 from undeterred.errors import UndeterredError
+from undeterred.link.http import wire
 from undeterred.server import responses
-from undeterred.store.remote import wire
-from undeterred.store.rows import ExperimentRow
-from undeterred.store.store import Store
+from undeterred.service.operations import Operation
+from undeterred.service.store import LocalStore
 
 logger = logging.getLogger(__name__)
 

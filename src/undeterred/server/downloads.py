@@ -9,10 +9,10 @@ from pathlib import PurePosixPath
 from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.types import Send
 
+from undeterred.catalog.results.folders import Files, Folder
 from undeterred.errors import NotFoundException, StorageError
 from undeterred.server.responses import as_download
-from undeterred.store.places.folders import Files, Folder
-from undeterred.store.places.place import StoredFile, blocks_of
+from undeterred.storage.backend import StoredFile, blocks_of
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ import signal
 import sys
 import threading
 
+from undeterred.catalog.store import Store
 from undeterred.errors import UndeterredError
 from undeterred.server import listening
 from undeterred.server.address import Address
 from undeterred.server.api import delivery
 from undeterred.server.guarding import guarded_app
-from undeterred.store.store import Store
 
 
 def main(host: str) -> None:

@@ -10,7 +10,10 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from undeterred import _users
+from undeterred.catalog.attempts import tokens
+from undeterred.catalog.attempts.tokens import AttemptToken
+from undeterred.catalog.entities.users import TokenRow
+from undeterred.catalog.store import Store
 from undeterred.errors import (
     ForbiddenException,
     StorageError,
@@ -20,10 +23,7 @@ from undeterred.errors import (
 from undeterred.server import pages, responses, sessions
 from undeterred.server.address import Address
 from undeterred.server.routing import Routes
-from undeterred.store.managing.users import TokenRow
-from undeterred.store.remote import attempt_tokens
-from undeterred.store.remote.attempt_tokens import AttemptToken
-from undeterred.store.store import Store
+from undeterred.system import users
 
 MAX_BODY_BYTES = 2**20
 _MAX_PATH_LENGTH = 2**12
@@ -78,7 +78,7 @@ class Gate:
             if not _OPEN_TO_ALL.fullmatch(scope["path"]):
                 token = request.state.token = await anyio.to_thread.run_sync(self._token, request)
                 if isinstance(token, TokenRow):
-                    _users.caller.set(token.user)
+                    users.caller.set(token.user)
         except UndeterredError as error:
             await _refusal(request, error)(scope, receive, send)
         else:
@@ -102,7 +102,7 @@ class Gate:
     def _token(self, request: Request) -> TokenRow | AttemptToken:
         scheme, _, secret = request.headers.get("authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else sessions.cookie_of(request)
-        if secret.startswith(attempt_tokens.PREFIX) or not request.app.state.is_for_people:
+        if secret.startswith(tokens.PREFIX) or not request.app.state.is_for_people:
             return self._attempts_token(request, secret)
         if not secret:
             raise UnauthenticatedException("This server needs a token. Set UNDETERRED_TOKEN.")
@@ -113,7 +113,7 @@ class Gate:
         return token
 
     def _attempts_token(self, request: Request, secret: str) -> AttemptToken:
-        if (token := attempt_tokens.authenticate(self._store, secret)) is None:
+        if (token := tokens.authenticate(self._store, secret)) is None:
             raise UnauthenticatedException("This is not the token of an attempt that is running.")
         asked, path = request.method, request.scope["path"]
         if not any(asked == method and p.match(path) for method, p in self._open_to_attempts):

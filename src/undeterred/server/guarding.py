@@ -9,12 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.server import pages, responses
 from undeterred.server.address import Address
 from undeterred.server.gate import Gate
 from undeterred.server.routing import Routes
-from undeterred.store.store import Store
 
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 _REFUSED = (

@@ -13,9 +13,9 @@ from fastapi import APIRouter, Request
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
 
 from undeterred import __version__
+from undeterred.catalog.entities.users import Origin
+from undeterred.catalog.store import Store
 from undeterred.server import sessions
-from undeterred.store.managing.users import Origin
-from undeterred.store.store import Store
 
 STATIC = Path(__file__).parent / "static"
 

@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 
 from undeterred import errors
-from undeterred.store.places.disk import DiskFull
+from undeterred.system.disk import DiskFull
 
 
 class TooLarge(errors.UndeterredError):

@@ -11,11 +11,11 @@ import fastapi
 from starlette.responses import Response
 from starlette.routing import compile_path
 
+from undeterred.catalog.attempts.tokens import AttemptToken
+from undeterred.catalog.entities.users import Role, TokenRow
+from undeterred.catalog.store import Store
 from undeterred.errors import ForbiddenException
 from undeterred.server import responses
-from undeterred.store.managing.users import Role, TokenRow
-from undeterred.store.remote.attempt_tokens import AttemptToken
-from undeterred.store.store import Store
 
 PREFIX = "/api/v1"
 

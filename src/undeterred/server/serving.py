@@ -7,13 +7,13 @@ import signal
 import urllib.parse
 from collections.abc import Callable
 
-from undeterred._users import user_name
+from undeterred.catalog.store import Store
 from undeterred.errors import UndeterredError
 from undeterred.orchestration import control
 from undeterred.server import listening
 from undeterred.server.address import Address
 from undeterred.server.app import create_app
-from undeterred.store.store import Store
+from undeterred.system.users import user_name
 
 logger = logging.getLogger(__name__)
 

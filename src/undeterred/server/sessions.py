@@ -5,7 +5,7 @@ import zlib
 from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
-from undeterred.store.managing.users import SESSION_SECONDS
+from undeterred.catalog.entities.users import SESSION_SECONDS
 
 
 def cookie_of(request: HTTPConnection) -> str:

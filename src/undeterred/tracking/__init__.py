@@ -1,6 +1,6 @@
 """Track any script: `init`, and the handle through which code records values of its own."""
 
-from undeterred.tracking._init import init
-from undeterred.tracking._run import Run
+from undeterred.tracking.run import Run
+from undeterred.tracking.starting import init
 
 __all__ = ["Run", "init"]

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from undeterred._masking import without_credentials
-from undeterred.store.intake import records
-from undeterred.store.link import Link
-from undeterred.store.places import files
-from undeterred.store.places.disk import writing_to
-from undeterred.store.reading.artifact_kinds import ArtifactKind
-from undeterred.tracking import _hparams
+from undeterred.journal import records
+from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.link.base import Link
+from undeterred.storage import files
+from undeterred.system.disk import writing_to
+from undeterred.system.masking import without_credentials
+from undeterred.tracking import settings
 from undeterred.tracking.objects import FORMATS
 from undeterred.tracking.sources import Source
 
@@ -94,6 +94,6 @@ def _checked(name: str, metadata: Metadata) -> dict[str, Any]:
     if not isinstance(name, str) or not name or not files.is_utf8(name):
         raise ValueError(f"An artifact's name must be UTF-8 text, and not empty, unlike {name!r}.")
     try:
-        return {} if metadata is None else _hparams.as_dict(metadata)
+        return {} if metadata is None else settings.as_dict(metadata)
     except TypeError:
         raise TypeError(f"metadata must be a dict, not a {type(metadata).__name__}.") from None

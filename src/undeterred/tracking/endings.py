@@ -6,10 +6,10 @@ import time
 import traceback
 from pathlib import Path
 
-from undeterred._masking import Masker
 from undeterred.errors import InvalidExperimentException, InvalidHP, RankLost, UndeterredError
-from undeterred.store.intake.records import Ended, Outcome
-from undeterred.store.places.disk import DiskFull, means_disk_full
+from undeterred.journal.records import Ended, Outcome
+from undeterred.system.disk import DiskFull, means_disk_full
+from undeterred.system.masking import Masker
 
 _PACKAGE = f"{Path(__file__).parent.parent}/"
 _STANDARD_LIBRARY = ("<frozen ", f"{Path(traceback.__file__).parent}/")

@@ -18,15 +18,15 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from undeterred._programs import command_for
 from undeterred.errors import StorageError
-from undeterred.store import notes
-from undeterred.store.home import Home
-from undeterred.store.intake.records import Ended, Outcome
-from undeterred.store.link import AttemptSpec, open_link
-from undeterred.store.processes import stop_signals
-from undeterred.store.processes.stop_signals import Trap
-from undeterred.tracking.capture._patching import patched
+from undeterred.journal import notes
+from undeterred.journal.records import Ended, Outcome
+from undeterred.link.base import AttemptSpec, open_link
+from undeterred.system import stop_signals
+from undeterred.system.home import Home
+from undeterred.system.programs import command_for
+from undeterred.system.stop_signals import Trap
+from undeterred.tracking.capture.patching import patched
 
 _OUTERMOST = ("<module>", "_run_module_as_main")
 _SETTERS = ((signal, "signal"), (faulthandler, "register"), (faulthandler, "unregister"))
@@ -97,9 +97,9 @@ def finish_by_exit_status(spec: AttemptSpec) -> None:
     No Python runs by the time that the status is known. But `on_exit` calls a function with the
     status and a pointer, which is just what `fputc` takes.
     """
-    command = command_for(f"{__package__}._last_word", spec.home, spec.uuid, spec.server or "")
+    command = command_for(f"{__package__}.exit_reporter", spec.home, spec.uuid, spec.server or "")
     if spec.server:
-        from undeterred.store.remote import scripts
+        from undeterred.link.http import scripts
 
         scripts.hand_over(Home(Path(spec.home), spec.server), spec.uuid)
     _libc.popen.restype = ctypes.c_void_p
@@ -156,7 +156,7 @@ def _noting_stop_signals(spec: AttemptSpec) -> Iterator[None]:
         for setter in _SETTERS:
             undoing.enter_context(patched(*setter, _around_signal))
         if spec.server:
-            from undeterred.store.remote import scripts
+            from undeterred.link.http import scripts
 
             undoing.enter_context(scripts.delivering_if_stopped(Home(root, spec.server), spec.uuid))
         _open_scripts.add(undoing)

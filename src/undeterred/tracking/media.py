@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from undeterred.store.intake.records import MediaKind
+from undeterred.journal.records import MediaKind
 from undeterred.tracking import foreign, tables, tagged
 from undeterred.tracking.values import is_a
 

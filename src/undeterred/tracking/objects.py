@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undeterred._extras import require
-from undeterred._masking import Masker
-from undeterred.store.reading.artifact_kinds import ArtifactKind
+from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.system.extras import require
+from undeterred.system.masking import Masker
 from undeterred.tracking import foreign, tagged
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import msgspec
 
-from undeterred._masking import Masker, remember, remembered
 from undeterred.errors import InvalidExperimentException
-from undeterred.store import permissions
-from undeterred.store.home import Home
-from undeterred.store.intake import background
-from undeterred.store.intake.records import Outcome
-from undeterred.store.link import AttemptSpec, briefly_open, end_script
-from undeterred.store.places import locations, private_files, script_code, snapshot
-from undeterred.store.processes import forks, heartbeat
-from undeterred.tracking import _hparams, _secrets, exiting
+from undeterred.journal.records import Outcome
+from undeterred.link import background
+from undeterred.link.base import AttemptSpec, briefly_open, end_script
+from undeterred.storage import locations, private_files, script_code, snapshot
+from undeterred.system import forks, heartbeat, permissions
+from undeterred.system.home import Home
+from undeterred.system.masking import Masker, remember, remembered
+from undeterred.tracking import early_secrets, exiting
+from undeterred.tracking import settings as _hparams
 
 logger = logging.getLogger("undeterred.core")
 
@@ -34,12 +34,12 @@ def begin(
     home = Home.from_environment()
     permissions.create(home)
     hparams = _hparams.as_dict({} if hparams is None else hparams)
-    _secrets.learn_around()
+    early_secrets.learn_around()
     shown_config, shown_hparams = Masker().value([settings, hparams])
     save_code = _save_code if with_code else lambda _: None
     if home.url:
         with forks.held_off:
-            from undeterred.store.remote import scripts as remote
+            from undeterred.link.http import scripts as remote
 
         spec = remote.begin(home, shown_config, shown_hparams, save_code, **identity)
     else:
@@ -75,7 +75,7 @@ def _begin_here(
     code: str | None,
     **identity: Any,
 ) -> AttemptSpec:
-    from undeterred.store.running import scripts
+    from undeterred.catalog.attempts import scripts
 
     with briefly_open(home) as store:
         spec = scripts.begin(store, config, hparams, snapshot=code, **identity)

@@ -19,14 +19,14 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from undeterred.errors import StorageError
-from undeterred.store.intake import records
-from undeterred.store.jobs import Stage
-from undeterred.store.link import Link
-from undeterred.store.processes import heartbeat
-from undeterred.tracking.capture._patching import patched
+from undeterred.journal import records
+from undeterred.journal.jobs import Stage
+from undeterred.link.base import Link
+from undeterred.system import heartbeat
+from undeterred.tracking.capture.patching import patched
 
 if TYPE_CHECKING:
-    from undeterred.tracking._run import Run
+    from undeterred.tracking.run import Run
 
 _Owner = TypeVar("_Owner")
 

@@ -9,10 +9,10 @@ import re
 import shutil
 from pathlib import Path
 
-from undeterred.store.home import Home
-from undeterred.store.link import Link
-from undeterred.store.places import files, private_files
-from undeterred.store.reading.artifact_kinds import ArtifactKind
+from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.link.base import Link
+from undeterred.storage import files, private_files
+from undeterred.system.home import Home
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from undeterred.store.intake import records
+from undeterred.journal import records
 from undeterred.tracking import media
 
 # TensorFlow's numeric types by their numbers: the field that lists values, and `struct`'s code.

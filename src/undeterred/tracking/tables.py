@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from undeterred.tracking import _hparams, foreign
+from undeterred.tracking import foreign, settings
 from undeterred.tracking.values import is_a, plain
 
 _Table = tuple[list[Any], list[Any]]
@@ -72,7 +72,7 @@ def _of_columns(table: Any) -> _Table | None:
 
 def _of_rows(table: Any) -> _Table:
     rows = listed(table, "A table that is not a DataFrame or a dict of columns")
-    records = [_hparams.entries(row) for row in rows]
+    records = [settings.entries(row) for row in rows]
     if None not in records:
         named = [dict(record or ()) for record in records]
         names = list(dict.fromkeys(name for row in named for name in row))

@@ -9,10 +9,10 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from undeterred._missing import is_missing
-from undeterred.store.intake.records import LONGEST_NAME_BYTES
-from undeterred.store.packing import LONGEST_INTEGER_BITS
-from undeterred.tracking import _omegaconf
+from undeterred.journal.records import LONGEST_NAME_BYTES
+from undeterred.system.missing import is_missing
+from undeterred.system.packing import LONGEST_INTEGER_BITS
+from undeterred.tracking import omegaconf
 
 _TEXT = (str, bytes)
 
@@ -37,12 +37,12 @@ def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, Mapping):
         is_lazy = is_a(value, "omegaconf", "DictConfig")
-        pairs = _omegaconf.entries(value) if is_lazy else value.items()
+        pairs = omegaconf.entries(value) if is_lazy else value.items()
         return {name: plain(item, fallback) for name, item in by_name(pairs).items()}
     if isinstance(value, list | tuple | range):
         return [plain(item, fallback) for item in value]
     if is_a(value, "omegaconf", "ListConfig"):
-        return [plain(item, fallback) for _, item in _omegaconf.entries(value)]
+        return [plain(item, fallback) for _, item in omegaconf.entries(value)]
     if is_a(value, "numpy", "ndarray") or is_a(value, "numpy", "generic"):
         if value.dtype.kind in "mM":  # As numbers, which `tolist` may give, they would lose a unit.
             if value.ndim:

@@ -1,6 +1,6 @@
 """Run Hugging Face's `Trainer` as a trial."""
 
-from undeterred._extras import require
+from undeterred.system.extras import require
 
 require("transformers", "undeterred.transformers")
 

@@ -9,9 +9,9 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from undeterred.core import Context
-from undeterred.core._fits import FitBridge
 from undeterred.errors import InvalidExperimentException
-from undeterred.store.intake.records import TRAINING, VALIDATION
+from undeterred.harness.fits import FitBridge
+from undeterred.journal.records import TRAINING, VALIDATION
 from undeterred.tracking.values import texts
 from undeterred.transformers import _checkpoints
 from undeterred.transformers._fit import Fit

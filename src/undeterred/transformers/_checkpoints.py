@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from undeterred.core._bridge import Bridge
 from undeterred.errors import CheckpointNotFound
-from undeterred.harness import _secrets
+from undeterred.harness import state_secrets
+from undeterred.harness.bridge import Bridge
 
 logger = logging.getLogger("undeterred.transformers")
 
@@ -58,7 +58,7 @@ def fetch(bridge: Bridge, uuid: str, output_dir: str) -> str:
 def mask_arguments(folder: Path, args: TrainingArguments) -> None:
     """Write the trainer's arguments again if they hold a secret, such as `hub_token`."""
     file = folder / "training_args.bin"
-    if file.exists() and (masked := _secrets.masked(args)) is not args:
+    if file.exists() and (masked := state_secrets.masked(args)) is not args:
         torch.save(masked, file)
 
 

@@ -17,12 +17,12 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.trainer_utils import get_last_checkpoint
 
-from undeterred.core._fits import FitBridge
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
-from undeterred.harness import _script_state, _torch_state
-from undeterred.harness._data_fingerprint import fingerprint
-from undeterred.harness._persistent_workers import Workers
-from undeterred.harness._wrapping import wrapped
+from undeterred.harness import script_state, torch_state
+from undeterred.harness.data_fingerprint import fingerprint
+from undeterred.harness.fits import FitBridge
+from undeterred.harness.persistent_workers import Workers
+from undeterred.harness.wrapping import wrapped
 from undeterred.transformers import _checkpoints
 from undeterred.transformers._found import find_state
 from undeterred.transformers._loaders import Loaders
@@ -117,7 +117,7 @@ class Fit:
         if not (resume := self._resume):
             return self._first_start(asked)
         stored = _checkpoints.trainers_folder(resume.folder)
-        self._saved = _script_state.read(stored, self._trainer.args.process_index)
+        self._saved = script_state.read(stored, self._trainer.args.process_index)
         self._started_from = (self._saved and self._saved["started_from"]) or None
         self._uuids[stored.name] = resume.uuid
         if self._saved and (best := self._saved["best"]) and best[0] != stored.name:
@@ -155,9 +155,9 @@ class Fit:
         def check(warn: Callable[[Any], None], result: Any) -> None:
             own = self._trainer.model
             if result.missing_keys and result.unexpected_keys and isinstance(own, PreTrainedModel):
-                random = _torch_state.capture_random_state()
+                random = torch_state.capture_random_state()
                 saved = type(own).from_pretrained(folder, config=own.config, dtype=own.dtype)
-                _torch_state.restore_random_state(random)
+                torch_state.restore_random_state(random)
                 result = own.load_state_dict(saved.state_dict(), strict=False)
             warn(result)
 
@@ -184,7 +184,7 @@ class Fit:
 
     def _start_warm(self) -> None:
         model = self._trainer.model
-        source = self._bridge.warm_start_for(model, _torch_state.build_of(model))
+        source = self._bridge.warm_start_for(model, torch_state.build_of(model))
         if source and not self._resume:
             if is_sharded(self._trainer):
                 raise InvalidExperimentException(
@@ -205,7 +205,7 @@ class Fit:
     def _load_optimizer(self, load: Callable[[str], None], folder: str) -> None:
         trainer, resume = self._trainer, self._resume
         if self._saved and not is_sharded(trainer):
-            _torch_state.regroup(trainer.model, [trainer.optimizer], self._saved["groups"])
+            torch_state.regroup(trainer.model, [trainer.optimizer], self._saved["groups"])
         if not (resume and resume.is_continued):
             load(folder)
             return
@@ -222,7 +222,7 @@ class Fit:
         self._since_begin.close()
         control = begin(*arguments)
         self._finder = find_state(trainer)
-        self._structure = _torch_state.Structure(trainer.model, steppers(trainer))
+        self._structure = torch_state.Structure(trainer.model, steppers(trainer))
         self._loaders = Loaders(trainer, self._finder, Workers(self._since_begin))
         self._since_begin.enter_context(self._loaders.watching())
         if self._resume:
@@ -240,7 +240,7 @@ class Fit:
         trainer, state = self._trainer, self._trainer.state
         self._loaders.restore(saved["loaders"], saved["found"], is_fork=is_fork)
         self._finder.restore(saved["found"], is_fork=is_fork)
-        _torch_state.restore_switches(trainer.model, saved["switches"])
+        torch_state.restore_switches(trainer.model, saved["switches"])
         vars(trainer).update(saved["sums"])
         trainer._tr_loss += saved["loss"].to(trainer._tr_loss.device)
         self._last_step, self._paused_at = saved["last_step"], saved["paused_at"]
@@ -253,7 +253,7 @@ class Fit:
             self._since_begin.enter_context(resumed)
         if "passes" in saved["loaders"] or not self._goes_on_within_epoch:
             self._since_begin.enter_context(wrapped(trainer, "_load_rng_state", lambda *_: None))
-        _torch_state.restore_random_state(saved["random"])
+        torch_state.restore_random_state(saved["random"])
 
     def _unless_done(self, fetch: Callable[..., Any], *arguments: Any) -> Any:
         """Within an epoch the trainer looks at its limits only after a step."""
@@ -351,7 +351,7 @@ class Fit:
         best_uuid = None if best in (None, folder.name) else self._uuids.get(str(best))
         is_between = self._is_epoch_over and not (stopped and self._is_within_epoch())
         saved: dict[str, Any] = {
-            "random": _torch_state.capture_random_state(),
+            "random": torch_state.capture_random_state(),
             "started_from": self._started_from,
             "epoch": self._epoch,
             "is_epoch_over": self._is_epoch_over,
@@ -364,13 +364,13 @@ class Fit:
             "best": best and (best, best_uuid),
             "best_step": state.best_global_step,
             "paused_at": self._paused_at,
-            "groups": _torch_state.group_names(trainer.model, [trainer.optimizer]),
-            "switches": _torch_state.capture_switches(trainer.model),
+            "groups": torch_state.group_names(trainer.model, [trainer.optimizer]),
+            "switches": torch_state.capture_switches(trainer.model),
             "loaders": self._loaders.capture(is_between_epochs=is_between),
-            "found": _script_state.capture(self._finder),
+            "found": script_state.capture(self._finder),
         }
         folder.mkdir(parents=True, exist_ok=True)
-        _script_state.write(folder, trainer.args.process_index, saved)
+        script_state.write(folder, trainer.args.process_index, saved)
         if self._bridge.is_chief:
             self._optimizer.write_settings(folder)
             _checkpoints.mask_arguments(folder, trainer.args)

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import Trainer
 
-from undeterred.harness import _script_state
-from undeterred.harness._found.state import StateFinder
+from undeterred.harness import script_state
+from undeterred.harness.found.state import StateFinder
 from undeterred.transformers._optimizer import steppers
 
 # Callbacks that only display or report.
@@ -33,7 +33,7 @@ def find_state(trainer: Any) -> StateFinder:
         declared=[handler.train_dataloader],  # Accelerate's has the methods, and no state.
         excluded=("gradient_state", "distributed_state", "_get_iterator"),
         bookkeeping=lambda thing: _trainers_own() if isinstance(thing, Trainer) else (),
-        views=_script_state.views(),
+        views=script_state.views(),
         is_quiet=True,
     )
 

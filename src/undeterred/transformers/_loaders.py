@@ -12,11 +12,11 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 
-from undeterred.harness import _script_state
-from undeterred.harness._found.state import Snapshot, StateFinder
-from undeterred.harness._passes import Evaluations, Pass, Passes, draws_its_order_once
-from undeterred.harness._persistent_workers import Workers, has_persistent_workers
-from undeterred.harness._wrapping import wrapped
+from undeterred.harness import script_state
+from undeterred.harness.found.state import Snapshot, StateFinder
+from undeterred.harness.passes import Evaluations, Pass, Passes, draws_its_order_once
+from undeterred.harness.persistent_workers import Workers, has_persistent_workers
+from undeterred.harness.wrapping import wrapped
 
 _END = object()
 
@@ -60,7 +60,7 @@ class Loaders:
         frame = getattr(self._iterator, "gi_frame", None)
         reads_ahead = frame and type(self._loader) is DataLoaderShard and not is_between_epochs
         ahead = [frame.f_locals.get("next_batch")] if frame and reads_ahead else []
-        saved |= {"passes": self._passes.capture(), "ahead": _script_state.pickled(ahead)}
+        saved |= {"passes": self._passes.capture(), "ahead": script_state.pickled(ahead)}
         return saved if self._passes.can_repeat and saved["ahead"] else None
 
     def restore(self, saved: Mapping[str, Any], found: Snapshot, *, is_fork: bool) -> None:

@@ -9,9 +9,9 @@ import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from undeterred.core._retuning import Tuning
-from undeterred.harness import _optimizer_settings
-from undeterred.harness._optimizer_settings import retuned
+from undeterred.harness import optimizer_settings
+from undeterred.harness.optimizer_settings import retuned
+from undeterred.harness.retuning import Tuning
 
 logger = logging.getLogger("undeterred.transformers")
 
@@ -37,7 +37,7 @@ class Optimizer:
         self._tuning = Tuning([own], [self._scheduler], [self._scheduler.state_dict()])
 
     def write_settings(self, folder: Path) -> None:
-        _optimizer_settings.write(
+        optimizer_settings.write(
             folder, self._tuning, self._trainer.model, [self._trainer.optimizer]
         )
 
@@ -45,13 +45,13 @@ class Optimizer:
         """Warm-start the optimizer, if it is of the same kind as the source's."""
         if (folder / OPTIMIZER_NAME).exists():
             states = [_load(folder / OPTIMIZER_NAME)]
-            _optimizer_settings.take_moments(folder, states, self._trainer.model, [self._optimizer])
+            optimizer_settings.take_moments(folder, states, self._trainer.model, [self._optimizer])
 
     def load_for_a_fork(
         self, load: Callable[[], None], folder: Path, rate: float | None, *, is_chief: bool
     ) -> None:
         """`load` is the trainer's own way. `rate` is all that some checkpoints say of settings."""
-        has_settings = _optimizer_settings.read(folder) is not None
+        has_settings = optimizer_settings.read(folder) is not None
         if is_sharded(self._trainer) or not has_settings:
             load()
             if has_settings:

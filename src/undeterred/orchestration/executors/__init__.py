@@ -1,8 +1,8 @@
 """Where trials run: on this machine, on Ray or on Slurm."""
 
-from undeterred import _extras
 from undeterred.config import load_site
 from undeterred.errors import UndeterredError
+from undeterred.system import extras
 
 LOCAL = "local"
 # For each cluster, the class that gets machines from it, and the library that this needs.
@@ -17,7 +17,7 @@ def chosen(asked: str | None) -> str | None:
     if name not in _CLUSTERS:
         choices = ", ".join([LOCAL, *_CLUSTERS])
         raise UndeterredError(f"There is no executor {name}. Choose one of {choices}.")
-    _extras.require(_CLUSTERS[name][1], f"--executor {name}", extra=name)
+    extras.require(_CLUSTERS[name][1], f"--executor {name}", extra=name)
     return name
 
 

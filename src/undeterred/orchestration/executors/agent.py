@@ -10,18 +10,18 @@ from pathlib import Path
 
 from undeterred.errors import InvalidExperimentException, UndeterredError
 from undeterred.launch import environment
+from undeterred.link.base import AttemptSpec
+from undeterred.link.http import nodes
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.node import Node, Part
-from undeterred.orchestration.host.recipe import Recipe
-from undeterred.store.home import Home
-from undeterred.store.link import AttemptSpec
-from undeterred.store.remote import nodes
+from undeterred.orchestration.host.launch_config import LaunchConfig
+from undeterred.system.home import Home
 
 # A machine's processes are not all killed at the same instant. If the agent is about to follow
 # its trial, the supervisor must hear of a lost node, and not of a trial that failed.
 _OUTLIVING_SECONDS = 1
-_OVER_HTTP = ("undeterred.store.remote.node_link", "undeterred.store.rows")
-_ON_SHARED_DISK = ("undeterred.store.shared_disk.link", "undeterred.store.rows")
+_OVER_HTTP = ("undeterred.link.http.node_link", "undeterred.catalog.rows")
+_ON_SHARED_DISK = ("undeterred.link.files.link", "undeterred.catalog.rows")
 
 
 class Agent:
@@ -89,7 +89,7 @@ class Agent:
             if self._node is None:
                 os.environ.update(order.variables)
                 home, has_gpus = Home(Path(spec.home)), bool(self._gpus)
-                recipe = Recipe(home, order.experiment, order.secrets, has_gpus, self._cores)
+                recipe = LaunchConfig(home, order.experiment, order.secrets, has_gpus, self._cores)
                 self._node = Node(
                     recipe, also_preloaded=_OVER_HTTP if spec.server else _ON_SHARED_DISK
                 )

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from undeterred.catalog.rows import AttemptRow
 from undeterred.config import ExperimentConfig
 from undeterred.orchestration.executors.messages import Event, Start
-from undeterred.store.rows import AttemptRow
 
 # `Printed` and `Measured` may come from other threads. `Finished` comes once, and last.
 Listener = Callable[[Event], None]

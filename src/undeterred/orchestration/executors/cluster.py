@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 import msgspec
 
+from undeterred.catalog.attempts import tokens
+from undeterred.catalog.rows import AttemptRow
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
 from undeterred.launch.spawner import new_scratch
 from undeterred.orchestration.executors.endpoint import Endpoint
 from undeterred.orchestration.executors.messages import Start
-from undeterred.orchestration.executors.provider import Demand, Provider
-from undeterred.orchestration.executors.team import Team
-from undeterred.store.places.buckets import keys
-from undeterred.store.remote import attempt_tokens
-from undeterred.store.rows import AttemptRow
-from undeterred.store.store import Store
+from undeterred.orchestration.executors.node_group import NodeGroup
+from undeterred.orchestration.executors.provider import Provider, ResourceRequest
+from undeterred.storage.buckets import keys
 
 _POLL_SECONDS = 0.02
 _MOST_FRUITLESS_ROUNDS = 10
@@ -28,10 +28,10 @@ _MOST_FRUITLESS_ROUNDS = 10
 class ClusterExecutor:
     held_by = ()
 
-    def __init__(self, store: Store, demand: Demand, provider: type[Provider]) -> None:
+    def __init__(self, store: Store, demand: ResourceRequest, provider: type[Provider]) -> None:
         self._store = store
         self._capacity = demand.experiment.slots
-        self._teams: list[Team] = []
+        self._teams: list[NodeGroup] = []
         self._fruitless_rounds = 0
         self._round_began = -math.inf
         self.follow(demand.config)
@@ -61,7 +61,7 @@ class ClusterExecutor:
             slots / resources.slots_per_trial if resources.slots_per_trial else math.inf
         )
 
-    def reserve(self, wanted: int) -> Team | None:
+    def reserve(self, wanted: int) -> NodeGroup | None:
         for team in [t for t in self._teams if t.is_spent and not t.is_reserved]:
             self._release(team)
             if not team.has_been_granted:
@@ -76,7 +76,7 @@ class ClusterExecutor:
         for team in spare[needed:]:
             self._release(team)
         if len(spare) < needed:  # One at a time, as a scheduler may be slow to answer.
-            self._teams.append(Team(self._provider.allocate(), self._equipped))
+            self._teams.append(NodeGroup(self._provider.allocate(), self._equipped))
         if needed and spare and spare[0].is_ready:
             self._fruitless_rounds = 0
             return spare[0].reserve()
@@ -95,11 +95,11 @@ class ClusterExecutor:
             for team in self._teams:
                 self._opened.callback(team.allocation.release)
 
-    def _release(self, team: Team) -> None:
+    def _release(self, team: NodeGroup) -> None:
         self._teams.remove(team)
         team.allocation.release()
 
-    def _note_fruitless(self, team: Team) -> None:
+    def _note_fruitless(self, team: NodeGroup) -> None:
         """Requests that wait side by side fail as one. Beside a running trial they do no harm."""
         if team.requested < self._round_began or any(other.is_reserved for other in self._teams):
             return
@@ -116,7 +116,7 @@ class ClusterExecutor:
             return order
         variables = keys.environment(self._store.home, [order.spec.storage])
         order = msgspec.structs.replace(order, variables=variables)
-        token = attempt_tokens.issue(self._store, attempt)
+        token = tokens.issue(self._store, attempt)
         return order.about(
             msgspec.structs.replace(order.spec, server=self._endpoint.url, token=token)
         )

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from undeterred.config import load_site
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
-from undeterred.store.home import Home
+from undeterred.system.home import Home
 
 logger = logging.getLogger(__name__)
 

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 
 import msgspec
 
+from undeterred.catalog.rows import AttemptRow
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.executors.messages import Start
 from undeterred.orchestration.executors.node import Node, Part
-from undeterred.orchestration.executors.provider import Demand
+from undeterred.orchestration.executors.provider import ResourceRequest
+from undeterred.orchestration.host.launch_config import LaunchConfig
 from undeterred.orchestration.host.machine import Machine
-from undeterred.orchestration.host.recipe import Recipe
 from undeterred.orchestration.host.slots import SlotQueue
-from undeterred.store.rows import AttemptRow
 
 
 class LocalExecutor:
     waiting_for = None
 
-    def __init__(self, demand: Demand, concurrent_trials: int) -> None:
+    def __init__(self, demand: ResourceRequest, concurrent_trials: int) -> None:
         self._machine = machine = Machine.detect()
         self._capacity = demand.experiment.slots
         terms = machine.terms(demand.config, self._capacity)
@@ -30,7 +30,7 @@ class LocalExecutor:
             )
         self.threads = machine.threads(terms, concurrent_trials)
         self.on_gpus = bool(machine.gpus and terms.slots_per_trial)
-        recipe = Recipe(
+        recipe = LaunchConfig(
             demand.home, demand.experiment, demand.secrets, bool(machine.gpus), self.threads
         )
         self.queue = SlotQueue(f"experiment {demand.experiment.id}", terms)

@@ -4,13 +4,13 @@ from typing import Any
 
 import msgspec
 
+from undeterred.catalog.rows import ExperimentRow
+from undeterred.journal.records import Scalars
 from undeterred.launch.exits import Exit
-from undeterred.store import packing
-from undeterred.store.intake.records import Scalars
-from undeterred.store.link import AttemptSpec
-from undeterred.store.processes.liveness import Process
-from undeterred.store.rows import ExperimentRow
-from undeterred.store.secrets import Secrets
+from undeterred.link.base import AttemptSpec
+from undeterred.system import packing
+from undeterred.system.liveness import Process
+from undeterred.system.secrets import Secrets
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from undeterred.core._profiler import profiled_flag
-from undeterred.launch._protocol import Attempt
+from undeterred.journal import notes
+from undeterred.journal.records import Scalars
+from undeterred.launch.protocol import Attempt
 from undeterred.launch.spawner import Job, Launch, Spawner
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Listener
-from undeterred.orchestration.host.recipe import Recipe
-from undeterred.store import notes
-from undeterred.store.home import Home
-from undeterred.store.intake.records import Scalars
-from undeterred.store.places.disk import writing_to
-from undeterred.store.processes.liveness import Process
+from undeterred.orchestration.host.launch_config import LaunchConfig
+from undeterred.system.disk import writing_to
+from undeterred.system.home import Home
+from undeterred.system.liveness import Process
 from undeterred.tracking.capture import resources
 
 # A shorter attempt is not measured, so that a search of many quick trials pays nothing.
@@ -24,7 +24,7 @@ _UNMEASURED_SECONDS = 9
 class Node:
     """For one experiment, whose trials are all forked from one server."""
 
-    def __init__(self, recipe: Recipe, also_preloaded: Sequence[str] = ()) -> None:
+    def __init__(self, recipe: LaunchConfig, also_preloaded: Sequence[str] = ()) -> None:
         self._recipe = recipe
         preload = (*recipe.preload, *also_preloaded) if recipe.is_warm else ()
         self._spawner = Spawner(recipe.environment, preload)
@@ -55,7 +55,7 @@ class Part:
     """The processes of an attempt that run on this machine."""
 
     def __init__(
-        self, spawner: Spawner, recipe: Recipe, order: messages.Start, listener: Listener
+        self, spawner: Spawner, recipe: LaunchConfig, order: messages.Start, listener: Listener
     ) -> None:
         self._spawner = spawner
         self._recipe = recipe

@@ -8,10 +8,10 @@ order and each once.
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from undeterred.catalog.rows import ExperimentRow
 from undeterred.config import ExperimentConfig
-from undeterred.store.home import Home
-from undeterred.store.rows import ExperimentRow
-from undeterred.store.secrets import Secrets
+from undeterred.system.home import Home
+from undeterred.system.secrets import Secrets
 
 
 class AllocationLost(Exception):
@@ -19,7 +19,7 @@ class AllocationLost(Exception):
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     """An experiment that needs machines. A provider's constructor takes this alone."""
 
     home: Home
@@ -60,7 +60,7 @@ class Provider(Protocol):
     # This machine's address as the nodes know it, on which an endpoint may listen for them.
     address: str
 
-    def __init__(self, demand: Demand) -> None: ...
+    def __init__(self, demand: ResourceRequest) -> None: ...
 
     def capacity(self) -> int:
         """The most allocations to hold or wait for at once. At least 1. It is asked often."""

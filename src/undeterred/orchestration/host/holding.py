@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from undeterred.errors import UndeterredError
-from undeterred.launch import strays
+from undeterred.launch import orphans
 from undeterred.launch.exits import Exit
 from undeterred.orchestration.host import slots
 from undeterred.orchestration.host.machine import Machine
@@ -44,11 +44,11 @@ def run_holding(command: Sequence[str], count: int, tell: Callable[[str], None])
             except OSError as error:
                 raise UndeterredError(f"Cannot run {command[0]}: {error.strerror}.") from None
             status = _wait(process, queue)
-            if left := strays.marked(slots.FOLDER_VARIABLE, inner_queue):
+            if left := orphans.marked(slots.FOLDER_VARIABLE, inner_queue):
                 tell(
                     f"Process {left[0].pid} still uses the slots. Press Ctrl-C not to wait for it."
                 )
-            while strays.marked(slots.FOLDER_VARIABLE, inner_queue):
+            while orphans.marked(slots.FOLDER_VARIABLE, inner_queue):
                 time.sleep(1)
             return status
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import psutil
 
-from undeterred import gpus
 from undeterred.config import ExperimentConfig, load_site
 from undeterred.orchestration.host import slots as queue
 from undeterred.orchestration.host.slots import DEFAULT_PRIORITY, WHOLE, Terms
+from undeterred.system import gpus
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from undeterred.catalog.rows import ExperimentRow
 from undeterred.config import ExperimentConfig
 from undeterred.launch.interpreter import Interpreter
 from undeterred.launch.layer import STARTUP_HOOK, Layer
-from undeterred.store.home import Home
-from undeterred.store.places import snapshot
-from undeterred.store.rows import ExperimentRow
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 from undeterred.tracking.capture.facts import installed
 
 _READ_ON = (".sh", ".txt", ".in")  # Files that may name others, or install something.

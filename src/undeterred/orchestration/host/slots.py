@@ -17,9 +17,9 @@ from pathlib import Path
 
 import msgspec
 
-from undeterred import gpus
-from undeterred._users import user_name
-from undeterred.store.places.disk import writing_to
+from undeterred.system import gpus
+from undeterred.system.disk import writing_to
+from undeterred.system.users import user_name
 
 FOLDER_VARIABLE = "UNDETERRED_SLOTS"
 SHARING_VARIABLE = "UNDETERRED_SHARE_GPUS"

@@ -3,12 +3,12 @@
 import shutil
 from pathlib import Path
 
+from undeterred.journal.spec import AttemptSpec
 from undeterred.orchestration.host.paths import Paths
-from undeterred.store.home import Home
-from undeterred.store.places import code_copies, private_files, snapshot
-from undeterred.store.places.disk import writing_to
-from undeterred.store.secrets import Secrets
-from undeterred.store.spec import AttemptSpec
+from undeterred.storage import code_copies, private_files, snapshot
+from undeterred.system.disk import writing_to
+from undeterred.system.home import Home
+from undeterred.system.secrets import Secrets
 
 
 class WorkingFolders:

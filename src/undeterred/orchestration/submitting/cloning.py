@@ -7,15 +7,15 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from undeterred.config._load import Draft
-from undeterred.config._tree import Reading
-from undeterred.config._yaml import from_text
+from undeterred.catalog.rows import ExperimentRow
+from undeterred.catalog.store import Store
+from undeterred.config.loading import Draft
+from undeterred.config.tree import Reading
+from undeterred.config.yaml import from_text
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.submitting import credentials, originals, submit
-from undeterred.store.places import snapshot
-from undeterred.store.places.files import blocks_of
-from undeterred.store.rows import ExperimentRow
-from undeterred.store.store import Store
+from undeterred.storage import snapshot
+from undeterred.storage.files import blocks_of
 
 
 def draft(store: Store, experiment_id: int) -> str:

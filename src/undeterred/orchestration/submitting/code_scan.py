@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from undeterred.launch._shims import SHIMS
+from undeterred.launch.shims import SHIMS
 from undeterred.orchestration.host.paths import CONTAINER_FOLDER
 
 _SOURCE = Path(__file__).parents[3]

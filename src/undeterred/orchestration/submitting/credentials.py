@@ -7,18 +7,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from undeterred._masking import MASK, secrets_in
-from undeterred._users import caller
+from undeterred.catalog.rows import ExperimentRow
+from undeterred.catalog.store import Store
 from undeterred.config import LoadedConfig, masked
-from undeterred.config._load import Draft
-from undeterred.config._secrets import as_stored, secrets_of
+from undeterred.config.loading import Draft
+from undeterred.config.secrets import as_stored, secrets_of
 from undeterred.errors import InvalidExperimentException
-from undeterred.store import secrets as vault
-from undeterred.store.home import Home
-from undeterred.store.places import private_files
-from undeterred.store.rows import ExperimentRow
-from undeterred.store.secrets import Secrets
-from undeterred.store.store import Store
+from undeterred.storage import private_files
+from undeterred.system import secrets as vault
+from undeterred.system.home import Home
+from undeterred.system.masking import MASK, secrets_in
+from undeterred.system.secrets import Secrets
+from undeterred.system.users import caller
 
 # The sections whose text reaches running code. In any other, a mask does no harm.
 _IN_USE = re.compile(

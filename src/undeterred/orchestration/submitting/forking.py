@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from undeterred import search
+from undeterred.catalog.attempts import branching
+from undeterred.catalog.hparam_index import leaves
+from undeterred.catalog.rows import CheckpointRow, ExperimentRow, State, TrialRow
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig, Length, LoadedConfig, SearchSpace, load_config
-from undeterred.config._load import Draft
+from undeterred.config.loading import Draft
 from undeterred.errors import CheckpointNotFound, UndeterredError, suggestion
-from undeterred.harness._plan import COUNTS
-from undeterred.harness._position import STATE_FILE
+from undeterred.harness.plan import COUNTS
+from undeterred.harness.position import STATE_FILE
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.orchestration.submitting import credentials, originals, submit
-from undeterred.store.intake.hparam_index import leaves
-from undeterred.store.places import snapshot
-from undeterred.store.rows import CheckpointRow, ExperimentRow, State, TrialRow
-from undeterred.store.running import branching
-from undeterred.store.store import Store
+from undeterred.storage import snapshot
 
 _STEPS_LISTED = 20
 # The frameworks for which a changed optimizer setting wins over the checkpoint's.

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from undeterred.catalog.attempts import seeds
+from undeterred.catalog.entities.workspaces import DEFAULT_NAME
+from undeterred.catalog.rows import ExperimentRow
 from undeterred.config import LoadedConfig
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.submitting import preflight
-from undeterred.store.managing.workspaces import DEFAULT_NAME
-from undeterred.store.rows import ExperimentRow
-from undeterred.store.running import seeds
 
 
 def present_config(original: ExperimentRow) -> dict[str, Any]:

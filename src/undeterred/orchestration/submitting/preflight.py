@@ -7,12 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from undeterred import search
-from undeterred._masking import MASK
 from undeterred.config import Length, LoadedConfig
-from undeterred.config._callbacks import CallbackEntry
+from undeterred.config.callbacks import CallbackEntry
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness._plan import COUNTS
-from undeterred.harness._registration import PYTORCH_STOCK, build
+from undeterred.harness.plan import COUNTS
+from undeterred.harness.registration import PYTORCH_STOCK, build
 from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.interpreter import Interpreter
@@ -21,7 +20,8 @@ from undeterred.orchestration import executors
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.paths import CONTAINER_FOLDER, Paths, why_no_bubblewrap
 from undeterred.orchestration.submitting import code_scan
-from undeterred.store.places import locations, private_files, snapshot
+from undeterred.storage import locations, private_files, snapshot
+from undeterred.system.masking import MASK
 from undeterred.tracking.macros import require_hyperparameters
 
 _OUTSIDE_THE_LAYER = re.compile(

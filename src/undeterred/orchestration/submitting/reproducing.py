@@ -11,13 +11,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from undeterred.config import load_config
-from undeterred.errors import CheckpointNotFound, UndeterredError
-from undeterred.orchestration.submitting import credentials, originals, submit
-from undeterred.store.intake.records import TRAINING, VALIDATION, Outcome
-from undeterred.store.link import AttemptSpec
-from undeterred.store.places import snapshot
-from undeterred.store.rows import (
+from undeterred.catalog.attempts import branching, reproductions
+from undeterred.catalog.attempts.reproductions import Reproduction, reproduction_in
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.rows import (
     AttemptRow,
     CheckpointRow,
     ExperimentRow,
@@ -25,11 +22,14 @@ from undeterred.store.rows import (
     State,
     TrialRow,
 )
-from undeterred.store.running import branching, reproductions
-from undeterred.store.running.reproductions import Reproduction, reproduction_in
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.secrets import Secrets
-from undeterred.store.store import Store
+from undeterred.catalog.store import Store
+from undeterred.config import load_config
+from undeterred.errors import CheckpointNotFound, UndeterredError
+from undeterred.journal.records import TRAINING, VALIDATION, Outcome
+from undeterred.link.base import AttemptSpec
+from undeterred.orchestration.submitting import credentials, originals, submit
+from undeterred.storage import snapshot
+from undeterred.system.secrets import Secrets
 
 
 class _Stage(NamedTuple):

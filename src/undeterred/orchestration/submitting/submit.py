@@ -10,15 +10,15 @@ from typing import Any
 import msgspec
 
 from undeterred import search
-from undeterred._masking import Masker
+from undeterred.catalog.attempts import seeds
+from undeterred.catalog.rows import CheckpointRow, CheckpointState, ExperimentRow
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig, LoadedConfig
 from undeterred.errors import CheckpointNotFound
 from undeterred.orchestration.submitting import credentials, preflight
-from undeterred.store.places import locations, private_files, snapshot
-from undeterred.store.rows import CheckpointRow, CheckpointState, ExperimentRow
-from undeterred.store.running import seeds
-from undeterred.store.secrets import Secrets
-from undeterred.store.store import Store
+from undeterred.storage import locations, private_files, snapshot
+from undeterred.system.masking import Masker
+from undeterred.system.secrets import Secrets
 from undeterred.tracking.capture import facts, git
 
 

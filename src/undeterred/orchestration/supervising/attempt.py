@@ -6,22 +6,22 @@ import re
 import time
 from dataclasses import dataclass
 
+from undeterred.catalog.results.environments import Change, ChangeTracker, describe_changes
+from undeterred.catalog.rows import AttemptRow, TrialRow
+from undeterred.catalog.store import Store
 from undeterred.errors import StorageError
+from undeterred.journal import notes
+from undeterred.journal.files import Journal
+from undeterred.journal.records import LogLines, Outcome, Packages, Provenance, Status
 from undeterred.launch import exits
 from undeterred.launch.output import untagged
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Reservation
-from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.orchestration.supervising.observer import Observer
-from undeterred.store import notes
-from undeterred.store.home import Home
-from undeterred.store.intake.journal import Journal
-from undeterred.store.intake.records import LogLines, Outcome, Packages, Provenance, Status
-from undeterred.store.places.disk import writing_to
-from undeterred.store.places.displacing import vacate
-from undeterred.store.reading.environments import Change, ChangeTracker, describe_changes
-from undeterred.store.rows import AttemptRow, TrialRow
-from undeterred.store.store import Store
+from undeterred.orchestration.supervising.spec_builder import SpecBuilder
+from undeterred.storage.displacing import vacate
+from undeterred.system.disk import writing_to
+from undeterred.system.home import Home
 
 _NOT_PREPARED = "The startup hook, or building the environment for it, did not finish."
 
@@ -36,7 +36,7 @@ class RunningAttempt:
     def __init__(
         self,
         store: Store,
-        briefing: Briefing,
+        briefing: SpecBuilder,
         observer: Observer,
         trial: TrialRow,
         reservation: Reservation,
@@ -53,7 +53,7 @@ class RunningAttempt:
         self.notes: dict[str, bytes] = {}
         self._was_preempted = self._was_terminated = self._was_killed = False
         self._kill_at = math.inf
-        self._last_words = exits.LastWords()
+        self._last_words = exits.StderrTail()
         self._finished: messages.Finished | None = None
         self.storage_error: StorageError | None = None
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePosixPath
 
 from undeterred.launch.entrypoint import Entrypoint
-from undeterred.store.home import Home
-from undeterred.store.places import snapshot
+from undeterred.storage import snapshot
+from undeterred.system.home import Home
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _IMPORT = re.compile(r"^[ \t]*(?:from|import)\s.*", re.MULTILINE)

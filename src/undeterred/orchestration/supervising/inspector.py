@@ -4,12 +4,12 @@ import threading
 from collections.abc import Sequence
 from concurrent import futures
 
+from undeterred.catalog.results import integrity
+from undeterred.catalog.results.integrity import Damage
+from undeterred.catalog.rows import CheckpointRow
+from undeterred.catalog.store import Store
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.supervising.observer import Observer
-from undeterred.store.places import integrity
-from undeterred.store.places.integrity import Damage
-from undeterred.store.rows import CheckpointRow
-from undeterred.store.store import Store
 
 _MOST_AT_ONCE = 4
 # Enough for a small checkpoint, whose trial then keeps its turn for the slots.

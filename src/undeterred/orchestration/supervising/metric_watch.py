@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from numbers import Real
 
 from undeterred import config, search
+from undeterred.catalog.attempts.reproductions import reproduction_in
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.rows import ExperimentRow, TrialRow
+from undeterred.catalog.store import Store
 from undeterred.errors import suggestion
+from undeterred.journal.records import SYSTEM, VALIDATION
 from undeterred.search._readings import WORST, Halving, loss_of, time_of
-from undeterred.store.intake.records import SYSTEM, VALIDATION
-from undeterred.store.rows import ExperimentRow, TrialRow
-from undeterred.store.running.reproductions import reproduction_in
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
 
 # Two trials that validate and complete without the metric settle it. Three are needed of those
 # that never validate or that fail, as their hyperparameters may be to blame.

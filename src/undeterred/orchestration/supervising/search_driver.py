@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from undeterred import search
-from undeterred._importing import import_from_path, load_qualified
+from undeterred.catalog.attempts.reproductions import reproduction_in
+from undeterred.catalog.attempts.supervision import NewTrial, SearchEvent, Supervision
+from undeterred.catalog.rows import ExperimentRow, State, TrialRow
+from undeterred.catalog.store import Store
 from undeterred.config import CustomSearcher, ExperimentConfig, Length, Searcher
 from undeterred.errors import StorageError
+from undeterred.journal.records import Outcome
 from undeterred.orchestration.submitting import credentials
 from undeterred.orchestration.supervising.metric_watch import MetricWatch
 from undeterred.search._readings import Halving, time_of
-from undeterred.store import secrets as vault
-from undeterred.store.intake.records import Outcome
-from undeterred.store.places import private_files, snapshot
-from undeterred.store.rows import ExperimentRow, State, TrialRow
-from undeterred.store.running.reproductions import reproduction_in
-from undeterred.store.running.supervision import NewTrial, SearchEvent, Supervision
-from undeterred.store.secrets import Secrets
-from undeterred.store.store import Store
+from undeterred.storage import private_files, snapshot
+from undeterred.system import secrets as vault
+from undeterred.system.importing import import_from_path, load_qualified
+from undeterred.system.secrets import Secrets
 from undeterred.tracking.endings import ending
 
 _HOLDING_SECONDS = 1

@@ -5,12 +5,12 @@ import time
 import weakref
 from dataclasses import dataclass, field
 
+from undeterred.catalog.store import Store
+from undeterred.journal import notes
+from undeterred.journal.records import SYSTEM
 from undeterred.orchestration.supervising.attempt import RunningAttempt
 from undeterred.orchestration.supervising.entry_code import EntryCode
 from undeterred.orchestration.supervising.search_driver import SearchDriver
-from undeterred.store import notes
-from undeterred.store.intake.records import SYSTEM
-from undeterred.store.store import Store
 
 _GRACE_SECONDS = 30
 _SILENT_SECONDS = 10

@@ -8,32 +8,32 @@ import signal
 import time
 from collections.abc import Iterator
 
-from undeterred._importing import load_qualified
-from undeterred._masking import Masker, remember
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.rows import Request, State, TrialRow
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
-from undeterred.harness import _webhooks
+from undeterred.harness import webhooks
+from undeterred.journal import notes
+from undeterred.journal.records import Outcome
 from undeterred.orchestration import executors
 from undeterred.orchestration.executors.base import Executor
 from undeterred.orchestration.executors.local import LocalExecutor
-from undeterred.orchestration.executors.provider import Demand
+from undeterred.orchestration.executors.provider import ResourceRequest
 from undeterred.orchestration.submitting import credentials
 from undeterred.orchestration.supervising.attempt import Ending, RunningAttempt
-from undeterred.orchestration.supervising.briefing import Briefing
 from undeterred.orchestration.supervising.inspector import Inspector
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.search_driver import SearchDriver, SearcherFailed
+from undeterred.orchestration.supervising.spec_builder import SpecBuilder
 from undeterred.orchestration.supervising.stopping import Stopper
+from undeterred.orchestration.supervising.supervisor_socket import SupervisorSocket
 from undeterred.orchestration.supervising.survivors import take_over
-from undeterred.orchestration.supervising.waiting_room import WaitingRoom
 from undeterred.orchestration.supervising.waiting_status import WaitingStatus
 from undeterred.orchestration.supervising.webhooks import WebhookSender
-from undeterred.store import notes
-from undeterred.store.intake.records import Outcome
-from undeterred.store.processes.liveness import Process
-from undeterred.store.rows import Request, State, TrialRow
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
+from undeterred.system.importing import load_qualified
+from undeterred.system.liveness import Process
+from undeterred.system.masking import Masker, remember
 
 _TICK_SECONDS = 0.1
 _REFRESH_SECONDS = 0.5
@@ -43,9 +43,9 @@ _MOST_FRUITLESS_MOVES = 10
 _PRUNING_SHARE = 0.1
 _FAILURES = (Outcome.FAILED, Outcome.REFUSED)
 _FINAL_EVENTS = {
-    State.COMPLETED: _webhooks.FINISHED,
-    State.ERROR: _webhooks.FAILED,
-    State.CANCELED: _webhooks.CANCELED,
+    State.COMPLETED: webhooks.FINISHED,
+    State.ERROR: webhooks.FAILED,
+    State.CANCELED: webhooks.CANCELED,
 }
 _UNFINISHED = [state for state in State if not state.is_final]
 
@@ -90,7 +90,7 @@ def _run_through_outages(
             store.database.wait_until_reachable(lambda: not interrupts)
 
 
-def _executor_for(store: Store, demand: Demand, concurrent_trials: int) -> Executor:
+def _executor_for(store: Store, demand: ResourceRequest, concurrent_trials: int) -> Executor:
     if demand.experiment.executor is None:
         return LocalExecutor(demand, concurrent_trials)
     from undeterred.orchestration.executors.cluster import ClusterExecutor
@@ -131,13 +131,13 @@ class _Supervisor:
         stack.callback(self._status.clear)
 
         together = min(self._most_running, search.planned_trials or 2**31)
-        demand = Demand(store.home, experiment, config, secrets)
+        demand = ResourceRequest(store.home, experiment, config, secrets)
         self._executor = _executor_for(store, demand, together)
         stack.callback(self._executor.close)
         best = functools.partial(store.results.best_validation, experiment_id)
-        self._waiting = WaitingRoom(self._executor.scratch / "supervisor", best)
+        self._waiting = SupervisorSocket(self._executor.scratch / "supervisor", best)
         stack.callback(self._waiting.close)
-        self._briefing = Briefing(
+        self._briefing = SpecBuilder(
             store.home, experiment, config, search, self._waiting.path, lambda: self._driver.secrets
         )
 
@@ -275,7 +275,7 @@ class _Supervisor:
         trial, ending = attempt.trial, attempt.judge()
         attempt.reservation.give_back()
         if ending.outcome is Outcome.DISK_FULL:
-            self._webhooks.send(trial.id, _webhooks.PAUSED, ending.error, attempt.notes)
+            self._webhooks.send(trial.id, webhooks.PAUSED, ending.error, attempt.notes)
             raise StorageError(ending.error)
         self._hook_has_worked |= attempt.is_prepared
         if ending.outcome is Outcome.FAILED and not self._hook_has_worked:
@@ -286,7 +286,7 @@ class _Supervisor:
         if attempt.refusal:  # Or that node would fail a whole search, one trial after another.
             self._pause_because(attempt.refusal)
         event = self._event_after(ending, state)
-        restarts = event == _webhooks.RETRYING
+        restarts = event == webhooks.RETRYING
         self._store.attempts.end(
             attempt.row, ending.outcome, state, error=ending.error, counts_as_restart=restarts
         )
@@ -313,10 +313,10 @@ class _Supervisor:
             return _FINAL_EVENTS[state]
         has_failed = ending.outcome is Outcome.FAILED
         if self._request in (Request.CANCEL, Request.KILL):
-            return _webhooks.FAILED if has_failed else _webhooks.CANCELED
+            return webhooks.FAILED if has_failed else webhooks.CANCELED
         if has_failed:
-            return _webhooks.RETRYING
-        return _webhooks.PAUSED if self._request else None
+            return webhooks.RETRYING
+        return webhooks.PAUSED if self._request else None
 
     def _note_move(self, attempt: RunningAttempt, cause: str) -> None:
         """Moves are no restarts. But a trial that takes its node down must not do so for ever."""

@@ -1,12 +1,12 @@
 """Clear up after the attempts of a supervisor that died, or lost its catalog."""
 
-from undeterred.launch import strays
-from undeterred.store.intake.records import Outcome
-from undeterred.store.places import private_files
-from undeterred.store.processes.liveness import Process
-from undeterred.store.rows import State
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
+from undeterred.journal.records import Outcome
+from undeterred.launch import orphans
+from undeterred.storage import private_files
+from undeterred.system.liveness import Process
 
 
 def take_over(store: Store, experiment_id: int) -> None:
@@ -24,8 +24,8 @@ def end_survivors(store: Store, experiment_id: int) -> None:
     """End the processes that outlived their supervisor and were not ended by its fork server."""
     for attempt in store.attempts.unrevoked(experiment_id, Outcome.LOST):
         for process in filter(Process.runs_here, attempt.processes):
-            strays.kill_group(process.pid)
-        strays.kill_descendants(str(store.home.attempt_spec(attempt.trial_id, attempt.number)))
+            orphans.kill_group(process.pid)
+        orphans.kill_descendants(str(store.home.attempt_spec(attempt.trial_id, attempt.number)))
         own = store.home.attempt(attempt.trial_id, attempt.number).glob("work*")
         for folder in (store.home.trial(attempt.trial_id) / "work", *own):
             private_files.take_away(folder)

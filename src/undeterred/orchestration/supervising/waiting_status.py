@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from undeterred.store.rows import WAITING_FOR, TrialRow
-from undeterred.store.running.supervision import Supervision
-from undeterred.store.store import Store
+from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.rows import WAITING_FOR, TrialRow
+from undeterred.catalog.store import Store
 
 
 class WaitingStatus:

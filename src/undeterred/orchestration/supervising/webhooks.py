@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import _registration
-from undeterred.harness._webhooks import Account, Subscription, numbers_in
+from undeterred.harness import registration
+from undeterred.harness.webhooks import Account, Subscription, numbers_in
+from undeterred.journal import notes
 from undeterred.launch import environment, exits
-from undeterred.store import notes
-from undeterred.store.store import Store
 
 _CLASS_PATHS = ("Webhook", "undeterred.callbacks:Webhook")
 
@@ -71,7 +71,7 @@ class WebhookSender:
                 configured = settings.variables("cpu") | settings.variables("cuda")
                 variables = environment.for_experiment(self._store.home.root, configured)
                 with contextlib.suppress(InvalidExperimentException):  # The trial reports it.
-                    webhook = _registration.build(entry.class_path, entry.args)
+                    webhook = registration.build(entry.class_path, entry.args)
                     found.append(webhook._subscription(variables))
         return [subscription for subscription in found if subscription]
 

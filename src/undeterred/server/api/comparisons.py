@@ -1,8 +1,8 @@
 """How trials differ, within an experiment or across several."""
 
+from undeterred.compare import code, settings, splits
 from undeterred.server.api.series import TrialIds
 from undeterred.server.routing import CurrentStore, Routes
-from undeterred.store.differences import code, settings, splits
 
 routes = Routes("comparisons")
 

@@ -13,19 +13,19 @@ import msgspec
 from fastapi.concurrency import contextmanager_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
+from undeterred.catalog.attempts.tokens import AttemptToken
+from undeterred.catalog.entities.users import Role
+from undeterred.catalog.results.folders import CheckpointFolder, ModelFolder
+from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
+from undeterred.journal.backlog import Slice
+from undeterred.journal.records import FileDigest
+from undeterred.link.http import messages
+from undeterred.link.http.messages import decoded
 from undeterred.server import downloads, responses
+from undeterred.server.receiving.receiver import Receiver
 from undeterred.server.routing import AnyCaller, Routes, TrueStore
-from undeterred.store import packing
-from undeterred.store.intake.backlog import Slice
-from undeterred.store.intake.records import FileDigest
-from undeterred.store.managing.users import Role
-from undeterred.store.places.folders import CheckpointFolder, ModelFolder
-from undeterred.store.remote import messages
-from undeterred.store.remote.attempt_tokens import AttemptToken
-from undeterred.store.remote.messages import decoded
-from undeterred.store.remote.reception import Reception
-from undeterred.store.store import Store
+from undeterred.system import packing
 
 routes = Routes("delivery", open_to_attempts=True)
 
@@ -50,11 +50,11 @@ async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
 routes.router.lifespan_context = _listening
 
 
-def _reception(store: TrueStore, caller: AnyCaller, attempt: str) -> Reception:
-    return Reception(store, attempt, caller)
+def _reception(store: TrueStore, caller: AnyCaller, attempt: str) -> Receiver:
+    return Receiver(store, attempt, caller)
 
 
-def _seen_by(caller: AnyCaller, own: Reception, checkpoint: str = "") -> Store:
+def _seen_by(caller: AnyCaller, own: Receiver, checkpoint: str = "") -> Store:
     """A managed trial gets things as they are stored, and a script only its own checkpoints."""
     is_own = checkpoint and own.store.checkpoints.get(checkpoint).trial_id == own.trial_id
     return own.store if is_own or isinstance(caller, AttemptToken) else own.store.masked
@@ -78,7 +78,7 @@ def packed(value: Any) -> Response:
     return Response(packing.encode(value), media_type=messages.MEDIA_TYPE)
 
 
-Own = Annotated[Reception, fastapi.Depends(_reception)]
+Own = Annotated[Receiver, fastapi.Depends(_reception)]
 Body = Annotated[bytes, fastapi.Depends(_body)]
 
 
@@ -108,7 +108,7 @@ async def deliver_journals(
 
 
 async def _take(
-    request: fastapi.Request, own: Reception, slices: list[Slice], lost: list[str] | None
+    request: fastapi.Request, own: Receiver, slices: list[Slice], lost: list[str] | None
 ) -> Response:
     take = functools.partial(own.take_journals, slices, lost or ())
     return packed(await anyio.to_thread.run_sync(take, limiter=request.app.state.ingesting))

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Query
 
+from undeterred.catalog import hparam_index
+from undeterred.catalog.results import ranking
+from undeterred.catalog.rows import Request, State
 from undeterred.config import masked
 from undeterred.server.routing import CurrentStore, Routes
-from undeterred.store.intake import hparam_index
-from undeterred.store.reading import ranking
-from undeterred.store.rows import Request, State
 
 routes = Routes("experiments")
 

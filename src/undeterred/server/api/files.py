@@ -11,23 +11,23 @@ import msgspec
 from fastapi import Query
 from starlette.responses import Response, StreamingResponse
 
-from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
-from undeterred.server.downloads import OPAQUE, download
-from undeterred.server.responses import as_download
-from undeterred.server.routing import CurrentStore, Routes
-from undeterred.store.intake.records import FileDigest
-from undeterred.store.places import snapshot
-from undeterred.store.places.files import is_utf8
-from undeterred.store.places.folders import (
+from undeterred.catalog.results import ranking
+from undeterred.catalog.results.folders import (
     ArtifactFolder,
     CheckpointFolder,
     ModelFolder,
     WorkingFolder,
 )
-from undeterred.store.reading import ranking
-from undeterred.store.reading.artifact_kinds import ArtifactKind
-from undeterred.store.rows import CheckpointState
-from undeterred.store.store import Store
+from undeterred.catalog.rows import CheckpointState
+from undeterred.catalog.store import Store
+from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
+from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import FileDigest
+from undeterred.server.downloads import OPAQUE, download
+from undeterred.server.responses import as_download
+from undeterred.server.routing import CurrentStore, Routes
+from undeterred.storage import snapshot
+from undeterred.storage.files import is_utf8
 
 routes = Routes("files")
 

@@ -9,12 +9,12 @@ import msgspec
 from fastapi import Depends, Query
 from starlette.responses import Response
 
-from undeterred._tables import write_csv
+from undeterred.catalog.queries.listings import Entry, Listings, Selection
+from undeterred.catalog.rows import State
 from undeterred.orchestration.host.machine import Machine
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
-from undeterred.store.querying.listings import Entry, Listings, Selection
-from undeterred.store.rows import State
+from undeterred.system.tables import write_csv
 
 routes = Routes("listings")
 

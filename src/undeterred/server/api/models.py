@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Body
 
+from undeterred.catalog.rows import ModelRow, ModelVersionRow
+from undeterred.catalog.store import Store
 from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
-from undeterred.store.rows import ModelRow, ModelVersionRow
-from undeterred.store.store import Store
 
 routes = Routes("models")
 

@@ -9,12 +9,12 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from undeterred.client._facets.operations import OPERATIONS, Operation
+from undeterred.catalog.entities.users import Role
+from undeterred.link.http import wire
 from undeterred.server import calls
 from undeterred.server.routing import Routes, TrueStore
-from undeterred.store.managing.users import Role
-from undeterred.store.places import snapshot
-from undeterred.store.remote import wire
+from undeterred.service.operations import OPERATIONS, Operation
+from undeterred.storage import snapshot
 
 routes = Routes("client transport")
 

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 import fastapi
 from starlette.responses import Response
 
+from undeterred.journal.records import FileDigest
+from undeterred.link.http import messages
+from undeterred.link.http.messages import decoded
 from undeterred.server.api.delivery import ATTEMPT, MAX_MESSAGE_BYTES, Body, Own, packed
+from undeterred.server.receiving import receiver
 from undeterred.server.routing import Caller, Routes, TrueStore
-from undeterred.store.intake.records import FileDigest
-from undeterred.store.remote import messages, reception
-from undeterred.store.remote.messages import decoded
 
 routes = Routes("delivery")
 
@@ -18,7 +19,7 @@ routes = Routes("delivery")
 @contextlib.asynccontextmanager
 async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
     with app.state.store.database.housekeeping():
-        reception.start_listening(app.state.store)
+        receiver.start_listening(app.state.store)
     yield
 
 
@@ -28,7 +29,7 @@ routes.router.lifespan_context = _listening
 @routes.add("PUT", ATTEMPT, max_bytes=MAX_MESSAGE_BYTES)
 def begin_attempt(store: TrueStore, caller: Caller, attempt: str, body: Body) -> Response:
     """Begin a script's attempt under a UUID of its choosing. Asking again changes nothing."""
-    return packed(reception.begin(store, attempt, caller, decoded(body, messages.Beginning)))
+    return packed(receiver.begin(store, attempt, caller, decoded(body, messages.StartRequest)))
 
 
 @routes.post(f"{ATTEMPT}/lease")
@@ -38,7 +39,7 @@ def renew_lease(own: Own) -> None:
 
 @routes.add("POST", f"{ATTEMPT}/ending", max_bytes=MAX_MESSAGE_BYTES)
 def end_attempt(own: Own, body: Body) -> None:
-    own.end(decoded(body, messages.Ending))
+    own.end(decoded(body, messages.FinishRequest))
 
 
 @routes.post(f"{ATTEMPT}/code/{{snapshot}}")

@@ -7,11 +7,11 @@ from typing import Annotated
 from fastapi import Query
 from starlette.responses import StreamingResponse
 
+from undeterred.catalog.results.curves import Axis, Curve, Curves, Milestone, SeriesListing, Window
+from undeterred.catalog.series import Series
+from undeterred.journal.records import TRAINING
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes
-from undeterred.store.intake.records import TRAINING
-from undeterred.store.reading.curves import Axis, Curve, Curves, Milestone, SeriesListing, Window
-from undeterred.store.reading.series import Series
 
 routes = Routes("series")
 

@@ -5,12 +5,12 @@ from typing import Annotated
 import msgspec
 from fastapi import Body
 
+from undeterred.catalog.entities.users import Role
+from undeterred.catalog.rows import State
+from undeterred.catalog.store import Store
 from undeterred.orchestration import control
 from undeterred.orchestration.submitting import cloning
 from undeterred.server.routing import CurrentTrueStore, Routes
-from undeterred.store.managing.users import Role
-from undeterred.store.rows import State
-from undeterred.store.store import Store
 
 routes = Routes("steering")
 

@@ -9,15 +9,15 @@ import msgspec
 from fastapi import Query
 from starlette.responses import Response
 
-from undeterred import _tables
+from undeterred.catalog.results import environments, timeline
+from undeterred.catalog.results.results import LogFilter
+from undeterred.catalog.results.resumes import Resume
+from undeterred.catalog.rows import State
 from undeterred.errors import NotFoundException
+from undeterred.journal.records import MediaKind
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
-from undeterred.store.intake.records import MediaKind
-from undeterred.store.reading import environments, timeline
-from undeterred.store.reading.results import LogFilter
-from undeterred.store.reading.resumes import Resume
-from undeterred.store.rows import State
+from undeterred.system import tables
 
 routes = Routes("trials")
 
@@ -200,7 +200,7 @@ def download_splits(store: CurrentStore, trial_id: int, name: str | None = None)
     if name is not None and name not in splits:
         raise NotFoundException(f"Trial {trial_id} has no split {name!r}.")
     chosen, text = splits if name is None else [name], io.StringIO()
-    _tables.write_csv(text, ["split", "id"], ((n, i) for n in chosen for i in splits[n].ids))
+    tables.write_csv(text, ["split", "id"], ((n, i) for n in chosen for i in splits[n].ids))
     headers = as_download(f"trial-{trial_id}-{name or 'splits'}.csv")
     return Response(text.getvalue(), media_type="text/csv", headers=headers)
 

@@ -5,9 +5,9 @@ from typing import Annotated
 import msgspec
 from fastapi import Body
 
+from undeterred.catalog.entities.users import Role, TokenRow, UserRow
 from undeterred.errors import ForbiddenException
 from undeterred.server.routing import Caller, Routes, StoreAsItIs
-from undeterred.store.managing.users import Role, TokenRow, UserRow
 
 routes = Routes("users")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from undeterred._masking import Masker
+from undeterred.system.masking import Masker
 from undeterred.tracking.values import plain
 
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from undeterred.store.intake import records
-from undeterred.store.processes import forks
-from undeterred.store.processes.threads import Background
-from undeterred.tracking.capture._patching import Guard
+from undeterred.journal import records
+from undeterred.system import forks
+from undeterred.system.threads import Background
+from undeterred.tracking.capture.patching import Guard
 
 if TYPE_CHECKING:
     import psutil
@@ -89,7 +89,7 @@ class Meter:
         with forks.held_off:
             import psutil
 
-            from undeterred import gpus
+            from undeterred.system import gpus
 
         self._psutil = psutil
         self._pids = pids

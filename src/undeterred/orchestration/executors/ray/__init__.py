@@ -5,6 +5,6 @@ the head is away and then ends its whole process. So it has a process of its own
 holds a placement group for each allocation, with a `_host` actor on each of the group's nodes.
 """
 
-from undeterred.orchestration.executors.ray._provider import RayProvider
+from undeterred.orchestration.executors.ray.provider import RayProvider
 
 __all__ = ["RayProvider"]

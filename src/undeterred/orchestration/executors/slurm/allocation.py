@@ -16,7 +16,7 @@ from undeterred.errors import UndeterredError
 from undeterred.orchestration.executors.slurm import mail
 from undeterred.orchestration.executors.slurm.shape import Shape
 from undeterred.orchestration.executors.slurm.task import Assignment
-from undeterred.store.places.disk import writing_to
+from undeterred.system.disk import writing_to
 
 # How long released agents have to clear up after themselves, before Slurm ends them.
 _PARTING_SECONDS = 3

@@ -5,8 +5,8 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 
-from undeterred._masking import Masker
 from undeterred.errors import UndeterredError
+from undeterred.system.masking import Masker
 
 # Slurm's commands take defaults from these, which could hide a job or reshape a step.
 _OF_DEFAULTS = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_")

@@ -19,7 +19,7 @@ from undeterred.orchestration.executors.slurm.allocation import (
 )
 from undeterred.orchestration.executors.slurm.shape import Shape, sizes_in_partition
 from undeterred.orchestration.executors.slurm.squeue import FORGOTTEN, Queue, Status
-from undeterred.store.places.disk import writing_to
+from undeterred.system.disk import writing_to
 
 _PASSING_TROUBLE = re.compile(r"Unable to contact|timed out|temporarily|MaxSubmitJob")
 _RETRY_SECONDS = 30

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.orchestration.executors.provider import Allocation, Demand
+from undeterred.link.files.rpc_server import FileRpcServer
+from undeterred.orchestration.executors.provider import Allocation, ResourceRequest
 from undeterred.orchestration.executors.slurm import commands
 from undeterred.orchestration.executors.slurm.allocation import Office
+from undeterred.orchestration.executors.slurm.heartbeats import HeartbeatWriter
 from undeterred.orchestration.executors.slurm.jobs import Jobs
-from undeterred.orchestration.executors.slurm.lifeline import Lifeline
 from undeterred.orchestration.executors.slurm.steps import Steps
-from undeterred.store.places.disk import writing_to
-from undeterred.store.shared_disk.desk import Desk
+from undeterred.system.disk import writing_to
 
 _PROGRAMS = ("sbatch", "srun", "squeue", "scancel", "sinfo")
 _ERRANDS_AT_ONCE = 8
@@ -26,7 +26,7 @@ _ERRANDS_AT_ONCE = 8
 class SlurmProvider:
     shares_disk = True
 
-    def __init__(self, demand: Demand) -> None:
+    def __init__(self, demand: ResourceRequest) -> None:
         self.address = socket.gethostname()
         experiment = demand.experiment
         records = demand.home.experiment(experiment.id) / "slurm"
@@ -47,8 +47,8 @@ class SlurmProvider:
                 post.mkdir(mode=0o700, parents=True)  # An order is a command to run.
                 office.setup_file.write_text(commands.setting_up(demand.config.slurm.setup))
             stack.callback(shutil.rmtree, post, ignore_errors=True)
-            stack.callback(Lifeline(office.heartbeat, cancel_all).close)
-            stack.callback(Desk(demand.home, experiment.id).close)
+            stack.callback(HeartbeatWriter(office.heartbeat, cancel_all).close)
+            stack.callback(FileRpcServer(demand.home, experiment.id).close)
             stack.enter_context(errands)
             self._opened = stack.pop_all()
 

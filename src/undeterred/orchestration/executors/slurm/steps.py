@@ -6,7 +6,6 @@ import shlex
 import subprocess
 from collections.abc import Callable
 
-from undeterred._programs import command_for
 from undeterred.errors import InvalidExperimentException, UndeterredError
 from undeterred.orchestration.executors.provider import AllocationLost
 from undeterred.orchestration.executors.slurm import commands, task
@@ -16,7 +15,8 @@ from undeterred.orchestration.executors.slurm.allocation import (
     could_not_start,
 )
 from undeterred.orchestration.executors.slurm.shape import Shape, Size
-from undeterred.store.places.disk import writing_to
+from undeterred.system.disk import writing_to
+from undeterred.system.programs import command_for
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import msgspec
 
-from undeterred import gpus
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.agent import Agent
 from undeterred.orchestration.executors.slurm import mail
-from undeterred.orchestration.executors.slurm.lifeline import Pulse
+from undeterred.orchestration.executors.slurm.heartbeats import HeartbeatMonitor
+from undeterred.system import gpus
 
 # Slurm may signal every process of a job. Unlike the usual USR1 or USR2, this one kills none.
 WARNING_SIGNAL = signal.SIGURG
@@ -40,7 +40,7 @@ def main(assigned: str) -> None:
     orders = mail.Mailbox(mail.orders_folder(folder, node))
     try:
         with contextlib.closing(_agent_for(assignment)) as agent:
-            _Relay(agent, orders, reports, node).run(Pulse(Path(assignment.heartbeat)))
+            _Relay(agent, orders, reports, node).run(HeartbeatMonitor(Path(assignment.heartbeat)))
     except Exception as error:
         cause = str(error) if isinstance(error, UndeterredError) else traceback.format_exc()
         if folder.exists():
@@ -58,7 +58,7 @@ class _Relay:
         signal.signal(WARNING_SIGNAL, lambda *_: agent.give_notice())
         signal.signal(signal.SIGTERM, self._note_termination)
 
-    def run(self, pulse: Pulse) -> None:
+    def run(self, pulse: HeartbeatMonitor) -> None:
         while (letters := self._collect(pulse)) is not None:
             for _, letter in letters:
                 self._orders.hurry()
@@ -74,7 +74,7 @@ class _Relay:
             if said:
                 self._reports.post(mail.Letter([self._qualified(message) for message in said]))
 
-    def _collect(self, pulse: Pulse) -> list[tuple[str, mail.Letter]] | None:
+    def _collect(self, pulse: HeartbeatMonitor) -> list[tuple[str, mail.Letter]] | None:
         """None once the allocation has been released, or its supervisor has gone."""
         try:
             return None if pulse.has_stopped() else self._orders.collect()

@@ -1,4 +1,4 @@
-// Where a trial's time went. store/reading/timeline.py says how each phase is inferred.
+// Where a trial's time went. catalog/results/timeline.py says how each phase is inferred.
 import { get } from "../../lib/api.js";
 import { card, fill, h } from "../../lib/dom.js";
 import * as format from "../../lib/format.js";

@@ -1,0 +1,1 @@
+"""The schema, migrations, ingestion, queries and edits. All SQL is here."""

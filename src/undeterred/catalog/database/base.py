@@ -1,0 +1,97 @@
+"""What the store asks of the database that holds its catalog."""
+
+import abc
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from undeterred.catalog.database import outages
+from undeterred.errors import StorageError
+from undeterred.system.home import Home
+
+_Result = TypeVar("_Result")
+
+LOCK_WAIT_SECONDS = 120
+
+
+def home_of(connection: sa.Connection) -> Home:
+    """Return the folder of the store whose catalog this is a connection to."""
+    home: Home = connection.get_execution_options()["home"]
+    return home
+
+
+class Database(abc.ABC):
+    """A transaction that an outage cuts raises `CatalogUnreachable`, and is as safe as one that a
+    crash cuts: it is stored whole or not at all."""
+
+    is_read_only = False
+
+    def __init__(self, name: str, engine: sa.Engine, home: Home) -> None:
+        engine.update_execution_options(home=home)
+        self.name = name
+        # Whether a transaction waits to begin during an outage, and what may end that wait early.
+        self.is_patient = False
+        self.keep_waiting: Callable[[], bool] = lambda: True
+        self._engine = engine
+        self._pid = os.getpid()
+        self._write_turn = threading.Lock()
+
+    @abc.abstractmethod
+    def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        """A consistent view, which neither waits for a writer nor holds one up."""
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """The only transaction that writes, among all processes, until it ends."""
+        self._leave_parents_state()
+        # SQLite waits by sleeping for up to 100 ms at a time, which leaves its lock idle, and in
+        # PostgreSQL each who waits takes a connection. So the threads of one process queue here.
+        turn = self._write_turn
+        if not turn.acquire(timeout=LOCK_WAIT_SECONDS):
+            raise StorageError(f"Cannot use the catalog {self.name}: database is locked.")
+        try:
+            with self._locked() as connection:
+                yield connection
+        finally:
+            turn.release()
+
+    def housekeeping(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, writes are a reader's own, which a read-only store takes without keeping."""
+        return contextlib.nullcontext()
+
+    def despite_outages(self, call: Callable[..., _Result], *arguments: object) -> _Result:
+        """If patient, repeat a call until no outage cuts it. It must be harmless to make twice."""
+        if not (self.is_patient or outages.is_patient()):
+            return call(*arguments)
+        deadline = time.monotonic() + outages.PATIENCE_SECONDS
+        return outages.repeat(
+            lambda: call(*arguments), lambda: time.monotonic() < deadline and self.keep_waiting()
+        )
+
+    def wait_until_reachable(self, keep_waiting: Callable[[], bool]) -> None:
+        """Raise `CatalogUnreachable` if `keep_waiting` says no before the catalog is back."""
+        outages.repeat(self._probe, keep_waiting)
+
+    def disconnect(self) -> None:
+        """Close idle connections. The next transaction opens a new one."""
+        self._leave_parents_state()
+        self._engine.dispose()
+
+    @abc.abstractmethod
+    def _locked(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        """A transaction that holds the lock which all processes share."""
+
+    def _probe(self) -> None:
+        with self.reading():
+            pass
+
+    def _leave_parents_state(self) -> None:
+        if os.getpid() != self._pid:
+            self._engine.dispose(close=False)
+            self._write_turn = threading.Lock()
+            self._pid = os.getpid()

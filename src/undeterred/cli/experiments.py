@@ -1,0 +1,189 @@
+"""The `experiment` commands, and among them those that read one."""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from undeterred.cli import forking, housekeeping, life_cycle, listings, logs, output
+from undeterred.cli.checkpoints import report_download
+from undeterred.cli.listings import Format
+from undeterred.cli.options import (
+    Archived,
+    Csv,
+    ExperimentId,
+    Json,
+    Metrics,
+    OutputDir,
+    Quiet,
+    SmallerIsBetter,
+    SortBy,
+    get_experiment,
+    to_bool,
+)
+from undeterred.errors import CheckpointNotFound, UndeterredError
+
+if TYPE_CHECKING:
+    from undeterred.client import Experiment
+
+app = typer.Typer(help="Start, manage and read experiments. Short form: e.", no_args_is_help=True)
+app.add_typer(life_cycle.app)
+app.add_typer(housekeeping.app)
+
+
+@app.command("ls", hidden=True)
+@app.command("list")
+def list_experiments(
+    archived: Archived = False,
+    show_project: Annotated[
+        bool, typer.Option("--show_project", help="Add the workspace and the project.")
+    ] = False,
+    limit: Annotated[int | None, typer.Option(min=0, help="List no more than this.")] = None,
+    offset: Annotated[int, typer.Option(min=0, help="Skip this many first.")] = 0,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List experiments, oldest first. Short form: ls."""
+    from undeterred import client
+
+    form = Format.chosen(as_json, as_csv)
+    found = [one for one in client.list_experiments() if archived or not one.archived]
+    page = found[offset:][:limit]
+    listings.experiments(page, with_project=show_project, with_archived=archived).show(form)
+
+
+@app.command()
+def describe(
+    ids: Annotated[list[str], typer.Argument(metavar="IDS", help="Such as 1,2,3 or 1 2 3.")],
+    metrics: Metrics = False,
+    outdir: Annotated[Path | None, typer.Option(help="Save the tables there as CSV.")] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Show experiments and their trials."""
+    from undeterred import client
+
+    form = Format.chosen(as_json, as_csv)
+    if outdir and as_json:
+        raise UndeterredError("--outdir saves CSV, so it cannot go with --json.")
+    experiments = [client.get_experiment(given) for given in ",".join(ids).split(",")]
+    if form is Format.JSON:
+        output.print_json([_with_trials(experiment, metrics) for experiment in experiments])
+        return
+    trials = [trial for experiment in experiments for trial in experiment.list_trials()]
+    tables = {"experiments": listings.experiments(experiments), "trials": listings.trials(trials)}
+    if metrics:
+        tables["workloads"] = listings.reports(r for t in trials for r in t.iter_metrics())
+    if outdir is None:
+        listings.show_all(tables.values(), form)
+        if form is Format.TABLE:
+            for experiment in experiments:
+                _show_texts(experiment)
+        return
+    for name, table in tables.items():
+        table.save(outdir / f"{name}.csv")
+        print(output.printable(str(outdir / f"{name}.csv")))
+
+
+def _show_texts(experiment: "Experiment") -> None:
+    """What is too long for a table."""
+    texts = {
+        "Description": experiment.description,
+        "Labels": ", ".join(sorted(experiment.labels)),
+        "Origin": forking.lineage((experiment._row.provenance or {}).get("fork")),
+        "Notes": experiment.notes,
+        "Error": experiment.error,
+    }
+    for title, text in texts.items():
+        if text:
+            output.say(f"\n{title} of experiment {experiment.id}: {text}")
+
+
+def _with_trials(experiment: "Experiment", metrics: bool) -> listings.Record:
+    trials = experiment.list_trials()
+    records = listings.trials(trials).records
+    if metrics:
+        for trial, record in zip(trials, records, strict=True):
+            record["metrics"] = listings.reports(trial.iter_metrics()).records
+    (own,) = listings.experiments([experiment]).records
+    return {**own, "config": experiment.config, "trials": records}
+
+
+@app.command("lt", hidden=True)
+@app.command()
+def list_trials(experiment_id: ExperimentId, as_json: Json = False, as_csv: Csv = False) -> None:
+    """List an experiment's trials. Short form: lt."""
+    listings.trials(get_experiment(experiment_id).list_trials()).show(
+        Format.chosen(as_json, as_csv)
+    )
+
+
+@app.command("lc", hidden=True)
+@app.command()
+def list_checkpoints(
+    experiment_id: ExperimentId,
+    best: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the best N.")] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List an experiment's checkpoints, best first. Short form: lc."""
+    found = get_experiment(experiment_id).list_checkpoints(max_results=best)
+    listings.checkpoints(found).show(Format.chosen(as_json, as_csv))
+
+
+@app.command()
+def config(experiment_id: ExperimentId, as_json: Json = False) -> None:
+    """Print an experiment's config, with its credentials hidden."""
+    settings = get_experiment(experiment_id).config
+    if as_json:
+        output.print_json(settings)
+        return
+    from ruamel.yaml import YAML
+
+    text = io.StringIO()
+    YAML().dump(settings, text)
+    print(output.printable(text.getvalue()), end="")
+
+
+@app.command()
+def wait(
+    experiment_id: ExperimentId,
+    polling_interval: Annotated[float, typer.Option(min=0, help="Seconds between looks.")] = 5,
+) -> None:
+    """Wait for an experiment to end. The exit status is 0 only if it completed."""
+    state = get_experiment(experiment_id).wait(polling_interval)
+    print(f"Experiment {experiment_id} ended as {state.name}.")
+    if state.name != "COMPLETED":
+        raise typer.Exit(1)
+
+
+app.command(help="Print the log of an experiment's first trial.")(
+    logs.command(lambda experiment_id: get_experiment(experiment_id).await_first_trial())
+)
+
+
+@app.command()
+def download(
+    experiment_id: ExperimentId,
+    output_dir: OutputDir = None,
+    top_n: Annotated[int, typer.Option(min=1, help="How many trials to take one from.")] = 1,
+    sort_by: SortBy = None,
+    smaller_is_better: SmallerIsBetter = None,
+    quiet: Quiet = False,
+) -> None:
+    """Copy out the best checkpoint of each of the best trials, to folders named by UUID."""
+    top = get_experiment(experiment_id).top_n_checkpoints(
+        top_n, sort_by, to_bool(smaller_is_better)
+    )
+    if not top:
+        raise CheckpointNotFound(f"Experiment {experiment_id} has no checkpoints.")
+    for checkpoint in top:
+        folder = checkpoint.download(Path(output_dir or "checkpoints", checkpoint.uuid))
+        report_download(checkpoint, folder, quiet)
+
+
+@app.command()
+def download_model_def(experiment_id: ExperimentId, output_dir: OutputDir = None) -> None:
+    """Save an experiment's code as a .tar.gz file, and print its path."""
+    print(output.printable(get_experiment(experiment_id).download_code(output_dir)))

@@ -1,0 +1,122 @@
+"""The `model` commands."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from undeterred.cli import listings, output
+from undeterred.cli.confirm import Yes, confirm
+from undeterred.cli.listings import Format
+from undeterred.cli.options import Csv, Description, Json, Uuid, WorkspaceName
+
+if TYPE_CHECKING:
+    from undeterred.client import Model
+
+app = typer.Typer(
+    help="Keep checkpoints as versions of a model. Short form: m.", no_args_is_help=True
+)
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+def _get(name: str) -> "Model":
+    from undeterred import client
+
+    return client.get_model(name)
+
+
+@app.command()
+def create(
+    name: Name,
+    description: Description = None,
+    workspace_name: Annotated[
+        str | None, typer.Option("--workspace-name", "-w", help="Put it in this workspace.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Add a model, with no versions yet."""
+    from undeterred import client
+
+    model = client.create_model(name, description, workspace_name=workspace_name)
+    listings.models([model]).show_one(as_json)
+
+
+@app.command("ls", hidden=True)
+@app.command("list")
+def list_models(as_json: Json = False, as_csv: Csv = False) -> None:
+    """List models by name. Short form: ls."""
+    from undeterred import client
+
+    listings.models(client.list_models()).show(Format.chosen(as_json, as_csv))
+
+
+@app.command()
+def describe(
+    name: Name,
+    version: Annotated[int, typer.Option(help="Default: the latest.", show_default=False)] = -1,
+    as_json: Json = False,
+) -> None:
+    """Show a model and one of its versions."""
+    model = _get(name)
+    found = model.get_version(version)
+    own, versions = listings.models([model]), listings.versions([found] if found else [])
+    if as_json:
+        output.print_json({**own.records[0], "version": versions.records[0] if found else None})
+        return
+    listings.show_fields(own.records[0])
+    if found:
+        print()
+        listings.show_fields(versions.records[0], leaving_out=["model_name"])
+
+
+@app.command()
+def list_versions(name: Name, as_json: Json = False, as_csv: Csv = False) -> None:
+    """List a model's versions, newest first."""
+    listings.versions(_get(name).list_versions()).show(Format.chosen(as_json, as_csv))
+
+
+@app.command()
+def register_version(
+    name: Name,
+    uuid: Uuid,
+    comment: Annotated[str, typer.Option(help="What is new in it.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Make a checkpoint a model's next version, which keeps it from being deleted."""
+    listings.versions([_get(name).register_version(uuid, comment=comment)]).show_one(as_json)
+
+
+@app.command()
+def move(name: Name, workspace: WorkspaceName) -> None:
+    """Move a model to another workspace."""
+    _get(name).move_to_workspace(workspace)
+    output.say(f"Moved model {name} to {workspace}")
+
+
+@app.command()
+def archive(name: Name) -> None:
+    """Close a model to new versions."""
+    _get(name).archive()
+    output.say(f"Archived model {name}")
+
+
+@app.command()
+def unarchive(name: Name) -> None:
+    """Open an archived model again."""
+    _get(name).unarchive()
+    output.say(f"Unarchived model {name}")
+
+
+@app.command()
+def delete(
+    name: Name,
+    version: Annotated[int | None, typer.Option(min=1, help="Only this version.")] = None,
+    yes: Yes = False,
+) -> None:
+    """Delete a model with its versions, or one version. The checkpoints stay."""
+    model = _get(name)
+    chosen = model.get_version(version) if version else None
+    what = f"version {version} of model {name}" if chosen else f"model {name} and its versions"
+    confirm(f"Delete {what}?", yes)
+    (chosen or model).delete()
+    output.say(f"Deleted {what}")

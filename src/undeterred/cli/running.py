@@ -1,0 +1,167 @@
+"""The commands that check, run and resume an experiment."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from undeterred.cli import garbage, output
+from undeterred.errors import StorageError
+
+if TYPE_CHECKING:
+    from undeterred.orchestration.supervising.observer import Observer
+    from undeterred.service.store import Facets
+    from undeterred.system.home import Home
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
+CodeFolder = Annotated[
+    Path | None, typer.Argument(metavar="[DIR]", help="The code. Default: the config's folder.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--config", metavar="a.b=value", help="Change one setting. May be repeated."),
+]
+Template = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Fill in settings from the site's template.")
+]
+Executor = Annotated[
+    str | None,
+    typer.Option(
+        metavar="local|ray|slurm", help="Where trials run. Default: local, or the site's."
+    ),
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Run in the background and return at once.")]
+
+
+def run(
+    config: ConfigFile,
+    code: CodeFolder = None,
+    overrides: Overrides = None,
+    template: Template = None,
+    slots: Annotated[
+        int | None, typer.Option(min=1, help="The most GPUs, or CPU cores, to use in all.")
+    ] = None,
+    executor: Executor = None,
+    detach: Detach = False,
+) -> None:
+    """Run an experiment. Ctrl-C checkpoints and pauses it."""
+    from undeterred.client._submitting import submit
+    from undeterred.config.loading import Draft
+    from undeterred.system.home import Home
+
+    home, draft = Home.from_environment(), Draft.read(config, overrides or ())
+    experiment_id = submit(
+        home, draft, code or config.parent, template=template, slots=slots, executor=executor
+    )
+    print(f"Created experiment {experiment_id}", flush=True)
+    go_on(home, experiment_id, detach)
+
+
+def resume(
+    experiment_id: Annotated[int, typer.Argument(metavar="EXPERIMENT_ID")], detach: Detach = False
+) -> None:
+    """Carry on after a pause, a crash or a reboot."""
+    from undeterred.catalog.rows import State
+    from undeterred.cli import summary
+    from undeterred.client._stores import opened
+    from undeterred.system.home import Home
+
+    home = Home.from_environment()
+    with opened(home) as store:
+        # A crash may come just after the end, and whoever resumes cannot know that.
+        if store.catalog.experiment(experiment_id).state is State.COMPLETED:
+            summary.print_results(store, experiment_id)
+            return
+    go_on(home, experiment_id, detach)
+
+
+def check(
+    config: ConfigFile,
+    code: CodeFolder = None,
+    overrides: Overrides = None,
+    template: Template = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the resolved config.")] = False,
+    executor: Executor = None,
+) -> None:
+    """Check a config, and show what it would run."""
+    from undeterred.client import _submitting
+    from undeterred.config import ExperimentConfig, masked
+    from undeterred.config.loading import Draft
+    from undeterred.system.home import Home
+
+    home, draft = Home.from_environment(), Draft.read(config, overrides or ())
+    resolved, findings = _submitting.check(home, draft, code or config.parent, template, executor)
+    for warning in findings.warnings:
+        output.warn(warning)
+    for refusal in findings.refusals:
+        output.warn(f"{refusal} (so `run` would refuse it)")
+    if as_json:
+        output.print_json(masked(resolved))
+        return
+    from undeterred.cli import summary
+
+    verdict = "valid, but cannot run here as it stands" if findings.refusals else "valid"
+    print(f"{output.printable(str(config))} is {verdict}.")
+    summary.print_plan(ExperimentConfig.model_validate(resolved))
+
+
+def preview_search(config: ConfigFile) -> None:
+    """Show how many trials a search would run, and for how long."""
+    from undeterred.cli import summary
+    from undeterred.client._stores import site
+    from undeterred.config import ExperimentConfig
+    from undeterred.config.loading import Draft
+    from undeterred.system.home import Home
+
+    resolved = site(Home.from_environment()).resolve(Draft.read(config))
+    summary.print_plan(ExperimentConfig.model_validate(resolved))
+
+
+def go_on(home: "Home", experiment_id: int, detach: bool) -> None:
+    from undeterred.client._stores import opened
+
+    with opened(home) as store:
+        if detach:
+            store.control.activate(experiment_id)
+            return
+        store.control.wait_for_pause(experiment_id)
+    run_in_foreground(home, experiment_id)
+
+
+def run_in_foreground(home: "Home", experiment_id: int) -> None:
+    from undeterred.catalog.rows import State
+    from undeterred.cli import summary
+    from undeterred.client._stores import opened
+
+    with opened(home) as store:
+        watch(home, store, experiment_id)
+        state = store.catalog.experiment(experiment_id).state
+        summary.print_results(store, experiment_id)
+    if state is not State.COMPLETED:
+        raise typer.Exit(1)
+
+
+def watch(home: "Home", store: "Facets", experiment_id: int) -> None:
+    """Supervise it in this process or, where a server does that, follow it."""
+    from undeterred.cli import following, live
+
+    garbage.collect_as_usual()
+    try:
+        with live.display(store, experiment_id) as observer:
+            if home.url:
+                following.follow(store, experiment_id, observer)
+            else:
+                _supervise(home, experiment_id, observer)
+    except StorageError as error:
+        raise StorageError(f"{error}\nTo carry on: undeterred resume {experiment_id}") from None
+
+
+def _supervise(home: "Home", experiment_id: int, observer: "Observer") -> None:
+    from undeterred.catalog.rows import State
+    from undeterred.catalog.store import Store
+    from undeterred.orchestration.supervising.supervisor import supervise
+
+    with Store.for_one_call(home) as store:
+        if store.catalog.experiment(experiment_id).state is State.PAUSED:
+            store.catalog.set_served(experiment_id, False)  # Ctrl-C must leave it paused.
+        supervise(store, experiment_id, observer)

@@ -1,0 +1,120 @@
+"""From a file or a mapping to a checked config."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from undeterred.config.experiment import ExperimentConfig
+from undeterred.config.overrides import overridden
+from undeterred.config.problems import Problem, problems_in
+from undeterred.config.secrets import secrets_of
+from undeterred.config.section import UNKNOWN_KEY
+from undeterred.config.site import load_site
+from undeterred.config.tree import Node, Reading, from_python
+from undeterred.config.warnings import warnings_about
+from undeterred.config.wording import KeyPath, dotted
+from undeterred.config.yaml import from_file
+from undeterred.system.masking import Masker
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: ExperimentConfig
+    written: dict[str, Any] = field(repr=False)
+    """What the user wrote, with overrides and the site file applied, but no built-in defaults."""
+    warnings: tuple[str, ...]
+    _tree: Node = field(repr=False, compare=False)
+
+    def locate(self, dotted_key: str) -> str:
+        """Say where a key was set, such as `const.yaml:12`, or else its enclosing section."""
+        return self._tree.locate(tuple(dotted_key.split(".")))
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A config that is read on one machine, and may be checked with another's site file.
+
+    Every value knows its file and line, so that mistakes are located wherever they are found.
+    """
+
+    tree: Node
+    mistakes: list[str]
+
+    @classmethod
+    def read(
+        cls, source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+    ) -> "Draft":
+        reading = Reading()
+        if isinstance(source, Mapping):
+            tree = from_python(source, "config", (), reading)
+        else:
+            tree = from_file(source, reading)
+        for override in overrides:
+            tree = overridden(tree, override, reading)
+        return cls(tree, reading.mistakes)
+
+    def load(
+        self, template: str | None = None, *, reveal: Callable[[Any], Any] = lambda plain: plain
+    ) -> LoadedConfig:
+        """Check the config. `reveal` puts secrets back into one that was stored without them."""
+        reading, site = Reading(mistakes=[*self.mistakes]), load_site()
+        tree = site.beneath(self.tree, template)
+        written = reveal(tree.plain())
+        try:
+            config = ExperimentConfig.model_validate(written)
+        except ValidationError as error:
+            for problem in _in_written_order(problems_in(error), tree):
+                text = _misplacement(problem, written) or problem.text
+                reading.report(tree.locate(problem.path), problem.path, text)
+        masker = Masker({}, known=secrets_of(written) if isinstance(written, dict) else ())
+        if reading.mistakes:
+            reading.mistakes = [*map(masker.text, reading.mistakes)]
+            raise reading.refusal()
+        warnings = map(masker.text, warnings_about(config, tree, site))
+        return LoadedConfig(config, written, tuple(warnings), tree)
+
+
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    template: str | None = None,
+) -> LoadedConfig:
+    """Read a config from a YAML file or a mapping, and apply `a.b=value` overrides in order.
+
+    The site's template of that name, and then its defaults, fill in what the config leaves out.
+    Raises `InvalidConfigurationException`, whose message lists every mistake found.
+    """
+    return Draft.read(source, overrides).load(template)
+
+
+def _in_written_order(problems: list[Problem], tree: Node) -> list[Problem]:
+    positions = {path: position for position, (path, _) in enumerate(tree.walk())}
+    return sorted(problems, key=lambda p: positions.get(p.path, positions.get(p.path[:-1], 0)))
+
+
+def _misplacement(problem: Problem, written: Any) -> str | None:
+    """Explain an unknown key that is spelt correctly but belongs somewhere else."""
+    if not problem.text.startswith(UNKNOWN_KEY) or len(problem.path) > 2:
+        return None
+    *section, key = problem.path
+    homes = _sections_with(key)
+    if tuple(section) in homes:
+        tag = "name" if section == ["searcher"] else "type"
+        variant = written[section[0]].get(tag) or "not set"
+        return f"does not apply when {dotted((*section, tag))} is {variant}"
+    if len(homes) == 1:
+        place = f"under {dotted(homes[0])}" if homes[0] else "at the top level"
+        return f"{UNKNOWN_KEY}; it belongs {place}"
+    return None
+
+
+def _sections_with(key: str | int) -> list[KeyPath]:
+    homes: list[KeyPath] = [()] if key in ExperimentConfig.model_fields else []
+    for name, section in ExperimentConfig.model_fields.items():
+        variants = get_args(section.annotation) or (section.annotation,)
+        if any(key in getattr(variant, "fields_by_key", dict)() for variant in variants):
+            homes.append((name,))
+    return homes

@@ -1,0 +1,126 @@
+"""Find folders that no row names.
+
+Only the store's own folder is searched: what lies in a shared folder or a bucket may be another
+store's. Candidates are listed before the catalog is read, so none is newer than its rows.
+"""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+import sqlalchemy as sa
+
+from undeterred.archive.importing import import_lock
+from undeterred.catalog import leases
+from undeterred.catalog import schema as t
+from undeterred.catalog.rows import CheckpointState
+from undeterred.catalog.store import Store
+from undeterred.doctor import dead
+from undeterred.doctor.findings import Finding, set_aside
+from undeterred.journal.files import JournalFile
+from undeterred.storage import displacing, locations, snapshot
+from undeterred.system import secrets
+from undeterred.system.home import Home
+
+_PLACES = (
+    *("checkpoints/*", "snapshots/*", "experiments/[0-9]*", "trials/[0-9]*"),
+    *("secrets/*", "trials/*/artifacts/*", "trials/*/incoming/.incoming-*"),
+    f"trials/*/attempts/*{displacing.MARK}*",
+)
+# Where no record comes before a folder, or one may be slow to cross a shared disk.
+_SETTLING_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def found(store: Store) -> Iterator[list[Finding]]:
+    """They may be repaired inside the block, as no import or fork can begin there."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(import_lock(store.home).acquire(blocking=False))
+        except filelock.Timeout:
+            yield [Finding("orphan", "Orphans were not looked for during an import or a fork.")]
+            return
+        candidates = _candidates(store.home)
+        store.inbox.ingest()
+        # A server puts a folder in place inside the transaction that names it.
+        with store.database.writing() as connection:
+            claims = _Claims(store.home, connection)
+        yield [
+            Finding("orphan", _describe(path), functools.partial(_move, store, path))
+            for path in candidates
+            if claims.is_orphan(path)
+        ]
+
+
+def _candidates(home: Home) -> list[Path]:
+    """A link may lead to a shared folder, so nothing at or beyond one counts."""
+    root = home.root.resolve()
+    paths = (path for pattern in _PLACES for path in sorted(home.root.glob(pattern)))
+    return [p for p in paths if Path(os.path.realpath(p)) == root / p.relative_to(home.root)]
+
+
+def _describe(path: Path) -> str:
+    if displacing.MARK not in path.name:
+        return f"Nothing refers to {path}."
+    return (
+        f"Nothing refers to {path}. It holds the files of an earlier run with this number, which "
+        "the catalog lost when it was restored or replaced."
+    )
+
+
+def _move(store: Store, path: Path) -> str:
+    return f"Moved to {set_aside(store.home, path)}."
+
+
+class _Claims:
+    def __init__(self, home: Home, connection: sa.Connection) -> None:
+        self._home = home
+        self._trials = {str(i) for i in connection.scalars(sa.select(t.trials.c.id))}
+        named = [Path(os.path.realpath(path)) for path in _named_paths(home, connection)]
+        self._named = {*named, *(parent for path in named for parent in path.parents)}
+
+        writing = {file.attempt for file in JournalFile.all_in(home.journals)}
+        may_deliver = t.attempts.c.uuid.in_(writing) | leases.IS_UNSETTLED
+        unsettled = connection.scalars(sa.select(t.attempts.c.trial_id).where(may_deliver))
+        self._in_use = {str(i) for i in (*dead.live_trials(connection), *unsettled)}
+
+    def is_orphan(self, path: Path) -> bool:
+        try:
+            is_settled = time.time() - path.stat().st_mtime > _SETTLING_SECONDS
+        except FileNotFoundError:
+            return False
+        if path.resolve() in self._named:
+            return False
+        match path.relative_to(self._home.root).parts:
+            case ["snapshots" | "secrets", _]:
+                return is_settled
+            case ["checkpoints", _]:
+                return is_settled or not self._in_use
+            case ["trials", trial, "attempts", _]:
+                return trial in self._trials
+            case ["trials", trial, _, _]:  # A trial that is itself an orphan goes whole.
+                return trial in self._trials and trial not in self._in_use
+            case _:
+                return True
+
+
+def _named_paths(home: Home, connection: sa.Connection) -> Iterator[Path]:
+    yield from map(home.trial, connection.scalars(sa.select(t.trials.c.id)))
+    for row in connection.execute(sa.select(*t.experiments.c["id", "uuid", "snapshot"])):
+        yield secrets.path(home, row.uuid)
+        yield home.experiment(row.id)
+        if row.snapshot:
+            yield from (snapshot.archive(home, row.snapshot), snapshot.copies(home, row.snapshot))
+    kept = t.checkpoints.c.state != CheckpointState.DELETED
+    for query in (
+        sa.select(t.checkpoints.c.location).where(kept),
+        sa.select(t.artifacts.c.location),
+        sa.select(t.removals.c.location),
+        sa.select(t.experiments.c.storage),
+    ):
+        on_disk = (one for one in connection.scalars(query) if not locations.is_url(one))
+        yield from (home.locate(location) for location in on_disk if "\0" not in location)

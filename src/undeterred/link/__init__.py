@@ -1,0 +1,1 @@
+"""All that a running trial sees of its store."""

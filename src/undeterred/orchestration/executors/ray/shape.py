@@ -1,0 +1,54 @@
+"""A trial's slots, in Ray's terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from undeterred.orchestration.executors.ray.messages import Census
+
+# Ray counts a resource in these parts of one.
+_PARTS = 10_000
+
+
+@dataclass(frozen=True)
+class Shape:
+    resource: str
+    slots: float
+    is_single_node: bool
+
+    @property
+    def share(self) -> float:
+        """Of one GPU or CPU, for each bundle. It is rounded down, so that three thirds fit."""
+        return max(int(min(self.slots, 1) * _PARTS + 1e-6), 1) / _PARTS
+
+    @property
+    def bundles(self) -> list[dict[str, float]]:
+        if not self.slots:
+            return [{"memory": 1}]  # A bundle cannot be empty, and nobody will miss one byte.
+        return [{self.resource: self.share}] * max(int(self.slots), 1)
+
+    @property
+    def strategy(self) -> str:
+        return "STRICT_PACK" if self.is_single_node else "PACK"
+
+    def cores(self, bundles: int, node: Mapping[str, float]) -> int:
+        """Bundles that have a part of a node's GPUs get that part of its CPUs."""
+        part = bundles * min(self.slots, 1) / node[self.resource] if self.slots else 0
+        return max(round(node.get("CPU", 0) * part), 1)
+
+    def census(self, on_nodes: Sequence[float]) -> Census:
+        """Takes how much of the resource each node has."""
+        total = sum(on_nodes)
+        if not self.slots:
+            return Census(int(total), "Ray to choose a node")
+        if self.slots < 1:
+            fits = int(total) * int(1 / self.share)
+        else:
+            pools = on_nodes if self.is_single_node else [total]
+            fits = sum(int(pool // self.slots) for pool in pools)
+        need = f"{self.slots:g} {self.resource}{'s' * (self.slots != 1)}"
+        if fits:
+            return Census(fits, f"Ray to grant {need} of its {total:g}")
+        if self.is_single_node:
+            most = max(on_nodes, default=0)
+            return Census(0, f"{need} on one node, as Ray's largest has only {most:g}")
+        return Census(0, f"{need}, as Ray's nodes have only {total:g} in all")

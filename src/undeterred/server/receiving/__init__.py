@@ -1,0 +1,1 @@
+"""Take what runs on other machines deliver."""

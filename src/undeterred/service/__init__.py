@@ -1,0 +1,1 @@
+"""Every operation that a client can ask for, shared by the client and the server."""

@@ -1,0 +1,47 @@
+"""Archives, as files on the store's machine, and as streams to and from another."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from undeterred.archive import exporting, importing
+from undeterred.archive.importing import ImportedExperiment
+from undeterred.catalog.store import Store
+from undeterred.storage import files
+from undeterred.system.disk import writing_to
+
+
+class Archives:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def export_to(self, experiment_ids: list[int], path: Path) -> None:
+        exporting.export(self._store, experiment_ids, path)
+
+    def import_from(self, path: Path) -> list[ImportedExperiment]:
+        return importing.import_archive(self._store, path)
+
+    def pack(self, experiment_ids: list[int]) -> Iterator[bytes]:
+        """The archive is whole before its first byte is sent, so no refusal can come later."""
+        with contextlib.ExitStack() as stack:
+            with self._scratch() as path:
+                self.export_to(experiment_ids, path)
+                file = stack.enter_context(path.open("rb"))
+            yield from files.blocks_of(file)
+
+    def unpack(self, name: str, content: Iterator[bytes]) -> list[ImportedExperiment]:
+        """`name` is what messages call the archive."""
+        with self._scratch() as path:
+            files.write(path, content)
+            return importing.import_archive(self._store, path, name)
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """Beside the catalog, since the system's temporary folder may be small, or be memory."""
+        home = self._store.home
+        prefix = f"{home.catalog.name}.transfer-"
+        parent = home.root if os.access(home.root, os.W_OK) else Path(tempfile.gettempdir())
+        with writing_to(parent), tempfile.TemporaryDirectory("", prefix, parent) as folder:
+            yield Path(folder, "archive")

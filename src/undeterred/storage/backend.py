@@ -1,0 +1,100 @@
+"""What the store asks of wherever a checkpoint's or an artifact's files lie."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from undeterred.errors import StorageError
+from undeterred.journal.records import FileDigest
+
+Digests = Mapping[str, FileDigest]
+# A path, a URL, or a config's `checkpoint_storage`.
+Setting = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class FileFacts(msgspec.Struct, frozen=True):
+    mode: int
+    modified: int  # Nanoseconds.
+
+
+class Content(NamedTuple):
+    """`blocks` gives exactly `size` bytes, or raises `StorageError` before the last of them."""
+
+    size: int
+    facts: FileFacts
+    blocks: Iterator[bytes]
+
+
+class StoredFile(Protocol):
+    @property
+    def path(self) -> Path | None:
+        """Where it is on this machine, if it is."""
+
+    def facts(self) -> FileFacts: ...
+
+    def opened(self) -> contextlib.AbstractContextManager[Content]: ...
+
+
+def blocks_of(file: StoredFile) -> Iterator[bytes]:
+    with file.opened() as content:
+        yield from content.blocks
+
+
+class Lost(Exception):
+    """A listed file is not there. It has the file's place, for the caller's own message."""
+
+
+class Vanished(StorageError):
+    """Nothing at all is there, which is also how a disk looks that is not mounted."""
+
+
+class StorageBackend(Protocol):
+    """One checkpoint's or artifact's files, or the storage that holds many.
+
+    `staging` is a folder of the attempt's, for what is on its way to or from the place.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    def shown(self) -> str:
+        """Its real path, or its URL as other tools take it."""
+
+    def try_out(self) -> None:
+        """Raise `StorageError` unless files can be stored under it."""
+
+    def begin(self, staging: Path) -> Path:
+        """Make the folder to write its files into, which has the same name."""
+
+    def finish(self, folder: Path, known: Digests) -> dict[str, FileDigest]:
+        """Make that folder's files durable in the place, and describe them.
+
+        `known` are those of the code, which are hashed already and the same in each checkpoint.
+        """
+
+    def readable(self, listed: Digests | None, staging: Path) -> Path:
+        """A folder with its files, not to be changed. With no list, it must hold a checkpoint."""
+
+    def require_present(self, listed: Digests) -> None: ...
+
+    def flaw(self, listed: Digests) -> str | None:
+        """A sentence on the first file that is lost or changed. `StorageError` means unknown."""
+
+    def files(self, listed: Digests) -> dict[str, StoredFile]:
+        """All are there, and none leads anywhere else."""
+
+    def is_known_gone(self) -> bool:
+        """It reaches no network, so it may be asked under the catalog's write lock."""
+
+    def locations_of(self, names: Collection[str]) -> list[str]:
+        """Of those of its files that are its own to remove. This reaches no network either."""
+
+    def is_worth_trying(self) -> bool:
+        """False for a while after a removal has failed."""
+
+    def remove(self) -> None:
+        """Raises `StorageError` if it is to be tried again later."""

@@ -1,1 +1,0 @@
-"""How results get in: records, the journals that hold them, and their ingestion."""

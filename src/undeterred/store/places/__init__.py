@@ -1,1 +1,0 @@
-"""Files outside the catalog: checkpoints, artifacts and snapshots, in folders or buckets."""

@@ -1,1 +1,0 @@
-"""Whether a writer still runs, and what keeps forks and Ctrl-C from harming it."""

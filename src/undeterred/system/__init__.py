@@ -1,0 +1,1 @@
+"""Processes, locks, durable writes, retries, masking and GPUs."""

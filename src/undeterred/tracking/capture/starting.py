@@ -1,0 +1,72 @@
+"""Turn on the chosen kinds of capture for a run."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from undeterred.journal import records
+from undeterred.link.base import Link
+from undeterred.system.masking import Masker
+from undeterred.tracking import sequence
+from undeterred.tracking.capture import arguments, console, origin, tensorboard, torch_save
+from undeterred.tracking.capture.options import Switches
+from undeterred.tracking.capture.patching import Guard, Patch, hearing
+from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Monitor
+
+if TYPE_CHECKING:
+    from undeterred.tracking.run import Run
+
+# For a managed trial that does not call `init`. Its supervisor records the rest.
+IN_A_TRIAL = Switches(tensorboard=True, torch_save=("*",))
+
+_FIRST_REPORT_SECONDS = 2
+# By attempt and switch. A managed script may open its attempt more than once.
+_running: set[tuple[str, str]] = set()
+
+
+def start(run: "Run", chosen: Switches) -> contextlib.ExitStack:
+    """Closing the result stops everything, flushes, and undoes every patch."""
+    stack = contextlib.ExitStack()
+    if (link := run._link) is None or not any(chosen):
+        return stack
+    masker, managed = Masker(), link.spec.managed
+
+    def begin(switch: str, capture: Callable[[], Patch]) -> None:
+        if (key := (link.spec.uuid, switch)) not in _running:
+            with Guard(switch), contextlib.ExitStack() as starting:
+                starting.callback(hearing.reset, hearing.set(lambda: sequence.is_heard_by(run)))
+                stack.enter_context(capture())
+                _running.add(key)
+                stack.callback(_running.discard, key)
+
+    if chosen.console and not managed:
+        begin("console", lambda: console.watching(run))
+    if wanted := chosen.arguments:
+        begin("arguments", lambda: arguments.watching(run, wanted, masker))
+    if chosen.tensorboard:
+        begin("tensorboard", lambda: tensorboard.watching(run, managed=managed))
+    if chosen.torch_save:
+        begin("torch_save", lambda: torch_save.watching(run, chosen.torch_save))
+    if chosen.resources and not managed:
+        begin("resources", lambda: _monitoring(run, link, chosen.resources))
+    if (chosen.git or chosen.packages or chosen.command) and not managed:
+        begin("git, packages and command", lambda: origin.recording(run, link, chosen, masker))
+    return stack
+
+
+@contextlib.contextmanager
+def _monitoring(run: "Run", link: Link, interval: float) -> Iterator[None]:
+    monitor = Monitor(
+        run._append,
+        lambda: Meter([os.getpid()], None, link.spec.home),
+        interval,
+        first_step=link.last_steps().get(records.SYSTEM, -1) + 1 if link.spec.number > 1 else 0,
+        delay=SHORTEST_INTERVAL,  # Importing psutil at once would hold up the rest of `init`.
+        first_interval=_FIRST_REPORT_SECONDS,
+        samples_at_stop=True,
+    )
+    try:
+        yield
+    finally:
+        monitor.stop()

@@ -1,0 +1,57 @@
+"""Record the files that `torch.save` writes, as references."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from undeterred.journal.jobs import Stage
+from undeterred.link.base import Link
+from undeterred.storage import locations
+from undeterred.storage.staging import staging_in
+from undeterred.system.home import Home
+from undeterred.tracking.capture.patching import Guard, Patch, once_imported, patched
+from undeterred.tracking.values import plain
+
+if TYPE_CHECKING:
+    from undeterred.tracking.run import Run
+
+_UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+
+
+def watching(run: "Run", globs: Sequence[str]) -> Patch:
+    guard = Guard("torch_save")
+
+    def take(_result: None, obj: object, f: Any, *_: Any, **__: Any) -> None:
+        link, path = run._link, _written_file(f)
+        if link is None or path is None or _is_in_a_checkpoint(path, link):
+            return
+        folder = Path.cwd()
+        name = str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+        if any(fnmatch.fnmatch(form, g) for form in (name, path.name, str(path)) for g in globs):
+            from undeterred.tracking import artifacts
+
+            metadata = {"saved_by": "torch.save"}
+            run._reach(Stage.USES_TRIAL)
+            with run._guarding():
+                artifacts.refer(run._link or link, plain(name), str(path), metadata, automatic=True)
+
+    return once_imported("torch", guard, lambda torch: [patched(torch, "save", guard.after(take))])
+
+
+def _written_file(target: Any) -> Path | None:
+    """None for a buffer, a pipe, or a file that has no name."""
+    name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+    if not isinstance(name, str | os.PathLike):
+        return None
+    path = Path(os.fsdecode(name))
+    return path.resolve() if path.is_file() else None
+
+
+def _is_in_a_checkpoint(path: Path, link: Link) -> bool:
+    home = Home(Path(link.spec.home))
+    storages = [home.locate(place) for place in (link.spec.storage, locations.IN_THE_STORE)]
+    storages.append(staging_in(link.spec.folder))
+    return any(re.match(f"{re.escape(str(s.resolve()))}/{_UUID}/", str(path)) for s in storages)

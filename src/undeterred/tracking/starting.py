@@ -1,0 +1,240 @@
+"""Begin a tracked run, and see that it ends with the right state."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from undeterred.errors import InvalidExperimentException
+from undeterred.journal import records
+from undeterred.journal.jobs import ARGUMENTS, Job, Namesake, Stage
+from undeterred.link.base import AttemptSpec, Link, delete_script, managed_spec, open_link
+from undeterred.storage import locations
+from undeterred.system import interrupts
+from undeterred.tracking import capture as capturing
+from undeterred.tracking import (
+    continuing,
+    exiting,
+    older_hparams,
+    ranks,
+    scripts,
+    sequence,
+    trial_values,
+)
+from undeterred.tracking import settings as _hparams
+from undeterred.tracking.endings import ending
+from undeterred.tracking.run import Run, logger
+from undeterred.tracking.values import plain, texts
+
+
+def init(
+    project: str | None = None,
+    name: str | None = None,
+    *,
+    hparams: Any = None,
+    tags: str | Iterable[str] | None = None,
+    task_type: str = "training",
+    description: str | None = None,
+    workspace: str | None = None,
+    resume: int | str | bool | None = False,
+    output_uri: str | os.PathLike[str] | None = None,
+    capture: bool | Mapping[str, Any] = True,
+) -> Run:
+    """Track this script as an experiment with one trial, or join the trial that started it.
+
+    In a managed trial, the trial's hyperparameters are written into the object `hparams`.
+
+    `resume` continues a run: the one with that id, the latest of that name, or with `True` the one
+    of this project and name that is the same job, if there is one. The run keeps its first command
+    and hyperparameters. `output_uri` is a folder for artifacts. `capture` switches off automatic
+    capture, or parts of it: `{"git": False}`.
+
+    The run ends with its `with` block, at `close`, or when the process does. Without a block it
+    also ends when a later `init` takes its place, as in a loop.
+    """
+    switches = capturing.switches(capture)
+    spec = managed_spec()
+    # A managed trial may have yet to fill in what cannot be read, such as OmegaConf's `???`.
+    values = {} if hparams is None or spec else _hparams.as_dict(hparams)
+    labels = [] if tags is None else texts("tags", tags)
+    artifacts = None if output_uri is None else locations.for_artifacts(output_uri)
+    resume = False if resume is None else plain(resume, fallback=lambda other: other)
+    if not isinstance(resume, int | str):
+        raise TypeError(f"resume takes a trial's id, a run's name or True, not {resume!r}.")
+    named = {"project": project, "name": name, "workspace": workspace, "description": description}
+    for argument, value in {**named, "task_type": task_type}.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"{argument} must be text, not {value!r}.")
+
+    run = Run(spec.trial_id if spec else 0, None, spec)
+    run._outlives_failures = True
+    run.name, run.project, run._given = name, project, values
+    given = {key: value for key, value in named.items() if value is not None}
+    session = _Session(
+        run, {**given, "labels": labels, "task_type": task_type}, artifacts, switches
+    )
+    if spec and hparams is not None:  # Before capture, which must see the values that are used.
+        trial_values.of(spec).connect(hparams)
+        values = run._given = trial_values.of(spec).applied_to(_hparams.as_dict(hparams))
+    if not ranks.is_chief():
+        return run
+    with contextlib.ExitStack() as if_interrupted:
+        with interrupts.deferred():
+            if spec is None:
+                sequence.end_left_behind(session.origin)
+                with run._guarding():
+                    spec = session.begin(values, resume, hparams)
+            if spec is None:
+                return run
+            session.open(spec)
+            if_interrupted.push(run)
+        if_interrupted.pop_all()
+
+    if task_type != "training":
+        given["task_type"] = task_type
+    if ignored := _ignored(given, resume, spec):
+        logger.warning("This is trial %d, so init ignores: %s.", spec.trial_id, ", ".join(ignored))
+    if spec.managed:
+        run._watch_hparams()
+        run._record_hparams(values)
+        return run
+    return sequence.join(run, run, session.origin, run.close, session.reopen)
+
+
+def _ignored(given: Mapping[str, str], resume: object, spec: AttemptSpec) -> list[str]:
+    """A trial that is joined or continued has its names already."""
+    if spec.managed:
+        return [key for key, value in {**given, "resume": resume}.items() if value]
+    kept = spec.config if spec.number > 1 else given
+    return [key for key, value in given.items() if value and kept.get(key) != value]
+
+
+class _Session:
+    """Opens and ends the attempt that a run from `init` writes to."""
+
+    _spec: AttemptSpec
+    _link: Link
+
+    def __init__(
+        self,
+        run: Run,
+        config: dict[str, Any],
+        artifacts: str | None,
+        switches: capturing.Switches,
+    ) -> None:
+        self.origin = sequence.Origin()
+        self._run = run
+        self._config = config
+        self._artifacts = artifacts
+        self._switches = switches
+        self._job: Job | None = None
+        self._undoing = contextlib.ExitStack()
+        self._pid = os.getpid()
+
+    def begin(self, hparams: dict[str, Any], resume: int | str | bool, holder: Any) -> AttemptSpec:
+        settings = None
+        if resume is True:
+            masker = self._run._masker
+            arguments = capturing.parsed_so_far(self._switches.arguments, masker)
+            settings = records.overlaid(
+                masker.value(hparams), {ARGUMENTS: arguments} if arguments else {}
+            )
+        self._job = older_hparams.added_to(continuing.this_job(settings), holder)
+        return self._begin(hparams, resume)
+
+    def open(self, spec: AttemptSpec) -> None:
+        run = self._run
+        self._spec = spec = scripts.with_storage(
+            spec, "output_uri", artifact_storage=self._artifacts
+        )
+        self._link = link = open_link(spec)
+        run._attach(link)
+        run._earlier_steps = None
+        with run._guarding():
+            run._earlier_steps = link.earlier_steps()
+        run._end = run._end or self._end
+        self._watch_exit()
+        if hparams := run._script_hparams:
+            hparams.job, hparams.move = self._job, self._move
+            hparams.record_given(self._config["labels"])
+        elif self._config["labels"]:
+            run.add_tags(self._config["labels"])
+        self._undoing.enter_context(capturing.start(run, self._switches))
+        if ranks.is_in_doubt() and not spec.managed and spec.number == 1:
+            self._undoing.enter_context(ranks.on_joining(self._leave_to_rank_0))
+
+    def reopen(self) -> None:
+        """What the script has parsed or changed by now belongs to its later runs."""
+        self._watch_exit()
+        ongoing = self._switches._replace(arguments=None, git=False, packages=False, command=False)
+        self._undoing.enter_context(capturing.start(self._run, ongoing))
+
+    def _watch_exit(self) -> None:
+        def close(cause: BaseException | None) -> None:
+            self._run.close(cause if self._spec.managed else self.origin.outcome(cause))
+
+        self._undoing.enter_context(exiting.watching(self._spec, close))
+
+    def _leave_to_rank_0(self) -> None:
+        """Take back the trial of a task that turns out to be a rank, unless it has results."""
+        run = self._run
+        if not (ranks.is_chief() or run._is_working or os.getpid() != self._pid):
+            sequence.forget(run)
+            run._attach(None)
+            run.id = 0
+            self._end_attempt(None)
+            delete_script(self._spec)
+
+    def _begin(self, hparams: dict[str, Any], resume: int | str | bool) -> AttemptSpec:
+        spec = scripts.begin(self._config, hparams, resume=resume, job=self._job)
+        if (other := spec.namesake) and other.differing:
+            logger.warning(
+                "This is a new run, trial %d. Trial %d has its name, but differs in: %s. "
+                "To continue that one all the same, pass resume=%d.",
+                *(spec.trial_id, other.trial_id, continuing.listed(other.differing)),
+                other.trial_id,
+            )
+        return spec
+
+    def _move(self, job: Job, left: Namesake, is_bound: bool) -> None:
+        """Leave a run that the script's later settings have shown to be another job's."""
+        run, hparams = self._run, self._run._script_hparams
+        assert hparams is not None
+        differing = continuing.listed(left.differing)
+        cause = f"Trial {left.trial_id} is another job than this script, by its {differing}."
+        too_late = InvalidExperimentException(
+            f"{cause} That came out only after the script had used the trial. Give the "
+            f"hyperparameters first, or pass resume={left.trial_id} to continue it all the same."
+        )
+        if os.getpid() != self._pid:
+            run._attach(None)
+            raise too_late
+        with interrupts.deferred(), contextlib.ExitStack() as if_failed:
+            if_failed.callback(run._attach, None)
+            self._end_attempt(InvalidExperimentException(f"{cause} The script has left it."))
+            self._job = job
+            self.open(self._begin(hparams.known, True))
+            if_failed.pop_all()
+        if is_bound and not run.closed:  # It may have loaded the other job's weights.
+            raise too_late
+
+    def _end(self, error: BaseException | None) -> None:
+        sequence.forget(self._run)
+        self._run._reach(Stage.WORKING)
+        if self._run._own_link:
+            self._end_attempt(error)
+
+    def _end_attempt(self, error: BaseException | None) -> None:
+        spec, link, ended = self._spec, self._link, ending(error)
+        with contextlib.ExitStack() as steps:  # Each is tried, whatever became of the one before.
+            if not spec.managed:  # A supervisor goes by the exit status.
+                steps.callback(scripts.finish, spec, ended.outcome, error)
+            steps.callback(link.close)
+            # The journal often has room when the catalog has none.
+            if not (spec.managed or isinstance(error, exiting.UnknownExit)):
+                steps.callback(link.append, ended)
+            # Python prints a traceback only after a `with` block has ended the run.
+            if ended.error is not None and not (spec.managed or exiting.was_printed(error)):
+                lines = records.LogLines(ended.time, 0, "stderr", ended.error.splitlines())
+                steps.callback(link.append, lines)
+            steps.enter_context(self._undoing)
