@@ -20,16 +20,18 @@ SOURCE = Path(undeterred.__file__).parents[1]
 
 # A class that several export is spelt out under the first.
 PUBLIC = """
-    errors check util workload config search core client tracking harness harness.noop callbacks
-    clearml pytorch pytorch.callbacks pytorch.samplers pytorch.tensorboard_writer lightning keras
-    keras.callbacks transformers estimator experimental.client experimental.core_v2
+    errors check util workload search core client harness.noop callbacks clearml pytorch
+    pytorch.callbacks pytorch.samplers pytorch.tensorboard_writer lightning keras keras.callbacks
+    transformers estimator experimental.client experimental.core_v2
 """.split()  # noqa: SIM905
-# Their public side is the commands, routes and shims below, or they have none.
+# Their public side is what `undeterred` exports, the commands, routes and shims below, or nothing.
 INTERNAL = {
-    *("archive", "catalog", "cli", "compare", "compat", "doctor", "journal", "launch", "link"),
-    *("orchestration", "server", "service", "storage", "system"),
+    *("archive", "catalog", "cli", "compare", "compat", "config", "doctor", "journal", "launch"),
+    *("link", "orchestration", "server", "service", "storage", "system", "tracking"),
 }
 _MODULES = [*(f"undeterred.{name}" for name in PUBLIC), "undeterred"]
+# Only our own client and trials call these.
+_INTERNAL_ROUTES = ("/api/v1/store/", "/api/v1/attempts/")
 
 
 def listing():
@@ -113,7 +115,8 @@ def routes():
         for route in router.routes:
             for start in (f"{method} {route.path_format}" for method in route.methods):
                 lines |= {start, *(f"{start} {each}" for each in _parameters(route.dependant))}
-    return sorted(lines, key=lambda line: (line.split()[1], line))
+    public = (line for line in lines if not line.split()[1].startswith(_INTERNAL_ROUTES))
+    return sorted(public, key=lambda line: (line.split()[1], line))
 
 
 def _parameters(dependant):

@@ -32,7 +32,7 @@ def test_every_package_is_known_to_be_public_or_internal():
     assert {name for name in names if not name.startswith("_")} == known
 
 
-@pytest.mark.parametrize("module", ["client", "core", "tracking", "clearml", "callbacks"])
+@pytest.mark.parametrize("module", ["client", "core", "search", "clearml", "callbacks"])
 def test_reading_the_source_finds_what_importing_does(module):
     lines = list(surface.python_names())
     names = {line.partition("(")[0].split()[0] for line in lines}
