@@ -12,7 +12,7 @@ from undeterred import client
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
 
-QUICK_START = Page(ROOT / "docs/quickstart.md")
+QUICK_START = Page(ROOT / "docs/guide/quickstart.md")
 
 
 def has_something_to_run(page):

@@ -10,7 +10,7 @@ from docs.pages import PAGES, ROOT, Page
 from undeterred.system.secrets import Secrets
 
 SOURCE = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
-REFERENCE = (ROOT / "docs/commands.md").read_text("utf-8")
+REFERENCE = (ROOT / "docs/reference/commands.md").read_text("utf-8")
 
 
 def broken_links(page):
