@@ -1,1 +1,1 @@
-"""Benchmarks: `python -m benchmarks.<name>`. docs/performance.md describes each."""
+"""Benchmarks: `python -m benchmarks.<name>`. docs/internals/performance.md describes each."""

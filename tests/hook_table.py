@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-_PAGE = Path(__file__).parents[1] / "docs" / "callbacks.md"
+_PAGE = Path(__file__).parents[1] / "docs/guide/callbacks.md"
 
 
 def _rows():

@@ -1,4 +1,4 @@
-"""Each limit that docs/limits.md states is met at its number, and refused by it just past that."""
+"""Each limit that docs/reference/limits.md states is met at its number, and refused by it just past that."""
 
 import contextlib
 import http.client
@@ -25,7 +25,7 @@ from undeterred.storage import snapshot
 from undeterred.tracking import media
 
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-PAGE = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/reference/limits.md").read_text()
 STATED = dict(re.findall(r"^\| (?!What)(.+) \| (.+) \|$", PAGE, re.MULTILINE))
 SEARCHER = "searcher: {name: single, metric: m}\n"
 
@@ -142,7 +142,9 @@ ATTEMPTS = {
     "Name of a group": lambda n: log(group=name_of(n)),
     "Step, of either sign": lambda n: log(step=-n),
     "Size of an image, table or figure": encode_table,
-    "Characters in a [filter](finding.md)": lambda n: client.find_trials("id = 1".ljust(n)),
+    "Characters in a [filter](../guide/finding.md)": lambda n: client.find_trials(
+        "id = 1".ljust(n)
+    ),
     "Comparisons in a filter": lambda n: client.find_trials(" or ".join(["hparams.x = 1"] * n)),
     "Levels of parentheses and `not`": lambda n: client.find_trials("not " * n + "id = 1"),
     "Fields to sort by": lambda n: client.find_trials(sort_by=[f"hparams.x{i}" for i in range(n)]),

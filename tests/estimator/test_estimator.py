@@ -404,7 +404,7 @@ def test_mistakes_are_refused_by_name(options, message):
 
 
 def test_the_documented_trial_survives_a_kill_and_refuses_two_slots(project):
-    page = (Path(__file__).parents[2] / "docs/estimator.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guide/estimator.md").read_text()
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     project.write("model_def.py", example.replace("undeterred", "determined"))
     project.write(

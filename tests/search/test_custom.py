@@ -69,7 +69,9 @@ def test_stopping_a_stopped_or_finished_trial_does_nothing(custom):
 
 
 def test_the_manuals_searcher_climbs_and_replays(custom):
-    (source,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/search.md").read_text(), re.S)
+    (source,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guide/search.md").read_text(), re.S
+    )
     namespace = {}
     exec(source, namespace)
     space = {"rate": {"type": "log", "base": 10, "minval": -2, "maxval": -1}}
@@ -83,5 +85,5 @@ def test_the_manuals_searcher_climbs_and_replays(custom):
 def test_the_manuals_preview_is_that_of_the_example():
     plan = preview(load_config(ROOT / "examples/mnist/adaptive.yaml").config)
     rows = "".join(f"| {count} | {time} |\n" for count, time in plan.rows)
-    assert f"|---|---|\n{rows}\n" in (ROOT / "docs/search.md").read_text()
+    assert f"|---|---|\n{rows}\n" in (ROOT / "docs/guide/search.md").read_text()
     assert plan.warnings == []

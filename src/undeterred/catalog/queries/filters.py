@@ -1,4 +1,4 @@
-"""The filter language: text in, a tree out. docs/finding.md gives the grammar."""
+"""The filter language: text in, a tree out. docs/guide/finding.md gives the grammar."""
 
 import difflib
 import math

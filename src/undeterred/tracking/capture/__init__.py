@@ -1,4 +1,4 @@
-"""Record what a script does without being told to: see docs/capture.md."""
+"""Record what a script does without being told to: see docs/guide/capture.md."""
 
 from undeterred.tracking.capture.arguments import after_parsing, parsed_so_far
 from undeterred.tracking.capture.options import Switches, switches
