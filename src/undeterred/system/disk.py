@@ -51,6 +51,33 @@ def sync_path(path: Path) -> None:
         os.close(fd)
 
 
+@contextlib.contextmanager
+def atomic_write(path: Path, *, sync: bool = False, sync_parent: bool = False) -> Iterator[Path]:
+    """Make a file or a folder appear whole, or not at all.
+
+    Yields a free, hidden path beside `path`. What the block makes there is renamed to `path`, or
+    removed if anything fails. The rename replaces a file or a link, but no folder with contents.
+
+    Args:
+        path: Where the result goes. Its parent must exist.
+        sync: Flush the new file to disk before the rename.
+        sync_parent: Flush the rename to disk as well.
+    """
+    partial = path.with_name(f".partial-{os.urandom(8).hex()}")
+    try:
+        yield partial
+        if sync:
+            sync_path(partial)
+        partial.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if sync_parent:
+        sync_path(path.parent)
+
+
 class ScratchFolder:
     """A private folder that goes with this object, but not with a forked child's copy of it."""
 
