@@ -1,4 +1,4 @@
-"""Each limit that docs/reference/limits.md states is met at its number, and refused by it just past that."""
+"""Each limit in docs/reference/limits.md is met at its number, and refused just past it."""
 
 import contextlib
 import http.client
