@@ -1,7 +1,8 @@
 """The archive as a file: a line that names the format, a stream of entries, and a hash.
 
 This is a stored format, which docs/guide/moving-results.md describes.
-A change that an earlier release would misread needs a new `VERSION`, and every earlier version must still be read.
+A change that an earlier release would misread needs a new `VERSION`, and every earlier
+version must still be read.
 """
 
 import contextlib
