@@ -11,7 +11,7 @@ from store_contract import sqlite_only
 
 from undeterred import client
 from undeterred.cli import summary as _summary
-from undeterred.client._stores import opened
+from undeterred.service.access import connect
 from undeterred.system.home import Home
 
 both_directions = pytest.mark.parametrize("smaller_is_better", [True, False])
@@ -43,7 +43,7 @@ def test_the_client_the_commands_and_retention_agree(run, capsys, tmp_path, smal
     run(f"experiment download {experiment_id}")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [best]
     assert best in run(f"trial download {ranked[0]} --best -o own")
-    with opened(Home.from_environment()) as store:
+    with connect(Home.from_environment()) as store:
         assert store.progress.leaders(experiment_id, 9) == ranked[:4]
         _summary.print_results(store, experiment_id)
     summary = capsys.readouterr().out

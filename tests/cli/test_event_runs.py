@@ -10,7 +10,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from undeterred import client
-from undeterred.client import _event_runs
+from undeterred.service import event_runs
 
 
 @pytest.fixture(autouse=True)
@@ -123,10 +123,10 @@ def test_files_stay_in_the_trials_that_an_import_by_folders_gave_them(monkeypatc
 
     def by_folder(root, _):
         folders = {name: sorted((root / name).glob("events*")) for name in ("a", "a/loss_val")}
-        return {name: [*map(_event_runs.EventFile, files)] for name, files in folders.items()}
+        return {name: [*map(event_runs.EventFile, files)] for name, files in folders.items()}
 
     with monkeypatch.context() as patch:
-        patch.setattr(_event_runs, "find_runs", by_folder)
+        patch.setattr(event_runs, "find_runs", by_folder)
         before = imported()
     assert imported() == before
     write("logs/a/loss_val", 200, 2, [1], 4)

@@ -20,7 +20,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_ndarray
 
 from undeterred import client
-from undeterred.client._tensorboard import import_tensorboard
+from undeterred.client import import_tensorboard
 
 SAMPLE = Path(__file__).parents[1] / "store/released/version-1.undeterred"
 

@@ -6,12 +6,12 @@ import pytest
 
 import undeterred
 from undeterred import client
-from undeterred.client._submitting import check
 from undeterred.config.loading import Draft
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch
 from undeterred.harness.hooks import Hooks
 from undeterred.harness.registration import gather
+from undeterred.service.submitting import check
 from undeterred.system.home import Home
 
 MODULE = """

@@ -3,10 +3,10 @@
 import pytest
 
 from undeterred.catalog.store import Store
-from undeterred.client._submitting import submit
 from undeterred.config.loading import Draft
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.submitting import cloning
+from undeterred.service.submitting import submit
 from undeterred.system import secrets
 
 HOOKS = ["https://hooks.example/first-secret", "https://hooks.example/second-secret"]

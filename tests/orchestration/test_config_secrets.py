@@ -9,12 +9,12 @@ from support import printed
 from undeterred import client, search
 from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.store import Store
-from undeterred.client._submitting import submit
 from undeterred.config import load_config
 from undeterred.config.loading import Draft
 from undeterred.errors import ForbiddenException, UndeterredError
 from undeterred.orchestration import control
 from undeterred.orchestration.submitting import cloning, credentials
+from undeterred.service.submitting import submit
 from undeterred.system import secrets, users
 
 MASK = "********"

@@ -4,10 +4,10 @@ from support import undeterred, wait_until
 from undeterred import client
 from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
-from undeterred.client._submitting import submit
 from undeterred.config.loading import Draft
 from undeterred.errors import UndeterredError
 from undeterred.orchestration import control
+from undeterred.service.submitting import submit
 
 ENDLESS = {
     "searcher": {"max_length": {"batches": 10**9}},

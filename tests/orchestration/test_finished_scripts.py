@@ -10,7 +10,6 @@ from undeterred import client
 from undeterred.catalog.attempts.supervision import NewTrial, Supervision
 from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
-from undeterred.client._submitting import submit
 from undeterred.config.loading import Draft
 from undeterred.errors import CatalogUnreachable
 from undeterred.journal.files import Journal
@@ -21,6 +20,7 @@ from undeterred.orchestration.supervising.attempt import RunningAttempt
 from undeterred.orchestration.supervising.entry_code import EntryCode
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
+from undeterred.service.submitting import submit
 
 SCRIPT = """
 import os, pathlib, sys, time, undeterred

@@ -8,11 +8,11 @@ import pytest
 from undeterred import core
 from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
-from undeterred.client._submitting import submit
 from undeterred.config.loading import Draft
 from undeterred.journal.records import Outcome
 from undeterred.link.base import AttemptSpec
 from undeterred.orchestration import control
+from undeterred.service.submitting import submit
 
 NO_COUNTS = {"checkpoint_storage": None}
 

@@ -11,7 +11,6 @@ from support import printed, wait_until
 
 from undeterred import client
 from undeterred.catalog.store import Store
-from undeterred.client._submitting import submit
 from undeterred.config.loading import Draft
 from undeterred.orchestration.host import slots
 from undeterred.orchestration.host.launch_config import LaunchConfig
@@ -19,6 +18,7 @@ from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.slots import SlotQueue, Terms
 from undeterred.orchestration.supervising.spec_builder import SpecBuilder
 from undeterred.search import Search
+from undeterred.service.submitting import submit
 from undeterred.system.secrets import Secrets
 
 

@@ -5,10 +5,10 @@ import pytest
 from undeterred import client
 from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
-from undeterred.client._submitting import submit
 from undeterred.config.loading import Draft
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
+from undeterred.service.submitting import submit
 
 RANDOM = {"name": "random", "metric": "loss", "max_trials": 12, "max_concurrent_trials": 1}
 ASHA = {**RANDOM, "name": "async_halving", "max_length": None, "num_rungs": 2}

@@ -18,8 +18,7 @@ from support import local_store
 from undeterred import client
 from undeterred.catalog.entities.users import Role
 from undeterred.catalog.results.folders import CheckpointFolder, WorkingFolder
-from undeterred.client import _copying
-from undeterred.client._stores import opened
+from undeterred.client import _downloads
 from undeterred.config.loading import Draft
 from undeterred.errors import (
     ForbiddenException,
@@ -31,8 +30,9 @@ from undeterred.errors import (
     UndeterredError,
 )
 from undeterred.link.http import wire
+from undeterred.service.access import connect
+from undeterred.service.host import Proposal
 from undeterred.service.operations import OPERATIONS
-from undeterred.service.site import Proposal
 from undeterred.storage.snapshot import Source
 from undeterred.system.home import Home
 
@@ -46,7 +46,7 @@ def http(served):
 
 @pytest.fixture
 def store(served):
-    with opened(Home.from_environment()) as remote:
+    with connect(Home.from_environment()) as remote:
         yield remote
 
 
@@ -186,7 +186,7 @@ def test_no_name_leads_out_of_a_folder(store, home, tmp_path):
     (home / "trials/1/model_dir").symlink_to(tmp_path)
     assert (store.files.model_dir(1), store.files.latest_folders(1)) == ({}, [])
     with pytest.raises(StorageError, match="leads out"):
-        _copying.copy_loose(types.SimpleNamespace(), WorkingFolder(1), ["../a"], tmp_path / "out")
+        _downloads.copy_loose(types.SimpleNamespace(), WorkingFolder(1), ["../a"], tmp_path / "out")
 
 
 def test_code_that_would_unpack_elsewhere_is_refused(store, project, home):

@@ -21,7 +21,7 @@ from undeterred.archive import merging, tables
 from undeterred.catalog import schema
 from undeterred.catalog.attempts import scripts
 from undeterred.catalog.store import Store
-from undeterred.client._archives import export_experiments, import_experiments
+from undeterred.client import export_experiments, import_experiments
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.journal import records
 from undeterred.link.base import Link

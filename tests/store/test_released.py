@@ -11,7 +11,7 @@ import pytest
 from support import printed, undeterred
 
 from undeterred import client
-from undeterred.client._archives import import_experiments
+from undeterred.client import import_experiments
 
 RELEASED = Path(__file__).with_name("released")
 REVISIONS = sorted(path.name.partition(".")[0] for path in RELEASED.glob("*.tar.gz"))

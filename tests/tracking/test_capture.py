@@ -18,12 +18,12 @@ import undeterred
 from undeterred import client
 from undeterred.catalog.store import Store
 from undeterred.cli.provenance import app
-from undeterred.client._submitting import submit
 from undeterred.config import masked
 from undeterred.config.loading import Draft
 from undeterred.orchestration.executors import node
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
+from undeterred.service.submitting import submit
 from undeterred.system.masking import MASK, Masker, without_credentials
 from undeterred.tracking import capture
 from undeterred.tracking.capture import git as repositories

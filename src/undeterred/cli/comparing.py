@@ -48,11 +48,11 @@ def reproduce(trial_id: TrialId, as_json: Json = False) -> None:
     """Run a trial again, and say whether it matched bit for bit. Exits 0 only if it did."""
     from undeterred.catalog.rows import State
     from undeterred.cli import summary
-    from undeterred.client._stores import opened
+    from undeterred.service.access import connect
     from undeterred.system.home import Home
 
     home = Home.from_environment()
-    with opened(home) as store:
+    with connect(home) as store:
         experiment_id = store.control.reproduce(trial_id)
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             print(f"Created experiment {experiment_id}, to reproduce trial {trial_id}", flush=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from undeterred.cli import forking, housekeeping, life_cycle, listings, logs, output
+from undeterred.cli import forking, housekeeping, lifecycle, listings, logs, output
 from undeterred.cli.checkpoints import report_download
 from undeterred.cli.listings import Format
 from undeterred.cli.options import (
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from undeterred.client import Experiment
 
 app = typer.Typer(help="Start, manage and read experiments. Short form: e.", no_args_is_help=True)
-app.add_typer(life_cycle.app)
+app.add_typer(lifecycle.app)
 app.add_typer(housekeeping.app)
 
 

@@ -52,10 +52,10 @@ def find(
 
 def _warn_of_splits(ranked_ids: list[int]) -> None:
     from undeterred.cli import summary
-    from undeterred.client._stores import opened
+    from undeterred.service.access import connect
     from undeterred.system.home import Home
 
-    with opened(Home.from_environment()) as store:
+    with connect(Home.from_environment()) as store:
         summary.warn_of_splits(store, ranked_ids)
 
 

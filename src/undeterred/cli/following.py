@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from undeterred.errors import ServerUnreachable
 from undeterred.orchestration.supervising.observer import Observer
-from undeterred.service.store import Facets
+from undeterred.service.store import Service
 
 _POLL_SECONDS = 0.3
 
 
-def follow(store: Facets, experiment_id: int, observer: Observer) -> None:
+def follow(store: Service, experiment_id: int, observer: Observer) -> None:
     """Start it, unless it runs already, and return once it has ended or paused."""
     cursor = store.progress.cursor(experiment_id)
     passed_on, was_reachable = 0, True

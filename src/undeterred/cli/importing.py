@@ -58,10 +58,9 @@ def import_results(
 
 
 def _holds_only_events(folder: Path) -> bool:
-    from undeterred.client import _event_files
-    from undeterred.service import foreign_checkpoints
+    from undeterred.service import event_files, foreign_checkpoints
 
-    if not _event_files.find(folder):
+    if not event_files.find(folder):
         return False
     checkpoints, _ = foreign_checkpoints.find(folder.resolve())
     if checkpoints:

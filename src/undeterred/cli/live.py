@@ -22,7 +22,7 @@ from undeterred.cli import summary
 from undeterred.errors import StorageError
 from undeterred.harness.plan import COUNTS
 from undeterred.orchestration.supervising.observer import Observer
-from undeterred.service.store import Facets
+from undeterred.service.store import Service
 
 _PRINT_SECONDS = 0.2
 _QUIET_SECONDS = 15
@@ -32,7 +32,7 @@ _LEADERS_SHOWN = 5
 
 
 @contextlib.contextmanager
-def display(store: Facets, experiment_id: int) -> Iterator[Observer]:
+def display(store: Service, experiment_id: int) -> Iterator[Observer]:
     console = Console(markup=False, highlight=False)
     with contextlib.ExitStack() as stack:
         live = None
@@ -44,7 +44,7 @@ def display(store: Facets, experiment_id: int) -> Iterator[Observer]:
 
 
 class _Display(Observer):
-    def __init__(self, store: Facets, experiment: ExperimentRow, live: Live | None) -> None:
+    def __init__(self, store: Service, experiment: ExperimentRow, live: Live | None) -> None:
         self._store = store
         self._experiment = experiment
         self._live = live

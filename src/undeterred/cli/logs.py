@@ -34,7 +34,7 @@ def command(find_trial: Callable[[int], "Trial"]) -> Callable[..., None]:
         search: Annotated[str | None, typer.Option(help="Only lines with this text.")] = None,
         as_json: Annotated[bool, typer.Option("--json", help="Print an object a line.")] = False,
     ) -> None:
-        from undeterred.client import _logs
+        from undeterred.service import logs as _logs
 
         trial = find_trial(owner_id)
         for row in _logs.read(

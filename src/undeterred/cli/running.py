@@ -10,7 +10,7 @@ from undeterred.errors import StorageError
 
 if TYPE_CHECKING:
     from undeterred.orchestration.supervising.observer import Observer
-    from undeterred.service.store import Facets
+    from undeterred.service.store import Service
     from undeterred.system.home import Home
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
@@ -45,8 +45,8 @@ def run(
     detach: Detach = False,
 ) -> None:
     """Run an experiment. Ctrl-C checkpoints and pauses it."""
-    from undeterred.client._submitting import submit
     from undeterred.config.loading import Draft
+    from undeterred.service.submitting import submit
     from undeterred.system.home import Home
 
     home, draft = Home.from_environment(), Draft.read(config, overrides or ())
@@ -63,11 +63,11 @@ def resume(
     """Carry on after a pause, a crash or a reboot."""
     from undeterred.catalog.rows import State
     from undeterred.cli import summary
-    from undeterred.client._stores import opened
+    from undeterred.service.access import connect
     from undeterred.system.home import Home
 
     home = Home.from_environment()
-    with opened(home) as store:
+    with connect(home) as store:
         # A crash may come just after the end, and whoever resumes cannot know that.
         if store.catalog.experiment(experiment_id).state is State.COMPLETED:
             summary.print_results(store, experiment_id)
@@ -84,13 +84,13 @@ def check(
     executor: Executor = None,
 ) -> None:
     """Check a config, and show what it would run."""
-    from undeterred.client import _submitting
     from undeterred.config import ExperimentConfig, masked
     from undeterred.config.loading import Draft
+    from undeterred.service import submitting
     from undeterred.system.home import Home
 
     home, draft = Home.from_environment(), Draft.read(config, overrides or ())
-    resolved, findings = _submitting.check(home, draft, code or config.parent, template, executor)
+    resolved, findings = submitting.check(home, draft, code or config.parent, template, executor)
     for warning in findings.warnings:
         output.warn(warning)
     for refusal in findings.refusals:
@@ -108,9 +108,9 @@ def check(
 def preview_search(config: ConfigFile) -> None:
     """Show how many trials a search would run, and for how long."""
     from undeterred.cli import summary
-    from undeterred.client._stores import site
     from undeterred.config import ExperimentConfig
     from undeterred.config.loading import Draft
+    from undeterred.service.access import site
     from undeterred.system.home import Home
 
     resolved = site(Home.from_environment()).resolve(Draft.read(config))
@@ -118,9 +118,9 @@ def preview_search(config: ConfigFile) -> None:
 
 
 def go_on(home: "Home", experiment_id: int, detach: bool) -> None:
-    from undeterred.client._stores import opened
+    from undeterred.service.access import connect
 
-    with opened(home) as store:
+    with connect(home) as store:
         if detach:
             store.control.activate(experiment_id)
             return
@@ -131,9 +131,9 @@ def go_on(home: "Home", experiment_id: int, detach: bool) -> None:
 def run_in_foreground(home: "Home", experiment_id: int) -> None:
     from undeterred.catalog.rows import State
     from undeterred.cli import summary
-    from undeterred.client._stores import opened
+    from undeterred.service.access import connect
 
-    with opened(home) as store:
+    with connect(home) as store:
         watch(home, store, experiment_id)
         state = store.catalog.experiment(experiment_id).state
         summary.print_results(store, experiment_id)
@@ -141,7 +141,7 @@ def run_in_foreground(home: "Home", experiment_id: int) -> None:
         raise typer.Exit(1)
 
 
-def watch(home: "Home", store: "Facets", experiment_id: int) -> None:
+def watch(home: "Home", store: "Service", experiment_id: int) -> None:
     """Supervise it in this process or, where a server does that, follow it."""
     from undeterred.cli import following, live
 

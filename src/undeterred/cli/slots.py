@@ -52,7 +52,7 @@ def run_command(
 @app.command("ls", hidden=True)
 def list_slots(as_json: Json = False) -> None:
     """Show who holds each slot, and who is waiting."""
-    from undeterred.client._stores import site
+    from undeterred.service.access import site
     from undeterred.system.home import Home
 
     rows = site(Home.from_environment()).slots()

@@ -16,7 +16,7 @@ from undeterred.compare.splits import LEADERS_CHECKED
 from undeterred.config import ExperimentConfig
 from undeterred.errors import InvalidExperimentException, NotFoundException
 from undeterred.launch.entrypoint import Entrypoint
-from undeterred.service.store import Facets
+from undeterred.service.store import Service
 
 _RANKED_SHOWN = 20
 _SINGULAR = {"batches": "batch", "epochs": "epoch", "records": "record"}
@@ -46,7 +46,7 @@ def print_plan(config: ExperimentConfig) -> None:
         output.print_table(["Trials", f"End at ({preview.unit})"], preview.rows)
 
 
-def print_errors(store: Facets, experiment_id: int) -> None:
+def print_errors(store: Service, experiment_id: int) -> None:
     for trial in store.catalog.trials(experiment_id, [State.ERROR])[:1]:
         error = store.attempts.of_trial(trial.id)[-1].error or ""
         print(f"\nTrial {trial.id} failed:\n{output.printable(error)}", file=sys.stderr, flush=True)
@@ -54,7 +54,7 @@ def print_errors(store: Facets, experiment_id: int) -> None:
         print(f"\n{output.printable(cause)}", file=sys.stderr, flush=True)
 
 
-def print_results(store: Facets, experiment_id: int) -> None:
+def print_results(store: Service, experiment_id: int) -> None:
     experiment = store.catalog.experiment(experiment_id)
     trials = store.catalog.trials(experiment_id)
     print_errors(store, experiment_id)
@@ -82,7 +82,7 @@ def print_results(store: Facets, experiment_id: int) -> None:
         print(f"\nTo see if it matched: undeterred trial diff {mark.trial_id} {trials[0].id}")
 
 
-def warn_of_splits(store: Facets, ranked_ids: Sequence[int]) -> None:
+def warn_of_splits(store: Service, ranked_ids: Sequence[int]) -> None:
     """If the leaders of a ranking were not all scored on the same unseen samples."""
     if len(ranked_ids) > 1:
         sys.stdout.flush()
@@ -117,7 +117,7 @@ def _print_ranking(experiment: ExperimentRow, ranked: list[TrialRow]) -> None:
     print()
 
 
-def _print_trial(store: Facets, trial: TrialRow) -> None:
+def _print_trial(store: Service, trial: TrialRow) -> None:
     fields: dict[str, Any] = {"Trial": trial.id, "Steps": trial.steps_completed}
     metrics = trial.latest_validation or {}
     try:

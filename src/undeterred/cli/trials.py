@@ -216,7 +216,7 @@ def download(
     quiet: Quiet = False,
 ) -> None:
     """Copy one of a trial's checkpoints out, by default to checkpoints/UUID."""
-    from undeterred.service.messages import InvalidRequest
+    from undeterred.service.arguments import InvalidRequest
 
     trial = _get(trial_id)
     try:

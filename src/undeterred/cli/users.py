@@ -78,7 +78,7 @@ def delete(name: Name, yes: Yes = False) -> None:
 @app.command()
 def whoami(as_json: Json = False) -> None:
     """Show whom commands act as, and on which store."""
-    from undeterred.client._stores import caller
+    from undeterred.service.access import caller
     from undeterred.system.home import Home
 
     home = Home.from_environment()
@@ -123,10 +123,10 @@ def revoke(token_id: Annotated[int, typer.Argument(metavar="ID")]) -> None:
 
 @contextlib.contextmanager
 def _users() -> Iterator["Users | RemoteUsers"]:
-    from undeterred.client._stores import opened
+    from undeterred.service.access import connect
     from undeterred.system.home import Home
 
-    with opened(Home.from_environment()) as store:
+    with connect(Home.from_environment()) as store:
         yield store.users
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from undeterred.archive.importing import ImportedExperiment
 from undeterred.client._arguments import as_id
-from undeterred.client._stores import opened
-from undeterred.service.messages import InvalidRequest
+from undeterred.service.access import connect
+from undeterred.service.arguments import InvalidRequest
 from undeterred.system.home import Home
 
 
@@ -17,11 +17,11 @@ def export_experiments(ids: int | Iterable[int], path: str | os.PathLike[str]) -
     chosen = sorted(set(map(as_id, listed)))
     if not chosen:
         raise InvalidRequest("There are no experiments to export.")
-    with opened(Home.from_environment()) as store:
+    with connect(Home.from_environment()) as store:
         store.archives.export_to(chosen, Path(path).expanduser())
 
 
 def import_experiments(path: str | os.PathLike[str]) -> list[ImportedExperiment]:
     """Add an archive's experiments under new ids. Those that the store has stay as they are."""
-    with opened(Home.from_environment()) as store:
+    with connect(Home.from_environment()) as store:
         return store.archives.import_from(Path(path).expanduser())

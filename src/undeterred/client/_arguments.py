@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 
-from undeterred.service.messages import InvalidRequest
+from undeterred.service.arguments import InvalidRequest
 
 
 def as_id(given: int | str) -> int:

@@ -7,14 +7,14 @@ from typing import Any
 
 from undeterred.catalog.results.artifacts import ArtifactRow
 from undeterred.catalog.results.folders import ArtifactFolder
-from undeterred.client import _copying
+from undeterred.client import _downloads
 from undeterred.client._file_names import file_name
 from undeterred.client._metrics import utc
-from undeterred.client._stores import opened
 from undeterred.errors import StorageError
 from undeterred.journal.artifact_kinds import ArtifactKind
 from undeterred.journal.records import FileDigest
-from undeterred.service.messages import InvalidRequest
+from undeterred.service.access import connect
+from undeterred.service.arguments import InvalidRequest
 from undeterred.storage import files
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
@@ -68,15 +68,15 @@ class Artifact:
         target = (
             Path("artifacts", file_name(self.name)) if path is None else Path(path).expanduser()
         )
-        with opened(self._home) as store, writing_to(target):
-            if _copying.is_within(store.files, source, target):
+        with connect(self._home) as store, writing_to(target):
+            if _downloads.is_within(store.files, source, target):
                 raise StorageError(
                     f"{target} is where artifact {self.name!r} is stored. Choose another."
                 )
             listed = store.files.digests(source)
-            _copying.require_inside(listed)
+            _downloads.require_inside(listed)
             missing = {n: file for n, file in listed.items() if not self._holds(target, n, file)}
-            _copying.copy_sealed(store.files, source, missing, target)
+            _downloads.copy_sealed(store.files, source, missing, target)
         if self._row.kind in (ArtifactKind.FOLDER, ArtifactKind.GLOB):
             return target
         if not listed:

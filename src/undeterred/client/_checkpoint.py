@@ -13,9 +13,9 @@ from undeterred.client import _download, _metrics
 from undeterred.client._arguments import names
 from undeterred.client._enums import CheckpointState, DownloadMode
 from undeterred.client._metrics import TrialMetrics
-from undeterred.client._stores import opened
 from undeterred.config import masked
-from undeterred.service.messages import InvalidRequest, warn_unused
+from undeterred.service.access import connect
+from undeterred.service.arguments import InvalidRequest, warn_unused
 from undeterred.storage import files
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
@@ -45,13 +45,13 @@ class Checkpoint:
         return f"Checkpoint(uuid={row.uuid!r}, trial_id={row.trial_id}, step={row.step})"
 
     def reload(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.checkpoints.get(self.uuid))
 
     @property
     def training(self) -> CheckpointTrainingMetadata:
         row = self._row
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             config = masked(store.catalog.experiment(row.experiment_id).config)
             hparams = store.catalog.trial(row.trial_id).hparams
         validation = {"avgMetrics": row.validation or {}}
@@ -70,7 +70,7 @@ class Checkpoint:
         if DownloadMode(mode) is (DownloadMode.DIRECT if self._home.url else DownloadMode.MASTER):
             warn_unused("files come through the server if there is one, else directly", mode=mode)
         target = Path("checkpoints", self.uuid) if path is None else Path(path).expanduser()
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.checkpoints.get(self.uuid))
             row = self._row
             if row.state is not StoredState.DELETED:
@@ -92,7 +92,7 @@ class Checkpoint:
 
     def delete(self) -> None:
         """Remove its files. One that a model, a warm start or a trial still needs is refused."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.delete.checkpoint(self.uuid)
             self._take(store.checkpoints.get(self.uuid))
 
@@ -100,17 +100,17 @@ class Checkpoint:
         """Remove some of its files, on the same terms. `**` in a glob crosses folders."""
         if not (globs := names(globs)):
             raise InvalidRequest("Give at least one glob.")
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.delete.checkpoint_files(self.uuid, globs)
             self._take(store.checkpoints.get(self.uuid))
 
     def get_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
         """The metrics of the trials that reported using this checkpoint."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return _metrics.iter_reports(self._home, store.checkpoints.users(self.uuid), group)
 
     def _edit_metadata(self, added: Mapping[str, Any], removed: Sequence[str]) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.checkpoints.edit_metadata(self.uuid, added, removed)
             self._take(store.checkpoints.get(self.uuid))
 

@@ -5,7 +5,7 @@ from undeterred.client import _sorting
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import CheckpointSortBy, OrderBy
 from undeterred.errors import CheckpointNotFound
-from undeterred.service.messages import require_counts
+from undeterred.service.arguments import require_counts
 from undeterred.system.home import Home
 
 

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.catalog.rows import ExperimentRow, ModelRow, State
-from undeterred.client import _import, _metrics, _sorting, _states, _trial_list
+from undeterred.client import _import, _metrics, _sorting, _trial_list
 from undeterred.client._arguments import as_id, names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import ExperimentSortBy, ExperimentState, ModelSortBy, OrderBy
 from undeterred.client._experiment import Experiment
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model
-from undeterred.client._stores import caller, opened
 from undeterred.client._trial import Trial
 from undeterred.client._workspace import Workspace
 from undeterred.config.loading import Draft
 from undeterred.journal.records import TRAINING, VALIDATION
-from undeterred.service.messages import warn_unused
+from undeterred.service import states as _states
+from undeterred.service.access import caller, connect
+from undeterred.service.arguments import warn_unused
 from undeterred.system.home import Home
 from undeterred.tracking.values import plain
 
@@ -88,7 +89,7 @@ class Determined:
 
         Its code is the contents of `model_dir`, and each of `includes` under its own name.
         """
-        from undeterred.client._submitting import submit
+        from undeterred.service.submitting import submit
 
         extras = [includes] if isinstance(includes, str | os.PathLike) else includes or ()
         experiment_id = submit(
@@ -105,11 +106,11 @@ class Determined:
         return experiment
 
     def get_experiment(self, experiment_id: int | str) -> Experiment:
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             return Experiment(store.home, store.catalog.experiment(as_id(experiment_id)))
 
     def get_trial(self, trial_id: int | str) -> Trial:
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             return Trial(store.home, store.catalog.trial(as_id(trial_id)))
 
     def find_trials(
@@ -129,7 +130,7 @@ class Determined:
         return _trial_list.find(Home.from_environment(), filter, sort_by, order_by, limit, offset)
 
     def get_checkpoint(self, uuid: str) -> Checkpoint:
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             return Checkpoint(store.home, store.checkpoints.get(str(uuid)))
 
     def import_checkpoints(self, folder: str | os.PathLike[str]) -> _import.ImportResult:
@@ -163,7 +164,7 @@ class Determined:
                 and (name or "").casefold() in row.name.casefold()
             )
 
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             rows = _sorting.sort_experiments(
                 store,
                 [row for row in store.catalog.experiments() if passes(row)],
@@ -174,25 +175,25 @@ class Determined:
 
     def iter_trials_metrics(self, trial_ids: Iterable[int], group: str) -> Iterator[TrialMetrics]:
         """One group's reports, trial by trial and in step order."""
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             existing = [store.catalog.trial(as_id(given)).id for given in trial_ids]
             return _metrics.iter_reports(store.home, existing, group)
 
     def create_workspace(self, name: str) -> Workspace:
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             return Workspace(store.home, store.workspaces.create(name))
 
     def get_workspace(self, name: str) -> Workspace:
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             return Workspace(store.home, store.workspaces.get(name))
 
     def list_workspaces(self) -> list[Workspace]:
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             return [Workspace(store.home, row) for row in store.workspaces.all()]
 
     def delete_workspace(self, name: str) -> None:
         """Its projects go too. It must hold no experiments and no models."""
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             store.workspaces.delete(name)
 
     def create_model(
@@ -203,14 +204,14 @@ class Determined:
         workspace_name: str | None = None,
     ) -> Model:
         values = plain(dict(metadata or {}))
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             row = store.registry.create(name, description or "", values, workspace_name)
             return Model(store.home, row)
 
     def get_model(self, identifier: str | int) -> Model:
         """By its name, or by its id."""
         is_name = isinstance(identifier, str) and not identifier.isdecimal()
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             row = store.registry.get(identifier if is_name else as_id(identifier))
             return Model(store.home, row)
 
@@ -235,7 +236,7 @@ class Determined:
                 and (not workspace_ids or row.workspace_id in map(as_id, workspace_ids))
             )
 
-        with opened(Home.from_environment()) as store:
+        with connect(Home.from_environment()) as store:
             rows = [row for row in store.registry.all() if passes(row)]
         return [Model(store.home, row) for row in _sorting.sort_models(rows, sort_by, order_by)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from undeterred.catalog.results.folders import CheckpointFolder, Files
 from undeterred.catalog.rows import CheckpointRow, CheckpointState
-from undeterred.client import _copying
+from undeterred.client import _downloads
 from undeterred.errors import CheckpointNotFound, StorageError
 from undeterred.storage import files
 from undeterred.system.disk import writing_to
@@ -14,9 +14,9 @@ from undeterred.system.disk import writing_to
 def download(stored: Files, row: CheckpointRow, target: Path) -> None:
     if row.state is CheckpointState.DELETED:
         raise CheckpointNotFound(f"Checkpoint {row.uuid} has been deleted.")
-    _copying.require_inside(row.files)
+    _downloads.require_inside(row.files)
     source = CheckpointFolder(row.uuid)
-    if _copying.is_within(stored, source, target):
+    if _downloads.is_within(stored, source, target):
         raise StorageError(f"{target} is where checkpoint {row.uuid} is stored. Choose another.")
     # The catalog's metadata may be newer than the stored file, so that one is written, not copied.
     contents = {name: file for name, file in row.files.items() if name != files.METADATA_FILE}
@@ -30,7 +30,7 @@ def download(stored: Files, row: CheckpointRow, target: Path) -> None:
                 f"{clash or files.METADATA_FILE} is not that of checkpoint {row.uuid}. "
                 "Choose another folder, or empty this one."
             )
-        _copying.copy_sealed(stored, source, missing, target)
+        _downloads.copy_sealed(stored, source, missing, target)
         files.write_metadata(target / files.METADATA_FILE, row.metadata)
 
 

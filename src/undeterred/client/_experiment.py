@@ -6,19 +6,20 @@ from typing import Any
 
 from undeterred.catalog.entities.edits import ExperimentEdit
 from undeterred.catalog.rows import CheckpointRow, ExperimentRow
-from undeterred.client import _copying, _sorting, _states
+from undeterred.client import _downloads, _sorting
 from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._enums import ExperimentState, OrderBy, TrialSortBy
-from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
 from undeterred.client._trial_list import TrialList
 from undeterred.config import masked
 from undeterred.config.loading import Draft
 from undeterred.errors import NotFoundException
+from undeterred.service import states
+from undeterred.service.access import connect
+from undeterred.service.arguments import InvalidRequest, require_counts, warn_unused
 from undeterred.service.control import Control
-from undeterred.service.messages import InvalidRequest, require_counts, warn_unused
 from undeterred.system.home import Home
 
 
@@ -36,7 +37,7 @@ class Experiment(CheckpointOwner):
         return f"Experiment(id={self.id}, name={self.name!r}, state={self.state.name})"
 
     def reload(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.catalog.experiment(self.id))
 
     def activate(self) -> None:
@@ -64,7 +65,7 @@ class Experiment(CheckpointOwner):
         """
         changes = names(overrides)
         draft = None if config_file is None else Draft.read(Path(config_file).expanduser(), changes)
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.control.reopen(self.id, changes, draft)
         self.unarchive()
         self.activate()
@@ -87,7 +88,7 @@ class Experiment(CheckpointOwner):
     def list_trials(
         self, sort_by: TrialSortBy = TrialSortBy.ID, order_by: OrderBy = OrderBy.ASC
     ) -> TrialList:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             rows = _sorting.sort_trials(store, self._row, sort_by, order_by)
         return TrialList(Trial(self._home, row) for row in rows)
 
@@ -112,8 +113,8 @@ class Experiment(CheckpointOwner):
     def download_code(self, output_dir: str | os.PathLike[str] | None = None) -> str:
         """Save the code snapshot as `exp-<id>_code.tar.gz`, and return the file's path."""
         target = Path(output_dir or "", f"exp-{self.id}_code.tar.gz").expanduser()
-        with opened(self._home) as store:
-            _copying.save(store.files.read_code(self.id), target)
+        with connect(self._home) as store:
+            _downloads.save(store.files.read_code(self.id), target)
         return str(target)
 
     def set_name(self, name: str) -> None:
@@ -135,7 +136,7 @@ class Experiment(CheckpointOwner):
         self._edit(remove_labels=[label])
 
     def move_to_project(self, workspace_name: str, project_name: str) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             project = store.workspaces.project_named(workspace_name, project_name)
         self._edit(project_id=project.id)
 
@@ -174,7 +175,7 @@ class Experiment(CheckpointOwner):
             "save_trial_latest": save_trial_latest,
         }
         counts = {name: count for name, count in given.items() if count is not None}
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             rows = store.retention.doomed(self.id, policy=counts)
             if not dry_run:
                 if counts:
@@ -183,12 +184,12 @@ class Experiment(CheckpointOwner):
         return [Checkpoint(self._home, row) for row in rows]
 
     def delete_tensorboard_files(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.delete.tensorboard_files(self.id)
 
     def delete(self) -> None:
         """Remove it with its results, checkpoints and files. It must not be running."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.delete.experiment(self.id)
         self.state = ExperimentState.DELETED
 
@@ -196,7 +197,7 @@ class Experiment(CheckpointOwner):
         if self._row.managed:
             self._configure("checkpoint_storage", **counts)
         else:
-            with opened(self._home) as store:
+            with connect(self._home) as store:
                 store.retention.set_counts(self.id, counts)
             self.reload()
 
@@ -205,12 +206,12 @@ class Experiment(CheckpointOwner):
         self._steer(lambda control: control.configure(self.id, overrides))
 
     def _steer(self, action: Callable[[Control], None]) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             action(store.control)
         self.reload()
 
     def _edit(self, **changes: Any) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.catalog.edit_experiment(self.id, ExperimentEdit(**changes)))
 
     def _let_run(self, seconds: float) -> None:
@@ -222,7 +223,7 @@ class Experiment(CheckpointOwner):
         self.reload()
 
     def _checkpoints(self) -> tuple[ExperimentRow, list[CheckpointRow]]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return self._row, store.checkpoints.of_experiment(self.id)
 
     def _take(self, row: ExperimentRow) -> None:
@@ -235,7 +236,7 @@ class Experiment(CheckpointOwner):
         self.archived = row.archived
         self.project_id = row.project_id
         self.workspace_id = row.workspace_id
-        self.state = _states.of_experiment(row)
+        self.state = states.of_experiment(row)
         self.error = row.error
         self.progress = row.progress
         self.config = masked(row.config)

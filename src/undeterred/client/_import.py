@@ -7,12 +7,12 @@ from pathlib import Path
 
 from undeterred.catalog.rows import CheckpointState
 from undeterred.client._checkpoint import Checkpoint
-from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
 from undeterred.service import foreign_checkpoints
+from undeterred.service.access import connect
+from undeterred.service.arguments import logger
 from undeterred.service.foreign_checkpoints import ForeignCheckpoint
-from undeterred.service.messages import logger
-from undeterred.service.store import Facets
+from undeterred.service.store import Service
 from undeterred.storage import files
 from undeterred.system.home import Home
 
@@ -35,7 +35,7 @@ def import_checkpoints(home: Home, folder: Path) -> ImportResult:
     if not found:
         raise CheckpointNotFound(f"Found no checkpoint to import in {folder}.")
 
-    with opened(home) as store:
+    with connect(home) as store:
         new: dict[str, ForeignCheckpoint] = {}
         present: dict[str, Checkpoint] = {}
         for one in found:
@@ -68,7 +68,7 @@ def _warn_skipped(folder: Path, reason: str) -> None:
 
 
 def _obstacle(
-    store: Facets, one: ForeignCheckpoint, new: dict[str, ForeignCheckpoint]
+    store: Service, one: ForeignCheckpoint, new: dict[str, ForeignCheckpoint]
 ) -> str | None:
     if one.uuid in new:
         return f"it has the same UUID as {new[one.uuid].folder}"

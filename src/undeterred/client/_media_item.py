@@ -5,8 +5,8 @@ from typing import Any
 from undeterred.catalog.results.media import MediaRow
 from undeterred.client._file_names import file_name
 from undeterred.client._metrics import utc
-from undeterred.client._stores import opened
 from undeterred.journal.records import MediaKind
+from undeterred.service.access import connect
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
 from undeterred.tracking import media
@@ -46,5 +46,5 @@ class MediaItem:
         return file
 
     def _data(self) -> bytes:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.media.data(self.id)

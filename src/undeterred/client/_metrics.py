@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from undeterred.catalog.rows import SeriesRow
-from undeterred.client._stores import opened
 from undeterred.journal.records import SYSTEM, TRAINING, VALIDATION
-from undeterred.service.store import Facets
+from undeterred.service.access import connect
+from undeterred.service.store import Service
 from undeterred.system.home import Home
 
 _SUMMARY_KEYS = {TRAINING: "avg_metrics", VALIDATION: "validation_metrics"}
@@ -48,7 +48,7 @@ def utc(seconds: float) -> datetime.datetime:
 def iter_reports(home: Home, trial_ids: Iterable[int], group: str | None) -> Iterator[TrialMetrics]:
     """Trial by trial, group by group, in step order. No `group` means all of them."""
     for trial_id in trial_ids:
-        with opened(home) as store:
+        with connect(home) as store:
             groups = store.results.report_groups(trial_id) if group is None else [group]
             rows = [r for g in groups for r in store.results.reports_with_batches(trial_id, g)]
         for r in rows:
@@ -57,7 +57,7 @@ def iter_reports(home: Home, trial_ids: Iterable[int], group: str | None) -> Ite
             )
 
 
-def summarize(store: Facets, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
+def summarize(store: Service, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
     """Covers reported metrics, and the series that were only ever logged."""
     values: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
     for report in store.results.reports(trial_id):

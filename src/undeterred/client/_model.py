@@ -10,8 +10,8 @@ from undeterred.client._arguments import names
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import OrderBy
 from undeterred.client._metrics import TrialMetrics
-from undeterred.client._stores import opened
-from undeterred.service.store import Facets
+from undeterred.service.access import connect
+from undeterred.service.store import Service
 from undeterred.system.home import Home
 from undeterred.tracking.values import plain
 
@@ -19,7 +19,7 @@ from undeterred.tracking.values import plain
 class ModelVersion:
     """A checkpoint under a model's name. Nothing can delete the checkpoint while this exists."""
 
-    def __init__(self, store: Facets, row: ModelVersionRow) -> None:
+    def __init__(self, store: Service, row: ModelVersionRow) -> None:
         self._home = store.home
         self._take(store, row)
 
@@ -27,7 +27,7 @@ class ModelVersion:
         return f"ModelVersion(model_name={self.model_name!r}, model_version={self.model_version})"
 
     def reload(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store, store.registry.version(self.model_id, self.model_version))
 
     def set_name(self, name: str) -> None:
@@ -38,7 +38,7 @@ class ModelVersion:
 
     def delete(self) -> None:
         """The checkpoint stays, and the version's number is never used again."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.registry.delete_version(self.model_id, self.model_version)
 
     def iter_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
@@ -48,13 +48,13 @@ class ModelVersion:
     get_metrics = iter_metrics  # Determined's older name.
 
     def _edit(self, **changes: str) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             row = store.registry.edit_version(
                 self.model_id, self.model_version, VersionEdit(**changes)
             )
             self._take(store, row)
 
-    def _take(self, store: Facets, row: ModelVersionRow) -> None:
+    def _take(self, store: Service, row: ModelVersionRow) -> None:
         self._row = row
         self.model_id = row.model_id
         self.model_name = row.model_name
@@ -77,24 +77,24 @@ class Model:
         return f"Model(model_id={self.model_id}, name={self.name!r})"
 
     def reload(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.registry.get(self.model_id))
 
     def register_version(self, checkpoint_uuid: str, *, comment: str = "") -> ModelVersion:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             row = store.registry.register(self.model_id, str(checkpoint_uuid), comment)
             return ModelVersion(store, row)
 
     def get_version(self, version: int = -1) -> ModelVersion | None:
         """By default the latest, which is None for a model that has no versions."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             if version != -1:
                 return ModelVersion(store, store.registry.version(self.model_id, version))
             rows = store.registry.versions(self.model_id)
             return ModelVersion(store, rows[-1]) if rows else None
 
     def list_versions(self, order_by: OrderBy = OrderBy.DESC) -> list[ModelVersion]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             found = [ModelVersion(store, row) for row in store.registry.versions(self.model_id)]
         return found[::-1] if OrderBy(order_by) is OrderBy.DESC else found
 
@@ -114,7 +114,7 @@ class Model:
         self._edit(description=description)
 
     def move_to_workspace(self, workspace_name: str) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             workspace = store.workspaces.get(workspace_name)
         self._edit(workspace_id=workspace.id)
 
@@ -127,11 +127,11 @@ class Model:
 
     def delete(self) -> None:
         """Its versions go too. Their checkpoints stay."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.registry.delete(self.model_id)
 
     def _edit(self, **changes: Any) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.registry.edit(self.model_id, ModelEdit(**changes)))
 
     def _take(self, row: ModelRow) -> None:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, cast
 from undeterred.catalog.results.media import MediaRow
 from undeterred.client._artifact import Artifact
 from undeterred.client._media_item import MediaItem
-from undeterred.client._stores import opened
 from undeterred.errors import NotFoundException, suggestion
 from undeterred.journal.records import MediaKind
+from undeterred.service.access import connect
 from undeterred.storage.files import is_utf8
 from undeterred.system.home import Home
 from undeterred.tracking.values import checked_step, plain
@@ -23,11 +23,11 @@ class OutputOwner:
     _home: Home
 
     def list_artifacts(self) -> list[Artifact]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return [Artifact(self._home, row) for row in store.artifacts.of_trial(self.id)]
 
     def artifact(self, name: str) -> Artifact:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             row = store.artifacts.find(self.id, name) if is_utf8(name) else None
         if row is None:
             hint = suggestion(name, [artifact.name for artifact in self.list_artifacts()])
@@ -38,7 +38,7 @@ class OutputOwner:
         self, title: str | None = None, series: str | None = None, step: int | None = None
     ) -> list[MediaItem]:
         """In the order of title, series and step. An argument that matches nothing is an error."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             rows = store.media.of_trial(self.id)
         chosen = self._narrowed(rows, "media", title, series, step)
         return [MediaItem(self._home, row) for row in chosen]
@@ -66,7 +66,7 @@ class OutputOwner:
     def _load(self, kinds: list[MediaKind], title: str, series: str, step: int | None) -> Any:
         title, series = plain(str(title)), plain(str(series))
         step = None if step is None else checked_step(step)
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             row = store.media.latest(self.id, kinds, title, series, step)
             if row is None:
                 rows = [row for row in store.media.of_trial(self.id) if row.kind in kinds]

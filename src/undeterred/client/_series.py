@@ -7,12 +7,12 @@ import numpy as np
 
 from undeterred.catalog.series import Series, join, make_series
 from undeterred.errors import NotFoundException, suggestion
-from undeterred.service.messages import InvalidRequest
-from undeterred.service.store import Facets
+from undeterred.service.arguments import InvalidRequest
+from undeterred.service.store import Service
 from undeterred.system.tables import Table
 
 
-def one(store: Facets, trial_id: int, name: str, group: str | None, superseded: bool) -> Series:
+def one(store: Service, trial_id: int, name: str, group: str | None, superseded: bool) -> Series:
     groups = store.results.series_groups(trial_id, name, superseded)
     if group is None and len(groups) > 1:
         raise InvalidRequest(
@@ -24,7 +24,7 @@ def one(store: Facets, trial_id: int, name: str, group: str | None, superseded: 
     return store.results.series(trial_id, group or groups[0], name, superseded)
 
 
-def table(store: Facets, trial_id: int, names: Sequence[str] | None, group: str | None) -> Table:
+def table(store: Service, trial_id: int, names: Sequence[str] | None, group: str | None) -> Table:
     """A row for each point. Lining series up by step would lose those whose steps repeat."""
     everything = store.results.series_summaries(trial_id)
     rows = [row for row in everything if group in (None, row.group)]
@@ -45,7 +45,7 @@ def table(store: Facets, trial_id: int, names: Sequence[str] | None, group: str 
     return Table({"group": groups, "name": labels, **points._columns()})
 
 
-def _refuse(store: Facets, trial_id: int, name: str, group: str | None) -> NoReturn:
+def _refuse(store: Service, trial_id: int, name: str, group: str | None) -> NoReturn:
     if groups := store.results.series_groups(trial_id, name):
         raise NotFoundException(
             f"Trial {trial_id} has no series {name!r} in group {group!r}. Try {_either(groups)}."

@@ -15,8 +15,8 @@ from undeterred.client._enums import (
     TrialSortBy,
 )
 from undeterred.errors import NotFoundException, suggestion
-from undeterred.service.messages import InvalidRequest, logger
-from undeterred.service.store import Facets
+from undeterred.service.arguments import InvalidRequest, logger
+from undeterred.service.store import Service
 
 _Row = TypeVar("_Row")
 _Key = Callable[[_Row], Any]
@@ -24,7 +24,7 @@ _field = operator.attrgetter
 
 
 def sort_experiments(
-    store: Facets, rows: Sequence[ExperimentRow], sort_by: ExperimentSortBy, order_by: OrderBy
+    store: Service, rows: Sequence[ExperimentRow], sort_by: ExperimentSortBy, order_by: OrderBy
 ) -> list[ExperimentRow]:
     checkpoints = store.checkpoints.of_experiment
     keys: dict[ExperimentSortBy, _Key[ExperimentRow]] = {
@@ -46,7 +46,7 @@ def sort_experiments(
 
 
 def sort_trials(
-    store: Facets, experiment: ExperimentRow, sort_by: TrialSortBy, order_by: OrderBy
+    store: Service, experiment: ExperimentRow, sort_by: TrialSortBy, order_by: OrderBy
 ) -> list[TrialRow]:
     def score(value: Any) -> float | None:
         """Ascending means best first, whichever way the search metric points."""

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.catalog.rows import require_name
-from undeterred.client import _event_files, _event_runs
-from undeterred.client._event_runs import HPARAMS_TAG, EventFile
-from undeterred.client._stores import opened
 from undeterred.errors import NotFoundException
 from undeterred.journal import records
+from undeterred.service import event_files, event_runs
+from undeterred.service.access import connect
+from undeterred.service.arguments import logger
+from undeterred.service.event_runs import HPARAMS_TAG, EventFile
 from undeterred.service.imports import Event, LogFolder, bytes_read, imported_runs
-from undeterred.service.messages import logger
 from undeterred.system.home import Home
 from undeterred.tracking.summaries import records_of
 from undeterred.tracking.values import plain
@@ -52,10 +52,10 @@ def import_tensorboard(
     # A server is sent folders from many machines, where the same path holds different runs.
     identity = f"{socket.gethostname()}:{folder}" if home.url else str(folder)
     described, counts = LogFolder(identity, name, project, workspace), {}
-    with opened(home) as store:
+    with connect(home) as store:
         earlier = imported_runs(store.catalog, identity)
         read = {run: bytes_read(trial) for run, trial in earlier.items()}
-        for run, files in _event_runs.find_runs(folder, read).items():
+        for run, files in event_runs.find_runs(folder, read).items():
             events = _unread(folder / run, files, read.get(run, {}))
             counts[run] = store.imports.add_events(described, run, events)
         trials = imported_runs(store.catalog, identity)
@@ -69,7 +69,7 @@ def _unread(folder: Path, files: Sequence[EventFile], read: Mapping[str, int]) -
     skipped: set[str] = set()
     for file in files:
         name = os.path.relpath(file.path, folder)
-        for event, end in _event_files.events(file.path, read.get(name, 0)):
+        for event, end in event_files.events(file.path, read.get(name, 0)):
             if file.is_purged(event):
                 continue
             if found := _translated(event, file):

@@ -11,16 +11,18 @@ from undeterred.catalog.results.folders import ModelFolder, WorkingFolder
 from undeterred.catalog.results.resumes import Resume
 from undeterred.catalog.rows import AttemptRow, CheckpointRow, ExperimentRow, SeriesRow, TrialRow
 from undeterred.catalog.series import Series
-from undeterred.client import _arguments, _logs, _metrics, _series, _states, _working_files
+from undeterred.client import _arguments, _metrics, _series, _working_files
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._checkpoint_owner import CheckpointOwner
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._outputs import OutputOwner
-from undeterred.client._stores import opened
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal.records import TRAINING, VALIDATION, Split
-from undeterred.service.messages import InvalidRequest, warn_unused
-from undeterred.service.store import Facets
+from undeterred.service import logs as _logs
+from undeterred.service import states
+from undeterred.service.access import connect
+from undeterred.service.arguments import InvalidRequest, warn_unused
+from undeterred.service.store import Service
 from undeterred.system.home import Home
 from undeterred.system.tables import Table
 
@@ -46,14 +48,14 @@ class Trial(CheckpointOwner, OutputOwner):
         return f"Trial(id={self.id}, experiment_id={self.experiment_id}, state={self.state.name})"
 
     def reload(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.catalog.trial(self.id))
         for cached in ("attempts", "error", "packages", "provenance", "resumes", "summary_metrics"):
             vars(self).pop(cached, None)
 
     def kill(self) -> None:
         """End it at once, without a checkpoint. The rest of its search goes on."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.control.kill_trial(self.id)
         self.reload()
 
@@ -62,20 +64,20 @@ class Trial(CheckpointOwner, OutputOwner):
         other_id = other.id if isinstance(other, Trial) else operator.index(other)
         if other_id == self.id:
             raise InvalidRequest(f"Trial {self.id} cannot be compared with itself.")
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.comparisons.trials(self.id, other_id)
 
     def reproduce(self) -> "Verdict":
         """Run it again as a new experiment, wait for that, and say whether it `matched`."""
         from undeterred.client._experiment import Experiment
 
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             row = store.catalog.experiment(store.control.reproduce(self.id))
         experiment = Experiment(self._home, row)
         while True:
             experiment.activate()
             experiment.wait(_POLL_SECONDS)
-            with opened(self._home) as store:
+            with connect(self._home) as store:
                 if not store.control.advance_reproduction(experiment.id):
                     return store.comparisons.verdict(experiment.id)
 
@@ -89,7 +91,7 @@ class Trial(CheckpointOwner, OutputOwner):
         if step is not None and type(step) is not int:
             raise TypeError(f"step must be a whole number or None, not {step!r}.")
         changes = _arguments.names(overrides)
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             row = store.catalog.trial(store.control.fork(self.id, step, changes))
             if activate:
                 store.control.activate(row.experiment_id)
@@ -98,7 +100,7 @@ class Trial(CheckpointOwner, OutputOwner):
     def get_experiment(self) -> "Experiment":
         from undeterred.client._experiment import Experiment
 
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return Experiment(self._home, store.catalog.experiment(self.experiment_id))
 
     @functools.cached_property
@@ -107,38 +109,38 @@ class Trial(CheckpointOwner, OutputOwner):
 
         A later script's failure is not a completed trial's. It is in `attempts`.
         """
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return environments.error_of(*self._history(store))
 
     @functools.cached_property
     def summary_metrics(self) -> dict[str, dict[str, dict[str, Any]]]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return _metrics.summarize(store, self.id)
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:
         """The version of each distribution that its first attempt had. See also `attempts`."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             experiment = store.catalog.experiment(self.experiment_id)
             return environments.packages_of(experiment, store.attempts.of_trial(self.id)) or {}
 
     @functools.cached_property
     def provenance(self) -> dict[str, Any]:
         """How it was first started: git commit and diff, command line, arguments and machine."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             experiment = store.catalog.experiment(self.experiment_id)
             return environments.provenance_of(experiment, store.attempts.of_trial(self.id))
 
     @functools.cached_property
     def attempts(self) -> list[Attempt]:
         """Each start of its processes, with that one's command, machine, packages and outcome."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return environments.describe_attempts(*self._history(store))
 
     @functools.cached_property
     def resumes(self) -> list[Resume]:
         """A record for each resume: its `step`, its `verdict`, and what had changed."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.results.resumes(self.id)
 
     def list_files(self, *, include_code: bool = False) -> dict[str, int]:
@@ -146,7 +148,7 @@ class Trial(CheckpointOwner, OutputOwner):
 
         `include_code` adds those that are still as in the snapshot. Links are never listed.
         """
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.files.working(self.id, bool(include_code))
 
     def download_files(
@@ -159,12 +161,12 @@ class Trial(CheckpointOwner, OutputOwner):
         """Copy the listed files, or those that match a glob, to `path`. Return their sizes."""
         sizes = self.list_files(include_code=include_code)
         folder, target = WorkingFolder(self.id), Path(path).expanduser()
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return _working_files.download(store.files, folder, sizes, patterns, target)
 
     def list_model_dir(self) -> dict[str, int]:
         """The size of each file in the folder that callbacks know as `model_dir`, by path."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.files.model_dir(self.id)
 
     def download_model_dir(
@@ -172,14 +174,14 @@ class Trial(CheckpointOwner, OutputOwner):
     ) -> dict[str, int]:
         """As `download_files`, for `model_dir`. The `latest` links to what is copied come too."""
         sizes, folder, target = self.list_model_dir(), ModelFolder(self.id), Path(path).expanduser()
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             copied = _working_files.download(store.files, folder, sizes, patterns, target)
             _working_files.link_latest(store.files.latest_folders(self.id), copied, target)
         return copied
 
     def series_names(self) -> list[tuple[str, str]]:
         """The group and the name of every series."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.results.series_names(self.id)
 
     def series(self, name: str, group: str | None = None, *, superseded: bool = False) -> Series:
@@ -188,13 +190,13 @@ class Trial(CheckpointOwner, OutputOwner):
         `superseded` adds the points that restarts have hidden. Each attempt's then follow those of
         the attempt before, so steps repeat.
         """
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return _series.one(store, self.id, name, group, bool(superseded))
 
     def series_table(self, names: Iterable[str] | None = None, group: str | None = None) -> Table:
         """A row for each point of these series, or of all: group, name, step, value and time."""
         chosen = None if names is None else _arguments.names(names)
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return _series.table(store, self.id, chosen, group)
 
     def splits(self) -> dict[str, list[int | str]]:
@@ -270,20 +272,20 @@ class Trial(CheckpointOwner, OutputOwner):
     def stream_validation_metrics(self) -> Iterator[TrialMetrics]:
         return self.iter_metrics(VALIDATION)
 
-    def _history(self, store: Facets) -> tuple[ExperimentRow, TrialRow, list[AttemptRow]]:
+    def _history(self, store: Service) -> tuple[ExperimentRow, TrialRow, list[AttemptRow]]:
         experiment = store.catalog.experiment(self.experiment_id)
         return experiment, store.catalog.trial(self.id), store.attempts.of_trial(self.id)
 
     def _series_summaries(self) -> list[SeriesRow]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.results.series_summaries(self.id)
 
     def _splits(self) -> dict[str, Split]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.results.splits(self.id)
 
     def _checkpoints(self) -> tuple[ExperimentRow, list[CheckpointRow]]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return store.catalog.experiment(self.experiment_id), store.checkpoints.of_trial(self.id)
 
     def _take(self, row: TrialRow) -> None:
@@ -293,7 +295,7 @@ class Trial(CheckpointOwner, OutputOwner):
         self.name = row.name
         self.project = row.project
         self.labels = set(row.labels)
-        self.state = _states.of_trial(row)
+        self.state = states.of_trial(row)
         self.hparams = row.hparams
         self.metadata = row.metadata
         self.restarts = row.restarts

@@ -7,9 +7,9 @@ from undeterred.catalog.queries.filters import parse_sort
 from undeterred.client._arguments import names
 from undeterred.client._enums import OrderBy
 from undeterred.client._metrics import utc
-from undeterred.client._stores import opened
 from undeterred.client._trial import Trial
-from undeterred.service.messages import InvalidRequest, logger, require_counts
+from undeterred.service.access import connect
+from undeterred.service.arguments import InvalidRequest, logger, require_counts
 from undeterred.system.home import Home
 from undeterred.system.tables import Table, Tabular
 
@@ -35,7 +35,7 @@ class TrialList(Tabular, list[Trial]):
         return table
 
     def _table(self, columns: Iterable[str] | None) -> tuple[Table, list[str]]:
-        with opened(self[0]._home if self else Home.from_environment()) as store:
+        with connect(self[0]._home if self else Home.from_environment()) as store:
             ids = [trial.id for trial in self]
             page = store.finder.table(ids, None if columns is None else names(columns))
         for name in page.cells.keys() & {"created", "ended"}:
@@ -62,7 +62,7 @@ def find(
     keys, order = names(sort_by), None if order_by is None else _ORDERS[order_by]
     if order is OrderBy.ASC and any(key.descending for text in keys for key in parse_sort(text)):
         raise InvalidRequest("order_by is ascending, but a '-' in sort_by asks for descending.")
-    with opened(home) as store:
+    with connect(home) as store:
         page = store.finder.page(
             "" if filter is None else filter,
             sort_by=keys,

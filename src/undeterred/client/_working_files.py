@@ -6,9 +6,9 @@ from pathlib import Path
 import pathspec
 
 from undeterred.catalog.results.folders import LATEST, MODEL_DIR, Files, ModelFolder, WorkingFolder
-from undeterred.client import _arguments, _copying
+from undeterred.client import _arguments, _downloads
 from undeterred.errors import NotFoundException, StorageError
-from undeterred.service.messages import InvalidRequest
+from undeterred.service.arguments import InvalidRequest
 from undeterred.system.disk import writing_to
 
 
@@ -23,10 +23,10 @@ def download(
     names = list(sizes)
     if patterns is not None:
         names = _matching(folder.trial_id, names, _arguments.names(patterns))
-    if _copying.is_within(stored, folder, target):
+    if _downloads.is_within(stored, folder, target):
         title = "working folder" if isinstance(folder, WorkingFolder) else MODEL_DIR
         raise StorageError(f"{target} is in trial {folder.trial_id}'s {title}. Choose another.")
-    _copying.copy_loose(stored, folder, names, target)
+    _downloads.copy_loose(stored, folder, names, target)
     return {name: sizes[name] for name in names}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from undeterred.catalog.entities.edits import ProjectEdit
 from undeterred.catalog.rows import ProjectRow, WorkspaceRow
 from undeterred.client._experiment import Experiment
-from undeterred.client._stores import opened
+from undeterred.service.access import connect
 from undeterred.system.home import Home
 
 
@@ -20,11 +20,11 @@ class Project:
         return f"Project(id={self.id}, name={self.name!r})"
 
     def reload(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.workspaces.project(self.id))
 
     def list_experiments(self) -> list[Experiment]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             rows = store.catalog.experiments()
         return [Experiment(self._home, row) for row in rows if row.project_id == self.id]
 
@@ -52,7 +52,7 @@ class Project:
         self._edit(remove_notes=[name])
 
     def _edit(self, **changes: Any) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self._take(store.workspaces.edit_project(self.id, ProjectEdit(**changes)))
 
     def _take(self, row: ProjectRow) -> None:
@@ -79,23 +79,23 @@ class Workspace:
         return f"Workspace(id={self.id}, name={self.name!r})"
 
     def reload(self) -> None:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             self.id = store.workspaces.get(self.name).id
 
     def create_project(self, name: str, description: str | None = None) -> Project:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             row = store.workspaces.create_project(self.name, name, description or "")
         return Project(self._home, row)
 
     def get_project(self, project_name: str) -> Project:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return Project(self._home, store.workspaces.project_named(self.name, project_name))
 
     def list_projects(self) -> list[Project]:
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             return [Project(self._home, row) for row in store.workspaces.projects(self.name)]
 
     def delete_project(self, name: str) -> None:
         """It must hold no experiments."""
-        with opened(self._home) as store:
+        with connect(self._home) as store:
             store.workspaces.delete_project(self.name, name)

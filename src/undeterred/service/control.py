@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from undeterred.catalog.store import Store
 from undeterred.config.loading import Draft
 from undeterred.errors import InvalidExperimentException
-from undeterred.service.messages import logger
-from undeterred.service.site import Proposal, Site
+from undeterred.service.arguments import logger
+from undeterred.service.host import Proposal, Site
 from undeterred.storage.snapshot import Source
 
 

@@ -14,8 +14,8 @@ from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal import records
 from undeterred.link.base import Link
+from undeterred.service.arguments import InvalidRequest
 from undeterred.service.foreign_checkpoints import ForeignCheckpoint
-from undeterred.service.messages import InvalidRequest
 from undeterred.storage import files, locations
 from undeterred.system.disk import writing_to
 

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from undeterred.catalog.entities.users import Role
-from undeterred.service.store import Facets
+from undeterred.service.store import Service
 
 # For each facet, the methods that only read, which viewers may call, and those for members.
 _TABLE = {
@@ -70,7 +70,7 @@ class Operation:
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(Facets.__annotations__[self.facet], self.method)
+        function: Callable[..., Any] = getattr(Service.__annotations__[self.facet], self.method)
         return function
 
     @functools.cached_property

@@ -19,7 +19,7 @@ from undeterred.errors import UndeterredError
 from undeterred.link.http import wire
 from undeterred.link.http.connection import Connection, pass_on
 from undeterred.service.operations import OPERATIONS, Operation
-from undeterred.service.store import Facets
+from undeterred.service.store import Service
 from undeterred.service.users import RemoteUsers
 from undeterred.storage import files
 from undeterred.system.home import Home
@@ -28,7 +28,7 @@ from undeterred.system.home import Home
 _PATIENT = httpx.Timeout(None, connect=5)
 
 
-class RemoteStore(Facets):
+class RemoteStore(Service):
     users: RemoteUsers
 
     def __init__(self, home: Home) -> None:

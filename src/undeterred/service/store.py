@@ -19,16 +19,16 @@ from undeterred.catalog.store import Store
 from undeterred.service.archives import Archives
 from undeterred.service.comparisons import Comparisons
 from undeterred.service.control import Control
+from undeterred.service.host import Site
 from undeterred.service.imports import Imports
 from undeterred.service.progress import Progress
-from undeterred.service.site import Site
 from undeterred.system.home import Home
 
 if TYPE_CHECKING:
     from undeterred.service.users import RemoteUsers
 
 
-class Facets:
+class Service:
     """Of their methods, the client uses only those that `operations` lists."""
 
     home: Home
@@ -53,7 +53,7 @@ class Facets:
     workspaces: Workspaces
 
 
-class LocalStore(Facets):
+class LocalStore(Service):
     """`served` says that the caller is a server, acting for a client that may be elsewhere."""
 
     def __init__(self, store: Store, *, served: bool = False) -> None:

@@ -15,9 +15,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from undeterred.client import _event_files
 from undeterred.journal import records
-from undeterred.service.messages import logger
+from undeterred.service import event_files
+from undeterred.service.arguments import logger
 from undeterred.tracking.summaries import records_of
 
 HPARAMS_TAG = "_hparams_/"
@@ -83,7 +83,7 @@ class EventFile:
     @functools.cached_property
     def contents(self) -> _Contents:
         found = _Contents()
-        for event, _ in _event_files.events(self.path, 0):
+        for event, _ in event_files.events(self.path, 0):
             step, time = event.step, event.wall_time
             found.began = min(found.began, time)
             if event.session_log.status == event.session_log.START:
@@ -166,7 +166,7 @@ def find_runs(root: Path, imported: Mapping[str, Collection[str]]) -> dict[str, 
         for name in names
     }
     folders = defaultdict(list)
-    for file in sorted(map(EventFile, _event_files.find(root)), key=lambda file: file.created):
+    for file in sorted(map(EventFile, event_files.find(root)), key=lambda file: file.created):
         folders[file.path.parent].append(file)
     separate = {root / run for run in imported}
     sides = _take_side_files(folders, separate)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.errors import UndeterredError
-from undeterred.service.messages import logger
+from undeterred.service.arguments import logger
 from undeterred.system.event_framing import checksum
 from undeterred.system.extras import require
 

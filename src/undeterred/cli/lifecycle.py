@@ -47,8 +47,8 @@ def create(
     executor: running.Executor = None,
 ) -> None:
     """Start an experiment in the background."""
-    from undeterred.client._submitting import submit
     from undeterred.config.loading import Draft
+    from undeterred.service.submitting import submit
     from undeterred.system.home import Home
 
     if follow + paused + test_mode > 1:

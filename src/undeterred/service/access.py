@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from undeterred.catalog.entities.users import Role
 from undeterred.catalog.store import Store
-from undeterred.service.site import Site
-from undeterred.service.store import Facets, LocalStore
+from undeterred.service.host import Site
+from undeterred.service.store import LocalStore, Service
 from undeterred.system.home import Home
 from undeterred.system.users import user_name
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def opened(home: Home) -> Iterator[Facets]:
+def connect(home: Home) -> Iterator[Service]:
     """The store, caught up with everything that has been written to it."""
     if home.url:
         yield _remote(home)

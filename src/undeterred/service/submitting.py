@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from undeterred.client import _stores
 from undeterred.config.loading import Draft
 from undeterred.orchestration.submitting import preflight
 from undeterred.orchestration.submitting.preflight import Findings
 from undeterred.orchestration.submitting.submit import gather
-from undeterred.service.messages import logger
-from undeterred.service.site import Proposal
+from undeterred.service import access
+from undeterred.service.arguments import logger
+from undeterred.service.host import Proposal
 from undeterred.system.home import Home
 
 
@@ -28,10 +28,10 @@ def submit(
 ) -> int:
     """Add a paused experiment and return its id. Nothing is added if it could not run."""
     proposal = Proposal(draft, template, str((code or Path()).absolute()), slots, executor)
-    verdict = _stores.site(home).inspect(proposal)
+    verdict = access.site(home).inspect(proposal)
     Findings(verdict.refusals, verdict.warnings).enforce(logger.warning)
     source, packed = gather(code, includes, verdict.linked, verdict.secrets, logger.warning)
-    with _stores.opened(home) as store:
+    with access.connect(home) as store:
         return store.control.submit(proposal, source, packed, project_id, test_mode)
 
 
@@ -40,6 +40,6 @@ def check(
 ) -> tuple[dict[str, Any], Findings]:
     """The resolved config, and all that submitting it would find."""
     proposal = Proposal(draft, template, str(code.absolute()), executor=executor)
-    verdict = _stores.site(home).inspect(proposal, with_callbacks=True)
+    verdict = access.site(home).inspect(proposal, with_callbacks=True)
     found = Findings(verdict.refusals, verdict.warnings)
     return verdict.config, preflight.with_code(found, code, verdict.linked)

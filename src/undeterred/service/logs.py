@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from undeterred.catalog.results.results import LogFilter
 from undeterred.catalog.rows import LogRow, State
 from undeterred.client._metrics import utc
-from undeterred.client._stores import opened
-from undeterred.service.messages import InvalidRequest, require_counts
+from undeterred.service.access import connect
+from undeterred.service.arguments import InvalidRequest, require_counts
 from undeterred.system.home import Home
 
 Moment = str | float | datetime.datetime
@@ -75,7 +75,7 @@ class _Log:
 
     def after(self, seen_id: int, follow: bool) -> Iterator[LogRow]:
         while True:
-            with opened(self.home) as store:
+            with connect(self.home) as store:
                 # Asked first: a trial that ends between the two queries may have written more.
                 state = store.catalog.trial(self.trial_id).state
                 page = store.results.logs(
@@ -89,7 +89,7 @@ class _Log:
                 time.sleep(_FOLLOW_SECONDS)
 
     def last(self, count: int, follow: bool) -> Iterator[LogRow]:
-        with opened(self.home) as store:
+        with connect(self.home) as store:
             newest = store.results.logs(self.trial_id, limit=1, newest_first=True)
         newest_id = newest[0].id if newest else 0
         yield from reversed(list(itertools.islice(self._before(newest_id + 1), count)))
@@ -98,7 +98,7 @@ class _Log:
 
     def _before(self, seen_id: int) -> Iterator[LogRow]:
         while True:
-            with opened(self.home) as store:
+            with connect(self.home) as store:
                 page = store.results.logs(
                     self.trial_id,
                     self.where,
