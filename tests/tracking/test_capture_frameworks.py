@@ -13,7 +13,7 @@ from undeterred import client
 from undeterred.journal import records
 from undeterred.link.base import Link
 from undeterred.tracking import Run, capture, scripts
-from undeterred.tracking.capture.patching import Guard, once_imported, patched
+from undeterred.tracking.patching import Guard, once_imported, patched
 from undeterred.tracking.summaries import records_of
 
 torch = pytest.importorskip("torch")

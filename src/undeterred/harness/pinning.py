@@ -24,7 +24,7 @@ import numpy as np
 
 from undeterred.harness.pins import Pins, derive, is_library, is_library_file, is_ours, own_frames
 from undeterred.journal.spec import managed_spec
-from undeterred.tracking.capture.patching import Guard, Patch, once_imported
+from undeterred.tracking.patching import Guard, Patch, once_imported
 
 # Fewer random numbers than this are likelier to be a parameter than a mask over samples.
 _FEWEST_SAMPLES = 16

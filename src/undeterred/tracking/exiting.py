@@ -26,7 +26,7 @@ from undeterred.system import stop_signals
 from undeterred.system.home import Home
 from undeterred.system.programs import command_for
 from undeterred.system.stop_signals import Trap
-from undeterred.tracking.capture.patching import patched
+from undeterred.tracking.patching import patched
 
 _OUTERMOST = ("<module>", "_run_module_as_main")
 _SETTERS = ((signal, "signal"), (faulthandler, "register"), (faulthandler, "unregister"))

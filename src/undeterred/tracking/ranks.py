@@ -31,7 +31,7 @@ def is_in_doubt() -> bool:
 
 def on_joining(notice: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Call `notice` when `torch.distributed` tells this process its rank."""
-    from undeterred.tracking.capture.patching import Guard, once_imported, patched
+    from undeterred.tracking.patching import Guard, once_imported, patched
 
     guard = Guard("ranks")
     around = guard.after(lambda *_, **__: notice())

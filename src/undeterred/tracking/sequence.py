@@ -23,7 +23,7 @@ from undeterred.journal import records
 from undeterred.journal.jobs import Stage
 from undeterred.link.base import Link
 from undeterred.system import heartbeat
-from undeterred.tracking.capture.patching import patched
+from undeterred.tracking.patching import patched
 
 if TYPE_CHECKING:
     from undeterred.tracking.run import Run

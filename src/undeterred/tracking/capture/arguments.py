@@ -10,7 +10,7 @@ from undeterred.journal import records
 from undeterred.journal.jobs import ARGUMENTS, Stage
 from undeterred.system.masking import Masker
 from undeterred.tracking import callers, early_secrets, settings
-from undeterred.tracking.capture.patching import Guard, patched
+from undeterred.tracking.patching import Guard, patched
 
 if TYPE_CHECKING:
     from undeterred.tracking.run import Run

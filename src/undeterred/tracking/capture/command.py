@@ -11,7 +11,7 @@ from undeterred.journal import records
 from undeterred.system.masking import MASK, Masker, is_secret, remembered
 from undeterred.tracking import callers, early_secrets
 from undeterred.tracking.capture import arguments, facts
-from undeterred.tracking.capture.patching import Guard
+from undeterred.tracking.patching import Guard
 from undeterred.tracking.values import plain
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from undeterred.journal import records
-from undeterred.tracking.capture.patching import Guard, patched
 from undeterred.tracking.lines import CURSOR_CODE, LONGEST_LINE, Screen
+from undeterred.tracking.patching import Guard, patched
 
 if TYPE_CHECKING:
     from undeterred.tracking.run import Run

@@ -18,7 +18,7 @@ from undeterred.system.threads import Background
 from undeterred.tracking import early_secrets
 from undeterred.tracking.capture import command, facts
 from undeterred.tracking.capture.options import Switches
-from undeterred.tracking.capture.patching import Guard, logger
+from undeterred.tracking.patching import Guard, logger
 
 if TYPE_CHECKING:
     from undeterred.tracking.capture.git import Checkout

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from undeterred.journal import records
 from undeterred.system import forks
 from undeterred.system.threads import Background
-from undeterred.tracking.capture.patching import Guard
+from undeterred.tracking.patching import Guard
 
 if TYPE_CHECKING:
     import psutil

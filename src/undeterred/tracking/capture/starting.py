@@ -11,8 +11,8 @@ from undeterred.system.masking import Masker
 from undeterred.tracking import sequence
 from undeterred.tracking.capture import arguments, console, origin, tensorboard, torch_save
 from undeterred.tracking.capture.options import Switches
-from undeterred.tracking.capture.patching import Guard, Patch, hearing
 from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Monitor
+from undeterred.tracking.patching import Guard, Patch, hearing
 
 if TYPE_CHECKING:
     from undeterred.tracking.run import Run

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred.journal import records
-from undeterred.tracking.capture.patching import Guard, Patch, once_imported, patched
+from undeterred.tracking.patching import Guard, Patch, once_imported, patched
 from undeterred.tracking.values import checked_name, one_number
 
 if TYPE_CHECKING:

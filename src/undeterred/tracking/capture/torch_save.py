@@ -12,7 +12,7 @@ from undeterred.link.base import Link
 from undeterred.storage import locations
 from undeterred.storage.staging import staging_in
 from undeterred.system.home import Home
-from undeterred.tracking.capture.patching import Guard, Patch, once_imported, patched
+from undeterred.tracking.patching import Guard, Patch, once_imported, patched
 from undeterred.tracking.values import plain
 
 if TYPE_CHECKING:
