@@ -4,19 +4,17 @@ import contextlib
 import contextvars
 import logging
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from undeterred.errors import CatalogUnreachable
-from undeterred.system import interrupts
+from undeterred.system.retry import retry
 
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
 PATIENCE_SECONDS = 600
-_RETRY_SECONDS = 0.5
 
 _is_patient = contextvars.ContextVar("is_patient", default=False)
 
@@ -36,16 +34,10 @@ def is_patient() -> bool:
 
 
 def repeat(call: Callable[[], _Result], keep_waiting: Callable[[], bool]) -> _Result:
-    """Raise the last failure once `keep_waiting` says no."""
-    has_warned = False
-    while True:
-        try:
-            return call()
-        except CatalogUnreachable as error:
-            if not keep_waiting():
-                raise
-            if not has_warned:
-                has_warned = True
-                logger.warning("%s Waiting for it to come back.", error)
-        with interrupts.allowed():
-            time.sleep(_RETRY_SECONDS)
+    """Retry a call through an outage, and raise its last error once `keep_waiting` says no."""
+    return retry(
+        call,
+        CatalogUnreachable,
+        should_retry=lambda _: keep_waiting(),
+        on_first_retry=lambda error: logger.warning("%s Waiting for it to come back.", error),
+    )

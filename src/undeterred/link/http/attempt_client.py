@@ -3,9 +3,9 @@
 import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from undeterred.errors import StorageError
 from undeterred.journal.records import FileDigest
@@ -14,10 +14,18 @@ from undeterred.link.http.connection import Connection
 from undeterred.storage import files
 from undeterred.system import packing
 from undeterred.system.disk import writing_to
+from undeterred.system.retry import retry
 
+OUTAGE_SECONDS = 300.0
 _BLOCK_BYTES = 2**20
+_Result = TypeVar("_Result")
 
 _connection = functools.cache(Connection)
+
+
+def through_outage(action: Callable[[], _Result]) -> _Result:
+    """Retry a node's call while its server, or that server's catalog or disk, is failing."""
+    return retry(action, StorageError, timeout=OUTAGE_SECONDS, pause=0.25, max_pause=5)
 
 
 class FileChanged(StorageError):

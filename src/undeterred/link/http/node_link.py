@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 from undeterred.journal import records
 from undeterred.journal.files import Journal
 from undeterred.link.base import AttemptSpec, Link
-from undeterred.link.http.attempt_client import AttemptClient
+from undeterred.link.http.attempt_client import AttemptClient, through_outage
 from undeterred.link.http.link import RemoteLink
 from undeterred.link.http.uploader import Uploader
 from undeterred.storage import locations
 from undeterred.system.disk import writing_to
-from undeterred.system.retry import retry
 
 if TYPE_CHECKING:
     from undeterred.catalog.rows import CheckpointRow
@@ -45,11 +44,13 @@ class NodeLink(RemoteLink):
 
     def commit_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if locations.is_url(self.spec.storage):
-            retry(self._catch_up)  # If the node is lost, the store removes what it has begun.
+            through_outage(
+                self._catch_up
+            )  # If the node is lost, the store removes what it has begun.
         super().commit_checkpoint(*args, **kwargs)
         # A rank on another node may read it next, and can learn of it only from the server.
         if self.spec.placement and len(self.spec.placement.addresses) > 1:
-            retry(self._catch_up)
+            through_outage(self._catch_up)
 
     def delete_checkpoint(self, storage_id: str) -> None:
         self._ask(f"/checkpoints/{urllib.parse.quote(storage_id, safe='')}", None, "DELETE")
@@ -76,11 +77,11 @@ class NodeLink(RemoteLink):
         if locations.is_url(row.location) and row.location.startswith(f"{self.spec.storage}/"):
             return Link._folder_of(self, row)
         download = super()._folder_of
-        return retry(lambda: download(row))
+        return through_outage(lambda: download(row))
 
     def _catch_up(self) -> None:
         self._dispatch.deliver(with_folder=False)
 
     def _ask(self, path: str, kind: Any, method: str = "GET") -> Any:
         ask = super()._ask
-        return retry(lambda: ask(path, kind, method))
+        return through_outage(lambda: ask(path, kind, method))

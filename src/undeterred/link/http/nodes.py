@@ -16,12 +16,12 @@ from undeterred.errors import UndeterredError
 from undeterred.journal import records
 from undeterred.journal.files import Journal
 from undeterred.journal.spec import AttemptSpec
-from undeterred.link.http import mirror, validation
-from undeterred.link.http.attempt_client import AttemptClient
+from undeterred.link.http import attempt_client, mirror, validation
+from undeterred.link.http.attempt_client import AttemptClient, through_outage
 from undeterred.link.http.spool import AttemptSpool
 from undeterred.link.http.upload_thread import UploadThread
 from undeterred.storage import locations, snapshot
-from undeterred.system import permissions, retry
+from undeterred.system import permissions
 from undeterred.system.disk import sync_path, writing_to
 from undeterred.system.home import Home
 from undeterred.system.liveness import Process
@@ -39,7 +39,7 @@ class _AgentsCourier(UploadThread):
 
     def deliver_the_rest(self) -> None:
         self.is_on_duty = False
-        if trouble := self.catch_up(retry.SECONDS, with_folder=True):
+        if trouble := self.catch_up(attempt_client.OUTAGE_SECONDS, with_folder=True):
             raise trouble
 
 
@@ -62,7 +62,7 @@ def arrive(spec: AttemptSpec) -> AttemptSpec:
         for folder in (spool.journals, spec.folder, spec.trial_folder):
             folder.mkdir(exist_ok=True)
     if spec.number > 1 and outbox.is_mirrored:
-        retry.retry(lambda: mirror.restore_model_dir(outbox, courier.dispatch.sender))
+        through_outage(lambda: mirror.restore_model_dir(outbox, courier.dispatch.sender))
     _couriers.setdefault(outbox.root, courier).wake()
     if locations.is_url(spec.storage):
         return spec
@@ -77,11 +77,11 @@ def depart(spec: AttemptSpec, last: records.Record | None = None) -> None:
     outbox = AttemptSpool.of(spec)
     courier = _couriers.pop(outbox.root, None) or _AgentsCourier(outbox)
     try:
-        retry.retry(courier.deliver_the_rest)
+        through_outage(courier.deliver_the_rest)
         if last is not None:
             with contextlib.closing(Journal(outbox.spool.journals, spec.uuid)) as journal:
                 journal.append(last)
-            retry.retry(courier.deliver_the_rest)
+            through_outage(courier.deliver_the_rest)
     except UndeterredError as trouble:
         raise UndeterredError(
             f"Not all of trial {spec.trial_id}'s results were delivered. {trouble} The rest is in "
@@ -96,7 +96,7 @@ def _fetch_code(sender: AttemptClient, spool: Home, name: str) -> None:
         spool.snapshots.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=spool.snapshots) as scratch:
             partial = Path(scratch, "new")
-            retry.retry(lambda: sender.fetch("/code", partial))
+            through_outage(lambda: sender.fetch("/code", partial))
             validation.require_snapshot(partial, name)
             sync_path(partial)
             partial.replace(archive)
