@@ -12,7 +12,7 @@ import msgspec
 
 from undeterred.catalog.attempts import tokens
 from undeterred.catalog.store import Store
-from undeterred.link.base import SPEC_VARIABLE, AttemptSpec, Placement
+from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.link.http import nodes
 from undeterred.storage import snapshot
 from undeterred.system.home import Home

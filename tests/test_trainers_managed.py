@@ -17,7 +17,7 @@ TESTS = Path(__file__).parent
 PRELUDE = """
 import os, pathlib, time, torch
 import determined as det
-from undeterred.link.base import managed_spec
+from undeterred.journal.spec import managed_spec
 
 info = det.get_cluster_info()
 is_weak = info.trial.trial_id == 2

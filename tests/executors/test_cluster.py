@@ -13,7 +13,7 @@ from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import Outcome
-from undeterred.link.base import SPEC_VARIABLE, AttemptSpec, Placement
+from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.orchestration import executors
 from undeterred.orchestration.executors import messages, node_group
 from undeterred.orchestration.executors.agent import Agent

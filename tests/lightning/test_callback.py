@@ -14,8 +14,8 @@ from lightning_trial_support import QUIET, Fragile, loaders
 from undeterred import client
 from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
+from undeterred.journal.spec import SPEC_VARIABLE
 from undeterred.lightning import DetCallback, Logger
-from undeterred.link.base import SPEC_VARIABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 NO_CAPTURE = {"auto_connect_frameworks": False, "auto_resource_monitoring": False}

@@ -17,9 +17,10 @@ from undeterred import errors
 from undeterred.catalog.rows import State
 from undeterred.journal import records
 from undeterred.journal.records import Outcome
-from undeterred.link.base import Placement, open_link
+from undeterred.journal.spec import Placement
+from undeterred.link.base import open_link
 from undeterred.link.http import attempt_client, nodes
-from undeterred.orchestration.supervising.supervisor_socket import SupervisorSocket
+from undeterred.link.supervisor_socket import SupervisorSocket
 from undeterred.storage import snapshot
 from undeterred.system.home import Home
 

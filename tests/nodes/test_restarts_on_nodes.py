@@ -7,7 +7,7 @@ from node_support import arrive, changed
 
 from undeterred.journal import records
 from undeterred.link.base import open_link
-from undeterred.link.files.rpc_server import FileRpcServer
+from undeterred.link.file_rpc import FileRpcServer
 from undeterred.link.http import nodes
 from undeterred.tracking import Run
 

@@ -14,8 +14,8 @@ from undeterred.config.loading import Draft
 from undeterred.errors import CatalogUnreachable
 from undeterred.journal.files import Journal
 from undeterred.journal.records import Exited, Outcome, Scalars
+from undeterred.journal.spec import AttemptSpec
 from undeterred.launch import orphans
-from undeterred.link.base import AttemptSpec
 from undeterred.orchestration.supervising.attempt import RunningAttempt
 from undeterred.orchestration.supervising.entry_code import EntryCode
 from undeterred.orchestration.supervising.observer import Observer

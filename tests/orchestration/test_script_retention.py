@@ -10,7 +10,7 @@ from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
 from undeterred.config.loading import Draft
 from undeterred.journal.records import Outcome
-from undeterred.link.base import AttemptSpec
+from undeterred.journal.spec import AttemptSpec
 from undeterred.orchestration import control
 from undeterred.service.submitting import submit
 

@@ -6,7 +6,8 @@ from store_contract import LOCAL
 
 from undeterred.catalog.store import Store
 from undeterred.journal import records
-from undeterred.link.base import AttemptSpec, Link
+from undeterred.journal.spec import AttemptSpec
+from undeterred.link.base import Link
 from undeterred.system.liveness import Process
 
 

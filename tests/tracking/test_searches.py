@@ -20,7 +20,7 @@ from undeterred import client
 from undeterred.clearml import Task
 from undeterred.errors import InvalidExperimentException
 from undeterred.experimental import core_v2
-from undeterred.link.base import SPEC_VARIABLE
+from undeterred.journal.spec import SPEC_VARIABLE
 from undeterred.tracking import scripts, starting, trial_values
 
 VARIED = {"type": "categorical"}

@@ -16,7 +16,7 @@ from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
 from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags, trial_id
 from undeterred.errors import UndeterredError
 from undeterred.journal import records
-from undeterred.link.base import managed_spec
+from undeterred.journal.spec import managed_spec
 from undeterred.system.masking import Masker, remember, secrets_in
 from undeterred.tracking import Run, callers, capture, endings, sequence, trial_values
 

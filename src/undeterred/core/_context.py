@@ -19,7 +19,8 @@ from undeterred.core._tensorboard import Tensorboard, TensorboardMode
 from undeterred.core._train import TrainContext
 from undeterred.errors import InvalidConfigurationException, StorageError
 from undeterred.journal import records
-from undeterred.link.base import AttemptSpec, Link, managed_spec, open_link
+from undeterred.journal.spec import AttemptSpec, managed_spec
+from undeterred.link.base import Link, open_link
 from undeterred.storage import locations
 from undeterred.tracking import Run, capture, exiting, scripts, sequence
 from undeterred.tracking.endings import ending

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from undeterred.link.base import AttemptSpec, Link
+from undeterred.journal.spec import AttemptSpec
+from undeterred.link.base import Link
 from undeterred.system.disk import writing_to
 from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Monitor
 

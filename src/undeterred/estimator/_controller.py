@@ -23,7 +23,7 @@ from undeterred.harness import EnvContext, TrialController
 from undeterred.harness.found.state import StateFinder
 from undeterred.harness.load_data import CODE_FOLDER
 from undeterred.harness.tensorflow import deterministic_input, opaque_classes, require_gpu
-from undeterred.link.base import managed_spec
+from undeterred.journal.spec import managed_spec
 from undeterred.storage import code_copies
 
 logger = logging.getLogger("undeterred.estimator")

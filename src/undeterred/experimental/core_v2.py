@@ -14,7 +14,7 @@ from undeterred.core import DistributedContext as DistributedContext
 from undeterred.core import PreemptMode as PreemptMode
 from undeterred.core import TensorboardMode as TensorboardMode
 from undeterred.core._context import open_context
-from undeterred.link.base import AttemptSpec
+from undeterred.journal.spec import AttemptSpec
 from undeterred.tracking import scripts
 from undeterred.tracking.run import connect_hparams
 

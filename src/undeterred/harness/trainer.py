@@ -25,7 +25,7 @@ from undeterred.harness.plan import Plan
 from undeterred.harness.position import Position
 from undeterred.harness.registration import Callbacks, gather
 from undeterred.harness.sequencer import Sequencer
-from undeterred.link.base import AttemptSpec
+from undeterred.journal.spec import AttemptSpec
 
 logger = logging.getLogger("undeterred.harness")
 

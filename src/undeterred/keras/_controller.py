@@ -25,6 +25,7 @@ from undeterred.harness.hooks import INSIDE_STEPS
 from undeterred.harness.muting import unrecorded
 from undeterred.harness.splits import check_splits
 from undeterred.harness.tensorflow import python_inputs
+from undeterred.journal.spec import managed_spec
 from undeterred.keras import _backend, _optimizers, _rng, _state, callbacks
 from undeterred.keras._callback_runner import KerasCallbackRunner, named
 from undeterred.keras._context import TFKerasTrialContext
@@ -35,7 +36,6 @@ from undeterred.keras._sources import source_of
 from undeterred.keras._state import Start
 from undeterred.keras._tracing import TracedStep
 from undeterred.keras._validation import Validator
-from undeterred.link.base import managed_spec
 from undeterred.storage import code_copies
 from undeterred.tracking.values import plain
 

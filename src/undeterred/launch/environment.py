@@ -13,9 +13,9 @@ import psutil
 
 from undeterred.core import ClusterInfo
 from undeterred.core._distributed import PORT_VARIABLE, SECRET_VARIABLE
+from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.launch.layer import Layer
 from undeterred.launch.shims import SHIMS
-from undeterred.link.base import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.system import secrets
 from undeterred.system.home import Home
 

@@ -24,9 +24,9 @@ import psutil
 from undeterred.errors import StorageError
 from undeterred.journal import notes, records
 from undeterred.journal.files import Journal
+from undeterred.journal.spec import SPEC_VARIABLE
 from undeterred.launch import child, orphans
 from undeterred.launch.protocol import Channel, Exited, Kill, Start, Started
-from undeterred.link.base import SPEC_VARIABLE
 from undeterred.storage import private_files
 from undeterred.system.liveness import Process
 

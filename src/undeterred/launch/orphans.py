@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from undeterred.link.base import SPEC_VARIABLE
+from undeterred.journal.spec import SPEC_VARIABLE
 
 
 def kill_group(leader: int) -> None:

@@ -16,11 +16,12 @@ import msgspec
 
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.journal.records import Ended, Outcome
+from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.launch import environment, exits
 from undeterred.launch.entrypoint import LauncherArguments
 from undeterred.launch.exits import Exit, StderrTail
 from undeterred.launch.output import LineReader, tagged
-from undeterred.link.base import SPEC_VARIABLE, AttemptSpec, Placement, open_link
+from undeterred.link.base import open_link
 from undeterred.system import gpus
 
 _POLL_SECONDS = 0.02

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-from undeterred.link.base import managed_spec
+from undeterred.journal.spec import managed_spec
 
 
 def main(argv: list[str]) -> int:

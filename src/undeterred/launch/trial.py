@@ -9,7 +9,8 @@ from undeterred import LOG_FORMAT
 from undeterred.errors import StorageError
 from undeterred.harness import pinning
 from undeterred.harness.trainer import run_trial_class
-from undeterred.link.base import managed_spec, open_link
+from undeterred.journal.spec import managed_spec
+from undeterred.link.base import open_link
 from undeterred.system.importing import load_qualified
 from undeterred.tracking.endings import ending
 

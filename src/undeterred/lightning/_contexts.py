@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from undeterred import core
+from undeterred.journal.spec import AttemptSpec, managed_spec
 from undeterred.lightning._logger import Logger
-from undeterred.link.base import AttemptSpec, managed_spec
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -13,6 +13,7 @@ from undeterred.clearml._parameters import flattened
 from undeterred.clearml._task import Task
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import TRAINING, VALIDATION
+from undeterred.journal.spec import managed_spec
 from undeterred.lightning import _checkpoints
 from undeterred.lightning._framework import (
     BaseLogger,
@@ -20,7 +21,6 @@ from undeterred.lightning._framework import (
     calling_trainer,
     rank_zero_only,
 )
-from undeterred.link.base import managed_spec
 from undeterred.tracking import Run, ranks
 from undeterred.tracking.device_queue import is_on_a_device
 from undeterred.tracking.values import one_number

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from undeterred import core
 from undeterred.errors import InvalidExperimentException
-from undeterred.link.base import managed_spec
+from undeterred.journal.spec import managed_spec
 
 _SHARDED = frozenset(("DTensor", "ShardedTensor", "FullyShardedDataParallel"))
 

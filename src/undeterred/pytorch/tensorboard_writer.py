@@ -4,7 +4,7 @@ import atexit
 import os
 from typing import Any
 
-from undeterred.link.base import managed_spec
+from undeterred.journal.spec import managed_spec
 from undeterred.pytorch._context import require_tensorboard
 
 __all__ = ["TorchWriter"]

@@ -11,7 +11,7 @@ import msgspec
 
 from undeterred.journal import jobs, records
 from undeterred.journal.jobs import Job, Namesake, Stage
-from undeterred.link.base import AttemptSpec
+from undeterred.journal.spec import AttemptSpec
 from undeterred.system.masking import Masker
 from undeterred.tracking.values import plain
 

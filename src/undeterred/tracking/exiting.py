@@ -21,7 +21,8 @@ from typing import Any, NoReturn
 from undeterred.errors import StorageError
 from undeterred.journal import notes
 from undeterred.journal.records import Ended, Outcome
-from undeterred.link.base import AttemptSpec, open_link
+from undeterred.journal.spec import AttemptSpec
+from undeterred.link.base import open_link
 from undeterred.system import stop_signals
 from undeterred.system.home import Home
 from undeterred.system.programs import command_for

@@ -17,8 +17,9 @@ import msgspec
 from undeterred.errors import ServerUnreachable, StorageError
 from undeterred.journal import notes, records
 from undeterred.journal.jobs import Stage
+from undeterred.journal.spec import AttemptSpec, managed_spec
 from undeterred.journal.step_counts import StepCounts
-from undeterred.link.base import AttemptSpec, Link, managed_spec, open_link
+from undeterred.link.base import Link, open_link
 from undeterred.system import interrupts, liveness
 from undeterred.system.masking import Masker
 from undeterred.system.packing import is_long

@@ -10,8 +10,9 @@ import msgspec
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.journal.records import Outcome
+from undeterred.journal.spec import AttemptSpec
 from undeterred.link import background
-from undeterred.link.base import AttemptSpec, briefly_open, end_script
+from undeterred.link.base import briefly_open, end_script
 from undeterred.storage import locations, private_files, script_code, snapshot
 from undeterred.system import forks, heartbeat, permissions
 from undeterred.system.home import Home

@@ -11,7 +11,8 @@ from typing import Any
 
 from undeterred.journal import records
 from undeterred.journal.records import TRAINING, VALIDATION
-from undeterred.link.base import AttemptSpec, Link
+from undeterred.journal.spec import AttemptSpec
+from undeterred.link.base import Link
 from undeterred.tracking import trial_values
 
 _NO_POINTS = records.Column(b"", b"", b"")

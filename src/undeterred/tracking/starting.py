@@ -8,7 +8,8 @@ from typing import Any
 from undeterred.errors import InvalidExperimentException
 from undeterred.journal import records
 from undeterred.journal.jobs import ARGUMENTS, Job, Namesake, Stage
-from undeterred.link.base import AttemptSpec, Link, delete_script, managed_spec, open_link
+from undeterred.journal.spec import AttemptSpec, managed_spec
+from undeterred.link.base import Link, delete_script, open_link
 from undeterred.storage import locations
 from undeterred.system import interrupts
 from undeterred.tracking import capture as capturing

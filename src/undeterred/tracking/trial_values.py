@@ -16,7 +16,8 @@ from typing import Any
 from undeterred.errors import InvalidExperimentException, StorageError
 from undeterred.journal import notes
 from undeterred.journal.jobs import ARGUMENTS
-from undeterred.link.base import AttemptSpec, open_link
+from undeterred.journal.spec import AttemptSpec
+from undeterred.link.base import open_link
 from undeterred.system.masking import Masker
 from undeterred.tracking import callers, copies, exiting, macros, settings, slots
 from undeterred.tracking.endings import ending

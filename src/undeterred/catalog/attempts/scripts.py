@@ -19,7 +19,7 @@ from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.journal.jobs import Job, Namesake
 from undeterred.journal.records import Outcome
-from undeterred.link.base import AttemptSpec
+from undeterred.journal.spec import AttemptSpec
 from undeterred.system.liveness import Process
 
 logger = logging.getLogger(__name__)

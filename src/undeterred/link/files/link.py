@@ -8,10 +8,11 @@ import msgspec
 
 from undeterred import errors
 from undeterred.journal import records
+from undeterred.journal.spec import AttemptSpec
 from undeterred.journal.step_counts import StepCounts
-from undeterred.link.base import AttemptSpec, Link, import_rows
+from undeterred.link.base import Link, import_rows
 from undeterred.link.files.questions import Answer, Question, answer_path, questions_folder
-from undeterred.link.files.watching import Watch, publish
+from undeterred.link.watching import Watch, publish
 from undeterred.system import packing
 
 if TYPE_CHECKING:

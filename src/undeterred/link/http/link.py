@@ -15,8 +15,9 @@ import msgspec
 from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredError
 from undeterred.journal import records
 from undeterred.journal.files import Journal
+from undeterred.journal.spec import AttemptSpec
 from undeterred.journal.step_counts import StepCounts
-from undeterred.link.base import AttemptSpec, Link, import_rows
+from undeterred.link.base import Link, import_rows
 from undeterred.link.http import messages, upload_thread
 from undeterred.link.http.attempt_client import AttemptClient
 from undeterred.link.http.spool import AttemptSpool

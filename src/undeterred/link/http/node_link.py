@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from undeterred.journal import records
 from undeterred.journal.files import Journal
-from undeterred.link.base import AttemptSpec, Link
+from undeterred.journal.spec import AttemptSpec
+from undeterred.link.base import Link
 from undeterred.link.http.attempt_client import AttemptClient, through_outage
 from undeterred.link.http.link import RemoteLink
 from undeterred.link.http.uploader import Uploader

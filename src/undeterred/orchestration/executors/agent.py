@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from undeterred.errors import InvalidExperimentException, UndeterredError
+from undeterred.journal.spec import AttemptSpec
 from undeterred.launch import environment
-from undeterred.link.base import AttemptSpec
 from undeterred.link.http import nodes
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.node import Node, Part

@@ -6,8 +6,8 @@ import msgspec
 
 from undeterred.catalog.rows import ExperimentRow
 from undeterred.journal.records import Scalars
+from undeterred.journal.spec import AttemptSpec
 from undeterred.launch.exits import Exit
-from undeterred.link.base import AttemptSpec
 from undeterred.system import packing
 from undeterred.system.liveness import Process
 from undeterred.system.secrets import Secrets

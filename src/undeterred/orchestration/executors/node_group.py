@@ -8,7 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from undeterred.catalog.rows import AttemptRow
-from undeterred.link.base import Placement
+from undeterred.journal.spec import Placement
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.executors.provider import Allocation, AllocationLost

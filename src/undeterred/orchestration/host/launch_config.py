@@ -14,10 +14,10 @@ from undeterred.catalog.rows import ExperimentRow
 from undeterred.config import ExperimentConfig
 from undeterred.core import _tensorboard
 from undeterred.errors import InvalidExperimentException
+from undeterred.journal.spec import AttemptSpec
 from undeterred.launch import environment
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.layer import STARTUP_HOOK
-from undeterred.link.base import AttemptSpec
 from undeterred.orchestration.host.packages import layer_for
 from undeterred.orchestration.host.paths import Paths
 from undeterred.orchestration.host.working_folders import WorkingFolders

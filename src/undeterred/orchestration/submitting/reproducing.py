@@ -26,7 +26,7 @@ from undeterred.catalog.store import Store
 from undeterred.config import load_config
 from undeterred.errors import CheckpointNotFound, UndeterredError
 from undeterred.journal.records import TRAINING, VALIDATION, Outcome
-from undeterred.link.base import AttemptSpec
+from undeterred.journal.spec import AttemptSpec
 from undeterred.orchestration.submitting import credentials, originals, submit
 from undeterred.storage import snapshot
 from undeterred.system.secrets import Secrets

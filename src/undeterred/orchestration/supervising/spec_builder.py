@@ -7,10 +7,10 @@ from undeterred.catalog.attempts import seeds
 from undeterred.catalog.attempts.reproductions import reproduction_in
 from undeterred.catalog.rows import AttemptRow, ExperimentRow, TrialRow
 from undeterred.config import ExperimentConfig
+from undeterred.journal.spec import AttemptSpec
 from undeterred.launch import environment
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.layer import STARTUP_HOOK
-from undeterred.link.base import AttemptSpec
 from undeterred.orchestration.executors.base import Reservation
 from undeterred.orchestration.executors.messages import Start
 from undeterred.orchestration.supervising.entry_code import EntryCode

@@ -16,6 +16,7 @@ from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
 from undeterred.harness import webhooks
 from undeterred.journal import notes
 from undeterred.journal.records import Outcome
+from undeterred.link.supervisor_socket import SupervisorSocket
 from undeterred.orchestration import executors
 from undeterred.orchestration.executors.base import Executor
 from undeterred.orchestration.executors.local import LocalExecutor
@@ -27,7 +28,6 @@ from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.search_driver import SearchDriver, SearcherFailed
 from undeterred.orchestration.supervising.spec_builder import SpecBuilder
 from undeterred.orchestration.supervising.stopping import Stopper
-from undeterred.orchestration.supervising.supervisor_socket import SupervisorSocket
 from undeterred.orchestration.supervising.survivors import take_over
 from undeterred.orchestration.supervising.waiting_status import WaitingStatus
 from undeterred.orchestration.supervising.webhooks import WebhookSender

@@ -21,8 +21,9 @@ from undeterred.journal import records
 from undeterred.journal.backlog import Slice
 from undeterred.journal.files import RecordBatch, in_order
 from undeterred.journal.records import FileDigest
+from undeterred.journal.spec import AttemptSpec
 from undeterred.journal.step_counts import StepCounts
-from undeterred.link.base import AttemptSpec, Link
+from undeterred.link.base import Link
 from undeterred.link.http import messages, validation
 from undeterred.link.http.messages import Ack, AttemptUnknown, BadDelivery
 from undeterred.server.receiving import committing

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from undeterred.link.files.watching import Watch, publish
+from undeterred.link.watching import Watch, publish
 
 # The sender of one empty letter, which a job's script leaves as it exits.
 SCRIPT = "script"

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.link.files.rpc_server import FileRpcServer
+from undeterred.link.file_rpc import FileRpcServer
 from undeterred.orchestration.executors.provider import Allocation, ResourceRequest
 from undeterred.orchestration.executors.slurm import commands
 from undeterred.orchestration.executors.slurm.allocation import Office

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from undeterred.errors import StorageError
-from undeterred.link.base import AttemptSpec, Link, briefly_open
+from undeterred.journal.spec import AttemptSpec
+from undeterred.link.base import Link, briefly_open
 from undeterred.link.files.questions import Answer, Question, answer_path, questions_folder
-from undeterred.link.files.watching import Watch, publish
+from undeterred.link.watching import Watch, publish
 from undeterred.system import packing
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
