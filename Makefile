@@ -9,14 +9,14 @@ SUITE_TOOLS := editables hatchling pytest pytest-timeout pytest-xdist
 
 tensorflow_PACKAGES := '.[keras]' tensorflow-cpu
 tensorflow_NEWEST_PYTHON := 3.13
-tensorflow_TESTS := tests/keras tests/harness/test_contract.py -k keras
+tensorflow_TESTS := tests/e2e/keras tests/e2e/harness/test_contract.py -k keras
 test-tensorflow: export KERAS_BACKEND := tensorflow
 
 estimator_PACKAGES := '.[estimator]'
 estimator_NEWEST_PYTHON := 3.11
-estimator_TESTS := tests/estimator tests/harness/test_contract.py -k estimator
+estimator_TESTS := tests/e2e/estimator tests/e2e/harness/test_contract.py -k estimator
 
-.PHONY: setup demo test test-heavy test-cluster servers test-all chaos lint format lock lock-main
+.PHONY: setup demo test test-e2e test-cluster servers test-all chaos lint format lock lock-main
 .PHONY: $(SUITES:%=setup-%) $(SUITES:%=test-%) $(SUITES:%=lock-%)
 .NOTPARALLEL:
 
@@ -44,12 +44,12 @@ demo: $(READY)
 	$(BIN)/python examples/mnist/analyze.py
 
 test: $(READY)
-	$(BIN)/pytest $(PARALLEL) -m 'not heavy and not cluster'
+	$(BIN)/pytest $(PARALLEL) -m 'not cluster' tests/quick
 
-test-all: test test-heavy test-cluster $(SUITES:%=test-%)
+test-all: test test-e2e test-cluster $(SUITES:%=test-%)
 
-test-heavy: $(READY)
-	$(BIN)/pytest $(PARALLEL) -m 'heavy and not cluster'
+test-e2e: $(READY)
+	$(BIN)/pytest $(PARALLEL) -m 'not cluster' --ignore tests/quick --ignore tests/cluster
 
 test-cluster: $(READY) servers
 	tests/services/isolated $(BIN)/pytest --numprocesses 2 --dist worksteal -rs -m cluster

@@ -6,7 +6,13 @@ from support import Project
 
 from undeterred.system import masking
 
-pytest_plugins = ["services.ray", "services.slurm"]
+pytest_plugins = [
+    "services.postgres",
+    "services.ray",
+    "services.s3",
+    "services.slurm",
+    "store_support",
+]
 
 # Tests run side by side, and threads that spin on shared cores slow every one of them.
 os.environ["OMP_NUM_THREADS"] = "1"

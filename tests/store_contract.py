@@ -71,7 +71,7 @@ def served(server_in_thread, home, monkeypatch):
     store.database.disconnect()
 
 
-@pytest.fixture(autouse=True, params=[*LOCAL, pytest.param("http", marks=pytest.mark.heavy)])
+@pytest.fixture(autouse=True, params=[*LOCAL, pytest.param("http", marks=pytest.mark.cluster)])
 def reached_by(request):
     if request.param == "http":
         request.getfixturevalue("served")

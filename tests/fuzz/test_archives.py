@@ -9,7 +9,7 @@ from fuzz.test_journals import read_everything
 from fuzzing import ODD_VALUES, altered, examples, spliced
 from hypothesis import given
 from hypothesis import strategies as st
-from store.test_archive import SAMPLE, changing, read_entries, sealed, state, stream_of
+from quick.archive.test_archive import SAMPLE, changing, read_entries, sealed, state, stream_of
 
 from undeterred.archive.importing import import_archive
 from undeterred.catalog.store import Store

@@ -3,12 +3,10 @@
 import re
 
 import pytest
-from client.test_finding import three  # noqa: F401
 from fuzzing import examples, spliced
 from hypothesis import given
 from hypothesis import strategies as st
-from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
-from store.conftest import kept_in, store  # noqa: F401
+from quick.client.test_finding import three  # noqa: F401
 
 from undeterred.catalog.queries import filters
 from undeterred.catalog.queries.filters import And, Attribute, Comparison, Hparam, Metric, Not, Or

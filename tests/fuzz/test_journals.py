@@ -10,8 +10,6 @@ import pytest
 from fuzzing import altered, examples, spliced
 from hypothesis import given
 from hypothesis import strategies as st
-from services.postgres import catalog_in_postgres, postgres, use_new_database  # noqa: F401
-from store.conftest import kept_in, make_trial, store  # noqa: F401
 
 from undeterred.catalog.series import make_series, to_column
 from undeterred.journal import records
@@ -74,7 +72,7 @@ def test_any_payload_with_a_good_checksum_is_read_or_passed_over(data, record):
 
 
 @pytest.fixture
-def ingest(make_trial, store):  # noqa: F811
+def ingest(make_trial, store):
     def ingest(payloads):
         """Between two good points, which must arrive. Returns whether the file was kept."""
         trial = make_trial()
@@ -92,7 +90,7 @@ def ingest(make_trial, store):  # noqa: F811
     return ingest
 
 
-def read_everything(store, trial_id):  # noqa: F811
+def read_everything(store, trial_id):
     for row in store.results.series_summaries(trial_id):
         store.results.series(trial_id, row.group, row.name)
     for group in store.results.report_groups(trial_id):
@@ -138,7 +136,7 @@ def test_a_report_whose_columns_fit_no_batches_can_still_be_read(ingest):
     assert not ingest([encode(records.Report("training", 2, 1.0, {}, [{}], {"c": empty}))])
 
 
-def test_other_files_among_the_journals_are_left_alone(ingest, store):  # noqa: F811
+def test_other_files_among_the_journals_are_left_alone(ingest, store):
     strays = [store.home.journals / name for name in ("._a.b.0.journal", "a.b.0 (copy).journal")]
     for stray in strays:
         stray.write_bytes(b"\0\5\26\7")

@@ -96,16 +96,11 @@ class Postgres:
         self.execute(f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
 
 
-_shared = []
-
-
 @pytest.fixture(scope="session")
-def postgres(request):
-    """One server, though each module that imports this fixture gets a fixture of its own."""
-    if not _shared:
-        _shared.append(Postgres(fsync=False))
-        request.addfinalizer(lambda: _shared.pop().close())
-    return _shared[0]
+def postgres():
+    server = Postgres(fsync=False)
+    yield server
+    server.close()
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+from quick.callbacks.conftest import fit_no_op, script_folder  # noqa: F401

@@ -1,0 +1,1 @@
+from quick.harness.conftest import fit  # noqa: F401

@@ -1,0 +1,1 @@
+from quick.link.conftest import site  # noqa: F401

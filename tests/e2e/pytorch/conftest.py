@@ -1,0 +1,1 @@
+from quick.pytorch.conftest import device, script_folder  # noqa: F401

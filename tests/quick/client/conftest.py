@@ -1,0 +1,1 @@
+from store_contract import reached_by, served, server_in_thread  # noqa: F401

@@ -1,2 +1,0 @@
-from cli.conftest import run  # noqa: F401
-from store_contract import served, server_in_thread  # noqa: F401
