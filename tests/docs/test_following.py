@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from undeterred import client
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(400)]
+pytestmark = pytest.mark.timeout(400)
 
 QUICK_START = Page(ROOT / "docs/guide/quickstart.md")
 

@@ -25,7 +25,6 @@ with pytest.MonkeyPatch.context() as patch:
     from chaos.stage import Stage
     from chaos.trials import witness
 
-pytestmark = pytest.mark.heavy
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the command needs Linux")
 
 

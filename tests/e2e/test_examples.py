@@ -130,14 +130,12 @@ def test_the_lightning_script_fits_and_tests_in_one_trial(tracked):
 CONFIGS = [("const.yaml",), ("adaptive.yaml", "searcher.max_trials=1")]
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config[0])
 def test_the_lightning_trial_learns(config):
     metrics = run(f"lightning/{config[0]}", *config[1:], "hyperparameters.learning_rate=3e-3")
     assert metrics["accuracy"] > 0.8
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config[0])
 def test_the_transformers_trial_learns(config, monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")

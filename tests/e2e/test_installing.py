@@ -12,7 +12,7 @@ import pytest
 import server_support
 from support import Project
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["/", "/experiments/1", "/trials", "/trials/1", "/compare", "/models", "/slots"]

@@ -190,7 +190,6 @@ def leaks_from(home, folder, secrets):
     return leak_search.leaks(secrets, sources)
 
 
-@pytest.mark.heavy
 def test_an_experiments_secrets_reach_its_trial_after_a_crash_and_go_nowhere_else(
     project, home, tmp_path
 ):
@@ -243,7 +242,6 @@ def test_an_experiments_secrets_reach_its_trial_after_a_crash_and_go_nowhere_els
     assert leaks_from(home, tmp_path, s) == {}
 
 
-@pytest.mark.heavy
 def test_a_scripts_secrets_are_neither_stored_nor_served(project, home, tmp_path):
     s = TRACKED
     project.write("keys.py", f"AUTH_TOKEN = '{s['committed']}'\nAPI_KEY = ''\n")

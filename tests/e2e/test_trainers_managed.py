@@ -10,8 +10,6 @@ from support import undeterred, wait_until
 
 from undeterred import client
 
-pytestmark = pytest.mark.heavy
-
 TESTS = Path(__file__).parents[1]
 # Each script defines `train`. Before a pause, the same ranks first train with no callback.
 PRELUDE = """

@@ -157,7 +157,6 @@ def test_each_way_for_a_managed_trial_to_end(project, server):
     assert [trial.state.name for trial in trials] == ["COMPLETED"] * 2 + ["ERROR"] * 3
 
 
-@pytest.mark.heavy
 def test_the_message_is_the_supervisors_decision(project, server):
     project.write(
         "fates.py",

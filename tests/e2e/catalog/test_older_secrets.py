@@ -154,7 +154,6 @@ def test_an_export_is_sound_and_the_original_resumes(older, tmp_path, monkeypatc
         client.get_experiment(1).activate()  # It must not train with masks in their place.
 
 
-@pytest.mark.heavy
 def test_an_older_archive_leaves_its_secrets_in_the_vault_and_resumes(older, tmp_path, monkeypatch):
     assert len(planted((tmp_path / "old.undeterred").read_bytes())) == 13
     monkeypatch.setenv("UNDETERRED_HOME", str(new := tmp_path / "new"))

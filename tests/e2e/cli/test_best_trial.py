@@ -56,7 +56,6 @@ def test_the_client_the_commands_and_retention_agree(run, capsys, tmp_path, smal
     assert places(experiment.list_checkpoints()) == kept
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("reached_by", ["http"], indirect=True)
 @both_directions
 def test_the_routes_agree(served, smaller_is_better):
@@ -80,7 +79,6 @@ def test_the_routes_agree(served, smaller_is_better):
     assert not any(c["is_best"] for c in get(f"trials/{ids[0]}/checkpoints"))
 
 
-@pytest.mark.heavy
 @sqlite_only("It is about what a trial saves.")
 def test_a_trial_that_ties_with_another_saves_a_checkpoint_as_it_may_be_the_best(project):
     project.run(

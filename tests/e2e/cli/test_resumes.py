@@ -9,8 +9,6 @@ from store_contract import sqlite_only
 
 from undeterred import client
 
-pytestmark = pytest.mark.heavy
-
 # From step 7 on, its loss depends on a count that it keeps in a file, where no checkpoint looks.
 FORGETFUL = """
     import os, pathlib, signal, time

@@ -60,7 +60,6 @@ def test_a_script_with_units_of_its_own_is_killed_three_times(project):
     assert len(trial.series("loss", superseded=True)) == 12 + 2 + 2
 
 
-@pytest.mark.heavy
 def test_a_trial_class_is_killed_while_it_trains_beside_a_save(project):
     project.write("clock.py", FALLING_CLOCK)
     project.write(

@@ -34,14 +34,12 @@ def test_the_example_learns_and_its_checkpoint_loads(tmp_path):
     assert (model.predict(x, verbose=0).argmax(axis=1) == y).mean() == accuracy > 0.9
 
 
-@pytest.mark.heavy
 def test_the_example_search_stops_weak_trials():
     trials = run_example("adaptive.yaml", "searcher.max_trials=5").list_trials()
     lengths = [len(trial.series("loss")) for trial in trials]
     assert min(lengths) < max(lengths) == 160
 
 
-@pytest.mark.heavy
 def test_a_search_stops_a_weak_script_written_for_determined(project):
     project.write(
         "train.py",

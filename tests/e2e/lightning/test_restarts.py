@@ -203,7 +203,6 @@ def test_loaders_go_on_where_they_were(loaders):
     check(script, -3, -5, -2, repeats=0)
 
 
-@pytest.mark.heavy
 def test_persistent_workers_go_on_without_reading_earlier_epochs_again(tmp_path):
     class Counting(Noisy):
         def __init__(self, name):
@@ -300,7 +299,6 @@ def test_a_script_that_resumes_by_itself_is_resumed_exactly(tmp_path):
     check(script, 3, 7, repeats=3 + 3)  # The first crash precedes any checkpoint of the trial.
 
 
-@pytest.mark.heavy
 def test_stages_with_early_stopping_a_tuner_and_the_best_model(tmp_path):
     def script(trainer):
         model, results = Net(), []

@@ -41,7 +41,6 @@ def task(number):
     return {f"SLURM_{name}": str(value) for name, value in names.items()}
 
 
-@pytest.mark.heavy
 def test_the_ranks_of_one_job_make_one_trial(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         shared = {"MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}

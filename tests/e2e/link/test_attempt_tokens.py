@@ -56,7 +56,6 @@ def test_of_all_routes_it_opens_only_those_that_deliver_its_own_attempt(site):
         assert server.http.get(f"/api/v1/attempts/{attempt.uuid}/trial").status_code == 403
 
 
-@pytest.mark.heavy
 def test_it_works_on_an_ordinary_server_and_a_trial_waits_out_a_restart(site, tmp_path):
     with Server(site.store.home.root) as server, ThreadPoolExecutor() as trial:
         spec = arrive(changed(site.start()[1], server=server.url), tmp_path / "node")

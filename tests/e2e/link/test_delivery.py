@@ -206,7 +206,6 @@ def test_a_task_that_begins_without_its_server_learns_its_id(store, outage):
     assert task.id == task.task_id == str(store.catalog.trials(row.id)[0].id)
 
 
-@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 def test_lightning_logs_no_validation_twice_once_the_id_is_known(store, outage, tmp_path):
     import lightning

@@ -124,7 +124,6 @@ def test_runs_outlast_a_server_that_is_killed(server, store, start, home, monkey
     assert spooled(home) == []
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("ending", "status", "state", "error"),
     [
@@ -177,7 +176,6 @@ def test_a_new_run_delivers_for_a_killed_one_and_for_its_own_copies(store, start
     assert (trial.state, values(store, trial)) == (State.ERROR, [1])
 
 
-@pytest.mark.heavy
 def test_a_task_and_a_lightning_logger_write_to_the_server(store, start):
     script = start("""
         from undeterred.clearml import Task
@@ -195,7 +193,6 @@ def test_a_task_and_a_lightning_logger_write_to_the_server(store, start):
     assert (logger.state, values(store, logger)) == (State.COMPLETED, [2])
 
 
-@pytest.mark.heavy
 def test_a_pytorch_script_sends_its_code_and_resumes_from_the_server(store, start):
     code = """
         import torch
@@ -240,7 +237,6 @@ def test_a_pytorch_script_sends_its_code_and_resumes_from_the_server(store, star
     assert list(dict(snapshot.read(store.home, name, bool))) == ["script.py"]
 
 
-@pytest.mark.heavy
 def test_a_hundred_clients_at_once_lose_nothing(store, start, home):
     script = start("""
         import multiprocessing, time
@@ -296,7 +292,6 @@ def test_a_sequence_of_runs_keeps_few_files_and_one_opens_again(store, start):
     assert values(store, trials[0]) == [0, 9]
 
 
-@pytest.mark.heavy
 def test_a_task_that_turns_out_to_be_a_rank_takes_its_trial_back(store, start):
     script = start("""
         os.environ["SLURM_PROCID"] = "1"

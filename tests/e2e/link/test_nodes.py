@@ -155,7 +155,6 @@ SHARDED = """
 """
 
 
-@pytest.mark.heavy
 def test_ranks_on_separate_disks_save_and_read_one_sharded_checkpoint(site, tmp_path):
     _, sent = site.start()
     places = [Placement(node, ["127.0.0.1"] * 2, [1, 2], (0, 0), "secret") for node in (0, 1)]

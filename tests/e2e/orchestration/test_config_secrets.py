@@ -86,7 +86,6 @@ def as_member(name):
     users.caller.reset(token)
 
 
-@pytest.mark.heavy
 def test_secrets_reach_a_restart_a_fork_and_a_reproduction_and_go_with_them(project):
     project.write("train.py", TELLING)
     result = project.run(

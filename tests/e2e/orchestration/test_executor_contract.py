@@ -34,7 +34,7 @@ ENDLESS = {
 
 @pytest.fixture(
     params=[
-        pytest.param("local", marks=pytest.mark.heavy),
+        "local",
         pytest.param("ray", marks=pytest.mark.cluster),
         pytest.param("slurm", marks=pytest.mark.cluster),
     ]

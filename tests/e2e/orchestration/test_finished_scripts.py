@@ -44,7 +44,6 @@ sys.exit(is_first and fate == "fails")
 RUNS = {"finishes": 1, "is leaving": 1, "fails": 2, "is paused": 2, "runs on": 2, "first of two": 2}
 
 
-@pytest.mark.heavy
 def test_only_a_script_that_finished_is_spared_a_second_run(project, home):
     project.write("s.py", SCRIPT)
     hanging = 'test $DET_TRIAL_RUN_ID = 2 || case "$DET_HPARAMS" in *two*) sleep 600;; esac'

@@ -107,7 +107,6 @@ def cosine(rate, step, length):
     return rate * (1 + math.cos(math.pi * step / length)) / 2
 
 
-@pytest.mark.heavy
 def test_a_fork_equals_its_original_or_a_plain_loop_that_changes_course(project):
     project.write("model.py", MODEL)
     rates = {"type": "log", "base": 10, "minval": -2, "maxval": -1}

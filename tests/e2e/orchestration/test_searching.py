@@ -31,7 +31,7 @@ def outcome(experiment_id):
     ]
 
 
-def test_c3_each_point_of_a_grid_runs_once_in_a_process_of_its_own(project):
+def test_each_point_of_a_grid_runs_once_in_a_process_of_its_own(project):
     project.write(
         "point.py",
         """
@@ -122,7 +122,7 @@ def test_asha_in_its_older_form(project, unit, length, last):
     assert {curve[-1][0] for _, curve in outcome(1)} >= {last // 9, last}
 
 
-def test_c4_a_search_killed_at_random_points_ends_like_an_unbroken_one(project):
+def test_a_search_killed_at_random_points_ends_like_an_unbroken_one(project):
     settings = {
         "searcher": {**ASHA, "max_trials": 40, "max_concurrent_trials": 1},
         "hyperparameters": {**BASE, "training_batch_seconds": 0.001},
@@ -158,7 +158,7 @@ def test_c4_a_search_killed_at_random_points_ends_like_an_unbroken_one(project):
     assert told[0] == told[1]
 
 
-def test_c5_bad_trials_lose_and_the_search_goes_on(project):
+def test_bad_trials_lose_and_the_search_goes_on(project):
     project.write(
         "moody.py",
         """
@@ -243,7 +243,7 @@ def test_a_users_own_searcher_runs_and_its_errors_show_its_traceback(project):
     assert "/undeterred/" not in result.stderr
 
 
-def test_c2_a_warm_start_loads_its_source_and_counts_from_zero(project):
+def test_a_warm_start_loads_its_source_and_counts_from_zero(project):
     project.run(scheduling_unit=50)
     source = client.get_trial(1).top_checkpoint()
     failing = {"fail_at_step": 3}

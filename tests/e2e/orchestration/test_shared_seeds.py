@@ -14,8 +14,6 @@ from undeterred.catalog.attempts import seeds
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
 
-pytestmark = pytest.mark.heavy
-
 MODEL = """
 import json, os, uuid
 import numpy as np, torch

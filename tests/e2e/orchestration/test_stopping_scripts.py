@@ -13,9 +13,9 @@ LAUNCHED = "python3 -m undeterred.launch.torch_distributed python3 s.py"
 @pytest.mark.parametrize(
     "entrypoint, slots",
     [
-        pytest.param("python3 s.py", 1, marks=pytest.mark.heavy),
+        ("python3 s.py", 1),
         ("python3 s.py && echo next", 1),
-        pytest.param(LAUNCHED, 2, marks=pytest.mark.heavy),
+        (LAUNCHED, 2),
     ],
 )
 def test_one_that_never_asks_gets_sigterm_and_the_winner_finishes(project, entrypoint, slots):

@@ -70,7 +70,6 @@ def test_a_scripts_state_refers_to_its_secrets_and_resumes_with_the_present_ones
         fit(Lazy, 4, hparams={"hf_token": NEW}, latest_checkpoint=saved.uuid)
 
 
-@pytest.mark.heavy
 def test_a_loaded_trial_has_its_secrets_from_the_store_or_a_variable(
     project, tmp_path, monkeypatch, caplog
 ):

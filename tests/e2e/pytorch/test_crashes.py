@@ -77,14 +77,14 @@ def steps_trained(outcome):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a2_killed_early_mid_epoch_and_mid_checkpoint_it_ends_bit_for_bit(run, workers):
+def test_killed_early_mid_epoch_and_mid_checkpoint_it_ends_bit_for_bit(run, workers):
     data = {"workers": workers}
     broken = run([("train", 4, 0), ("train", 7, 0), ("write", 15, 0)], data=data)
     assert_alike(broken, run(data=data))
     assert steps_trained(broken) == [*range(4), *range(7), *range(5, 15), *range(10, LENGTH)]
 
 
-def test_a2_killed_during_a_background_write_it_ends_bit_for_bit(run):
+def test_killed_during_a_background_write_it_ends_bit_for_bit(run):
     settings = {"data": {"large": True}, "optimizations": {"aggregation_frequency": 2}}
     broken = run([("background", 10, 0)], **settings)
     assert_alike(broken, run(**settings))
@@ -112,7 +112,7 @@ def test_a_split_from_fresh_entropy_leaks_to_no_attempt_and_no_rank(run):
     assert any("may be stale" in line for line in outcome.trial.iter_logs())
 
 
-def test_b1_an_error_on_rank_1_during_validation_ends_all_and_is_the_one_shown(run):
+def test_an_error_on_rank_1_during_validation_ends_all_and_is_the_one_shown(run):
     outcome = run([("raise", 10, 1)], ranks=2, check=False, max_restarts=0)
     assert outcome.trial.state.name == "ERROR"
     for text in (outcome.output, outcome.trial.error):

@@ -34,7 +34,7 @@ def take(items, count):
 
 
 @pytest.mark.parametrize("kind", [Pair, Record])
-def test_a10_named_tuples_and_dataclasses_arrive_intact(kind):
+def test_named_tuples_and_dataclasses_arrive_intact(kind):
     loader = pytorch.DataLoader("ab", batch_size=2, collate_fn=lambda w: kind(np.ones(2), w))
     (batch,) = batches_from(loader, 1)
     assert type(batch) is kind
@@ -43,7 +43,7 @@ def test_a10_named_tuples_and_dataclasses_arrive_intact(kind):
     assert pytorch.data_length(batch) == 2
 
 
-def test_a10_lists_of_strings_arrive_intact(caplog):
+def test_lists_of_strings_arrive_intact(caplog):
     assert batches_from(pytorch.DataLoader(["ab", "c", "d"], batch_size=2), 2) == [
         ["ab", "c"],
         ["d"],
@@ -52,7 +52,7 @@ def test_a10_lists_of_strings_arrive_intact(caplog):
 
 
 @pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.UserDict])
-def test_t16_to_device_keeps_every_containers_type(mapping):
+def test_to_device_keeps_every_containers_type(mapping):
     original = mapping(pair=Pair(torch.ones(1), ("text", [np.ones(1)])))
     moved = pytorch.to_device(original, "meta")
     assert (type(moved), type(moved["pair"])) == (mapping, Pair)
@@ -107,7 +107,7 @@ def test_samplers(twin):
 
 @pytest.mark.parametrize("kind", [pytorch.DataLoader, torch_data.DataLoader])
 @pytest.mark.parametrize("workers", [0, 2])
-def test_t4_a_finite_loader_repeats_and_each_epoch_is_shuffled_anew(kind, workers):
+def test_a_finite_loader_repeats_and_each_epoch_is_shuffled_anew(kind, workers):
     loader = kind(samples(10), batch_size=4, shuffle=True, num_workers=workers)
     seen = fit(variant(training=lambda: loader), 6).trial.trained_on
     first, second = flat(seen[:3]), flat(seen[3:])
@@ -115,7 +115,7 @@ def test_t4_a_finite_loader_repeats_and_each_epoch_is_shuffled_anew(kind, worker
     assert first != second
 
 
-def test_t5_order_does_not_depend_on_what_the_trial_draws():
+def test_order_does_not_depend_on_what_the_trial_draws():
     shuffling = variant(training=lambda: pytorch.DataLoader(samples(20), 4, shuffle=True))
     drawing = variant(shuffling, loss=lambda s, b: Classifier.loss(s, b) * torch.rand(()))
     order = fit(shuffling, 12).trial.trained_on

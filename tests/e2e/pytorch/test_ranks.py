@@ -88,7 +88,7 @@ def as_rank_validate():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_t4_499_samples_count_once_on_any_number_of_ranks(size):
+def test_499_samples_count_once_on_any_number_of_ranks(size):
     (results, *_), _ = on_ranks(size, as_rank_validate)
     features, labels, _ = VALIDATION.tensors
     for name, (metrics, uuid) in results.items():
@@ -141,7 +141,7 @@ def as_rank_count_reductions():
     return reduced_at
 
 
-def test_t15_accumulation_skips_the_all_reduce_between_steps():
+def test_accumulation_skips_the_all_reduce_between_steps():
     assert on_ranks(2, as_rank_count_reductions)[0] == [[2, 5], [2, 5]]
 
 
@@ -190,7 +190,7 @@ def as_rank_diverge():
     return assert_resumes_exactly(Diverging, 6, [2]).trial.trained_on
 
 
-def test_t5_ranks_keep_their_own_rng_and_their_shards_never_overlap():
+def test_ranks_keep_their_own_rng_and_their_shards_never_overlap():
     (first, second), _ = on_ranks(2, as_rank_diverge)
     for epoch in (slice(0, 3), slice(3, 6)):
         assert sorted(flat(first[epoch] + second[epoch])) == list(range(24))
@@ -209,7 +209,7 @@ def as_rank_stream():
     return managed.trial.trained_on, managed.reports("validation")[8]["indices"]
 
 
-def test_b2_uneven_shards_train_without_a_hang_and_nothing_twice_in_a_pass():
+def test_uneven_shards_train_without_a_hang_and_nothing_twice_in_a_pass():
     ((first, validated), (second, _)), log = on_ranks(2, as_rank_stream)
     for one_pass in (slice(0, 4), slice(4, 8)):
         assert flat(first[one_pass] + second[one_pass]) == [*range(8), *range(12, 20)]
@@ -253,7 +253,7 @@ def as_rank_stop():
     return len(managed.trial.trained_on), list(managed.checkpoints)
 
 
-def test_b3_t16_when_one_rank_asks_all_stop_at_the_same_step():
+def test_when_one_rank_asks_all_stop_at_the_same_step():
     assert on_ranks(2, as_rank_stop)[0] == [(6, [6]), (6, [6])]
 
 

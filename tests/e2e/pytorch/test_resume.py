@@ -150,7 +150,7 @@ LOADERS = {
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-def test_t6_a_script_resumes_exactly_and_the_log_says_how(kind, caplog):
+def test_a_script_resumes_exactly_and_the_log_says_how(kind, caplog):
     make_loader, means = LOADERS[kind]
     assert_resumes_exactly(variant(WithDropout, training=make_loader), 13, [5, 7])
     if means:
@@ -169,7 +169,7 @@ def test_a_resumed_script_can_be_resumed_again(kind):
     assert same(piece.weights, fit(trial_class, 13).weights)
 
 
-def test_a1_the_rest_of_an_interrupted_epoch_runs_each_sample_once():
+def test_the_rest_of_an_interrupted_epoch_runs_each_sample_once():
     trial_class = variant(training=lambda: pytorch.DataLoader(samples(100), 4, shuffle=True))
     first = fit(trial_class, 5)
     rest = fit(trial_class, Epoch(1), seed=1, latest_checkpoint=first.checkpoints[5].uuid)
@@ -242,6 +242,6 @@ def test_epochs_need_a_length():
     assert len(fit(streaming, Epoch(2), init=settings).losses) == 6
 
 
-def test_t4_data_that_cannot_be_repeated_is_an_error_and_not_a_hang():
+def test_data_that_cannot_be_repeated_is_an_error_and_not_a_hang():
     with pytest.raises(InvalidExperimentException, match="yields no batch"):
         fit(variant(training=lambda: iter(DataLoader(DATA, 4))), 6)

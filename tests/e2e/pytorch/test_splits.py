@@ -334,7 +334,6 @@ def train_on_a_split_of_ones_own():
         return str(error)
 
 
-@pytest.mark.heavy
 def test_ranks_that_split_into_separate_datasets_must_agree():
     errors, _ = on_ranks(2, train_on_a_split_of_ones_own)
     assert all("Rank 1 drew another data split" in error for error in errors)
@@ -371,7 +370,6 @@ for is_eager in (False, True):
 """
 
 
-@pytest.mark.heavy
 def test_a_plain_script_resumes_with_its_numbering_of_a_set_or_says_why_not(tmp_path):
     (tmp_path / "words.py").write_text(WORDS)
 

@@ -43,7 +43,6 @@ class Wrapped(Dataset):
         return 20
 
 
-@pytest.mark.heavy
 def test_transformers_model_with_hidden_states():
     from transformers import BertConfig, BertModel
 

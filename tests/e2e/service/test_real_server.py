@@ -15,8 +15,6 @@ from support import is_gone, local_store, wait_until
 from undeterred import client
 from undeterred.catalog.entities.users import Role
 
-pytestmark = pytest.mark.heavy
-
 SLOW = {
     "searcher": {"max_length": {"batches": 10**6}},
     "scheduling_unit": 1,

@@ -41,7 +41,6 @@ def copies(*folders):
     return len({path.stat().st_ino for path in sized if path.read_bytes() == DATA})
 
 
-@pytest.mark.heavy
 def test_a_search_stores_its_code_once_and_no_write_reaches_another_copy(project, home, tmp_path):
     project.write("mine.py", TRIAL)
     project.write("notes.txt", "submitted\n")

@@ -142,7 +142,6 @@ SUBMIT = """
 
 
 @needs_root
-@pytest.mark.heavy
 def test_a_group_shares_a_store_but_not_its_secrets(public, python_of):
     (store := public / "store").mkdir()
     os.chown(store, 0, LAB)

@@ -152,7 +152,7 @@ def test_32_processes_log_beside_a_reader_and_lose_nothing():
     assert logged == list(range(32_000))
 
 
-def test_d5_forked_loader_workers_may_log_and_never_end_the_run():
+def test_forked_loader_workers_may_log_and_never_end_the_run():
     output = succeed("""
         import torch, warnings
         warnings.simplefilter("ignore")  # Of more workers than cores.

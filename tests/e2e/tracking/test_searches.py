@@ -420,7 +420,6 @@ with undeterred.init(hparams=args) as run:
 """
 
 
-@pytest.mark.heavy
 def test_every_rank_has_the_values_and_stops_at_the_same_step_when_paused(project):
     project.write("train.py", RANKS)
     launcher = "python3 -m undeterred.launch.torch_distributed"

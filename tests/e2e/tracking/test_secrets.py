@@ -125,7 +125,6 @@ def test_a_function_that_was_given_a_secret_by_any_flag_hides_it(project, home):
     assert b"hush-" not in stored_bytes(home)
 
 
-@pytest.mark.heavy
 def test_a_managed_trial_tells_its_node_of_the_secrets_that_only_it_knows(project):
     script = """
         import argparse, undeterred

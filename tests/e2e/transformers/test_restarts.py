@@ -117,7 +117,6 @@ def test_callbacks_and_data_that_keep_state(check):
     check(script, -2, 4, -2, repeats=1)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("data", "settings"),
     [
@@ -134,7 +133,6 @@ def test_loaders_go_on_where_they_were(check, data, settings):
     check(script, -3, -2, repeats=0)
 
 
-@pytest.mark.heavy
 def test_stages_with_early_stopping_and_the_best_model(check):
     def script(make):
         best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}

@@ -12,8 +12,6 @@ from undeterred.journal.records import Split
 from undeterred.storage import snapshot
 from undeterred.system.home import Home
 
-pytestmark = pytest.mark.heavy
-
 SOON = {"timeout": 60_000}
 
 

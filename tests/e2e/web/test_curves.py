@@ -7,8 +7,6 @@ from curve_support import Recording
 from playwright.sync_api import expect
 from web_support import HTML
 
-pytestmark = pytest.mark.heavy
-
 SOON = {"timeout": 60_000}
 
 

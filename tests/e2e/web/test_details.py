@@ -14,7 +14,6 @@ from undeterred import client
 from undeterred.journal import records
 from undeterred.tracking import media
 
-pytestmark = pytest.mark.heavy
 expect.set_options(timeout=60_000)
 
 

@@ -14,7 +14,6 @@ import undeterred
 from undeterred import client
 from undeterred.catalog.store import Store
 
-pytestmark = pytest.mark.heavy
 expect.set_options(timeout=60_000)
 
 

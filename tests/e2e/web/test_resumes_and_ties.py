@@ -13,7 +13,7 @@ from undeterred.catalog.store import Store
 from undeterred.journal import records
 from undeterred.journal.files import Journal
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("served_store")]
+pytestmark = pytest.mark.usefixtures("served_store")
 expect.set_options(timeout=60_000)
 
 

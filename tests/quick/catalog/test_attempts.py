@@ -13,7 +13,7 @@ from undeterred.journal.records import Outcome
 from undeterred.system.liveness import Process
 
 
-def test_a6_a_resume_leaves_one_curve(trial):
+def test_a_resume_leaves_one_curve(trial):
     first = trial.attempt()
     for step in range(1, 1001):
         first.report(step, 1.0)

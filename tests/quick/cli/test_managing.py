@@ -65,7 +65,7 @@ def test_a_terminal_is_asked(run, answer):
     assert client.list_experiments() == []
 
 
-def test_c1_the_warning_is_printed(home):
+def test_the_warning_is_printed(home):
     record_scores([1])
     shutil.rmtree(home / "checkpoints" / uuid_at(1, 1))
     result = undeterred("e", "delete", 1, "--yes")

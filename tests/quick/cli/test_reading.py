@@ -94,7 +94,7 @@ def test_splits(run):
     assert csv_rows(run("t splits 1 --csv"))[1] == {"split": "train", "id": "4"}
 
 
-def test_a5_downloads_take_the_checkpoint_that_was_asked_for(run):
+def test_downloads_take_the_checkpoint_that_was_asked_for(run):
     def weights(line):
         return [Path(folder, "weights").read_text() for folder in run(line).splitlines()]
 

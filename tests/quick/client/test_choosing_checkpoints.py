@@ -17,14 +17,14 @@ def scored(scores, **options):
 
 
 @pytest.mark.parametrize(("smaller_is_better", "best"), [(True, 3), (False, 5)])
-def test_a4_the_best_finite_checkpoint_is_the_top_one(smaller_is_better, best):
+def test_the_best_finite_checkpoint_is_the_top_one(smaller_is_better, best):
     scores = [math.nan, 0.5, 0.2, -math.inf, 0.7, math.inf]
     trial = scored(scores, smaller_is_better=smaller_is_better)
     assert steps([trial.top_checkpoint(), trial.get_experiment().top_checkpoint()]) == [best] * 2
     assert steps(trial.list_checkpoints())[3:] == [1, 4, 6]
 
 
-def test_a5_the_highest_validated_checkpoint_is_the_top_one():
+def test_the_highest_validated_checkpoint_is_the_top_one():
     trial = scored([None, 0.6, 0.9, None, 0.7, None], smaller_is_better=False)
     assert steps([trial.top_checkpoint(), trial.select_checkpoint(best=True)]) == [3, 3]
     assert steps(trial.list_checkpoints()) == [3, 5, 2, 1, 4, 6]

@@ -12,7 +12,7 @@ from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredE
 from undeterred.storage import files, snapshot
 
 
-def test_c1_a_checkpoint_removed_by_hand_is_warned_of_and_the_delete_finishes(home, caplog):
+def test_a_checkpoint_removed_by_hand_is_warned_of_and_the_delete_finishes(home, caplog):
     record_scores([1, 2])
     lost = uuid_at(1, 1)
     shutil.rmtree(home / "checkpoints" / lost)

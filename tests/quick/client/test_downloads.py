@@ -40,7 +40,7 @@ def test_the_default_folder_comes_back_as_text(tmp_path, monkeypatch):
         (1, {"other": "one"}),
     ],
 )
-def test_a9_a_folder_that_holds_another_checkpoint_is_refused(tmp_path, step, files):
+def test_a_folder_that_holds_another_checkpoint_is_refused(tmp_path, step, files):
     folder = saved(1, {"weights": "one"}).download(tmp_path / "out")
     before = contents(folder)
     with pytest.raises(StorageError, match="holds another checkpoint"):
@@ -48,7 +48,7 @@ def test_a9_a_folder_that_holds_another_checkpoint_is_refused(tmp_path, step, fi
     assert contents(folder) == before
 
 
-def test_a9_the_same_checkpoint_can_be_downloaded_again(tmp_path):
+def test_the_same_checkpoint_can_be_downloaded_again(tmp_path):
     checkpoint = saved(1, {"weights": "w", "optimizer": "o"})
     folder = Path(checkpoint.download(tmp_path / "out"))
     whole = contents(folder)

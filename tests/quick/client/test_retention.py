@@ -47,7 +47,7 @@ def test_the_union_of_the_counts_stays_with_ties_to_the_earliest(counts, first, 
     assert client.get_checkpoint(deleted[0].uuid).state.name == "DELETED"
 
 
-def test_t9_each_trial_keeps_its_own_latest_though_none_was_validated():
+def test_each_trial_keeps_its_own_latest_though_none_was_validated():
     for _ in range(3):
         record_scores([None, None], experiment="search")
     client.get_experiment(1).apply_retention(**keeping(0, 0, 1))
@@ -86,7 +86,7 @@ def test_a_failed_trial_keeps_its_latest_and_a_registered_checkpoint_stays():
     assert saved_steps(1) == [3]
 
 
-def test_c2_a_warm_start_source_stays(project):
+def test_a_warm_start_source_stays(project):
     record_scores([1, 2, 3])
     config = project.config(searcher={"source_checkpoint_uuid": uuid_at(1, 2)})
     warm = client.create_experiment(config, paused=True)

@@ -12,7 +12,7 @@ from undeterred.errors import InvalidConfigurationException
 SEARCHER = {"name": "single", "metric": "loss"}
 
 
-def test_a7_learning_rate_with_a_bare_exponent_is_a_float(load):
+def test_learning_rate_with_a_bare_exponent_is_a_float(load):
     loaded = load("hyperparameters: {lr: 5e-4}", "hyperparameters.decay=1e-2")
     assert loaded.config.hyperparameters == {"lr": Const(val=0.0005), "decay": Const(val=0.01)}
     assert type(loaded.written["hyperparameters"]["lr"]) is float

@@ -43,7 +43,7 @@ def test_the_layout_is_determineds(folder):
     assert metadata["framework"] == f"torch-{torch.__version__}"
 
 
-def test_a3_t8_the_rng_state_loads_with_torch_load_defaults(folder):
+def test_the_rng_state_loads_with_torch_load_defaults(folder):
     state = torch.load(folder / "state_dict.pth")["rng_state"]
     assert state.keys() == {"cpu_rng_state", "np_rng_state", "random_rng_state"}
     assert torch.equal(state["cpu_rng_state"], torch.get_rng_state())
@@ -80,7 +80,7 @@ def test_a_trial_loads_from_the_checkpoints_own_code(script_folder, monkeypatch,
     assert not loaded.optimizer.state
 
 
-def test_t7_the_given_class_is_used_and_options_reach_torch_load(folder):
+def test_the_given_class_is_used_and_options_reach_torch_load(folder):
     other, places = variant(), []
     note = lambda storage, place: places.append(place) or storage  # noqa: E731
     for options in ({"map_location": note}, {"torch_load_kwargs": {"map_location": note}}):
@@ -89,7 +89,7 @@ def test_t7_the_given_class_is_used_and_options_reach_torch_load(folder):
         assert set(places) == {"cpu"}
 
 
-def test_t7_a_checkpoint_with_no_state_file_says_so(folder):
+def test_a_checkpoint_with_no_state_file_says_so(folder):
     (folder / "state_dict.pth").unlink()
     with pytest.raises(CheckpointNotFound, match=r"no state_dict\.pth"):
         fit(Classifier, 9, latest_checkpoint=folder)

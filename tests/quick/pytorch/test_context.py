@@ -148,7 +148,7 @@ def unwrapping(self, context):
         ({"evaluation_reducer": lambda self: {"x": pytorch.Reducer.MAX}}, "one for each of"),
     ],
 )
-def test_t16_a_mistake_in_a_trial_is_an_ordinary_exception_that_names_it(changes, complaint):
+def test_a_mistake_in_a_trial_is_an_ordinary_exception_that_names_it(changes, complaint):
     with pytest.raises(Exception, match=complaint) as raised:
         fit(variant(**changes), 2)
     assert isinstance(raised.value, InvalidExperimentException)

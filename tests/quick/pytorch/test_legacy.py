@@ -123,7 +123,7 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_t8_an_old_checkpoint_resumes(layout, tmp_path, caplog):
+def test_an_old_checkpoint_resumes(layout, tmp_path, caplog):
     folder = old_checkpoint(tmp_path / "old", fit(Modern, 7), **layout)
     position = {"trial_id": 0, "steps_completed": 7, "step_id": 1, "last_ckpt": 7, "last_val": 7}
     (folder / "workload_sequencer.pkl").write_bytes(pickle.dumps(position))
@@ -134,7 +134,7 @@ def test_t8_an_old_checkpoint_resumes(layout, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_t7_an_old_checkpoint_loads_by_its_metadata(layout, tmp_path):
+def test_an_old_checkpoint_loads_by_its_metadata(layout, tmp_path):
     trained = fit(Modern, 2)
     folder = old_checkpoint(tmp_path / "old", trained, **layout)
     (folder / "code").mkdir()

@@ -19,13 +19,13 @@ def mean_index(self, batch):
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 10])
-def test_t3_the_mean_is_over_samples_whatever_the_batch_size(batch_size):
+def test_the_mean_is_over_samples_whatever_the_batch_size(batch_size):
     loader = pytorch.DataLoader(samples(10), batch_size=batch_size)
     trial_class = variant(validation=lambda: loader, evaluate_batch=mean_index)
     assert validation_of(trial_class) == {"mean": 4.5, "batches": 1, "epochs": 0}
 
 
-def test_t3_arrays_keep_their_shape():
+def test_arrays_keep_their_shape():
     def pair(self, batch, batch_idx, **_):
         return {"pair": torch.tensor([[1.0, 3.0], [5.0, 7.0]][batch_idx])}
 
@@ -51,7 +51,7 @@ def test_batches_with_no_sampler_are_measured():
     assert validation_of(trial_class)["mean"] == 4.5
 
 
-def test_t4_a_batch_of_unknown_type_counts_once_with_a_warning(caplog):
+def test_a_batch_of_unknown_type_counts_once_with_a_warning(caplog):
     trial_class = variant(
         validation=lambda: [{1}, {2, 3, 4}], evaluate_batch=lambda self, batch: {"n": len(batch)}
     )

@@ -151,7 +151,7 @@ def test_schedulers_step_by_their_mode(mode, frequency, window, steps_before_eac
     assert "".join(map(str, managed.trial.steps_before)) == steps_before_each_batch
 
 
-def test_t15_a_checkpoint_amid_accumulation_resumes_exactly():
+def test_a_checkpoint_amid_accumulation_resumes_exactly():
     trial_class = scheduled(Mode.STEP_EVERY_EPOCH)
     assert_resumes_exactly(trial_class, 13, [1, 5, 6], init={"aggregation_frequency": 3})
 

@@ -106,19 +106,17 @@ def test_a_reported_batches_metric_outranks_the_step(halving):
 
 @pytest.mark.parametrize("smaller_is_better", [True, False])
 @pytest.mark.parametrize("value", ["absent", None, "0.1", math.nan, math.inf, -math.inf, 10**400])
-def test_c5_t10_a_trial_without_a_finite_metric_loses_even_if_first(
-    halving, value, smaller_is_better
-):
+def test_a_trial_without_a_finite_metric_loses_even_if_first(halving, value, smaller_is_better):
     driver = halving(smaller_is_better=smaller_is_better)
     assert driver.tell(Validated(0, 100, {} if value == "absent" else {"loss": value})) == [Stop(0)]
     assert driver.validate(1, 100, 1e9 if smaller_is_better else -1e9) == []
 
 
-def test_t10_a_trial_that_ends_below_max_time_gets_a_successor(halving):
+def test_a_trial_that_ends_below_max_time_gets_a_successor(halving):
     assert halving(max_concurrent_trials=1).run(lambda trial: 0, steps=(50,)) == [50] * 10
 
 
-def test_t10_a_validation_after_a_stop_is_not_counted(halving):
+def test_a_validation_after_a_stop_is_not_counted(halving):
     driver = halving()
     driver.validate(0, 100, 1.0)
     assert driver.validate(1, 100, 2.0) == [Stop(1)]
@@ -126,37 +124,37 @@ def test_t10_a_validation_after_a_stop_is_not_counted(halving):
     assert driver.validate(0, 300, 1.0) == []
 
 
-def test_t10_a_flat_metric_stops_early(halving):
+def test_a_flat_metric_stops_early(halving):
     assert halving().run(lambda trial: 0.5, (100, 300, 900)) == [900] + [100] * 9
 
 
-def test_t11_an_invalid_trial_leaves_its_rungs_and_is_replaced_for_free(halving):
+def test_an_invalid_trial_leaves_its_rungs_and_is_replaced_for_free(halving):
     driver = halving(max_trials=2)
     driver.validate(0, 100, 0.0)
     assert [action.trial for action in driver.exit(0, TrialExit.INVALID_HP)] == [2]
     assert driver.validate(1, 100, 5.0) == []
 
 
-def test_t11_a_search_of_nothing_but_invalid_trials_ends(halving):
+def test_a_search_of_nothing_but_invalid_trials_ends(halving):
     driver = halving(max_trials=3)
     for _ in range(33):
         driver.exit(driver.unfinished[0], TrialExit.INVALID_HP)
     assert driver.unfinished == []
 
 
-def test_t12_depth_and_rungs_are_exact(start):
+def test_depth_and_rungs_are_exact(start):
     driver = start("adaptive_asha", mode="aggressive", max_time=1000, divisor=10, max_trials=1000)
     assert driver.search.milestones == [1, 10, 100, 1000]
     driver = start("async_halving", num_rungs=3, max_time=121, divisor=1.1, max_trials=1)
     assert driver.search.milestones == [100, 110, 121]
 
 
-def test_t12_one_trial_minimums_stay_within_max_trials(brackets):
+def test_one_trial_minimums_stay_within_max_trials(brackets):
     found = brackets(max_time=999, max_trials=4, bracket_rungs=[5, 2, 1])
     assert [trials for _, trials, _ in found] == [2, 1, 1]
 
 
-def test_t12_with_less_concurrency_than_brackets_every_bracket_still_runs(start):
+def test_with_less_concurrency_than_brackets_every_bracket_still_runs(start):
     settings = {"max_time": 900, "divisor": 3, "max_trials": 10, "max_concurrent_trials": 1}
     driver = start("adaptive_asha", mode="conservative", **settings)
     assert driver.run(lambda trial: trial, (100, 300, 900)) == [900, *[100] * 6, 900, 300, 900]

@@ -60,7 +60,7 @@ def test_a_grid_is_indexed_up_to_its_limit_and_refused_beyond(configure):
 
 
 @pytest.mark.parametrize("how", TrialExit)
-def test_c3_each_point_of_a_parallel_grid_runs_once(start, how):
+def test_each_point_of_a_parallel_grid_runs_once(start, how):
     driver = start("grid", {"a": choice(1, 2, 3), "b": choice(4, 5)}, max_concurrent_trials=4)
     while driver.unfinished:
         driver.exit(driver.unfinished[-1], how)
@@ -70,7 +70,7 @@ def test_c3_each_point_of_a_parallel_grid_runs_once(start, how):
 
 
 @pytest.mark.parametrize("sampler", ["random", "tpe"])
-def test_c4_a_search_resumed_after_30_trials_goes_on_to_new_configurations(start, sampler):
+def test_a_search_resumed_after_30_trials_goes_on_to_new_configurations(start, sampler):
     driver = start("random", max_trials=40, max_concurrent_trials=2, sampler=sampler)
     driver.run(lambda trial: driver.hparams[trial]["x"], trials=30)
     resumed = driver.replayed(dict(driver.hparams))
@@ -84,7 +84,7 @@ def test_recorded_hyperparameters_are_used_in_place_of_sampling(start):
     assert start("single").replayed({0: {"x": 7}}).hparams == {0: {"x": 7}}
 
 
-def test_c5_a_random_search_goes_on_after_nan(start):
+def test_a_random_search_goes_on_after_nan(start):
     driver = start("random", max_trials=3, max_concurrent_trials=1)
     assert len(driver.run(lambda trial: math.nan)) == 3
 
@@ -95,13 +95,13 @@ def test_concurrency(start, cap, effective):
     assert driver.peak == driver.search.max_concurrent == effective
 
 
-def test_t11_random_replaces_an_invalid_trial_but_not_a_failed_one(start):
+def test_random_replaces_an_invalid_trial_but_not_a_failed_one(start):
     driver = start("random", max_trials=1)
     assert [action.trial for action in driver.exit(0, TrialExit.INVALID_HP)] == [1]
     assert driver.exit(1, TrialExit.FAILED) == []
 
 
-def test_t13_the_order_of_nested_names_does_not_change_the_draws(start):
+def test_the_order_of_nested_names_does_not_change_the_draws(start):
     x = span("double", 0, 1)
     first, second, reseeded = (
         start("random", space, seed, max_trials=3).hparams
@@ -114,5 +114,5 @@ def test_t13_the_order_of_nested_names_does_not_change_the_draws(start):
     assert first == second != reseeded
 
 
-def test_t13_a_grid_with_no_hyperparameters_has_one_trial(start):
+def test_a_grid_with_no_hyperparameters_has_one_trial(start):
     assert start("grid", {}).actions == [[Create(0, {})]]

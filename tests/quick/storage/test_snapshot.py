@@ -13,7 +13,7 @@ def names(project):
     return list(snapshot.list_code(project.folder).sizes)
 
 
-def test_a8_stores_environments_and_checkpoints_stay_out(project):
+def test_stores_environments_and_checkpoints_stay_out(project):
     project.write("train.py", "")
     project.write("lib/metadata.json", '{"author": "nobody"}')
     project.write("checkpoints/abc/metadata.json", '{"steps_completed": 3}')
@@ -29,7 +29,7 @@ def test_a8_stores_environments_and_checkpoints_stay_out(project):
     }
 
 
-def test_a8_a_store_that_is_the_code_folder_itself_stays_out(project):
+def test_a_store_that_is_the_code_folder_itself_stays_out(project):
     project.write("train.py", "")
     store = Store(Home(project.folder))
     snapshot.save(store.home, snapshot.list_code(project.folder))

@@ -123,7 +123,7 @@ def test_a_call_with_one_bad_value_logs_nothing_and_takes_no_step(bad):
     assert points(run, "good") == [(0, 2.0)]
 
 
-def test_d1_the_default_step_advances_and_an_explicit_zero_is_zero():
+def test_the_default_step_advances_and_an_explicit_zero_is_zero():
     with begin() as run:
         assert run.last_step is None
         for step in (None, None, 10, None, 0):
@@ -135,7 +135,7 @@ def test_d1_the_default_step_advances_and_an_explicit_zero_is_zero():
 
 
 @pytest.mark.parametrize("way", ["id", "name", True])
-def test_d2_a_continued_run_keeps_everything_and_shifts_nothing(way):
+def test_a_continued_run_keeps_everything_and_shifts_nothing(way):
     with begin("p", "long", hparams={"lr": 1, "epochs": 1}, tags="a") as first:
         first.log({"loss": 2.0}, step=100)
     with begin("other", "long"), begin("p", "short"):
@@ -236,7 +236,7 @@ def test_mistaken_calls_are_named_and_odd_values_are_kept(monkeypatch):
     assert "".join(trial.logs()).endswith("using ********\n")
 
 
-def test_d3_every_float_comes_back_bit_for_bit_and_in_order(monkeypatch):
+def test_every_float_comes_back_bit_for_bit_and_in_order(monkeypatch):
     monkeypatch.setattr(files, "ROTATE_BYTES", 300)
     specials = st.sampled_from([math.nan, math.inf, -math.inf, -0.0])
     call = st.dictionaries(st.sampled_from("abc"), st.floats() | specials, min_size=1)
@@ -257,7 +257,7 @@ def test_d3_every_float_comes_back_bit_for_bit_and_in_order(monkeypatch):
     check()
 
 
-def test_d4_tracking_leaves_the_random_generators_and_the_folder_alone(tmp_path, monkeypatch):
+def test_tracking_leaves_the_random_generators_and_the_folder_alone(tmp_path, monkeypatch):
     def states():
         return (
             random.getstate(),
