@@ -13,7 +13,6 @@ import zlib
 
 import httpx
 import leak_search
-import pytest
 import zstandard
 from server_support import Server
 from support import printed, undeterred

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
 from store_contract import sqlite_only
 
 from undeterred import client

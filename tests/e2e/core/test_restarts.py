@@ -1,7 +1,5 @@
 """Real scripts and trial classes that are killed, with a wall clock that runs backwards."""
 
-import pytest
-
 from undeterred import client
 
 FALLING_CLOCK = """

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
 from support import local_store, printed
 
 from undeterred import client

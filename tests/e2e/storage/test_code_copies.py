@@ -1,7 +1,6 @@
 import os
 import shutil
 
-import pytest
 from support import undeterred
 
 from undeterred import client, core

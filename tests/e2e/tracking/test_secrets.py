@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
 from support import printed
 
 from undeterred import client

@@ -4,7 +4,6 @@ import re
 import time
 from pathlib import Path
 
-import pytest
 from browser_support import visit
 from curve_support import Recording
 from playwright.sync_api import expect

@@ -4,7 +4,6 @@ import csv
 import os
 import signal
 
-import pytest
 from browser_support import logged_in, visit
 from playwright.sync_api import expect
 from server_support import Server
