@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import sqlalchemy as sa
 
 from undeterred.archive import container, exporting, merging, unpacking
@@ -62,15 +61,10 @@ def import_archive(store: Store, path: Path, name: str = "") -> list[ImportedExp
         raise UndeterredError(f"Cannot import {name or path}: {reason}.") from None
 
 
-def import_lock(home: Home) -> filelock.BaseFileLock:
-    """Two imports at once would both take the same thing for new."""
-    return permissions.lock(home.catalog.with_suffix(".db.import-lock"))
-
-
 @contextlib.contextmanager
 def _staging(home: Home) -> Iterator[Path]:
     folder = Path(f"{home.catalog}.importing").resolve()
-    with writing_to(home.root), import_lock(home), contextlib.ExitStack() as stack:
+    with writing_to(home.root), permissions.import_lock(home), contextlib.ExitStack() as stack:
         shutil.rmtree(folder, ignore_errors=True)  # An import that was killed left it.
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         permissions.make_folder(folder)

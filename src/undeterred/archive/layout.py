@@ -14,8 +14,7 @@ from undeterred.catalog.rows import CheckpointState
 from undeterred.journal.artifact_kinds import ArtifactKind
 from undeterred.journal.records import FileDigest
 from undeterred.storage import snapshot
-from undeterred.storage.locations import IN_THE_STORE
-from undeterred.system.home import Home
+from undeterred.system.home import IN_THE_STORE, Home
 
 _ROOT = Home(Path())
 

@@ -9,7 +9,7 @@ class _Searcher(msgspec.Struct):
 
 
 class ListedKeys(msgspec.Struct, kw_only=True):
-    """The keys that go into columns, where a wrong type would break every listing."""
+    """The keys of a foreign config that go into columns, where a wrong type breaks listings."""
 
     name: str | None = None
     description: str | None = None

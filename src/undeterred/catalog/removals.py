@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.errors import StorageError
+from undeterred.journal.records import ArtifactKind
 from undeterred.storage import locations
 from undeterred.system.home import Home
 from undeterred.system.liveness import Process
@@ -73,3 +74,11 @@ def schedule_locations(connection: sa.Connection, unwanted: Iterable[str]) -> No
     process = Process.current()
     if rows := [{"location": location, "process": process} for location in unwanted]:
         connection.execute(t.removals.insert(), rows)
+
+
+def discard_artifacts(connection: sa.Connection, *among: sa.ColumnElement[bool]) -> None:
+    """Drop artifacts, and schedule the removal of the files that are the store's own."""
+    c = t.artifacts.c
+    dropped = connection.execute(t.artifacts.delete().where(*among).returning(c.kind, c.location))
+    owned = [row.location for row in dropped if row.kind != ArtifactKind.REFERENCE]
+    schedule_locations(connection, owned)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 import zstandard
 
 from undeterred.journal.records import LONGEST_NAME_BYTES
-from undeterred.storage.locations import IN_THE_STORE
+from undeterred.system.home import IN_THE_STORE
 
 REVISION = "0006"
 

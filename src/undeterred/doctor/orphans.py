@@ -14,7 +14,6 @@ from pathlib import Path
 import filelock
 import sqlalchemy as sa
 
-from undeterred.archive.importing import import_lock
 from undeterred.catalog import leases
 from undeterred.catalog import schema as t
 from undeterred.catalog.rows import CheckpointState
@@ -25,11 +24,12 @@ from undeterred.journal.files import JournalFile
 from undeterred.storage import displacing, locations, snapshot
 from undeterred.system import secrets
 from undeterred.system.home import Home
+from undeterred.system.permissions import import_lock
 
 _PLACES = (
     *("checkpoints/*", "snapshots/*", "experiments/[0-9]*", "trials/[0-9]*"),
     *("secrets/*", "trials/*/artifacts/*", "trials/*/incoming/.incoming-*"),
-    f"trials/*/attempts/*{displacing.MARK}*",
+    f"trials/*/attempts/*{displacing.DISPLACED_MARK}*",
 )
 # Where no record comes before a folder, or one may be slow to cross a shared disk.
 _SETTLING_SECONDS = 3600
@@ -64,7 +64,7 @@ def _candidates(home: Home) -> list[Path]:
 
 
 def _describe(path: Path) -> str:
-    if displacing.MARK not in path.name:
+    if displacing.DISPLACED_MARK not in path.name:
         return f"Nothing refers to {path}."
     return (
         f"Nothing refers to {path}. It holds the files of an earlier run with this number, which "

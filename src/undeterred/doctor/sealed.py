@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.entities import checkpoints
 from undeterred.catalog.results.artifacts import ArtifactRow
-from undeterred.catalog.rows import CheckpointRow, fetch
+from undeterred.catalog.rows import CheckpointRow
+from undeterred.catalog.sql import fetch
 from undeterred.catalog.store import Store
 from undeterred.doctor.findings import Finding, Progress
 from undeterred.errors import NotFoundException, StorageError, UndeterredError

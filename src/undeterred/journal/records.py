@@ -128,6 +128,18 @@ class FileDigest(msgspec.Struct, frozen=True):
     sha256: str
 
 
+class StepCounts(msgspec.Struct, omit_defaults=True):
+    """Where a run's default steps stand, so that a later attempt can continue them."""
+
+    # The next default step of each group, and the step of the latest `run.log` in any.
+    groups: dict[str, int] = {}
+    latest: int = 0
+    # The last step of each title and series.
+    media: list[tuple[str, str, int]] = []
+    # Whether they are those of a checkpoint of our own training loop.
+    of_own_loop: bool = False
+
+
 class CheckpointBegun(_Record, tag=8):
     """Names a folder before anything is written there, so that a crash leaves no orphan."""
 
@@ -221,6 +233,21 @@ class Media(_Record, tag=16):
     step: int
     time: float
     data: bytes
+
+
+class ArtifactKind(str, enum.Enum):
+    """The type that an artifact was logged as, and is loaded as. The values are a stored format."""
+
+    FILE = "file"
+    FOLDER = "folder"
+    GLOB = "glob"
+    DICT = "dict"  # Lists too.
+    DATAFRAME = "dataframe"
+    ARRAY = "array"
+    TENSOR = "tensor"
+    IMAGE = "image"
+    BYTES = "bytes"
+    REFERENCE = "reference"  # A path or URL that the store does not own.
 
 
 class ArtifactSaved(_Record, tag=17):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ import msgspec
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.journal.jobs import Namesake
-from undeterred.storage import locations
 from undeterred.system import packing, secrets
 from undeterred.system.disk import writing_to
-from undeterred.system.home import Home
+from undeterred.system.home import IN_THE_STORE, Home
 from undeterred.system.masking import remember
 
 SPEC_VARIABLE = "UNDETERRED_ATTEMPT"
+# Set once the script has asked which checkpoint to resume from, and so goes by the answer.
+asked_for_checkpoint = threading.Event()
 
 
 class Placement(msgspec.Struct, frozen=True):
@@ -45,8 +47,8 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     written_config: dict[str, Any] = {}
     # It names a managed experiment's secrets, for which the three above have masks when saved.
     experiment_uuid: str = ""
-    # Where new checkpoints go: a location, as `locations` describes it.
-    storage: str = locations.IN_THE_STORE
+    # Where new checkpoints go: a location, as `storage.locations` describes it.
+    storage: str = IN_THE_STORE
     latest_checkpoint: str | None = None
     steps_completed: int = 0
     slots: list[int] = []

@@ -4,22 +4,20 @@ Folders are named by ids, and a catalog that was restored or replaced gives ids 
 """
 
 import itertools
-import logging
 import os
 from pathlib import Path
 
 from undeterred.system.disk import sync_path, writing_to
 
-logger = logging.getLogger(__name__)
-
-MARK = ".displaced-"
-
 
 def vacate(folder: Path) -> None:
-    """Rename whatever is at this path. It stays beside it, where `doctor` finds it."""
+    """Rename whatever is at this path. It stays beside it, where `doctor` finds it.
+
+    Folders are named by ids, and a catalog that was restored or replaced gives ids out again.
+    """
     if not os.path.lexists(folder):
         return
-    names = (folder.with_name(f"{folder.name}{MARK}{n}") for n in itertools.count(1))
+    names = (folder.with_name(f"{folder.name}{DISPLACED_MARK}{n}") for n in itertools.count(1))
     target = next(name for name in names if not os.path.lexists(name))
     with writing_to(folder.parent):
         folder.rename(target)

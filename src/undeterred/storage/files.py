@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import itertools
 import json
+import logging
 import os
 import shutil
 import stat
@@ -16,6 +18,9 @@ from undeterred.journal.records import FileDigest
 from undeterred.system import permissions
 from undeterred.system.disk import sync_path, writing_to
 
+logger = logging.getLogger(__name__)
+
+DISPLACED_MARK = ".displaced-"
 METADATA_FILE = "metadata.json"
 BLOCK_BYTES = 2**20
 
@@ -147,3 +152,23 @@ def require_present(folder: Path, files: Mapping[str, FileDigest]) -> None:
     for name in files:
         if not (folder / name).exists():
             raise CheckpointNotFound(f"Checkpoint {folder.name} has lost {folder / name}.")
+
+
+def vacate(folder: Path) -> None:
+    """Rename whatever is at this path. It stays beside it, where `doctor` finds it.
+
+    Folders are named by ids, and a catalog that was restored or replaced gives ids out again.
+    """
+    if not os.path.lexists(folder):
+        return
+    names = (folder.with_name(f"{folder.name}{DISPLACED_MARK}{n}") for n in itertools.count(1))
+    target = next(name for name in names if not os.path.lexists(name))
+    with writing_to(folder.parent):
+        folder.rename(target)
+        sync_path(folder.parent)
+    logger.warning(
+        "%s held files that the catalog does not know, as happens after it is restored from a "
+        "backup. They are now in %s.",
+        folder,
+        target,
+    )

@@ -9,9 +9,7 @@ from undeterred.storage.backend import Setting, StorageBackend
 from undeterred.storage.buckets import PREFIXES, SCHEMES
 from undeterred.storage.local import LocalFolder
 from undeterred.system import permissions
-from undeterred.system.home import Home
-
-IN_THE_STORE = "checkpoints"
+from undeterred.system.home import IN_THE_STORE, Home
 
 
 def is_url(location: str) -> bool:

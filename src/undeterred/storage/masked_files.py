@@ -17,7 +17,8 @@ from undeterred.journal.records import FileDigest
 from undeterred.storage import files, private_files
 from undeterred.storage.backend import Content, Digests, FileFacts, StoredFile, blocks_of
 from undeterred.system.event_framing import framed
-from undeterred.system.masking import Masker, is_credential_file
+from undeterred.system.masking import Masker
+from undeterred.system.secret_detection import is_credential_file
 
 BINARY_PATCH = "\nGIT binary patch\n"
 

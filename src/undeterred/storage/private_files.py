@@ -22,7 +22,8 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.storage import files, snapshot
 from undeterred.system.disk import ScratchFolder
 from undeterred.system.home import Home
-from undeterred.system.masking import MASK, Masker, is_credential_file, secrets_in, secrets_in_text
+from undeterred.system.masking import MASK, Masker, secrets_in, secrets_in_text
+from undeterred.system.secret_detection import is_credential_file
 from undeterred.system.secrets import Secrets
 
 logger = logging.getLogger(__name__)

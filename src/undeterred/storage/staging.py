@@ -5,10 +5,9 @@ from pathlib import Path
 
 from undeterred.system.disk import writing_to
 
-_NOTES = "begun"
-
 
 def staging_in(attempt_folder: Path) -> Path:
+    """Return the folder for files on their way to or from a bucket. It goes with the attempt."""
     return attempt_folder / "staging"
 
 
@@ -16,7 +15,7 @@ def stage(staging: Path, name: str, location: str) -> Path:
     """Make a folder, and a note of where it is going, so that half an upload can be found."""
     with writing_to(staging):
         (staging / name).mkdir(parents=True)
-        with (staging / _NOTES).open("ab") as notes:
+        with (staging / _STAGING_NOTES).open("ab") as notes:
             notes.write(os.fsencode(location) + b"\0")
     return staging / name
 
@@ -25,7 +24,7 @@ def staged_for(staging: Path) -> set[str]:
     """The location of everything that was begun, whether or not it was then recorded."""
     try:
         # A note that was cut short would name something else, so only whole ones count.
-        *notes, _ = (staging / _NOTES).read_bytes().split(b"\0")
+        *notes, _ = (staging / _STAGING_NOTES).read_bytes().split(b"\0")
     except OSError:
         return set()
     return set(map(os.fsdecode, notes))

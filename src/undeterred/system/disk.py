@@ -1,7 +1,8 @@
-"""Durable writes, scratch folders, and a clear error when the disk refuses one."""
+"""Atomic writes, file locks, scratch folders, and clear errors when a disk refuses a write."""
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import tempfile
@@ -90,3 +91,22 @@ class ScratchFolder:
 def _remove_if_in(pid: int, folder: Path) -> None:
     if os.getpid() == pid:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def file_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Lock `path`, and yield whether that succeeded. Forks do not inherit it, unlike `flock`.
+
+    It is for work that would be wasteful, but harmless, for several processes to do.
+    """
+    with writing_to(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.open("w")
+    with lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:
+            is_ours = False
+        else:
+            is_ours = True
+        yield is_ours

@@ -10,6 +10,9 @@ import platformdirs
 
 from undeterred.errors import UndeterredError
 
+# The location of checkpoints that are kept inside the store.
+IN_THE_STORE = "checkpoints"
+
 
 @dataclass(frozen=True)
 class Home:

@@ -1,6 +1,8 @@
-"""Name a process so that the name is never reused, and ask whether it still runs."""
+"""Processes: their lasting identity, whether they still run, their user, and starting our own."""
 
+import contextvars
 import functools
+import getpass
 import os
 import socket
 import sys
@@ -21,6 +23,8 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Process(msgspec.Struct, frozen=True):
+    """The identity of a process. `birth` tells it from a later one with the same pid."""
+
     host: str
     pid: int
     birth: str
@@ -84,3 +88,22 @@ else:
     def _is_this_host(process: Process) -> bool:
         # A Mac's host name follows the network it joins, so it identifies nothing.
         return True
+
+
+# Set by a server to whoever made the request that it is carrying out.
+caller: contextvars.ContextVar[str] = contextvars.ContextVar("caller")
+
+
+def user_name() -> str:
+    """Return the caller's name, or only a number in a container started with `--user 1234`."""
+    try:
+        return caller.get(None) or getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())
+
+
+def command_for(module: str, *arguments: str) -> list[str]:
+    """Return a command that calls `module.main` in this copy of Undeterred, from any folder."""
+    program = f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
+    program += f"from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-c", program, *arguments]

@@ -9,8 +9,11 @@ from undeterred.system.disk import writing_to
 
 
 @contextlib.contextmanager
-def turn(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Gives whether it is this process's. Unlike `flock`, `lockf` is not inherited by forks."""
+def file_lock(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Lock `path`, and yield whether that succeeded. Forks do not inherit it, unlike `flock`.
+
+    It is for work that would be wasteful, but harmless, for several processes to do.
+    """
     with writing_to(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = path.open("w")

@@ -100,3 +100,11 @@ def _is_only_a_store(root: Path, status: os.stat_result) -> bool:
         return False
     is_home = root == Path(os.path.realpath(os.path.expanduser("~")))  # noqa: PTH111 (never raises)
     return not is_home and (root == default_root() or not any(root.iterdir()))
+
+
+def import_lock(home: Home) -> "filelock.BaseFileLock":
+    """Return the lock that imports and forks hold while they add files that no row names yet.
+
+    Without it, two imports of one archive would both take its experiments for new.
+    """
+    return lock(home.catalog.with_suffix(".db.import-lock"))

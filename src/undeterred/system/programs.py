@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def command_for(module: str, *arguments: str) -> list[str]:
-    """Calls the module's `main`, whatever the working folder holds and however we were found."""
-    program = f"import sys; sys.path[0] = {str(Path(__file__).parents[1])!r}; "
+    """Return a command that calls `module.main` in this copy of Undeterred, from any folder."""
+    program = f"import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}; "
     program += f"from {module} import main; main(*sys.argv[1:])"
     return [sys.executable, "-c", program, *arguments]

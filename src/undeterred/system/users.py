@@ -9,7 +9,7 @@ caller: contextvars.ContextVar[str] = contextvars.ContextVar("caller")
 
 
 def user_name() -> str:
-    """A container started with `--user 1234` has only the number."""
+    """Return the caller's name, or only a number in a container started with `--user 1234`."""
     try:
         return caller.get(None) or getpass.getuser()
     except (KeyError, OSError):

@@ -1,1 +1,1 @@
-"""What the catalog keeps of running things: attempts, scripts and supervisors."""
+"""The life of an attempt: how it starts, what it takes over, and how it ends."""

@@ -17,7 +17,8 @@ from undeterred.catalog.entities import checkpoints, experiments
 from undeterred.catalog.ingestion.ingester import Ingester
 from undeterred.catalog.leases import Lease
 from undeterred.catalog.removals import Removals, schedule_locations
-from undeterred.catalog.rows import WAITING_FOR, AttemptRow, CheckpointState, Request, State, fetch
+from undeterred.catalog.rows import WAITING_FOR, AttemptRow, CheckpointState, Request, State
+from undeterred.catalog.sql import fetch
 from undeterred.journal.records import Outcome
 from undeterred.journal.step_counts import StepCounts
 from undeterred.storage.staging import staged_for, staging_in

@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from undeterred.archive.importing import import_lock
 from undeterred.catalog import schema as t
 from undeterred.catalog.entities import checkpoints, experiments
 from undeterred.catalog.ingestion import rollback
 from undeterred.catalog.ingestion.sections import Bookmark, Cut
-from undeterred.catalog.rows import CheckpointRow, CheckpointState, State, batches
+from undeterred.catalog.rows import CheckpointRow, CheckpointState, State
+from undeterred.catalog.sql import batches
 from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound, StorageError
 from undeterred.journal.records import SYSTEM, FileDigest, Outcome
@@ -31,6 +31,7 @@ from undeterred.storage import code_copies, files, locations
 from undeterred.storage.backend import Lost, StorageBackend, StoredFile
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
+from undeterred.system.permissions import import_lock
 
 KEY = "fork"  # In its provenance.
 

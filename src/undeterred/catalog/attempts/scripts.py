@@ -14,7 +14,8 @@ from undeterred.catalog import leases
 from undeterred.catalog import schema as t
 from undeterred.catalog.attempts import namesakes
 from undeterred.catalog.entities import experiments, workspaces
-from undeterred.catalog.rows import AttemptRow, State, fetch, has_id
+from undeterred.catalog.rows import AttemptRow, State
+from undeterred.catalog.sql import fetch, has_id
 from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.journal.jobs import Job, Namesake

@@ -11,7 +11,8 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.attempts import exits
 from undeterred.catalog.database.base import home_of
 from undeterred.catalog.entities import checkpoints, experiments
-from undeterred.catalog.rows import AttemptRow, LogRow, Request, State, fetch
+from undeterred.catalog.rows import AttemptRow, LogRow, Request, State
+from undeterred.catalog.sql import fetch
 from undeterred.catalog.store import Store
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import SYSTEM, VALIDATION

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
-from undeterred.catalog.rows import CheckpointRow, CheckpointState, fetch
+from undeterred.catalog.rows import CheckpointRow, CheckpointState
+from undeterred.catalog.sql import fetch
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal.records import VALIDATION
 

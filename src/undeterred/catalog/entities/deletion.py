@@ -9,8 +9,7 @@ import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
 from undeterred.catalog.entities import checkpoints, experiments
-from undeterred.catalog.ingestion import attachments
-from undeterred.catalog.removals import Removals, schedule_locations
+from undeterred.catalog.removals import Removals, discard_artifacts, schedule_locations
 from undeterred.catalog.rows import CheckpointRow, CheckpointState, State
 from undeterred.errors import CheckpointNotFound, UndeterredError
 from undeterred.storage import locations, snapshot
@@ -62,7 +61,7 @@ class Deletion:
             )
             for row in connection.execute(stored).all():
                 self._schedule_folder(connection, row.location, row.state)
-            attachments.discard_artifacts(connection, t.artifacts.c.trial_id.in_(trial_ids))
+            discard_artifacts(connection, t.artifacts.c.trial_id.in_(trial_ids))
             folders = map(self._home.trial, connection.scalars(trial_ids))
             self._removals.schedule(connection, [*folders, self._home.experiment(experiment_id)])
             self._removals.schedule(connection, [secrets.path(self._home, experiment.uuid)])

@@ -12,15 +12,8 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database, home_of
 from undeterred.catalog.entities import workspaces
 from undeterred.catalog.entities.edits import ExperimentEdit
-from undeterred.catalog.rows import (
-    CheckpointState,
-    ExperimentRow,
-    State,
-    TrialRow,
-    fetch,
-    possible_id,
-    require_name,
-)
+from undeterred.catalog.rows import CheckpointState, ExperimentRow, State, TrialRow, require_name
+from undeterred.catalog.sql import fetch, possible_id
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.journal.records import SYSTEM, TRAINING, VALIDATION
 from undeterred.storage.displacing import vacate

@@ -10,14 +10,8 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities import checkpoints, workspaces
 from undeterred.catalog.entities.edits import ModelEdit, VersionEdit
-from undeterred.catalog.rows import (
-    CheckpointState,
-    ModelRow,
-    ModelVersionRow,
-    fetch,
-    has_id,
-    require_name,
-)
+from undeterred.catalog.rows import CheckpointState, ModelRow, ModelVersionRow, require_name
+from undeterred.catalog.sql import fetch, has_id
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.storage import locations
 from undeterred.system.home import Home

@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
-from undeterred.catalog.rows import fetch, has_id, require_name
+from undeterred.catalog.rows import require_name
+from undeterred.catalog.sql import fetch, has_id
 from undeterred.errors import NotFoundException, UndeterredError, suggestion
 
 SESSION_SECONDS = 30 * 24 * 3600

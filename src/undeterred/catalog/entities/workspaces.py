@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities.edits import ProjectEdit
-from undeterred.catalog.rows import ProjectRow, State, WorkspaceRow, fetch, has_id, require_name
+from undeterred.catalog.rows import ProjectRow, State, WorkspaceRow, require_name
+from undeterred.catalog.sql import fetch, has_id
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.system.users import user_name
 

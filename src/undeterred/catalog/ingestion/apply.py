@@ -11,10 +11,10 @@ import sqlalchemy as sa
 
 from undeterred.catalog import hparam_index, leases
 from undeterred.catalog import schema as t
-from undeterred.catalog.ingestion import attachments, rollback, sections, shared_splits
+from undeterred.catalog.ingestion import attachments, rollback, sections
 from undeterred.catalog.ingestion.points import PointBuffer, SeriesKey
 from undeterred.catalog.ingestion.sections import Bookmark, Integers, Sectioner
-from undeterred.catalog.rows import CheckpointState, batches
+from undeterred.catalog.rows import CheckpointState
 from undeterred.catalog.series import (
     CHUNK_POINTS,
     Series,
@@ -22,6 +22,7 @@ from undeterred.catalog.series import (
     from_column,
     join,
 )
+from undeterred.catalog.sql import batches
 from undeterred.journal import records
 from undeterred.journal.artifact_kinds import ArtifactKind
 
@@ -301,7 +302,7 @@ class _Ingestion:
     def _write_splits(self, record: records.Splits) -> None:
         splits = record.splits
         if record.unless_shared:
-            splits = shared_splits.first_like(self._db, self._attempt.experiment_id, splits)
+            splits = attachments.shared_splits(self._db, self._attempt.experiment_id, splits)
         for name, split in splits.items():
             key = {"trial_id": self._attempt.trial_id, "name": name, "automatic": record.automatic}
             self._db.execute(t.splits.delete().filter_by(**key))

@@ -20,8 +20,8 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.ingestion import sections
 from undeterred.catalog.ingestion.sections import Cut, Integers, Mask, Places
-from undeterred.catalog.rows import batches
 from undeterred.catalog.series import Series, decode_chunks, encode_chunk, from_column
+from undeterred.catalog.sql import batches
 from undeterred.journal.records import SYSTEM, Media, Outcome, Report
 
 _PLACE = ("id", "attempt_id", "section", "step", "time")

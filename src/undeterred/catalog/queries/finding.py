@@ -15,7 +15,8 @@ from undeterred.catalog.queries import filters
 from undeterred.catalog.queries.filters import Attribute, Field, Hparam, Metric, SortKey
 from undeterred.catalog.queries.matching import Matcher, rows_in_order
 from undeterred.catalog.results.results import SERIES_SHOWS, series_statistic
-from undeterred.catalog.rows import TrialRow, batches, has_id
+from undeterred.catalog.rows import TrialRow
+from undeterred.catalog.sql import batches, has_id
 from undeterred.errors import UndeterredError, suggestion
 from undeterred.journal.records import SYSTEM
 

@@ -20,7 +20,8 @@ from undeterred.catalog.queries.filters import Attribute, Comparison, Field, Fil
 from undeterred.catalog.queries.finding import cells_of, warnings_about
 from undeterred.catalog.queries.matching import Matcher, rows_in_order, with_places
 from undeterred.catalog.results import ranking
-from undeterred.catalog.rows import ExperimentRow, State, TrialRow, batches, has_id
+from undeterred.catalog.rows import ExperimentRow, State, TrialRow
+from undeterred.catalog.sql import batches, has_id
 from undeterred.errors import UndeterredError
 
 _Row = TypeVar("_Row", ExperimentRow, TrialRow)

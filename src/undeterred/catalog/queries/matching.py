@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.queries import filter_sql, filters
 from undeterred.catalog.queries.filters import Attribute, Field, Filter, SortKey
-from undeterred.catalog.rows import MAX_ID, ExperimentRow, TrialRow, batches, fetch
+from undeterred.catalog.rows import ExperimentRow, TrialRow
+from undeterred.catalog.sql import MAX_ID, batches, fetch
 from undeterred.errors import NotFoundException, UndeterredError
 
 _Row = TypeVar("_Row", ExperimentRow, TrialRow)

@@ -15,7 +15,7 @@ from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities.checkpoints import HAS_FILES
 from undeterred.catalog.results.downsampling import Outline, Points, outline
 from undeterred.catalog.results.results import chunks_of
-from undeterred.catalog.rows import State, fetch, has_id
+from undeterred.catalog.rows import State
 from undeterred.catalog.series import (
     MICROSECONDS,
     STEPS,
@@ -23,6 +23,7 @@ from undeterred.catalog.series import (
     decode_chunk,
     decode_with_values,
 )
+from undeterred.catalog.sql import fetch, has_id
 from undeterred.errors import NotFoundException, UndeterredError
 
 _MOST_POINTS_IN_ALL = 1_000_000

@@ -20,14 +20,15 @@ import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
-from undeterred.catalog.rows import batches
+from undeterred.catalog.sql import batches
 from undeterred.errors import NotFoundException, StorageError
 from undeterred.storage import files, private_files, snapshot
 from undeterred.storage.masked_files import BINARY_PATCH, FileMask
 from undeterred.system import secrets
 from undeterred.system.disk import ScratchFolder
 from undeterred.system.home import Home
-from undeterred.system.masking import MASK, Masker, is_credential_file, secrets_in
+from undeterred.system.masking import MASK, Masker, secrets_in
+from undeterred.system.secret_detection import is_credential_file
 from undeterred.system.secrets import Secrets
 
 Row = dict[str, Any]
@@ -195,7 +196,7 @@ class Masks:
 
 
 class MaskedDatabase(Database):
-    """A catalog whose readers get masked rows from `rows.as_dicts`. Writers get the true ones."""
+    """A catalog whose readers get masked rows from `sql.as_dicts`. Writers get the true ones."""
 
     def __init__(self, database: Database, masks: Masks) -> None:
         self.name, self.is_read_only = database.name, database.is_read_only

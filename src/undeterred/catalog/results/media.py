@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
-from undeterred.catalog.rows import as_dicts, fetch
+from undeterred.catalog.sql import as_dicts, fetch
 from undeterred.errors import NotFoundException
 from undeterred.journal.records import MediaKind
 

@@ -15,7 +15,8 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities import experiments
-from undeterred.catalog.rows import CheckpointRow, ExperimentRow, State, TrialRow, fetch
+from undeterred.catalog.rows import CheckpointRow, ExperimentRow, State, TrialRow
+from undeterred.catalog.sql import fetch
 from undeterred.journal.records import VALIDATION
 
 _REPORTS_BEST_FIRST = (t.reports.c.score, t.reports.c.trial_id)

@@ -15,8 +15,9 @@ from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities import experiments
 from undeterred.catalog.results import resumes
 from undeterred.catalog.results.resumes import Resume
-from undeterred.catalog.rows import LogRow, ReportRow, SeriesRow, as_dicts, batches, fetch, has_id
+from undeterred.catalog.rows import LogRow, ReportRow, SeriesRow
 from undeterred.catalog.series import Series, decode_chunks
+from undeterred.catalog.sql import as_dicts, batches, fetch, has_id
 from undeterred.errors import NotFoundException
 from undeterred.journal.records import FINGERPRINT_SPLIT, Split
 from undeterred.system.masking import MASK

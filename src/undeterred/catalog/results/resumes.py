@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from undeterred.catalog import schema as t
 from undeterred.catalog.results import comparing
 from undeterred.catalog.results.environments import Change, changes_of, describe_changes, is_fork
-from undeterred.catalog.rows import AttemptRow, batches, fetch, has_id
+from undeterred.catalog.rows import AttemptRow
 from undeterred.catalog.series import Series, decode_chunks
+from undeterred.catalog.sql import batches, fetch, has_id
 from undeterred.journal.records import SYSTEM, TRAINING
 
 Verdict = Literal["exact", "differs", "unchecked"]

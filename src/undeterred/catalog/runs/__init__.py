@@ -1,0 +1,1 @@
+"""Starting and steering runs in a store: scripts, supervised trials, forks and reproductions."""

@@ -1,0 +1,1 @@
+"""Copy whole experiments between catalogs, by walking the schema. `archive` builds on this."""
