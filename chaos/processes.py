@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import psutil
 
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from undeterred.catalog.attempts import scripts
+from undeterred.catalog.runs import scripts
 from undeterred.catalog.series import make_series, to_column
 from undeterred.catalog.store import Store
 from undeterred.journal import records

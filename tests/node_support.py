@@ -10,7 +10,7 @@ from unittest import mock
 
 import msgspec
 
-from undeterred.catalog.attempts import tokens
+from undeterred.catalog.runs import tokens
 from undeterred.catalog.store import Store
 from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.link.http import nodes

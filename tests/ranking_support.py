@@ -7,7 +7,7 @@ import uuid
 from support import local_store
 
 from undeterred import core
-from undeterred.catalog.attempts import scripts
+from undeterred.catalog.runs import scripts
 
 # Each trial's losses at steps 1, 2, ..., in the order of their ids. None is no validation.
 LOSSES = [

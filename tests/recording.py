@@ -3,7 +3,7 @@
 from support import local_store
 
 from undeterred import core
-from undeterred.catalog.attempts import scripts
+from undeterred.catalog.runs import scripts
 
 
 def open_trial(

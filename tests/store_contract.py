@@ -55,7 +55,7 @@ def server_in_thread():
 @pytest.fixture
 def served(server_in_thread, home, monkeypatch):
     """Point the client at a server of this test's store, as its admin."""
-    from undeterred.system.users import user_name
+    from undeterred.system.processes import user_name
 
     server_in_thread.store = store = local_store()
     monkeypatch.setenv("UNDETERRED_URL", server_in_thread.url)

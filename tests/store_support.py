@@ -9,7 +9,7 @@ from undeterred.catalog.store import Store
 from undeterred.journal import records
 from undeterred.journal.spec import AttemptSpec
 from undeterred.link.base import Link
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 
 class Trial:

@@ -94,7 +94,7 @@ def test_a_catalog_that_is_replaced_under_an_open_store_takes_no_journal(trial, 
     postgres.execute(f"CREATE DATABASE {url.rpartition('/')[2]}")
     for _ in ("empty", "another store's"):
         with pytest.raises(UndeterredError, match="does not hold the catalog"):
-            trial.store.inbox.ingest()
+            trial.store.ingester.ingest()
         Store(Home(home.with_name("another")))
     assert len(list((home / "journals").iterdir())) == 1
 

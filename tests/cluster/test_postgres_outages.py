@@ -170,7 +170,7 @@ def test_a_commit_that_was_stored_but_never_confirmed_is_not_made_twice(postgres
 def test_every_wait_can_end(postgres, use_new_database, monkeypatch):
     use_new_database()
     store = Store()
-    store.database.is_patient = True
+    store.database.retries_outages = True
     with outage(postgres, "fast"):
         with pytest.raises(CatalogUnreachable):
             store.database.wait_until_reachable(iter([True, False]).__next__)

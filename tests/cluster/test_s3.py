@@ -229,10 +229,10 @@ def test_a_node_needs_only_the_variables(s3, home, tmp_path, monkeypatch):
     location = locations.tried_out(Home(home), s3.setting | KEYS)
     on_a_node = Home(tmp_path / "node")
     with pytest.raises(StorageError, match="credentials"):
-        locations.place(on_a_node, location).try_out()
+        locations.backend(on_a_node, location).try_out()
     for name, value in keys.environment(Home(home), [location, "checkpoints"]).items():
         monkeypatch.setenv(name, value)
-    locations.place(on_a_node, f"{location}/deeper").try_out()
+    locations.backend(on_a_node, f"{location}/deeper").try_out()
 
 
 DIES_UPLOADING = """

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from undeterred.catalog.series import make_series, to_column
 from undeterred.journal import records
 from undeterred.journal.files import RecordBatch
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 encode = msgspec.msgpack.encode
 COLUMN = to_column(make_series([1, 2], [0.5, 0.25], [1.0, 2.0]))
@@ -80,7 +80,7 @@ def ingest(make_trial, store):
         first, last = (encode(records.Scalars("good", n, 1.0, {"x": n})) for n in (1, 2))
         path = store.home.journals / f"{attempt}.{uuid.uuid4().hex}.{0:016d}.journal"
         path.write_bytes(b"".join(frames([encode(OPENED), first, *payloads, last])))
-        store.inbox.ingest()
+        store.ingester.ingest()
 
         assert not path.exists()
         assert store.results.series(trial.id, "good", "x").value.tolist() == [1, 2]

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from undeterred.archive import container, tables
+from undeterred.archive import container
 from undeterred.archive.container import File, Folder, Header, Symlink, Writer
-from undeterred.archive.layout import Layout, Sealed, moved_inside
-from undeterred.archive.tables import Row
 from undeterred.catalog import schema as t
 from undeterred.catalog.entities import experiments
 from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
+from undeterred.catalog.transfer import tables
+from undeterred.catalog.transfer.layout import Layout, Sealed, moved_inside
+from undeterred.catalog.transfer.tables import Row
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.journal.records import FileDigest
 from undeterred.storage import code_copies, locations, private_files, snapshot
@@ -118,7 +119,7 @@ class _Exporter:
 
     def _stored(self, sealed: Sealed) -> dict[str, StoredFile]:
         try:
-            return locations.place(self._home, sealed.location).files(sealed.files)
+            return locations.backend(self._home, sealed.location).files(sealed.files)
         except Lost as lost:
             raise StorageError(f"Cannot read {lost}: No such file or directory.") from None
 
@@ -133,7 +134,7 @@ class _Exporter:
             file = self._mask(sealed).shown(name, stored[name]) if is_masked else stored[name]
             key = (name, digest.sha256) if code_copies.is_code(name) else None
             if not file or self._add_once(f"{sealed.name}/{name}", file, key) != digest:
-                place = locations.place(self._home, sealed.location).shown()
+                place = locations.backend(self._home, sealed.location).shown()
                 raise StorageError(f"{place}/{name} has changed since it was stored.")
 
     def _add_once(self, name: str, file: StoredFile, key: Hashable | None) -> FileDigest:

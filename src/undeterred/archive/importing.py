@@ -9,11 +9,12 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from undeterred.archive import container, exporting, merging, unpacking
+from undeterred.archive import container, exporting, unpacking
 from undeterred.archive.container import BadArchive, Reader
-from undeterred.archive.layout import Layout, Sealed
 from undeterred.catalog import schema as t
 from undeterred.catalog.store import Store
+from undeterred.catalog.transfer import merging
+from undeterred.catalog.transfer.layout import Layout, Sealed
 from undeterred.errors import UndeterredError
 from undeterred.storage import files
 from undeterred.system import permissions, secrets

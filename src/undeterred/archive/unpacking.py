@@ -18,7 +18,6 @@ import msgspec
 import sqlalchemy as sa
 import zstandard
 
-from undeterred.archive import tables
 from undeterred.archive.container import (
     SHARED,
     BadArchive,
@@ -31,12 +30,13 @@ from undeterred.archive.container import (
     Rows,
     Symlink,
 )
-from undeterred.archive.layout import Layout, moved_inside
-from undeterred.archive.tables import Row
 from undeterred.catalog import schema as t
 from undeterred.catalog.rows import ProjectRow, State
 from undeterred.catalog.series import CHUNK_POINTS, decode_chunk, points_in
 from undeterred.catalog.store import Store
+from undeterred.catalog.transfer import tables
+from undeterred.catalog.transfer.layout import Layout, moved_inside
+from undeterred.catalog.transfer.tables import Row
 from undeterred.errors import NotFoundException
 from undeterred.journal.records import FileDigest
 from undeterred.storage import snapshot

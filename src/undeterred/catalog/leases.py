@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.rows import State
 from undeterred.system.heartbeat import LEASE_SECONDS
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 IS_UNSETTLED = sa.exists().where(
     t.leases.c.attempt_id == t.attempts.c.id, t.leases.c.expires.is_not(None)

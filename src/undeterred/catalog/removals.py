@@ -18,7 +18,7 @@ from undeterred.errors import StorageError
 from undeterred.journal.records import ArtifactKind
 from undeterred.storage import locations
 from undeterred.system.home import Home
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Removals:
                 connection.execute(strike_off, done)
 
     def _remove(self, location: str) -> bool:
-        place = locations.place(self._home, location)
+        place = locations.backend(self._home, location)
         if not place.is_worth_trying():
             return False
         try:

@@ -7,7 +7,7 @@ import msgspec
 
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import FileDigest, Outcome
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 # How the status of a trial begins while its supervisor waits for a cluster.
 WAITING_FOR = "waiting for "

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from undeterred.catalog.attempts.attempts import Attempts
 from undeterred.catalog.database import outages
-from undeterred.catalog.database.base import Database
-from undeterred.catalog.database.on_nodes import refuse_catalog_on_a_node
+from undeterred.catalog.database.base import Database, refuse_catalog_on_a_node
 from undeterred.catalog.database.read_only import ReadOnlyDatabase, is_read_only
 from undeterred.catalog.database.sqlite import SqliteDatabase
 from undeterred.catalog.entities.checkpoints import Checkpoints
@@ -24,9 +23,8 @@ from undeterred.catalog.entities.workspaces import Workspaces
 from undeterred.catalog.ingestion.ingester import Ingester
 from undeterred.catalog.queries.finding import Finder
 from undeterred.catalog.removals import Removals
-from undeterred.catalog.results.artifacts import Artifacts
+from undeterred.catalog.results.attachments import Artifacts, Media
 from undeterred.catalog.results.folders import Files
-from undeterred.catalog.results.media import Media
 from undeterred.catalog.results.results import Results
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
 from undeterred.system import permissions
@@ -53,7 +51,7 @@ class Store:
             )
         permissions.create(self.home)
         self.database = SqliteDatabase(self.home) if is_scratch else _database_of(self.home)
-        self.inbox = Ingester(self.home, self.database)
+        self.ingester = Ingester(self.home, self.database)
         self._add_readers()
         self.users = Users(self.database)
         self.workspaces = Workspaces(self.database)
@@ -64,7 +62,7 @@ class Store:
 
     def _add_readers(self) -> None:
         self.catalog = Catalog(self.database)
-        self.attempts = Attempts(self.home, self.database, self.inbox)
+        self.attempts = Attempts(self.home, self.database, self.ingester)
         self.checkpoints = Checkpoints(self.database)
         self.results = Results(self.database)
         self.media = Media(self.database)
@@ -93,9 +91,9 @@ class Store:
 
     @staticmethod
     @contextlib.contextmanager
-    def for_one_call(home: Home, *, is_patient: bool = False) -> Iterator["Store"]:
+    def for_one_call(home: Home, *, retries_outages: bool = False) -> Iterator["Store"]:
         """The caller may fork loader workers next, and an SQLite connection must not cross that."""
-        with outages.patience() if is_patient else contextlib.nullcontext():
+        with outages.patience() if retries_outages else contextlib.nullcontext():
             if home not in _known or not home.catalog.exists():
                 _known[home] = Store(home)
             try:
@@ -105,13 +103,13 @@ class Store:
 
     def refresh(self) -> None:
         """Catch up before reading. A store that cannot be written to can still be read."""
-        steps = [self.inbox.ingest, self.attempts.release_abandoned, self._removals.carry_out]
+        steps = [self.ingester.ingest, self.attempts.release_abandoned, self._removals.carry_out]
         if isinstance(self.database, ReadOnlyDatabase):
             steps = [self.database.catch_up, *steps[:-1]]
         try:
             with self.database.housekeeping():
                 for step in steps:
-                    self.database.despite_outages(step)
+                    self.database.with_retries(step)
         except CatalogUnreachable:
             raise  # Nor can it be read, and a run that went on from here would hide what it missed.
         except StorageError as error:

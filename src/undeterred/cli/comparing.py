@@ -12,9 +12,9 @@ from undeterred.cli.options import Json, TrialId
 
 if TYPE_CHECKING:
     from undeterred.compare.code import CodeComparison
+    from undeterred.compare.reproduction import ReproductionResult
     from undeterred.compare.settings import Difference
     from undeterred.compare.trials import TrialComparison
-    from undeterred.compare.verdict import Verdict
 
 app = typer.Typer()
 
@@ -71,7 +71,7 @@ def reproduce(trial_id: TrialId, as_json: Json = False) -> None:
         raise typer.Exit(1)
 
 
-def _print_verdict(verdict: "Verdict") -> None:
+def _print_verdict(verdict: "ReproductionResult") -> None:
     comparison, original = verdict.comparison, f"trial {verdict.original_id}"
     outcome = f"matches {original} bit for bit" if verdict.matched else f"does not match {original}"
     print()

@@ -15,8 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from undeterred.catalog.attempts.reproductions import reproduction_in
 from undeterred.catalog.rows import ExperimentRow, State, TrialRow
+from undeterred.catalog.runs.reproductions import reproduction_in
 from undeterred.cli import output as _output
 from undeterred.cli import summary
 from undeterred.errors import StorageError

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from undeterred import client, search
-from undeterred.catalog.attempts.reproductions import reproduction_in
+from undeterred.catalog.entities.ranking import rank_trials
 from undeterred.catalog.hparam_index import leaves
 from undeterred.catalog.results.folders import CheckpointFolder
-from undeterred.catalog.results.ranking import rank_trials
 from undeterred.catalog.rows import ExperimentRow, State, TrialRow
+from undeterred.catalog.runs.reproductions import reproduction_in
 from undeterred.cli import output
 from undeterred.cli import resumes as _resumes
 from undeterred.compare.splits import LEADERS_CHECKED

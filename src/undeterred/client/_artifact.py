@@ -5,14 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from undeterred.catalog.results.artifacts import ArtifactRow
+from undeterred.catalog.results.attachments import ArtifactRow
 from undeterred.catalog.results.folders import ArtifactFolder
 from undeterred.client import _downloads
 from undeterred.client._file_names import file_name
 from undeterred.client._metrics import utc
 from undeterred.errors import StorageError
-from undeterred.journal.artifact_kinds import ArtifactKind
-from undeterred.journal.records import FileDigest
+from undeterred.journal.records import ArtifactKind, FileDigest
 from undeterred.service.access import connect
 from undeterred.service.arguments import InvalidRequest
 from undeterred.storage import files

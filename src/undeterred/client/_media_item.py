@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from undeterred.catalog.results.media import MediaRow
+from undeterred.catalog.results.attachments import MediaRow
 from undeterred.client._file_names import file_name
 from undeterred.client._metrics import utc
 from undeterred.journal.records import MediaKind

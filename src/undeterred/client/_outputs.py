@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, cast
 
-from undeterred.catalog.results.media import MediaRow
+from undeterred.catalog.results.attachments import MediaRow
 from undeterred.client._artifact import Artifact
 from undeterred.client._media_item import MediaItem
 from undeterred.errors import NotFoundException, suggestion

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from undeterred.catalog.results import ranking
+from undeterred.catalog.entities import ranking
 from undeterred.catalog.rows import CheckpointRow, ExperimentRow, ModelRow, TrialRow
 from undeterred.client._enums import (
     CheckpointSortBy,

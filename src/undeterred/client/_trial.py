@@ -28,8 +28,8 @@ from undeterred.system.tables import Table
 
 if TYPE_CHECKING:
     from undeterred.client._experiment import Experiment
+    from undeterred.compare.reproduction import ReproductionResult
     from undeterred.compare.trials import TrialComparison
-    from undeterred.compare.verdict import Verdict
 
 _POLL_SECONDS = 0.2
 
@@ -67,7 +67,7 @@ class Trial(CheckpointOwner, OutputOwner):
         with connect(self._home) as store:
             return store.comparisons.trials(self.id, other_id)
 
-    def reproduce(self) -> "Verdict":
+    def reproduce(self) -> "ReproductionResult":
         """Run it again as a new experiment, wait for that, and say whether it `matched`."""
         from undeterred.client._experiment import Experiment
 

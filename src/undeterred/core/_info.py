@@ -5,8 +5,7 @@ import socket
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from undeterred.journal.spec import AttemptSpec, managed_spec
-from undeterred.journal.step_counts import asked_for_checkpoint
+from undeterred.journal.spec import AttemptSpec, asked_for_checkpoint, managed_spec
 from undeterred.tracking import trial_values
 
 _Value = TypeVar("_Value")

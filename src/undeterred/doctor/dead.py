@@ -10,7 +10,7 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
 from undeterred.doctor.findings import Finding
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 _OPEN = (
     sa.select(

@@ -8,7 +8,7 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.database.pairing import Pairing, WrongCatalog
 from undeterred.catalog.database.sqlite import SqliteDatabase
 from undeterred.catalog.store import Store
-from undeterred.doctor import catalog, dead, journals, orphans, snapshots, surroundings
+from undeterred.doctor import catalog, dead, environment, journals, orphans, snapshots
 from undeterred.doctor.findings import Finding, Progress
 from undeterred.doctor.sealed import Inspection
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
@@ -23,7 +23,7 @@ def examine(home: Home, progress: Progress, *, quick: bool = False) -> Iterator[
     if home.url:
         raise UndeterredError("Run doctor on the store's own machine, with UNDETERRED_URL unset.")
     permissions.refuse_if_closed(home.root)
-    yield from surroundings.undelivered()
+    yield from environment.undelivered()
     if not home.catalog.exists() or not home.catalog.stat().st_size:
         # Opening it would make an empty catalog, and that would discard every journal.
         if any(home.root.glob("trials/*")) or any(home.journals.glob("*")):
@@ -48,16 +48,16 @@ def examine(home: Home, progress: Progress, *, quick: bool = False) -> Iterator[
 
 def _examine_contents(store: Store, progress: Progress, quick: bool) -> Iterator[Finding]:
     if isinstance(store.database, SqliteDatabase):
-        yield from surroundings.networked_catalog(store.home)
+        yield from environment.networked_catalog(store.home)
     with store.database.reading() as connection:
         storages = connection.scalars(sa.select(t.experiments.c.storage).distinct()).all()
     folders = [store.home.locate(one) for one in storages if not locations.is_url(one)]
-    yield from surroundings.full_disks([store.home.root, *folders])
+    yield from environment.full_disks([store.home.root, *folders])
 
     if gaps := catalog.broken_references(store.database):
         yield from gaps
     else:
-        store.inbox.ingest()  # As any reader would.
+        store.ingester.ingest()  # As any reader would.
         yield from dead.abandoned(store)
     yield from journals.damaged(store)
     if not quick:

@@ -21,7 +21,7 @@ from undeterred.catalog.store import Store
 from undeterred.doctor import dead
 from undeterred.doctor.findings import Finding, set_aside
 from undeterred.journal.files import JournalFile
-from undeterred.storage import displacing, locations, snapshot
+from undeterred.storage import files, locations, snapshot
 from undeterred.system import secrets
 from undeterred.system.home import Home
 from undeterred.system.permissions import import_lock
@@ -29,7 +29,7 @@ from undeterred.system.permissions import import_lock
 _PLACES = (
     *("checkpoints/*", "snapshots/*", "experiments/[0-9]*", "trials/[0-9]*"),
     *("secrets/*", "trials/*/artifacts/*", "trials/*/incoming/.incoming-*"),
-    f"trials/*/attempts/*{displacing.DISPLACED_MARK}*",
+    f"trials/*/attempts/*{files.DISPLACED_MARK}*",
 )
 # Where no record comes before a folder, or one may be slow to cross a shared disk.
 _SETTLING_SECONDS = 3600
@@ -45,7 +45,7 @@ def found(store: Store) -> Iterator[list[Finding]]:
             yield [Finding("orphan", "Orphans were not looked for during an import or a fork.")]
             return
         candidates = _candidates(store.home)
-        store.inbox.ingest()
+        store.ingester.ingest()
         # A server puts a folder in place inside the transaction that names it.
         with store.database.writing() as connection:
             claims = _Claims(store.home, connection)
@@ -64,7 +64,7 @@ def _candidates(home: Home) -> list[Path]:
 
 
 def _describe(path: Path) -> str:
-    if displacing.DISPLACED_MARK not in path.name:
+    if files.DISPLACED_MARK not in path.name:
         return f"Nothing refers to {path}."
     return (
         f"Nothing refers to {path}. It holds the files of an earlier run with this number, which "

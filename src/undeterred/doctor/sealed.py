@@ -8,13 +8,13 @@ import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
 from undeterred.catalog.entities import checkpoints
-from undeterred.catalog.results.artifacts import ArtifactRow
+from undeterred.catalog.results.attachments import ArtifactRow
 from undeterred.catalog.rows import CheckpointRow
 from undeterred.catalog.sql import fetch
 from undeterred.catalog.store import Store
 from undeterred.doctor.findings import Finding, Progress
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import ArtifactKind
 from undeterred.storage import code_copies, files, locations, snapshot
 from undeterred.storage.backend import Lost, StorageBackend, Vanished
 from undeterred.storage.buckets.bucket import Changed
@@ -99,7 +99,7 @@ class Inspection:
         storage = row.location.rpartition("/")[0]
         if not row.files or storage in self._out_of_reach:
             return None
-        place = locations.place(self._store.home, row.location)
+        place = locations.backend(self._store.home, row.location)
         try:
             return _flaw_in_sizes(place, row) if self._quick else place.flaw(row.files)
         except Vanished as error:

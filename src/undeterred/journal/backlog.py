@@ -21,7 +21,7 @@ import msgspec
 
 from undeterred.journal import files as journal
 from undeterred.journal.files import JournalFile
-from undeterred.system import liveness
+from undeterred.system import processes
 
 _FIRST_READ_BYTES = 4096
 _Position = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -100,7 +100,7 @@ class Backlog:
         for writer, stream in self._streams.items():
             if reader := _reader_at(stream, positions.get(writer, 0)):
                 by_machine[reader.extent.machine].append(reader)
-        for machine in sorted(by_machine, key=lambda name: name == liveness.this_machine()):
+        for machine in sorted(by_machine, key=lambda name: name == processes.this_machine()):
             if slices := _earliest(by_machine[machine]):
                 return slices
         return []

@@ -26,9 +26,9 @@ import msgspec
 
 from undeterred.journal.masking import masked
 from undeterred.journal.records import Closed, Opened, Points, Record
-from undeterred.system import liveness, packing
+from undeterred.system import packing, processes
 from undeterred.system.disk import sync_path, writing_to
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Journal:
             payload = _encode(record)
         except OverflowError:  # Calling only this would make every `log` slower.
             payload = packing.encode(record)
-        if liveness.own_pid != self._pid:
+        if processes.own_pid != self._pid:
             self._start_stream()
         with self._lock:
             if self._is_mid_write:
@@ -113,7 +113,7 @@ class Journal:
                 sync_path(self._folder)
 
     def close(self) -> None:
-        if liveness.own_pid != self._pid:
+        if processes.own_pid != self._pid:
             return
         with self._lock:
             if self._aside:
@@ -132,7 +132,7 @@ class Journal:
         self._position = self._file_start = 0
         self._is_mid_write = False
         self._aside = None
-        self._pid = liveness.own_pid
+        self._pid = processes.own_pid
 
     def _open_file(self) -> int:
         """Begin a file, or go on with the one that was let go."""

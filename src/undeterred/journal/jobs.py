@@ -46,7 +46,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     forms: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
 
-class Namesake(msgspec.Struct, frozen=True, kw_only=True):
+class PriorRun(msgspec.Struct, frozen=True, kw_only=True):
     """An earlier run that a script continues or, if anything is `differing`, has passed over."""
 
     trial_id: int
@@ -58,14 +58,14 @@ class Namesake(msgspec.Struct, frozen=True, kw_only=True):
     is_requeued: bool = False
 
 
-def differences(job: Job, namesake: Namesake) -> list[str]:
-    """Name what shows that a job is not the namesake's.
+def differences(job: Job, prior_run: PriorRun) -> list[str]:
+    """Name what shows that a job is not the prior_run's.
 
     A setting that only one of them has counts once the other is past giving it. Until then, other
     arguments on the command line are the only sign.
     """
-    namesake = _in_present_form(namesake, job) if namesake.job.is_older else namesake
-    other, own = namesake.job, job.settings
+    prior_run = _in_present_form(prior_run, job) if prior_run.job.is_older else prior_run
+    other, own = prior_run.job, job.settings
     given = job.given or {}
     if other.given:
         names = {*changed(other.given, given), *(given.keys() ^ other.given if given else ())}
@@ -74,11 +74,11 @@ def differences(job: Job, namesake: Namesake) -> list[str]:
     if job.stage > Stage.INIT:
         names.update(changed(other.settings, own))
         if other.stage is Stage.WORKING:
-            names |= own.keys() - namesake.names
+            names |= own.keys() - prior_run.names
         if job.stage is Stage.WORKING and own:
             names |= other.settings.keys() - own
         if has_other_arguments(job, other):
-            names |= own.keys() ^ namesake.names
+            names |= own.keys() ^ prior_run.names
     listed = sorted(names)
     return ["the Slurm job or task", *listed] if job.slurm not in (None, other.slurm) else listed
 
@@ -92,12 +92,12 @@ def has_other_arguments(job: Job, other: Job, *, in_doubt: bool = False) -> bool
     return not _may_be_equal(job.argv[1:], other.argv[1:])
 
 
-def _in_present_form(namesake: Namesake, job: Job) -> Namesake:
-    """The namesake with the job's settings, wherever it holds just their older form.
+def _in_present_form(prior_run: PriorRun, job: Job) -> PriorRun:
+    """The prior_run with the job's settings, wherever it holds just their older form.
 
     For a setting that the older form lacked altogether, the command line has to vouch.
     """
-    other, names = namesake.job, set(namesake.names)
+    other, names = prior_run.job, set(prior_run.names)
     given, settings = other.given or {}, other.settings
 
     def renewed(values: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _in_present_form(namesake: Namesake, job: Job) -> Namesake:
             if given and new.keys() <= (job.given or {}).keys():
                 given = renewed(given, old, new)
     other = msgspec.structs.replace(other, given=given, settings=settings)
-    return msgspec.structs.replace(namesake, job=other, names=list(names))
+    return msgspec.structs.replace(prior_run, job=other, names=list(names))
 
 
 def changed(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from undeterred.system.liveness import Process, this_machine
+from undeterred.system.processes import Process, this_machine
 
 TRAINING = "training"
 VALIDATION = "validation"

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.journal.jobs import Namesake
+from undeterred.journal.jobs import PriorRun
 from undeterred.system import packing, secrets
 from undeterred.system.disk import writing_to
 from undeterred.system.home import IN_THE_STORE, Home
@@ -82,18 +82,20 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
     # `home` is then on a shared disk, and its catalog must not be opened.
     placement: Placement | None = None
     # For a script with `resume=True`: the run that it continues, or the one that it passed over.
-    namesake: Namesake | None = None
+    prior_run: PriorRun | None = msgspec.field(default=None, name="namesake")
 
     @property
     def trial_folder(self) -> Path:
         home = Home(Path(self.home))
-        return home.outbox(self.uuid) / "folder" if self.server else home.trial(self.trial_id)
+        return (
+            home.attempt_spool(self.uuid) / "folder" if self.server else home.trial(self.trial_id)
+        )
 
     @property
     def folder(self) -> Path:
         home = Home(Path(self.home))
         if self.server:
-            return home.outbox(self.uuid) / "attempt"
+            return home.attempt_spool(self.uuid) / "attempt"
         return home.attempt(self.trial_id, self.number)
 
     @property

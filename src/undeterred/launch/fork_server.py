@@ -28,7 +28,7 @@ from undeterred.journal.spec import SPEC_VARIABLE
 from undeterred.launch import child, orphans
 from undeterred.launch.protocol import Channel, Exited, Kill, Start, Started
 from undeterred.storage import private_files
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 # How long a trial that has closed its run may take to exit, once its supervisor has gone.
 _LEAVING_SECONDS = 5

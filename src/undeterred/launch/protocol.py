@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.journal import records
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 
 @dataclass(frozen=True)

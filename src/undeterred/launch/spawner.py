@@ -21,7 +21,7 @@ from undeterred.launch import exits, orphans
 from undeterred.launch.exits import Exit
 from undeterred.launch.output import LineReader
 from undeterred.launch.protocol import Attempt, Channel, Exited, Kill, Start, Started, Terminate
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 # Takes the rank (None for a job of one process), the stream's name, and lines.
 OutputHandler = Callable[[tuple[int | None, str], list[str]], None]

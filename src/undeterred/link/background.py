@@ -9,9 +9,9 @@ from pathlib import Path
 
 from undeterred.errors import StorageError
 from undeterred.journal import files
-from undeterred.system import liveness
+from undeterred.system import processes
 from undeterred.system.home import Home
-from undeterred.system.programs import command_for
+from undeterred.system.processes import command_for
 from undeterred.system.threads import Background
 
 # Less would not be worth a process's start.
@@ -24,7 +24,7 @@ class BackgroundIngestion:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._pid = liveness.own_pid
+        self._pid = processes.own_pid
         self._unseen_bytes = 0
         self._waiter: Background | None = None
 
@@ -32,7 +32,7 @@ class BackgroundIngestion:
         """Only in the process that made it: one run needs no more than one."""
         self._unseen_bytes += size
         is_busy = self._waiter is not None and self._waiter.is_alive()
-        if liveness.own_pid == self._pid and self._unseen_bytes >= EVERY_BYTES and not is_busy:
+        if processes.own_pid == self._pid and self._unseen_bytes >= EVERY_BYTES and not is_busy:
             with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
                 waiter = Background("ingestion", self._keep_up)
                 waiter.start()
@@ -40,7 +40,7 @@ class BackgroundIngestion:
 
     def wait(self) -> None:
         self._unseen_bytes = 0
-        if self._waiter and liveness.own_pid == self._pid:
+        if self._waiter and processes.own_pid == self._pid:
             self._waiter.join()
 
     def _keep_up(self) -> None:

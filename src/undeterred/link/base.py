@@ -14,13 +14,18 @@ import msgspec
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal import records
 from undeterred.journal.files import Journal
-from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement, managed_spec
-from undeterred.journal.step_counts import StepCounts, asked_for_checkpoint
+from undeterred.journal.records import StepCounts
+from undeterred.journal.spec import (
+    SPEC_VARIABLE,
+    AttemptSpec,
+    Placement,
+    asked_for_checkpoint,
+    managed_spec,
+)
 from undeterred.link.background import BackgroundIngestion
 from undeterred.storage import files, locations
-from undeterred.storage.backend import StorageBackend
+from undeterred.storage.backend import StorageBackend, staging_in
 from undeterred.storage.code_copies import CheckpointCode
-from undeterred.storage.staging import staging_in
 from undeterred.system import forks, interrupts
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
@@ -51,7 +56,7 @@ def briefly_open(home: Home) -> Iterator["Store"]:
     with interrupts.deferred(), forks.held_off:
         from undeterred.catalog.store import Store
 
-        with Store.for_one_call(home, is_patient=True) as store:
+        with Store.for_one_call(home, retries_outages=True) as store:
             yield store
 
 
@@ -88,7 +93,7 @@ def end_script(
         scripts.end(home, attempt_uuid, outcome, error)
     else:
         with briefly_open(home) as store:
-            store.database.despite_outages(store.attempts.end_script, attempt_uuid, outcome, error)
+            store.database.with_retries(store.attempts.end_script, attempt_uuid, outcome, error)
 
 
 def delete_script(spec: AttemptSpec) -> None:
@@ -115,7 +120,7 @@ class Link:
         self._staging = staging_in(spec.folder)
         # A script's spool keeps its code with its other files.
         is_spooled = spec.server and not spec.managed
-        code_home = Home(self._home.outbox(spec.uuid)) if is_spooled else self._home
+        code_home = Home(self._home.attempt_spool(spec.uuid)) if is_spooled else self._home
         self._code = CheckpointCode(code_home, spec.snapshot, self._staging)
         self._uncommitted: set[Path] = set()
         self._artifact_names: set[str] = set()
@@ -317,7 +322,7 @@ class Link:
         return self._place(row.location).readable(row.files, self._staging)
 
     def _place(self, location: str) -> StorageBackend:
-        return locations.place(self._home, location, for_a_run=True)
+        return locations.backend(self._home, location, for_a_run=True)
 
     def _remove_replaced_artifacts(self) -> None:
         with briefly_open(self._home) as store:
@@ -335,5 +340,5 @@ class Link:
     @contextlib.contextmanager
     def _catching_up(self) -> Iterator["Store"]:
         with briefly_open(self._home) as store:
-            store.database.despite_outages(store.inbox.ingest)
+            store.database.with_retries(store.ingester.ingest)
             yield store

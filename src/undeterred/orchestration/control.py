@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from undeterred import search
-from undeterred.catalog.attempts.reproductions import reproduction_in
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import ExperimentRow, Request, State
+from undeterred.catalog.runs.reproductions import reproduction_in
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
 from undeterred.config.loading import Draft
@@ -25,7 +25,7 @@ from undeterred.orchestration.submitting import credentials, originals, submit
 from undeterred.orchestration.supervising.survivors import end_survivors
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from undeterred.catalog.attempts import tokens
-from undeterred.catalog.attempts.tokens import AttemptToken
 from undeterred.catalog.entities.users import TokenRow
+from undeterred.catalog.runs import tokens
+from undeterred.catalog.runs.tokens import AttemptToken
 from undeterred.catalog.store import Store
 from undeterred.errors import (
     ForbiddenException,
@@ -23,7 +23,7 @@ from undeterred.errors import (
 from undeterred.server import pages, responses, sessions
 from undeterred.server.address import Address
 from undeterred.server.routing import Routes
-from undeterred.system import users
+from undeterred.system import processes
 
 MAX_BODY_BYTES = 2**20
 _MAX_PATH_LENGTH = 2**12
@@ -78,7 +78,7 @@ class Gate:
             if not _OPEN_TO_ALL.fullmatch(scope["path"]):
                 token = request.state.token = await anyio.to_thread.run_sync(self._token, request)
                 if isinstance(token, TokenRow):
-                    users.caller.set(token.user)
+                    processes.caller.set(token.user)
         except UndeterredError as error:
             await _refusal(request, error)(scope, receive, send)
         else:

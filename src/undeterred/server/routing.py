@@ -11,8 +11,8 @@ import fastapi
 from starlette.responses import Response
 from starlette.routing import compile_path
 
-from undeterred.catalog.attempts.tokens import AttemptToken
 from undeterred.catalog.entities.users import Role, TokenRow
+from undeterred.catalog.runs.tokens import AttemptToken
 from undeterred.catalog.store import Store
 from undeterred.errors import ForbiddenException
 from undeterred.server import responses

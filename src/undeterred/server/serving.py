@@ -13,7 +13,7 @@ from undeterred.orchestration import control
 from undeterred.server import listening
 from undeterred.server.address import Address
 from undeterred.server.app import create_app
-from undeterred.system.users import user_name
+from undeterred.system.processes import user_name
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from undeterred.catalog.store import Store
 from undeterred.service.host import Site
 from undeterred.service.store import LocalStore, Service
 from undeterred.system.home import Home
-from undeterred.system.users import user_name
+from undeterred.system.processes import user_name
 
 if TYPE_CHECKING:
     from undeterred.service.remote import RemoteStore

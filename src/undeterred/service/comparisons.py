@@ -1,9 +1,9 @@
 """Compare trials where their results are, so that only the differences travel."""
 
 from undeterred.catalog.store import Store
+from undeterred.compare.reproduction import ReproductionResult, judge
 from undeterred.compare.splits import SplitWarning, split_warnings
 from undeterred.compare.trials import TrialComparison, compare_trials
-from undeterred.compare.verdict import Verdict, judge
 
 
 class Comparisons:
@@ -16,5 +16,5 @@ class Comparisons:
     def split_warnings(self, trial_ids: list[int]) -> list[SplitWarning]:
         return split_warnings(self._store, trial_ids)
 
-    def verdict(self, experiment_id: int) -> Verdict:
+    def verdict(self, experiment_id: int) -> ReproductionResult:
         return judge(self._store, experiment_id)

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from undeterred.catalog.listed_keys import ListedKeys
+from undeterred.catalog.entities.edits import ListedKeys
 from undeterred.config import masked, secrets_of
 from undeterred.storage.backend import blocks_of
 from undeterred.storage.files import METADATA_FILE, is_inside

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from undeterred.archive.importing import import_lock
-from undeterred.catalog.attempts import scripts
 from undeterred.catalog.entities.experiments import Catalog
 from undeterred.catalog.rows import TrialRow, require_name
+from undeterred.catalog.runs import scripts
 from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal import records
@@ -18,6 +17,8 @@ from undeterred.service.arguments import InvalidRequest
 from undeterred.service.foreign_checkpoints import ForeignCheckpoint
 from undeterred.storage import files, locations
 from undeterred.system.disk import writing_to
+from undeterred.system.home import IN_THE_STORE
+from undeterred.system.permissions import import_lock
 
 # In an experiment's config it gives the folder. In a trial's metadata it gives the run, and how
 # many bytes of each of its files have been imported.
@@ -50,7 +51,7 @@ class Imports:
 
     def in_the_way(self, uuid: str) -> str | None:
         """What lies where a checkpoint of that name would be stored."""
-        place = self._store.home.locate(locations.IN_THE_STORE) / uuid
+        place = self._store.home.locate(IN_THE_STORE) / uuid
         return str(place) if "/" not in uuid and place.exists() else None
 
     def add_checkpoints(self, ones: list[ForeignCheckpoint], content: Iterator[bytes]) -> None:
@@ -114,7 +115,7 @@ class Imports:
                             link.append(mark)
                 outcome = records.Outcome.COMPLETED
             finally:
-                store.inbox.ingest()  # A file at a time, so that other writers get their turn.
+                store.ingester.ingest()  # A file at a time, so that other writers get their turn.
                 scripts.finish(store, spec, outcome)
             return count
 

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import msgspec
 
-from undeterred.catalog.attempts.supervision import SearchEvent, Supervision
-from undeterred.catalog.results import ranking
+from undeterred.catalog.entities import ranking
 from undeterred.catalog.rows import LogRow, State
+from undeterred.catalog.runs.supervision import SearchEvent, Supervision
 from undeterred.catalog.store import Store
 from undeterred.system.masking import Masker
 

@@ -11,9 +11,8 @@ from undeterred.catalog.entities.retention import Retention
 from undeterred.catalog.entities.users import Users
 from undeterred.catalog.entities.workspaces import Workspaces
 from undeterred.catalog.queries.finding import Finder
-from undeterred.catalog.results.artifacts import Artifacts
+from undeterred.catalog.results.attachments import Artifacts, Media
 from undeterred.catalog.results.folders import Files
-from undeterred.catalog.results.media import Media
 from undeterred.catalog.results.results import Results
 from undeterred.catalog.store import Store
 from undeterred.service.archives import Archives

@@ -17,7 +17,7 @@ def is_url(location: str) -> bool:
     return location.startswith(PREFIXES)
 
 
-def place(home: Home, location: str, *, for_a_run: bool = False) -> StorageBackend:
+def backend(home: Home, location: str, *, for_a_run: bool = False) -> StorageBackend:
     """A run waits out an outage, where anything else fails at once."""
     if not is_url(location):
         return LocalFolder(home, location)

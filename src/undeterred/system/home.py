@@ -84,7 +84,7 @@ class Home:
     def attempt_spec(self, trial_id: int, number: int) -> Path:
         return self.attempt(trial_id, number) / "attempt.msgpack"
 
-    def outbox(self, attempt_uuid: str) -> Path:
+    def attempt_spool(self, attempt_uuid: str) -> Path:
         """In a spool, the files of an attempt whose trial may have no id yet."""
         return self.root / "trials" / attempt_uuid
 

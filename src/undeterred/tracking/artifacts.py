@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.journal import records
-from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import ArtifactKind
 from undeterred.link.base import Link
 from undeterred.storage import files
 from undeterred.system.disk import writing_to

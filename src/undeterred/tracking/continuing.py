@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from undeterred.journal import jobs, records
-from undeterred.journal.jobs import Job, Namesake, Stage
+from undeterred.journal.jobs import Job, PriorRun, Stage
 from undeterred.journal.spec import AttemptSpec
 from undeterred.system.masking import Masker
 from undeterred.tracking.values import plain
@@ -53,11 +53,11 @@ class ScriptHparams:
     ) -> None:
         self._append = append
         self._is_first = spec.number == 1
-        self._namesake = None if self._is_first else spec.namesake
+        self._prior_run = None if self._is_first else spec.prior_run
         self.known = known
         self.stage = Stage.INIT
         self.job: Job | None = None
-        self.move: Callable[[Job, Namesake, bool], None] | None = None
+        self.move: Callable[[Job, PriorRun, bool], None] | None = None
         # Each is called at the first result, by when a script has given its settings.
         self.when_working: list[Callable[[], None]] = []
         self._has_kept_initial = False
@@ -68,7 +68,7 @@ class ScriptHparams:
         if not self._is_first:
             self.add({})
             self._labels = labels
-            if not self._namesake:
+            if not self._prior_run:
                 self._add_labels()
 
     def add(self, values: dict[str, Any]) -> None:
@@ -90,20 +90,20 @@ class ScriptHparams:
         is_bound, self.stage = self.stage > Stage.INIT, stage
         for callback in self.when_working if stage is Stage.WORKING else ():
             callback()
-        namesake = self._namesake
-        if not (namesake and self.job and self.move):
+        prior_run = self._prior_run
+        if not (prior_run and self.job and self.move):
             return
         job = msgspec.structs.replace(self.job, stage=stage, settings=jobs.settings_in(self.known))
-        differing = [] if namesake.is_requeued else jobs.differences(job, namesake)
+        differing = [] if prior_run.is_requeued else jobs.differences(job, prior_run)
         if is_bound:  # What it adds may follow from being resumed, as the step to start from does.
             differing = [
                 name
                 for name in differing
-                if name in namesake.job.settings and not _SAYS_WHERE_IT_RESUMED.search(name)
+                if name in prior_run.job.settings and not _SAYS_WHERE_IT_RESUMED.search(name)
             ]
         if differing:
-            self._namesake = None
-            self.move(job, msgspec.structs.replace(namesake, differing=differing), is_bound)
+            self._prior_run = None
+            self.move(job, msgspec.structs.replace(prior_run, differing=differing), is_bound)
             return
         self._add_labels()
         if stage is Stage.WORKING:
@@ -116,13 +116,13 @@ class ScriptHparams:
 
     def _fill_in(self, before: dict[str, Any]) -> None:
         """The same job may give what its earlier attempts were killed before giving."""
-        namesake, job = self._namesake, self.job
-        if not (namesake and job and jobs.settings_in(self.known).keys() >= set(namesake.names)):
+        prior_run, job = self._prior_run, self.job
+        if not (prior_run and job and jobs.settings_in(self.known).keys() >= set(prior_run.names)):
             return
         is_same_program = (
-            not (job.argv and namesake.job.argv) or job.argv[0] == namesake.job.argv[0]
+            not (job.argv and prior_run.job.argv) or job.argv[0] == prior_run.job.argv[0]
         )
-        if is_same_program and (new := _without(self.known, set(namesake.names))):
+        if is_same_program and (new := _without(self.known, set(prior_run.names))):
             self._set(new, before)
 
     def _set(self, values: dict[str, Any], before: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from undeterred.journal import records
-from undeterred.system import liveness
+from undeterred.system import processes
 from undeterred.system.threads import Background
 from undeterred.tracking.values import checked_name
 
@@ -125,13 +125,15 @@ def add(
     if cuda.is_initialized() and cuda.is_current_stream_capturing():
         _warn_of_capture()
     else:
-        queue = _queues.get(liveness.own_pid) or _queues.setdefault(liveness.own_pid, DeviceQueue())
+        queue = _queues.get(processes.own_pid) or _queues.setdefault(
+            processes.own_pid, DeviceQueue()
+        )
         queue.add(append, records.Scalars(group, step, time.time(), {}), tensors)
 
 
 @atexit.register
 def flush() -> None:
-    if queue := _queues.get(liveness.own_pid):
+    if queue := _queues.get(processes.own_pid):
         queue.flush()
 
 

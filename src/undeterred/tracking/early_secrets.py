@@ -8,14 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from undeterred.system.masking import (
-    is_credential_file,
-    is_secret,
-    names_a_secret,
-    remember,
-    secrets_in,
-    secrets_in_text,
-)
+from undeterred.system.masking import remember, secrets_in, secrets_in_text
+from undeterred.system.secret_detection import is_credential_file, is_secret, names_a_secret
 from undeterred.tracking import callers
 
 # A script may lie beside a million samples, and a file named `secrets` may be one of them.

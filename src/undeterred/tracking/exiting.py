@@ -25,7 +25,7 @@ from undeterred.journal.spec import AttemptSpec
 from undeterred.link.base import open_link
 from undeterred.system import stop_signals
 from undeterred.system.home import Home
-from undeterred.system.programs import command_for
+from undeterred.system.processes import command_for
 from undeterred.system.stop_signals import Trap
 from undeterred.tracking.patching import patched
 

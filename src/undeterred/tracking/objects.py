@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import ArtifactKind
 from undeterred.system.extras import require
 from undeterred.system.masking import Masker
 from undeterred.tracking import foreign, tagged

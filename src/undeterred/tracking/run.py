@@ -17,10 +17,10 @@ import msgspec
 from undeterred.errors import ServerUnreachable, StorageError
 from undeterred.journal import notes, records
 from undeterred.journal.jobs import Stage
+from undeterred.journal.records import StepCounts
 from undeterred.journal.spec import AttemptSpec, managed_spec
-from undeterred.journal.step_counts import StepCounts
 from undeterred.link.base import Link, open_link
-from undeterred.system import interrupts, liveness
+from undeterred.system import interrupts, processes
 from undeterred.system.masking import Masker
 from undeterred.system.packing import is_long
 from undeterred.tracking import (
@@ -64,7 +64,7 @@ class Run:
         self.name: str | None = None
         self.project: str | None = None
         self.closed = False
-        self._home_pid: int | None = liveness.own_pid
+        self._home_pid: int | None = processes.own_pid
         self._steps: dict[str, Iterator[int]] = {}
         self._masker = Masker()
         self._latest_step = 0
@@ -293,7 +293,7 @@ class Run:
         if self._take_up:  # The script's own account counts over ours.
             with self._guarding():
                 self._take_up()
-        if self._end and not self.closed and liveness.own_pid == self._home_pid:
+        if self._end and not self.closed and processes.own_pid == self._home_pid:
             with interrupts.deferred(), self._guarding():
                 self.closed = True
                 if self._search_metric and self._own_link:
@@ -390,7 +390,7 @@ class Run:
             merged = records.overlaid(self._trial_values.applied_to(merged), spec.hparams)
         elif spec:
             merged = records.overlaid(spec.hparams, merged)
-            if spec.number > 1 and not spec.namesake and self._own_link:
+            if spec.number > 1 and not spec.prior_run and self._own_link:
                 merged = records.overlaid(self._own_link.trial().hparams, merged)
         return copy.deepcopy(merged)
 
@@ -436,7 +436,7 @@ class Run:
     @property
     def _link(self) -> Link | None:
         # A copy is asked each time, as it may be made before its process knows its rank.
-        is_home = liveness.own_pid == self._home_pid
+        is_home = processes.own_pid == self._home_pid
         return self._own_link if is_home or ranks.is_chief() else None
 
     def _log_media(
@@ -456,7 +456,7 @@ class Run:
         self._media_steps[key] = step
 
     def _append(self, record: records.Record) -> None:
-        if link := (self._own_link if liveness.own_pid == self._home_pid else self._link):
+        if link := (self._own_link if processes.own_pid == self._home_pid else self._link):
             try:
                 link.append(record)
             except StorageError:  # `log` is too hot a path to enter the guard beforehand.

@@ -15,7 +15,7 @@ from undeterred.link import background
 from undeterred.link.base import briefly_open, end_script
 from undeterred.storage import locations, private_files, script_code, snapshot
 from undeterred.system import forks, heartbeat, permissions
-from undeterred.system.home import Home
+from undeterred.system.home import IN_THE_STORE, Home
 from undeterred.system.masking import Masker, remember, remembered
 from undeterred.tracking import early_secrets, exiting
 from undeterred.tracking import settings as _hparams
@@ -55,7 +55,7 @@ def with_storage(spec: AttemptSpec, argument: str, **folders: str | None) -> Att
     chosen: dict[str, Any] = {field: path for field, path in folders.items() if path is not None}
     if spec.server is None:
         return msgspec.structs.replace(spec, **chosen)
-    if set(chosen.values()) - {locations.IN_THE_STORE}:
+    if set(chosen.values()) - {IN_THE_STORE}:
         logger.warning("%s has no effect: the server keeps this run's files.", argument)
     return spec
 
@@ -76,7 +76,7 @@ def _begin_here(
     code: str | None,
     **identity: Any,
 ) -> AttemptSpec:
-    from undeterred.catalog.attempts import scripts
+    from undeterred.catalog.runs import scripts
 
     with briefly_open(home) as store:
         spec = scripts.begin(store, config, hparams, snapshot=code, **identity)

@@ -9,7 +9,7 @@ import re
 import shutil
 from pathlib import Path
 
-from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import ArtifactKind
 from undeterred.link.base import Link
 from undeterred.storage import files, private_files
 from undeterred.system.home import Home

@@ -7,7 +7,7 @@ from typing import Any
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.journal import records
-from undeterred.journal.jobs import ARGUMENTS, Job, Namesake, Stage
+from undeterred.journal.jobs import ARGUMENTS, Job, PriorRun, Stage
 from undeterred.journal.spec import AttemptSpec, managed_spec
 from undeterred.link.base import Link, delete_script, open_link
 from undeterred.storage import locations
@@ -188,7 +188,7 @@ class _Session:
 
     def _begin(self, hparams: dict[str, Any], resume: int | str | bool) -> AttemptSpec:
         spec = scripts.begin(self._config, hparams, resume=resume, job=self._job)
-        if (other := spec.namesake) and other.differing:
+        if (other := spec.prior_run) and other.differing:
             logger.warning(
                 "This is a new run, trial %d. Trial %d has its name, but differs in: %s. "
                 "To continue that one all the same, pass resume=%d.",
@@ -197,7 +197,7 @@ class _Session:
             )
         return spec
 
-    def _move(self, job: Job, left: Namesake, is_bound: bool) -> None:
+    def _move(self, job: Job, left: PriorRun, is_bound: bool) -> None:
         """Leave a run that the script's later settings have shown to be another job's."""
         run, hparams = self._run, self._run._script_hparams
         assert hparams is not None

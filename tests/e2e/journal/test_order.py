@@ -23,7 +23,7 @@ from undeterred.journal.files import Journal, JournalFile
 from undeterred.link.http import upload_thread
 from undeterred.link.http.messages import StartRequest
 from undeterred.link.http.spool import AttemptSpool
-from undeterred.system import liveness
+from undeterred.system import processes
 from undeterred.system.home import Home
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process.*fork")
@@ -89,8 +89,8 @@ def test_what_was_written_before_a_reboot_comes_first(trial, monkeypatch):
     trial.attempt()
     *before, after = writers(trial, 3)
     with monkeypatch.context() as patch:
-        gone = liveness.Process(liveness.Process.current().host, 1, "an earlier boot+7")
-        patch.setattr(liveness.Process, "current", lambda: gone)
+        gone = processes.Process(processes.Process.current().host, 1, "an earlier boot+7")
+        patch.setattr(processes.Process, "current", lambda: gone)
         patch.setattr(time, "monotonic_ns", itertools.count(2**62).__next__)
         for number in range(6):
             before[number % 2].append(point(number))
@@ -100,7 +100,7 @@ def test_what_was_written_before_a_reboot_comes_first(trial, monkeypatch):
 
 def test_a_journal_without_stamps_is_read_beside_one_with_them(trial):
     trial.attempt().log(2, 2.0)
-    data, own = b"", liveness.Process.current()
+    data, own = b"", processes.Process.current()
     for record in (records.Opened(trial.row.uuid, own), point(0), point(1), records.Closed()):
         payload = msgspec.msgpack.encode(record)
         data += struct.pack("<II", len(payload), zlib.crc32(payload, len(data))) + payload
@@ -179,7 +179,7 @@ def test_runs_that_began_offline_keep_their_order(tmp_path, falling_clock):
     for name in names:
         when = {"time": time.time(), "stamp": time.monotonic_ns()}
         wish = StartRequest(
-            process=liveness.Process.current(), config={}, hparams={}, seed=0, **when
+            process=processes.Process.current(), config={}, hparams={}, seed=0, **when
         )
         AttemptSpool(spool, name).write("beginning", wish)
     assert [outbox.uuid for outbox in AttemptSpool.all_in(spool)] == names

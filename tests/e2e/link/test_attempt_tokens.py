@@ -10,9 +10,9 @@ from node_support import arrive, changed, free_port
 from server_support import Server
 
 from undeterred import errors
-from undeterred.catalog.attempts import tokens
 from undeterred.catalog.entities.users import Role
 from undeterred.catalog.rows import State
+from undeterred.catalog.runs import tokens
 from undeterred.journal import records
 from undeterred.journal.records import Outcome
 from undeterred.link.base import open_link

@@ -26,7 +26,7 @@ from undeterred.journal import records
 from undeterred.journal.files import Journal, JournalFile
 from undeterred.link.http import attempt_client, messages, syncing, upload_thread
 from undeterred.link.http.connection import Connection
-from undeterred.system import liveness
+from undeterred.system import processes
 from undeterred.system.home import Home
 
 
@@ -342,7 +342,7 @@ def test_a_local_script_under_another_host_name_has_a_lease_too(monkeypatch):
     monkeypatch.setattr("undeterred.system.heartbeat.BEAT_SECONDS", 0.05)
     with monkeypatch.context() as container:
         container.setattr(socket, "gethostname", lambda: "container")
-        container.setattr(liveness, "_BOOT", "another")
+        container.setattr(processes, "_BOOT", "another")
         beating = begin()
         container.setattr("undeterred.system.heartbeat.start", lambda *_: None)
         killed = begin()
@@ -361,9 +361,9 @@ def test_a_dead_writers_journal_is_read_up_to_where_it_is_torn_or_damaged(
     with begin() as run:
         pass
     spool = Home.from_environment()
-    dead = liveness.Process(socket.gethostname(), 1, "long ago")
+    dead = processes.Process(socket.gethostname(), 1, "long ago")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(liveness.Process, "current", lambda: dead)
+        patch.setattr(processes.Process, "current", lambda: dead)
         writer = Journal(tmp_path, run._link.spec.uuid)
         for step in range(3):
             writer.append(records.Scalars("training", step, 1.0, {"loss": step}))

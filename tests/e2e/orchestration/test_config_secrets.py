@@ -7,7 +7,7 @@ import pytest
 from support import printed
 
 from undeterred import client, search
-from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 from undeterred.config import load_config
 from undeterred.config.loading import Draft
@@ -15,7 +15,7 @@ from undeterred.errors import ForbiddenException, UndeterredError
 from undeterred.orchestration import control
 from undeterred.orchestration.submitting import cloning, credentials
 from undeterred.service.submitting import submit
-from undeterred.system import secrets, users
+from undeterred.system import processes, secrets
 
 MASK = "********"
 # Each has this in it, and nothing else does.
@@ -81,9 +81,9 @@ def forget(store):
 
 @contextlib.contextmanager
 def as_member(name):
-    token = users.caller.set(name)
+    token = processes.caller.set(name)
     yield
-    users.caller.reset(token)
+    processes.caller.reset(token)
 
 
 def test_secrets_reach_a_restart_a_fork_and_a_reproduction_and_go_with_them(project):

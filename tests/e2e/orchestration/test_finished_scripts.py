@@ -7,8 +7,8 @@ import pytest
 from support import is_gone, undeterred, wait_until
 
 from undeterred import client
-from undeterred.catalog.attempts.supervision import NewTrial, Supervision
 from undeterred.catalog.rows import State
+from undeterred.catalog.runs.supervision import NewTrial, Supervision
 from undeterred.catalog.store import Store
 from undeterred.config.loading import Draft
 from undeterred.errors import CatalogUnreachable

@@ -7,7 +7,7 @@ import pytest
 from support import is_gone, printed, undeterred, wait_until
 
 from undeterred import client
-from undeterred.catalog.attempts.supervision import Supervision
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 
 COMPLETED = client.TrialState.COMPLETED

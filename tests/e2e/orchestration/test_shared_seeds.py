@@ -9,7 +9,7 @@ from support import local_store, printed
 
 from undeterred import client
 from undeterred.catalog import schema
-from undeterred.catalog.attempts import seeds
+from undeterred.catalog.runs import seeds
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
 

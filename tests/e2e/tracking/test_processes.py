@@ -127,7 +127,7 @@ def test_every_point_is_there_after_kill_9_straight_after_a_call():
 
 def test_32_processes_log_beside_a_reader_and_lose_nothing():
     writers = start("""
-        import multiprocessing, undeterred.catalog.attempts.scripts
+        import multiprocessing, undeterred.catalog.runs.scripts
         undeterred.journal.files.ROTATE_BYTES = 20_000
         processes = multiprocessing.get_context("fork")
         together = processes.Barrier(32)

@@ -34,7 +34,7 @@ from omegaconf import OmegaConf
 
 import undeterred
 from undeterred import client, core, util
-from undeterred.catalog.attempts import namesakes
+from undeterred.catalog.runs import prior_runs
 from undeterred.clearml import _figures, _parameters
 from undeterred.pytorch._reducers import Reducer, reduce_batches
 from undeterred.tracking import media, settings, slots
@@ -362,7 +362,7 @@ def test_a_job_that_an_earlier_release_recorded_is_found_again(monkeypatch, is_l
         "queue": [[0.9, 0.99]],
     }
     with monkeypatch.context() as earlier:
-        earlier.setattr(namesakes, "_FORM", "unknown")
+        earlier.setattr(prior_runs, "_FORM", "unknown")
         first = run_job(older)
     given = {"model": Open(depth=3), "optimizer": Optimizer(), "betas": Betas(0.9, 0.99)}
     given |= {"seed": SEED, "tags": {"a", "b"}, "act": math.sqrt}
@@ -381,7 +381,7 @@ def test_arguments_that_an_earlier_release_recorded_are_the_same_job(monkeypatch
         return run.id
 
     with monkeypatch.context() as earlier:
-        earlier.setattr(namesakes, "_FORM", "unknown")
+        earlier.setattr(prior_runs, "_FORM", "unknown")
         first = run_job(argparse.Namespace(seed=float(SEED), tags="{'b', 'a'}"))
     assert run_job(argparse.Namespace(seed=SEED, tags={"a", "b"})) == first
     assert run_job(argparse.Namespace(seed=SEED, tags={"a"})) != first

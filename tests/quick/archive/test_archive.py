@@ -17,10 +17,10 @@ import zstandard
 from support import undeterred
 
 from undeterred import client
-from undeterred.archive import merging, tables
 from undeterred.catalog import schema
-from undeterred.catalog.attempts import scripts
+from undeterred.catalog.runs import scripts
 from undeterred.catalog.store import Store
+from undeterred.catalog.transfer import merging, tables
 from undeterred.client import export_experiments, import_experiments
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.journal import records

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from undeterred.catalog.attempts import scripts
 from undeterred.catalog.rows import State
+from undeterred.catalog.runs import scripts
 from undeterred.errors import CheckpointNotFound, UndeterredError
 from undeterred.journal import records
 from undeterred.journal.records import Outcome
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 
 def test_a_resume_leaves_one_curve(trial):

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from undeterred.catalog import schema as t
-from undeterred.catalog.results import ranking
+from undeterred.catalog.entities import ranking
 from undeterred.catalog.results.results import LogFilter
 from undeterred.catalog.series import CHUNK_POINTS, make_series, to_column
 from undeterred.errors import NotFoundException

@@ -9,7 +9,7 @@ from undeterred.catalog.ingestion import ingester
 from undeterred.catalog.rows import State
 from undeterred.journal import files
 from undeterred.journal.records import Outcome
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_journal_may_be_ingested_and_deleted_while_it_is_being_closed(
     trial, far_writer, monkeypatch
 ):
     def fsync_on_nfs(_):
-        trial.store.inbox.ingest()
+        trial.store.ingester.ingest()
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
 
     far_writer.log(0, 1.0)

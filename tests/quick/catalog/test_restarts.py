@@ -8,11 +8,11 @@ import pytest
 import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
-from undeterred.catalog.attempts import branching, scripts
 from undeterred.catalog.ingestion import apply
+from undeterred.catalog.runs import forking, scripts
 from undeterred.journal import records
 from undeterred.journal.records import Outcome
-from undeterred.journal.step_counts import asked_for_checkpoint
+from undeterred.journal.spec import asked_for_checkpoint
 from undeterred.link.base import Link
 from undeterred.tracking import Run
 
@@ -105,7 +105,7 @@ def carry_out(trial, habits, last, crashes=(), rng=None):
         asked_for_checkpoint.set()
         for _ in itertools.islice(script(link, done, last, **habits), crash):
             if rng and rng.random() < 0.1:
-                trial.store.inbox.ingest()
+                trial.store.ingester.ingest()
 
 
 @pytest.mark.parametrize("habits", HABITS)
@@ -125,7 +125,7 @@ def test_a_fork_has_what_its_original_had_at_the_checkpoint(make_trial, store, h
     carry_out(original, habits, 18, [30])
     (source,) = (c for c in original.checkpoints() if c.metadata["batch"] == 12)
     config = store.catalog.experiment(original.experiment_id).config
-    fork = branching.branch(store, source, {}, config, storage="checkpoints", snapshot="none")
+    fork = forking.branch(store, source, {}, config, storage="checkpoints", snapshot="none")
     assert everything(store, fork) == everything(store, twin.id)
 
     twin.id, twin.experiment_id = fork, store.catalog.trial(fork).experiment_id
@@ -140,7 +140,7 @@ def test_a_background_save_covers_only_what_came_before_its_capture(trial):
     first.append(records.StateCaptured(folder.name))
     first.log(10, 2.0, name="once_stored")
     first.log(3, 2.0)
-    trial.store.inbox.ingest()
+    trial.store.ingester.ingest()
     first.commit_checkpoint(folder, 10, time.time(), {}, time.time())
     trial.attempt()
     assert trial.series().step.tolist() == [64_000]
@@ -167,7 +167,7 @@ def test_default_steps_carry_on_from_an_attempt_that_did_not_count_them(trial):
     first = run_of(trial.attempt())
     for step in range(3):
         first.log({"m": step})
-    trial.store.inbox.ingest()
+    trial.store.ingester.ingest()
     with trial.store.database.writing() as connection:
         connection.execute(t.attempts.update().values(bookmark=None))
         connection.execute(t.chunks.update().values(sections=None))

@@ -9,9 +9,9 @@ import pytest
 
 from undeterred import client
 from undeterred.catalog import schema
-from undeterred.catalog.attempts import branching, scripts
 from undeterred.catalog.results import comparing, resumes
 from undeterred.catalog.results.resumes import Mismatch
+from undeterred.catalog.runs import forking, scripts
 from undeterred.catalog.series import CHUNK_POINTS, make_series, to_column
 from undeterred.journal import records
 from undeterred.journal.files import Journal
@@ -260,7 +260,7 @@ def test_a_fork_has_its_own_environment_and_need_not_repeat_its_original(trial):
     assert client.get_trial(trial.id).packages == {"foo": "1"}
 
     with trial.store.database.writing() as connection:
-        connection.execute(schema.experiments.update().values(provenance={branching.KEY: {}}))
+        connection.execute(schema.experiments.update().values(provenance={forking.KEY: {}}))
 
     assert verdicts(trial) == [(0, "unchecked", None), (0, "exact", None)]
     assert client.get_trial(trial.id).packages == {"foo": "2"}

@@ -4,7 +4,7 @@ import uuid
 import pytest
 from support import local_store
 
-from undeterred.catalog.attempts import scripts
+from undeterred.catalog.runs import scripts
 from undeterred.journal import records
 from undeterred.link.base import Link
 from undeterred.storage import snapshot

@@ -5,11 +5,11 @@ import pytest
 from support import local_store
 
 from undeterred import client
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import Request
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.client import ExperimentState, TrialState
 from undeterred.errors import InvalidConfigurationException
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 
 def test_an_experiment_is_created_from_a_dict_with_code_and_a_project(project, tmp_path):

@@ -20,11 +20,11 @@ from services.s3 import ACCESS_KEY, SECRET_KEY
 
 import undeterred
 from undeterred import cli, client
-from undeterred.archive.importing import import_lock
 from undeterred.catalog.store import Store
 from undeterred.journal.files import Journal
 from undeterred.journal.records import Status
 from undeterred.system.home import Home
+from undeterred.system.permissions import import_lock
 
 RELEASED = Path(__file__).parents[2] / "released"
 KILLED_SCRIPT = """

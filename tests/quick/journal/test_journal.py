@@ -81,7 +81,7 @@ def test_writers_and_readers_at_once_lose_and_double_nothing(trial):
         store = Store()
         try:
             while any(writer.poll() is None for writer in writers):
-                store.inbox.ingest()
+                store.ingester.ingest()
         except Exception as error:
             errors.append(error)
 

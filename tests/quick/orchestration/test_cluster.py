@@ -7,8 +7,8 @@ import pytest
 
 from undeterred import client
 from undeterred.catalog import schema
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import Request, State
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError

@@ -10,15 +10,8 @@ import pytest
 
 from undeterred.journal import jobs
 from undeterred.system import masking
-from undeterred.system.masking import (
-    MASK,
-    Masker,
-    is_credential_file,
-    is_secret,
-    remember,
-    secrets_in,
-    secrets_in_text,
-)
+from undeterred.system.masking import MASK, Masker, remember, secrets_in, secrets_in_text
+from undeterred.system.secret_detection import is_credential_file, is_secret
 
 RANDOM = "Zk3v9QpL7mXw2RtB8nYc4HdJ6sFg1AeU5oKi"
 COMMIT = "9fceb02d0ae598e95dc970b74767f19372d61af8"

@@ -26,7 +26,7 @@ from undeterred import client
 from undeterred.catalog.attempts.attempts import Attempts
 from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.journal import files, records
-from undeterred.system import liveness
+from undeterred.system import processes
 
 
 def begin(*arguments, **options):
@@ -199,7 +199,7 @@ def test_a_continued_run_names_what_it_ignores_and_counts_its_seconds_on(caplog)
 def test_a_job_that_is_requeued_under_another_host_name_can_continue(monkeypatch, was_signalled):
     with monkeypatch.context() as earlier:
         earlier.setattr(socket, "gethostname", lambda: "earlier")
-        earlier.setattr(liveness, "_BOOT", "another")
+        earlier.setattr(processes, "_BOOT", "another")
         first = begin(resume=True)
         first.log({"loss": 1.0})
     if was_signalled:

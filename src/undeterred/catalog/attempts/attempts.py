@@ -19,12 +19,11 @@ from undeterred.catalog.leases import Lease
 from undeterred.catalog.removals import Removals, schedule_locations
 from undeterred.catalog.rows import WAITING_FOR, AttemptRow, CheckpointState, Request, State
 from undeterred.catalog.sql import fetch
-from undeterred.journal.records import Outcome
-from undeterred.journal.step_counts import StepCounts
-from undeterred.storage.staging import staged_for, staging_in
+from undeterred.journal.records import Outcome, StepCounts
+from undeterred.storage.backend import staged_for, staging_in
 from undeterred.system import stop_signals
 from undeterred.system.home import Home
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 _STATES_OF_SCRIPTS = {
     Outcome.COMPLETED: State.COMPLETED,
@@ -63,10 +62,10 @@ _OPEN_SCRIPTS = (
 
 
 class Attempts:
-    def __init__(self, home: Home, database: Database, inbox: Ingester) -> None:
+    def __init__(self, home: Home, database: Database, ingester: Ingester) -> None:
         self._home = home
         self._database = database
-        self._inbox = inbox
+        self._ingester = ingester
         self._removals = Removals(home, database)
 
     def of_trial(self, trial_id: int) -> list[AttemptRow]:
@@ -135,7 +134,7 @@ class Attempts:
 
     def account(self, attempt: AttemptRow) -> AttemptRow:
         """The attempt with the outcome that its own processes recorded, if they did."""
-        with self._inbox.after_ingesting(attempt.uuid) as connection:
+        with self._ingester.after_ingesting(attempt.uuid) as connection:
             return fetch(connection, _WITH_ID, AttemptRow, attempt=attempt.id)[0]
 
     def end(
@@ -148,7 +147,7 @@ class Attempts:
         counts_as_restart: bool = False,
     ) -> None:
         done = {"progress": 1.0} if outcome is Outcome.COMPLETED else {}
-        with self._inbox.after_ingesting(attempt.uuid) as connection:
+        with self._ingester.after_ingesting(attempt.uuid) as connection:
             if self._close(connection, attempt, outcome, error):
                 _move_trial(connection, attempt.trial_id, trial_state, **done)
                 if counts_as_restart:
@@ -160,7 +159,7 @@ class Attempts:
         self, attempt_uuid: str, outcome: Outcome, error: str | None = None, at: float | None = None
     ) -> None:
         """An error that any of its processes recorded counts over `outcome`."""
-        with self._inbox.after_ingesting(attempt_uuid) as connection:
+        with self._ingester.after_ingesting(attempt_uuid) as connection:
             _reopen_if_lapsed(connection, attempt_uuid)
             own = t.attempts.c.uuid == attempt_uuid
             for attempt in _attempts(connection, own, t.attempts.c.ended.is_(None)):
@@ -178,7 +177,7 @@ class Attempts:
 
     def release(self, experiment_id: int, state: State, dead_supervisor: Any = None) -> State:
         """End a supervisor's claim. Return the state that the experiment is left in."""
-        self._inbox.ingest()
+        self._ingester.ingest()
         with self._database.writing() as connection:
             row = connection.execute(t.experiments.select().filter_by(id=experiment_id)).one()
             if dead_supervisor is not None and row.supervisor != dead_supervisor:
@@ -228,13 +227,15 @@ class Attempts:
     def _caught_up_on(self, trial_id: int) -> contextlib.AbstractContextManager[sa.Connection]:
         earlier = self.of_trial(trial_id)
         return (
-            self._inbox.after_ingesting(earlier[-1].uuid) if earlier else self._database.writing()
+            self._ingester.after_ingesting(earlier[-1].uuid)
+            if earlier
+            else self._database.writing()
         )
 
     def _lapse(self, attempt: AttemptRow) -> None:
         """The script may only be cut off, so a checkpoint that it is writing is left alone."""
         own = t.attempts.c.id == attempt.id
-        with self._inbox.after_ingesting(attempt.uuid) as connection:
+        with self._ingester.after_ingesting(attempt.uuid) as connection:
             if any(lease.has_lapsed() for lease in _leases(connection, own).values()):
                 _end_script(
                     connection, _attempts(connection, own)[0], Outcome.LOST, None, time.time()

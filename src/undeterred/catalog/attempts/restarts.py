@@ -10,8 +10,7 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.ingestion import rollback
 from undeterred.catalog.ingestion.sections import Bookmark, Cut, Places
 from undeterred.catalog.rows import CheckpointRow
-from undeterred.journal.records import SYSTEM, Outcome
-from undeterred.journal.step_counts import StepCounts
+from undeterred.journal.records import SYSTEM, Outcome, StepCounts
 
 
 def go_back(

@@ -37,7 +37,7 @@ class Database(abc.ABC):
         engine.update_execution_options(home=home)
         self.name = name
         # Whether a transaction waits to begin during an outage, and what may end that wait early.
-        self.is_patient = False
+        self.retries_outages = False
         self.keep_waiting: Callable[[], bool] = lambda: True
         self._engine = engine
         self._pid = os.getpid()
@@ -66,9 +66,9 @@ class Database(abc.ABC):
         """Within it, writes are a reader's own, which a read-only store takes without keeping."""
         return contextlib.nullcontext()
 
-    def despite_outages(self, call: Callable[..., _Result], *arguments: object) -> _Result:
+    def with_retries(self, call: Callable[..., _Result], *arguments: object) -> _Result:
         """If patient, repeat a call until no outage cuts it. It must be harmless to make twice."""
-        if not (self.is_patient or outages.is_patient()):
+        if not (self.retries_outages or outages.retries_outages()):
             return call(*arguments)
         deadline = time.monotonic() + outages.PATIENCE_SECONDS
         return outages.repeat(

@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 PATIENCE_SECONDS = 600
 
-_is_patient = contextvars.ContextVar("is_patient", default=False)
+_is_patient = contextvars.ContextVar("retries_outages", default=False)
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def patience() -> Iterator[None]:
         _is_patient.reset(token)
 
 
-def is_patient() -> bool:
+def retries_outages() -> bool:
     return _is_patient.get()
 
 

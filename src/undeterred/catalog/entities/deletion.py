@@ -94,13 +94,13 @@ class Deletion:
         is_damaged = row.state is CheckpointState.ERROR
         state = row.state if is_damaged else CheckpointState.PARTIALLY_DELETED
         connection.execute(own.values(state=state, files=left))
-        place = locations.place(self._home, row.location)
+        place = locations.backend(self._home, row.location)
         schedule_locations(connection, place.locations_of(names))
 
     def _schedule_folder(self, connection: sa.Connection, location: str, state: str) -> None:
         if (
             state != CheckpointState.ACTIVE
-            and locations.place(self._home, location).is_known_gone()
+            and locations.backend(self._home, location).is_known_gone()
         ):
             folder = self._home.locate(location)
             logger.warning("Checkpoint %s was already gone from %s.", folder.name, folder.parent)

@@ -16,11 +16,10 @@ from undeterred.catalog.rows import CheckpointState, ExperimentRow, State, Trial
 from undeterred.catalog.sql import fetch, possible_id
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.journal.records import SYSTEM, TRAINING, VALIDATION
-from undeterred.storage.displacing import vacate
+from undeterred.storage.files import vacate
 from undeterred.system import secrets as vault
-from undeterred.system.liveness import Process
 from undeterred.system.masking import Masker
-from undeterred.system.users import user_name
+from undeterred.system.processes import Process, user_name
 
 
 class Catalog:

@@ -15,7 +15,7 @@ from undeterred.catalog.sql import fetch, has_id
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
 from undeterred.storage import locations
 from undeterred.system.home import Home
-from undeterred.system.users import user_name
+from undeterred.system.processes import user_name
 
 _OF_MODEL = t.model_versions.c.model_id == t.models.c.id
 _MODELS = sa.select(
@@ -84,7 +84,7 @@ class Registry:
             _model(connection, model_id)
             stored = checkpoints.find(connection, checkpoint_uuid)
         if stored.files:  # A bucket may be slow to answer, so this is not done under the lock.
-            locations.place(self._home, stored.location).require_present(stored.files)
+            locations.backend(self._home, stored.location).require_present(stored.files)
         with self._database.writing() as connection:
             model = _model(connection, model_id)
             if model.archived:

@@ -15,7 +15,7 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database, home_of
 from undeterred.catalog.entities import checkpoints, experiments
 from undeterred.catalog.entities.deletion import Deletion
-from undeterred.catalog.results.ranking import CHECKPOINTS_BEST_FIRST
+from undeterred.catalog.entities.ranking import CHECKPOINTS_BEST_FIRST
 from undeterred.catalog.rows import CheckpointRow, State
 from undeterred.errors import UndeterredError
 from undeterred.storage import locations

@@ -12,7 +12,7 @@ from undeterred.catalog.entities.edits import ProjectEdit
 from undeterred.catalog.rows import ProjectRow, State, WorkspaceRow, require_name
 from undeterred.catalog.sql import fetch, has_id
 from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.system.users import user_name
+from undeterred.system.processes import user_name
 
 DEFAULT_NAME = "Uncategorized"
 DEFAULT_ID = 1  # Of that workspace and of that project in it, as they are always the first.

@@ -24,7 +24,7 @@ from undeterred.catalog.series import (
 )
 from undeterred.catalog.sql import batches
 from undeterred.journal import records
-from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import ArtifactKind
 
 # Every delivery runs these, and building a statement takes longer than running it.
 _ATTEMPT: "sa.Select[Any]" = (

@@ -9,8 +9,7 @@ import sqlalchemy as sa
 from undeterred.catalog import removals
 from undeterred.catalog import schema as t
 from undeterred.journal import records
-from undeterred.journal.artifact_kinds import ArtifactKind
-from undeterred.journal.records import Split
+from undeterred.journal.records import ArtifactKind, Split
 
 # Under a searched fraction no two trials' splits have one shape, and each would read them all.
 _TRIALS_SEARCHED = 32

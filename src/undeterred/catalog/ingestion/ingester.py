@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.ingestion import apply
-from undeterred.catalog.rows import batches
+from undeterred.catalog.sql import batches
 from undeterred.journal.backlog import Backlog
 from undeterred.journal.files import JournalFile, RecordBatch, in_order
 from undeterred.journal.records import Record

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from undeterred.catalog import schema as t
 from undeterred.journal import records
-from undeterred.journal.step_counts import StepCounts
+from undeterred.journal.records import StepCounts
 
 # Before our own loop starts, this section holds the trial's set-up, which every attempt repeats.
 FIRST = 0

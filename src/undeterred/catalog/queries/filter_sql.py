@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
-from undeterred.catalog.entities import experiments
+from undeterred.catalog.entities import experiments, ranking
 from undeterred.catalog.queries.filters import (
     And,
     Attribute,
@@ -22,7 +22,6 @@ from undeterred.catalog.queries.filters import (
     Or,
     SortKey,
 )
-from undeterred.catalog.results import ranking
 from undeterred.catalog.results.results import series_statistic
 from undeterred.catalog.rows import State
 from undeterred.errors import InvalidFilter, UndeterredError

@@ -15,11 +15,11 @@ from sqlalchemy.sql import visitors
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities import experiments as catalog
+from undeterred.catalog.entities import ranking
 from undeterred.catalog.queries import default_columns, filters
 from undeterred.catalog.queries.filters import Attribute, Comparison, Field, Filter, SortKey
 from undeterred.catalog.queries.finding import cells_of, warnings_about
 from undeterred.catalog.queries.matching import Matcher, rows_in_order, with_places
-from undeterred.catalog.results import ranking
 from undeterred.catalog.rows import ExperimentRow, State, TrialRow
 from undeterred.catalog.sql import batches, has_id
 from undeterred.errors import UndeterredError

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from undeterred.errors import CheckpointNotFound, NotFoundException, StorageError
-from undeterred.journal.artifact_kinds import ArtifactKind
-from undeterred.journal.records import FileDigest
+from undeterred.journal.records import ArtifactKind, FileDigest
 from undeterred.storage import files, locations, snapshot
 from undeterred.storage.backend import (
     Digests,
@@ -30,7 +29,7 @@ from undeterred.system.home import Home
 if TYPE_CHECKING:  # They bring SQLAlchemy, and every trial imports this module.
     from undeterred.catalog.entities.checkpoints import Checkpoints
     from undeterred.catalog.entities.experiments import Catalog
-    from undeterred.catalog.results.artifacts import Artifacts
+    from undeterred.catalog.results.attachments import Artifacts
 
 MODEL_DIR = "model_dir"
 LATEST = "latest"
@@ -143,11 +142,11 @@ class Files:
     def _sealed(self, folder: _Sealed) -> tuple[StorageBackend, Digests]:
         if isinstance(folder, CheckpointFolder):
             checkpoint = self._checkpoints.get(folder.uuid)
-            return locations.place(self._home, checkpoint.location), checkpoint.files
+            return locations.backend(self._home, checkpoint.location), checkpoint.files
         row = self._artifacts.find(self._catalog.trial(folder.trial_id).id, folder.name)
         if not row or row.location != folder.location or row.kind is ArtifactKind.REFERENCE:
             raise _lost(folder, folder.location)
-        return locations.place(self._home, row.location), row.files
+        return locations.backend(self._home, row.location), row.files
 
     def _loose(self, folder: _Loose) -> Path:
         trial = self._home.trial(self._catalog.trial(folder.trial_id).id)

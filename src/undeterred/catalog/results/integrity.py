@@ -27,7 +27,7 @@ def flaw_in(home: Home, checkpoint: CheckpointRow) -> str | None:
     folder = home.locate(checkpoint.location)
     # No resume reads the code, and one stray edit of it must not cost every checkpoint that has it.
     own = {n: file for n, file in checkpoint.files.items() if not code_copies.is_shared(folder, n)}
-    return locations.place(home, checkpoint.location).flaw(own)
+    return locations.backend(home, checkpoint.location).flaw(own)
 
 
 def damaged_latest(home: Home, oldest_first: Sequence[CheckpointRow]) -> list[Damage]:

@@ -8,8 +8,8 @@ import msgspec
 
 from undeterred import errors
 from undeterred.journal import records
+from undeterred.journal.records import StepCounts
 from undeterred.journal.spec import AttemptSpec
-from undeterred.journal.step_counts import StepCounts
 from undeterred.link.base import Link, import_rows
 from undeterred.link.files.questions import Answer, Question, answer_path, questions_folder
 from undeterred.link.watching import Watch, publish

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from undeterred import errors
-from undeterred.system import liveness
+from undeterred.system import processes
 
 logger = logging.getLogger(__name__)
 
@@ -61,15 +61,15 @@ class Connection:
             _this_thread.is_sending = False
 
     def _client(self) -> httpx.Client:
-        if liveness.own_pid not in self._clients:
+        if processes.own_pid not in self._clients:
             # Read here and never stored, so that no spec, journal or pickle holds it.
             token = os.environ.get("UNDETERRED_TOKEN", "").strip()
             if not token.isprintable():  # httpx would quote it in its refusal.
                 raise errors.UnauthenticatedException(
                     "UNDETERRED_TOKEN must be only the token, on one line."
                 )
-            self._clients[liveness.own_pid] = _shared_client(liveness.own_pid, self.url, token)
-        return self._clients[liveness.own_pid]
+            self._clients[processes.own_pid] = _shared_client(processes.own_pid, self.url, token)
+        return self._clients[processes.own_pid]
 
     def _refusal(self, response: httpx.Response) -> Exception:
         response.read()

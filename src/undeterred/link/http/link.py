@@ -15,8 +15,8 @@ import msgspec
 from undeterred.errors import CheckpointNotFound, ServerUnreachable, UndeterredError
 from undeterred.journal import records
 from undeterred.journal.files import Journal
+from undeterred.journal.records import StepCounts
 from undeterred.journal.spec import AttemptSpec
-from undeterred.journal.step_counts import StepCounts
 from undeterred.link.base import Link, import_rows
 from undeterred.link.http import messages, upload_thread
 from undeterred.link.http.attempt_client import AttemptClient
@@ -24,8 +24,7 @@ from undeterred.link.http.spool import AttemptSpool
 from undeterred.link.http.upload_thread import UploadThread
 from undeterred.storage import files
 from undeterred.system import permissions
-from undeterred.system.disk import writing_to
-from undeterred.system.locks import turn
+from undeterred.system.disk import file_lock, writing_to
 
 if TYPE_CHECKING:
     from undeterred.catalog.rows import CheckpointRow, TrialRow
@@ -139,7 +138,7 @@ class RemoteLink(Link):
         messages.require_inside(row.uuid)
         messages.require_sound(row.files)
         folder = self._outbox.restored / row.uuid
-        with turn(self._outbox.root / "restoring.lock"):
+        with file_lock(self._outbox.root / "restoring.lock"):
             if not folder.exists():
                 with self._restoring(folder) as staged:
                     self._download(row, staged)

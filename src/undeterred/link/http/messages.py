@@ -10,7 +10,7 @@ from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.journal.jobs import Job
 from undeterred.journal.records import FileDigest, Outcome
 from undeterred.system import packing
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 MEDIA_TYPE = "application/vnd.msgpack"
 UUID = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"

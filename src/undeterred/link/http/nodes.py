@@ -22,10 +22,9 @@ from undeterred.link.http.spool import AttemptSpool
 from undeterred.link.http.upload_thread import UploadThread
 from undeterred.storage import locations, snapshot
 from undeterred.system import permissions
-from undeterred.system.disk import sync_path, writing_to
+from undeterred.system.disk import file_lock, sync_path, writing_to
 from undeterred.system.home import Home
-from undeterred.system.liveness import Process
-from undeterred.system.locks import turn
+from undeterred.system.processes import Process
 
 # For code that no trial has asked for, and for what an agent could not deliver.
 _KEPT_SECONDS = 7 * 24 * 3600
@@ -54,7 +53,7 @@ def arrive(spec: AttemptSpec) -> AttemptSpec:
     spec = msgspec.structs.replace(spec, home=str(spool.root))
     outbox = AttemptSpool.of(spec)
     courier = _AgentsCourier(outbox)
-    with turn(spool.root / "arrival.lock"), writing_to(spool.root):
+    with file_lock(spool.root / "arrival.lock"), writing_to(spool.root):
         _clear_leftovers(spool)
         if spec.snapshot:
             _fetch_code(courier.dispatch.sender, spool, spec.snapshot)

@@ -31,8 +31,7 @@ from undeterred.link.http.spool import AttemptSpool
 from undeterred.link.http.upload_thread import UploadThread
 from undeterred.system import heartbeat, stop_signals
 from undeterred.system.home import Home
-from undeterred.system.liveness import Process
-from undeterred.system.programs import command_for
+from undeterred.system.processes import Process, command_for
 from undeterred.system.threads import Background
 
 # How long a new run waits for its id, and how long its exit waits for other runs' leftovers.

@@ -41,7 +41,7 @@ class AttemptSpool:
         self.token: str | None = None
         self.is_mirrored = True
         self.uuid = attempt_uuid
-        self.root = spool.outbox(attempt_uuid)
+        self.root = spool.attempt_spool(attempt_uuid)
         self.trial_folder = self.root / "folder"
         self.artifacts = self.trial_folder / "artifacts"
         self.checkpoints = self.root / "checkpoints"
@@ -63,7 +63,7 @@ class AttemptSpool:
     def all_in(cls, spool: Home) -> list["AttemptSpool"]:
         """In the order that their runs began, which is the order in which they get their ids."""
         names = {file.attempt for file in JournalFile.all_in(spool.journals)}
-        names |= {path.name for path in spool.outbox("*").parent.glob("*")}
+        names |= {path.name for path in spool.attempt_spool("*").parent.glob("*")}
         outboxes = [cls(spool, name) for name in sorted(names)]
         wishes = {box.uuid: wish for box in outboxes if (wish := box.beginning)}
         # Only the wall clock can compare two boots, or two machines that share a spool.

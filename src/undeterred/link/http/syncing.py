@@ -8,8 +8,8 @@ from undeterred.errors import ServerUnreachable, UndeterredError
 from undeterred.link.http.messages import AttemptUnknown
 from undeterred.link.http.spool import AttemptSpool
 from undeterred.link.http.uploader import Uploader
+from undeterred.system.disk import file_lock
 from undeterred.system.home import Home
-from undeterred.system.locks import turn
 
 _LOCK = "sync.lock"
 
@@ -36,7 +36,7 @@ def sync(spool: Home, *, discard_unknown: bool = False) -> list[Delivery]:
     """Those that are running too: they may lack a good token."""
     deliveries: list[Delivery] = []
     unreachable = None
-    with turn(spool.root / _LOCK):
+    with file_lock(spool.root / _LOCK):
         for outbox in AttemptSpool.all_in(spool):
             beginning, dispatch = outbox.beginning, Uploader(outbox)
             was_delivered, is_running = outbox.is_delivered(), _is_running(outbox)
@@ -67,7 +67,7 @@ def sync(spool: Home, *, discard_unknown: bool = False) -> list[Delivery]:
 
 def sweep(spool: Home) -> None:
     """Deliver quietly for the runs that have gone, unless another process is at it."""
-    with contextlib.suppress(UndeterredError), turn(spool.root / _LOCK, wait=False) as is_ours:
+    with contextlib.suppress(UndeterredError), file_lock(spool.root / _LOCK, wait=False) as is_ours:
         for outbox in AttemptSpool.all_in(spool) if is_ours else []:
             if outbox.is_abandoned() or not outbox.root.exists():
                 try:

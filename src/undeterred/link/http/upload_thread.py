@@ -14,7 +14,7 @@ from undeterred.errors import ServerUnreachable, StorageError, UndeterredError
 from undeterred.journal.files import Journal
 from undeterred.link.http.spool import AttemptSpool
 from undeterred.link.http.uploader import Uploader
-from undeterred.system import interrupts, liveness
+from undeterred.system import interrupts, processes
 from undeterred.system.threads import Background
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class UploadThread:
         self._url = self.dispatch.sender.url
         beginning = outbox.beginning
         self._script = beginning.process if beginning else None
-        self._is_scripts_own = self._script == liveness.Process.current()
+        self._is_scripts_own = self._script == processes.Process.current()
         # Whether the outbox goes when this process exits.
         self.clears_up = self._is_scripts_own
         self._errands: queue.SimpleQueue[_FlushRequest] = queue.SimpleQueue()

@@ -21,8 +21,7 @@ from undeterred.link.http.attempt_client import AttemptClient, FileChanged
 from undeterred.link.http.messages import Ack
 from undeterred.link.http.spool import AttemptSpool
 from undeterred.storage import files, snapshot
-from undeterred.system.disk import writing_to
-from undeterred.system.locks import turn
+from undeterred.system.disk import file_lock, writing_to
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class Uploader:
     def deliver(self, *, with_folder: bool = True) -> None:
         """Everything that has been written so far, and last of all the ending if there is one."""
         lock = self.outbox.root / "delivery.lock"
-        own_turn = turn(lock) if self.outbox.token else contextlib.nullcontext(True)
+        own_turn = file_lock(lock) if self.outbox.token else contextlib.nullcontext(True)
         with writing_to(self.outbox.spool.root), own_turn:
             ending = None if self.outbox.has("ended") else self.outbox.ending()
             if not self.trial_id:

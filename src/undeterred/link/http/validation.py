@@ -11,7 +11,7 @@ from typing import TypeGuard
 import msgspec
 
 from undeterred.journal import records
-from undeterred.journal.artifact_kinds import ArtifactKind
+from undeterred.journal.records import ArtifactKind
 from undeterred.link.http.messages import UUID, BadDelivery, require_form, require_sound
 from undeterred.storage import snapshot
 

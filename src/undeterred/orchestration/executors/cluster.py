@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from undeterred.catalog.attempts import tokens
 from undeterred.catalog.rows import AttemptRow
+from undeterred.catalog.runs import tokens
 from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError

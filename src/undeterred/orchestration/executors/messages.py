@@ -9,7 +9,7 @@ from undeterred.journal.records import Scalars
 from undeterred.journal.spec import AttemptSpec
 from undeterred.launch.exits import Exit
 from undeterred.system import packing
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 from undeterred.system.secrets import Secrets
 
 

@@ -14,7 +14,7 @@ from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.host.launch_config import LaunchConfig
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 from undeterred.tracking.capture import resources
 
 # A shorter attempt is not measured, so that a search of many quick trials pays nothing.

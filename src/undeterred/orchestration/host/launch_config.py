@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from undeterred.catalog.attempts import seeds
 from undeterred.catalog.rows import ExperimentRow
+from undeterred.catalog.runs import seeds
 from undeterred.config import ExperimentConfig
 from undeterred.core import _tensorboard
 from undeterred.errors import InvalidExperimentException

@@ -19,7 +19,7 @@ import msgspec
 
 from undeterred.system import gpus
 from undeterred.system.disk import writing_to
-from undeterred.system.users import user_name
+from undeterred.system.processes import user_name
 
 FOLDER_VARIABLE = "UNDETERRED_SLOTS"
 SHARING_VARIABLE = "UNDETERRED_SHARE_GPUS"

@@ -17,8 +17,8 @@ from undeterred.storage import private_files
 from undeterred.system import secrets as vault
 from undeterred.system.home import Home
 from undeterred.system.masking import MASK, secrets_in
+from undeterred.system.processes import caller
 from undeterred.system.secrets import Secrets
-from undeterred.system.users import caller
 
 # The sections whose text reaches running code. In any other, a mask does no harm.
 _IN_USE = re.compile(

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from undeterred import search
-from undeterred.catalog.attempts import branching
 from undeterred.catalog.hparam_index import leaves
 from undeterred.catalog.rows import CheckpointRow, ExperimentRow, State, TrialRow
+from undeterred.catalog.runs import forking
 from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig, Length, LoadedConfig, SearchSpace, load_config
 from undeterred.config.loading import Draft
@@ -72,14 +72,14 @@ def fork(
         "checkpoint": source.uuid,
         "changed": changed,
     }
-    return branching.branch(
+    return forking.branch(
         store,
         source,
         columns["secrets"].hidden(after["hyperparameters"], "hyperparameters"),
         **columns,
         snapshot=original.snapshot,
         origin=original.origin,
-        provenance={**originals.provenance_of_run(original), branching.KEY: lineage},
+        provenance={**originals.provenance_of_run(original), forking.KEY: lineage},
         storage=submit.writable_storage(store, after) if is_moved else original.storage,
         slots=original.slots,
         executor=original.executor,

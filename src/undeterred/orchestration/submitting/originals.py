@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from undeterred.catalog.attempts import seeds
 from undeterred.catalog.entities.workspaces import DEFAULT_NAME
 from undeterred.catalog.rows import ExperimentRow
+from undeterred.catalog.runs import seeds
 from undeterred.config import LoadedConfig
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.submitting import preflight

@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from undeterred.catalog.attempts import branching, reproductions
-from undeterred.catalog.attempts.reproductions import Reproduction, reproduction_in
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import (
     AttemptRow,
     CheckpointRow,
@@ -22,6 +19,9 @@ from undeterred.catalog.rows import (
     State,
     TrialRow,
 )
+from undeterred.catalog.runs import forking, reproductions
+from undeterred.catalog.runs.reproductions import Reproduction, reproduction_in
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 from undeterred.config import load_config
 from undeterred.errors import CheckpointNotFound, UndeterredError
@@ -53,7 +53,7 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
         originals.inspect(loaded, original, served=served).enforce(warn)
     provenance = originals.provenance_of_run(original)
     if lineage := _lineage(original):
-        provenance[branching.KEY] = lineage
+        provenance[forking.KEY] = lineage
     same = ("snapshot", "origin", "storage", "slots", "executor", "project_id", "test_mode")
     columns = {
         "name": f"{original.name} (reproduction of trial {trial.id})",
@@ -62,7 +62,7 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
     }
     hparams = columns["secrets"].hidden(stages[0].hparams, "hyperparameters")
     if lineage and source:
-        again = branching.branch(store, source, hparams, **columns)
+        again = forking.branch(store, source, hparams, **columns)
         return store.catalog.trial(again).experiment_id
     columns["source_checkpoint"] = original.source_checkpoint
     return reproductions.add(store.database, trial, hparams, **columns)
@@ -101,7 +101,7 @@ def _require_reproducible(store: Store, trial: TrialRow, experiment: ExperimentR
 
 
 def _lineage(experiment: ExperimentRow) -> dict[str, Any] | None:
-    return (experiment.provenance or {}).get(branching.KEY)
+    return (experiment.provenance or {}).get(forking.KEY)
 
 
 def _source(store: Store, trial: TrialRow, experiment: ExperimentRow) -> CheckpointRow | None:

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from undeterred import search
-from undeterred.catalog.attempts import seeds
 from undeterred.catalog.rows import CheckpointRow, CheckpointState, ExperimentRow
+from undeterred.catalog.runs import seeds
 from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig, LoadedConfig
 from undeterred.errors import CheckpointNotFound
@@ -123,7 +123,7 @@ def require_whole(store: Store, source: CheckpointRow) -> None:
         raise CheckpointNotFound(f"Checkpoint {source.uuid} is damaged.")
     if source.state is not CheckpointState.COMPLETED:
         raise CheckpointNotFound(f"Checkpoint {source.uuid} has been deleted, in whole or in part.")
-    locations.place(store.home, source.location).require_present(source.files)
+    locations.backend(store.home, source.location).require_present(source.files)
 
 
 def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Reservation
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.spec_builder import SpecBuilder
-from undeterred.storage.displacing import vacate
+from undeterred.storage.files import vacate
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from numbers import Real
 
 from undeterred import config, search
-from undeterred.catalog.attempts.reproductions import reproduction_in
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import ExperimentRow, TrialRow
+from undeterred.catalog.runs.reproductions import reproduction_in
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 from undeterred.errors import suggestion
 from undeterred.journal.records import SYSTEM, VALIDATION

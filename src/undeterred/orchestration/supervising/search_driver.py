@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from undeterred import search
-from undeterred.catalog.attempts.reproductions import reproduction_in
-from undeterred.catalog.attempts.supervision import NewTrial, SearchEvent, Supervision
 from undeterred.catalog.rows import ExperimentRow, State, TrialRow
+from undeterred.catalog.runs.reproductions import reproduction_in
+from undeterred.catalog.runs.supervision import NewTrial, SearchEvent, Supervision
 from undeterred.catalog.store import Store
 from undeterred.config import CustomSearcher, ExperimentConfig, Length, Searcher
 from undeterred.errors import StorageError

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from undeterred.catalog.attempts import seeds
-from undeterred.catalog.attempts.reproductions import reproduction_in
 from undeterred.catalog.rows import AttemptRow, ExperimentRow, TrialRow
+from undeterred.catalog.runs import seeds
+from undeterred.catalog.runs.reproductions import reproduction_in
 from undeterred.config import ExperimentConfig
 from undeterred.journal.spec import AttemptSpec
 from undeterred.launch import environment

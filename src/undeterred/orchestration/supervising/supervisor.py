@@ -8,8 +8,8 @@ import signal
 import time
 from collections.abc import Iterator
 
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import Request, State, TrialRow
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 from undeterred.config import ExperimentConfig
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
@@ -32,8 +32,8 @@ from undeterred.orchestration.supervising.survivors import take_over
 from undeterred.orchestration.supervising.waiting_status import WaitingStatus
 from undeterred.orchestration.supervising.webhooks import WebhookSender
 from undeterred.system.importing import load_qualified
-from undeterred.system.liveness import Process
 from undeterred.system.masking import Masker, remember
+from undeterred.system.processes import Process
 
 _TICK_SECONDS = 0.1
 _REFRESH_SECONDS = 0.5
@@ -69,15 +69,15 @@ def supervise(store: Store, experiment_id: int, observer: Observer) -> State:
             raise
         # Before the release, after which the experiment may be deleted or continued at any time.
         prune = functools.partial(store.retention.apply, experiment_id, has_ended=state.is_final)
-        store.database.despite_outages(prune)
-        return store.database.despite_outages(store.attempts.release, experiment_id, state)
+        store.database.with_retries(prune)
+        return store.database.with_retries(store.attempts.release, experiment_id, state)
 
 
 def _run_through_outages(
     store: Store, experiment_id: int, observer: Observer, interrupts: list[int]
 ) -> State:
     """Nobody knows whether a transaction that was cut has committed, so it all starts afresh."""
-    store.database.is_patient = True
+    store.database.retries_outages = True
     store.database.keep_waiting = lambda: not interrupts
     while True:
         try:
@@ -170,7 +170,7 @@ class _Supervisor:
                     self._settle(attempt)
                 is_due = time.monotonic() - self._refreshed > _REFRESH_SECONDS
                 if waiting or is_due:
-                    self._store.inbox.ingest()
+                    self._store.ingester.ingest()
                 if self._request not in (Request.CANCEL, Request.KILL):
                     trials = (attempt.trial for attempt in self._running)
                     self._queue += self._driver.advance([t for t in trials if t.id in waiting])

@@ -1,12 +1,12 @@
 """Clear up after the attempts of a supervisor that died, or lost its catalog."""
 
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import State
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 from undeterred.journal.records import Outcome
 from undeterred.launch import orphans
 from undeterred.storage import private_files
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 
 def take_over(store: Store, experiment_id: int) -> None:
@@ -16,7 +16,7 @@ def take_over(store: Store, experiment_id: int) -> None:
         error = store.attempts.account(attempt).error
         store.attempts.end(attempt, Outcome.LOST, State.QUEUED, error=error)
     end_survivors(store, experiment_id)
-    store.inbox.ingest()
+    store.ingester.ingest()
     log.complete_finished()
 
 

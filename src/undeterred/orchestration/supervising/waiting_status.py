@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from undeterred.catalog.attempts.supervision import Supervision
 from undeterred.catalog.rows import WAITING_FOR, TrialRow
+from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
 
 

@@ -13,9 +13,9 @@ import msgspec
 from fastapi.concurrency import contextmanager_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
-from undeterred.catalog.attempts.tokens import AttemptToken
 from undeterred.catalog.entities.users import Role
 from undeterred.catalog.results.folders import CheckpointFolder, ModelFolder
+from undeterred.catalog.runs.tokens import AttemptToken
 from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal.backlog import Slice

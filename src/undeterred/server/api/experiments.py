@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Query
 
 from undeterred.catalog import hparam_index
-from undeterred.catalog.results import ranking
+from undeterred.catalog.entities import ranking
 from undeterred.catalog.rows import Request, State
 from undeterred.config import masked
 from undeterred.server.routing import CurrentStore, Routes

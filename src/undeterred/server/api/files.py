@@ -11,7 +11,7 @@ import msgspec
 from fastapi import Query
 from starlette.responses import Response, StreamingResponse
 
-from undeterred.catalog.results import ranking
+from undeterred.catalog.entities import ranking
 from undeterred.catalog.results.folders import (
     ArtifactFolder,
     CheckpointFolder,
@@ -21,8 +21,7 @@ from undeterred.catalog.results.folders import (
 from undeterred.catalog.rows import CheckpointState
 from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound, NotFoundException, UndeterredError
-from undeterred.journal.artifact_kinds import ArtifactKind
-from undeterred.journal.records import FileDigest
+from undeterred.journal.records import ArtifactKind, FileDigest
 from undeterred.server.downloads import OPAQUE, download
 from undeterred.server.responses import as_download
 from undeterred.server.routing import CurrentStore, Routes

@@ -20,7 +20,7 @@ from undeterred.link.http.validation import Commit
 from undeterred.server.receiving import incoming
 from undeterred.server.receiving.incoming import Incoming
 from undeterred.storage import code_copies, locations
-from undeterred.system.home import Home
+from undeterred.system.home import IN_THE_STORE, Home
 
 
 class FileCommitter:
@@ -42,7 +42,7 @@ class FileCommitter:
         """Checkpoints that go outside the store, by UUID. The write lock cannot wait for a copy."""
         copies = {}
         with contextlib.ExitStack() as stack:
-            is_outside = self._storage != locations.IN_THE_STORE
+            is_outside = self._storage != IN_THE_STORE
             if is_outside and not self._incoming.missing(digests(commits)):
                 for commit in commits:
                     if isinstance(commit, records.CheckpointSaved):

@@ -10,25 +10,25 @@ import sqlalchemy as sa
 
 from undeterred.catalog import leases
 from undeterred.catalog import schema as t
-from undeterred.catalog.attempts import scripts
-from undeterred.catalog.attempts.tokens import AttemptToken
+from undeterred.catalog.entities.edits import ListedKeys
 from undeterred.catalog.entities.users import Role, TokenRow
 from undeterred.catalog.ingestion import apply, ingester
-from undeterred.catalog.listed_keys import ListedKeys
+from undeterred.catalog.runs import scripts
+from undeterred.catalog.runs.tokens import AttemptToken
 from undeterred.catalog.store import Store
 from undeterred.errors import ForbiddenException, UndeterredError
 from undeterred.journal import records
 from undeterred.journal.backlog import Slice
 from undeterred.journal.files import RecordBatch, in_order
-from undeterred.journal.records import FileDigest
+from undeterred.journal.records import FileDigest, StepCounts
 from undeterred.journal.spec import AttemptSpec
-from undeterred.journal.step_counts import StepCounts
 from undeterred.link.base import Link
 from undeterred.link.http import messages, validation
 from undeterred.link.http.messages import Ack, AttemptUnknown, BadDelivery
 from undeterred.server.receiving import committing
 from undeterred.server.receiving.incoming import Incoming
 from undeterred.storage import locations, snapshot
+from undeterred.system.home import IN_THE_STORE
 
 _BAD_VALUE = (
     *(msgspec.MsgspecError, sa.exc.StatementError),
@@ -110,7 +110,7 @@ class Receiver:
         self._snapshot: str | None = row.snapshot
         self._is_managed = isinstance(caller, AttemptToken)
         # A script's config is its sender's word, and must not choose a folder here.
-        storage = row.storage if self._is_managed else locations.IN_THE_STORE
+        storage = row.storage if self._is_managed else IN_THE_STORE
         self._filing = committing.FileCommitter(store.home, row.trial_id, storage, self.incoming)
 
     def renew_lease(self) -> None:

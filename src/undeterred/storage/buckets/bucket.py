@@ -23,11 +23,11 @@ from undeterred.storage.backend import (
     StoredFile,
     Vanished,
     blocks_of,
+    stage,
 )
 from undeterred.storage.buckets import keys, services
 from undeterred.storage.buckets.address import Address
 from undeterred.storage.buckets.session import Absent, Session
-from undeterred.storage.staging import stage
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
 

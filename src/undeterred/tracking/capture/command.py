@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from undeterred.journal import records
-from undeterred.system.masking import MASK, Masker, is_secret, remembered
+from undeterred.system.masking import MASK, Masker, remembered
+from undeterred.system.secret_detection import is_secret
 from undeterred.tracking import callers, early_secrets
 from undeterred.tracking.capture import arguments, facts
 from undeterred.tracking.patching import Guard

@@ -20,12 +20,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from undeterred.system.masking import (
-    Masker,
-    is_credential_file,
-    secrets_in_text,
-    without_credentials,
-)
+from undeterred.system.masking import Masker, secrets_in_text, without_credentials
+from undeterred.system.secret_detection import is_credential_file
 
 _LARGEST_DIFF_BYTES = 500_000
 _LARGEST_FILE_BYTES = 4 * 2**20

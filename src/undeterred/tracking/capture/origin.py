@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from undeterred.journal import records
 from undeterred.link.base import Link
 from undeterred.system import forks
-from undeterred.system.masking import Masker, names_a_secret, remember
+from undeterred.system.masking import Masker, remember
+from undeterred.system.secret_detection import names_a_secret
 from undeterred.system.threads import Background
 from undeterred.tracking import early_secrets
 from undeterred.tracking.capture import command, facts

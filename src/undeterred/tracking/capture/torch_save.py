@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from undeterred.journal.jobs import Stage
 from undeterred.link.base import Link
 from undeterred.storage import locations
-from undeterred.storage.staging import staging_in
-from undeterred.system.home import Home
+from undeterred.storage.backend import staging_in
+from undeterred.system.home import IN_THE_STORE, Home
 from undeterred.tracking.patching import Guard, Patch, once_imported, patched
 from undeterred.tracking.values import plain
 
@@ -52,6 +52,6 @@ def _written_file(target: Any) -> Path | None:
 
 def _is_in_a_checkpoint(path: Path, link: Link) -> bool:
     home = Home(Path(link.spec.home))
-    storages = [home.locate(place) for place in (link.spec.storage, locations.IN_THE_STORE)]
+    storages = [home.locate(place) for place in (link.spec.storage, IN_THE_STORE)]
     storages.append(staging_in(link.spec.folder))
     return any(re.match(f"{re.escape(str(s.resolve()))}/{_UUID}/", str(path)) for s in storages)

@@ -8,8 +8,7 @@ import sqlalchemy as sa
 
 from undeterred.catalog import schema
 from undeterred.catalog.database import migrating
-from undeterred.catalog.database.base import LOCK_WAIT_SECONDS, Database
-from undeterred.catalog.database.on_nodes import refuse_spool_as_store
+from undeterred.catalog.database.base import LOCK_WAIT_SECONDS, Database, refuse_spool_as_store
 from undeterred.catalog.database.pairing import Pairing
 from undeterred.catalog.database.postgres import dialect, owner
 from undeterred.catalog.database.postgres.server import Server, reason_for
@@ -38,7 +37,7 @@ class PostgresDatabase(Database):
         super().__init__(self._server.name, engine, home)
         # A server that has never answered for this folder is more likely misspelt than down.
         is_known = Pairing.of(home) is not None
-        self._pairing = self.despite_outages(self._open) if is_known else self._open()
+        self._pairing = self.with_retries(self._open) if is_known else self._open()
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
         return self._patiently(_READ)
@@ -53,7 +52,7 @@ class PostgresDatabase(Database):
     @contextlib.contextmanager
     def _patiently(self, begin: str) -> Iterator[sa.Connection]:
         with contextlib.ExitStack() as stack:
-            yield self.despite_outages(lambda: stack.enter_context(self._on_our_catalog(begin)))
+            yield self.with_retries(lambda: stack.enter_context(self._on_our_catalog(begin)))
 
     @contextlib.contextmanager
     def _on_our_catalog(self, begin: str) -> Iterator[sa.Connection]:

@@ -26,7 +26,7 @@ from undeterred.orchestration.executors.ray.messages import (
     Release,
 )
 from undeterred.orchestration.host.machine import Machine
-from undeterred.system import programs
+from undeterred.system import processes
 
 _ANSWER_SECONDS = 5
 _JOIN_SECONDS = 90
@@ -130,7 +130,7 @@ class _Driver:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                programs.command_for(f"{__package__}.driver", str(theirs.fileno())),
+                processes.command_for(f"{__package__}.driver", str(theirs.fileno())),
                 cwd="/",  # Ray puts a driver's folder on the path of its workers.
                 env=environment.inherited(),
                 stdin=subprocess.DEVNULL,

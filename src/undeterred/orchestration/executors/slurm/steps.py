@@ -16,7 +16,7 @@ from undeterred.orchestration.executors.slurm.allocation import (
 )
 from undeterred.orchestration.executors.slurm.shape import Shape, Size
 from undeterred.system.disk import writing_to
-from undeterred.system.programs import command_for
+from undeterred.system.processes import command_for
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from undeterred.archive import tables
-from undeterred.archive.layout import moved_inside
-from undeterred.archive.tables import Row
 from undeterred.catalog import schema as t
 from undeterred.catalog.entities import experiments as catalog
 from undeterred.catalog.entities import workspaces
+from undeterred.catalog.transfer import tables
+from undeterred.catalog.transfer.layout import moved_inside
+from undeterred.catalog.transfer.tables import Row
 from undeterred.errors import UndeterredError
 
 logger = logging.getLogger(__name__)

@@ -1,4 +1,6 @@
-"""Images, histograms, tables, confusion matrices and figures."""
+"""Read trials' artifacts, and their media: images, histograms, tables, matrices and figures."""
+
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -7,7 +9,34 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.sql import as_dicts, fetch
 from undeterred.errors import NotFoundException
-from undeterred.journal.records import MediaKind
+from undeterred.journal import records
+from undeterred.journal.records import ArtifactKind, MediaKind
+
+
+class ArtifactRow(msgspec.Struct, frozen=True):
+    trial_id: int
+    name: str
+    kind: ArtifactKind
+    time: float
+    location: str
+    files: dict[str, records.FileDigest]
+    metadata: dict[str, Any]
+
+
+class Artifacts:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def of_trial(self, trial_id: int) -> list[ArtifactRow]:
+        """In the order of their names."""
+        query = t.artifacts.select().filter_by(trial_id=trial_id).order_by(t.artifacts.c.name)
+        with self._database.reading() as connection:
+            return fetch(connection, query, ArtifactRow)
+
+    def find(self, trial_id: int, name: str) -> ArtifactRow | None:
+        query = t.artifacts.select().filter_by(trial_id=trial_id, name=name)
+        with self._database.reading() as connection:
+            return next(iter(fetch(connection, query, ArtifactRow)), None)
 
 
 class MediaRow(msgspec.Struct, frozen=True):

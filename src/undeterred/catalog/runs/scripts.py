@@ -12,16 +12,16 @@ import sqlalchemy as sa
 
 from undeterred.catalog import leases
 from undeterred.catalog import schema as t
-from undeterred.catalog.attempts import namesakes
 from undeterred.catalog.entities import experiments, workspaces
 from undeterred.catalog.rows import AttemptRow, State
+from undeterred.catalog.runs import prior_runs
 from undeterred.catalog.sql import fetch, has_id
 from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException, UndeterredError
-from undeterred.journal.jobs import Job, Namesake
+from undeterred.journal.jobs import Job, PriorRun
 from undeterred.journal.records import Outcome
 from undeterred.journal.spec import AttemptSpec
-from undeterred.system.liveness import Process
+from undeterred.system.processes import Process
 
 logger = logging.getLogger(__name__)
 
@@ -72,27 +72,27 @@ def begin(
             connection, experiment_id, external_trial_id, hparams, seed, script.started
         )
 
-    def open_attempt() -> "tuple[AttemptRow, Namesake | None, sa.Row[Any, Any, Any]]":
+    def open_attempt() -> "tuple[AttemptRow, PriorRun | None, sa.Row[Any, Any, Any]]":
         with store.database.writing() as connection:
             own = t.attempts.select().filter_by(uuid=script.attempt_uuid)
             if known := fetch(connection, own, AttemptRow):
                 same = sa.select(t.trials.c.id).filter_by(id=known[0].trial_id)
                 is_matched = resume is True and known[0].number > 1
-                namesake = namesakes.choose(connection, same, job) if is_matched else None
-                return known[0], namesake, _settings_of(connection, known[0])
-            trial_id, namesake = _to_continue(connection, config, resume, job)
+                prior_run = prior_runs.choose(connection, same, job) if is_matched else None
+                return known[0], prior_run, _settings_of(connection, known[0])
+            trial_id, prior_run = _to_continue(connection, config, resume, job)
             attempt = store.attempts.start(
                 trial_id or new_trial(connection),
                 script=script.process,
                 within=connection,
                 uuid=script.attempt_uuid,
                 started=script.started,
-                provenance=namesakes.provenance_of(job) or None,
+                provenance=prior_runs.provenance_of(job) or None,
             )
             leases.grant(connection, attempt.id, script.remote_user)
-            return attempt, namesake, _settings_of(connection, attempt)
+            return attempt, prior_run, _settings_of(connection, attempt)
 
-    attempt, namesake, (trial_seed, experiment_id, stored_config) = store.database.despite_outages(
+    attempt, prior_run, (trial_seed, experiment_id, stored_config) = store.database.with_retries(
         open_attempt
     )
     if external_trial_id is not None and attempt.number > 1:
@@ -110,7 +110,7 @@ def begin(
         snapshot=snapshot,
         latest_checkpoint=attempt.checkpoint_uuid,
         steps_completed=attempt.resumed_step or 0,
-        namesake=namesake,
+        prior_run=prior_run,
     )
 
 
@@ -137,7 +137,7 @@ def _settings_of(connection: sa.Connection, attempt: AttemptRow) -> "sa.Row[Any,
 
 def _to_continue(
     connection: sa.Connection, config: Mapping[str, Any], resume: int | str | bool, job: Job
-) -> tuple[int | None, Namesake | None]:
+) -> tuple[int | None, PriorRun | None]:
     """The trial's id if there is one, and the run that `resume=True` has matched or passed over."""
     if resume is False:
         return None, None
@@ -154,12 +154,12 @@ def _to_continue(
     else:
         query = query.where(has_id(t.trials.c.id, resume))
         missing = f"There is no trial {resume} to continue."
-    namesake = None
+    prior_run = None
     if resume is True:
-        namesake = namesakes.choose(connection, query.with_only_columns(t.trials.c.id), job)
-        if namesake is None or namesake.differing:
-            return None, namesake
-        query = query.where(t.trials.c.id == namesake.trial_id)
+        prior_run = prior_runs.choose(connection, query.with_only_columns(t.trials.c.id), job)
+        if prior_run is None or prior_run.differing:
+            return None, prior_run
+        query = query.where(t.trials.c.id == prior_run.trial_id)
     trial = connection.execute(query.order_by(t.trials.c.id.desc()).limit(1)).first()
     if trial is None:
         raise NotFoundException(missing)
@@ -169,7 +169,7 @@ def _to_continue(
         )
     if trial.state == State.RUNNING:
         _require_stopped(connection, trial.id, is_named_by_id=not isinstance(resume, str | bool))
-    return int(trial.id), namesake
+    return int(trial.id), prior_run
 
 
 def _require_stopped(connection: sa.Connection, trial_id: int, *, is_named_by_id: bool) -> None:

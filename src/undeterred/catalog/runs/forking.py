@@ -157,11 +157,11 @@ def _copied(home: Home, source: CheckpointRow, location: str) -> Iterator[dict[s
 
     No row names them until then, and the lock keeps `doctor` from taking them for an orphan.
     """
-    target, staging = locations.place(home, location), Path(f"{home.catalog}.forking")
+    target, staging = locations.backend(home, location), Path(f"{home.catalog}.forking")
     with writing_to(home.root), import_lock(home):
         shutil.rmtree(staging, ignore_errors=True)  # A fork that was killed left it.
         try:
-            yield _copy_files(locations.place(home, source.location), source, target, staging)
+            yield _copy_files(locations.backend(home, source.location), source, target, staging)
         except Exception:  # An interrupt may come after the commit.
             with contextlib.suppress(StorageError):
                 target.remove()

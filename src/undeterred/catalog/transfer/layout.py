@@ -7,12 +7,11 @@ from pathlib import Path, PurePosixPath
 import msgspec
 import sqlalchemy as sa
 
-from undeterred.archive import tables
-from undeterred.archive.tables import Row
 from undeterred.catalog import schema as t
 from undeterred.catalog.rows import CheckpointState
-from undeterred.journal.artifact_kinds import ArtifactKind
-from undeterred.journal.records import FileDigest
+from undeterred.catalog.transfer import tables
+from undeterred.catalog.transfer.tables import Row
+from undeterred.journal.records import ArtifactKind, FileDigest
 from undeterred.storage import snapshot
 from undeterred.system.home import IN_THE_STORE, Home
 

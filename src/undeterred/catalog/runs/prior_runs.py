@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from undeterred.catalog import schema as t
 from undeterred.catalog.rows import State
 from undeterred.journal import jobs
-from undeterred.journal.jobs import Job, Namesake, Stage
+from undeterred.journal.jobs import Job, PriorRun, Stage
 from undeterred.journal.records import SYSTEM, Outcome
 
 _CUT_OFF = (Outcome.KILLED, Outcome.LOST)
@@ -21,26 +21,26 @@ _FORM = "form"
 
 
 class _Run(NamedTuple):
-    namesake: Namesake
+    prior_run: PriorRun
     is_running: bool
     was_cut_off: bool
 
 
-def choose(connection: sa.Connection, trial_ids: "sa.Select[Any]", job: Job) -> Namesake | None:
+def choose(connection: sa.Connection, trial_ids: "sa.Select[Any]", job: Job) -> PriorRun | None:
     """The run to continue or else, with what is `differing`, the one that comes nearest."""
     runs = _runs(connection, trial_ids.correlate(None), job)
-    matching = [run for run in runs if not run.namesake.differing and not _is_beside(run, job)]
+    matching = [run for run in runs if not run.prior_run.differing and not _is_beside(run, job)]
     if matching:
         # Where the settings cannot tell yet, the command line is the best guess.
         return min(
-            matching, key=lambda run: jobs.has_other_arguments(job, run.namesake.job)
-        ).namesake
-    match [run for run in runs if job.slurm and run.namesake.job.slurm == job.slurm]:
+            matching, key=lambda run: jobs.has_other_arguments(job, run.prior_run.job)
+        ).prior_run
+    match [run for run in runs if job.slurm and run.prior_run.job.slurm == job.slurm]:
         # A requeued job may have a new timestamp or seed. But one job may also make many runs.
-        case [run] if run.was_cut_off or job.requeues > run.namesake.job.requeues:
-            return msgspec.structs.replace(run.namesake, differing=[], is_requeued=True)
-    passed_over = [run.namesake for run in runs if run.namesake.differing]
-    return min(passed_over, key=lambda namesake: len(namesake.differing), default=None)
+        case [run] if run.was_cut_off or job.requeues > run.prior_run.job.requeues:
+            return msgspec.structs.replace(run.prior_run, differing=[], is_requeued=True)
+    passed_over = [run.prior_run for run in runs if run.prior_run.differing]
+    return min(passed_over, key=lambda prior_run: len(prior_run.differing), default=None)
 
 
 def provenance_of(job: Job) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def provenance_of(job: Job) -> dict[str, Any]:
 
 def _is_beside(run: _Run, job: Job) -> bool:
     """Whether a run is still going, under another command, with nothing to say that it is ours."""
-    other = run.namesake
+    other = run.prior_run
     is_shown = bool(job.settings) and job.settings.keys() >= set(other.names)
     is_other_command = jobs.has_other_arguments(job, other.job, in_doubt=True)
     return run.is_running and not is_shown and is_other_command
@@ -86,7 +86,7 @@ def _runs(connection: sa.Connection, trial_ids: "sa.Select[Any]", job: Job) -> l
             requeues=same_job[-1].get("requeues", 0),
             is_older=_FORM not in began[0],
         )
-        found = Namesake(trial_id=trial.id, job=other, names=list(jobs.settings_in(trial.hparams)))
+        found = PriorRun(trial_id=trial.id, job=other, names=list(jobs.settings_in(trial.hparams)))
         found = msgspec.structs.replace(found, differing=jobs.differences(job, found))
         runs.append(_Run(found, trial.state == State.RUNNING, outcomes[-1] in _CUT_OFF))
     return runs

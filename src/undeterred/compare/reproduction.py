@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import msgspec
 
-from undeterred.catalog.attempts import branching
-from undeterred.catalog.attempts.reproductions import Reproduction, reproduction_in
 from undeterred.catalog.rows import State, TrialRow
+from undeterred.catalog.runs import forking
+from undeterred.catalog.runs.reproductions import Reproduction, reproduction_in
 from undeterred.catalog.store import Store
 from undeterred.compare.curves import CurveComparison, Point, first_of
 from undeterred.compare.trials import TrialComparison, compare_trials
 from undeterred.errors import UndeterredError
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class ReproductionResult(msgspec.Struct, frozen=True):
     """`problems` says why it is no match. `resumed_at` holds the original's restarts and pauses.
 
     What a fork has up to `forked_at` was copied, and not run again.
@@ -30,7 +30,7 @@ class Verdict(msgspec.Struct, frozen=True):
     comparison: TrialComparison
 
 
-def judge(store: Store, experiment_id: int) -> Verdict:
+def judge(store: Store, experiment_id: int) -> ReproductionResult:
     experiment = store.catalog.experiment(experiment_id)
     mark = reproduction_in(experiment)
     if mark is None or (original := store.catalog.trial(mark.trial_id)).uuid != mark.trial_uuid:
@@ -41,9 +41,9 @@ def judge(store: Store, experiment_id: int) -> Verdict:
     problems = list(_problems(trial, comparison, first))
     if mark.stop_after and not problems and not _has_reported(store, trial, *mark.stop_after):
         problems.append(f"Trial {trial.id} ended before step {mark.stop_after[1]}.")
-    forked_at = (experiment.provenance or {}).get(branching.KEY, {}).get("step")
+    forked_at = (experiment.provenance or {}).get(forking.KEY, {}).get("step")
     resumed = {attempt.resumed_step for attempt in store.attempts.of_trial(original.id)}
-    return Verdict(
+    return ReproductionResult(
         not problems,
         original.id,
         trial.id,
