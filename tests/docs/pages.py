@@ -31,7 +31,8 @@ class Page:
     path: Path
 
     def __str__(self):
-        return self.path.name
+        is_index = self.path.name == "README.md" and self.path.parent != ROOT
+        return f"{self.path.parent.name}/README.md" if is_index else self.path.name
 
     @cached_property
     def _tokens(self):

@@ -1,6 +1,7 @@
 """Every link leads somewhere, and every page and command can be found."""
 
 import re
+import runpy
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -10,7 +11,7 @@ from docs.pages import PAGES, ROOT, Page
 from undeterred.system.secrets import Secrets
 
 SOURCE = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
-REFERENCE = (ROOT / "docs/reference/commands.md").read_text("utf-8")
+REFERENCE = (ROOT / "docs/reference/command-options.md").read_text("utf-8")
 
 
 def broken_links(page):
@@ -38,10 +39,20 @@ def test_a_broken_link_is_caught(tmp_path):
     assert list(broken_links(Page(tmp_path / "page.md"))) == broken
 
 
-def test_the_readme_links_to_every_page():
-    readme, *others = PAGES
-    linked = {ROOT / urlsplit(link).path for link in readme.links()}
-    assert [str(page) for page in others if page.path not in linked] == []
+def test_every_page_is_in_an_index():
+    indexes = [page for page in PAGES if page.path.name == "README.md"]
+    linked = {
+        (index.path.parent / urlsplit(link).path).resolve()
+        for index in indexes
+        for link in index.links()
+    }
+    assert [str(page) for page in PAGES[1:] if page.path.resolve() not in linked] == []
+
+
+def test_the_generated_pages_are_current():
+    files = runpy.run_path(str(ROOT / "docs/generate.py"))["generated_files"]()
+    stale = [path.name for path, text in files.items() if path.read_text("utf-8") != text]
+    assert stale == [], "run `python docs/generate.py`"
 
 
 def test_pages_that_the_source_cites_exist():
@@ -60,23 +71,14 @@ def test_the_variables_that_pages_name_are_ones_that_the_source_reads():
     assert set(variable.findall(manual)) - read == set()
 
 
-def rows_about(name, reference):
-    """A row may stand for several commands, as in `experiment archive ID`, `unarchive ID`."""
-    rows = re.findall(r"^\| (`.*?) \| (.*)", reference, re.MULTILINE)
-    words = set(name.split())
-    return [first + rest for first, rest in rows if words <= set(re.findall(r"[\w-]+", first))]
-
-
 def gaps(reference):
-    """The commands that have no row, and the options that their rows leave out."""
+    """The commands that have no section, and the options that their sections leave out."""
+    sections = dict(re.findall(r"^#+ `(.*?)`$(.*?)(?=^#|\Z)", reference, re.MULTILINE | re.DOTALL))
     for name, command in commands().items():
-        rows = rows_about(name, reference)
-        if not rows:
+        if name not in sections:
             yield name
             continue
-        if any("As `trial logs`" in row for row in rows):
-            rows = rows_about("trial logs", reference)
-        named = {"--json", "--csv", *options_in(" ".join(rows))}  # "Output" covers those two.
+        named = set(options_in(sections[name]))
         for option in command.params:
             if option.opts[0].startswith("-") and not named & set(option.opts):
                 yield f"{name} {option.opts[0]}"
@@ -87,10 +89,11 @@ def test_the_reference_has_every_command_and_every_option():
 
 
 def test_a_gap_in_the_reference_is_caught():
-    changed = REFERENCE.replace("`trial splits ID`", "`trial`").replace("`--repair`", "")
+    changed = REFERENCE.replace("`trial splits`", "`trial`").replace("`--repair`", "")
     assert set(gaps(changed)) == {"doctor --repair", "trial splits"}
 
 
 def test_the_reference_names_no_option_that_no_command_takes():
     taken = set().union(*map(options_of, [PROGRAM, *commands().values()]))
-    assert set(options_in(REFERENCE)) - taken == set()
+    rules = (ROOT / "docs/reference/commands.md").read_text("utf-8")
+    assert set(options_in(REFERENCE + rules)) - taken == set()

@@ -20,11 +20,11 @@ def validator():
 
 def test_the_published_schema_is_current():
     published = json.loads((DOCS / "config.schema.json").read_text(encoding="utf-8"))
-    assert published == json_schema(), "regenerate it with the command in docs/reference/config.md"
+    assert published == json_schema(), "run `python docs/generate.py`"
 
 
 def test_the_reference_page_names_every_key():
-    page = (DOCS / "reference/config.md").read_text(encoding="utf-8")
+    page = (DOCS / "reference/config-keys.md").read_text(encoding="utf-8")
     schema = json_schema()
     sections = [schema, *(s for name, s in schema["$defs"].items() if name != "RegistryAuth")]
     keys = {key for section in sections for key in section.get("properties", ())}
