@@ -15,7 +15,7 @@ from undeterred.journal import records
 from undeterred.link.base import Link
 from undeterred.service.arguments import InvalidRequest
 from undeterred.service.foreign_checkpoints import ForeignCheckpoint
-from undeterred.storage import files, locations
+from undeterred.storage import files
 from undeterred.system.disk import writing_to
 from undeterred.system.home import IN_THE_STORE
 from undeterred.system.permissions import import_lock

@@ -13,7 +13,7 @@ from undeterred.journal.records import Outcome
 from undeterred.journal.spec import AttemptSpec
 from undeterred.link import background
 from undeterred.link.base import briefly_open, end_script
-from undeterred.storage import locations, private_files, script_code, snapshot
+from undeterred.storage import private_files, script_code, snapshot
 from undeterred.system import forks, heartbeat, permissions
 from undeterred.system.home import IN_THE_STORE, Home
 from undeterred.system.masking import Masker, remember, remembered

@@ -27,7 +27,7 @@ from undeterred.link.http import messages, validation
 from undeterred.link.http.messages import Ack, AttemptUnknown, BadDelivery
 from undeterred.server.receiving import committing
 from undeterred.server.receiving.incoming import Incoming
-from undeterred.storage import locations, snapshot
+from undeterred.storage import snapshot
 from undeterred.system.home import IN_THE_STORE
 
 _BAD_VALUE = (

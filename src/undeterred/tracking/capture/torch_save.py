@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from undeterred.journal.jobs import Stage
 from undeterred.link.base import Link
-from undeterred.storage import locations
 from undeterred.storage.backend import staging_in
 from undeterred.system.home import IN_THE_STORE, Home
 from undeterred.tracking.patching import Guard, Patch, once_imported, patched
