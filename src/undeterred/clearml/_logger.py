@@ -8,19 +8,18 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from undeterred.clearml import _figures
 from undeterred.clearml._figures import Labels, Layout, SeriesInfo, axes, heading
-from undeterred.clearml._messages import NoEffect, warn_unused
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import VALIDATION
 from undeterred.tracking import media
+from undeterred.tracking.run import Run, recorder_of
+from undeterred.tracking.tasks.messages import NoEffect, warn_unused
+from undeterred.tracking.tasks.parameters import series_name
+from undeterred.tracking.tasks.state import TaskState
 from undeterred.tracking.values import one_number
-
-if TYPE_CHECKING:
-    from undeterred.clearml._task import Task
-    from undeterred.tracking import Run
 
 # The group of the values that `report_single_value` records.
 SUMMARY = "summary"
@@ -28,42 +27,37 @@ _ALL_KEPT = "every step is kept"
 _File = str | os.PathLike[str]
 
 
-def series_name(title: str, series: str) -> str:
-    return str(title) if title == series else f"{title}/{series}"
-
-
 class Logger:
     """ClearML's reports, each as the nearest call on the task's run."""
 
     SeriesInfo = SeriesInfo
 
-    def __init__(self, task: "Task") -> None:
+    def __init__(self, task: TaskState) -> None:
         self._task = task
 
     @classmethod
     def current_logger(cls) -> "Logger | None":
-        from undeterred.clearml._task import Task
-
-        task = Task.current_task()
-        return task.get_logger() if task else None
+        task = TaskState.current()
+        return Logger(task) if task else None
 
     @property
-    def _run(self) -> "Run":
+    def _run(self) -> Run:
         return self._task.run
 
     def flush(self, wait: bool = False) -> bool:
         """Always waits."""
-        return self._task.flush()
+        self._run.flush()
+        return True
 
     def report_scalar(self, title: str, series: str, value: Any, iteration: int | None) -> None:
         """ClearML has no groups, so a searcher's metric may name the series without one."""
-        run, name = self._run, series_name(title, series)
-        run.log({name: value}, iteration)
+        recorder, name = recorder_of(self._run), series_name(title, series)
+        self._run.log({name: value}, iteration)
         name = str(series) if title == VALIDATION else name
-        metric = run._search_metric
+        metric = recorder.search_metric
         is_searched = metric and metric.name in (name, f"{title}/{series}")
         if metric and is_searched and (number := one_number(name, value)) is not None:
-            run._show_searcher(VALIDATION, run._latest_step, {metric.name: number})
+            recorder.show_searcher(VALIDATION, recorder.latest_step, {metric.name: number})
 
     def report_single_value(self, name: str, value: Any) -> None:
         self._run.log({name: value}, 0, SUMMARY)
@@ -76,7 +70,7 @@ class Logger:
             text = f"{logging.getLevelName(level)}: {text}"
         if print_console:
             print(text)
-        if not (print_console and self._task._records_console):
+        if not (print_console and self._task.records_console):
             self._run.log_text(text)
 
     def report_image(
@@ -97,7 +91,8 @@ class Logger:
             self.report_media(title, series, iteration, url=url)
             return
         self._run.log_image(title, series, source, iteration)
-        is_stored = self._run._link is not None and not self._run._has_warned
+        recorder = recorder_of(self._run)
+        is_stored = recorder.link is not None and not recorder.has_warned
         if local_path is not None and delete_after_upload and is_stored:
             Path(local_path).unlink(missing_ok=True)
 
@@ -168,7 +163,7 @@ class Logger:
         bars = _figures.bars(series, values, labels, xlabels)
         if len(bars) == 1 and _none_given(labels, xaxis, yaxis, mode, data_args, extra_layout):
             encode = functools.partial(media.histogram_of_counts, bars[0]["y"], labels=xlabels)
-            self._run._log_media(encode, title, series, iteration)
+            recorder_of(self._run).log_media(encode, title, series, iteration)
             return
         layout = {"barmode": mode, **heading(title, series), **axes(xaxis=xaxis, yaxis=yaxis)}
         traces = [{**bar, **(data_args or {})} for bar in bars]

@@ -1,27 +1,28 @@
 """The half of a task that reads, through the client. It starts nothing."""
 
+import abc
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from undeterred.clearml import _parameters
 from undeterred.clearml._logger import SUMMARY
-from undeterred.clearml._messages import warn_unused
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import SYSTEM, TRAINING, overlaid
+from undeterred.system.home import Home
 from undeterred.tracking.artifacts import is_url
+from undeterred.tracking.tasks import parameters
+from undeterred.tracking.tasks.messages import warn_unused
 
 if TYPE_CHECKING:
     from undeterred import client
-    from undeterred.client._artifact import Artifact as StoredArtifact
 
 _STATUSES = {"COMPLETED": "completed", "ERROR": "failed", "CANCELED": "stopped", "QUEUED": "queued"}
 
 
 class Artifact:
-    def __init__(self, stored: "StoredArtifact") -> None:
+    def __init__(self, stored: "client.Artifact") -> None:
         self._stored = stored
         self.name = stored.name
         self.metadata = stored.metadata
@@ -44,9 +45,8 @@ class Artifact:
         return str(self._stored.download(tempfile.mkdtemp(prefix="undeterred-artifact-")))
 
 
-class StoredTask:
-    def __init__(self, trial_id: int, project: str | None, name: str | None) -> None:
-        self._trial_id = trial_id
+class StoredTask(abc.ABC):
+    def __init__(self, project: str | None, name: str | None) -> None:
         self.name = name
         self._project = project
 
@@ -54,8 +54,8 @@ class StoredTask:
         return f"Task(id={self.id!r}, name={self.name!r})"
 
     @property
-    def id(self) -> str:
-        return str(self._trial_id)
+    @abc.abstractmethod
+    def id(self) -> str: ...
 
     @property
     def task_id(self) -> str:
@@ -79,20 +79,20 @@ class StoredTask:
         return sorted(self._trial().get_experiment().labels)
 
     def get_parameters_as_dict(self, cast: bool = False) -> dict[str, dict[str, Any]]:
-        sections = _parameters.in_sections(self._hparams())
-        return sections if cast else _parameters.as_text(sections)
+        sections = parameters.in_sections(self._hparams())
+        return sections if cast else parameters.as_text(sections)
 
     def get_parameters(
         self, backwards_compatibility: bool = True, cast: bool = False
     ) -> dict[str, Any]:
         """There are no parameters of ClearML's legacy kind, for which the first argument is."""
-        return dict(_parameters.flattened(self.get_parameters_as_dict(cast)))
+        return dict(parameters.flattened(self.get_parameters_as_dict(cast)))
 
     def get_parameter(self, name: str, default: Any = None, cast: bool = False) -> Any:
-        known = dict(_parameters.flattened(self._hparams()))
-        if (key := "/".join(_parameters.path(name))) not in known:
+        known = dict(parameters.flattened(self._hparams()))
+        if (key := "/".join(parameters.path(name))) not in known:
             return default
-        return known[key] if cast else _parameters.as_text(known[key])
+        return known[key] if cast else parameters.as_text(known[key])
 
     def get_last_iteration(self) -> int:
         return max((int(points.step.max()) for _, _, points in self._curves()), default=0)
@@ -142,9 +142,17 @@ def latest(
     from undeterred import client
 
     for experiment in sorted(client.list_experiments(labels=tags), key=lambda one: -one.id):
-        row = experiment._row
-        matches = project in (None, row.project) and name in (None, row.name)
-        is_allowed = allow_archived or not row.archived
-        if matches and is_allowed and (trials := experiment.list_trials()):
+        if name not in (None, experiment.name) or (experiment.archived and not allow_archived):
+            continue
+        is_in_project = project is None or project == project_of(experiment)
+        if is_in_project and (trials := experiment.list_trials()):
             return max(trials, key=lambda trial: trial.id)
     return None
+
+
+def project_of(experiment: "client.Experiment") -> str | None:
+    """The name of an experiment's project, of which the client gives only the id."""
+    from undeterred.service.access import connect
+
+    with connect(Home.from_environment()) as service:
+        return service.catalog.experiment(experiment.id).project

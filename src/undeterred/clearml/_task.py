@@ -1,24 +1,24 @@
 """The half of a task that writes, through a run."""
 
 import argparse
-import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from undeterred import tracking
-from undeterred.clearml import _parameters, _stored
+from undeterred.clearml import _stored
 from undeterred.clearml._logger import Logger
-from undeterred.clearml._messages import NeedsServer, NoEffect, warn_unused
-from undeterred.clearml._options import Options, Switch, TaskTypes, listed_tags, trial_id
 from undeterred.errors import UndeterredError
 from undeterred.journal import records
-from undeterred.journal.spec import managed_spec
 from undeterred.system.masking import Masker, remember, secrets_in
-from undeterred.tracking import Run, callers, capture, endings, sequence, trial_values
+from undeterred.tracking import Run, callers, capture
+from undeterred.tracking.run import recorder_of
+from undeterred.tracking.tasks import parameters
+from undeterred.tracking.tasks.messages import NeedsServer, NoEffect, warn_unused
+from undeterred.tracking.tasks.options import Options, Switch, TaskTypes, listed_tags, trial_id
+from undeterred.tracking.tasks.state import TaskState, overriding_arguments
 
 _NO_AGENT = "no agent runs the task again"
 _NO_SERVER = "there is no server"
@@ -28,33 +28,15 @@ class Task(_stored.StoredTask):
     """ClearML's calls on a run. Get one from `init`, or one that only reads from `get_task`."""
 
     TaskTypes = TaskTypes
-    _current: ClassVar["Task | None"] = None
 
-    def __init__(
-        self, trial_id: int, project: str | None, name: str | None, run: Run | None = None
-    ) -> None:
-        super().__init__(trial_id, project, name)
-        self._run = run
-        self._pid = os.getpid()
-        self._options = Options()
-        self._belongs_to_logger = False
-        self._records_console = False
-        self._failure: BaseException | None = None
-        self._captures = contextlib.ExitStack()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_captures": contextlib.ExitStack(), "_records_console": False}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In a spawned process, the task that it was handed is the current one."""
-        vars(self).update(state)
-        if self._run is not None and Task._current is None and self._pid == os.getppid():
-            Task._current = self
+    def __init__(self, state: TaskState) -> None:
+        super().__init__(state.project, state.name)
+        self._state = state
 
     @property
     def id(self) -> str:
         """A run that began without its server learns its id later."""
-        return super().id if self._run is None else str(self._run.id)
+        return self._state.id
 
     @classmethod
     def init(
@@ -87,15 +69,12 @@ class Task(_stored.StoredTask):
             auto_resource_monitoring,
             auto_connect_streams,
         )
-        origin, current = sequence.Origin(), cls.current_task()
-        if current and (origin.is_in_a_job or current._is_not_named_by(options)):
-            sequence.end_left_behind(origin)
-        current = cls.current_task()
-        return current._joined(options) if current else cls._start(options)
+        return TaskState.join_or_start(options).handle(cls)
 
     @classmethod
     def current_task(cls) -> "Task | None":
-        return Task._current if Task._current and not Task._current.run.closed else None
+        state = TaskState.current()
+        return state.handle(cls) if state else None
 
     @classmethod
     def get_task(
@@ -124,8 +103,8 @@ class Task(_stored.StoredTask):
             return None
         if (current := cls.current_task()) and current.id == str(trial.id):
             return current
-        experiment = trial.get_experiment()._row
-        return cls(trial.id, experiment.project, experiment.name)
+        experiment = trial.get_experiment()
+        return cls(TaskState(trial.id, _stored.project_of(experiment), experiment.name))
 
     @staticmethod
     def running_locally() -> bool:
@@ -133,21 +112,17 @@ class Task(_stored.StoredTask):
 
     @property
     def run(self) -> Run:
-        if self._run is None:
-            raise UndeterredError(
-                f"A task from get_task only reads. Use Task.init(continue_last_task={self.id!r})."
-            )
-        return self._run
+        return self._state.run
 
     @property
     def logger(self) -> Logger:
-        return Logger(self)
+        return Logger(self._state)
 
     def get_logger(self) -> Logger:
         return self.logger
 
     def get_last_iteration(self) -> int:
-        return super().get_last_iteration() if self._run is None else self._run.last_step or 0
+        return (self.run.last_step or 0) if self._state.writes else super().get_last_iteration()
 
     def add_tags(self, tags: Sequence[str] | str) -> None:
         self.run.add_tags(listed_tags(tags))
@@ -160,24 +135,24 @@ class Task(_stored.StoredTask):
         In a managed trial the trial's values are written into the object first, or for a parser
         into what it parses, unless `ignore_remote_overrides` is set.
         """
-        run, section = self.run, _parameters.section(name)
+        recorder, section = recorder_of(self.run), parameters.section(name)
         if isinstance(mutable, argparse.ArgumentParser):
             warn_unused(
                 "parsed arguments go in Args", {"A parser's name": name not in (None, "Args")}
             )
             if not ignore_remote_overrides:
-                self._captures.enter_context(_overriding_arguments())
+                self._state.captures.enter_context(overriding_arguments())
             arguments = capture.Switches(arguments={"*": True})
-            self._captures.enter_context(capture.start(run, arguments))
+            self._state.captures.enter_context(capture.start(recorder, arguments))
             return mutable
         if ignore_remote_overrides:
-            run.log_hparams(mutable, section)
+            recorder.log_hparams(mutable, section)
         else:
-            is_kept = bool(run._trial_values) and callers.will_use_result()
-            run._connect(mutable, section, is_kept=is_kept)
+            is_kept = bool(recorder.trial_values) and callers.will_use_result()
+            recorder.connect(mutable, section, is_kept=is_kept)
         if isinstance(mutable, dict):
-            record = functools.partial(run._record_hparams, section=section)
-            return _parameters.watched(mutable, record)
+            record = functools.partial(recorder.record_hparams, section=section)
+            return parameters.watched(mutable, record)
         return mutable
 
     def connect_configuration(
@@ -195,9 +170,9 @@ class Task(_stored.StoredTask):
         )
         remember(secrets_in(configuration) if isinstance(configuration, dict | list) else ())
         if isinstance(configuration, dict):
-            self.run._compare_hparams(configuration)
+            recorder_of(self.run).compare_hparams(configuration)
             record(configuration)
-            return _parameters.watched(configuration, record)
+            return parameters.watched(configuration, record)
         if not isinstance(configuration, str | os.PathLike):
             record(configuration)
         elif (path := Path(configuration)).is_file():
@@ -221,12 +196,12 @@ class Task(_stored.StoredTask):
     def set_progress(self, progress: float) -> None:
         if not 0 <= progress <= 100:
             raise ValueError(f"progress is a percentage, unlike {progress}.")
-        self.run._store(records.Progress(float(progress) / 100))
+        recorder_of(self.run).store(records.Progress(float(progress) / 100))
 
-    def set_parameters(self, *parameters: Mapping[str, Any], **more: Any) -> None:
+    def set_parameters(self, *values: Mapping[str, Any], **more: Any) -> None:
         """Set parameters by names such as `Data/size`, and keep the others."""
-        for given in (*parameters, more):
-            self.run.log_hparams(_parameters.nested(given))
+        for given in (*values, more):
+            self.run.log_hparams(parameters.nested(given))
 
     update_parameters = set_parameters_as_dict = set_parameters
 
@@ -276,13 +251,13 @@ class Task(_stored.StoredTask):
         return True
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.close()
+        if self._state.writes:
+            self.run.close()
 
     def mark_completed(
         self, ignore_errors: bool = True, status_message: str | None = None, force: bool = False
     ) -> None:
-        self._failure = None
+        self._state.failure = None
         self._mark(None, status_message, ignore_errors)
 
     def mark_failed(
@@ -322,54 +297,10 @@ class Task(_stored.StoredTask):
     set_initial_iteration = NoEffect("steps are stored as given")
     set_random_seed = NoEffect("tracking never seeds a generator")
 
-    @classmethod
-    def _start(cls, options: Options) -> "Task":
-        arguments = options.for_init()
-        with contextlib.ExitStack() as stack:
-            if options.auto_connect_arg_parser:  # Before capture, which then sees what is used.
-                stack.enter_context(_overriding_arguments())
-            run = tracking.init(**arguments)
-            task = Task._current = cls(run._id, run.project, run.name, run)
-            task._captures = stack.pop_all()
-        task._options = options
-        if run._end is not None:
-            run._end = functools.partial(task._end, run._end)
-        is_managed = run._link is not None and run._link.spec.managed
-        task._records_console = arguments["capture"]["console"] or is_managed
-        return task
-
-    @classmethod
-    def _for_logger(cls, options: Options) -> "Task":
-        """The task that the script has started, unless another is named. Never another logger's."""
-        current = cls.current_task()
-        if current and not current._belongs_to_logger and not current._is_not_named_by(options):
-            return current._joined(options)
-        task = cls._start(options)
-        task._belongs_to_logger = True
-        return task
-
-    @classmethod
-    def _stand_in(cls, options: Options) -> "Task":
-        """A logger's task that records nothing, as on any rank but the first."""
-        task = cls(0, options.project_name, options.task_name, Run(0, None))
-        task._options, task._belongs_to_logger = options, True
-        Task._current = cls.current_task() or task
-        return task
-
-    def _is_not_named_by(self, options: Options) -> bool:
-        return not {"project_name", "task_name"}.isdisjoint(options.changes_to(self._options))
-
     def _hparams(self) -> dict[str, Any]:
-        if self._run is not None and self._run._trial_values:
-            self._run._trial_values.note_read()
+        if self._state.writes and (values := recorder_of(self.run).trial_values):
+            values.note_read()
         return super()._hparams()
-
-    def _joined(self, options: Options) -> "Task":
-        changes = dict.fromkeys(options.changes_to(self._options), True)
-        if changes.pop("tags", False):
-            self.add_tags(options.tags or ())
-        warn_unused(f"task {self.id} is open already", changes)
-        return self
 
     def _mark(
         self, error: BaseException | None, message: str | None, ignore_errors: bool = True
@@ -381,23 +312,3 @@ class Task(_stored.StoredTask):
         if message:
             self.run.set_metadata({"status_message": message})
         self.run.close(error)
-
-    def _fail_at_end(self, error: BaseException) -> None:
-        """Stay open, but end as failed or stopped even if the script ends well."""
-        # Only its text is kept: its frames may hold a model that has filled the GPU.
-        text = endings.ending(error).error
-        self._failure = UndeterredError(text) if text else KeyboardInterrupt()
-
-    def _end(
-        self, end_run: Callable[[BaseException | None], None], error: BaseException | None
-    ) -> None:
-        """However the run ends: by this task's `close`, by its own, or with the process."""
-        self._captures.close()
-        end_run(error if isinstance(error, Exception) else self._failure or error)
-
-
-def _overriding_arguments() -> contextlib.AbstractContextManager[None]:
-    """As in a task that ClearML's optimizer starts, parsers give a managed trial's values."""
-    if (spec := managed_spec()) is None:
-        return contextlib.nullcontext()
-    return capture.after_parsing(functools.partial(trial_values.of(spec).connect, is_kept=True))

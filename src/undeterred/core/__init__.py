@@ -2,13 +2,13 @@
 
 from undeterred.core._checkpoint import CheckpointContext, DownloadMode
 from undeterred.core._context import Context, ExperimentalCoreContext, init
-from undeterred.core._distributed import DistributedContext, DummyDistributedContext
 from undeterred.core._info import ClusterInfo, TrialInfo, get_cluster_info
 from undeterred.core._preempt import PreemptContext, PreemptMode
 from undeterred.core._profiler import ProfilerContext
 from undeterred.core._searcher import SearcherContext, SearcherMode, SearcherOperation, Unit
-from undeterred.core._tensorboard import TensorboardMode
 from undeterred.core._train import EarlyExitReason, TrainContext
+from undeterred.runtime.distributed import DistributedContext, DummyDistributedContext
+from undeterred.runtime.tensorboard import TensorboardMode
 
 __all__ = [
     "CheckpointContext",

@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from undeterred.core import _shards
-from undeterred.core._distributed import DistributedContext
-from undeterred.core._train import TrainContext
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal import records
-from undeterred.link.base import Link
+from undeterred.runtime import shards
+from undeterred.runtime.attempt import Attempt
+from undeterred.runtime.distributed import DistributedContext
 from undeterred.storage import code_copies, files, private_files
 from undeterred.system.disk import writing_to
 from undeterred.system.masking import Masker
@@ -36,17 +35,10 @@ class DownloadMode(enum.Enum):
 class CheckpointContext:
     """A checkpoint is whole or absent: it is listed only once all its files are on disk."""
 
-    def __init__(
-        self,
-        link: Link,
-        distributed: DistributedContext,
-        train: TrainContext,
-        flush_run: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._flush_run = flush_run
-        self._link = link
-        self._distributed = distributed
-        self._train = train
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._link = attempt.link
+        self._distributed = attempt.ranks
 
     @contextlib.contextmanager
     def store_path(
@@ -85,14 +77,14 @@ class CheckpointContext:
                 stack.callback(self._link.abandon_checkpoint, folder)
             elif are_apart and ranks.cross_rank > 0:
                 own = self._link.spec.folder / f"shards-{ranks.cross_rank}" / folder.name
-                folder = stack.enter_context(_shards.stand_in(own, ranks))
+                folder = stack.enter_context(shards.stand_in(own, ranks))
             yield folder, folder.name
             # Read again, since callers add to their dict while they write. It is the barrier too.
             final = agreed_metadata()
             if are_apart:
-                _shards.collect(folder, ranks)
+                shards.collect(folder, ranks)
             if is_chief:
-                self._flush_run()  # A checkpoint must not outrun its curve.
+                self._attempt.recorder.flush()  # A checkpoint must not outrun its curve.
                 step = self._step_of(final)
                 self._link.commit_checkpoint(folder, step, time.time(), final, by_script=_by_script)
         ranks.broadcast(None)
@@ -170,7 +162,7 @@ class CheckpointContext:
             return checked_step(metadata["steps_completed"])
         if self._link.spec.managed:
             raise ValueError("A checkpoint's metadata must hold steps_completed.")
-        return self._train._last_step
+        return self._attempt.reporter.last_step
 
     def _own_share(self, source: Path, names: list[str]) -> list[str]:
         """Of a file that several ranks hold, the lowest stores it, and all copies must agree."""

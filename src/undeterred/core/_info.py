@@ -35,14 +35,13 @@ def _note_resuming(_: object) -> None:
     asked_for_checkpoint.set()
 
 
-def _note_values_read(trial: "TrialInfo") -> None:
-    """A script that reads its hyperparameters answers for using them."""
-    if trial._spec.managed:
-        trial_values.of(trial._spec).note_read()
-
-
 class TrialInfo:
     __slots__ = ("__dict__", "_spec")  # Scripts save `vars(info.trial)`, and a spec has secrets.
+
+    def _note_values_read(self) -> None:
+        """A script that reads its hyperparameters answers for using them."""
+        if self._spec.managed:
+            trial_values.of(self._spec).note_read()
 
     hparams = _Watched[dict[str, Any]](_note_values_read)
     _steps_completed = _Watched[int](_note_resuming)

@@ -3,9 +3,9 @@
 import enum
 import time
 
-from undeterred.core._distributed import DistributedContext
 from undeterred.journal import notes, records
 from undeterred.link.base import Link
+from undeterred.runtime.distributed import DistributedContext
 
 
 class PreemptMode(enum.Enum):

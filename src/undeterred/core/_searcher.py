@@ -1,12 +1,11 @@
 """The older way for a script to learn how long to train: one operation, of `max_length`."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from undeterred.core._distributed import DistributedContext
 from undeterred.core._train import TrainContext
-from undeterred.link.base import Link
+from undeterred.runtime.attempt import Attempt
 
 
 class Unit(enum.Enum):
@@ -21,12 +20,13 @@ class SearcherMode(enum.Enum):
 
 
 class SearcherOperation:
-    def __init__(self, length: int, train: TrainContext, metric: str | None, rank: int) -> None:
+    def __init__(
+        self, length: int, train: TrainContext, rank: int, complete: Callable[[Any], None]
+    ) -> None:
         self.length = length
         self._train = train
-        self._metric = metric
         self._rank = rank
-        self._completed = False
+        self._complete = complete
 
     def report_progress(self, length: float) -> None:
         self._require_chief("report_progress")
@@ -35,12 +35,7 @@ class SearcherOperation:
     def report_completed(self, searcher_metric: Any) -> None:
         """The value stands as the last validation's search metric, if that was not reported."""
         self._require_chief("report_completed")
-        if self._completed:
-            raise RuntimeError("report_completed may be called only once.")
-        self._completed = True
-        if self._metric and not self._train._has_validated(self._metric):
-            metrics = {self._metric: searcher_metric}
-            self._train.report_validation_metrics(self._train._last_step, metrics)
+        self._complete(searcher_metric)
 
     def _require_chief(self, method: str) -> None:
         if self._rank != 0:
@@ -48,11 +43,12 @@ class SearcherOperation:
 
 
 class SearcherContext:
-    def __init__(self, link: Link, distributed: DistributedContext, train: TrainContext) -> None:
-        self._link = link
-        self._rank = distributed.rank
+    def __init__(self, attempt: Attempt, train: TrainContext) -> None:
+        self._link = attempt.link
+        self._rank = attempt.ranks.rank
+        self._reporter = attempt.reporter
         self._train = train
-        self._settings = link.spec.config.get("searcher") or {}
+        self._settings = attempt.spec.config.get("searcher") or {}
 
     def operations(
         self, searcher_mode: SearcherMode = SearcherMode.WorkersAskChief, auto_ack: bool = True
@@ -64,9 +60,18 @@ class SearcherContext:
             raise ValueError("searcher.operations needs searcher.max_length in the config.")
         if isinstance(length, dict):
             (length,) = length.values()
-        operation = SearcherOperation(length, self._train, self._settings.get("metric"), self._rank)
-        yield operation
-        if self._rank == 0 and not operation._completed and not self._link.preemption_requested():
+        metric, is_completed = self._settings.get("metric"), False
+
+        def complete(value: Any) -> None:
+            nonlocal is_completed
+            if is_completed:
+                raise RuntimeError("report_completed may be called only once.")
+            is_completed = True
+            if metric and not self._reporter.has_validated(metric):
+                self._train.report_validation_metrics(self._reporter.last_step, {metric: value})
+
+        yield SearcherOperation(length, self._train, self._rank, complete)
+        if self._rank == 0 and not is_completed and not self._link.preemption_requested():
             raise RuntimeError("The chief must call report_completed on each operation.")
 
     def get_configured_units(self) -> Unit | None:

@@ -4,6 +4,7 @@ After `init` it has `train`, `checkpoint`, `distributed`, `preempt`, `searcher` 
 """
 
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Mapping
@@ -13,10 +14,9 @@ from undeterred import core
 from undeterred.core import DistributedContext as DistributedContext
 from undeterred.core import PreemptMode as PreemptMode
 from undeterred.core import TensorboardMode as TensorboardMode
-from undeterred.core._context import open_context
 from undeterred.journal.spec import AttemptSpec
+from undeterred.runtime.attempt import attempt_of, open_context
 from undeterred.tracking import scripts
-from undeterred.tracking.run import connect_hparams
 
 logger = logging.getLogger("undeterred.core")
 
@@ -78,10 +78,13 @@ def init_context(
     storage = checkpoint_storage or settings.get("checkpoint_storage")
     # Unlike `core.init`, this does not insist on ranks where a trial has several slots.
     ranks = distributed or DistributedContext.alone()
-    context = open_context(begin, ranks, storage, preempt_mode, tensorboard_mode)
+    make = functools.partial(
+        core.Context, preempt_mode=preempt_mode, tensorboard_mode=tensorboard_mode
+    )
+    context = open_context(make, begin, ranks, storage)
     if owners:
-        connect_hparams(context.run, owners[0].hparams, owners[0])
-    context.info = core.ClusterInfo(context._link.spec)
+        attempt_of(context).recorder.connect_hparams(owners[0].hparams, owners[0])
+    context.info = core.ClusterInfo(attempt_of(context).spec)
     return context
 
 
@@ -101,7 +104,7 @@ def close() -> None:
 
 def url_reverse_webui_exp_view() -> str:
     """The experiment's page or, with no server, the command that shows the experiment."""
-    spec = _open()._link.spec
+    spec = attempt_of(_open()).spec
     if spec.server is None:
         return f"undeterred experiment describe {spec.experiment_id}"
     # A run that began while its server was down has no id yet.

@@ -6,11 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from undeterred.clearml._logger import series_name
-from undeterred.clearml._messages import warn_once, warn_unused
-from undeterred.clearml._options import Options, Switch
-from undeterred.clearml._parameters import flattened
-from undeterred.clearml._task import Task
+from undeterred.clearml import Task
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import TRAINING, VALIDATION
 from undeterred.journal.spec import managed_spec
@@ -23,6 +19,11 @@ from undeterred.lightning._framework import (
 )
 from undeterred.tracking import Run, ranks
 from undeterred.tracking.device_queue import is_on_a_device
+from undeterred.tracking.run import recorder_of
+from undeterred.tracking.tasks.messages import warn_once, warn_unused
+from undeterred.tracking.tasks.options import Options, Switch
+from undeterred.tracking.tasks.parameters import flattened, series_name
+from undeterred.tracking.tasks.state import TaskState
 from undeterred.tracking.values import one_number
 
 if TYPE_CHECKING:
@@ -38,9 +39,9 @@ def _on_the_chief(method: _Method) -> _Method:
     """Lightning's `rank_zero_only` also silences a Slurm task that is a job of its own."""
 
     @functools.wraps(method)
-    def guarded(logger: "Logger", *args: Any, **kwargs: Any) -> None:
-        if logger._is_chief():
-            method(logger, *args, **kwargs)
+    def guarded(self: "Logger", *args: Any, **kwargs: Any) -> None:
+        if self._is_chief():
+            method(self, *args, **kwargs)
 
     return cast(_Method, guarded)
 
@@ -87,12 +88,12 @@ class Logger(BaseLogger):
         self._is_alone = False
         self._postponed = options if ranks.is_in_doubt() and not managed_spec() else None
         if self._postponed:
-            self._own_task = Task._stand_in(options)
+            self._own_task = TaskState.stand_in(options)
         else:  # Started now: ranks that are spawned or forked later must find a trial to share.
-            self._own_task = Task._for_logger(options)
+            self._own_task = TaskState.for_logger(options)
 
     @property
-    def _task(self) -> Task:
+    def _task(self) -> TaskState:
         if self._postponed and (trainer := calling_trainer()) and trainer.is_global_zero:
             self._start_postponed()
         return self._own_task
@@ -107,13 +108,13 @@ class Logger(BaseLogger):
     def _start_postponed(self) -> None:
         if options := self._postponed:
             given, self._postponed = self._own_task.run.hparams, None
-            self._own_task, self._is_alone = Task._for_logger(options), ranks.is_chief()
+            self._own_task, self._is_alone = TaskState.for_logger(options), ranks.is_chief()
             self._own_task.run.log_hparams(given)
 
     @property
     def experiment(self) -> Task:
         """Safe to write through on every rank, as `run` is."""
-        return self._task
+        return self._task.handle(Task)
 
     @property
     def run(self) -> Run:
@@ -157,7 +158,7 @@ class Logger(BaseLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """The group is `validation` or `test` while a trainer is at that stage."""
         if trainer := calling_trainer():
-            self.run._is_idle = False
+            recorder_of(self.run).is_idle = False
         self.run.log(_numbers(metrics), _step(step), group_of(trainer))
 
     def log_metric(self, title: str, series: str, value: Any, step: int | None = None) -> None:
@@ -196,10 +197,10 @@ class Logger(BaseLogger):
         trainer = calling_trainer()
         error = sys.exc_info()[1]  # Lightning finalizes while it is handling the error.
         if status == "failed" and not isinstance(error, TrialStopped):
-            self._task._fail_at_end(error or UndeterredError("Training failed."))
+            self._task.fail_at_end(error or UndeterredError("Training failed."))
         elif trainer and trainer.state.fn == "fit":
-            self._task._failure = None
-        self.run._is_idle = self._task._belongs_to_logger
+            self._task.failure = None
+        recorder_of(self.run).is_idle = self._task.belongs_to_logger
         self.run.flush()
 
 

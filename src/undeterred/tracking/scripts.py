@@ -17,8 +17,7 @@ from undeterred.storage import private_files, script_code, snapshot
 from undeterred.system import forks, heartbeat, permissions
 from undeterred.system.home import IN_THE_STORE, Home
 from undeterred.system.masking import Masker, remember, remembered
-from undeterred.tracking import early_secrets, exiting
-from undeterred.tracking import settings as _hparams
+from undeterred.tracking import early_secrets, exiting, settings
 
 logger = logging.getLogger("undeterred.core")
 
@@ -30,13 +29,13 @@ def begin(
     with_code: bool = False,
     **identity: Any,
 ) -> AttemptSpec:
-    settings = _hparams.as_dict({} if config is None else config)
-    settings["name"] = settings.get("name") or Path(sys.argv[0]).stem.lstrip("-") or "script"
+    own_config = settings.as_dict({} if config is None else config)
+    own_config["name"] = own_config.get("name") or Path(sys.argv[0]).stem.lstrip("-") or "script"
     home = Home.from_environment()
     permissions.create(home)
-    hparams = _hparams.as_dict({} if hparams is None else hparams)
+    hparams = settings.as_dict({} if hparams is None else hparams)
     early_secrets.learn_around()
-    shown_config, shown_hparams = Masker().value([settings, hparams])
+    shown_config, shown_hparams = Masker().value([own_config, hparams])
     save_code = _save_code if with_code else lambda _: None
     if home.url:
         with forks.held_off:
@@ -46,7 +45,7 @@ def begin(
     else:
         spec = _begin_here(home, shown_config, shown_hparams, save_code(home), **identity)
     # The script itself still needs its secrets. A continued run keeps its first names.
-    kept = spec.config if identity.get("resume") else settings
+    kept = spec.config if identity.get("resume") else own_config
     return msgspec.structs.replace(spec, hparams=hparams, config=kept)
 
 

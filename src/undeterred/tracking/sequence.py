@@ -16,7 +16,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from undeterred.errors import StorageError
 from undeterred.journal import records
@@ -24,11 +24,7 @@ from undeterred.journal.jobs import Stage
 from undeterred.link.base import Link
 from undeterred.system import heartbeat
 from undeterred.tracking.patching import patched
-
-if TYPE_CHECKING:
-    from undeterred.tracking.run import Run
-
-_Owner = TypeVar("_Owner")
+from undeterred.tracking.recorder import Recorder
 
 _PACKAGE = __name__.partition(".")[0]
 # These name all the input of a prompt, where a notebook has a name for each cell.
@@ -88,33 +84,28 @@ def end_left_behind(origin: Origin) -> None:
 
 
 def join(
-    owner: _Owner,
-    run: "Run",
+    handle: object,
+    recorder: Recorder,
     origin: Origin,
     close: Callable[[BaseException | None], object],
     reopen: Callable[[], None],
-) -> _Owner:
-    """Follow a plain script's run, and return the twin of `owner` that the script is to get.
+) -> None:
+    """Follow a plain script's run, for which the script gets `handle`: a `Run` or a `Context`.
 
-    The two share their attributes. We refer only to the original, so the twin lives exactly as
-    long as the script holds it.
+    Nothing of ours may refer to the handle, so that it lives just as long as the script holds it.
     """
-    twin = object.__new__(type(owner))
-    # Python finds attributes more quickly in a dict that is built anew, and `log` needs many.
-    twin.__dict__ = owner.__dict__ = dict(vars(owner).items())
-    _members[run] = _Member(run, weakref.ref(twin), origin, close, reopen)
-    return twin
+    _members[recorder] = _Member(recorder, weakref.ref(handle), origin, close, reopen)
 
 
-def forget(run: "Run") -> None:
+def forget(recorder: Recorder) -> None:
     """Stop following a run that has been closed."""
-    if member := _members.pop(run, None):
+    if member := _members.pop(recorder, None):
         member.watching.close()
 
 
-def is_heard_by(run: "Run") -> bool:
+def is_heard_by(recorder: Recorder) -> bool:
     """Whether a run captures this thread. Only the main thread's hear a thread with its own."""
-    if (member := _members.get(run)) is None:
+    if (member := _members.get(recorder)) is None:
         return True
     if member.is_replaced():
         return False
@@ -127,16 +118,16 @@ def is_heard_by(run: "Run") -> bool:
 class _Member:
     def __init__(
         self,
-        run: "Run",
-        twin: Callable[[], object],
+        recorder: Recorder,
+        handle: Callable[[], object],
         origin: Origin,
         close: Callable[[BaseException | None], object],
         reopen: Callable[[], None],
     ) -> None:
         self.origin = origin
         self.has_heard = False
-        self._run = run
-        self._twin = twin
+        self._recorder = recorder
+        self._handle = handle
         self._close = close
         self._reopen = reopen
         self._was_taken_up = self._was_collected_for = False
@@ -146,35 +137,39 @@ class _Member:
             self.watching.enter_context(patched(pickler, "dumps", self._around_pickling))
 
     def is_left_for(self, new: Origin) -> bool:
-        run, old = self._run, self.origin
-        if run._is_in_a_block or (old.thread is not new.thread and old.thread.is_alive()):
+        recorder, old = self._recorder, self.origin
+        if recorder.is_in_a_block or (old.thread is not new.thread and old.thread.is_alive()):
             return False
-        if self._twin() is None or run._is_idle or old.outcome():
+        if self._handle() is None or recorder.is_idle or old.outcome():
             return True
         # `[init() for ...]` makes several before it uses any.
-        is_used = self.has_heard or run._is_working
+        is_used = self.has_heard or recorder.is_working
         if old.place == new.place:
             return (old.is_named or is_used) and not self._was_taken_up
         if is_used and gc.isenabled() and not self._was_collected_for:
             # What holds it, such as a trainer, is often in a cycle. Collecting is slow, so once.
             self._was_collected_for = True
             gc.collect()
-        return self._twin() is None
+        return self._handle() is None
 
     def is_replaced(self) -> bool:
         """Whether the script has let go of it for a later run, as `self.run = init()` does."""
-        if not self.origin.is_replaced and self._twin() is None and not self._run._is_in_a_block:
+        if (
+            not self.origin.is_replaced
+            and self._handle() is None
+            and not self._recorder.is_in_a_block
+        ):
             ours = [m for m in list(_members.values()) if m.origin.thread is self.origin.thread]
-            self.origin.is_replaced = any(last._twin() is not None for last in ours[-1:])
+            self.origin.is_replaced = any(last._handle() is not None for last in ours[-1:])
         return self.origin.is_replaced
 
     def leave(self, error: BaseException | None = None) -> None:
-        run = self._run
-        with run._moving:
-            if run not in _members:
+        recorder = self._recorder
+        with recorder.moving:
+            if recorder not in _members:
                 return
-            run._reach(Stage.WORKING)  # With `resume=True`, that may change its link.
-            link = run._own_link
+            recorder.reach(Stage.WORKING)  # With `resume=True`, that may change its link.
+            link = recorder.own_link
             renew = heartbeat.renewal(link.spec.uuid) if link else None
             with contextlib.suppress(StorageError):
                 self._close(self.origin.outcome(error))
@@ -188,20 +183,20 @@ class _Member:
         sender = [_function_of(frame) for frame in itertools.islice(callers, 2)]
         if sender == [("multiprocessing.queues", "put"), _POOLS_WORKER]:
             _, _, (has_worked, result) = args[0]
-            if not self._run._is_in_a_block:
+            if not self._recorder.is_in_a_block:
                 self.leave(None if has_worked else getattr(result, "exc", result))
         return dumps(*args, **kwargs)
 
     def _await_use(self, link: Link, renew: Callable[[], object]) -> None:
-        run, append, pid = self._run, link.append, os.getpid()
+        recorder, append, pid = self._recorder, link.append, os.getpid()
 
         def take_up() -> None:
-            with run._moving:
-                if run._take_up and os.getpid() == pid:
-                    run._take_up, run.closed, link.append = None, False, append
+            with recorder.moving:
+                if recorder.take_up and os.getpid() == pid:
+                    recorder.take_up, recorder.closed, link.append = None, False, append
                     self._was_taken_up = True
                     self.origin.move_here()
-                    _members[run] = self
+                    _members[recorder] = self
                     link.reopen()
                     heartbeat.start(link.spec.uuid, renew)
                     self._reopen()
@@ -210,7 +205,7 @@ class _Member:
             take_up()
             append(record)
 
-        run._take_up, link.append = take_up, take_up_and_append
+        recorder.take_up, link.append = take_up, take_up_and_append
 
 
 def _places(frames: list[FrameType]) -> Iterator[tuple[object, int | str]]:
@@ -241,5 +236,5 @@ def _function_of(frame: FrameType) -> tuple[str, str]:
     return _module_of(frame), frame.f_code.co_name
 
 
-_members: dict["Run", _Member] = {}
+_members: dict[Recorder, _Member] = {}
 os.register_at_fork(after_in_child=_members.clear)

@@ -20,11 +20,12 @@ from undeterred.tracking import (
     ranks,
     scripts,
     sequence,
+    settings,
     trial_values,
 )
-from undeterred.tracking import settings as _hparams
 from undeterred.tracking.endings import ending
-from undeterred.tracking.run import Run, logger
+from undeterred.tracking.recorder import Recorder, logger
+from undeterred.tracking.run import Run, recorder_of
 from undeterred.tracking.values import plain, texts
 
 
@@ -56,7 +57,7 @@ def init(
     switches = capturing.switches(capture)
     spec = managed_spec()
     # A managed trial may have yet to fill in what cannot be read, such as OmegaConf's `???`.
-    values = {} if hparams is None or spec else _hparams.as_dict(hparams)
+    values = {} if hparams is None or spec else settings.as_dict(hparams)
     labels = [] if tags is None else texts("tags", tags)
     artifacts = None if output_uri is None else locations.for_artifacts(output_uri)
     resume = False if resume is None else plain(resume, fallback=lambda other: other)
@@ -68,22 +69,23 @@ def init(
             raise TypeError(f"{argument} must be text, not {value!r}.")
 
     run = Run(spec.trial_id if spec else 0, None, spec)
-    run._outlives_failures = True
-    run.name, run.project, run._given = name, project, values
+    recorder = recorder_of(run)
+    recorder.outlives_failures = True
+    recorder.name, recorder.project, recorder.given = name, project, values
     given = {key: value for key, value in named.items() if value is not None}
     session = _Session(
-        run, {**given, "labels": labels, "task_type": task_type}, artifacts, switches
+        recorder, {**given, "labels": labels, "task_type": task_type}, artifacts, switches
     )
     if spec and hparams is not None:  # Before capture, which must see the values that are used.
         trial_values.of(spec).connect(hparams)
-        values = run._given = trial_values.of(spec).applied_to(_hparams.as_dict(hparams))
+        values = recorder.given = trial_values.of(spec).applied_to(settings.as_dict(hparams))
     if not ranks.is_chief():
         return run
     with contextlib.ExitStack() as if_interrupted:
         with interrupts.deferred():
             if spec is None:
                 sequence.end_left_behind(session.origin)
-                with run._guarding():
+                with recorder.guarding():
                     spec = session.begin(values, resume, hparams)
             if spec is None:
                 return run
@@ -96,10 +98,11 @@ def init(
     if ignored := _ignored(given, resume, spec):
         logger.warning("This is trial %d, so init ignores: %s.", spec.trial_id, ", ".join(ignored))
     if spec.managed:
-        run._watch_hparams()
-        run._record_hparams(values)
-        return run
-    return sequence.join(run, run, session.origin, run.close, session.reopen)
+        recorder.watch_hparams()
+        recorder.record_hparams(values)
+    else:
+        sequence.join(run, recorder, session.origin, recorder.close, session.reopen)
+    return run
 
 
 def _ignored(given: Mapping[str, str], resume: object, spec: AttemptSpec) -> list[str]:
@@ -118,13 +121,13 @@ class _Session:
 
     def __init__(
         self,
-        run: Run,
+        recorder: Recorder,
         config: dict[str, Any],
         artifacts: str | None,
         switches: capturing.Switches,
     ) -> None:
         self.origin = sequence.Origin()
-        self._run = run
+        self._recorder = recorder
         self._config = config
         self._artifacts = artifacts
         self._switches = switches
@@ -133,34 +136,34 @@ class _Session:
         self._pid = os.getpid()
 
     def begin(self, hparams: dict[str, Any], resume: int | str | bool, holder: Any) -> AttemptSpec:
-        settings = None
+        known = None
         if resume is True:
-            masker = self._run._masker
+            masker = self._recorder.masker
             arguments = capturing.parsed_so_far(self._switches.arguments, masker)
-            settings = records.overlaid(
+            known = records.overlaid(
                 masker.value(hparams), {ARGUMENTS: arguments} if arguments else {}
             )
-        self._job = older_hparams.added_to(continuing.this_job(settings), holder)
+        self._job = older_hparams.added_to(continuing.this_job(known), holder)
         return self._begin(hparams, resume)
 
     def open(self, spec: AttemptSpec) -> None:
-        run = self._run
+        recorder = self._recorder
         self._spec = spec = scripts.with_storage(
             spec, "output_uri", artifact_storage=self._artifacts
         )
         self._link = link = open_link(spec)
-        run._attach(link)
-        run._earlier_steps = None
-        with run._guarding():
-            run._earlier_steps = link.earlier_steps()
-        run._end = run._end or self._end
+        recorder.attach(link)
+        recorder.earlier_steps = None
+        with recorder.guarding():
+            recorder.earlier_steps = link.earlier_steps()
+        recorder.on_close = recorder.on_close or self._end
         self._watch_exit()
-        if hparams := run._script_hparams:
+        if hparams := recorder.script_hparams:
             hparams.job, hparams.move = self._job, self._move
             hparams.record_given(self._config["labels"])
         elif self._config["labels"]:
-            run.add_tags(self._config["labels"])
-        self._undoing.enter_context(capturing.start(run, self._switches))
+            recorder.add_tags(self._config["labels"])
+        self._undoing.enter_context(capturing.start(recorder, self._switches))
         if ranks.is_in_doubt() and not spec.managed and spec.number == 1:
             self._undoing.enter_context(ranks.on_joining(self._leave_to_rank_0))
 
@@ -168,21 +171,21 @@ class _Session:
         """What the script has parsed or changed by now belongs to its later runs."""
         self._watch_exit()
         ongoing = self._switches._replace(arguments=None, git=False, packages=False, command=False)
-        self._undoing.enter_context(capturing.start(self._run, ongoing))
+        self._undoing.enter_context(capturing.start(self._recorder, ongoing))
 
     def _watch_exit(self) -> None:
         def close(cause: BaseException | None) -> None:
-            self._run.close(cause if self._spec.managed else self.origin.outcome(cause))
+            self._recorder.close(cause if self._spec.managed else self.origin.outcome(cause))
 
         self._undoing.enter_context(exiting.watching(self._spec, close))
 
     def _leave_to_rank_0(self) -> None:
         """Take back the trial of a task that turns out to be a rank, unless it has results."""
-        run = self._run
-        if not (ranks.is_chief() or run._is_working or os.getpid() != self._pid):
-            sequence.forget(run)
-            run._attach(None)
-            run.id = 0
+        recorder = self._recorder
+        if not (ranks.is_chief() or recorder.is_working or os.getpid() != self._pid):
+            sequence.forget(recorder)
+            recorder.attach(None)
+            recorder.known_id = 0
             self._end_attempt(None)
             delete_script(self._spec)
 
@@ -199,7 +202,7 @@ class _Session:
 
     def _move(self, job: Job, left: PriorRun, is_bound: bool) -> None:
         """Leave a run that the script's later settings have shown to be another job's."""
-        run, hparams = self._run, self._run._script_hparams
+        recorder, hparams = self._recorder, self._recorder.script_hparams
         assert hparams is not None
         differing = continuing.listed(left.differing)
         cause = f"Trial {left.trial_id} is another job than this script, by its {differing}."
@@ -208,21 +211,21 @@ class _Session:
             f"hyperparameters first, or pass resume={left.trial_id} to continue it all the same."
         )
         if os.getpid() != self._pid:
-            run._attach(None)
+            recorder.attach(None)
             raise too_late
         with interrupts.deferred(), contextlib.ExitStack() as if_failed:
-            if_failed.callback(run._attach, None)
+            if_failed.callback(recorder.attach, None)
             self._end_attempt(InvalidExperimentException(f"{cause} The script has left it."))
             self._job = job
             self.open(self._begin(hparams.known, True))
             if_failed.pop_all()
-        if is_bound and not run.closed:  # It may have loaded the other job's weights.
+        if is_bound and not recorder.closed:  # It may have loaded the other job's weights.
             raise too_late
 
     def _end(self, error: BaseException | None) -> None:
-        sequence.forget(self._run)
-        self._run._reach(Stage.WORKING)
-        if self._run._own_link:
+        sequence.forget(self._recorder)
+        self._recorder.reach(Stage.WORKING)
+        if self._recorder.own_link:
             self._end_attempt(error)
 
     def _end_attempt(self, error: BaseException | None) -> None:

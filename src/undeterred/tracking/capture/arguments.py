@@ -4,23 +4,21 @@ import argparse
 import contextlib
 import io
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from undeterred.journal import records
 from undeterred.journal.jobs import ARGUMENTS, Stage
 from undeterred.system.masking import Masker
 from undeterred.tracking import callers, early_secrets, settings
 from undeterred.tracking.patching import Guard, patched
-
-if TYPE_CHECKING:
-    from undeterred.tracking.run import Run
+from undeterred.tracking.recorder import Recorder
 
 # Every other way to parse ends in one of these.
 _PARSING_METHODS = ("parse_known_args", "parse_known_intermixed_args")
 
 
 @contextlib.contextmanager
-def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker) -> Iterator[None]:
+def watching(recorder: Recorder, wanted: Mapping[str, bool], masker: Masker) -> Iterator[None]:
     guard = Guard("arguments")
     recorded: dict[str, Any] = {}
     seen: set[str] = set()
@@ -29,18 +27,18 @@ def watching(run: "Run", wanted: Mapping[str, bool], masker: Masker) -> Iterator
         if not (values := _chosen(namespace, wanted)):
             return
         # After a result, the same arguments are parsed for the script's next run.
-        is_working = run._script_hparams and run._script_hparams.stage is Stage.WORKING
+        is_working = recorder.script_hparams and recorder.script_hparams.stage is Stage.WORKING
         if is_working and not seen.isdisjoint(values):
             return
         seen.update(values)
-        if run._trial_values:  # The trial's hyperparameters are the searcher's.
-            run._trial_values.compare(vars(namespace), ARGUMENTS)
+        if recorder.trial_values:  # The trial's hyperparameters are the searcher's.
+            recorder.trial_values.compare(vars(namespace), ARGUMENTS)
             recorded.update(masker.value(values))
-            run._append(records.Provenance({"arguments": recorded}))
-        elif run._script_hparams:
-            run._script_hparams.add({ARGUMENTS: masker.value(values)})
+            recorder.append(records.Provenance({"arguments": recorded}))
+        elif recorder.script_hparams:
+            recorder.script_hparams.add({ARGUMENTS: masker.value(values)})
 
-    if run._trial_values:  # A plain script's have been learnt before its run began.
+    if recorder.trial_values:  # A plain script's have been learnt before its run began.
         with guard:
             early_secrets.learn_around()
     for namespace in callers.namespaces():

@@ -5,7 +5,6 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from undeterred.journal import records
 from undeterred.system.masking import MASK, Masker, remembered
@@ -13,17 +12,15 @@ from undeterred.system.secret_detection import is_secret
 from undeterred.tracking import callers, early_secrets
 from undeterred.tracking.capture import arguments, facts
 from undeterred.tracking.patching import Guard
+from undeterred.tracking.recorder import Recorder
 from undeterred.tracking.values import plain
-
-if TYPE_CHECKING:
-    from undeterred.tracking.run import Run
 
 # A flag, if the value shares its argument, and the value. Hydra's `name=value` names itself.
 _VALUE = re.compile(r"(--[^=]+=|-[A-Za-z]=?|(?!-|[\w.+~@/]+=))(.+)", re.DOTALL)
 
 
 @contextlib.contextmanager
-def recording(run: "Run", masker: Masker) -> Iterator[None]:
+def recording(recorder: Recorder, masker: Masker) -> Iterator[None]:
     """Record it now, and again after parsing and at the first result if more is known by then.
 
     Before the arguments are parsed, nothing shows that `-p` takes a password. So until the first
@@ -48,7 +45,7 @@ def recording(run: "Run", masker: Masker) -> Iterator[None]:
             shown = [*described["argv"][:1], *_masked(masker.command(argv), parsed, suspected)]
             if shown != recorded:
                 recorded = shown
-                run._append(records.Provenance({"command": {**described, "argv": shown}}))
+                recorder.append(records.Provenance({"command": {**described, "argv": shown}}))
 
     def take_and_record(namespace: object) -> None:
         take(namespace)
@@ -57,8 +54,8 @@ def recording(run: "Run", masker: Masker) -> Iterator[None]:
     for namespace in callers.namespaces():
         take(namespace)
     record(is_final=False)
-    if run._script_hparams:
-        run._script_hparams.when_working.append(record)
+    if recorder.script_hparams:
+        recorder.script_hparams.when_working.append(record)
     with arguments.after_parsing(take_and_record):
         yield
     record()

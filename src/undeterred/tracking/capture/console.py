@@ -9,23 +9,20 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from undeterred.journal import records
 from undeterred.tracking.lines import CURSOR_CODE, LONGEST_LINE, Screen
 from undeterred.tracking.patching import Guard, patched
-
-if TYPE_CHECKING:
-    from undeterred.tracking.run import Run
+from undeterred.tracking.recorder import Recorder
 
 _REDRAWING = {("tqdm.std", "moveto"), ("rich.live", "refresh")}
 _DEEPEST_CALLER = 24
 
 
 @contextlib.contextmanager
-def watching(run: "Run") -> Iterator[None]:
+def watching(recorder: Recorder) -> Iterator[None]:
     """The streams stay the same objects, so whoever holds one already is heard too."""
-    guard, log = Guard("console"), _Log(run)
+    guard, log = Guard("console"), _Log(recorder)
     with contextlib.ExitStack() as stack:
         for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
             if stream is not None and (name == "stdout" or stream is not sys.stdout):
@@ -40,8 +37,8 @@ def watching(run: "Run") -> Iterator[None]:
 
 
 class _Log:
-    def __init__(self, run: "Run") -> None:
-        self._run = run
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._streams: dict[tuple[int, str], _Stream] = {}  # By process, so a fork starts afresh.
 
     def take(self, stream: str, _written: object, text: str | bytes) -> None:
@@ -57,7 +54,7 @@ class _Log:
 
     def _keep(self, stream: str, finished: list[str]) -> None:
         if finished:
-            self._run._append(records.LogLines(time.time(), 0, stream, finished))
+            self._recorder.append(records.LogLines(time.time(), 0, stream, finished))
 
 
 class _Stream:

@@ -20,10 +20,10 @@ from undeterred.tracking import early_secrets
 from undeterred.tracking.capture import command, facts
 from undeterred.tracking.capture.options import Switches
 from undeterred.tracking.patching import Guard, logger
+from undeterred.tracking.recorder import Recorder
 
 if TYPE_CHECKING:
     from undeterred.tracking.capture.git import Checkout
-    from undeterred.tracking.run import Run
 
 _LONGEST_WAIT_SECONDS = 30
 _SETTINGS_WAIT_SECONDS = 10
@@ -33,39 +33,39 @@ _INSTALLED = (f"{Path(os.__file__).parent}/", f"{Path(sys.executable).parent}/")
 
 
 @contextlib.contextmanager
-def recording(run: "Run", link: Link, chosen: Switches, masker: Masker) -> Iterator[None]:
+def recording(recorder: Recorder, link: Link, chosen: Switches, masker: Masker) -> Iterator[None]:
     script = getattr(sys.modules["__main__"], "__file__", None)
     script = Path(script).resolve() if script else None
     folder = script.parent if script else Path.cwd()
     has_settings = threading.Event()
-    if run._script_hparams:
-        run._script_hparams.when_working.append(has_settings.set)
+    if recorder.script_hparams:
+        recorder.script_hparams.when_working.append(has_settings.set)
 
     def record() -> None:
         checkout = None
         if chosen.git:
             with Guard("git"):
-                checkout = _record_checkout(run, link, folder, script, masker)
+                checkout = _record_checkout(recorder, link, folder, script, masker)
         if chosen.packages:
             with Guard("packages"):
-                run._append(records.Packages(facts.importable()))
+                recorder.append(records.Packages(facts.importable()))
         if chosen.command:
             with Guard("command"):
                 with forks.held_off:
                     from undeterred.system import gpus
 
                 names = [gpus.name(uuid) for uuid in gpus.visible()]
-                run._append(records.Provenance({"machine": facts.machine(names)}))
+                recorder.append(records.Provenance({"machine": facts.machine(names)}))
         if checkout:
             # Arguments and hyperparameters that come after `init` may name a secret in the patch.
             has_settings.wait(_SETTINGS_WAIT_SECONDS)
             with Guard("git"):
-                _record_patch(run, link, checkout.describe(masker))
+                _record_patch(recorder, link, checkout.describe(masker))
 
     with contextlib.ExitStack() as stack:
         if chosen.command:
             with Guard("command"):
-                stack.enter_context(command.recording(run, masker))
+                stack.enter_context(command.recording(recorder, masker))
         thread = Background("origin", record)
         thread.start()
         stack.callback(_wait_for, thread)
@@ -80,7 +80,7 @@ def _wait_for(thread: Background) -> None:
 
 
 def _record_checkout(
-    run: "Run", link: Link, folder: Path, script: Path | None, masker: Masker
+    recorder: Recorder, link: Link, folder: Path, script: Path | None, masker: Masker
 ) -> "Checkout | None":
     """Record the checkout, or return it if its patch must wait for the script's settings."""
     with forks.held_off:
@@ -94,22 +94,22 @@ def _record_checkout(
     is_doubtful = names_a_secret(checkout.patch) or _DOUBTFUL.search(checkout.patch)
     if has_patch and (is_doubtful or early_secrets.may_come_to_light()):
         commit = git.Checkout(checkout.facts, left_out={".": "not recorded yet"})
-        _record_patch(run, link, commit.describe(masker))
+        _record_patch(recorder, link, commit.describe(masker))
         return checkout
-    _record_patch(run, link, checkout.describe(masker))
+    _record_patch(recorder, link, checkout.describe(masker))
     return None
 
 
-def _record_patch(run: "Run", link: Link, description: dict[str, Any]) -> None:
+def _record_patch(recorder: Recorder, link: Link, description: dict[str, Any]) -> None:
     from undeterred.tracking.capture import git
 
     if (diff := git.take_large_diff(description)) is not None:
         # A later script must not replace the first one's.
         name = "git.diff" if link.spec.number == 1 else f"git-{link.spec.number}.diff"
-        with run._guarding(), link.saving_artifact(name, "file", {}) as saved:
+        with recorder.guarding(), link.saving_artifact(name, "file", {}) as saved:
             (saved / name).write_bytes(diff)
         description["diff_artifact"] = name
-    run._append(records.Provenance({"git": description}))
+    recorder.append(records.Provenance({"git": description}))
 
 
 def _imported_files() -> list[Path]:

@@ -5,9 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from undeterred.journal import records
+from undeterred.journal.spec import AttemptSpec
 from undeterred.system import forks
 from undeterred.system.threads import Background
 from undeterred.tracking.patching import Guard
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
 
 SECONDS_BETWEEN_REPORTS = 30
 SHORTEST_INTERVAL = 0.1
+
+
+def profiled_flag(spec: AttemptSpec) -> Path:
+    """The file that tells a supervisor not to measure, as the trial does so itself."""
+    return spec.folder / "profiled"
 
 
 class Monitor:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from undeterred.journal import records
 from undeterred.link.base import Link
@@ -13,9 +12,7 @@ from undeterred.tracking.capture import arguments, console, origin, tensorboard,
 from undeterred.tracking.capture.options import Switches
 from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Monitor
 from undeterred.tracking.patching import Guard, Patch, hearing
-
-if TYPE_CHECKING:
-    from undeterred.tracking.run import Run
+from undeterred.tracking.recorder import Recorder
 
 # For a managed trial that does not call `init`. Its supervisor records the rest.
 IN_A_TRIAL = Switches(tensorboard=True, torch_save=("*",))
@@ -25,40 +22,42 @@ _FIRST_REPORT_SECONDS = 2
 _running: set[tuple[str, str]] = set()
 
 
-def start(run: "Run", chosen: Switches) -> contextlib.ExitStack:
+def start(recorder: Recorder, chosen: Switches) -> contextlib.ExitStack:
     """Closing the result stops everything, flushes, and undoes every patch."""
     stack = contextlib.ExitStack()
-    if (link := run._link) is None or not any(chosen):
+    if (link := recorder.link) is None or not any(chosen):
         return stack
     masker, managed = Masker(), link.spec.managed
 
     def begin(switch: str, capture: Callable[[], Patch]) -> None:
         if (key := (link.spec.uuid, switch)) not in _running:
             with Guard(switch), contextlib.ExitStack() as starting:
-                starting.callback(hearing.reset, hearing.set(lambda: sequence.is_heard_by(run)))
+                starting.callback(
+                    hearing.reset, hearing.set(lambda: sequence.is_heard_by(recorder))
+                )
                 stack.enter_context(capture())
                 _running.add(key)
                 stack.callback(_running.discard, key)
 
     if chosen.console and not managed:
-        begin("console", lambda: console.watching(run))
+        begin("console", lambda: console.watching(recorder))
     if wanted := chosen.arguments:
-        begin("arguments", lambda: arguments.watching(run, wanted, masker))
+        begin("arguments", lambda: arguments.watching(recorder, wanted, masker))
     if chosen.tensorboard:
-        begin("tensorboard", lambda: tensorboard.watching(run, managed=managed))
+        begin("tensorboard", lambda: tensorboard.watching(recorder, managed=managed))
     if chosen.torch_save:
-        begin("torch_save", lambda: torch_save.watching(run, chosen.torch_save))
+        begin("torch_save", lambda: torch_save.watching(recorder, chosen.torch_save))
     if chosen.resources and not managed:
-        begin("resources", lambda: _monitoring(run, link, chosen.resources))
+        begin("resources", lambda: _monitoring(recorder, link, chosen.resources))
     if (chosen.git or chosen.packages or chosen.command) and not managed:
-        begin("git, packages and command", lambda: origin.recording(run, link, chosen, masker))
+        begin("git, packages and command", lambda: origin.recording(recorder, link, chosen, masker))
     return stack
 
 
 @contextlib.contextmanager
-def _monitoring(run: "Run", link: Link, interval: float) -> Iterator[None]:
+def _monitoring(recorder: Recorder, link: Link, interval: float) -> Iterator[None]:
     monitor = Monitor(
-        run._append,
+        recorder.append,
         lambda: Meter([os.getpid()], None, link.spec.home),
         interval,
         first_step=link.last_steps().get(records.SYSTEM, -1) + 1 if link.spec.number > 1 else 0,

@@ -7,19 +7,17 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from undeterred.journal import records
 from undeterred.tracking.patching import Guard, Patch, once_imported, patched
+from undeterred.tracking.recorder import Recorder
 from undeterred.tracking.values import checked_name, one_number
-
-if TYPE_CHECKING:
-    from undeterred.tracking.run import Run
 
 
 @contextlib.contextmanager
-def watching(run: "Run", *, managed: bool) -> Iterator[None]:
-    listener = _Listener(run, managed)
+def watching(recorder: Recorder, *, managed: bool) -> Iterator[None]:
+    listener = _Listener(recorder, managed)
     with (
         once_imported("torch.utils.tensorboard.writer", listener.guard, listener.patches),
         once_imported("tensorboardX.writer", listener.guard, listener.patches),
@@ -28,9 +26,9 @@ def watching(run: "Run", *, managed: bool) -> Iterator[None]:
 
 
 class _Listener:
-    def __init__(self, run: "Run", managed: bool) -> None:
+    def __init__(self, recorder: Recorder, managed: bool) -> None:
         self.guard = Guard("tensorboard")
-        self._run = run
+        self._recorder = recorder
         self._managed = managed
         # The folder, the writer and the step that each series was last written from.
         self._latest: dict[str, tuple[str, weakref.ref[Any], int]] = {}
@@ -60,17 +58,17 @@ class _Listener:
         when = time.time() if walltime is None else walltime
         for record in records_of(summary, step, when, prefix=prefix):
             if isinstance(record, records.Hparams):
-                if self._run._trial_values:  # Its hyperparameters are the searcher's.
-                    self._run._trial_values.compare(record.values)
+                if self._recorder.trial_values:  # Its hyperparameters are the searcher's.
+                    self._recorder.trial_values.compare(record.values)
                 else:
-                    self._run.log_hparams(record.values)
+                    self._recorder.log_hparams(record.values)
             elif isinstance(record, records.LogLines):
-                self._run._append(record)
+                self._recorder.append(record)
             elif isinstance(record, records.Scalars):
                 record.values = self._well_named(record.values)
-                self._run._log_scalars(record)
+                self._recorder.log_scalars(record)
             else:
-                self._run._store(record)
+                self._recorder.store(record)
 
     def _around_add_scalars(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Its summaries all bear the main tag, and differ only in the folders that they go to."""
@@ -96,7 +94,7 @@ class _Listener:
                 values[name] = number
         when = time.time() if walltime is None else walltime
         named = self._well_named(values)
-        self._run._log_scalars(records.Scalars(records.TRAINING, step, when, named))
+        self._recorder.log_scalars(records.Scalars(records.TRAINING, step, when, named))
 
     def _well_named(self, values: Mapping[str, float]) -> dict[str, float]:
         """A name past the limit costs a warning and its own value, but not the others."""

@@ -5,26 +5,24 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from undeterred.journal.jobs import Stage
 from undeterred.link.base import Link
 from undeterred.storage.backend import staging_in
 from undeterred.system.home import IN_THE_STORE, Home
 from undeterred.tracking.patching import Guard, Patch, once_imported, patched
+from undeterred.tracking.recorder import Recorder
 from undeterred.tracking.values import plain
-
-if TYPE_CHECKING:
-    from undeterred.tracking.run import Run
 
 _UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
-def watching(run: "Run", globs: Sequence[str]) -> Patch:
+def watching(recorder: Recorder, globs: Sequence[str]) -> Patch:
     guard = Guard("torch_save")
 
     def take(_result: None, obj: object, f: Any, *_: Any, **__: Any) -> None:
-        link, path = run._link, _written_file(f)
+        link, path = recorder.link, _written_file(f)
         if link is None or path is None or _is_in_a_checkpoint(path, link):
             return
         folder = Path.cwd()
@@ -33,9 +31,11 @@ def watching(run: "Run", globs: Sequence[str]) -> Patch:
             from undeterred.tracking import artifacts
 
             metadata = {"saved_by": "torch.save"}
-            run._reach(Stage.USES_TRIAL)
-            with run._guarding():
-                artifacts.refer(run._link or link, plain(name), str(path), metadata, automatic=True)
+            recorder.reach(Stage.USES_TRIAL)
+            with recorder.guarding():
+                artifacts.refer(
+                    recorder.link or link, plain(name), str(path), metadata, automatic=True
+                )
 
     return once_imported("torch", guard, lambda torch: [patched(torch, "save", guard.after(take))])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from undeterred.core._distributed import DistributedContext
+from undeterred.runtime.distributed import DistributedContext
 from undeterred.storage import files
 from undeterred.system.disk import writing_to
 

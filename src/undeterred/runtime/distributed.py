@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from undeterred.core._collectives import Address, ObjectCollectives
 from undeterred.errors import InvalidExperimentException
+from undeterred.runtime.collectives import Address, ObjectCollectives
 from undeterred.system import permissions
 from undeterred.system.home import Home
 

@@ -60,6 +60,11 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{key}", value
 
 
+def series_name(title: str, series: str) -> str:
+    """The name of the series that a scalar of ClearML's is stored in."""
+    return str(title) if title == series else f"{title}/{series}"
+
+
 def section(name: str | None) -> str | None:
     """Where in the hyperparameters a section of ClearML's is."""
     return {_GENERAL: None, _ARGS: _TRACKED_ARGS}.get(name, name) if name else None

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from undeterred.clearml._messages import warn_unused
+from undeterred.tracking.tasks.messages import warn_unused
 
 Switch = bool | Mapping[str, Any]
 
