@@ -262,6 +262,6 @@ def test_a_trial_class_fails_with_the_limit_on_names(project):
 def test_a_longer_name_that_was_journaled_already_is_read_whole():
     name = name_of(2 * limit_on("Name of a metric"))
     with undeterred.init(capture=False) as run:
-        run._append(records.Scalars("training", 1, 1.0, {name: 0.5}))
+        run._recorder.append(records.Scalars("training", 1, 1.0, {name: 0.5}))
     assert client.get_trial(1).series_names() == [("training", name)]
     assert client.get_trial(1).series(name).value.tolist() == [0.5]

@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 
 from undeterred.core import ClusterInfo
-from undeterred.core._distributed import PORT_VARIABLE, SECRET_VARIABLE
 from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.launch.layer import Layer
 from undeterred.launch.shims import SHIMS
+from undeterred.runtime.distributed import PORT_VARIABLE, SECRET_VARIABLE
 from undeterred.system import secrets
 from undeterred.system.home import Home
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.clearml._messages import warn_once
 from undeterred.tracking import Run, artifacts
+from undeterred.tracking.tasks.messages import warn_once
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

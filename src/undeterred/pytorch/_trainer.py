@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from undeterred import core, harness
-from undeterred.core._context import open_context
 from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit, pinning
 from undeterred.harness.plan import configured_length
 from undeterred.harness.trainer import building_seed
@@ -18,8 +17,8 @@ from undeterred.journal.spec import managed_spec
 from undeterred.pytorch import _rng
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import launched_ranks
+from undeterred.runtime.attempt import attempt_of, open_context
 from undeterred.tracking import scripts
-from undeterred.tracking.run import connect_hparams
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -57,9 +56,9 @@ def init(
                 stack.callback(pinning.end)
             _rng.seed_with_devices(building_seed(spec))
         begin = functools.partial(scripts.begin, exp_conf, hparams, with_code=True)
-        core_context = stack.enter_context(open_context(begin, distributed))
+        core_context = stack.enter_context(open_context(core.Context, begin, distributed))
         if info is not None or not isinstance(hparams, Mapping | None):
-            hparams = connect_hparams(core_context.run, hparams)
+            hparams = attempt_of(core_context).recorder.connect_hparams(hparams)
         frequency = aggregation_frequency if aggregation_frequency > 1 else None
         context = PyTorchTrialContext(core_context, hparams, exp_conf, frequency)
         context._is_trainer = True

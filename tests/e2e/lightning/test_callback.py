@@ -198,7 +198,7 @@ def test_a_pause_is_no_failure_to_the_logger(tmp_path, monkeypatch):
         logger = Logger(save_dir=tmp_path, **NO_CAPTURE)
         model = Model({5: lambda: pause(context)})
         fit(DetCallback(context), model, logger=logger)
-    assert logger.experiment._failure is None
+    assert logger.experiment._state.failure is None
     logger.run.close()
     assert curve(1, "loss") == list(model.losses.items())
 

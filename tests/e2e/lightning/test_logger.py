@@ -30,7 +30,7 @@ class Model(Scripted, lightning.LightningModule):
 @pytest.fixture
 def new_logger(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("undeterred.clearml._messages._already_said", set())
+    monkeypatch.setattr("undeterred.tracking.tasks.messages._already_said", set())
     made = []
 
     def new(*arguments, **options):

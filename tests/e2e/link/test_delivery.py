@@ -327,13 +327,13 @@ def test_a_silent_run_is_an_error_until_it_is_heard_from(store):
         for _ in range(2):
             lapse(store)
             assert state(store, run.id) is State.ERROR
-            run._link._courier.dispatch.sender.renew_lease(60)
+            run._recorder.link._courier.dispatch.sender.renew_lease(60)
             assert state(store, run.id) is State.RUNNING
         lapse(store)
         assert state(store, run.id) is State.ERROR
         run.log({"loss": 1})
     assert (state(store, run.id), values(store, run.id)) == (State.COMPLETED, [1])
-    run._link._courier.dispatch.sender.renew_lease(60)
+    run._recorder.link._courier.dispatch.sender.renew_lease(60)
     assert state(store, run.id) is State.COMPLETED
 
 
@@ -364,7 +364,7 @@ def test_a_dead_writers_journal_is_read_up_to_where_it_is_torn_or_damaged(
     dead = processes.Process(socket.gethostname(), 1, "long ago")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(processes.Process, "current", lambda: dead)
-        writer = Journal(tmp_path, run._link.spec.uuid)
+        writer = Journal(tmp_path, run._recorder.link.spec.uuid)
         for step in range(3):
             writer.append(records.Scalars("training", step, 1.0, {"loss": step}))
     (file,) = JournalFile.all_in(tmp_path)
@@ -420,7 +420,7 @@ def test_no_location_name_or_record_is_trusted(server, store, tmp_path):
         return records.ArtifactSaved("a", kind, 1.0, location, files or {"file": digest}, {})
 
     with begin() as run:
-        attempt = run._link.spec.uuid
+        attempt = run._recorder.link.spec.uuid
         checkpoint = records.CheckpointSaved(precious.name, 1, 1.0, {}, {"file": digest})
         begun = records.CheckpointBegun(precious.name, str(precious))
         assert deliver(begun, checkpoint, artifact()) == 200

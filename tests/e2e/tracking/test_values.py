@@ -35,9 +35,10 @@ from omegaconf import OmegaConf
 import undeterred
 from undeterred import client, core, util
 from undeterred.catalog.runs import prior_runs
-from undeterred.clearml import _figures, _parameters
+from undeterred.clearml import _figures
 from undeterred.pytorch._reducers import Reducer, reduce_batches
 from undeterred.tracking import media, settings, slots
+from undeterred.tracking.tasks import parameters
 
 SEED = 2**100 + 7
 Betas = collections.namedtuple("Betas", "first second")
@@ -329,7 +330,7 @@ def test_omegaconf_is_resolved_without_changing_what_the_script_gets(monkeypatch
 
 def test_clearml_takes_parameters_that_do_not_resolve():
     given = OmegaConf.create({"Data/root": "???", "model": {"lr": "${nothing}"}})
-    assert _parameters.nested(given) == {"Data": {"root": "???"}, "model": {"lr": "${nothing}"}}
+    assert parameters.nested(given) == {"Data": {"root": "???"}, "model": {"lr": "${nothing}"}}
 
 
 def test_a_long_integer_is_exact_in_the_store_and_in_filters():

@@ -29,7 +29,7 @@ def _a_clock_that_jumps_about(monkeypatch):
 
 def run_of(link):
     run = Run(link.trial_id, link)
-    run._earlier_steps = link.earlier_steps()
+    run._recorder.earlier_steps = link.earlier_steps()
     return run
 
 
@@ -171,7 +171,7 @@ def test_default_steps_carry_on_from_an_attempt_that_did_not_count_them(trial):
     with trial.store.database.writing() as connection:
         connection.execute(t.attempts.update().values(bookmark=None))
         connection.execute(t.chunks.update().values(sections=None))
-    first._own_link.save(3)
+    first._recorder.own_link.save(3)
     run_of(trial.attempt()).log({"m": 3})
     assert trial.series().step.tolist() == [0, 1, 2, 3]
 

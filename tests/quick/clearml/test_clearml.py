@@ -26,7 +26,7 @@ OFF = {"auto_connect_frameworks": {"detect_repository": False}, "auto_resource_m
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch, tmp_path):
-    monkeypatch.setattr("undeterred.clearml._messages._already_said", set())
+    monkeypatch.setattr("undeterred.tracking.tasks.messages._already_said", set())
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     yield
     if task := Task.current_task():

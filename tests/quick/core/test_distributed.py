@@ -92,7 +92,7 @@ def test_callers_without_the_secret_do_not_keep_the_ranks_apart(
     on_ranks, port, monkeypatch, script
 ):
     monkeypatch.setenv("UNDETERRED_RANK_SECRET", "right")
-    monkeypatch.setattr("undeterred.core._collectives._HANDSHAKE_SECONDS", 1)
+    monkeypatch.setattr("undeterred.runtime.collectives._HANDSHAKE_SECONDS", 1)
     with ThreadPoolExecutor() as pool, socket.socket() as silent:
         chief = pool.submit(rank_of, 2, 0, force_tcp=True, pub_port=port)
         wait_until(lambda: silent.connect_ex(("127.0.0.1", port)) == 0)

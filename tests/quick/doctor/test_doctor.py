@@ -32,7 +32,7 @@ import os, pathlib, undeterred
 run = undeterred.init()
 for step in range(100):
     run.log({"loss": step + 0.125}, step=step)
-with run._link.saving_artifact("cut", "file", {}) as folder:
+with run._recorder.link.saving_artifact("cut", "file", {}) as folder:
     (folder / "half").write_text("half")
     os.kill(os.getpid(), 9)
 """
@@ -169,8 +169,8 @@ def test_a_released_store_has_only_its_killed_script_to_settle(release, home, do
 
 def test_nothing_live_is_an_orphan(home, doctor):
     with undeterred.init() as run:
-        checkpoint = run._link.begin_checkpoint()
-        with run._link.saving_artifact("slow", "file", {}) as artifact:
+        checkpoint = run._recorder.link.begin_checkpoint()
+        with run._recorder.link.saving_artifact("slow", "file", {}) as artifact:
             for folder in (artifact, checkpoint):
                 (folder / "part").write_text("so far")
                 os.utime(folder, (0, 0))

@@ -77,8 +77,8 @@ def test_a_managed_trials_own_metrics_and_hparams_are_left_alone(tmp_path):
     link = Link(msgspec.structs.replace(scripts.begin(hparams={"lr": 1}), managed=True))
     run = Run(1, link)
     with (
-        capture.start(run, capture.IN_A_TRIAL),
-        capture.start(run, capture.switches(True)),
+        capture.start(run._recorder, capture.IN_A_TRIAL),
+        capture.start(run._recorder, capture.switches(True)),
         SummaryWriter(tmp_path / "events") as writer,
     ):
         run.log({"loss": 1}, step=1)
@@ -116,7 +116,7 @@ def test_saved_files_become_references(tmp_path, monkeypatch, home, caplog):
             torch.save(obj=2, f=file)
         torch.save(3, io.BytesIO())
         torch.save(4, tmp_path / "optimizer.bin")
-        torch.save(5, run._link.begin_checkpoint() / "state.pt")
+        torch.save(5, run._recorder.link.begin_checkpoint() / "state.pt")
         with pytest.raises(RuntimeError, match="does not exist"):
             torch.save(6, "missing/c.pt")
     assert torch.save is original

@@ -203,7 +203,7 @@ def test_a_job_that_is_requeued_under_another_host_name_can_continue(monkeypatch
         first = begin(resume=True)
         first.log({"loss": 1.0})
     if was_signalled:
-        first._append(records.Ended(0.0, records.Outcome.KILLED, "Stopped by SIGTERM."))
+        first._recorder.append(records.Ended(0.0, records.Outcome.KILLED, "Stopped by SIGTERM."))
     else:
         with pytest.raises(UndeterredError, match=r"on earlier.*resume=1"):
             begin(resume=True)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from undeterred.core._profiler import profiled_flag
 from undeterred.journal import notes
 from undeterred.journal.records import Scalars
 from undeterred.launch.protocol import Attempt
@@ -16,6 +15,7 @@ from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
 from undeterred.system.processes import Process
 from undeterred.tracking.capture import resources
+from undeterred.tracking.capture.resources import profiled_flag
 
 # A shorter attempt is not measured, so that a search of many quick trials pays nothing.
 _UNMEASURED_SECONDS = 9

@@ -12,7 +12,6 @@ from typing import Any
 from undeterred.catalog.rows import ExperimentRow
 from undeterred.catalog.runs import seeds
 from undeterred.config import ExperimentConfig
-from undeterred.core import _tensorboard
 from undeterred.errors import InvalidExperimentException
 from undeterred.journal.spec import AttemptSpec
 from undeterred.launch import environment
@@ -21,6 +20,7 @@ from undeterred.launch.layer import STARTUP_HOOK
 from undeterred.orchestration.host.packages import layer_for
 from undeterred.orchestration.host.paths import Paths
 from undeterred.orchestration.host.working_folders import WorkingFolders
+from undeterred.runtime import tensorboard
 from undeterred.storage import snapshot
 from undeterred.system import gpus
 from undeterred.system.home import Home
@@ -28,7 +28,7 @@ from undeterred.system.masking import Masker
 from undeterred.system.secrets import Secrets
 from undeterred.tracking.capture import facts
 
-_ALWAYS_PRELOADED = ("undeterred.harness.trainer", "numpy.random", _tensorboard.EVENTS_MODULE)
+_ALWAYS_PRELOADED = ("undeterred.harness.trainer", "numpy.random", tensorboard.EVENTS_MODULE)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)
