@@ -71,4 +71,4 @@ def main(root: str) -> None:
     from undeterred.catalog.store import Store
 
     with contextlib.suppress(StorageError):
-        Store(Home(Path(root))).inbox.ingest()
+        Store(Home(Path(root))).ingester.ingest()
