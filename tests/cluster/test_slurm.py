@@ -19,8 +19,8 @@ pytest.importorskip("submitit")
 
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.provider import AllocationLost, ResourceRequest
-from undeterred.orchestration.executors.slurm import SlurmProvider, heartbeats, mail, options
-from undeterred.orchestration.executors.slurm.shape import Shape, Size
+from undeterred.orchestration.executors.slurm import SlurmProvider, commands, spool
+from undeterred.orchestration.executors.slurm.allocation import Shape, Size
 
 pytestmark = pytest.mark.cluster
 
@@ -55,8 +55,8 @@ def provide(cluster, project):
 
     def make(**settings):
         store = Store()
-        demand = ResourceRequest(store.home, store.catalog.experiment(1), config_with(**settings))
-        opened.append(SlurmProvider(demand))
+        request = ResourceRequest(store.home, store.catalog.experiment(1), config_with(**settings))
+        opened.append(SlurmProvider(request))
         return opened[-1]
 
     yield make
@@ -290,24 +290,27 @@ def test_a_new_supervisor_cancels_the_jobs_that_an_earlier_one_left(cluster, pro
 
 def test_a_node_notices_a_heartbeat_that_stands_still(tmp_path, monkeypatch):
     now = 0
-    monkeypatch.setattr(heartbeats.time, "monotonic", lambda: now)
+    monkeypatch.setattr(spool.time, "monotonic", lambda: now)
     beat = tmp_path / "heartbeat"
-    pulse, stopped = heartbeats.HeartbeatMonitor(beat), []
+    monitor, stopped = spool.HeartbeatMonitor(beat), []
     for content in "abbbc":
-        now += heartbeats.PATIENCE_SECONDS * 0.6
+        now += spool.TIMEOUT_SECONDS * 0.6
         beat.write_text(content)
-        stopped.append(pulse.has_stopped())
+        stopped.append(monitor.has_stopped())
     assert stopped == [False, False, False, True, False]
 
 
 def test_a_letter_that_is_seen_late_holds_back_only_its_senders_later_ones(tmp_path):
-    box, first, second = mail.Mailbox(tmp_path), *(mail.Sender(tmp_path, name) for name in "01")
+    box, first, second = (
+        spool.SpoolReader(tmp_path),
+        *(spool.SpoolWriter(tmp_path, name) for name in "01"),
+    )
     for sender, message in ((first, b"a"), (first, b"b"), (second, b"c")):
-        sender.post(mail.Letter([message]))
+        sender.send(spool.MessageBatch([message]))
     (tmp_path / "0.0").rename(tmp_path / ".unseen")
-    assert box.collect() == [("1", mail.Letter([b"c"]))]
+    assert box.collect() == [("1", spool.MessageBatch([b"c"]))]
     (tmp_path / ".unseen").rename(tmp_path / "0.0")
-    assert box.collect() == [("0", mail.Letter([b"a"])), ("0", mail.Letter([b"b"]))]
+    assert box.collect() == [("0", spool.MessageBatch([b"a"])), ("0", spool.MessageBatch([b"b"]))]
     assert box.collect() == []
 
 
@@ -317,15 +320,15 @@ def test_a_letter_that_is_seen_late_holds_back_only_its_senders_later_ones(tmp_p
 def test_an_option_that_the_executor_sets_is_refused_by_name(item):
     name = re.match(r"--\w+|-\w", item)[0]
     with pytest.raises(UndeterredError, match=f"slurm.sbatch_args cannot have {name}: "):
-        options.for_sbatch([item])
+        commands.sbatch_options([item])
 
 
 def test_other_options_are_passed_on_one_to_an_item():
     written = ["--nodelist=a,b", "-t 5", '--constraint="x|y"', "--exclusive", "--gres=tmp:1"]
     passed = ["--nodelist=a,b", "-t5", "--constraint=x|y", "--exclusive", "--gres=tmp:1"]
-    assert options.for_sbatch(written) == passed
+    assert commands.sbatch_options(written) == passed
     with pytest.raises(UndeterredError, match="must be one option, such as --time=60, not '5'"):
-        options.for_sbatch(["--time", "5"])
+        commands.sbatch_options(["--time", "5"])
 
 
 @pytest.mark.parametrize(

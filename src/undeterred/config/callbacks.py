@@ -6,10 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError
 
-from undeterred.config.problems import Problem, as_error, problems_in
+from undeterred.config.problems import Problem, as_error, problems_in, quoted
 from undeterred.config.section import Section, Text
 from undeterred.config.tree import Reading
-from undeterred.config.wording import quoted
 
 _CLASS = r"^(\w+(\.\w+)*:)?\w+(\.\w+)*$"
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter
 
+from undeterred.config.problems import quoted
 from undeterred.config.section import (
     WHOLE,
     Count,
@@ -14,7 +15,6 @@ from undeterred.config.section import (
     Text,
     either,
 )
-from undeterred.config.wording import quoted
 
 Device = Literal["cpu", "cuda", "rocm"]
 

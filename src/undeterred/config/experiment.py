@@ -14,8 +14,7 @@ from undeterred.config.hyperparameters import (
     read_search_space,
     written_entries,
 )
-from undeterred.config.length import Length
-from undeterred.config.periods import Period
+from undeterred.config.length import Length, Period
 from undeterred.config.problems import Problem
 from undeterred.config.searchers import Searcher, read_searcher
 from undeterred.config.section import Count, Flag, Ignored, PositiveCount, Section, Text, either

@@ -8,9 +8,8 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter
 from typing_extensions import TypeAliasType
 
-from undeterred.config.problems import Problem
+from undeterred.config.problems import KeyPath, Problem
 from undeterred.config.section import Integer, PositiveCount, Section, read_variant
-from undeterred.config.wording import KeyPath
 
 RANGE_TYPES = ("int", "double", "log")
 

@@ -1,14 +1,17 @@
-"""One partial config laid beneath another.
+"""Combine a config with the defaults beneath it, and with `--config a.b=value` overrides.
 
-Laying the same one beneath the result again changes nothing, since stored configs are reloaded.
+Merging the same defaults again changes nothing, since stored configs are reloaded.
 """
 
 import posixpath
 from collections.abc import Callable
 from dataclasses import replace
 
-from undeterred.config.tree import Node
-from undeterred.config.wording import KeyPath
+from undeterred.config.problems import KeyPath, nearest, quoted
+from undeterred.config.secrets import may_hold_secret
+from undeterred.config.tree import Node, Reading
+from undeterred.config.yaml import from_text
+from undeterred.system.masking import MASK, Masker
 
 # A length has exactly one unit, and an image's variants belong together.
 _TAKEN_WHOLE = {
@@ -26,6 +29,13 @@ _VARIANTS: dict[KeyPath, tuple[str, set[str]]] = {
     ("searcher",): ("name", {"metric", "smaller_is_better", "max_length"}),
 }
 _DEVICES = ("cpu", "cuda", "rocm")
+_FLAG = "--config"
+# A list of one has no comma to show that it is a list, so these keys wrap a lone item.
+_ITEM_TYPES: dict[str, type] = {
+    "labels": str,
+    "bind_mounts": dict,
+    "environment.environment_variables": str,
+}
 
 
 def merged(own: Node, beneath: Node, path: KeyPath = ()) -> Node:
@@ -88,3 +98,50 @@ def _by_device(variables: Node) -> dict[str, Node]:
     if isinstance(variables.get("gpu").value, list):
         lists["cuda"] = _added(variables.get("cuda"), lists.pop("gpu"), _name)
     return lists
+
+
+def overridden(tree: Node, override: str, reading: Reading) -> Node:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    path = tuple(key.split("."))
+    is_hidden = may_hold_secret(path, text.strip())
+    origin = f"{_FLAG} {key}={MASK}" if is_hidden else f"{_FLAG} {override}"
+    if not equals or not all(path):
+        reading.mistakes.append(f"{origin}: write key=value, such as searcher.max_trials=8")
+        return tree
+    node = _value(text.strip(), origin, path, reading)
+    if type(node.value) is _ITEM_TYPES.get(key):
+        node = Node([node], origin)
+    return _with_node(tree, path, 0, node, reading)
+
+
+def _value(text: str, origin: str, path: KeyPath, reading: Reading) -> Node:
+    if "," not in text or text.startswith(("[", "{")):
+        return from_text(text, lambda _: origin, path, reading)
+    items = from_text(f"[{text}]", lambda _: origin, path, reading)
+    all_commas_quoted = len(items.children()) == 1 and not text.endswith(",")
+    return items.children()[0] if all_commas_quoted else items
+
+
+def _with_node(tree: Node, path: tuple[str, ...], depth: int, node: Node, reading: Reading) -> Node:
+    """Copy the nodes along `path` and no others, since an alias may share them."""
+    if depth == len(path):
+        return node
+    children = {} if tree.value is None else tree.value
+    if not isinstance(children, dict):
+        value = Masker({}).value(tree.plain(), ".".join(path[:depth]))
+        text = f"is {quoted(value)}, so it has no key {path[depth]}; replace it as a whole"
+        reading.report(node.origin, path[:depth], text)
+        return tree
+    key = path[depth]
+    child = _with_node(children.get(key, Node(None, node.origin)), path, depth + 1, node, reading)
+    if depth and path[0] == "hyperparameters" and key not in children and "type" not in children:
+        child = replace(child, doubt=_misspelling(key, children) or child.doubt)
+    edits = () if tree.origin == node.origin else (*tree.edits, node.origin)
+    return replace(tree, value={**children, key: child}, edits=edits)
+
+
+def _misspelling(new_key: str, siblings: dict[str, Node]) -> str | None:
+    written = [key for key, node in siblings.items() if not node.origin.startswith(_FLAG)]
+    guess = nearest(new_key, written)
+    return f"adds a hyperparameter; did you mean to change {guess}?" if guess else None

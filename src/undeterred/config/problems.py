@@ -1,5 +1,7 @@
-"""Pydantic's errors in plain words, and the way back into an error that Pydantic passes on."""
+"""Mistakes in a config: the phrases that describe them, and their way through Pydantic."""
 
+import difflib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -8,8 +10,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from undeterred.config.scalars import meaning_of
-from undeterred.config.wording import KeyPath, not_a_choice, quoted
+from undeterred.system.masking import Masker
 
+KeyPath = tuple[str | int, ...]
+
+_LONGEST_QUOTE = 60
 _EXPECTATIONS = {
     "bool_type": "true or false",
     "int_type": "a whole number",
@@ -22,6 +27,42 @@ _EXPECTATIONS = {
     "greater_than_equal": "at least {ge:.15g}",
     "less_than_equal": "at most {le:.15g}",
 }
+
+
+def dotted(path: KeyPath) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def quoted(value: object) -> str:
+    """Name a value that the user wrote. Collections are not shown, as they may hold secrets."""
+    if value is None:
+        return "an empty value"
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list):
+        return "a list"
+    shown = Masker({}).text(value) if isinstance(value, str) else value  # Before it is cut short.
+    text = json.dumps(shown, ensure_ascii=False, default=repr)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+
+
+def alternatives(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def nearest(word: object, candidates: Iterable[str]) -> str | None:
+    by_folded = {candidate.casefold(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(str(word).casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
+
+
+def not_a_choice(value: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    text = f"must be {alternatives(choices)}, not {quoted(value)}"
+    guess = nearest(value, choices)
+    return f"{text}; did you mean {guess}?" if guess else text
 
 
 class Problem(NamedTuple):

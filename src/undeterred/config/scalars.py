@@ -2,7 +2,7 @@
 
 import re
 
-from undeterred.config.tree import Scalar
+Scalar = str | int | float | bool | None
 
 YAML_1_1_BOOLEANS = {
     spelling: meaning

@@ -1,7 +1,9 @@
 """The settings of each searcher."""
 
+import math
 import re
 from collections.abc import Mapping
+from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field, JsonValue
@@ -146,9 +148,36 @@ Searcher = (
     | AdaptiveAshaSearcher
     | CustomSearcher
 )
+Halving = AsyncHalvingSearcher | AdaptiveAshaSearcher
+
+# The loss of a validation that lacks the metric.
+WORST = math.inf
 
 
 def read_searcher(written: Any) -> Section:
     if isinstance(written, dict) and written.get("name") == "custom" and not written.get("class"):
         raise as_error([Problem(("class",), _CLASS_IS_REQUIRED)])
     return read_variant(written, "name", get_args(Searcher), _REFUSED)
+
+
+def loss_of(settings: Searcher, metrics: Mapping[str, Any]) -> float:
+    value = _finite(metrics.get(settings.metric))
+    if value is None:
+        return WORST
+    return value if settings.smaller_is_better else -value
+
+
+def time_of(settings: Halving, step: int, metrics: Mapping[str, Any]) -> int | None:
+    time = _finite(metrics.get(settings.time_metric))
+    if time is None:
+        return step if settings.time_metric == "batches" else None
+    return int(time)
+
+
+def _finite(value: object) -> float | None:
+    if not isinstance(value, Real):
+        return None
+    try:
+        return float(value) if math.isfinite(value) else None
+    except OverflowError:
+        return None

@@ -15,9 +15,16 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from undeterred.config.problems import Problem, as_error, problems_in
+from undeterred.config.problems import (
+    Problem,
+    alternatives,
+    as_error,
+    nearest,
+    not_a_choice,
+    problems_in,
+    quoted,
+)
 from undeterred.config.scalars import YAML_1_1_BOOLEANS
-from undeterred.config.wording import alternatives, nearest, not_a_choice, quoted
 
 UNKNOWN_KEY = "is not a known key"
 

@@ -10,10 +10,9 @@ from pydantic import Field, JsonValue, ValidationError
 
 from undeterred.config.experiment import ExperimentConfig
 from undeterred.config.merge import merged
-from undeterred.config.problems import Problem, problems_in
+from undeterred.config.problems import Problem, not_a_choice, problems_in
 from undeterred.config.section import PositiveCount, Section, Text
 from undeterred.config.tree import Node, Reading, from_python
-from undeterred.config.wording import not_a_choice
 from undeterred.config.yaml import from_file
 from undeterred.errors import InvalidConfigurationException
 

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from undeterred.config.wording import KeyPath, dotted
+from undeterred.config.problems import KeyPath, dotted
+from undeterred.config.scalars import Scalar
 from undeterred.errors import InvalidConfigurationException
 
 MAX_BYTES = 1024 * 1024
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
-
-Scalar = str | int | float | bool | None
 
 
 @dataclass(frozen=True)

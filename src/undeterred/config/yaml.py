@@ -13,9 +13,9 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
+from undeterred.config.problems import KeyPath
 from undeterred.config.scalars import doubt_about, meaning_of
 from undeterred.config.tree import MAX_BYTES, Node, Reading
-from undeterred.config.wording import KeyPath
 
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 _STANDARD_TAG = "tag:yaml.org,2002:"

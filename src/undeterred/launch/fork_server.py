@@ -31,7 +31,7 @@ from undeterred.storage import private_files
 from undeterred.system.processes import Process
 
 # How long a trial that has closed its run may take to exit, once its supervisor has gone.
-_LEAVING_SECONDS = 5
+_EXIT_SECONDS = 5
 _POLL_SECONDS = 0.05
 
 
@@ -45,19 +45,19 @@ class _Job:
     reading_ends: list[int] = field(default_factory=list)
     was_terminated: bool = False
     # Those that had SIGTERM. A shell dies of it at once, and its command may need longer.
-    leaving: list[psutil.Process] = field(default_factory=list)
+    terminating: list[psutil.Process] = field(default_factory=list)
 
     def has_note(self, name: str) -> bool:
         return Path(self.start.environment[notes.FOLDER_VARIABLE], name).exists()
 
     def kill(self) -> None:
-        self.leaving = []
+        self.terminating = []
         for pid in self.pids:
             _kill(pid)
 
     def terminate(self) -> None:
         self.was_terminated = True
-        self.leaving = [process for pid in self.pids for process in orphans.terminate(pid)]
+        self.terminating = [process for pid in self.pids for process in orphans.terminate(pid)]
 
     def exit_record(self) -> records.Exited | None:
         """Return how it ended, unless it failed or was killed."""
@@ -126,7 +126,7 @@ class _Server:
         folders = [Path(job.start.cwd) for job in self._jobs.values()]
         for number in self._jobs.keys() - spared:
             self._jobs[number].kill()
-        deadline = time.monotonic() + _LEAVING_SECONDS
+        deadline = time.monotonic() + _EXIT_SECONDS
         self._reap()
         while spared & self._jobs.keys() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
@@ -144,7 +144,7 @@ class _Server:
                 if reaped:
                     status = os.waitstatus_to_exitcode(status)
                     job.unreported.append((pid, job.pids.pop(pid), status))
-            while job.unreported and not any(map(orphans.is_alive, job.leaving)):
+            while job.unreported and not any(map(orphans.is_alive, job.terminating)):
                 self._report(job, *job.unreported.pop(0))
 
     def _report(self, job: _Job, pid: int, rank: int, status: int) -> None:

@@ -1,21 +1,60 @@
-"""A virtual environment laid over another: it sees that one's packages, and keeps what is added."""
+"""A layer is a virtual environment over a base: it sees the base's packages, and adds its own."""
 
 import importlib.metadata
+import json
 import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from undeterred.launch.interpreter import Interpreter
+from undeterred.errors import InvalidExperimentException
 from undeterred.launch.shims import SHIMS
+from undeterred.system.disk import atomic_write
 from undeterred.tracking.capture.facts import installed
 
+_DESCRIBE = """
+import json, sys
+sites = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+print(json.dumps([sys.version_info[:2], sites]))
+"""
+_OLDEST = (3, 10)
 STARTUP_HOOK = "startup-hook.sh"
 # Set while the hook runs again, in a layer that already has what it installs.
 ALREADY_INSTALLED = "UNDETERRED_ALREADY_INSTALLED"
 
 _OUR_PACKAGE = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: Path
+    version: tuple[int, int]
+    site_folders: list[Path]
+
+    @classmethod
+    def find(cls, setting: str, relative_to: Path) -> "Interpreter":
+        """From an interpreter's path or its name on `PATH`, or an environment's folder."""
+        # Not resolved: a venv's interpreter is a link to one outside it.
+        path = (relative_to / Path(setting).expanduser()).absolute()
+        executable = shutil.which(path / "bin" / "python" if path.is_dir() else path)
+        executable = executable or (None if "/" in setting else shutil.which(setting))
+        if executable is None:
+            raise InvalidExperimentException(
+                f"{setting} is neither a Python interpreter nor an environment's folder"
+            )
+        try:
+            output = subprocess.check_output(
+                [executable, "-E", "-c", _DESCRIBE], cwd="/", timeout=60
+            )
+            (major, minor), folders = json.loads(output.splitlines()[-1])
+        except (OSError, subprocess.SubprocessError, ValueError, IndexError):
+            raise InvalidExperimentException(f"{executable} does not run as Python") from None
+        if (major, minor) < _OLDEST:
+            raise InvalidExperimentException(
+                f"{executable} is Python {major}.{minor}, and a trial needs 3.10 or later"
+            )
+        return cls(Path(executable), (major, minor), [Path(folder) for folder in folders])
 
 
 @dataclass(frozen=True)
@@ -47,11 +86,7 @@ class Layer:
         )
         # This very Undeterred, whichever the base has, so that trial and supervisor agree.
         (self._site / _OUR_PACKAGE.name).symlink_to(_OUR_PACKAGE)
-        lines = [f"import site; site.addsitedir({str(path)!a})" for path in self.base.site_folders]
-        # On PYTHONPATH as well, but a hook may well replace that.
-        lines.append(f"import sys; sys.path.insert(0, {str(SHIMS)!a})")
-        lines.append(f"import undeterred.launch._pip_guard as g; g.guard({ALREADY_INSTALLED!r})")
-        (self._site / "_layer.pth").write_text("\n".join(lines) + "\n")
+        self.write_pth()
 
         present = self.packages()
         if "pip" not in present:
@@ -66,6 +101,21 @@ class Layer:
                 r for r in importlib.metadata.requires("undeterred") or () if "extra ==" not in r
             ]
             subprocess.run([self.python, "-m", "pip", "install", "--quiet", *needed], check=True)
+
+    def write_pth(self) -> None:
+        """Write the file that ties the layer to its base and to this release, unless it is current.
+
+        The file names a module of ours, which a layer cached by another release may know by
+        another name. Other trials may be starting the layer's Python meanwhile.
+        """
+        lines = [f"import site; site.addsitedir({str(path)!a})" for path in self.base.site_folders]
+        # On PYTHONPATH as well, but a hook may well replace that.
+        lines.append(f"import sys; sys.path.insert(0, {str(SHIMS)!a})")
+        lines.append(f"import undeterred.launch.pip_guard as g; g.guard({ALREADY_INSTALLED!r})")
+        path, text = self._site / "_layer.pth", "\n".join(lines) + "\n"
+        if not path.exists() or path.read_text() != text:
+            with atomic_write(path) as partial:
+                partial.write_text(text)
 
     def _add_command(self, name: str, *arguments: str) -> None:
         """The base's commands, such as torchrun, name its interpreter and would miss the layer."""

@@ -12,8 +12,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from undeterred.launch.interpreter import Interpreter
-from undeterred.launch.layer import ALREADY_INSTALLED, STARTUP_HOOK, Layer
+from undeterred.launch.layer import ALREADY_INSTALLED, STARTUP_HOOK, Interpreter, Layer
 
 # The hook shares this shell, so that its exports and limits carry over to the command.
 _SCRIPT = f"""
@@ -31,18 +30,19 @@ exec "${{_undeterred[@]:2}}"
 def main(argv: list[str]) -> NoReturn:
     folder, base, prepared_flag, *command = argv
     layer = Layer(Path(folder), Interpreter.find(base, Path()))
-    if _wins_the_building_of(layer):
+    if _acquire_build_lock(layer):
         try:
             layer.create()
         except subprocess.CalledProcessError:
             sys.exit(f"Cannot make an environment on top of {base}.")
     else:
+        layer.write_pth()
         os.environ[ALREADY_INSTALLED] = "1"
     flags = (str(layer.ready_flag), prepared_flag)
     os.execvp("bash", ["bash", "-c", _SCRIPT, STARTUP_HOOK, *flags, *command])
 
 
-def _wins_the_building_of(layer: Layer) -> bool:
+def _acquire_build_lock(layer: Layer) -> bool:
     """Wait until the layer is ready, or until nobody else is building it.
 
     The lock passes to the hook and ends with it if it fails. It is never released otherwise, which

@@ -26,7 +26,7 @@ from undeterred.system import gpus
 
 _POLL_SECONDS = 0.02
 # How long a rank that is known to be on its way out may take. Python is slow to unload PyTorch.
-_LEAVING_SECONDS = 5
+_EXIT_SECONDS = 5
 _ONE_FOR_EACH_SLOT = ("auto", "cpu", "gpu")
 
 
@@ -47,14 +47,14 @@ def launch(argv: Sequence[str], variables: Mapping[str, str] | None = None) -> i
         command = [sys.executable, "-m", "undeterred.launch.trial", arguments.trial_class]
     shared = {"PYTHONUNBUFFERED": "1", **os.environ, **(variables or {})}
     environments = environment.for_ranks(shared, _where(spec, known.nproc_per_node))
-    failure, last_words = run_tagged(command, environments, int(environments[0]["RANK"]))
+    failure, stderr_tail = run_tagged(command, environments, int(environments[0]["RANK"]))
     if failure is None:
         return 0
     print(failure, file=sys.stderr)
     if spec is not None:
         # A rank's own account, if it left one, is earlier and so takes the place of this.
         with contextlib.suppress(StorageError):
-            open_link(spec).append(Ended(time.time(), Outcome.FAILED, last_words.explain(failure)))
+            open_link(spec).append(Ended(time.time(), Outcome.FAILED, stderr_tail.explain(failure)))
     return failure.shell_status
 
 
@@ -93,27 +93,29 @@ def run_tagged(
             process.send_signal(number)
 
     signal.signal(signal.SIGTERM, forward)
-    last_words = StderrTail()
+    stderr_tail = StderrTail()
 
     def relay(source: tuple[int, str], lines: list[str]) -> None:
         rank, stream = source
-        last_words.keep(rank, stream, lines)
+        stderr_tail.keep(rank, stream, lines)
         text = "".join(tagged(rank, line) + "\n" for line in lines)
         print(text, end="", file=getattr(sys, stream), flush=True)
 
     reader = LineReader(pipes, relay)
     try:
-        failures = _wait(dict(enumerate(processes, first_rank)), last_words, terminated)
+        failures = _wait(dict(enumerate(processes, first_rank)), stderr_tail, terminated)
     finally:
         for process in processes:
             process.kill()
             process.wait()
         reader.finish()
-    return exits.cause(_causes(failures, last_words) or failures), last_words
+    return exits.cause(_causes(failures, stderr_tail) or failures), stderr_tail
 
 
 def _wait(
-    running: dict[int, subprocess.Popen[bytes]], last_words: StderrTail, terminated: threading.Event
+    running: dict[int, subprocess.Popen[bytes]],
+    stderr_tail: StderrTail,
+    terminated: threading.Event,
 ) -> list[Exit]:
     """Return the failures, once all ranks have ended or the rest have had time to follow one.
 
@@ -125,7 +127,7 @@ def _wait(
         try:
             time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt:  # A terminal has sent it to the ranks too.
-            _let_leave(running.values())
+            _wait_for_exit(running.values())
             return [Exit(None, -signal.SIGINT)]
         for rank, process in list(running.items()):
             if process.poll() is not None:
@@ -133,18 +135,18 @@ def _wait(
             if process.returncode:
                 failures.append(Exit(rank, process.returncode))
                 failed_at = min(failed_at, time.monotonic())
-        patience = exits.GRACE_SECONDS if _causes(failures, last_words) else _LEAVING_SECONDS
-        if time.monotonic() > failed_at + patience and not terminated.is_set():
+        timeout = exits.GRACE_SECONDS if _causes(failures, stderr_tail) else _EXIT_SECONDS
+        if time.monotonic() > failed_at + timeout and not terminated.is_set():
             break
     return failures
 
 
-def _causes(failures: Sequence[Exit], last_words: StderrTail) -> list[Exit]:
-    return [failure for failure in failures if not last_words.blames_another(failure)]
+def _causes(failures: Sequence[Exit], stderr_tail: StderrTail) -> list[Exit]:
+    return [failure for failure in failures if not stderr_tail.blames_another(failure)]
 
 
-def _let_leave(processes: Iterable[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _LEAVING_SECONDS
+def _wait_for_exit(processes: Iterable[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
     with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
         for process in processes:
             process.wait(deadline - time.monotonic())

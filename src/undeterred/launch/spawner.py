@@ -128,7 +128,7 @@ class Spawner:
         if job.running:
             self._send(Terminate(job.number))
 
-    def clear_up(self, job: Job) -> None:
+    def clean_up(self, job: Job) -> None:
         """Remove the folders of a job that has ended."""
         for folder in (job.scratch, job.notes_folder):
             shutil.rmtree(folder, ignore_errors=True)

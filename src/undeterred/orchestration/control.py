@@ -8,21 +8,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from undeterred import search
 from undeterred.catalog.rows import ExperimentRow, Request, State
-from undeterred.catalog.runs.reproductions import reproduction_in
 from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
-from undeterred.config import Length, LoadedConfig, SingleSearcher, load_config
-from undeterred.config.loading import Draft
 from undeterred.errors import UndeterredError
 from undeterred.launch import environment
-from undeterred.orchestration.submitting import credentials, originals, submit
-from undeterred.orchestration.supervising.survivors import end_survivors
+from undeterred.orchestration.submitting import credentials
+from undeterred.orchestration.supervising.recovery import kill_orphans
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
 from undeterred.system.processes import Process
@@ -41,7 +36,7 @@ def activate(store: Store, experiment_id: int, *, served: bool = False) -> None:
     A server that starts resumes those that are `served`, unless they have been asked to stop.
     """
     wait_for_pause(store, experiment_id)
-    if (experiment := _managed(store, experiment_id)).state is State.RUNNING:
+    if (experiment := managed_experiment(store, experiment_id)).state is State.RUNNING:
         return
     credentials.for_trials(store, experiment)  # Or only the supervisor's log would say.
     folder = store.home.experiment(experiment_id)
@@ -74,16 +69,16 @@ def supervisor_log(home: Home, experiment_id: int) -> Path:
 
 def wait_for_pause(store: Store, experiment_id: int) -> None:
     """A supervisor that has been asked to pause must finish doing so before another starts."""
-    if (experiment := _managed(store, experiment_id)).request is Request.PAUSE:
+    if (experiment := managed_experiment(store, experiment_id)).request is Request.PAUSE:
         logger.warning("Waiting for experiment %d to finish pausing.", experiment_id)
         if (supervisor := experiment.supervisor) and not supervisor.runs_here():
             logger.warning("If %s has died, only a command on that host can tell.", supervisor)
-    while _managed(store, experiment_id).request is Request.PAUSE:
+    while managed_experiment(store, experiment_id).request is Request.PAUSE:
         time.sleep(_POLL_SECONDS)
 
 
 def pause(store: Store, experiment_id: int) -> None:
-    if (state := _ask(store, experiment_id, Request.PAUSE)).is_final:
+    if (state := _request(store, experiment_id, Request.PAUSE)).is_final:
         raise UndeterredError(f"Experiment {experiment_id} has already ended, as {state.value}.")
 
 
@@ -110,7 +105,7 @@ def kill(store: Store, experiment_id: int) -> None:
 def kill_trial(store: Store, trial_id: int) -> None:
     """End one trial at once. Its search goes on."""
     experiment_id = store.catalog.trial(trial_id).experiment_id
-    is_running = _managed(store, experiment_id).state is State.RUNNING
+    is_running = managed_experiment(store, experiment_id).state is State.RUNNING
     supervision = Supervision(store, experiment_id)
     supervision.request_kill(trial_id)
     if is_running:
@@ -120,96 +115,8 @@ def kill_trial(store: Store, trial_id: int) -> None:
         store.retention.apply(experiment_id, trial_id)
 
 
-def configure(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:
-    """Change settings that a running supervisor follows: its slots, standing and retention."""
-    experiment = _managed(store, experiment_id)
-    loaded = load_config(experiment.written_config, overrides)
-    secrets = credentials.inherited(store.home, experiment, loaded.written)
-    columns = submit.settings(loaded, experiment.config, secrets)
-    Supervision(store, experiment_id).reconfigure(**columns)
-
-
-def reopen(
-    store: Store,
-    experiment_id: int,
-    *,
-    overrides: Sequence[str] = (),
-    replacement: Draft | None = None,
-    served: bool = False,
-    warn: Callable[[str], None],
-) -> None:
-    """Make an experiment that is not running ready to go on, from its trials' checkpoints.
-
-    `replacement` is a config that was read elsewhere, and has its overrides already.
-    """
-    wait_for_pause(store, experiment_id)
-    experiment = _managed(store, experiment_id)
-    if mark := reproduction_in(experiment):
-        raise UndeterredError(
-            f"Experiment {experiment_id} reproduces trial {mark.trial_id}, so its settings are "
-            "fixed. Continue or fork that trial instead."
-        )
-    draft = replacement or Draft.read(experiment.written_config, overrides)
-    loaded, secrets = credentials.load(store.home, experiment, draft)
-    originals.inspect(loaded, experiment, served=served).enforce(warn)
-    columns = submit.settings(loaded, experiment.config, secrets)
-    before = secrets.hidden(experiment.config)  # An older store has the secrets in it.
-    _require_same_search(before, columns["config"])
-    with_keys = loaded.config.resolved()
-    if with_keys["checkpoint_storage"] != experiment.config["checkpoint_storage"]:
-        columns["storage"] = submit.writable_storage(store, with_keys)
-
-    # Or one that has just finished would be taken for finished again, with its new settings.
-    Supervision(store, experiment_id).complete_finished()
-    trials = store.catalog.trials(experiment_id)
-    if isinstance(loaded.config.searcher, SingleSearcher):
-        hparams = _new_hparams(loaded, columns["config"])
-        chosen = {t.id: columns["secrets"].hidden(hparams, "hyperparameters") for t in trials}
-    else:
-        is_longer = columns["config"]["searcher"] != before["searcher"]
-        chosen = {
-            trial.id: secrets.hidden(trial.hparams, "hyperparameters")
-            for trial in trials
-            if trial.state is not State.COMPLETED or (is_longer and trial.stop_step is None)
-        }
-    length = loaded.config.searcher.max_length
-    if isinstance(length, Length) and length.unit == "batches":
-        for trial in trials:
-            if trial.id in chosen and trial.state.is_final and trial.steps_completed > length.value:
-                warn(f"Trial {trial.id} is already past searcher.max_length.")
-    Supervision(store, experiment_id).reopen(chosen, **columns)
-
-
-def _new_hparams(loaded: LoadedConfig, config: dict[str, Any]) -> dict[str, Any]:
-    """A range that has not changed gives the value that it gave before."""
-    seed = config["reproducibility"]["experiment_seed"]
-    return search.sample(loaded.config.hyperparameters, seed, 0)
-
-
-def _require_same_search(old: dict[str, Any], new: dict[str, Any]) -> None:
-    """The searcher is rebuilt from what it was told, which holds only for the search it was."""
-    keys = old["searcher"].keys() | new["searcher"].keys()
-    fixed = [
-        f"searcher.{key}"
-        for key in sorted(keys - {"max_length"})
-        if old["searcher"].get(key) != new["searcher"].get(key)
-    ]
-    sections = [
-        "reproducibility",
-        *(["hyperparameters"] if old["searcher"]["name"] != "single" else []),
-    ]
-    fixed += [name for name in sections if old[name] != new[name]]
-    if "searcher.max_time" in fixed and new["searcher"]["max_length"] is not None:
-        fixed[fixed.index("searcher.max_time")] = "length (it sets ASHA's rungs)"
-    if fixed:
-        raise UndeterredError(
-            f"An experiment cannot continue with another {' or '.join(fixed)}. Start a new one, "
-            "with searcher.source_trial_id if it should begin from this one's weights."
-        )
-
-
 def _end(store: Store, experiment_id: int, request: Request) -> None:
-    _ask(store, experiment_id, request)
+    _request(store, experiment_id, request)
     experiment = store.catalog.experiment(experiment_id)
     if experiment.state is State.PAUSED:
         store.catalog.claim(experiment_id, Process.current())
@@ -220,15 +127,15 @@ def _end(store: Store, experiment_id: int, request: Request) -> None:
     ):
         # One on another host, or under this one's old name, that has not answered.
         store.attempts.release(experiment_id, State.CANCELED)
-    end_survivors(store, experiment_id)
+    kill_orphans(store, experiment_id)
 
 
-def _ask(store: Store, experiment_id: int, request: Request) -> State:
+def _request(store: Store, experiment_id: int, request: Request) -> State:
     """Return the state in which the request found the experiment."""
     # Before catching up, which takes long behind a trial that floods its log.
     _require_managed(store.catalog.experiment(experiment_id))
     state = Supervision(store, experiment_id).request(request)
-    _wait(lambda: _managed(store, experiment_id).state is not State.RUNNING)
+    _wait(lambda: managed_experiment(store, experiment_id).state is not State.RUNNING)
     return state
 
 
@@ -238,7 +145,7 @@ def _wait(is_done: Callable[[], bool]) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _managed(store: Store, experiment_id: int) -> ExperimentRow:
+def managed_experiment(store: Store, experiment_id: int) -> ExperimentRow:
     store.refresh()
     return _require_managed(store.catalog.experiment(experiment_id))
 

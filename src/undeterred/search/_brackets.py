@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from undeterred.config import AsyncHalvingSearcher
+from undeterred.config.searchers import Halving
 from undeterred.errors import InvalidExperimentException
-from undeterred.search._readings import Halving
 
 _MOST_RUNGS = 100
 
@@ -25,7 +25,7 @@ def divisor_of(settings: Halving) -> Fraction:
     return Fraction(str(settings.divisor))
 
 
-def survivors(entrants: int, divisor: Fraction) -> int:
+def promoted(entrants: int, divisor: Fraction) -> int:
     return max(entrants // divisor, 1)
 
 

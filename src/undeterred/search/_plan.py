@@ -1,12 +1,93 @@
-"""What is known of a search before it starts."""
+"""The plan of a search: its number of trials, its concurrency, and ASHA's brackets and rungs.
+
+The arithmetic is exact: in floats, the logarithm of 1000 in base 10 falls just short of 3.
+"""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from undeterred import config
-from undeterred.search._brackets import Bracket, brackets_of
-from undeterred.search._grid import Grid
+from undeterred.config import AsyncHalvingSearcher
+from undeterred.config.searchers import Halving
+from undeterred.errors import InvalidExperimentException
+from undeterred.search._space import Grid
+from undeterred.system.extras import require
+
+_MOST_RUNGS = 100
+STARTUP_TRIALS = 10
+"""Trials are drawn at random until this many have ended."""
+
+
+@dataclass(frozen=True)
+class Bracket:
+    rungs: tuple[int, ...]
+    trials: int
+    concurrency: int
+    """Its share at the start. With 0, it waits until another bracket has no more trials."""
+
+
+def divisor_of(settings: Halving) -> Fraction:
+    return Fraction(str(settings.divisor))
+
+
+def promoted(entrants: int, divisor: Fraction) -> int:
+    return max(entrants // divisor, 1)
+
+
+def brackets_of(settings: Halving) -> list[Bracket]:
+    divisor = divisor_of(settings)
+    depths = rung_counts(settings)[: settings.max_trials]
+    if depths[0] > _MOST_RUNGS:
+        raise InvalidExperimentException(f"a bracket may have at most {_MOST_RUNGS} rungs")
+    trials = _shared_trials(settings.max_trials, [divisor ** (n - 1) / n for n in depths])
+    return [
+        Bracket(_rungs(depth, settings.max_time, divisor), count, concurrency)
+        for depth, count, concurrency in zip(
+            depths, trials, _shared_concurrency(settings, trials), strict=True
+        )
+    ]
+
+
+def rung_counts(settings: Halving) -> list[int]:
+    """One for each bracket asked for, largest first."""
+    if isinstance(settings, AsyncHalvingSearcher):
+        return [settings.num_rungs]
+    if settings.bracket_rungs:
+        return sorted(settings.bracket_rungs, reverse=True)
+    divisor, room = divisor_of(settings), min(settings.max_time, settings.max_trials)
+    most = 1
+    while most < min(settings.max_rungs, _MOST_RUNGS + 1) and divisor**most <= room:
+        most += 1
+    fewest = {"aggressive": most, "standard": (most - 1) // 2 + 1, "conservative": 1}[settings.mode]
+    return list(range(most, fewest - 1, -1))
+
+
+def _rungs(depth: int, max_time: int, divisor: Fraction) -> tuple[int, ...]:
+    return tuple(max(max_time // divisor**above, 1) for above in reversed(range(depth)))
+
+
+def _shared_trials(total: int, weights: list[Fraction]) -> list[int]:
+    whole = sum(weights)
+    counts = [max(total * weight // whole, 1) for weight in weights]
+    counts[0] += max(total - sum(counts), 0)
+    # The brackets that were raised to one trial are paid for by the largest.
+    for _ in range(sum(counts) - total):
+        counts[counts.index(max(counts))] -= 1
+    return counts
+
+
+def _shared_concurrency(settings: Halving, trials: list[int]) -> list[int]:
+    if settings.max_concurrent_trials:
+        each, extra = divmod(settings.max_concurrent_trials, len(trials))
+        return [each + (position < extra) for position in range(len(trials))]
+    divisor = divisor_of(settings)
+    if isinstance(settings, AsyncHalvingSearcher):
+        automatic = int(divisor ** (settings.num_rungs - 1))
+    else:
+        automatic = max(trials[-1], int(divisor))
+    return [min(automatic, count) for count in trials]
 
 
 @dataclass(frozen=True)
@@ -33,3 +114,11 @@ def plan_of(settings: config.Searcher, space: config.SearchSpace) -> Plan:
 
 def _capped(trials: int, cap: int, brackets: Sequence[Bracket] = ()) -> Plan:
     return Plan(trials, min(cap or trials, trials), brackets)
+
+
+def uses_tpe(settings: config.Searcher) -> bool:
+    return getattr(settings, "sampler", None) == "tpe"
+
+
+def require_optuna() -> None:
+    require("optuna", "searcher.sampler: tpe")

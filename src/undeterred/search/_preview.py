@@ -1,14 +1,21 @@
-"""A search's plan, for people to read before they run it."""
+"""A preview of a search, for people to read before they run it."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from undeterred.config import ExperimentConfig, Length
-from undeterred.search._brackets import divisor_of, rung_counts, survivors
-from undeterred.search._plan import Plan, plan_of
-from undeterred.search._readings import Halving
-from undeterred.search._tpe_setup import STARTUP_TRIALS, require_optuna, uses_tpe
+from undeterred.config.searchers import Halving
+from undeterred.search._plan import (
+    STARTUP_TRIALS,
+    Plan,
+    divisor_of,
+    plan_of,
+    promoted,
+    require_optuna,
+    rung_counts,
+    uses_tpe,
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ def _rows(settings: Halving, plan: Plan) -> list[tuple[int, int]]:
         *lower, top = bracket.rungs
         entrants = bracket.trials
         for rung in lower:
-            passing = survivors(entrants, divisor_of(settings))
+            passing = promoted(entrants, divisor_of(settings))
             ending[rung] += entrants - passing
             entrants = passing
         ending[top] += entrants

@@ -7,16 +7,20 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from undeterred.config import CustomSearcher, ExperimentConfig
+from undeterred.config.searchers import Halving
 from undeterred.errors import InvalidExperimentException
-from undeterred.search._asha import Asha
-from undeterred.search._messages import Action, Create, Event, Stop, Validated
-from undeterred.search._plan import Plan, plan_of
-from undeterred.search._readings import Halving
-from undeterred.search._sampling import sample, trial_seed
-from undeterred.search._searcher import SearchContext, Searcher
-from undeterred.search._space import overlaid
-from undeterred.search._sweep import Lone, Sweep
-from undeterred.search._tpe_setup import require_optuna, uses_tpe
+from undeterred.search._builtin import Asha, SingleTrial, Sweep
+from undeterred.search._plan import Plan, plan_of, require_optuna, uses_tpe
+from undeterred.search._searcher import (
+    Action,
+    Create,
+    Event,
+    SearchContext,
+    Searcher,
+    Stop,
+    Validated,
+)
+from undeterred.search._space import overlaid, sample, trial_seed
 
 if TYPE_CHECKING:
     from undeterred.search._tpe import Tpe
@@ -55,7 +59,7 @@ class Search:
         context = SearchContext(
             copy.deepcopy(settings), copy.deepcopy(space), seed, MappingProxyType(self._hparams)
         )
-        self._searcher = Lone(context) if alone else _searcher(context, plan, custom_class)
+        self._searcher = SingleTrial(context) if alone else _searcher(context, plan, custom_class)
 
     def trial_seed(self, number: int) -> int:
         return trial_seed(self._seed, number)
@@ -63,7 +67,7 @@ class Search:
     def start(self) -> list[Action]:
         actions = list(self._accepted(self._searcher.start()))
         if not actions:
-            raise self._fault("created no trial in start()")
+            raise self._error("created no trial in start()")
         return actions
 
     def tell(self, event: Event) -> list[Action]:
@@ -82,14 +86,14 @@ class Search:
 
     def _accepted(self, actions: Iterable[object] | None) -> Iterator[Action]:
         if not isinstance(actions, Iterable | None):
-            raise self._fault(f"returned {actions!r}, not a list of actions")
+            raise self._error(f"returned {actions!r}, not a list of actions")
         for action in actions or ():
             if isinstance(action, Create):
                 yield self._created(action)
             elif not isinstance(action, Stop):
-                raise self._fault(f"returned {action!r}, which is neither a Create nor a Stop")
+                raise self._error(f"returned {action!r}, which is neither a Create nor a Stop")
             elif type(action.trial) is not int or action.trial not in self._hparams:
-                raise self._fault(f"stopped trial {action.trial!r}, which it has not created")
+                raise self._error(f"stopped trial {action.trial!r}, which it has not created")
             elif action.trial in self._running:
                 self._running.remove(action.trial)
                 yield action
@@ -97,7 +101,7 @@ class Search:
     def _created(self, action: Create) -> Create:
         trial = len(self._hparams)
         if type(action.trial) is not int or action.trial != trial:
-            raise self._fault(
+            raise self._error(
                 f"created trial {action.trial!r} when {trial} was next; "
                 "call context.next_trial() once for each Create"
             )
@@ -111,17 +115,17 @@ class Search:
     def _completed(self, action: Create) -> dict[str, Any]:
         chosen = self._tpe.suggest(action.trial) if self._tpe else action.hparams
         if not isinstance(chosen, dict | None):
-            raise self._fault(f"gave trial {action.trial} hparams that are not a dict: {chosen!r}")
+            raise self._error(f"gave trial {action.trial} hparams that are not a dict: {chosen!r}")
         try:
             # Through JSON and back, they are now what they will be when read from the store.
             plain = json.loads(json.dumps(chosen or {}, allow_nan=False))
         except (TypeError, ValueError) as error:
-            raise self._fault(
+            raise self._error(
                 f"gave trial {action.trial} hparams that cannot be stored as JSON: {error}"
             ) from None
         return overlaid(sample(self._space, self._seed, action.trial), plain, self._space)
 
-    def _fault(self, text: str) -> InvalidExperimentException:
+    def _error(self, text: str) -> InvalidExperimentException:
         return InvalidExperimentException(f"the searcher {type(self._searcher).__name__} {text}")
 
 

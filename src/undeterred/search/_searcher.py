@@ -1,13 +1,55 @@
-"""The base class of built-in searchers and of users' own."""
+"""The interface of a searcher: the events that it is told, and the actions that it returns.
+
+Trials are numbered from 0, in order of creation.
+"""
 
 import abc
+import enum
 import itertools
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from undeterred import config
-from undeterred.search._messages import Action, Exited, Validated
-from undeterred.search._readings import loss_of
+from undeterred.config.searchers import loss_of
+
+
+class TrialExit(str, enum.Enum):
+    COMPLETED = "COMPLETED"
+    """It ran to its end, or obeyed a `Stop`."""
+    FAILED = "FAILED"
+    INVALID_HP = "INVALID_HP"
+    CANCELED = "CANCELED"
+    """The user killed this one trial."""
+
+
+@dataclass(frozen=True)
+class Validated:
+    trial: int
+    step: int
+    metrics: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Exited:
+    trial: int
+    how: TrialExit
+
+
+@dataclass(frozen=True)
+class Create:
+    trial: int
+    hparams: dict[str, Any] | None = None
+    """Whatever is left out is sampled from the search space."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    trial: int
+
+
+Event = Validated | Exited
+Action = Create | Stop
 
 
 class SearchContext:
@@ -33,7 +75,7 @@ class SearchContext:
 
     def loss(self, event: Validated) -> float:
         """The search's metric, signed so that smaller is better; `inf` if missing or not finite."""
-        return loss_of(event, self.settings)
+        return loss_of(self.settings, event.metrics)
 
 
 class Searcher(abc.ABC):

@@ -17,11 +17,10 @@ from optuna.distributions import (
 from optuna.trial import TrialState
 
 from undeterred import config
-from undeterred.search._messages import Exited, TrialExit, Validated
-from undeterred.search._readings import WORST, Halving, loss_of, time_of
-from undeterred.search._sampling import trial_seed
-from undeterred.search._space import Dimension, Path, dimensions, nested
-from undeterred.search._tpe_setup import STARTUP_TRIALS
+from undeterred.config.searchers import WORST, Halving, loss_of, time_of
+from undeterred.search._plan import STARTUP_TRIALS
+from undeterred.search._searcher import Exited, TrialExit, Validated
+from undeterred.search._space import Dimension, Path, dimensions, nested, trial_seed
 
 _STUDY = "search"
 
@@ -73,9 +72,13 @@ class Tpe:
 
     def observe_validation(self, event: Validated) -> None:
         settings = self._settings
-        time = time_of(event, settings) if isinstance(settings, Halving) else event.step
+        time = (
+            time_of(settings, event.step, event.metrics)
+            if isinstance(settings, Halving)
+            else event.step
+        )
         if time is not None:
-            self._curves[event.trial][time] = loss_of(event, settings)
+            self._curves[event.trial][time] = loss_of(settings, event.metrics)
 
     def observe_exit(self, event: Exited, was_stopped: bool) -> None:
         curve, trial_id = self._curves.pop(event.trial), self._ids.pop(event.trial)

@@ -12,7 +12,7 @@ from undeterred.catalog.store import Store
 from undeterred.config import load_config
 from undeterred.config.loading import Draft
 from undeterred.errors import ForbiddenException, UndeterredError
-from undeterred.orchestration import control
+from undeterred.orchestration import continuing, control
 from undeterred.orchestration.submitting import cloning, credentials
 from undeterred.service.submitting import submit
 from undeterred.system import processes, secrets
@@ -122,11 +122,11 @@ def test_a_new_token_replaces_the_old_one_without_changing_the_search(project):
     store = submitted(
         project, searcher=searcher, hyperparameters={"a_token": FIRST, "b_token": CHOICES}
     )
-    control.reopen(store, 1, overrides=[f"hyperparameters.a_token={MARK}-new-11"], warn=print)
+    continuing.reopen(store, 1, overrides=[f"hyperparameters.a_token={MARK}-new-11"], warn=print)
     assert as_run(store, 1)["hyperparameters"] == {"a_token": f"{MARK}-new-11", "b_token": CHOICES}
     swapped = f"hyperparameters.b_token.vals={SECOND},{FIRST}"
     with pytest.raises(UndeterredError, match="another hyperparameters"):
-        control.reopen(store, 1, overrides=[swapped], warn=print)
+        continuing.reopen(store, 1, overrides=[swapped], warn=print)
     assert holders(store.home.root) == {"secrets"}
 
 
@@ -150,7 +150,7 @@ def test_a_lost_secret_is_named_and_can_be_given_again(project, monkeypatch):
         shell.setenv("WANDB_API_KEY", "new$one")
         shell.setenv("UNDETERRED_HYPERPARAMETERS_HF_TOKEN", FIRST)
         shell.setenv("UNDETERRED_HYPERPARAMETERS_HF_TOKEN_2", SECOND)
-        control.reopen(store, 1, overrides=[f"data.api_key={ARGUMENT}"], warn=print)
+        continuing.reopen(store, 1, overrides=[f"data.api_key={ARGUMENT}"], warn=print)
     config = as_run(store, 1)
     assert (config["hyperparameters"], config["data"]) == (hparams, {"api_key": ARGUMENT})
     assert config["environment"]["environment_variables"] == ["WANDB_API_KEY=new$$one"]
@@ -183,7 +183,7 @@ def test_an_older_experiment_carries_on_with_stars_in_its_settings(project):
     assert as_run(store, 1) == clear.written
 
     cloning.clone(store, 1, None, warn=print)
-    control.reopen(store, 1, overrides=["max_restarts=3"], warn=print)
+    continuing.reopen(store, 1, overrides=["max_restarts=3"], warn=print)
     for experiment_id in (1, 2):
         assert MARK not in repr(store.catalog.experiment(experiment_id).config)
         assert stars.items() <= as_run(store, experiment_id).items()
@@ -239,7 +239,7 @@ def test_another_member_may_change_numbers_but_not_where_a_secret_goes(project):
             with pytest.raises(UndeterredError, match="does not hold for you"):
                 cloning.clone(store, experiment_id, draft.replace("train.py", "x.py"), warn=print)
         with pytest.raises(ForbiddenException, match="only ada"):
-            control.configure(store, 1, ["entrypoint=env"])
+            continuing.configure(store, 1, ["entrypoint=env"])
     assert as_run(store, 2)["hyperparameters"] == SETTINGS["hyperparameters"]
     assert as_run(store, 1)["entrypoint"] == SETTINGS["entrypoint"]
 
@@ -254,7 +254,7 @@ def test_an_older_experiment_with_secrets_in_the_catalog_is_cloned_and_continued
     assert FIRST in credentials.for_trials(store, store.catalog.experiment(1)).texts
 
     cloning.clone(store, 1, None, warn=print)
-    control.reopen(store, 1, overrides=["max_restarts=3"], warn=print)
+    continuing.reopen(store, 1, overrides=["max_restarts=3"], warn=print)
     for experiment_id in (1, 2):
         row = store.catalog.experiment(experiment_id)
         assert MARK not in repr([row.config, row.written_config, store.catalog.trial(1).hparams])

@@ -6,7 +6,7 @@ from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
 from undeterred.config.loading import Draft
 from undeterred.errors import UndeterredError
-from undeterred.orchestration import control
+from undeterred.orchestration import continuing, control
 from undeterred.service.submitting import submit
 
 ENDLESS = {
@@ -88,7 +88,7 @@ def test_killing_a_trial_or_raising_the_cap_lets_the_search_go_on(store, project
     control.kill_trial(store, 1)
     wait_for_training(store, 3)
     assert states(store) == [State.CANCELED, State.CANCELED, State.RUNNING, State.QUEUED]
-    control.configure(store, 1, ["resources.max_slots=2"])
+    continuing.configure(store, 1, ["resources.max_slots=2"])
     wait_for_training(store, 4)
     assert states(store)[2:] == [State.RUNNING] * 2
 
@@ -96,20 +96,20 @@ def test_killing_a_trial_or_raising_the_cap_lets_the_search_go_on(store, project
 def test_continuing_trains_on_with_the_changed_config_even_after_a_stop_request(store, project):
     project.run(hyperparameters={"request_stop": True}, scheduling_unit=50)
     changes = ["searcher.max_length.batches=150", "hyperparameters.request_stop=false"]
-    control.reopen(store, 1, overrides=changes, warn=print)
+    continuing.reopen(store, 1, overrides=changes, warn=print)
     undeterred("resume", 1)
     trial = client.get_trial(1)
     assert trial.hparams == {"request_stop": False}
     assert trial.series("loss").value.tolist() == [0.9**n for n in (1, 2, 3) for _ in range(50)]
     with pytest.raises(UndeterredError, match=r"another searcher\.metric"):
-        control.reopen(store, 1, overrides=["searcher.metric=other"], warn=print)
+        continuing.reopen(store, 1, overrides=["searcher.metric=other"], warn=print)
 
 
 def test_continuing_a_search_retries_only_what_failed(store, project):
     failing = {"fail_at_step": {"type": "categorical", "vals": [1, 99]}}
     project.run(searcher={"name": "grid"}, hyperparameters=failing)
     assert states(store) == [State.COMPLETED, State.ERROR]
-    control.reopen(store, 1, warn=print)
+    continuing.reopen(store, 1, warn=print)
     undeterred("resume", 1)
     assert states(store) == [State.COMPLETED] * 2
     assert [len(store.attempts.of_trial(trial_id)) for trial_id in (1, 2)] == [1, 2]

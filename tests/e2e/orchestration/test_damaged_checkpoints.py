@@ -11,8 +11,8 @@ from support import local_store, undeterred, wait_until
 from undeterred import client, core
 from undeterred.catalog.results import integrity
 from undeterred.errors import CheckpointNotFound
-from undeterred.orchestration.supervising.inspector import Inspector
 from undeterred.orchestration.supervising.observer import Observer
+from undeterred.orchestration.supervising.recovery import CheckpointVerifier
 from undeterred.storage import files
 
 STATE = "no_op_checkpoint"
@@ -48,8 +48,8 @@ def saved():
 
 def inspect(store):
     notices = Notices()
-    inspector = Inspector(store, notices)
-    wait_until(lambda: inspector.has_cleared(1))
+    inspector = CheckpointVerifier(store, notices)
+    wait_until(lambda: inspector.is_verified(1))
     return [row.step for row in store.checkpoints.of_trial(1)], "\n".join(notices)
 
 
@@ -155,8 +155,8 @@ def test_a_slow_inspection_holds_up_no_other_trial(saved, monkeypatch):
     store, _, _ = saved
     may_finish = threading.Event()
     monkeypatch.setattr(integrity, "flaw_in", lambda *_: may_finish.wait() and None)
-    inspector = Inspector(store, Observer())
-    assert not inspector.has_cleared(1)
-    assert inspector.has_cleared(2)
+    inspector = CheckpointVerifier(store, Observer())
+    assert not inspector.is_verified(1)
+    assert inspector.is_verified(2)
     may_finish.set()
-    wait_until(lambda: inspector.has_cleared(1))
+    wait_until(lambda: inspector.is_verified(1))

@@ -82,11 +82,11 @@ def test_only_a_script_that_finished_is_spared_a_second_run(project, home):
 @pytest.mark.parametrize("slots", [1, 2])
 def test_a_trial_that_finished_as_its_catalog_was_lost(project, monkeypatch, slots):
     def outage(_):
-        monkeypatch.setattr(RunningAttempt, "judge", judge)
+        monkeypatch.setattr(RunningAttempt, "result", result)
         raise CatalogUnreachable("The catalog is away.")
 
-    store, judge = Store(), RunningAttempt.judge
-    monkeypatch.setattr(RunningAttempt, "judge", outage)
+    store, result = Store(), RunningAttempt.result
+    monkeypatch.setattr(RunningAttempt, "result", outage)
     draft = Draft.read(project.config(resources={"slots_per_trial": slots}))
     experiment_id = submit(store.home, draft, project.folder, slots=slots)
     assert supervise(store, experiment_id, Observer()) is State.COMPLETED

@@ -348,4 +348,4 @@ def test_an_address_that_cannot_work_is_refused_at_once(monkeypatch):
     ],
 )
 def test_how_many_trials_fit_on_nodes_of_two_and_three_gpus(slots, is_single_node, fits):
-    assert Shape("GPU", slots, is_single_node).census([2, 3, 0]).fits == fits
+    assert Shape("GPU", slots, is_single_node).capacity_of([2, 3, 0]).fits == fits

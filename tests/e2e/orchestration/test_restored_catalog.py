@@ -8,7 +8,7 @@ import undeterred as library
 from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
 from undeterred.journal.records import Outcome
-from undeterred.orchestration import control
+from undeterred.orchestration import continuing
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.supervisor import supervise
 
@@ -41,7 +41,7 @@ def test_a_trial_does_not_obey_the_pause_of_an_attempt_that_the_catalog_forgot(p
     stale.mkdir()
     (stale / "preempt").touch()
     store = Store()
-    control.reopen(store, 1, overrides=["searcher.max_length.batches=300"], warn=print)
+    continuing.reopen(store, 1, overrides=["searcher.max_length.batches=300"], warn=print)
     supervise(store, 1, Observer())
 
     assert (store.catalog.trial(1).state, store.catalog.trial(1).steps_completed) == (

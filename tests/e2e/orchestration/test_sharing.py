@@ -65,7 +65,7 @@ def test_a_users_cap_counts_all_their_experiments_and_holds_nobody_else_up(monke
     assert (first.try_to_take(), second.try_to_take()) == (["a"], None)
     monkeypatch.setenv("LOGNAME", "someone else")
     assert SlotQueue("three", ONE_OF_TWO).try_to_take() == ["b"]
-    first.give_back(["a"])
+    first.release(["a"])
     assert second.try_to_take() == ["a"]
 
 

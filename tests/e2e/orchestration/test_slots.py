@@ -53,7 +53,7 @@ def test_the_waiting_are_served_by_priority_and_then_in_turn(queue):
     served = []
     waiting = {"late": late, "early": early, "urgent": urgent}
     while waiting:
-        holder.give_back(["a"])
+        holder.release(["a"])
         (name,) = [name for name, waiter in waiting.items() if waiter.try_to_take()]
         served.append(name)
         holder = waiting.pop(name)
@@ -68,7 +68,7 @@ def test_weights_divide_a_busy_machine(queue):
     counts = {heavy: 0, light: 0}
     for slot in held:
         assert (heavy.try_to_take(), light.try_to_take()) == (None, None)
-        first.give_back(slot)
+        first.release(slot)
         counts[heavy if heavy.try_to_take() else light if light.try_to_take() else None] += 1
     assert list(counts.values()) == [3, 1]
 
@@ -77,7 +77,7 @@ def test_small_trials_do_not_starve_a_large_one(queue):
     small, large = queue(), queue(2)
     held = small.try_to_take()
     assert (large.try_to_take(), small.try_to_take()) == (None, None)
-    small.give_back(held)
+    small.release(held)
     assert (small.try_to_take(), large.try_to_take()) == (None, ["a", "b"])
 
 
@@ -85,9 +85,9 @@ def test_one_that_stops_asking_loses_its_place(queue, monkeypatch):
     holder, asleep = queue(candidates="a"), queue(candidates="a", priority=1)
     holder.try_to_take()
     asleep.try_to_take()
-    holder.give_back(["a"])
+    holder.release(["a"])
     assert holder.try_to_take() is None
-    monkeypatch.setattr(slots, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(slots, "_STALE_SECONDS", 0)
     assert holder.try_to_take() == ["a"]
 
 
@@ -171,13 +171,13 @@ def test_a_trial_sees_only_its_own_gpus_and_keeps_its_thread_count(project, monk
 
     trial_id = store.catalog.add_trial(experiment.id, 0, {}, 1)
     store.attempts.start(trial_id, threads=4)
-    briefing = SpecBuilder(store.home, experiment, config, Search(config, 0), "")
+    spec_builder = SpecBuilder(store.home, experiment, config, Search(config, 0), "")
     reservation = types.SimpleNamespace(slots=2, on_gpus=True, threads=1)
-    later = store.attempts.start(trial_id, threads=briefing.threads(reservation))
-    order = briefing.order(store.catalog.trial(trial_id), later, reservation)
-    spec = msgspec.structs.replace(order.spec, gpu_uuids=["GPU-c", "GPU-a"])
+    later = store.attempts.start(trial_id, threads=spec_builder.threads(reservation))
+    command = spec_builder.command(store.catalog.trial(trial_id), later, reservation)
+    spec = msgspec.structs.replace(command.spec, gpu_uuids=["GPU-c", "GPU-a"])
     ranks = LaunchConfig(store.home, experiment, Secrets(), True, 1).environments(
-        spec, order.trial_uuid
+        spec, command.trial_uuid
     )
     seen = [(r["CUDA_VISIBLE_DEVICES"], r["LOCAL_RANK"], r["OMP_NUM_THREADS"]) for r in ranks]
     assert seen == [("GPU-c,GPU-a", "0", "4"), ("GPU-c,GPU-a", "1", "4")]

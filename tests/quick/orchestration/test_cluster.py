@@ -17,8 +17,7 @@ from undeterred.journal.spec import SPEC_VARIABLE, AttemptSpec, Placement
 from undeterred.orchestration import executors
 from undeterred.orchestration.executors import messages, node_group
 from undeterred.orchestration.executors.agent import Agent
-from undeterred.orchestration.executors.cluster import ClusterExecutor
-from undeterred.orchestration.executors.endpoint import Endpoint
+from undeterred.orchestration.executors.cluster import ClusterExecutor, Endpoint
 from undeterred.orchestration.executors.provider import AllocationLost, ResourceRequest
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.orchestration.supervising.spec_builder import SpecBuilder
@@ -55,7 +54,7 @@ class Frozen(Pending):
         self._on_order = on_order
 
     def send(self, node, message):
-        self._on_order(messages.decode_order(message))
+        self._on_order(messages.decode_command(message))
 
     def receive(self):
         said, self._unsaid = self._unsaid, []
@@ -77,7 +76,7 @@ class Staffed(Pending):
 
 
 def scheduler(allocate, most=1):
-    return lambda demand: types.SimpleNamespace(
+    return lambda request: types.SimpleNamespace(
         shares_disk=True, capacity=lambda: most, allocate=allocate, close=lambda: None
     )
 
@@ -106,10 +105,10 @@ def supervise_on(monkeypatch):
 
 def executor_on(store, allocate, most):
     experiment = store.catalog.experiment(1)
-    demand = ResourceRequest(
+    request = ResourceRequest(
         store.home, experiment, ExperimentConfig.model_validate(experiment.config)
     )
-    return ClusterExecutor(store, demand, scheduler(allocate, most))
+    return ClusterExecutor(store, request, scheduler(allocate, most))
 
 
 def ask_all_at_once(executor, wanted):
@@ -207,8 +206,8 @@ def test_a_configured_number_of_threads_may_name_a_variable(submit, monkeypatch)
     experiment = store.catalog.experiment(1)
     config = ExperimentConfig.model_validate(experiment.config)
     search = types.SimpleNamespace(stops_trials=False, milestones=[])
-    briefing = SpecBuilder(store.home, experiment, config, search, "")
-    assert briefing.threads(types.SimpleNamespace(on_gpus=False, threads=2)) == 5
+    spec_builder = SpecBuilder(store.home, experiment, config, search, "")
+    assert spec_builder.threads(types.SimpleNamespace(on_gpus=False, threads=2)) == 5
 
 
 @pytest.mark.parametrize("database", ["", "never read"])

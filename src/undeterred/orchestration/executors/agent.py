@@ -13,13 +13,13 @@ from undeterred.journal.spec import AttemptSpec
 from undeterred.launch import environment
 from undeterred.link.http import nodes
 from undeterred.orchestration.executors import messages
-from undeterred.orchestration.executors.node import Node, Part
+from undeterred.orchestration.executors.node import Node, NodeAttempt
 from undeterred.orchestration.host.launch_config import LaunchConfig
 from undeterred.system.home import Home
 
 # A machine's processes are not all killed at the same instant. If the agent is about to follow
 # its trial, the supervisor must hear of a lost node, and not of a trial that failed.
-_OUTLIVING_SECONDS = 1
+_SIGNAL_GRACE_SECONDS = 1
 _OVER_HTTP = ("undeterred.link.http.node_link", "undeterred.catalog.rows")
 _ON_SHARED_DISK = ("undeterred.link.files.link", "undeterred.catalog.rows")
 
@@ -28,26 +28,26 @@ class Agent:
     """`gpus` has one for each slot, or none. `cores` is what the slots have in all."""
 
     def __init__(self, address: str, gpus: list[str], slots: int, cores: int) -> None:
-        self._seat = (address, slots, gpus, cores)
+        self._resources = (address, slots, gpus, cores)
         self._gpus = gpus
         self._cores = cores
-        self._orders: collections.deque[bytes] = collections.deque()
+        self._commands: collections.deque[bytes] = collections.deque()
         self._reports: collections.deque[messages.Event | messages.Ready] = collections.deque()
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._woken, False)
         os.set_blocking(self._wake, False)
         self._node: Node | None = None
-        self._running: tuple[Part, AttemptSpec] | None = None
-        self._say_ready()
+        self._running: tuple[NodeAttempt, AttemptSpec] | None = None
+        self._report_ready()
 
     def take(self, message: bytes) -> None:
         """Safe in any thread."""
-        self._orders.append(message)
+        self._commands.append(message)
         self._wake_up()
 
-    def give_notice(self) -> None:
+    def drain(self) -> None:
         """The machine will be taken away soon. Safe in a signal handler."""
-        self._say(messages.Leaving())
+        self._report(messages.Draining())
 
     def step(self, timeout: float) -> list[bytes]:
         """Do what there is to do, and return what there is to tell the supervisor."""
@@ -57,72 +57,74 @@ class Agent:
             self._node.wait(timeout, also=[self._woken])
         with contextlib.suppress(BlockingIOError):
             os.read(self._woken, 2**16)
-        while self._orders:
-            self._obey(messages.decode_order(self._orders.popleft()))
+        while self._commands:
+            self._execute(messages.decode_command(self._commands.popleft()))
         return [messages.encode(self._reports.popleft()) for _ in range(len(self._reports))]
 
     def close(self) -> None:
         if self._node is not None:
             self._node.close()
 
-    def _obey(self, order: messages.Order) -> None:
-        if isinstance(order, messages.Start):
+    def _execute(self, command: messages.Command) -> None:
+        if isinstance(command, messages.Start):
             try:
-                self._start(order)
+                self._start(command)
             except InvalidExperimentException as error:
                 refusal = f"Trials cannot start on {socket.gethostname()}: {error}"
                 self._end(messages.Finished(refusal=refusal))
             except UndeterredError as error:
                 self._end(messages.Finished(loss=str(error)))
         elif self._running is not None:  # It may have ended while the order was on its way.
-            part = self._running[0]
-            if isinstance(order, messages.Kill):
-                part.kill()
-            elif isinstance(order, messages.Terminate):
-                part.terminate()
+            attempt = self._running[0]
+            if isinstance(command, messages.Kill):
+                attempt.kill()
+            elif isinstance(command, messages.Terminate):
+                attempt.terminate()
             else:
-                part.preempt()
+                attempt.preempt()
 
-    def _start(self, order: messages.Start) -> None:
-        spec = nodes.arrive(order.spec) if order.spec.server else order.spec
+    def _start(self, command: messages.Start) -> None:
+        spec = nodes.arrive(command.spec) if command.spec.server else command.spec
         try:
             if self._node is None:
-                os.environ.update(order.variables)
+                os.environ.update(command.variables)
                 home, has_gpus = Home(Path(spec.home)), bool(self._gpus)
-                recipe = LaunchConfig(home, order.experiment, order.secrets, has_gpus, self._cores)
-                self._node = Node(
-                    recipe, also_preloaded=_OVER_HTTP if spec.server else _ON_SHARED_DISK
+                launch_config = LaunchConfig(
+                    home, command.experiment, command.secrets, has_gpus, self._cores
                 )
-            self._running = self._node.start(order.about(spec), self._hear), spec
+                self._node = Node(
+                    launch_config, also_preloaded=_OVER_HTTP if spec.server else _ON_SHARED_DISK
+                )
+            self._running = self._node.start(command.with_spec(spec), self._on_event), spec
         except UndeterredError:
             if spec.server:
                 nodes.depart(spec)
             raise
 
-    def _hear(self, event: messages.Event) -> None:
+    def _on_event(self, event: messages.Event) -> None:
         if not isinstance(event, messages.Finished):
-            self._say(event)
+            self._report(event)
             return
         assert self._running is not None
-        (part, spec), self._running = self._running, None
+        (attempt, spec), self._running = self._running, None
         if any(exit_.status < 0 for exit_ in event.exits):
-            time.sleep(_OUTLIVING_SECONDS)
+            time.sleep(_SIGNAL_GRACE_SECONDS)
         try:
             if spec.server:
-                nodes.depart(spec, last=part.job.exit_record)
+                nodes.depart(spec, last=attempt.job.exit_record)
         except UndeterredError as error:
             event = messages.Finished(event.exits, loss=str(error))
         self._end(event)
 
     def _end(self, finished: messages.Finished) -> None:
-        self._say(finished)
-        self._say_ready()
+        self._report(finished)
+        self._report_ready()
 
-    def _say_ready(self) -> None:
+    def _report_ready(self) -> None:
         first, second = environment.free_ports(2)
-        self._say(messages.Ready(*self._seat, (first, second)))
+        self._report(messages.Ready(*self._resources, (first, second)))
 
-    def _say(self, report: messages.Event | messages.Ready) -> None:
+    def _report(self, report: messages.Event | messages.Ready) -> None:
         self._reports.append(report)
         self._wake_up()
 

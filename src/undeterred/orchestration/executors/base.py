@@ -25,7 +25,7 @@ class Reservation(Protocol):
     def threads(self) -> int:
         """The CPU cores that fall to each of its processes."""
 
-    def start(self, order: Start, attempt: AttemptRow, listener: Listener) -> None: ...
+    def start(self, command: Start, attempt: AttemptRow, listener: Listener) -> None: ...
 
     def preempt(self) -> None: ...
 
@@ -33,7 +33,7 @@ class Reservation(Protocol):
 
     def kill(self) -> None: ...
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         """Call it once the attempt has finished, or in place of starting one."""
 
 

@@ -10,7 +10,7 @@ from undeterred.config import ExperimentConfig
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.executors.messages import Start
-from undeterred.orchestration.executors.node import Node, Part
+from undeterred.orchestration.executors.node import Node, NodeAttempt
 from undeterred.orchestration.executors.provider import ResourceRequest
 from undeterred.orchestration.host.launch_config import LaunchConfig
 from undeterred.orchestration.host.machine import Machine
@@ -20,21 +20,21 @@ from undeterred.orchestration.host.slots import SlotQueue
 class LocalExecutor:
     waiting_for = None
 
-    def __init__(self, demand: ResourceRequest, concurrent_trials: int) -> None:
+    def __init__(self, request: ResourceRequest, concurrent_trials: int) -> None:
         self._machine = machine = Machine.detect()
-        self._capacity = demand.experiment.slots
-        terms = machine.terms(demand.config, self._capacity)
+        self._capacity = request.experiment.slots
+        terms = machine.terms(request.config, self._capacity)
         if terms.slots_per_trial > terms.most:
             raise UndeterredError(
                 f"A trial needs {terms.slots_per_trial} slots, but only {terms.most} can be had."
             )
         self.threads = machine.threads(terms, concurrent_trials)
         self.on_gpus = bool(machine.gpus and terms.slots_per_trial)
-        recipe = LaunchConfig(
-            demand.home, demand.experiment, demand.secrets, bool(machine.gpus), self.threads
+        launch_config = LaunchConfig(
+            request.home, request.experiment, request.secrets, bool(machine.gpus), self.threads
         )
-        self.queue = SlotQueue(f"experiment {demand.experiment.id}", terms)
-        self.node = Node(recipe)
+        self.queue = SlotQueue(f"experiment {request.experiment.id}", terms)
+        self.node = Node(launch_config)
         self.scratch = self.node.scratch
 
     @property
@@ -61,7 +61,7 @@ class LocalExecutor:
 
 
 class _Slots:
-    _part: Part
+    _attempt: NodeAttempt
 
     def __init__(self, executor: LocalExecutor, held: Sequence[str]) -> None:
         self._executor = executor
@@ -70,19 +70,21 @@ class _Slots:
         self.on_gpus = executor.on_gpus
         self.threads = executor.threads
 
-    def start(self, order: Start, attempt: AttemptRow, listener: Listener) -> None:
+    def start(self, command: Start, attempt: AttemptRow, listener: Listener) -> None:
         if self.on_gpus:
-            order = order.about(msgspec.structs.replace(order.spec, gpu_uuids=[*self._held]))
-        self._part = self._executor.node.start(order, listener)
+            command = command.with_spec(
+                msgspec.structs.replace(command.spec, gpu_uuids=[*self._held])
+            )
+        self._attempt = self._executor.node.start(command, listener)
 
     def preempt(self) -> None:
-        self._part.preempt()
+        self._attempt.preempt()
 
     def terminate(self) -> None:
-        self._part.terminate()
+        self._attempt.terminate()
 
     def kill(self) -> None:
-        self._part.kill()
+        self._attempt.kill()
 
-    def give_back(self) -> None:
-        self._executor.queue.give_back(self._held)
+    def release(self) -> None:
+        self._executor.queue.release(self._held)

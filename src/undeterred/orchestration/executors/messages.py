@@ -27,7 +27,7 @@ class Start(_Message, frozen=True):
     variables: dict[str, str] = {}
     secrets: Secrets = Secrets()
 
-    def about(self, spec: AttemptSpec) -> "Start":
+    def with_spec(self, spec: AttemptSpec) -> "Start":
         return msgspec.structs.replace(self, spec=spec)
 
 
@@ -82,7 +82,7 @@ class Measured(_Message, frozen=True):
     use: Scalars
 
 
-class Leaving(_Message, frozen=True):
+class Draining(_Message, frozen=True):
     """The node will soon be taken away."""
 
 
@@ -97,9 +97,9 @@ class Finished(_Message, frozen=True):
     loss: str | None = None
 
 
-Order = Start | Preempt | Terminate | Kill
-Event = Started | Prepared | Printed | Noted | Measured | Leaving | Finished
+Command = Start | Preempt | Terminate | Kill
+Event = Started | Prepared | Printed | Noted | Measured | Draining | Finished
 
 encode = packing.encode
-decode_order = msgspec.msgpack.Decoder(Order, ext_hook=packing.from_extension).decode
+decode_command = msgspec.msgpack.Decoder(Command, ext_hook=packing.from_extension).decode
 decode_report = msgspec.msgpack.Decoder(Event | Ready, ext_hook=packing.from_extension).decode

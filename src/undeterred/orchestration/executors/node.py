@@ -24,65 +24,69 @@ _UNMEASURED_SECONDS = 9
 class Node:
     """For one experiment, whose trials are all forked from one server."""
 
-    def __init__(self, recipe: LaunchConfig, also_preloaded: Sequence[str] = ()) -> None:
-        self._recipe = recipe
-        preload = (*recipe.preload, *also_preloaded) if recipe.is_warm else ()
-        self._spawner = Spawner(recipe.environment, preload)
+    def __init__(self, launch_config: LaunchConfig, also_preloaded: Sequence[str] = ()) -> None:
+        self._launch_config = launch_config
+        preload = (*launch_config.preload, *also_preloaded) if launch_config.is_warm else ()
+        self._spawner = Spawner(launch_config.environment, preload)
         self.scratch = self._spawner.scratch
-        self._parts: dict[Job, Part] = {}
+        self._attempts: dict[Job, NodeAttempt] = {}
 
-    def start(self, order: messages.Start, listener: Listener) -> "Part":
-        self._recipe.use(order.secrets)
-        part = Part(self._spawner, self._recipe, order, listener)
-        self._parts[part.job] = part
-        return part
+    def start(self, command: messages.Start, listener: Listener) -> "NodeAttempt":
+        self._launch_config.use(command.secrets)
+        attempt = NodeAttempt(self._spawner, self._launch_config, command, listener)
+        self._attempts[attempt.job] = attempt
+        return attempt
 
     def wait(self, timeout: float, also: Sequence[int]) -> None:
         ended = self._spawner.wait(timeout, also)
-        for part in self._parts.values():
-            part.tell_if_prepared()
-            part.tell_new_notes()
+        for attempt in self._attempts.values():
+            attempt.emit_if_prepared()
+            attempt.emit_new_notes()
         for job in ended:
-            self._parts.pop(job).finish()
+            self._attempts.pop(job).finish()
 
     def close(self) -> None:
         self._spawner.close()
-        for part in self._parts.values():
-            part.clear_up()
+        for attempt in self._attempts.values():
+            attempt.clean_up()
 
 
-class Part:
+class NodeAttempt:
     """The processes of an attempt that run on this machine."""
 
     def __init__(
-        self, spawner: Spawner, recipe: LaunchConfig, order: messages.Start, listener: Listener
+        self,
+        spawner: Spawner,
+        launch_config: LaunchConfig,
+        command: messages.Start,
+        listener: Listener,
     ) -> None:
         self._spawner = spawner
-        self._recipe = recipe
-        self._order = order
-        self._spec = spec = order.spec
-        self._tell = listener
+        self._launch_config = launch_config
+        self._order = command
+        self._spec = spec = command.spec
+        self._emit = listener
         self._is_prepared = False
-        self._told_notes: set[str] = set()
+        self._emitted_notes: set[str] = set()
         self._monitor: resources.Monitor | None = None
         launch = Launch(
-            argv=recipe.argv(spec),
-            cwd=recipe.folders.prepare(spec),
-            environments=recipe.environments(spec, order.trial_uuid),
-            first_rank=spec.first_rank if recipe.starts_each_rank(spec) else None,
-            warm=recipe.is_warm,
+            argv=launch_config.argv(spec),
+            cwd=launch_config.folders.prepare(spec),
+            environments=launch_config.environments(spec, command.trial_uuid),
+            first_rank=spec.first_rank if launch_config.starts_each_rank(spec) else None,
+            warm=launch_config.is_warm,
             attempt=Attempt(
                 spec.uuid,
                 node=spec.placement.node if spec.placement else 0,
                 nodes=len(spec.placement.addresses) if spec.placement else 1,
                 journals=None if spec.server else Home(Path(spec.home)).journals,
-                prepared_flag=spec.prepared_flag if recipe.layer else None,
+                prepared_flag=spec.prepared_flag if launch_config.layer else None,
             ),
-            on_output=self._take_output,
-            on_started=self._note_start,
+            on_output=self._on_output,
+            on_started=self._on_started,
         )
         self.job = spawner.start(launch)
-        self.tell_if_prepared()
+        self.emit_if_prepared()
 
     def preempt(self) -> None:
         with writing_to(self._spec.folder):
@@ -94,35 +98,37 @@ class Part:
     def kill(self) -> None:
         self._spawner.kill(self.job)
 
-    def tell_if_prepared(self) -> None:
-        if not self._is_prepared and (not self._recipe.layer or self._spec.prepared_flag.exists()):
+    def emit_if_prepared(self) -> None:
+        if not self._is_prepared and (
+            not self._launch_config.layer or self._spec.prepared_flag.exists()
+        ):
             self._is_prepared = True
-            self._tell(messages.Prepared(self._recipe.packages))
+            self._emit(messages.Prepared(self._launch_config.packages))
 
-    def tell_new_notes(self) -> None:
-        if new := notes.read(self.job.notes_folder, known=self._told_notes):
-            self._told_notes.update(new)
-            self._tell(messages.Noted(new))
+    def emit_new_notes(self) -> None:
+        if new := notes.read(self.job.notes_folder, known=self._emitted_notes):
+            self._emitted_notes.update(new)
+            self._emit(messages.Noted(new))
 
-    def clear_up(self) -> None:
+    def clean_up(self) -> None:
         if self._monitor is not None:
             self._monitor.stop()
-        self._recipe.folders.put_away(self._spec)
+        self._launch_config.folders.put_away(self._spec)
 
     def finish(self) -> None:
-        self.clear_up()
-        self._told_notes.clear()  # The trial may have rewritten them.
-        self.tell_new_notes()
-        self._spawner.clear_up(self.job)
-        self._tell(messages.Finished(self.job.exits))
+        self.clean_up()
+        self._emitted_notes.clear()  # The trial may have rewritten them.
+        self.emit_new_notes()
+        self._spawner.clean_up(self.job)
+        self._emit(messages.Finished(self.job.exits))
 
-    def _note_start(self, processes: list[Process]) -> None:
+    def _on_started(self, processes: list[Process]) -> None:
         spec = self._spec
-        self._tell(messages.Started(processes, self._recipe.machine_facts(spec)))
+        self._emit(messages.Started(processes, self._launch_config.machine_facts(spec)))
         if spec.first_rank == 0:
             pids = [process.pid for process in processes]
             self._monitor = resources.Monitor(
-                self._tell_resource_use,
+                self._emit_resource_use,
                 functools.partial(resources.Meter, pids, spec.gpu_uuids, spec.home),
                 resources.SECONDS_BETWEEN_REPORTS,
                 first_step=self._order.age_seconds,
@@ -130,12 +136,12 @@ class Part:
                 first_interval=1,
             )
 
-    def _tell_resource_use(self, use: Scalars) -> None:
+    def _emit_resource_use(self, use: Scalars) -> None:
         if not profiled_flag(self._spec).exists():
-            self._tell(messages.Measured(use))
+            self._emit(messages.Measured(use))
 
-    def _take_output(self, source: tuple[int | None, str], lines: list[str]) -> None:
-        masker, placement = self._recipe.masker, self._spec.placement
+    def _on_output(self, source: tuple[int | None, str], lines: list[str]) -> None:
+        masker, placement = self._launch_config.masker, self._spec.placement
         masker.add(notes.secrets(self.job.notes_folder))
         masker.add([placement.secret] if placement else [])
-        self._tell(messages.Printed(*source, masker.lines(lines)))
+        self._emit(messages.Printed(*source, masker.lines(lines)))

@@ -14,125 +14,125 @@ from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.executors.provider import Allocation, AllocationLost
 
 # Adds to an order what its nodes need in order to reach the store.
-Equipping = Callable[[messages.Start, AttemptRow], messages.Start]
+AddCredentials = Callable[[messages.Start, AttemptRow], messages.Start]
 
 # A node may be suspended or cut off, and its scheduler in no hurry to say so.
 _KILL_SECONDS = 120
 
 
 class NodeGroup:
-    def __init__(self, allocation: Allocation, equipped: Equipping) -> None:
+    def __init__(self, allocation: Allocation, add_credentials: AddCredentials) -> None:
         self.allocation = allocation
-        self._equipped = equipped
+        self._add_credentials = add_credentials
         self._ready: dict[int, messages.Ready] = {}
-        self._seats: list[messages.Ready] = []
+        self._nodes: list[messages.Ready] = []
         self._listener: Listener | None = None
         self._started: dict[int, messages.Started] = {}
         self._finished: dict[int, messages.Finished] = {}
-        self._must_end_by = math.inf
+        self._kill_deadline = math.inf
         self._is_terminated = False
         self.requested = time.monotonic()
         self.is_reserved = False
         # Whether it is not to be given another trial.
-        self.is_spent = False
+        self.is_retired = False
         self.loss: str | None = None
 
     @property
     def is_ready(self) -> bool:
-        return len(self._ready) == self.allocation.nodes and not self.is_spent
+        return len(self._ready) == self.allocation.nodes and not self.is_retired
 
     @property
     def has_been_granted(self) -> bool:
-        return bool(self._seats) or self.is_ready
+        return bool(self._nodes) or self.is_ready
 
     @property
     def slots(self) -> int:
-        return sum(seat.slots for seat in self._seats)
+        return sum(ready.slots for ready in self._nodes)
 
     @property
     def on_gpus(self) -> bool:
-        return any(seat.gpus for seat in self._seats)
+        return any(ready.gpus for ready in self._nodes)
 
     @property
     def threads(self) -> int:
-        return max(min(seat.cores // max(seat.slots, 1) for seat in self._seats), 1)
+        return max(min(ready.cores // max(ready.slots, 1) for ready in self._nodes), 1)
 
     def reserve(self) -> "NodeGroup":
-        self._seats = [self._ready[node] for node in range(len(self._ready))]
+        self._nodes = [self._ready[node] for node in range(len(self._ready))]
         self.is_reserved = True
         return self
 
-    def start(self, order: messages.Start, attempt: AttemptRow, listener: Listener) -> None:
-        order.spec.save()  # What answers its nodes' questions reads this one.
-        order, seats = self._equipped(order, attempt), self._seats
+    def start(self, command: messages.Start, attempt: AttemptRow, listener: Listener) -> None:
+        command.spec.save()  # What answers its nodes' questions reads this one.
+        command, nodes = self._add_credentials(command, attempt), self._nodes
         self._listener, self._ready, self._started, self._finished = listener, {}, {}, {}
         self._is_terminated = False
-        addresses, counts = [seat.address for seat in seats], [seat.slots for seat in seats]
+        addresses, counts = [ready.address for ready in nodes], [ready.slots for ready in nodes]
         secret = secrets.token_hex()
-        for node, seat in enumerate(seats):
+        for node, ready in enumerate(nodes):
             spec = msgspec.structs.replace(
-                order.spec,
-                slots=list(range(seat.slots)),
-                gpu_uuids=seat.gpus,
+                command.spec,
+                slots=list(range(ready.slots)),
+                gpu_uuids=ready.gpus,
                 supervisor_socket=None,
-                placement=Placement(node, addresses, counts, seats[0].free_ports, secret),
+                placement=Placement(node, addresses, counts, nodes[0].free_ports, secret),
             )
-            self.allocation.send(node, messages.encode(order.about(spec)))
+            self.allocation.send(node, messages.encode(command.with_spec(spec)))
 
     def preempt(self) -> None:
-        self._tell_those_running(messages.Preempt())
+        self._broadcast(messages.Preempt())
 
     def terminate(self) -> None:
         self._is_terminated = True
-        self._tell_those_running(messages.Terminate())
+        self._broadcast(messages.Terminate())
 
     def kill(self) -> None:
-        self._must_end_by = time.monotonic() + _KILL_SECONDS
-        self._tell_those_running(messages.Kill())
+        self._kill_deadline = time.monotonic() + _KILL_SECONDS
+        self._broadcast(messages.Kill())
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self.is_reserved = False
 
-    def listen(self) -> bool:
+    def poll(self) -> bool:
         """Pass on what its agents have said. Return whether the supervisor should act at once."""
-        before = (self._listener, self.is_ready, self.is_spent)
+        before = (self._listener, self.is_ready, self.is_retired)
         try:
             for node, message in self.allocation.receive() if self.loss is None else ():
-                self._hear(node, messages.decode_report(message))
+                self._on_event(node, messages.decode_report(message))
         except AllocationLost as loss:
             self._lose(str(loss))
-        if time.monotonic() > self._must_end_by:
+        if time.monotonic() > self._kill_deadline:
             self._lose("Its node did not answer the order to kill it.")
-        return before != (self._listener, self.is_ready, self.is_spent)
+        return before != (self._listener, self.is_ready, self.is_retired)
 
     def _lose(self, cause: str) -> None:
-        self.is_spent, self.loss = True, cause
+        self.is_retired, self.loss = True, cause
         self._finish(messages.Finished(loss=cause))
 
-    def _hear(self, node: int, report: messages.Event | messages.Ready) -> None:
+    def _on_event(self, node: int, report: messages.Event | messages.Ready) -> None:
         if isinstance(report, messages.Ready):
             self._ready[node] = report
             return
-        self.is_spent |= isinstance(report, messages.Leaving)
+        self.is_retired |= isinstance(report, messages.Draining)
         if self._listener is None:
             return
         if isinstance(report, messages.Started):
             self._started[node] = report
-            if len(self._started) == len(self._seats):
+            if len(self._started) == len(self._nodes):
                 processes = [p for _, of in sorted(self._started.items()) for p in of.processes]
                 self._listener(messages.Started(processes, self._started[0].machine))
         elif isinstance(report, messages.Finished):
-            self._note_end(node, report)
+            self._on_finished(node, report)
         else:
             self._listener(report)
 
-    def _note_end(self, node: int, report: messages.Finished) -> None:
+    def _on_finished(self, node: int, report: messages.Finished) -> None:
         self._finished[node] = report
-        self.is_spent |= report.loss is not None
+        self.is_retired |= report.loss is not None
         has_failed = any(exit_.status for exit_ in report.exits) and not self._is_terminated
         if report.refusal or report.loss or has_failed:
-            self._tell_those_running(messages.Kill())
-        if len(reports := self._finished.values()) == len(self._seats):
+            self._broadcast(messages.Kill())
+        if len(reports := self._finished.values()) == len(self._nodes):
             self._finish(
                 messages.Finished(
                     [exit_ for report in reports for exit_ in report.exits],
@@ -142,11 +142,11 @@ class NodeGroup:
             )
 
     def _finish(self, finished: messages.Finished) -> None:
-        listener, self._listener, self._must_end_by = self._listener, None, math.inf
+        listener, self._listener, self._kill_deadline = self._listener, None, math.inf
         if listener is not None:
             listener(finished)
 
-    def _tell_those_running(self, order: messages.Order) -> None:
-        for node in range(len(self._seats)) if self._listener else ():
+    def _broadcast(self, command: messages.Command) -> None:
+        for node in range(len(self._nodes)) if self._listener else ():
             if node not in self._finished:
-                self.allocation.send(node, messages.encode(order))
+                self.allocation.send(node, messages.encode(command))

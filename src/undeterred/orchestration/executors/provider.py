@@ -60,7 +60,7 @@ class Provider(Protocol):
     # This machine's address as the nodes know it, on which an endpoint may listen for them.
     address: str
 
-    def __init__(self, demand: ResourceRequest) -> None: ...
+    def __init__(self, request: ResourceRequest) -> None: ...
 
     def capacity(self) -> int:
         """The most allocations to hold or wait for at once. At least 1. It is asked often."""

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from undeterred.catalog.rows import ExperimentRow
 from undeterred.config import ExperimentConfig
-from undeterred.launch.interpreter import Interpreter
-from undeterred.launch.layer import STARTUP_HOOK, Layer
+from undeterred.launch.layer import STARTUP_HOOK, Interpreter, Layer
 from undeterred.storage import snapshot
 from undeterred.system.home import Home
 from undeterred.tracking.capture.facts import installed
@@ -48,6 +47,7 @@ def layer_for(
     if has_hook:
         inputs = _hook_inputs({**dict(snapshot.read(home, experiment.snapshot, bool)), **originals})
     variables = config.environment.environment_variables
+    # A cached layer is found by the hash of this repr, so any change to it rebuilds them all.
     identity = (
         home,
         __file__,
@@ -59,11 +59,9 @@ def layer_for(
     lists = (text for name, text in inputs.items() if name.endswith(_READ_ON))
     is_private = any(map(_INSTALLS_LOCAL_CODE.search, lists))
     # A node may run experiments from several stores, whose ids are alike.
-    name = hashlib.sha256(repr((identity, is_private and experiment.uuid)).encode()).hexdigest()[
-        :16
-    ]
+    digest = hashlib.sha256(repr((identity, is_private and experiment.uuid)).encode())
     parent = home.experiment(experiment.id) if is_private else home.root
-    return Layer(parent / "environments" / name, base)
+    return Layer(parent / "environments" / digest.hexdigest()[:16], base)
 
 
 def _hook_inputs(files: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -27,7 +27,7 @@ DEFAULT_PRIORITY = 42
 # Amounts are whole thousandths of a slot, so that four quarters make exactly one.
 WHOLE = 1000
 # A supervisor that is suspended, as by Ctrl-Z, stops asking and so loses its place.
-_PATIENCE_SECONDS = 5
+_STALE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Claim(msgspec.Struct):
 
     @property
     def is_waiting(self) -> bool:
-        return self.waiting_since is not None and time.time() - self.last_asked < _PATIENCE_SECONDS
+        return self.waiting_since is not None and time.time() - self.last_asked < _STALE_SECONDS
 
     def place_in_queue(self) -> tuple[int, float, float]:
         holding = sum(self.held.values()) / self.terms.weight
@@ -116,7 +116,7 @@ class SlotQueue:
             self._save(folder)
         return slots
 
-    def give_back(self, slots: Sequence[str]) -> None:
+    def release(self, slots: Sequence[str]) -> None:
         claim = self._claim
         if slots:
             claim.held = dict(Counter(claim.held) - Counter(dict.fromkeys(slots, claim.share)))

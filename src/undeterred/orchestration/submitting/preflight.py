@@ -14,8 +14,7 @@ from undeterred.harness.plan import COUNTS
 from undeterred.harness.registration import PYTORCH_STOCK, build
 from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
-from undeterred.launch.interpreter import Interpreter
-from undeterred.launch.layer import STARTUP_HOOK
+from undeterred.launch.layer import STARTUP_HOOK, Interpreter
 from undeterred.orchestration import executors
 from undeterred.orchestration.host.machine import Machine
 from undeterred.orchestration.host.paths import CONTAINER_FOLDER, Paths, why_no_bubblewrap
@@ -219,10 +218,10 @@ def _scheduling(loaded: LoadedConfig, executor: str | None) -> Iterator[_Finding
         if reader != (executor or executors.LOCAL) and _is_written(loaded, key):
             yield _warning(key, f"{key} is ignored: it applies only with --executor {reader}")
     if executor == "slurm":
-        from undeterred.orchestration.executors.slurm.options import for_sbatch
+        from undeterred.orchestration.executors.slurm.commands import sbatch_options
 
         try:
-            for_sbatch(loaded.config.slurm.sbatch_args)
+            sbatch_options(loaded.config.slurm.sbatch_args)
         except InvalidExperimentException as error:
             yield _refusal("slurm.sbatch_args", str(error))
 
@@ -263,7 +262,7 @@ def _entrypoint(loaded: LoadedConfig) -> Iterator[_Finding]:
 
 def _callbacks(loaded: LoadedConfig) -> Iterator[tuple[str, CallbackEntry]]:
     for index, entry in enumerate(loaded.config.callbacks):
-        yield loaded._tree.locate(("callbacks", index)), entry
+        yield loaded.tree.locate(("callbacks", index)), entry
 
 
 def _unbuildable(place: str, entry: CallbackEntry) -> Iterator[str]:

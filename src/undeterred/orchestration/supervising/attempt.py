@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from undeterred.catalog.results.environments import Change, ChangeTracker, describe_changes
@@ -27,7 +28,7 @@ _NOT_PREPARED = "The startup hook, or building the environment for it, did not f
 
 
 @dataclass(frozen=True)
-class Ending:
+class AttemptResult:
     outcome: Outcome
     error: str | None = None
 
@@ -36,36 +37,38 @@ class RunningAttempt:
     def __init__(
         self,
         store: Store,
-        briefing: SpecBuilder,
+        spec_builder: SpecBuilder,
         observer: Observer,
         trial: TrialRow,
         reservation: Reservation,
+        clock: Callable[[], float],
     ) -> None:
         self._store = store
-        self._briefing = briefing
+        self._spec_builder = spec_builder
         self._observer = observer
+        self._clock = clock
         self.trial = trial
         self.reservation = reservation
-        self.is_prepared = self.has_overstayed = self.forbids_restarts = False
+        self.is_prepared = self.has_timed_out = self.forbids_restarts = False
         # Whether one of its nodes is about to be taken away.
         self.must_move = False
         # What its processes have left for their node, as `store.notes` describes it.
         self.notes: dict[str, bytes] = {}
         self._was_preempted = self._was_terminated = self._was_killed = False
         self._kill_at = math.inf
-        self._last_words = exits.StderrTail()
+        self._stderr_tail = exits.StderrTail()
         self._finished: messages.Finished | None = None
         self.storage_error: StorageError | None = None
 
-        self.row = store.attempts.start(trial.id, threads=briefing.threads(reservation))
+        self.row = store.attempts.start(trial.id, threads=spec_builder.threads(reservation))
         _vacate_folder(store.home, self.row)
         self._changes = ChangeTracker(
             store.attempts.of_trial(trial.id)[:-1] if self.row.number > 1 else ()
         )
         self._journal = Journal(store.home.journals, self.row.uuid)
-        order = briefing.order(trial, self.row, reservation)
-        self._spec = order.spec
-        reservation.start(order, self.row, self._hear)
+        command = spec_builder.command(trial, self.row, reservation)
+        self._spec = command.spec
+        reservation.start(command, self.row, self._on_event)
 
     @property
     def has_finished(self) -> bool:
@@ -78,8 +81,8 @@ class RunningAttempt:
 
     def preempt(self, timeout: float) -> None:
         """Ask the trial to checkpoint and exit. A call after the timeout kills it."""
-        is_overdue = time.monotonic() > self._kill_at
-        self._kill_at = min(self._kill_at, time.monotonic() + timeout)
+        is_overdue = self._clock() > self._kill_at
+        self._kill_at = min(self._kill_at, self._clock() + timeout)
         if not self._was_preempted:
             self._was_preempted = True
             with writing_to(self._spec.folder):  # A verdict is read from this one, on any node.
@@ -88,7 +91,7 @@ class RunningAttempt:
         elif is_overdue and not self._was_killed:
             limit = "its grace period" if self._was_terminated else "preemption_timeout"
             self._log(f"WARNING: The trial is killed, as it did not stop within {limit}.")
-            self.has_overstayed = True
+            self.has_timed_out = True
             self.kill()
 
     def terminate(self, grace: float) -> None:
@@ -107,48 +110,48 @@ class RunningAttempt:
             self._was_killed = True
             self.reservation.kill()
 
-    def judge(self) -> Ending:
+    def result(self) -> AttemptResult:
         """Call this once it has finished."""
         finished = self._finished
         assert finished is not None
         account = self._store.attempts.account(self.row)
         failure = exits.cause(finished.exits)
-        ending = Ending(Outcome.KILLED if self._was_killed else Outcome.COMPLETED)
+        result = AttemptResult(Outcome.KILLED if self._was_killed else Outcome.COMPLETED)
         if finished.loss or (self.must_move and failure and failure.status < 0):
-            ending = Ending(Outcome.LOST, finished.loss or "Its node was taken away.")
-            self._log(f"WARNING: {ending.error}")
+            result = AttemptResult(Outcome.LOST, finished.loss or "Its node was taken away.")
+            self._log(f"WARNING: {result.error}")
         elif finished.refusal:
-            ending = Ending(Outcome.REFUSED, finished.refusal)
+            result = AttemptResult(Outcome.REFUSED, finished.refusal)
             self._log(f"ERROR: {finished.refusal}")
         elif not self.is_prepared and not self._was_killed:
-            cause = self._last_words.explain(failure or exits.Exit(None, 0))
-            ending = Ending(Outcome.FAILED, f"{_NOT_PREPARED}\n{cause}")
+            cause = self._stderr_tail.explain(failure or exits.Exit(None, 0))
+            result = AttemptResult(Outcome.FAILED, f"{_NOT_PREPARED}\n{cause}")
             self._log(f"ERROR: {_NOT_PREPARED}")
         elif account.outcome is Outcome.INVALID_HP:
-            ending = Ending(Outcome.INVALID_HP, account.error)
+            result = AttemptResult(Outcome.INVALID_HP, account.error)
             self._log(f"WARNING: {account.error}")
         elif account.outcome is Outcome.REFUSED and account.error and not failure:
             # Found in an exit handler, which cannot change the status.
-            ending = Ending(Outcome.REFUSED, account.error)
+            result = AttemptResult(Outcome.REFUSED, account.error)
             self._log(f"ERROR: {account.error}")
         elif self._was_terminated:  # Scripts answer SIGTERM with any status, or any error.
-            ending = Ending(Outcome.PREEMPTED)
+            result = AttemptResult(Outcome.PREEMPTED)
         elif failure and account.outcome and account.error and account.outcome_time != math.inf:
-            ending = Ending(account.outcome, account.error)
+            result = AttemptResult(account.outcome, account.error)
             # A script has printed its own traceback.
-            self._log(f"ERROR: {account.error if self._briefing.runs_a_class else failure}")
+            self._log(f"ERROR: {account.error if self._spec_builder.runs_a_class else failure}")
         elif failure:
-            ending = Ending(Outcome.FAILED, self._last_words.explain(failure))
+            result = AttemptResult(Outcome.FAILED, self._stderr_tail.explain(failure))
             self._log(f"ERROR: {failure}")
         elif not self._was_killed and (hidden := self._hidden_failure()):
-            ending = Ending(Outcome.FAILED, hidden)
+            result = AttemptResult(Outcome.FAILED, hidden)
             if account.outcome and account.error:
-                ending = Ending(account.outcome, account.error)
+                result = AttemptResult(account.outcome, account.error)
             self._log(f"ERROR: {hidden}")
         elif account.outcome is Outcome.PREEMPTED and self._was_preempted:
-            ending = Ending(Outcome.PREEMPTED)
+            result = AttemptResult(Outcome.PREEMPTED)
         self._journal.close()
-        return ending
+        return result
 
     def _hidden_failure(self) -> str | None:
         """Describe a failure of the last script to open the run, if a shell has overlooked it."""
@@ -156,18 +159,18 @@ class RunningAttempt:
         if last is None:
             return None
         script, status = last.partition(".")[2], next(reversed(self.notes[last]), None)
-        if status == 0 or not self._briefing.code.overlooks(script, status):
+        if status == 0 or not self._spec_builder.code.overlooks(script, status):
             return None
-        fate = "was killed" if status is None else f"exited with status {status}"
+        how = "was killed" if status is None else f"exited with status {status}"
         return (
-            f"The script {script} {fate}, though its entrypoint exited with status 0. "
+            f"The script {script} {how}, though its entrypoint exited with status 0. "
             "If that is no failure, write `|| true` after its command."
         )
 
-    def _hear(self, event: messages.Event) -> None:
+    def _on_event(self, event: messages.Event) -> None:
         match event:
             case messages.Printed():
-                self._take_output(event)
+                self._on_output(event)
             case messages.Started(processes, machine):
                 self._store.attempts.record_processes(self.row, processes)
                 counts = {"ranks": max(len(self._spec.slots), 1), "threads": self._spec.threads}
@@ -182,7 +185,7 @@ class RunningAttempt:
                 self.notes |= left
             case messages.Measured(use):
                 self._journal.append(use)
-            case messages.Leaving():
+            case messages.Draining():
                 self.must_move = True
             case messages.Finished():
                 self._finished = event
@@ -198,24 +201,26 @@ class RunningAttempt:
             self._observer.notice(warning)
 
     def _log(self, text: str) -> None:
-        self._keep(None, "stderr", text.splitlines())
+        self._record_lines(None, "stderr", text.splitlines())
 
-    def _keep(self, rank: int | None, stream: str, lines: list[str]) -> None:
+    def _record_lines(self, rank: int | None, stream: str, lines: list[str]) -> None:
         self._journal.append(LogLines(time.time(), rank, stream, lines))
-        for policy in self._briefing.log_policies:
+        for policy in self._spec_builder.log_policies:
             if policy.pattern and any(re.search(policy.pattern, line) for line in lines):
                 self.forbids_restarts |= policy.action == "cancel_retries"
                 self._journal.append(Status(policy.name or f"log matched {policy.pattern}"))
 
-    def _take_output(self, printed: messages.Printed) -> None:
+    def _on_output(self, printed: messages.Printed) -> None:
         is_parallel = len(self._spec.slots) > 1
         for tag, group in itertools.groupby(map(untagged, printed.lines), key=lambda line: line[0]):
             rank = printed.rank if tag is None else tag
             texts = [text for _, text in group]
-            self._last_words.keep(printed.rank, printed.stream, texts)
+            self._stderr_tail.keep(printed.rank, printed.stream, texts)
             self._observer.output(self.trial.id, rank if is_parallel else None, texts)
             try:
-                self._keep(0 if rank is None and not is_parallel else rank, printed.stream, texts)
+                self._record_lines(
+                    0 if rank is None and not is_parallel else rank, printed.stream, texts
+                )
             except StorageError as error:
                 self.storage_error = error
 

@@ -10,9 +10,9 @@ from undeterred.catalog.rows import ExperimentRow, TrialRow
 from undeterred.catalog.runs.reproductions import reproduction_in
 from undeterred.catalog.runs.supervision import Supervision
 from undeterred.catalog.store import Store
+from undeterred.config.searchers import WORST, Halving, loss_of, time_of
 from undeterred.errors import suggestion
 from undeterred.journal.records import SYSTEM, VALIDATION
-from undeterred.search._readings import WORST, Halving, loss_of, time_of
 
 # Two trials that validate and complete without the metric settle it. Three are needed of those
 # that never validate or that fail, as their hyperparameters may be to blame.
@@ -24,7 +24,7 @@ _MOST_STEPS_PER_TIME = 100_000
 _MOST_SHOWN = 20
 
 
-class MetricWatch:
+class MetricMonitor:
     """Collects evidence that a search is blind, until one validation shows that it is not.
 
     A script may report the metric only as it ends. So running trials are left to finish, and
@@ -54,11 +54,11 @@ class MetricWatch:
             return
         if isinstance(event, search.Validated):
             self._validations[event.trial] += 1
-            if self._halving and time_of(event, self._halving) is None:
+            if self._halving and time_of(self._halving, event.step, event.metrics) is None:
                 return
             self._has_time = True
             self._has_number |= isinstance(event.metrics.get(self._settings.metric), Real)
-            self._is_satisfied = loss_of(event, self._settings) != WORST
+            self._is_satisfied = loss_of(self._settings, event.metrics) != WORST
         elif event.how is search.TrialExit.COMPLETED:
             self._has_completed_trial = True
             self._completed += 1

@@ -1,8 +1,7 @@
 """Tell a searcher what its trials do, and carry out what it decides."""
 
 import contextlib
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from undeterred import search
@@ -11,11 +10,11 @@ from undeterred.catalog.runs.reproductions import reproduction_in
 from undeterred.catalog.runs.supervision import NewTrial, SearchEvent, Supervision
 from undeterred.catalog.store import Store
 from undeterred.config import CustomSearcher, ExperimentConfig, Length, Searcher
+from undeterred.config.searchers import Halving, time_of
 from undeterred.errors import StorageError
 from undeterred.journal.records import Outcome
 from undeterred.orchestration.submitting import credentials
-from undeterred.orchestration.supervising.metric_watch import MetricWatch
-from undeterred.search._readings import Halving, time_of
+from undeterred.orchestration.supervising.metric_watch import MetricMonitor
 from undeterred.storage import private_files, snapshot
 from undeterred.system import secrets as vault
 from undeterred.system.importing import import_from_path, load_qualified
@@ -47,8 +46,10 @@ class SearchDriver:
         config: ExperimentConfig,
         secrets: Secrets,
         stack: contextlib.ExitStack,
+        clock: Callable[[], float],
     ) -> None:
         self.secrets = secrets
+        self._clock = clock
         self._uuid = experiment.uuid
         self._store = store
         self._log = Supervision(store, experiment.id)
@@ -61,14 +62,14 @@ class SearchDriver:
         self._held: dict[int, SearchEvent] = {}
         self._held_since: dict[int, float] = {}
         self._settings = config.searcher
-        self.watch = MetricWatch(store, experiment, config.searcher)
+        self.monitor = MetricMonitor(store, experiment, config.searcher)
         self._full_steps: dict[int, int] = {}  # Where each trial first had its full length.
         metric = config.searcher.metric
         self._needed = {metric, getattr(config.searcher, "time_metric", metric)}
 
         events = self._log.search_events()
         self._cursor = max((event.report_id or 0 for event in events), default=0)
-        with _blaming_the_searcher():
+        with _wrapping_searcher_errors():
             self.search = search.Search(
                 config,
                 config.reproducibility.experiment_seed or 0,
@@ -81,7 +82,7 @@ class SearchDriver:
                 self._observe(event)
                 self._admit(event)
                 self.search.tell(_for_searcher(event))
-        self.watch.begin()
+        self.monitor.begin()
         self._unrecorded = [] if trials else list(first_actions)
         for trial in trials:
             if trial.state.is_final and trial.number not in self._exited:
@@ -128,7 +129,7 @@ class SearchDriver:
             self._observe(event)
             if self._admit(event):
                 told.append(event)
-                with _blaming_the_searcher():
+                with _wrapping_searcher_errors():
                     decided = self.search.tell(_for_searcher(event))
                 stops |= self._take_stops(decided)
                 actions += decided
@@ -167,11 +168,11 @@ class SearchDriver:
                 yield event
             else:
                 self._held[event.trial_number] = event
-                self._held_since[event.trial_number] = time.monotonic()
+                self._held_since[event.trial_number] = self._clock()
         yield from (self._held.pop(t.number) for t in waiting if t.number in self._held)
         for number, event in [*self._held.items()]:
             is_usable = self._needed - {"batches"} <= (event.metrics or {}).keys()
-            if is_usable and time.monotonic() - self._held_since[number] > _HOLDING_SECONDS:
+            if is_usable and self._clock() - self._held_since[number] > _HOLDING_SECONDS:
                 yield self._held.pop(number)
 
     def _take_stops(self, actions: Sequence[search.Action]) -> dict[int, int]:
@@ -190,7 +191,7 @@ class SearchDriver:
                 self._full_steps.setdefault(event.trial, event.step)
             if event.step > self._stop_steps.get(event.trial, event.step):
                 return
-        self.watch.observe(event)
+        self.monitor.observe(event)
 
     def _admit(self, event: SearchEvent) -> bool:
         """A searcher hears of each (trial, step) once, and of nothing after a trial's exit."""
@@ -213,7 +214,7 @@ def _for_searcher(event: SearchEvent) -> search.Validated | search.Exited:
 
 def _has_full_length(event: search.Validated, settings: Searcher) -> bool:
     if isinstance(settings, Halving):
-        return (time_of(event, settings) or 0) >= settings.max_time
+        return (time_of(settings, event.step, event.metrics) or 0) >= settings.max_time
     length = settings.max_length
     if not isinstance(length, Length):
         return length is not None and event.step >= length
@@ -243,7 +244,7 @@ def _custom_class(
 
 
 @contextlib.contextmanager
-def _blaming_the_searcher() -> Iterator[None]:
+def _wrapping_searcher_errors() -> Iterator[None]:
     try:
         yield
     except StorageError:

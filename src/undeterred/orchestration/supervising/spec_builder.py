@@ -56,7 +56,7 @@ class SpecBuilder:
         asked = environment.for_experiment(self._home.root, configured).get("OMP_NUM_THREADS", "")
         return int(asked) if asked.isdecimal() else reservation.threads
 
-    def order(self, trial: TrialRow, attempt: AttemptRow, reservation: Reservation) -> Start:
+    def command(self, trial: TrialRow, attempt: AttemptRow, reservation: Reservation) -> Start:
         experiment, checkpoint = self._experiment, attempt.checkpoint_uuid
         spec = AttemptSpec(
             home=str(self._home.root),

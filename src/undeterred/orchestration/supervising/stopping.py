@@ -1,8 +1,8 @@
 """End the trials that a searcher has stopped, whether or not they ask if they should stop."""
 
 import math
-import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from undeterred.catalog.store import Store
@@ -20,7 +20,7 @@ _SILENT_SECONDS = 10
 class _Stopped:
     """What a trial had logged when it was found to be stopped, and whether it has gone on."""
 
-    since: float = field(default_factory=time.monotonic)
+    since: float
     points: dict[int, int] = field(default_factory=dict)
     is_ignoring: bool = False
 
@@ -35,11 +35,17 @@ class Stopper:
     """
 
     def __init__(
-        self, store: Store, driver: SearchDriver, code: EntryCode, runs_a_class: bool
+        self,
+        store: Store,
+        driver: SearchDriver,
+        code: EntryCode,
+        runs_a_class: bool,
+        clock: Callable[[], float],
     ) -> None:
         self._store = store
         self._driver = driver
         self._code = code
+        self._clock = clock
         self._trials_ask = runs_a_class
         self._has_run_to_its_end = False
         self._stopped = weakref.WeakKeyDictionary[RunningAttempt, _Stopped]()
@@ -60,7 +66,7 @@ class Stopper:
             attempt.preempt(timeout if self._driver.is_past_full_length(trial) else math.inf)
         elif not self._has_run_to_its_end and self._code.calls("should_preempt"):
             attempt.preempt(timeout)
-        elif (stopped := self._stopped.setdefault(attempt, _Stopped())).is_ignoring:
+        elif (stopped := self._stopped.setdefault(attempt, _Stopped(self._clock()))).is_ignoring:
             attempt.terminate(min(timeout, _GRACE_SECONDS))
         else:
             attempt.preempt(timeout)
@@ -75,5 +81,5 @@ class Stopper:
         earlier, stopped.points = stopped.points, points
         if any(points.get(series_id, 0) > count for series_id, count in earlier.items()):
             return True
-        is_silent = time.monotonic() - stopped.since > _SILENT_SECONDS
+        is_silent = self._clock() - stopped.since > _SILENT_SECONDS
         return is_silent and not any(map(self._code.calls, ("should_preempt", "should_stop")))

@@ -27,7 +27,7 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Census:
+class Capacity:
     """How many allocations would fill the cluster, and why one more may have to wait."""
 
     fits: int
@@ -51,7 +51,7 @@ class Granted:
 
 
 @dataclass(frozen=True)
-class Carried:
+class AgentMessage:
     """To an agent, or from one."""
 
     allocation: int
@@ -70,5 +70,5 @@ class Release:
     allocation: int
 
 
-Order = Allocate | Carried | Release
-News = Census | Placed | Granted | Carried | Ended
+Command = Allocate | AgentMessage | Release
+Update = Capacity | Placed | Granted | AgentMessage | Ended

@@ -14,14 +14,14 @@ from undeterred.errors import UndeterredError
 from undeterred.launch import environment, orphans
 from undeterred.orchestration.executors.provider import ResourceRequest
 from undeterred.orchestration.executors.ray.messages import (
+    AgentMessage,
     Allocate,
-    Carried,
-    Census,
+    Capacity,
+    Command,
     Ended,
     Granted,
     Join,
     LocalRay,
-    Order,
     Placed,
     Release,
 )
@@ -35,9 +35,9 @@ _JOIN_SECONDS = 90
 class RayProvider:
     shares_disk = False
 
-    def __init__(self, demand: ResourceRequest) -> None:
-        resources = demand.config.resources
-        cluster = _named_cluster() or _local_cluster(demand)
+    def __init__(self, request: ResourceRequest) -> None:
+        resources = request.config.resources
+        cluster = _named_cluster() or _local_cluster(request)
         self._can_grow = not isinstance(cluster, LocalRay)
         # An autoscaler sees only what is asked for, so as much again waits in line.
         self._overbooking = 2 if self._can_grow and resources.slots_per_trial else 1
@@ -46,42 +46,44 @@ class RayProvider:
         self._driver = driver = _Driver()
         try:
             needs = resources.slots_per_trial, bool(resources.is_single_node)
-            driver.send(Join(cluster, demand.experiment.id, *needs))
-            if not driver.has_news(_JOIN_SECONDS):
+            driver.send(Join(cluster, request.experiment.id, *needs))
+            if not driver.has_update(_JOIN_SECONDS):
                 raise UndeterredError(f"Ray was not ready after {_JOIN_SECONDS} seconds.")
             self.address: str = driver.receive().address
-            self.census: Census = driver.receive()
+            self.cluster_capacity: Capacity = driver.receive()
         except BaseException:
             driver.kill()
             raise
 
     def capacity(self) -> int:
-        self.listen()
-        return max(self.census.fits * self._overbooking, 1)
+        self.poll()
+        return max(self.cluster_capacity.fits * self._overbooking, 1)
 
     def allocate(self) -> "_Allocation":
-        if not self.census.fits and not self._can_grow:
-            raise UndeterredError(f"A Ray that runs only here cannot give {self.census.shortage}.")
+        if not self.cluster_capacity.fits and not self._can_grow:
+            raise UndeterredError(
+                f"A Ray that runs only here cannot give {self.cluster_capacity.shortage}."
+            )
         number = next(self._numbers)
         self._allocations[number] = _Allocation(self, number)
-        self.order(Allocate(number))
+        self.send(Allocate(number))
         return self._allocations[number]
 
     def close(self) -> None:
         self._driver.close()
 
-    def order(self, order: Order) -> None:
-        if isinstance(order, Release):
-            self._allocations.pop(order.allocation, None)
-        self._driver.send(order)
+    def send(self, command: Command) -> None:
+        if isinstance(command, Release):
+            self._allocations.pop(command.allocation, None)
+        self._driver.send(command)
 
-    def listen(self) -> None:
-        while self._driver.has_news(0):
-            news = self._driver.receive()
-            if isinstance(news, Census):
-                self.census = news
-            elif allocation := self._allocations.get(news.allocation):
-                allocation.note(news)
+    def poll(self) -> None:
+        while self._driver.has_update(0):
+            update = self._driver.receive()
+            if isinstance(update, Capacity):
+                self.cluster_capacity = update
+            elif allocation := self._allocations.get(update.allocation):
+                allocation.note(update)
 
 
 class _Allocation:
@@ -95,31 +97,35 @@ class _Allocation:
 
     @property
     def waiting_for(self) -> str:
-        return "Ray to start its workers" if self._is_placed else self._provider.census.shortage
+        return (
+            "Ray to start its workers"
+            if self._is_placed
+            else self._provider.cluster_capacity.shortage
+        )
 
     def send(self, node: int, message: bytes) -> None:
-        self._provider.order(Carried(self._number, node, message))
+        self._provider.send(AgentMessage(self._number, node, message))
 
     def receive(self) -> list[tuple[int, bytes]]:
-        self._provider.listen()
+        self._provider.poll()
         received, self._received = self._received, []
         if self._error and not received:
             raise self._error
         return received
 
     def release(self) -> None:
-        self._provider.order(Release(self._number))
+        self._provider.send(Release(self._number))
 
-    def note(self, news: Placed | Granted | Carried | Ended) -> None:
-        match news:
+    def note(self, update: Placed | Granted | AgentMessage | Ended) -> None:
+        match update:
             case Placed():
                 self._is_placed = True
             case Granted():
-                self.nodes = news.nodes
-            case Carried():
-                self._received.append((news.node, news.message))
+                self.nodes = update.nodes
+            case AgentMessage():
+                self._received.append((update.node, update.message))
             case Ended():
-                self._error = news.error
+                self._error = update.error
 
 
 class _Driver:
@@ -140,11 +146,11 @@ class _Driver:
                 start_new_session=True,  # So that Ctrl-C reaches the supervisor alone.
             )
 
-    def send(self, message: Join | Order) -> None:
+    def send(self, message: Join | Command) -> None:
         with contextlib.suppress(ConnectionError):  # The next `receive` reports it.
             self._connection.send(message)
 
-    def has_news(self, timeout: float) -> bool:
+    def has_update(self, timeout: float) -> bool:
         return self._connection.poll(timeout)
 
     def receive(self) -> Any:
@@ -152,7 +158,7 @@ class _Driver:
             message = self._connection.recv()
         except (EOFError, OSError):
             raise UndeterredError(
-                f"The connection to Ray has ended. {self._last_words()}"
+                f"The connection to Ray has ended. {self._last_output_line()}"
             ) from None
         if isinstance(message, UndeterredError):
             raise message
@@ -167,7 +173,7 @@ class _Driver:
         orphans.kill_group(self._process.pid)
         self.close()
 
-    def _last_words(self) -> str:
+    def _last_output_line(self) -> str:
         self._output.seek(0)
         return self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
 
@@ -198,8 +204,8 @@ def _named_cluster() -> str | None:
     return address
 
 
-def _local_cluster(demand: ResourceRequest) -> LocalRay:
+def _local_cluster(request: ResourceRequest) -> LocalRay:
     """As without Ray, there are as many CPU slots as anyone asks for."""
     machine = Machine.detect()
-    asked = max(demand.experiment.slots or 0, int(demand.config.resources.slots_per_trial))
+    asked = max(request.experiment.slots or 0, int(request.config.resources.slots_per_trial))
     return LocalRay(cpus=max(machine.cores, asked), gpus=len(machine.gpus))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from undeterred.orchestration.executors.ray.messages import Census
+from undeterred.orchestration.executors.ray.messages import Capacity
 
 # Ray counts a resource in these parts of one.
 _PARTS = 10_000
@@ -32,14 +32,14 @@ class Shape:
 
     def cores(self, bundles: int, node: Mapping[str, float]) -> int:
         """Bundles that have a part of a node's GPUs get that part of its CPUs."""
-        part = bundles * min(self.slots, 1) / node[self.resource] if self.slots else 0
-        return max(round(node.get("CPU", 0) * part), 1)
+        fraction = bundles * min(self.slots, 1) / node[self.resource] if self.slots else 0
+        return max(round(node.get("CPU", 0) * fraction), 1)
 
-    def census(self, on_nodes: Sequence[float]) -> Census:
+    def capacity_of(self, on_nodes: Sequence[float]) -> Capacity:
         """Takes how much of the resource each node has."""
         total = sum(on_nodes)
         if not self.slots:
-            return Census(int(total), "Ray to choose a node")
+            return Capacity(int(total), "Ray to choose a node")
         if self.slots < 1:
             fits = int(total) * int(1 / self.share)
         else:
@@ -47,8 +47,8 @@ class Shape:
             fits = sum(int(pool // self.slots) for pool in pools)
         need = f"{self.slots:g} {self.resource}{'s' * (self.slots != 1)}"
         if fits:
-            return Census(fits, f"Ray to grant {need} of its {total:g}")
+            return Capacity(fits, f"Ray to grant {need} of its {total:g}")
         if self.is_single_node:
             most = max(on_nodes, default=0)
-            return Census(0, f"{need} on one node, as Ray's largest has only {most:g}")
-        return Census(0, f"{need}, as Ray's nodes have only {total:g} in all")
+            return Capacity(0, f"{need} on one node, as Ray's largest has only {most:g}")
+        return Capacity(0, f"{need}, as Ray's nodes have only {total:g} in all")

@@ -1,49 +1,110 @@
-"""Allocations that are batch jobs, submitted through submitit."""
+"""Allocations that are batch jobs, submitted through submitit and followed with `squeue`."""
 
+import contextlib
+import math
 import os
 import re
 import shlex
 import time
+from concurrent.futures import Executor
+from dataclasses import dataclass
 from pathlib import Path
 
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from undeterred.errors import InvalidExperimentException
+from undeterred.errors import InvalidExperimentException, UndeterredError
 from undeterred.orchestration.executors.provider import AllocationLost
-from undeterred.orchestration.executors.slurm import commands, mail, options, task
+from undeterred.orchestration.executors.slurm import commands, spool, task
 from undeterred.orchestration.executors.slurm.allocation import (
-    MailedAllocation,
-    Office,
+    Shape,
+    SlurmAllocation,
+    SlurmContext,
     could_not_start,
+    sizes_in_partition,
 )
-from undeterred.orchestration.executors.slurm.shape import Shape, sizes_in_partition
-from undeterred.orchestration.executors.slurm.squeue import FORGOTTEN, Queue, Status
 from undeterred.system.disk import writing_to
 
-_PASSING_TROUBLE = re.compile(r"Unable to contact|timed out|temporarily|MaxSubmitJob")
+_SHORTEST_GAP = 2
+_LONGEST_GAP = 30
+_DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    reason: str = ""
+    limit_seconds: float = math.inf
+
+
+# Slurm forgets a job a few minutes after it ends.
+FORGOTTEN = Status("UNKNOWN")
+
+
+class JobMonitor:
+    def __init__(self, job_name: str, pool: Executor) -> None:
+        self._job_name = job_name
+        self._pool = pool
+        self._hurried = self._asked = time.monotonic()
+        self._is_asking = False
+        self._latest: tuple[float, dict[str, Status]] = (-math.inf, {})
+
+    def hurry(self) -> None:
+        """Something is about to change. The gaps double from now on."""
+        self._hurried = time.monotonic()
+
+    def status(self, job_id: str, submitted: float) -> Status | None:
+        """The latest that is known. It never waits for Slurm."""
+        gap = min(max(self._asked - self._hurried, _SHORTEST_GAP), _LONGEST_GAP)
+        if not self._is_asking and time.monotonic() > self._asked + gap:
+            self._is_asking, self._asked = True, time.monotonic()
+            self._pool.submit(self._ask)
+        as_of, statuses = self._latest
+        return statuses.get(job_id, FORGOTTEN) if as_of > submitted else None
+
+    def _ask(self) -> None:
+        began = time.monotonic()
+        with contextlib.suppress(UndeterredError, OSError):  # Jobs outlast their controller.
+            listing = commands.output_of(
+                *("squeue", *commands.named(self._job_name), "--all", "--states=all"),
+                *("--noheader", "--format=%i|%T|%l|%r"),
+            )
+            rows = (line.split("|", 3) for line in listing.splitlines() if line.count("|") >= 3)
+            statuses = {job: Status(state, why, _seconds(limit)) for job, state, limit, why in rows}
+            self._latest = (began, statuses)
+        self._is_asking = False
+
+
+def _seconds(limit: str) -> float:
+    if not (match := _DURATION.fullmatch(limit)):
+        return math.inf
+    days, hours, minutes, seconds = map(int, match.groups(default="0"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+_TRANSIENT_ERROR = re.compile(r"Unable to contact|timed out|temporarily|MaxSubmitJob")
 _RETRY_SECONDS = 30
 _TAKEN_BACK = {"CANCELLED", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"}
 _ENDED = {"COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", FORGOTTEN.state}
 
 
 class Jobs:
-    def __init__(self, office: Office) -> None:
-        self._office = office
-        users_options = options.for_sbatch(office.config.slurm.sbatch_args)
-        self._shape = Shape.of(office.config, sizes_in_partition(office.config))
+    def __init__(self, context: SlurmContext) -> None:
+        self._context = context
+        users_options = commands.sbatch_options(context.config.slurm.sbatch_args)
+        self._shape = Shape.of(context.config, sizes_in_partition(context.config))
         # The last mention of an option wins. A flag ends them, in case one lacks its value.
         self._options = [*self._own_options(), *users_options, "--no-requeue"]
-        self._queue = Queue(office.job_name, office.errands)
-        self.capacity = office.config.slurm.max_jobs
+        self._monitor = JobMonitor(context.job_name, context.pool)
+        self.capacity = context.config.slurm.max_jobs
 
-    def allocate(self) -> MailedAllocation:
-        return _Job(self._office, self._shape, self._options, self._queue)
+    def allocate(self) -> SlurmAllocation:
+        return _Job(self._context, self._shape, self._options, self._monitor)
 
     def _own_options(self) -> list[str]:
-        config, shape = self._office.config, self._shape
+        config, shape = self._context.config, self._shape
         own = [
-            f"--job-name={self._office.job_name}",
+            f"--job-name={self._context.job_name}",
             f"--nodes={shape.nodes}",
             "--ntasks-per-node=1",
             f"--signal={task.WARNING_SIGNAL.name[3:]}@{config.slurm.warning_seconds}",
@@ -60,26 +121,26 @@ class Jobs:
 class _Sbatch(submitit.SlurmExecutor):
     """On the command line, unlike in a script, options are not parsed again or overruled."""
 
-    def __init__(self, folder: Path, sbatch_options: list[str]) -> None:
+    def __init__(self, folder: Path, options: list[str]) -> None:
         super().__init__(folder)
-        self._options = sbatch_options
+        self._options = options
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         unset = [f"-u{name}" for name in os.environ.keys() - commands.environment().keys()]
         return ["env", *unset, "sbatch", *self._options, str(submission_file_path)]
 
 
-class _Job(MailedAllocation):
+class _Job(SlurmAllocation):
     def __init__(
-        self, office: Office, shape: Shape, sbatch_options: list[str], queue: Queue
+        self, context: SlurmContext, shape: Shape, options: list[str], monitor: JobMonitor
     ) -> None:
-        super().__init__(office, shape)
-        self._queue = queue
+        super().__init__(context, shape)
+        self._monitor = monitor
         self._id: str | None = None
         self._refusal: str | None = None
         self._status: Status | None = None
         self._has_hurried = False
-        self._submission = office.errands.submit(self._submit, sbatch_options)
+        self._submission = context.pool.submit(self._submit, options)
 
     @property
     def waiting_for(self) -> str:
@@ -89,15 +150,15 @@ class _Job(MailedAllocation):
             return f"Slurm job {self._id} ({self._status.reason})"
         return f"Slurm job {self._id} to start"
 
-    def _submit(self, sbatch_options: list[str]) -> float:
+    def _submit(self, options: list[str]) -> float:
         """Return when Slurm answered."""
-        office = self._office
-        farewell = mail.letter_path(mail.reports_folder(self._folder), mail.SCRIPT, 0)
-        on_exit = f"trap {shlex.quote(f'touch {shlex.quote(str(farewell))}')} EXIT"
-        sbatch = _Sbatch(office.records, sbatch_options)
+        context = self._context
+        exit_marker = spool.batch_path(spool.reports_folder(self._folder), spool.SCRIPT, 0)
+        on_exit = f"trap {shlex.quote(f'touch {shlex.quote(str(exit_marker))}')} EXIT"
+        sbatch = _Sbatch(context.log_folder, options)
         sbatch.update_parameters(
-            setup=[on_exit, *office.setup_lines],
-            srun_args=[*commands.FOR_EVERY_STEP, f"--chdir={office.records}"],
+            setup=[on_exit, *context.setup_lines],
+            srun_args=[*commands.FOR_EVERY_STEP, f"--chdir={context.log_folder}"],
             stderr_to_stdout=True,
             # In place of submitit's own defaults, the site's.
             time=None,
@@ -107,29 +168,29 @@ class _Job(MailedAllocation):
             self._id = sbatch.submit(task.main, self._assignment({})).job_id
         except (FailedJobError, FailedSubmissionError) as error:
             self._refusal = commands.in_one_line(str(error))
-        self._queue.hurry()
+        self._monitor.hurry()
         return time.monotonic()
 
-    def _ending(self) -> Exception | None:
+    def _exit_error(self) -> Exception | None:
         if not self._submission.done():
             return None
-        with writing_to(self._office.records):
+        with writing_to(self._context.log_folder):
             answered = self._submission.result()
         if self._id is None:
             refusal = f"sbatch refused the job: {self._refusal}."
-            if not _PASSING_TROUBLE.search(refusal):
+            if not _TRANSIENT_ERROR.search(refusal):
                 return InvalidExperimentException(refusal)
             return AllocationLost(refusal) if time.monotonic() > answered + _RETRY_SECONDS else None
         if self._has_exited() and self._has_started:
             return AllocationLost(f"Slurm job {self._id} has ended.")
         if self._has_exited() and not self._has_hurried:  # Only Slurm can say why.
             self._has_hurried = True
-            self._queue.hurry()
-        self._status = self._queue.status(self._id, answered)
-        return self._ending_from(self._status) if self._status else None
+            self._monitor.hurry()
+        self._status = self._monitor.status(self._id, answered)
+        return self._error_from(self._status) if self._status else None
 
-    def _ending_from(self, status: Status) -> Exception | None:
-        subject, warning = f"Slurm job {self._id}", self._office.config.slurm.warning_seconds
+    def _error_from(self, status: Status) -> Exception | None:
+        subject, warning = f"Slurm job {self._id}", self._context.config.slurm.warning_seconds
         if status.limit_seconds <= warning:
             return InvalidExperimentException(
                 f"A job's time limit is {status.limit_seconds} seconds, so slurm.warning_seconds "
@@ -140,12 +201,12 @@ class _Job(MailedAllocation):
         if status.state in _TAKEN_BACK or (is_over and self._has_started):
             return AllocationLost(f"{subject} has ended ({status.state}).")
         if status.state in _ENDED:
-            logs = sorted(self._office.records.glob(f"{self._id}_*_log.out"))
+            logs = sorted(self._context.log_folder.glob(f"{self._id}_*_log.out"))
             return could_not_start(f"{subject} ({status.state})", logs)
         return None
 
     def _has_exited(self) -> bool:
-        return mail.SCRIPT in self._heard
+        return spool.SCRIPT in self._heard
 
     def _cancel(self) -> None:
         self._submission.result()

@@ -10,11 +10,12 @@ from undeterred.errors import InvalidExperimentException, UndeterredError
 from undeterred.orchestration.executors.provider import AllocationLost
 from undeterred.orchestration.executors.slurm import commands, task
 from undeterred.orchestration.executors.slurm.allocation import (
-    MailedAllocation,
-    Office,
+    Shape,
+    Size,
+    SlurmAllocation,
+    SlurmContext,
     could_not_start,
 )
-from undeterred.orchestration.executors.slurm.shape import Shape, Size
 from undeterred.system.disk import writing_to
 from undeterred.system.processes import command_for
 
@@ -30,10 +31,10 @@ _Place = dict[str, tuple[int, int]]
 class Steps:
     """The supervisor's own step may hold the whole job, so ours overlap it and share it out."""
 
-    def __init__(self, office: Office, job_id: str) -> None:
-        self._office = office
+    def __init__(self, context: SlurmContext, job_id: str) -> None:
+        self._context = context
         self._srun = ["srun", f"--jobid={job_id}", "--overlap", *commands.FOR_EVERY_STEP]
-        _warn_of_unused_keys(office, job_id)
+        _warn_of_unused_keys(context, job_id)
         try:
             sizes = self._survey(job_id)
         except UndeterredError as error:
@@ -41,7 +42,7 @@ class Steps:
                 f"SLURM_JOB_ID is {job_id}, but no step can run in that job. Unset it to submit "
                 f"new jobs. {error}"
             ) from error
-        self._shape = shape = Shape.of(office.config, [*sizes.values()])
+        self._shape = shape = Shape.of(context.config, [*sizes.values()])
         slots = {name: size.gpus if shape.on_gpus else size.cores for name, size in sizes.items()}
         self._free = collections.deque(_places(slots, shape))
         self.capacity = len(self._free)
@@ -52,9 +53,9 @@ class Steps:
                 f"Slurm job {job_id} have {', '.join(map(str, slots.values()))}."
             )
 
-    def allocate(self) -> MailedAllocation:
+    def allocate(self) -> SlurmAllocation:
         place = self._free.popleft()
-        return _Step(self._office, self._shape, self._srun, place, self._free.append)
+        return _Step(self._context, self._shape, self._srun, place, self._free.append)
 
     def _survey(self, job_id: str) -> dict[str, Size]:
         count = commands.output_of("squeue", f"--jobs={job_id}", "--noheader", "--format=%D")
@@ -67,25 +68,25 @@ class Steps:
         }
 
 
-class _Step(MailedAllocation):
+class _Step(SlurmAllocation):
     def __init__(
         self,
-        office: Office,
+        context: SlurmContext,
         shape: Shape,
         srun: list[str],
         place: _Place,
-        vacate: Callable[[_Place], None],
+        release_place: Callable[[_Place], None],
     ) -> None:
-        super().__init__(office, shape)
+        super().__init__(context, shape)
         self._place = place
-        self._vacate = vacate
-        self._log = office.records / f"step_{self._folder.name}.out"
+        self._release_place = release_place
+        self._log = context.log_folder / f"step_{self._folder.name}.out"
         program = shlex.join(command_for(task.__name__, self._assignment(place)))
-        script = "\n".join([*office.setup_lines, f"exec {program}"])
+        script = "\n".join([*context.setup_lines, f"exec {program}"])
         nodes = [f"--nodes={len(place)}", f"--nodelist={','.join(place)}"]
-        with writing_to(office.records), self._log.open("w") as log:
+        with writing_to(context.log_folder), self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [*srun, *nodes, f"--job-name={office.job_name}", "bash", "-c", script],
+                [*srun, *nodes, f"--job-name={context.job_name}", "bash", "-c", script],
                 env=commands.environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -99,9 +100,9 @@ class _Step(MailedAllocation):
 
     def release(self) -> None:
         super().release()
-        self._vacate(self._place)
+        self._release_place(self._place)
 
-    def _ending(self) -> Exception | None:
+    def _exit_error(self) -> Exception | None:
         if not self._has_exited():
             return None
         subject = f"The job step on {', '.join(self._place)}"
@@ -129,10 +130,10 @@ def _places(slots: dict[str, int], shape: Shape) -> list[_Place]:
         left.subtract(dict.fromkeys(nodes, each))
 
 
-def _warn_of_unused_keys(office: Office, job_id: str) -> None:
-    changed = office.config.slurm.model_dump(exclude_defaults=True)
+def _warn_of_unused_keys(context: SlurmContext, job_id: str) -> None:
+    changed = context.config.slurm.model_dump(exclude_defaults=True)
     keys = [f"slurm.{key}" for key in _FOR_NEW_JOBS if key in changed]
-    if office.config.resources.resource_pool:
+    if context.config.resources.resource_pool:
         keys.append("resources.resource_pool")
     if keys:
         logger.warning(

@@ -16,8 +16,8 @@ import msgspec
 from undeterred.errors import UndeterredError
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.agent import Agent
-from undeterred.orchestration.executors.slurm import mail
-from undeterred.orchestration.executors.slurm.heartbeats import HeartbeatMonitor
+from undeterred.orchestration.executors.slurm import spool
+from undeterred.orchestration.executors.slurm.spool import HeartbeatMonitor
 from undeterred.system import gpus
 
 # Slurm may signal every process of a job. Unlike the usual USR1 or USR2, this one kills none.
@@ -36,48 +36,52 @@ class Assignment(msgspec.Struct, frozen=True):
 def main(assigned: str) -> None:
     assignment = msgspec.json.decode(assigned, type=Assignment)
     folder, node = Path(assignment.folder), int(os.environ["SLURM_PROCID"])
-    reports = mail.Sender(mail.reports_folder(folder), str(node))
-    orders = mail.Mailbox(mail.orders_folder(folder, node))
+    reports = spool.SpoolWriter(spool.reports_folder(folder), str(node))
+    reader = spool.SpoolReader(spool.commands_folder(folder, node))
     try:
         with contextlib.closing(_agent_for(assignment)) as agent:
-            _Relay(agent, orders, reports, node).run(HeartbeatMonitor(Path(assignment.heartbeat)))
+            _Relay(agent, reader, reports, node).run(HeartbeatMonitor(Path(assignment.heartbeat)))
     except Exception as error:
         cause = str(error) if isinstance(error, UndeterredError) else traceback.format_exc()
         if folder.exists():
-            reports.post(mail.Letter(failure=cause))
+            reports.send(spool.MessageBatch(failure=cause))
             raise
 
 
 class _Relay:
-    def __init__(self, agent: Agent, orders: mail.Mailbox, reports: mail.Sender, node: int) -> None:
+    def __init__(
+        self, agent: Agent, reader: spool.SpoolReader, reports: spool.SpoolWriter, node: int
+    ) -> None:
         self._agent = agent
-        self._orders = orders
+        self._commands = reader
         self._reports = reports
         self._node = node
         self._is_terminated = False
-        signal.signal(WARNING_SIGNAL, lambda *_: agent.give_notice())
+        signal.signal(WARNING_SIGNAL, lambda *_: agent.drain())
         signal.signal(signal.SIGTERM, self._note_termination)
 
-    def run(self, pulse: HeartbeatMonitor) -> None:
-        while (letters := self._collect(pulse)) is not None:
-            for _, letter in letters:
-                self._orders.hurry()
-                for message in letter.messages:
+    def run(self, monitor: HeartbeatMonitor) -> None:
+        while (batches := self._collect(monitor)) is not None:
+            for _, batch in batches:
+                self._commands.hurry()
+                for message in batch.messages:
                     self._agent.take(message)
             try:
-                said = [*self._work()]
+                outgoing = [*self._work()]
             except Exception:
                 time.sleep(1)  # Slurm may have ended the agent's helpers first.
                 if self._is_terminated:
                     return
                 raise
-            if said:
-                self._reports.post(mail.Letter([self._qualified(message) for message in said]))
+            if outgoing:
+                self._reports.send(
+                    spool.MessageBatch([self._qualified(message) for message in outgoing])
+                )
 
-    def _collect(self, pulse: HeartbeatMonitor) -> list[tuple[str, mail.Letter]] | None:
+    def _collect(self, monitor: HeartbeatMonitor) -> list[tuple[str, spool.MessageBatch]] | None:
         """None once the allocation has been released, or its supervisor has gone."""
         try:
-            return None if pulse.has_stopped() else self._orders.collect()
+            return None if monitor.has_stopped() else self._commands.collect()
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise
@@ -85,14 +89,14 @@ class _Relay:
 
     def _work(self) -> Iterator[bytes]:
         """Until the next look at the mail, so that a talkative trial makes few files."""
-        yield from self._agent.step(self._orders.pause)
-        while pause := self._orders.pause:
+        yield from self._agent.step(self._commands.pause)
+        while pause := self._commands.pause:
             yield from self._agent.step(pause)
 
     def _note_termination(self, *_: object) -> None:
         """A job that is preempted or cancelled may still have time for a checkpoint."""
         self._is_terminated = True
-        self._agent.give_notice()
+        self._agent.drain()
 
     def _qualified(self, message: bytes) -> bytes:
         """The trial may have had SIGTERM too, and then its exit says nothing, even if it is 0.
