@@ -89,14 +89,14 @@ class Control:
         control.kill_trial(self._store, trial_id)
 
     def configure(self, experiment_id: int, overrides: list[str]) -> None:
-        from undeterred.orchestration import control
+        from undeterred.orchestration import continuing
 
-        control.configure(self._store, experiment_id, overrides)
+        continuing.configure(self._store, experiment_id, overrides)
 
     def reopen(self, experiment_id: int, overrides: list[str], replacement: Draft | None) -> None:
-        from undeterred.orchestration import control
+        from undeterred.orchestration import continuing
 
-        control.reopen(
+        continuing.reopen(
             self._store,
             experiment_id,
             overrides=overrides,

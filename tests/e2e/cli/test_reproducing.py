@@ -12,7 +12,7 @@ import undeterred
 from undeterred import client
 from undeterred.catalog import schema
 from undeterred.cli.app import app
-from undeterred.orchestration import control
+from undeterred.orchestration import continuing
 
 SCRIPT = """
     import math, pathlib, time
@@ -121,7 +121,7 @@ def test_failed_continued_and_warm_started_trials(run, project):
     assert client.get_trial(unfinished).state.name == "COMPLETED"
 
     changes = ["hyperparameters.metrics_base=0.5", "searcher.max_length.batches=45"]
-    control.reopen(local_store(), 1, overrides=changes, warn=print)
+    continuing.reopen(local_store(), 1, overrides=changes, warn=print)
     run("resume 1")
     assert points(1, "validation_error") == [(20, 0.9**2), (40, 0.5**4), (45, 0.5**5)]
     reproduced(run, 1)

@@ -4,7 +4,7 @@ import pytest
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.search import Stop, TrialExit, Validated, preview
-from undeterred.search._brackets import brackets_of
+from undeterred.search._plan import brackets_of
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def switches(setting: bool | Mapping[str, Any]) -> Switches:
         raise TypeError(f"capture must be True, False or a dict of switches, not {setting!r}.")
     for name in setting:
         if name not in Switches._fields:
-            from undeterred.config.wording import not_a_choice
+            from undeterred.config.problems import not_a_choice
 
             raise ValueError(f"A switch of capture {not_a_choice(name, Switches._fields)}")
     return Switches(*(_read(name, setting.get(name, True)) for name in Switches._fields))
