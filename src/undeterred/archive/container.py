@@ -10,7 +10,6 @@ import hashlib
 import os
 import re
 import struct
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Annotated
@@ -20,7 +19,7 @@ import zstandard
 
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.journal.records import FileDigest
-from undeterred.system.disk import sync_path, writing_to
+from undeterred.system.disk import atomic_write, sync_path, writing_to
 
 VERSION = 2
 # The folder of the files that `Copy` entries refer to, which is no part of the store.
@@ -133,17 +132,14 @@ def creating(path: Path) -> Iterator[Writer]:
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Gives a place to write to. The file appears, whole, only if the block succeeds."""
+    """Yield a private path to write to, which becomes `path` only if the block succeeds."""
     if os.path.lexists(path):
         raise UndeterredError(f"{path} already exists. Remove it, or name another file.")
-    with writing_to(path), tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as own:
-        partial = Path(own, "archive")
+    with writing_to(path), atomic_write(path, sync_parent=True) as partial:
         partial.touch(0o600)
         yield partial
         sync_path(partial)
         path.touch(exist_ok=False)  # A rename alone would replace a file that has come since.
-        partial.replace(path)
-        sync_path(path.parent)
 
 
 class Reader:

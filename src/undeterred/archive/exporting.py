@@ -10,11 +10,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from undeterred.archive import container
+from undeterred.archive import container, encoding
 from undeterred.archive.container import File, Folder, Header, Symlink, Writer
 from undeterred.catalog import schema as t
-from undeterred.catalog.entities import experiments
-from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
 from undeterred.catalog.transfer import tables
 from undeterred.catalog.transfer.layout import Layout, Sealed, moved_inside
@@ -40,27 +38,16 @@ def export(store: Store, experiment_ids: Collection[int], path: Path) -> None:
     with container.creating(path) as archive:
         archive.add(Header(t.REVISION))
         with store.database.reading() as connection:
-            attempts = _require_idle(connection, experiment_ids)
+            attempts = tables.require_idle(connection, experiment_ids)
             exporter = _Exporter(archive, store, connection, experiment_ids)
             for table in tables.CARRIED:
                 rows = exporter.rows(connection, table)
-                for entry in tables.encode(table, rows, connection.dialect):
+                for entry in encoding.encode(table, rows, connection.dialect):
                     archive.add(entry)
         exporter.add_files()
         with store.database.reading() as connection:
-            if _require_idle(connection, experiment_ids) != attempts:
+            if tables.require_idle(connection, experiment_ids) != attempts:
                 raise UndeterredError("An experiment ran while it was being exported. Try again.")
-
-
-def _require_idle(connection: sa.Connection, experiment_ids: Collection[int]) -> int:
-    """A running trial's files have no consistent state. Return how many attempts there are."""
-    for experiment_id in experiment_ids:
-        experiment = experiments.stored_experiment(connection, experiment_id)
-        if experiment.state in (State.QUEUED, State.RUNNING):
-            remedy = "Pause it, or let it end," if experiment.managed else "Let its script end"
-            raise UndeterredError(f"Experiment {experiment_id} is running. {remedy} to export it.")
-    count = sa.select(sa.func.count()).where(tables.belongs(t.attempts, experiment_ids))
-    return connection.execute(count).scalar_one()
 
 
 class _Exporter:
@@ -71,11 +58,10 @@ class _Exporter:
     ) -> None:
         self._archive, self._home, self._masks, self._ids = archive, store.home, store.masks, ids
         self._layout = Layout.of(connection, ids)
-        trials = sa.select(t.trials.c.id, t.trials.c.experiment_id)
-        self._owners = dict(connection.execute(trials.where(tables.belongs(t.trials, ids))).all())
-        coded = sa.select(t.experiments.c.id).where(t.experiments.c.snapshot.is_not(None))
-        coded = coded.where(tables.belongs(t.experiments, ids))
-        self._code = {own: store.masked.files.code(own) for own in connection.scalars(coded)}
+        self._owners = tables.experiments_by_trial(connection, ids)
+        self._code = {
+            own: store.masked.files.code(own) for own in tables.with_code(connection, ids)
+        }
         self._mask_of = functools.cache(store.masks.files)
         self._digests = {
             sealed.name: self._mask(sealed).digests(self._stored(sealed), sealed.files)
@@ -134,8 +120,8 @@ class _Exporter:
             file = self._mask(sealed).shown(name, stored[name]) if is_masked else stored[name]
             key = (name, digest.sha256) if code_copies.is_code(name) else None
             if not file or self._add_once(f"{sealed.name}/{name}", file, key) != digest:
-                place = locations.backend(self._home, sealed.location).shown()
-                raise StorageError(f"{place}/{name} has changed since it was stored.")
+                shown = locations.backend(self._home, sealed.location).shown()
+                raise StorageError(f"{shown}/{name} has changed since it was stored.")
 
     def _add_once(self, name: str, file: StoredFile, key: Hashable | None) -> FileDigest:
         """Files with one key are stored once, and linked on import."""

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-
-import sqlalchemy as sa
 
 from undeterred.archive import container, exporting, unpacking
 from undeterred.archive.container import BadArchive, Reader
@@ -39,17 +38,18 @@ def import_archive(store: Store, path: Path, name: str = "") -> list[ImportedExp
     try:
         with _staging(store.home) as folder, contextlib.ExitStack() as stack:
             archive, staged = stack.enter_context(_opened(path, folder / "given"))
-            present = _counterparts(staged, store, t.experiments)
+            counterparts = functools.partial(merging.counterparts, staged.database, store.database)
+            present = counterparts(t.experiments)
             held = staged.catalog.experiments()
             if new := [one.id for one in held if one.id not in present]:
                 source, withheld = staged, {}
-                if _holds_older(staged):
+                if not all(one.masked for one in held):
                     withheld = _mask(archive, staged, new, folder / "archive")
                     archive, source = stack.enter_context(
                         _opened(folder / "archive", folder / "masked")
                     )
                 _add(archive, source, store, new, withheld)
-            ids, trial_ids = (_counterparts(staged, store, of) for of in (t.experiments, t.trials))
+            ids, trial_ids = counterparts(t.experiments), counterparts(t.trials)
             imported = []
             for one in held:
                 own = [trial.id for trial in staged.catalog.trials(one.id)]
@@ -85,11 +85,6 @@ def _opened(path: Path, folder: Path) -> Iterator[tuple[Reader, Store]]:
             staged.database.disconnect()
 
 
-def _holds_older(staged: Store) -> bool:
-    with staged.database.reading() as connection:
-        return not all(connection.scalars(sa.select(t.experiments.c.masked)))
-
-
 def _mask(archive: Reader, staged: Store, ids: list[int], path: Path) -> dict[str, Secrets]:
     """Write an older archive again without its secrets, and return those by experiment's UUID."""
     with staged.database.reading() as connection:
@@ -101,18 +96,6 @@ def _mask(archive: Reader, staged: Store, ids: list[int], path: Path) -> dict[st
     for name in (*layout.trials.values(), *(sealed.name for sealed in layout.checkpoints)):
         shutil.rmtree(staged.home.locate(name), ignore_errors=True)  # The disk may be tight.
     return withheld
-
-
-def _counterparts(staged: Store, store: Store, table: sa.Table) -> dict[int, int]:
-    """The store's id for each of the archive's rows that it has."""
-    query = sa.select(table.c.uuid, table.c.id)
-    found: dict[int, int] = {}
-    with staged.database.reading() as source, store.database.reading() as target:
-        for rows in source.execute(query).partitions(500):
-            old = {row.uuid: row.id for row in rows}
-            same = target.execute(query.where(table.c.uuid.in_(old)))
-            found |= {old[row.uuid]: row.id for row in same}
-    return found
 
 
 def _add(
@@ -129,11 +112,11 @@ def _add(
             new = merging.reserve_ids(target, ids, layout.trials)
         moves |= {name: home.trial(new.trials[old]) for old, name in layout.trials.items()}
         moves |= {n: home.experiment(new.experiments[old]) for old, n in layout.experiments.items()}
-        for name, place in moves.items():
+        for name, target_path in moves.items():
             if (root / name).is_dir():
-                _require_free(place)
-                undo.callback(shutil.rmtree, place, ignore_errors=True)
-                _move(root / name, place)
+                _require_free(target_path)
+                undo.callback(shutil.rmtree, target_path, ignore_errors=True)
+                _move(root / name, target_path)
         for uuid, found in withheld.items():
             undo.callback(secrets.path(home, uuid).unlink, missing_ok=True)
             secrets.save(home, uuid, found)
@@ -157,12 +140,14 @@ def _is_there(home: Home, checkpoint: Sealed) -> bool:
     return False
 
 
-def _require_free(place: Path) -> None:
-    if os.path.lexists(place):
-        raise UndeterredError(f"Cannot import: {place} is in the way, so move it out of the store.")
+def _require_free(target_path: Path) -> None:
+    if os.path.lexists(target_path):
+        raise UndeterredError(
+            f"Cannot import: {target_path} is in the way, so move it out of the store."
+        )
 
 
-def _move(source: Path, place: Path) -> None:
-    place.parent.mkdir(exist_ok=True)
-    shutil.move(source, place)
-    sync_path(place.parent)
+def _move(source: Path, target_path: Path) -> None:
+    target_path.parent.mkdir(exist_ok=True)
+    shutil.move(source, target_path)
+    sync_path(target_path.parent)

@@ -18,6 +18,7 @@ import msgspec
 import sqlalchemy as sa
 import zstandard
 
+from undeterred.archive import encoding
 from undeterred.archive.container import (
     SHARED,
     BadArchive,
@@ -69,11 +70,10 @@ def unpack_rows(archive: Reader, staged: Store) -> None:
 
 def _insert(archive: Reader, connection: sa.Connection) -> None:
     while isinstance(archive.entry, Rows):
-        table, rows = tables.decode(archive.entry, connection.dialect)
+        table, rows = encoding.decode(archive.entry, connection.dialect)
         for row in rows:
             _check(table, row)
-        if rows:
-            connection.execute(table.insert(), rows)
+        tables.insert(connection, table, rows)
         archive.advance()
 
 
@@ -114,7 +114,7 @@ def _read_back(staged: Store) -> None:
         staged.registry.versions(model.id)
     with staged.database.reading() as connection:
         # Listing projects would add the default one, whose id or name the archive may have taken.
-        for notes in connection.scalars(sa.select(t.projects.c.notes)):
+        for notes in tables.project_notes(connection):
             msgspec.convert(notes, get_type_hints(ProjectRow)["notes"])
         for sealed in Layout.of(connection, [one.id for one in experiments]).sealed:
             for name in ("", *sealed.files):

@@ -58,11 +58,11 @@ class Removals:
                 connection.execute(strike_off, done)
 
     def _remove(self, location: str) -> bool:
-        place = locations.backend(self._home, location)
-        if not place.is_worth_trying():
+        backend = locations.backend(self._home, location)
+        if not backend.is_worth_trying():
             return False
         try:
-            place.remove()
+            backend.remove()
         except StorageError as error:
             logger.warning("%s Its removal will be tried again later.", error)
             return False

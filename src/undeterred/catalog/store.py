@@ -19,7 +19,7 @@ from undeterred.catalog.entities.experiments import Catalog
 from undeterred.catalog.entities.registry import Registry
 from undeterred.catalog.entities.retention import Retention
 from undeterred.catalog.entities.users import Users
-from undeterred.catalog.entities.workspaces import Workspaces
+from undeterred.catalog.entities.workspaces import Workspaces, add_defaults
 from undeterred.catalog.ingestion.ingester import Ingester
 from undeterred.catalog.queries.finding import Finder
 from undeterred.catalog.removals import Removals
@@ -84,8 +84,10 @@ class Store:
 
         database, view = MaskedDatabase(self.database, self.masks), copy.copy(self)
         view.database, view.masked = database, view
-        view._add_readers()
-        view.files = MaskedFiles(self)
+        Store._add_readers(view)
+        view.files = MaskedFiles(
+            self.home, self.catalog, self.checkpoints, self.artifacts, self.masks
+        )
         view.retention = Retention(database, self.delete)
         return view
 
@@ -93,7 +95,7 @@ class Store:
     @contextlib.contextmanager
     def for_one_call(home: Home, *, retries_outages: bool = False) -> Iterator["Store"]:
         """The caller may fork loader workers next, and an SQLite connection must not cross that."""
-        with outages.patience() if retries_outages else contextlib.nullcontext():
+        with outages.retrying() if retries_outages else contextlib.nullcontext():
             if home not in _known or not home.catalog.exists():
                 _known[home] = Store(home)
             try:
@@ -123,4 +125,4 @@ def _database_of(home: Home) -> Database:
     require("psycopg", "A catalog in UNDETERRED_DATABASE", "postgres")
     from undeterred.catalog.database.postgres.database import PostgresDatabase
 
-    return PostgresDatabase(home, url)
+    return PostgresDatabase(home, url, add_defaults)

@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from undeterred.catalog import schema as t
 from undeterred.catalog.results import comparing
 from undeterred.catalog.series import Series, make_series
 from undeterred.catalog.store import Store
@@ -82,7 +80,7 @@ def compare_curves(store: Store, one_id: int, other_id: int) -> CurveComparison:
     return CurveComparison(
         series=sum(map(bool, counts)),
         points=sum(counts),
-        parting=_earliest(partings, _logged_freely(store, one_id)),
+        parting=_earliest(partings, store.results.freely_logged(one_id)),
         unshared={trial_id: p for trial_id, points in unshared.items() if (p := first_of(points))},
         timings=[".".join(key) for key in timings],
     )
@@ -103,13 +101,6 @@ def _earliest(timed: list[tuple[float, Point]], free: set[tuple[str, str]]) -> P
     for time, point in sorted(timed, key=lambda pair: _order(pair[1])):
         firsts.setdefault((point.group, point.name) in free, (time, point))
     return min(firsts.values(), key=lambda pair: pair[0])[1] if firsts else None
-
-
-def _logged_freely(store: Store, trial_id: int) -> set[tuple[str, str]]:
-    c = t.series.c
-    query = sa.select(c.group, c.name).where(c.trial_id == trial_id, c.free_steps)
-    with store.database.reading() as connection:
-        return {(group, name) for group, name in connection.execute(query)}
 
 
 def _repeats(points: Series, places: NDArray[np.intp], of: NDArray[np.intp]) -> NDArray[np.bool_]:

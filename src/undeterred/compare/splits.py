@@ -11,12 +11,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
-import sqlalchemy as sa
 import zstandard
 
-from undeterred.catalog import schema as t
 from undeterred.catalog.store import Store
-from undeterred.journal.records import FINGERPRINT_SPLIT
 
 _TRAINED_ON = ("train",)
 _HELD_OUT = ("val", "test", "eval", "dev", "hold", "held")
@@ -201,21 +198,12 @@ def _read(store: Store, trial_ids: Sequence[int]) -> Iterator[_Samples]:
     numbers: defaultdict[_Dataset, dict[int | str, int]] = defaultdict(dict)
     decoded: dict[bytes, tuple[_Dataset, int]] = {}
     for trial_id in dict.fromkeys(trial_ids):
-        for name, packed in _packed_splits(store, trial_id).items():
+        for name, packed in store.results.packed_splits(store.catalog.trial(trial_id).id).items():
             if (key := hashlib.sha256(packed).digest()) not in decoded:
                 split = msgspec.msgpack.decode(zstandard.decompress(packed), type=_Ids)
                 dataset = split.dataset, split.dataset_length
                 decoded[key] = dataset, _as_bits(split, numbers[dataset])
             yield _Samples(trial_id, name, *decoded[key])
-
-
-def _packed_splits(store: Store, trial_id: int) -> dict[str, bytes]:
-    """One that the user logged takes the place of an automatic one."""
-    c = t.splits.c
-    query = sa.select(c.name, sa.type_coerce(c.split, sa.LargeBinary))
-    query = query.where(c.trial_id == store.catalog.trial(trial_id).id, c.name != FINGERPRINT_SPLIT)
-    with store.database.reading() as connection:
-        return dict(connection.execute(query.order_by(c.name, c.automatic.desc())).all())
 
 
 def _as_bits(split: _Ids, known: dict[int | str, int]) -> int:

@@ -6,25 +6,10 @@ from collections.abc import Iterable, Iterator
 import msgspec
 import sqlalchemy as sa
 
-from undeterred.catalog import schema as t
-from undeterred.catalog.rows import State
+from undeterred.catalog import checks
 from undeterred.catalog.store import Store
 from undeterred.doctor.findings import Finding
 from undeterred.system.processes import Process
-
-_OPEN = (
-    sa.select(
-        *t.attempts.c["trial_id", "processes"],
-        *t.experiments.c["managed", "supervisor"],
-        t.leases.c.server,
-    )
-    .select_from(t.attempts.join(t.trials).join(t.experiments).outerjoin(t.leases))
-    .where(t.attempts.c.ended.is_(None))
-    .order_by(t.attempts.c.trial_id)
-)
-_SUPERVISED = sa.select(*t.experiments.c["id", "supervisor"]).filter_by(
-    state=State.RUNNING, managed=True
-)
 
 
 def abandoned(store: Store) -> Iterator[Finding]:
@@ -33,8 +18,8 @@ def abandoned(store: Store) -> Iterator[Finding]:
         return outcome
 
     with store.database.reading() as connection:
-        supervised = connection.execute(_SUPERVISED.order_by("id")).all()
-        attempts = connection.execute(_OPEN).all()
+        supervised = checks.supervisors(connection)
+        attempts = checks.open_attempts(connection)
     for experiment_id, supervisor in supervised:
         if _have_died([supervisor]):
             outcome = f"It is paused. To carry on: undeterred resume {experiment_id}"
@@ -47,10 +32,10 @@ def abandoned(store: Store) -> Iterator[Finding]:
 
 
 def live_trials(connection: sa.Connection) -> set[int]:
-    """Those that have an attempt which is not known to have died."""
+    """Return the trials with an attempt that is not known to have died."""
     return {
         attempt.trial_id
-        for attempt in connection.execute(_OPEN)
+        for attempt in checks.open_attempts(connection)
         if attempt.server or not _have_died(filter(None, [attempt.supervisor, *attempt.processes]))
     }
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-import sqlalchemy as sa
-
-from undeterred.catalog import schema as t
+from undeterred.catalog import checks
 from undeterred.catalog.database.pairing import Pairing, WrongCatalog
 from undeterred.catalog.database.sqlite import SqliteDatabase
 from undeterred.catalog.store import Store
@@ -33,7 +31,7 @@ def examine(home: Home, progress: Progress, *, quick: bool = False) -> Iterator[
         return
     try:
         store = Store(home)
-        if complaint := catalog.corruption(store.database, quick=quick):
+        if complaint := checks.corruption(store.database, quick=quick):
             raise StorageError(f"The catalog {store.database.name} is corrupt: {complaint}.")
     except (CatalogUnreachable, WrongCatalog, DiskFull):
         raise
@@ -50,7 +48,7 @@ def _examine_contents(store: Store, progress: Progress, quick: bool) -> Iterator
     if isinstance(store.database, SqliteDatabase):
         yield from environment.networked_catalog(store.home)
     with store.database.reading() as connection:
-        storages = connection.scalars(sa.select(t.experiments.c.storage).distinct()).all()
+        storages = dict.fromkeys(row.storage for row in checks.experiments(connection))
     folders = [store.home.locate(one) for one in storages if not locations.is_url(one)]
     yield from environment.full_disks([store.home.root, *folders])
 

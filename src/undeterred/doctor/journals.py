@@ -8,7 +8,7 @@ from typing import cast
 
 import sqlalchemy as sa
 
-from undeterred.catalog import schema as t
+from undeterred.catalog import checks
 from undeterred.catalog.ingestion import apply, ingester
 from undeterred.catalog.store import Store
 from undeterred.doctor.findings import Finding, set_aside
@@ -58,8 +58,7 @@ def _take_the_rest(connection: sa.Connection, file: JournalFile) -> str:
     """The writer's position moves to the file's end with the records, so none is taken twice."""
     if (attempt := apply.find_attempt(connection, file.attempt)) is None:
         return "Nothing needs its records."
-    ended = connection.scalar(sa.select(t.attempts.c.ended).filter_by(id=attempt.id))
-    if ended is None or not file.writer_has_gone(if_unknown=True):
+    if not (checks.has_ended(connection, attempt.id) and file.writer_has_gone(if_unknown=True)):
         raise UndeterredError("It can be salvaged once its trial has stopped.")
     position = max(ingester.position_of(connection, file.writer) or 0, file.start)
     if position >= file.end():
@@ -75,6 +74,6 @@ def _records_around_damage(data: bytes, position: int) -> Iterator[records.Recor
     """A checksum is seeded with its frame's position, so nothing else passes for a record."""
     offset, view = 0, cast(bytes, memoryview(data))
     while start := _FRAME_START.search(data, offset):
-        stretch = RecordBatch.of(view[start.start() :], position + start.start())
-        yield from stretch.records
-        offset = max(stretch.end - position, start.start() + 1)
+        batch = RecordBatch.of(view[start.start() :], position + start.start())
+        yield from batch.records
+        offset = max(batch.end - position, start.start() + 1)

@@ -14,9 +14,7 @@ from pathlib import Path
 import filelock
 import sqlalchemy as sa
 
-from undeterred.catalog import leases
-from undeterred.catalog import schema as t
-from undeterred.catalog.rows import CheckpointState
+from undeterred.catalog import checks
 from undeterred.catalog.store import Store
 from undeterred.doctor import dead
 from undeterred.doctor.findings import Finding, set_aside
@@ -26,7 +24,7 @@ from undeterred.system import secrets
 from undeterred.system.home import Home
 from undeterred.system.permissions import import_lock
 
-_PLACES = (
+_PATTERNS = (
     *("checkpoints/*", "snapshots/*", "experiments/[0-9]*", "trials/[0-9]*"),
     *("secrets/*", "trials/*/artifacts/*", "trials/*/incoming/.incoming-*"),
     f"trials/*/attempts/*{files.DISPLACED_MARK}*",
@@ -59,7 +57,7 @@ def found(store: Store) -> Iterator[list[Finding]]:
 def _candidates(home: Home) -> list[Path]:
     """A link may lead to a shared folder, so nothing at or beyond one counts."""
     root = home.root.resolve()
-    paths = (path for pattern in _PLACES for path in sorted(home.root.glob(pattern)))
+    paths = (path for pattern in _PATTERNS for path in sorted(home.root.glob(pattern)))
     return [p for p in paths if Path(os.path.realpath(p)) == root / p.relative_to(home.root)]
 
 
@@ -79,13 +77,12 @@ def _move(store: Store, path: Path) -> str:
 class _Claims:
     def __init__(self, home: Home, connection: sa.Connection) -> None:
         self._home = home
-        self._trials = {str(i) for i in connection.scalars(sa.select(t.trials.c.id))}
+        self._trials = {str(i) for i in checks.trial_ids(connection)}
         named = [Path(os.path.realpath(path)) for path in _named_paths(home, connection)]
         self._named = {*named, *(parent for path in named for parent in path.parents)}
 
         writing = {file.attempt for file in JournalFile.all_in(home.journals)}
-        may_deliver = t.attempts.c.uuid.in_(writing) | leases.IS_UNSETTLED
-        unsettled = connection.scalars(sa.select(t.attempts.c.trial_id).where(may_deliver))
+        unsettled = checks.trials_that_may_deliver(connection, writing)
         self._in_use = {str(i) for i in (*dead.live_trials(connection), *unsettled)}
 
     def is_orphan(self, path: Path) -> bool:
@@ -109,18 +106,12 @@ class _Claims:
 
 
 def _named_paths(home: Home, connection: sa.Connection) -> Iterator[Path]:
-    yield from map(home.trial, connection.scalars(sa.select(t.trials.c.id)))
-    for row in connection.execute(sa.select(*t.experiments.c["id", "uuid", "snapshot"])):
+    yield from map(home.trial, checks.trial_ids(connection))
+    for row in checks.experiments(connection):
         yield secrets.path(home, row.uuid)
         yield home.experiment(row.id)
         if row.snapshot:
             yield from (snapshot.archive(home, row.snapshot), snapshot.copies(home, row.snapshot))
-    kept = t.checkpoints.c.state != CheckpointState.DELETED
-    for query in (
-        sa.select(t.checkpoints.c.location).where(kept),
-        sa.select(t.artifacts.c.location),
-        sa.select(t.removals.c.location),
-        sa.select(t.experiments.c.storage),
-    ):
-        on_disk = (one for one in connection.scalars(query) if not locations.is_url(one))
-        yield from (home.locate(location) for location in on_disk if "\0" not in location)
+    for location in checks.locations_in_use(connection):
+        if not locations.is_url(location) and "\0" not in location:
+            yield home.locate(location)

@@ -4,17 +4,12 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-import sqlalchemy as sa
-
-from undeterred.catalog import schema as t
-from undeterred.catalog.entities import checkpoints
+from undeterred.catalog import checks
 from undeterred.catalog.results.attachments import ArtifactRow
 from undeterred.catalog.rows import CheckpointRow
-from undeterred.catalog.sql import fetch
 from undeterred.catalog.store import Store
 from undeterred.doctor.findings import Finding, Progress
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
-from undeterred.journal.records import ArtifactKind
 from undeterred.storage import code_copies, files, locations, snapshot
 from undeterred.storage.backend import Lost, StorageBackend, Vanished
 from undeterred.storage.buckets.bucket import Changed
@@ -35,9 +30,8 @@ class Inspection:
         self._out_of_reach: set[str] = set()
 
     def of_checkpoints(self) -> Iterator[Finding]:
-        listed = sa.select(t.checkpoints.c.uuid).where(checkpoints.HAS_FILES)
         with self._store.database.reading() as connection:
-            uuids = connection.scalars(listed.order_by(t.checkpoints.c.id)).all()
+            uuids = checks.stored_checkpoints(connection)
         for uuid in self._progress(uuids, "Checkpoints"):
             if row := self._checkpoint(uuid):
                 title = f"Checkpoint {uuid} of trial {row.trial_id}, at step {row.step},"
@@ -54,18 +48,17 @@ class Inspection:
                     yield finding
 
     def of_artifacts(self) -> Iterator[Finding]:
-        stored = t.artifacts.select().where(t.artifacts.c.kind != ArtifactKind.REFERENCE)
         with self._store.database.reading() as connection:
-            rows = fetch(connection, stored.order_by("trial_id", "name"), ArtifactRow)
+            rows = checks.stored_artifacts(connection)
         for row in self._progress(rows, "Artifacts"):
             try:
-                trouble = (flaw := self._flaw(row)) and f"is damaged. {flaw} {_NO_REPAIR}"
+                problem = (flaw := self._flaw(row)) and f"is damaged. {flaw} {_NO_REPAIR}"
             except UndeterredError as error:
-                trouble = f"cannot be checked. {error}"
-            now = self._store.artifacts.find(row.trial_id, row.name) if trouble else None
+                problem = f"cannot be checked. {error}"
+            now = self._store.artifacts.find(row.trial_id, row.name) if problem else None
             if now and now.location == row.location:
                 title = f"Artifact {row.name!r} of trial {row.trial_id}"
-                yield Finding("artifact", f"{title} {trouble}")
+                yield Finding("artifact", f"{title} {problem}")
 
     def _checkpoint(self, uuid: str) -> CheckpointRow | None:
         try:
@@ -99,9 +92,9 @@ class Inspection:
         storage = row.location.rpartition("/")[0]
         if not row.files or storage in self._out_of_reach:
             return None
-        place = locations.backend(self._store.home, row.location)
+        backend = locations.backend(self._store.home, row.location)
         try:
-            return _flaw_in_sizes(place, row) if self._quick else place.flaw(row.files)
+            return _flaw_in_sizes(backend, row) if self._quick else backend.flaw(row.files)
         except Vanished as error:
             if _is_inside(self._store.home, row.location):
                 return str(error)
@@ -113,13 +106,13 @@ class Inspection:
             raise StorageError(f"{error} The others that are there are passed over.") from None
 
 
-def _flaw_in_sizes(place: StorageBackend, row: CheckpointRow | ArtifactRow) -> str | None:
+def _flaw_in_sizes(backend: StorageBackend, row: CheckpointRow | ArtifactRow) -> str | None:
     """A bucket compares sizes as it lists its files."""
     listed = {name: digest for name, digest in row.files.items() if not name.endswith("/")}
     try:
-        stored = place.files(listed)
+        stored = backend.files(listed)
     except Lost:
-        return place.flaw(row.files)  # Which tells a lost file from a disk that is not there.
+        return backend.flaw(row.files)  # Which tells a lost file from a disk that is not there.
     except Changed as changed:
         return str(changed)
     for name, file in stored.items():

@@ -6,10 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import sqlalchemy as sa
-
-from undeterred.catalog import schema as t
-from undeterred.catalog.entities import checkpoints
+from undeterred.catalog import checks
 from undeterred.catalog.store import Store
 from undeterred.doctor.findings import Finding, Progress, set_aside
 from undeterred.errors import UndeterredError
@@ -17,18 +14,14 @@ from undeterred.storage import locations, snapshot
 
 
 def damaged(store: Store, progress: Progress, *, quick: bool) -> Iterator[Finding]:
-    c = t.experiments.c
-    in_use = sa.select(c.snapshot).where(c.snapshot.is_not(None)).distinct().order_by(c.snapshot)
     with store.database.reading() as connection:
-        names = connection.scalars(in_use).all()
+        names = sorted({row.snapshot for row in checks.experiments(connection) if row.snapshot})
     for name in progress(names, "Snapshots"):
         path = snapshot.archive(store.home, name)
         if path.exists() if quick else snapshot.is_sound(store.home, name):
             continue
         with store.database.reading() as connection:
-            users = connection.scalars(
-                sa.select(c.id).filter_by(snapshot=name).order_by("id")
-            ).all()
+            users = [row.id for row in checks.experiments(connection) if row.snapshot == name]
         if users:
             yield Finding(
                 "snapshot",
@@ -52,13 +45,10 @@ def _restore(store: Store, name: str) -> str:
 
 
 def _copies(store: Store, name: str) -> list[Path]:
-    trials = sa.select(t.trials.c.id).join(t.experiments).where(t.experiments.c.snapshot == name)
-    c = t.checkpoints.c
-    saved = sa.select(c.location).where(c.trial_id.in_(trials), checkpoints.HAS_FILES)
     with store.database.reading() as connection:
-        folders = [store.home.trial(i) / "work" for i in connection.scalars(trials)]
-        on_disk = (one for one in connection.scalars(saved) if not locations.is_url(one))
-        return folders + [store.home.locate(location) / "code" for location in on_disk]
+        trial_ids, saved = checks.holders_of_code(connection, name)
+    folders = [store.home.trial(trial_id) / "work" for trial_id in trial_ids]
+    return folders + [store.home.locate(one) / "code" for one in saved if not locations.is_url(one)]
 
 
 def _untouched(folder: Path, prefix: str) -> Iterator[tuple[str, Path]]:

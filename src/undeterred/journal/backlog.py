@@ -76,8 +76,11 @@ class Backlog:
                     looks = settled.get(file, 0), is_final(file), file.is_closed(), file.end()
                     process = file.writer_process()
                     extent = _Extent(file, *looks, process.machine if process else "")
-                    backlog._streams[file.writer].append(extent)
+                    backlog.add(extent)
         return backlogs
+
+    def add(self, extent: _Extent) -> None:
+        self._streams[extent.file.writer].append(extent)
 
     @property
     def writers(self) -> list[str]:

@@ -135,9 +135,9 @@ class Journal:
         self._pid = processes.own_pid
 
     def _open_file(self) -> int:
-        """Begin a file, or go on with the one that was let go."""
+        """Begin a file, or reopen the one whose descriptor was released."""
         for oldest in list(_open)[: 1 - _MOST_OPEN_FILES]:
-            oldest._let_go()
+            oldest.release_descriptor()
         path = self._folder / f"{self._attempt}.{self._writer}.{self._file_start:016d}.journal"
         with writing_to(self._folder):
             self._fd = fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -152,7 +152,8 @@ class Journal:
         _open[self] = None
         return fd
 
-    def _let_go(self) -> None:
+    def release_descriptor(self) -> None:
+        """Close the file for now, unless it is in use. The next write opens it again."""
         if self._lock.acquire(blocking=False):
             try:
                 if not self._is_mid_write:

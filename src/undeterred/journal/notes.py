@@ -7,9 +7,10 @@ no supervisor to be listening, and outlast the process that wrote them.
 import contextlib
 import json
 import os
-import uuid
 from collections.abc import Collection
 from pathlib import Path
+
+from undeterred.system.disk import atomic_write
 
 FOLDER_VARIABLE = "UNDETERRED_NOTES"
 
@@ -31,10 +32,9 @@ _SECRETS = ".secrets"
 def leave(name: str, content: bytes = b"") -> None:
     """Leave a note, whole or not at all. Outside a managed trial this does nothing."""
     if folder := os.environ.get(FOLDER_VARIABLE):
-        draft = Path(folder, f".{uuid.uuid4().hex}")
-        with contextlib.suppress(FileNotFoundError):  # A daemon has outlived its attempt.
-            draft.write_bytes(content)
-            draft.replace(draft.with_name(name))
+        # A daemon may have outlived its attempt, and with it the folder.
+        with contextlib.suppress(FileNotFoundError), atomic_write(Path(folder, name)) as partial:
+            partial.write_bytes(content)
 
 
 def read(folder: Path, known: Collection[str] = ()) -> dict[str, bytes]:

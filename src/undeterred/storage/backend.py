@@ -48,7 +48,7 @@ def blocks_of(file: StoredFile) -> Iterator[bytes]:
 
 
 class Lost(Exception):
-    """A listed file is not there. It has the file's place, for the caller's own message."""
+    """A listed file is not there. It holds the file's path, for the caller's own message."""
 
 
 class Vanished(StorageError):
@@ -58,7 +58,7 @@ class Vanished(StorageError):
 class StorageBackend(Protocol):
     """One checkpoint's or artifact's files, or the storage that holds many.
 
-    `staging` is a folder of the attempt's, for what is on its way to or from the place.
+    `staging` is a folder of the attempt's, for what is on its way to or from the backend.
     """
 
     @property
@@ -74,7 +74,7 @@ class StorageBackend(Protocol):
         """Make the folder to write its files into, which has the same name."""
 
     def finish(self, folder: Path, known: Digests) -> dict[str, FileDigest]:
-        """Make that folder's files durable in the place, and describe them.
+        """Make that folder's files durable in the backend, and describe them.
 
         `known` are those of the code, which are hashed already and the same in each checkpoint.
         """

@@ -19,7 +19,7 @@ from pathlib import Path
 from undeterred.errors import StorageError
 from undeterred.journal.records import FileDigest
 from undeterred.storage import files, snapshot
-from undeterred.system.disk import sync_path, writing_to
+from undeterred.system.disk import atomic_write, partial_beside, writing_to
 from undeterred.system.home import Home
 
 logger = logging.getLogger(__name__)
@@ -171,7 +171,7 @@ def unshared(checkpoint: Path) -> Iterator[None]:
         with contextlib.suppress(OSError, StorageError):  # Reading must work on a full disk.
             for number, name in enumerate(shared):
                 if number == 0:
-                    held = _draft_for(checkpoint)
+                    held = partial_beside(checkpoint)
                     held.mkdir()
                     stack.callback(shutil.rmtree, held, ignore_errors=True)
                 (held / str(number)).hardlink_to(code / name)
@@ -214,17 +214,12 @@ def _link(own: Path, other: Path) -> bool:
             return True
         one, two = ((s.st_dev, s.st_mode, s.st_size, s.st_mtime == 0) for s in (ours, theirs))
         if one == two and stat.S_ISREG(ours.st_mode) and own.read_bytes() == other.read_bytes():
-            (draft := _draft_for(own)).hardlink_to(other)
-            draft.replace(own)
+            with atomic_write(own) as partial:
+                partial.hardlink_to(other)
             return True
     return False
 
 
 def _copy(source: Path, target: Path) -> None:
-    shutil.copy2(source, draft := _draft_for(target))
-    sync_path(draft)
-    draft.replace(target)
-
-
-def _draft_for(path: Path) -> Path:
-    return path.with_name(f".partial-{os.urandom(8).hex()}")
+    with atomic_write(target, sync=True) as partial:
+        shutil.copy2(source, partial)

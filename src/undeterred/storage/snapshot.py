@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from undeterred.errors import InvalidExperimentException, NotFoundException, StorageError
 from undeterred.storage.files import METADATA_FILE, blocks_of, hash_of, is_inside, unpack
-from undeterred.system.disk import sync_path, writing_to
+from undeterred.system.disk import atomic_write, writing_to
 from undeterred.system.home import Home
 from undeterred.system.secrets import Secrets
 
@@ -137,13 +137,12 @@ def keep(home: Home, tar: IO[bytes]) -> str:
         tar.seek(0)
         with writing_to(home.snapshots):
             home.snapshots.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=home.snapshots) as staging:
-                partial = Path(staging, "partial")
-                with partial.open("wb") as file, gzip.GzipFile("", "wb", 1, file, 0) as zipped:
-                    shutil.copyfileobj(tar, zipped)
-                sync_path(partial)
-                partial.replace(archive(home, snapshot))
-            sync_path(home.snapshots)
+            with (
+                atomic_write(archive(home, snapshot), sync=True, sync_parent=True) as partial,
+                partial.open("wb") as file,
+                gzip.GzipFile("", "wb", 1, file, 0) as zipped,
+            ):
+                shutil.copyfileobj(tar, zipped)
     return snapshot
 
 

@@ -52,6 +52,11 @@ def sync_path(path: Path) -> None:
         os.close(fd)
 
 
+def partial_beside(path: Path) -> Path:
+    """Return a free, hidden path in the same folder."""
+    return path.with_name(f".partial-{os.urandom(8).hex()}")
+
+
 @contextlib.contextmanager
 def atomic_write(path: Path, *, sync: bool = False, sync_parent: bool = False) -> Iterator[Path]:
     """Make a file or a folder appear whole, or not at all.
@@ -64,7 +69,7 @@ def atomic_write(path: Path, *, sync: bool = False, sync_parent: bool = False) -
         sync: Flush the new file to disk before the rename.
         sync_parent: Flush the rename to disk as well.
     """
-    partial = path.with_name(f".partial-{os.urandom(8).hex()}")
+    partial = partial_beside(path)
     try:
         yield partial
         if sync:

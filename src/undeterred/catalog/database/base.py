@@ -41,7 +41,7 @@ class Database(abc.ABC):
         self.keep_waiting: Callable[[], bool] = lambda: True
         self._engine = engine
         self._pid = os.getpid()
-        self._write_turn = threading.Lock()
+        self._write_lock = threading.Lock()
 
     @abc.abstractmethod
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
@@ -53,24 +53,24 @@ class Database(abc.ABC):
         self._leave_parents_state()
         # SQLite waits by sleeping for up to 100 ms at a time, which leaves its lock idle, and in
         # PostgreSQL each who waits takes a connection. So the threads of one process queue here.
-        turn = self._write_turn
-        if not turn.acquire(timeout=LOCK_WAIT_SECONDS):
+        lock = self._write_lock
+        if not lock.acquire(timeout=LOCK_WAIT_SECONDS):
             raise StorageError(f"Cannot use the catalog {self.name}: database is locked.")
         try:
             with self._locked() as connection:
                 yield connection
         finally:
-            turn.release()
+            lock.release()
 
     def housekeeping(self) -> contextlib.AbstractContextManager[None]:
         """Within it, writes are a reader's own, which a read-only store takes without keeping."""
         return contextlib.nullcontext()
 
     def with_retries(self, call: Callable[..., _Result], *arguments: object) -> _Result:
-        """If patient, repeat a call until no outage cuts it. It must be harmless to make twice."""
-        if not (self.retries_outages or outages.retries_outages()):
+        """Make a call, and retry it through an outage if retries are on. It must be idempotent."""
+        if not (self.retries_outages or outages.is_retrying()):
             return call(*arguments)
-        deadline = time.monotonic() + outages.PATIENCE_SECONDS
+        deadline = time.monotonic() + outages.TIMEOUT_SECONDS
         return outages.repeat(
             lambda: call(*arguments), lambda: time.monotonic() < deadline and self.keep_waiting()
         )
@@ -95,7 +95,7 @@ class Database(abc.ABC):
     def _leave_parents_state(self) -> None:
         if os.getpid() != self._pid:
             self._engine.dispose(close=False)
-            self._write_turn = threading.Lock()
+            self._write_lock = threading.Lock()
             self._pid = os.getpid()
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from undeterred.errors import StorageError
 from undeterred.system import permissions
-from undeterred.system.disk import sync_path, writing_to
+from undeterred.system.disk import atomic_write, writing_to
 from undeterred.system.home import Home
 
 _NOTE = "The catalog of store {uuid} is in {database}\n"
@@ -45,10 +45,6 @@ class Pairing:
         return cls(*note.groups()) if note else None
 
     def save(self, home: Home) -> None:
-        draft = home.catalog.with_suffix(".db.draft")
-        with writing_to(home.root):
-            note = _NOTE.format(uuid=self.uuid, database=self.database[:_LONGEST_NAME])
-            permissions.make_file(draft).write_text(note, "utf-8")
-            sync_path(draft)
-            draft.replace(home.catalog)
-            sync_path(home.root)
+        note = _NOTE.format(uuid=self.uuid, database=self.database[:_LONGEST_NAME])
+        with writing_to(home.root), atomic_write(home.catalog, sync=True, sync_parent=True) as new:
+            permissions.make_file(new).write_text(note, "utf-8")

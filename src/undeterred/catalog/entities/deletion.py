@@ -94,8 +94,8 @@ class Deletion:
         is_damaged = row.state is CheckpointState.ERROR
         state = row.state if is_damaged else CheckpointState.PARTIALLY_DELETED
         connection.execute(own.values(state=state, files=left))
-        place = locations.backend(self._home, row.location)
-        schedule_locations(connection, place.locations_of(names))
+        backend = locations.backend(self._home, row.location)
+        schedule_locations(connection, backend.locations_of(names))
 
     def _schedule_folder(self, connection: sa.Connection, location: str, state: str) -> None:
         if (

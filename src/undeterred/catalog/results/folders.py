@@ -131,11 +131,11 @@ class Files:
                     if not files.is_inside(name) or not _is_plain_file(root, name):
                         raise _no_file(root, name)
                 return LocalFolder(self._home, str(root)).files(names)
-            place, listed = self._sealed(folder)
+            backend, listed = self._sealed(folder)
             for name in names:
                 if not files.is_inside(name) or name not in listed:
-                    raise _no_file(place.shown(), name)
-            return place.files({name: listed[name] for name in names})
+                    raise _no_file(backend.shown(), name)
+            return backend.files({name: listed[name] for name in names})
         except Lost as lost:
             raise _lost(folder, str(lost)) from None
 

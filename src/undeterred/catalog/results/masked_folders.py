@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from undeterred.catalog.entities.checkpoints import Checkpoints
+from undeterred.catalog.entities.experiments import Catalog
+from undeterred.catalog.results.attachments import Artifacts
 from undeterred.catalog.results.folders import (
     ArtifactFolder,
     CheckpointFolder,
@@ -12,6 +14,7 @@ from undeterred.catalog.results.folders import (
     ModelFolder,
     WorkingFolder,
 )
+from undeterred.catalog.results.masks import Masks
 from undeterred.errors import NotFoundException
 from undeterred.journal.records import FileDigest
 from undeterred.storage import private_files
@@ -19,16 +22,20 @@ from undeterred.storage.backend import FileFacts, StoredFile
 from undeterred.storage.masked_files import FileMask
 from undeterred.system.home import Home
 
-if TYPE_CHECKING:
-    from undeterred.catalog.store import Store
-
 logger = logging.getLogger(__name__)
 
 
 class MaskedFiles(Files):
-    def __init__(self, store: "Store") -> None:
-        super().__init__(store.home, store.catalog, store.checkpoints, store.artifacts)
-        self._masks = store.masks
+    def __init__(
+        self,
+        home: Home,
+        catalog: Catalog,
+        checkpoints: Checkpoints,
+        artifacts: Artifacts,
+        masks: Masks,
+    ) -> None:
+        super().__init__(home, catalog, checkpoints, artifacts)
+        self._masks = masks
 
     def working(self, trial_id: int, include_code: bool = False) -> dict[str, int]:
         return self._public(WorkingFolder(trial_id), super().working(trial_id, include_code))

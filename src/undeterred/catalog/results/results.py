@@ -61,6 +61,13 @@ class Results:
         with self._database.reading() as connection:
             return [(group, name) for group, name in connection.execute(query.order_by(c.id))]
 
+    def freely_logged(self, trial_id: int) -> set[tuple[str, str]]:
+        """Return the group and name of each series whose steps the script chose, in `run.log`."""
+        c = t.series.c
+        query = sa.select(c.group, c.name).where(c.trial_id == trial_id, c.free_steps)
+        with self._database.reading() as connection:
+            return {(group, name) for group, name in connection.execute(query)}
+
     def series_groups(self, trial_id: int, name: str, superseded: bool = False) -> list[str]:
         """The groups that have a series of this name. With `superseded`, even a hidden one."""
         c = t.series.c
@@ -181,6 +188,14 @@ class Results:
             return {
                 row.name: msgspec.convert(row.split, Split) for row in connection.execute(query)
             }
+
+    def packed_splits(self, trial_id: int) -> dict[str, bytes]:
+        """Return the splits undecoded. One that the user logged replaces an automatic one."""
+        c = t.splits.c
+        query = sa.select(c.name, sa.type_coerce(c.split, sa.LargeBinary))
+        query = query.where(c.trial_id == trial_id, c.name != FINGERPRINT_SPLIT)
+        with self._database.reading() as connection:
+            return dict(connection.execute(query.order_by(c.name, c.automatic.desc())).all())
 
 
 def series_statistic(statistic: str) -> sa.ColumnElement[Any]:

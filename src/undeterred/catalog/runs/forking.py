@@ -171,12 +171,12 @@ def _copied(home: Home, source: CheckpointRow, location: str) -> Iterator[dict[s
 
 
 def _copy_files(
-    place: StorageBackend, source: CheckpointRow, target: StorageBackend, staging: Path
+    backend: StorageBackend, source: CheckpointRow, target: StorageBackend, staging: Path
 ) -> dict[str, FileDigest]:
     if source.state is not CheckpointState.COMPLETED:
         raise CheckpointNotFound(f"Some of the files of checkpoint {source.uuid} were deleted.")
     try:
-        stored = place.files({n: file for n, file in source.files.items() if not n.endswith("/")})
+        stored = backend.files({n: file for n, file in source.files.items() if not n.endswith("/")})
     except Lost as lost:
         raise CheckpointNotFound(f"Checkpoint {source.uuid} has lost {lost}.") from None
     folder = target.begin(staging)
@@ -185,7 +185,7 @@ def _copy_files(
             (folder / name.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
             is_changed = name in stored and _copy_file(stored[name], folder / name) != digest
             if is_changed and name != files.METADATA_FILE:  # Users may edit that one.
-                raise StorageError(f"{place.shown()}/{name} has changed since it was stored.")
+                raise StorageError(f"{backend.shown()}/{name} has changed since it was stored.")
     return target.finish(folder, {})
 
 

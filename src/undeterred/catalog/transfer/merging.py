@@ -10,6 +10,7 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from undeterred.catalog import schema as t
+from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities import experiments as catalog
 from undeterred.catalog.entities import workspaces
 from undeterred.catalog.transfer import tables
@@ -33,8 +34,20 @@ class NewIds:
     trials: dict[int, int]
 
 
+def counterparts(source: Database, target: Database, table: sa.Table) -> dict[int, int]:
+    """Map the ids of the source's rows to those of the target's rows with the same UUID."""
+    query = sa.select(table.c.uuid, table.c.id)
+    found: dict[int, int] = {}
+    with source.reading() as theirs, target.reading() as ours:
+        for rows in theirs.execute(query).partitions(500):
+            old = {row.uuid: row.id for row in rows}
+            same = ours.execute(query.where(table.c.uuid.in_(old)))
+            found |= {old[row.uuid]: row.id for row in same}
+    return found
+
+
 def require_no_clash(source: sa.Connection, target: sa.Connection, ids: Collection[int]) -> None:
-    """Two stores can have imported the same Determined checkpoint, for one."""
+    """Refuse UUIDs that both have, as when two stores imported one Determined checkpoint."""
     for table in (table for table in tables.CARRIED if "uuid" in table.c):
         held = sa.select(table.c.uuid).where(tables.belongs(table, ids))
         for uuids in source.scalars(held).partitions(500):

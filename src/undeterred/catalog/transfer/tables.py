@@ -1,15 +1,14 @@
-"""Which rows belong to an experiment, as the schema's foreign keys tell, and their stored form."""
+"""Which rows belong to an experiment, as the schema's foreign keys tell."""
 
-import functools
-import types
-from collections.abc import Collection, Iterator
-from typing import Annotated, Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
-import msgspec
 import sqlalchemy as sa
 
-from undeterred.archive.container import BadArchive, Rows
 from undeterred.catalog import schema as t
+from undeterred.catalog.entities import experiments
+from undeterred.catalog.rows import State
+from undeterred.errors import UndeterredError
 
 Row = dict[str, Any]
 
@@ -28,7 +27,6 @@ CARRIED = sorted(
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 4 * 2**20
-_MOST_ROWS_READ = 100_000
 
 
 def belongs(table: sa.Table, experiment_ids: Collection[int]) -> sa.ColumnElement[bool]:
@@ -72,39 +70,33 @@ def in_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def encode(table: sa.Table, rows: Iterator[Row], dialect: sa.Dialect) -> Iterator[Rows]:
-    """Values go as the catalog holds them, so that JSON is text."""
-    coded = _coded_columns(table)
-    stored = (
-        row | {name: kind.process_bind_param(row[name], dialect) for name, kind in coded.items()}
-        for row in rows
-    )
-    for batch in in_batches(stored):
-        packed = msgspec.msgpack.encode([list(row.values()) for row in batch])
-        yield Rows(str(table.name), list(batch[0]), msgspec.Raw(packed))
+def require_idle(connection: sa.Connection, experiment_ids: Collection[int]) -> int:
+    """Refuse running experiments, whose files have no consistent state. Count their attempts."""
+    for experiment_id in experiment_ids:
+        experiment = experiments.stored_experiment(connection, experiment_id)
+        if experiment.state in (State.QUEUED, State.RUNNING):
+            remedy = "Pause it, or let it end," if experiment.managed else "Let its script end"
+            raise UndeterredError(f"Experiment {experiment_id} is running. {remedy} to export it.")
+    count = sa.select(sa.func.count()).where(belongs(t.attempts, experiment_ids))
+    return connection.execute(count).scalar_one()
 
 
-def decode(entry: Rows, dialect: sa.Dialect) -> tuple[sa.Table, list[Row]]:
-    table = t.tables.tables.get(entry.table)
-    if table is None or table in LEFT_OUT:
-        raise BadArchive(f"it holds rows of an unknown table, {entry.table!r}")
-    if unknown := [name for name in entry.columns if name not in table.c]:
-        raise BadArchive(f"its {table.name} have an unknown column, {unknown[0]!r}")
-    shape: Any = types.GenericAlias(tuple, tuple(_stored_type(table.c[n]) for n in entry.columns))
-    batch: Any = Annotated[list[shape], msgspec.Meta(max_length=_MOST_ROWS_READ)]
-    checked = msgspec.msgpack.decode(entry.rows, type=batch)
-    rows = [dict(zip(entry.columns, values, strict=True)) for values in checked]
-    for name, kind in _coded_columns(table).items():
-        for row in rows if name in entry.columns else ():
-            row[name] = kind.process_result_value(row[name], dialect)
-    return table, rows
+def experiments_by_trial(connection: sa.Connection, ids: Collection[int]) -> dict[int, int]:
+    query = sa.select(t.trials.c.id, t.trials.c.experiment_id).where(belongs(t.trials, ids))
+    return dict(connection.execute(query).all())
 
 
-@functools.cache
-def _coded_columns(table: sa.Table) -> dict[str, sa.TypeDecorator[Any]]:
-    return {str(c.name): c.type for c in table.c if isinstance(c.type, sa.TypeDecorator)}
+def with_code(connection: sa.Connection, ids: Collection[int]) -> Iterable[int]:
+    """Return those of the experiments that have a snapshot."""
+    c = t.experiments.c
+    query = sa.select(c.id).where(c.snapshot.is_not(None), belongs(t.experiments, ids))
+    return connection.scalars(query)
 
 
-def _stored_type(column: sa.Column[Any]) -> Any:
-    kind = column.type.impl_instance if isinstance(column.type, sa.TypeDecorator) else column.type
-    return kind.python_type | None if column.nullable else kind.python_type
+def project_notes(connection: sa.Connection) -> Iterable[Any]:
+    return connection.scalars(sa.select(t.projects.c.notes))
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: list[Row]) -> None:
+    if rows:
+        connection.execute(table.insert(), rows)

@@ -6,7 +6,6 @@ import fcntl
 import functools
 import hashlib
 import shutil
-import tempfile
 import time
 import uuid
 from collections.abc import Collection, Iterator
@@ -28,7 +27,7 @@ from undeterred.storage.backend import (
 from undeterred.storage.buckets import keys, services
 from undeterred.storage.buckets.address import Address
 from undeterred.storage.buckets.session import Absent, Session
-from undeterred.system.disk import writing_to
+from undeterred.system.disk import atomic_write, writing_to
 from undeterred.system.home import Home
 
 REST_SECONDS = 300
@@ -47,11 +46,11 @@ class Bucket:
     """A storage backend with no folders, so an empty one is known only from the catalog."""
 
     def __init__(
-        self, home: Home, address: Address, patience: float = 0, given: keys.Keys | None = None
+        self, home: Home, address: Address, retry_timeout: float = 0, given: keys.Keys | None = None
     ) -> None:
         self._home = home
         self._address = address
-        self._patience = patience
+        self._retry_timeout = retry_timeout
         self._given = given
 
     @property
@@ -92,9 +91,9 @@ class Bucket:
             if name in known:
                 _uploaded[key] = target
         # A name that was rewritten on its way reads back well enough, but no restore would find it.
-        if astray := sorted(set(_without_folders(sealed)) - self._sizes().keys()):
+        if misplaced := sorted(set(_without_folders(sealed)) - self._sizes().keys()):
             raise StorageError(
-                f"{self._address} does not list {astray[0]!r} under that name. Rename the file."
+                f"{self._address} does not list {misplaced[0]!r} under that name. Rename the file."
             )
         shutil.rmtree(folder, ignore_errors=True)
         return sealed
@@ -107,9 +106,8 @@ class Bucket:
             with (staging / "restoring").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if not folder.exists():
-                    with tempfile.TemporaryDirectory(dir=staging) as partial:
-                        self._download(listed, Path(partial, "files"))
-                        Path(partial, "files").rename(folder)
+                    with atomic_write(folder) as partial:
+                        self._download(listed, partial)
         return folder
 
     def require_present(self, listed: Digests) -> None:
@@ -170,8 +168,11 @@ class Bucket:
 
     @functools.cached_property
     def _session(self) -> Session:
+        return self._new_session(self._retry_timeout)
+
+    def _new_session(self, retry_timeout: float) -> Session:
         kept = keys.find(self._home, self._address).values()
-        return Session(self._address, self._given or next(iter(kept), {}), self._patience)
+        return Session(self._address, self._given or next(iter(kept), {}), retry_timeout)
 
     @property
     def _failure_note(self) -> Path:
@@ -204,7 +205,7 @@ class Bucket:
         """Have the service copy an object itself. It is asked once, as uploading will also do."""
         if source is None:
             return False
-        once = Bucket(self._home, self._address, given=self._given)._session
+        once = self._new_session(retry_timeout=0)
         try:
             once.ask("write", target, lambda system: system.cp_file(source.key, target.key))
         except StorageError:
@@ -230,8 +231,8 @@ class Bucket:
                     raise
 
     def _download(self, listed: Digests, folder: Path) -> None:
-        if astray := [name for name in listed if not files.is_inside(name)]:
-            raise StorageError(f"{self._address} lists {astray[0]!r}, which leads out of it.")
+        if misplaced := [name for name in listed if not files.is_inside(name)]:
+            raise StorageError(f"{self._address} lists {misplaced[0]!r}, which leads out of it.")
         self.require_present(listed)
         for name, digest in listed.items():
             (folder / name.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)

@@ -11,8 +11,8 @@ from undeterred.system.home import Home
 
 
 def bucket_at(home: Home, location: str, for_a_run: bool) -> Bucket:
-    patience = session.patience_of_a_run() if for_a_run else 0
-    return Bucket(home, Address.of_location(location), patience)
+    retry_timeout = session.run_retry_timeout() if for_a_run else 0
+    return Bucket(home, Address.of_location(location), retry_timeout)
 
 
 def location_of(setting: Setting) -> str:

@@ -1,7 +1,7 @@
 """Run transactions on a catalog in PostgreSQL, one writer at a time as in SQLite."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import psycopg
 import sqlalchemy as sa
@@ -12,7 +12,6 @@ from undeterred.catalog.database.base import LOCK_WAIT_SECONDS, Database, refuse
 from undeterred.catalog.database.pairing import Pairing
 from undeterred.catalog.database.postgres import dialect, owner
 from undeterred.catalog.database.postgres.server import Server, reason_for
-from undeterred.catalog.entities import workspaces
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
 from undeterred.system.disk import DiskFull
 from undeterred.system.home import Home
@@ -27,9 +26,11 @@ _WHOSE = sa.select(owner.table.c.uuid)
 
 
 class PostgresDatabase(Database):
-    def __init__(self, home: Home, url: str) -> None:
+    def __init__(self, home: Home, url: str, add_defaults: Callable[[sa.Connection], None]) -> None:
+        """`add_defaults` inserts the rows that every catalog begins with."""
         refuse_spool_as_store(home)
         self._home = home
+        self._add_defaults = add_defaults
         self._server = Server(url, LOCK_WAIT_SECONDS)
         engine = sa.create_engine(
             dialect.URL, creator=self._server.connect, max_overflow=-1, use_native_hstore=False
@@ -40,17 +41,17 @@ class PostgresDatabase(Database):
         self._pairing = self.with_retries(self._open) if is_known else self._open()
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
-        return self._patiently(_READ)
+        return self._transaction_with_retries(_READ)
 
     def _locked(self) -> contextlib.AbstractContextManager[sa.Connection]:
-        return self._patiently(_WRITE)
+        return self._transaction_with_retries(_WRITE)
 
     def _probe(self) -> None:
         with self._transaction(_READ):
             pass
 
     @contextlib.contextmanager
-    def _patiently(self, begin: str) -> Iterator[sa.Connection]:
+    def _transaction_with_retries(self, begin: str) -> Iterator[sa.Connection]:
         with contextlib.ExitStack() as stack:
             yield self.with_retries(lambda: stack.enter_context(self._on_our_catalog(begin)))
 
@@ -125,7 +126,7 @@ class PostgresDatabase(Database):
                 uuid = owner.claim(connection, self._home, self.name)
                 migrating.bring_up_to_date(connection, self._home)
                 # Their ids must be 1, and a sequence does not take back what a rollback drew.
-                workspaces.add_defaults(connection)
+                self._add_defaults(connection)
             if not (pairing := Pairing.of(self._home)):
                 pairing = Pairing(uuid, self.name)
                 pairing.save(self._home)

@@ -2,12 +2,13 @@
 
 import json
 import math
+import struct
+from collections.abc import Iterator
+from typing import Any
 
 import sqlalchemy as sa
+import zstandard
 from alembic import op
-
-from undeterred.catalog import hparam_index
-from undeterred.catalog.series import decode_chunk
 
 revision = "0002"
 down_revision = "0001"
@@ -65,10 +66,40 @@ def _owner(name: str, target: str) -> sa.Column[int]:
 
 
 def _fill_in(connection: sa.Connection) -> None:
+    index = sa.table("hparams", *map(sa.column, ("trial_id", "name", "number", "text")))
     for trial_id, hparams in connection.execute(sa.text("SELECT id, hparams FROM trials")).all():
-        hparam_index.write(connection, trial_id, json.loads(hparams))
+        leaves = dict(_leaves(json.loads(hparams))).items()
+        if rows := [{"trial_id": trial_id, "name": k, **_indexed(v)} for k, v in leaves]:
+            connection.execute(index.insert(), rows)
     read = sa.text("SELECT data FROM chunks WHERE id = :id")
     write = sa.text("UPDATE chunks SET last_value = :last WHERE id = :id")
     for chunk_id in connection.scalars(sa.text("SELECT id FROM chunks")).all():
-        last = float(decode_chunk(connection.scalar(read, {"id": chunk_id})).value[-1])
+        last = _last_value(connection.scalar(read, {"id": chunk_id}))
         connection.execute(write, {"id": chunk_id, "last": None if math.isnan(last) else last})
+
+
+# The rest is frozen as the formats were at this revision, since the live code may change.
+
+
+def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _indexed(value: Any) -> dict[str, Any]:
+    if isinstance(value, int) and abs(value) >= 2**53:
+        return {"number": float(str(value)), "text": str(value)}
+    if isinstance(value, int | float):
+        return {"number": None if math.isnan(value) else float(value), "text": None}
+    return {"number": None, "text": value if isinstance(value, str | None) else json.dumps(value)}
+
+
+def _last_value(chunk: bytes) -> float:
+    """A chunk is its values' width, then byte planes: 16 of steps and times, and the values'."""
+    width, planes = chunk[0], zstandard.decompress(chunk[1:])
+    points = len(planes) // (16 + width)
+    last = planes[17 * points - 1 :: points]
+    return float(struct.unpack("<f" if width == 4 else "<d", last)[0])
