@@ -178,6 +178,6 @@ def test_every_wait_can_end(postgres, use_new_database, monkeypatch):
             patch.setattr(store.database, "keep_waiting", lambda: False)
             store.catalog.experiments()
         with monkeypatch.context() as patch, pytest.raises(CatalogUnreachable):
-            patch.setattr(outages, "PATIENCE_SECONDS", 0)
+            patch.setattr(outages, "TIMEOUT_SECONDS", 0)
             store.catalog.experiments()
     assert store.catalog.experiments() == []

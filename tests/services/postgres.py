@@ -86,10 +86,11 @@ class Postgres:
     def template(self):
         """The name of a database that holds a new catalog."""
         from undeterred.catalog.database.postgres.database import PostgresDatabase
+        from undeterred.catalog.entities.workspaces import add_defaults
 
         url, home = self.create(), Home(self._folder / "template")
         home.journals.mkdir(parents=True)
-        PostgresDatabase(home, url).disconnect()
+        PostgresDatabase(home, url, add_defaults).disconnect()
         return url.rpartition("/")[2]
 
     def drop(self, url):

@@ -14,23 +14,23 @@ logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
-PATIENCE_SECONDS = 600
+TIMEOUT_SECONDS = 600
 
-_is_patient = contextvars.ContextVar("retries_outages", default=False)
+_is_retrying = contextvars.ContextVar("is_retrying", default=False)
 
 
 @contextlib.contextmanager
-def patience() -> Iterator[None]:
-    """Within it any catalog is patient, but not for a daemon thread, which holds up forks."""
-    token = _is_patient.set(not threading.current_thread().daemon)
+def retrying() -> Iterator[None]:
+    """Make every catalog retry outages, except in a daemon thread, which would hold up forks."""
+    token = _is_retrying.set(not threading.current_thread().daemon)
     try:
         yield
     finally:
-        _is_patient.reset(token)
+        _is_retrying.reset(token)
 
 
-def retries_outages() -> bool:
-    return _is_patient.get()
+def is_retrying() -> bool:
+    return _is_retrying.get()
 
 
 def repeat(call: Callable[[], _Result], keep_waiting: Callable[[], bool]) -> _Result:
