@@ -34,7 +34,7 @@ _MAX_ENTRY_BYTES = 2**30  # More than a row of the catalog can hold.
 
 
 class BadArchive(UndeterredError):
-    """Its message completes "Cannot import FILE: "."""
+    """An archive is malformed. The message completes "Cannot import FILE: "."""
 
 
 class Header(msgspec.Struct, tag="header"):
@@ -53,7 +53,7 @@ class Folder(msgspec.Struct, tag="folder"):
 
 
 class File(msgspec.Struct, tag="file"):
-    """Its content follows it in the stream."""
+    """The entry of a file, whose content follows it in the stream."""
 
     path: bytes
     size: Annotated[int, msgspec.Meta(ge=0)]
@@ -82,6 +82,8 @@ _decode = msgspec.msgpack.Decoder(Entry).decode
 
 
 class Writer:
+    """Appends entries to an archive, and ends it with their hash."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._sha256 = hashlib.sha256()
@@ -143,7 +145,7 @@ def new_file(path: Path) -> Iterator[Path]:
 
 
 class Reader:
-    """`entry` is the one that has been reached. A file's `content` is read before advancing."""
+    """Reads an archive an `entry` at a time. Read a file's `content` before advancing."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._stream = zstandard.ZstdDecompressor().stream_reader(file, closefd=False)
@@ -173,7 +175,7 @@ class Reader:
 
 @contextlib.contextmanager
 def opening(path: Path) -> Iterator[Reader]:
-    """The whole file is checked against its hash before any of it is believed."""
+    """Open an archive, after checking the whole file against its hash."""
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(path.open("rb"))

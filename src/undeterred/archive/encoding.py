@@ -16,7 +16,7 @@ _MOST_ROWS_READ = 100_000
 
 
 def encode(table: sa.Table, rows: Iterator[Row], dialect: sa.Dialect) -> Iterator[Rows]:
-    """Values go as the catalog holds them, so that JSON is text."""
+    """Encode rows in batches. Values go as the catalog holds them, so that JSON is text."""
     coded = _coded_columns(table)
     stored = (
         row | {name: kind.process_bind_param(row[name], dialect) for name, kind in coded.items()}

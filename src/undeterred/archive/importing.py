@@ -24,7 +24,7 @@ from undeterred.system.secrets import Secrets
 
 @dataclasses.dataclass(frozen=True)
 class ImportedExperiment:
-    """`source_id` is the id that it had, and `trial_ids` maps its trials' old ids to new ones."""
+    """An archive's experiment. `source_id` is its old id, and `trial_ids` maps old to new."""
 
     id: int
     source_id: int
@@ -34,7 +34,7 @@ class ImportedExperiment:
 
 
 def import_archive(store: Store, path: Path, name: str = "") -> list[ImportedExperiment]:
-    """`name` is what messages call the file, if not its path."""
+    """Add an archive's new experiments to a store. Messages call the file `name`, if given."""
     try:
         with _staging(store.home) as folder, contextlib.ExitStack() as stack:
             archive, staged = stack.enter_context(_opened(path, folder / "given"))

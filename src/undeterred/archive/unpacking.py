@@ -52,8 +52,11 @@ _BAD_NAME = (FileExistsError, NotADirectoryError, IsADirectoryError)
 
 
 def unpack_rows(archive: Reader, staged: Store) -> None:
-    """A column that an older archive lacks gets its default. A migration that does more than add
-    such columns and tables must be repeated here, for archives from before it."""
+    """Insert an archive's rows into a scratch store, and validate them.
+
+    A column that an older archive lacks gets its default. A migration that does more than add such
+    columns and tables must be repeated here, for archives from before it.
+    """
     if not isinstance(archive.entry, Header):
         raise BadArchive("it has no header")
     if archive.entry.catalog > t.REVISION:

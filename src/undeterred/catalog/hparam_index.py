@@ -13,7 +13,7 @@ _FORGET = t.hparams.delete().where(t.hparams.c.trial_id == sa.bindparam("trial")
 
 
 def write(connection: sa.Connection, trial_id: int, hparams: Mapping[str, Any]) -> None:
-    """Call it whenever `trials.hparams` is set."""
+    """Index a trial's hyperparameters. Call it whenever `trials.hparams` is set."""
     connection.execute(_FORGET, {"trial": trial_id})
     named = dict(leaves(hparams)).items()
     if rows := [{"trial_id": trial_id, "name": name, **_columns(value)} for name, value in named]:

@@ -26,7 +26,7 @@ class Lease(msgspec.Struct, frozen=True):
     server: Process | None
 
     def has_lapsed(self) -> bool:
-        """Silence means nothing while the server that would have heard is down."""
+        """Whether the lease has expired. It cannot while the server that renews it is down."""
         is_listened_for = self.server is None or self.server.runs_here()
         return self.expires is not None and self.expires < time.time() and is_listened_for
 
@@ -60,7 +60,7 @@ def settle(connection: sa.Connection, *attempts: sa.ColumnElement[bool]) -> None
 
 
 def adopt(connection: sa.Connection) -> None:
-    """A server that starts gives every remote script a whole lease in which to find it."""
+    """Give every remote script a new lease, in which to find the server that has just started."""
     remote = t.leases.c.server.is_not(None), t.leases.c.expires.is_not(None)
     connection.execute(t.leases.update().where(*remote).values(server=Process.current()))
     renew(connection, *remote)

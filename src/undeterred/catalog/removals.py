@@ -26,6 +26,8 @@ _PENDING = t.removals.select()
 
 
 class Removals:
+    """Schedules removals of files in a transaction, and carries them out after it."""
+
     def __init__(self, home: Home, database: Database) -> None:
         self._home = home
         self._database = database
@@ -70,7 +72,7 @@ class Removals:
 
 
 def schedule_locations(connection: sa.Connection, unwanted: Iterable[str]) -> None:
-    """The files go at the next `carry_out`. Relative locations lie inside the store."""
+    """Schedule files for the next `carry_out`. Relative locations lie inside the store."""
     process = Process.current()
     if rows := [{"location": location, "process": process} for location in unwanted]:
         connection.execute(t.removals.insert(), rows)

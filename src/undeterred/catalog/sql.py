@@ -13,7 +13,7 @@ _BATCH = 5000
 
 
 def has_id(column: sa.ColumnElement[int], given: int) -> sa.ColumnElement[bool]:
-    """A huge id would overflow the database's integers instead of simply matching nothing."""
+    """Compare a column with an id. A huge one matches nothing, instead of overflowing."""
     # `false()` would swallow the conditions beside it, which may be what joins two tables.
     return column == given if abs(given) <= MAX_ID else column.in_(())
 
@@ -24,13 +24,14 @@ def possible_id(given: int) -> int | None:
 
 
 def batches(values: Sequence[_Row]) -> Iterator[Sequence[_Row]]:
-    """A database takes only so many bound values in one statement."""
+    """Split values into batches, as a database takes only so many in one statement."""
     return (values[start : start + _BATCH] for start in range(0, len(values), _BATCH))
 
 
 def fetch(
     connection: sa.Connection, query: sa.Executable, kind: type[_Row], /, **parameters: Any
 ) -> list[_Row]:
+    """Run a query, and convert its rows to `kind`."""
     rows: list[_Row] = msgspec.convert(
         as_dicts(connection.execute(query, parameters)), GenericAlias(list, kind)
     )

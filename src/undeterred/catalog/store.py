@@ -40,7 +40,7 @@ _known: dict[Home, "Store"] = {}
 
 
 class Store:
-    """Any number of processes on one host may open the same store."""
+    """A store's catalog and files. Any number of processes on one host may open the same one."""
 
     def __init__(self, home: Home | None = None, *, is_scratch: bool = False) -> None:
         """A scratch store has its catalog in SQLite, whatever UNDETERRED_DATABASE says."""
@@ -94,7 +94,7 @@ class Store:
     @staticmethod
     @contextlib.contextmanager
     def for_one_call(home: Home, *, retries_outages: bool = False) -> Iterator["Store"]:
-        """The caller may fork loader workers next, and an SQLite connection must not cross that."""
+        """Open a store and disconnect afterwards, as SQLite's connections must not cross a fork."""
         with outages.retrying() if retries_outages else contextlib.nullcontext():
             if home not in _known or not home.catalog.exists():
                 _known[home] = Store(home)

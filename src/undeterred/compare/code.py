@@ -20,7 +20,7 @@ _MOST_BYTES_IN_ALL = 3_000_000
 
 
 class FileChange(msgspec.Struct, frozen=True):
-    """`diff` is a unified diff. It is null for a file that is not text, or too much of it."""
+    """A changed file. Its unified `diff` is null if it is not text, or is too long."""
 
     path: str
     change: Literal["added", "removed", "changed"]
@@ -44,7 +44,7 @@ class Revision(msgspec.Struct, frozen=True):
 
 
 class CodeComparison(msgspec.Struct, frozen=True):
-    """`files` are those that differ, and null unless both trials have a snapshot."""
+    """How two trials' code differs. `files` is null unless both have a snapshot."""
 
     old: Revision
     new: Revision

@@ -25,7 +25,9 @@ class Point(msgspec.Struct, frozen=True):
 
 
 class CurveComparison(msgspec.Struct, frozen=True):
-    """`series` and `points` count what both trials have, and `parting` is the first that differs.
+    """How two trials' series differ.
+
+    `series` and `points` count what both trials have, and `parting` is the first that differs.
 
     `unshared` holds, by trial, its first point that the other lacks. System series and `timings`
     are never the same twice, so they are left out. So is a point that a resumed trial only repeats,

@@ -14,7 +14,9 @@ from undeterred.errors import UndeterredError
 
 
 class ReproductionResult(msgspec.Struct, frozen=True):
-    """`problems` says why it is no match. `resumed_at` holds the original's restarts and pauses.
+    """Whether a reproduction matched its original.
+
+    `problems` says why it is no match. `resumed_at` holds the original's restarts and pauses.
 
     What a fork has up to `forked_at` was copied, and not run again.
     """

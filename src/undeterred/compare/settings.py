@@ -28,7 +28,10 @@ class Differences(msgspec.Struct, frozen=True):
 
 
 class SettingsComparison(msgspec.Struct, frozen=True):
-    """Secrets in configs are masked. A trial that recorded no packages is left out of those."""
+    """How trials' settings differ.
+
+    Secrets in configs are masked. A trial that recorded no packages is left out of those.
+    """
 
     hparams: Differences
     config: Differences
@@ -51,7 +54,7 @@ def compare_settings(store: Store, trial_ids: Sequence[int]) -> SettingsComparis
 
 
 def compare_conditions(store: Store, trial_ids: Sequence[int]) -> list[Difference]:
-    """What is not known of a trial is no difference."""
+    """Compare the conditions that trials ran in. An unknown one is no difference."""
     found = _among({trial_id: _conditions(store, trial_id) for trial_id in trial_ids})
     return [d for d in found.different if len(d.values) == len(found.trial_ids)]
 

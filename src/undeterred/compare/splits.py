@@ -134,7 +134,10 @@ def compare_splits(store: Store, trial_ids: Sequence[int]) -> list[ComparedSplit
 
 
 def split_warnings(store: Store, trial_ids: Sequence[int]) -> list[SplitWarning]:
-    """The first case of each kind. Ids of no named dataset are matched only within a project."""
+    """Return the reasons not to trust a comparison of these trials' validations.
+
+    The first case of each kind. Ids of no named dataset are matched only within a project.
+    """
     projects = {}
     for trial in map(store.catalog.trial, trial_ids):
         projects[trial.id] = trial.workspace, trial.project

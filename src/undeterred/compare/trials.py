@@ -17,10 +17,12 @@ from undeterred.compare.weights import WeightComparison, compare_weights
 
 
 class TrialComparison(msgspec.Struct, frozen=True):
-    """`conditions` are the seed, the Python, the hardware, and the threads and ranks.
+    """Everything in which two trials differ.
 
-    Those and `packages` are what each trial began with. `resumes` lists either trial's resumes
-    that changed its environment, or that differ.
+    `conditions` are the seed, the Python, the hardware, and the threads and ranks.
+
+    Those and `packages` are what each trial began with. `resumes` lists either trial's resumes that
+    changed its environment, or that differ.
     """
 
     trial_ids: tuple[int, int]

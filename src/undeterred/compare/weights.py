@@ -41,7 +41,7 @@ class WeightComparison(msgspec.Struct, frozen=True):
 
 
 def compare_weights(store: Store, one_id: int, other_id: int) -> WeightComparison | None:
-    """At the last step for which both have a whole checkpoint, if there is one."""
+    """Compare two trials' checkpoints at the last step for which both have a whole one."""
     ones, others = _by_step(store, one_id), _by_step(store, other_id)
     if (step := max(ones.keys() & others.keys(), default=None)) is None:
         return None

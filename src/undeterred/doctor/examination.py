@@ -17,7 +17,7 @@ from undeterred.system.home import Home
 
 
 def examine(home: Home, progress: Progress, *, quick: bool = False) -> Iterator[Finding]:
-    """Repair a finding, if at all, before asking for the next."""
+    """Yield what is wrong with a store. Repair a finding, if at all, before taking the next."""
     if home.url:
         raise UndeterredError("Run doctor on the store's own machine, with UNDETERRED_URL unset.")
     permissions.refuse_if_closed(home.root)

@@ -15,7 +15,7 @@ _Item = TypeVar("_Item")
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`repair` says what it did, or raises an `UndeterredError` that says why it could not."""
+    """A problem in a store. `repair` returns what it did, or raises an `UndeterredError`."""
 
     kind: str
     message: str

@@ -35,7 +35,7 @@ _SETTLING_SECONDS = 3600
 
 @contextlib.contextmanager
 def found(store: Store) -> Iterator[list[Finding]]:
-    """They may be repaired inside the block, as no import or fork can begin there."""
+    """Yield the orphans. They may be moved inside the block, where no import or fork can begin."""
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(import_lock(store.home).acquire(blocking=False))

@@ -19,8 +19,11 @@ _NO_REPAIR = "There is no other copy, so put it back from a backup if you have o
 
 
 class Inspection:
-    """Anything may be deleted or replaced while it is read, so a flaw counts only if its row is
-    still the same afterwards."""
+    """Checks the files of checkpoints and artifacts.
+
+    Anything may be deleted or replaced while it is read, so a flaw counts only if its row is still
+    the same afterwards.
+    """
 
     def __init__(self, store: Store, progress: Progress, *, quick: bool) -> None:
         self._store = store

@@ -211,6 +211,8 @@ def _unless_deleted() -> Iterator[None]:
 
 @dataclass(frozen=True, order=True)
 class JournalFile:
+    """One file of a writer's journal, which begins at position `start` of its stream."""
+
     attempt: str
     writer: str
     start: int
@@ -231,13 +233,13 @@ class JournalFile:
         return records[0].process if records and isinstance(records[0], Opened) else None
 
     def writer_has_gone(self, *, if_unknown: bool = False) -> bool:
-        """It is unknown for a process on another host."""
+        """Whether the writer has ended, or `if_unknown` for one on another host."""
         if (process := self.writer_process()) is None:
             return if_unknown
         return not (process.runs_here() if if_unknown else process.may_be_alive())
 
     def end(self) -> int:
-        """Where it ends in its writer's stream. On NFS, only opening a file shows its true size."""
+        """Return the file's end in its writer's stream. On NFS, only opening shows its size."""
         with self.path.open("rb") as file:
             return self.start + file.seek(0, os.SEEK_END)
 
@@ -264,6 +266,8 @@ class JournalFile:
 
 @dataclass(frozen=True)
 class RecordBatch:
+    """Consecutive records of one writer, and the position at which they end."""
+
     records: list[Record]
     end: int
     # A record that is all there but fails its checksum, as opposed to a torn tail.

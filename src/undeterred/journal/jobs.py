@@ -59,7 +59,7 @@ class PriorRun(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def differences(job: Job, prior_run: PriorRun) -> list[str]:
-    """Name what shows that a job is not the prior_run's.
+    """Name the settings that show that a job is not the prior run's.
 
     A setting that only one of them has counts once the other is past giving it. Until then, other
     arguments on the command line are the only sign.
@@ -84,7 +84,10 @@ def differences(job: Job, prior_run: PriorRun) -> list[str]:
 
 
 def has_other_arguments(job: Job, other: Job, *, in_doubt: bool = False) -> bool:
-    """There is doubt until a run's first result, as its command may have all its values masked."""
+    """Whether two jobs' command lines differ. With `in_doubt`, a masked value may count too.
+
+    There is doubt until a run's first result, as its command may have all its values masked.
+    """
     if job.argv is None or other.argv is None:
         return False
     if in_doubt and other.stage is Stage.INIT:
@@ -93,7 +96,7 @@ def has_other_arguments(job: Job, other: Job, *, in_doubt: bool = False) -> bool
 
 
 def _in_present_form(prior_run: PriorRun, job: Job) -> PriorRun:
-    """The prior_run with the job's settings, wherever it holds just their older form.
+    """Return the prior run with the job's settings, wherever it holds just their older form.
 
     For a setting that the older form lacked altogether, the command line has to vouch.
     """

@@ -104,7 +104,7 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def first_rank(self) -> int:
-        """Of those on this node."""
+        """The lowest rank on this node."""
         return sum(self.placement.slot_counts[: self.placement.node]) if self.placement else 0
 
     @property
@@ -113,7 +113,7 @@ class AttemptSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def prepared_flag(self) -> Path:
-        """Appears once the attempt's environment is built and its startup hook has run."""
+        """The file that appears once the environment is built and the startup hook has run."""
         return self.folder / "prepared"
 
     @property

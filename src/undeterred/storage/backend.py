@@ -25,7 +25,7 @@ class FileFacts(msgspec.Struct, frozen=True):
 
 
 class Content(NamedTuple):
-    """`blocks` gives exactly `size` bytes, or raises `StorageError` before the last of them."""
+    """An open file, whose `blocks` give `size` bytes or raise `StorageError` before the last."""
 
     size: int
     facts: FileFacts
@@ -33,9 +33,11 @@ class Content(NamedTuple):
 
 
 class StoredFile(Protocol):
+    """A file of a checkpoint or an artifact, on a disk or in a bucket."""
+
     @property
     def path(self) -> Path | None:
-        """Where it is on this machine, if it is."""
+        """The file's path on this machine, if it has one."""
 
     def facts(self) -> FileFacts: ...
 
@@ -48,11 +50,11 @@ def blocks_of(file: StoredFile) -> Iterator[bytes]:
 
 
 class Lost(Exception):
-    """A listed file is not there. It holds the file's path, for the caller's own message."""
+    """A listed file is missing. The error holds its path, for the caller's own message."""
 
 
 class Vanished(StorageError):
-    """Nothing at all is there, which is also how a disk looks that is not mounted."""
+    """All of the files are missing, which is also how a disk looks that is not mounted."""
 
 
 class StorageBackend(Protocol):
@@ -65,7 +67,7 @@ class StorageBackend(Protocol):
     def name(self) -> str: ...
 
     def shown(self) -> str:
-        """Its real path, or its URL as other tools take it."""
+        """Return the real path, or the URL as other tools take it."""
 
     def try_out(self) -> None:
         """Raise `StorageError` unless files can be stored under it."""
@@ -80,27 +82,27 @@ class StorageBackend(Protocol):
         """
 
     def readable(self, listed: Digests | None, staging: Path) -> Path:
-        """A folder with its files, not to be changed. With no list, it must hold a checkpoint."""
+        """Return a read-only folder with the files. With no list, it must be a checkpoint."""
 
     def require_present(self, listed: Digests) -> None: ...
 
     def flaw(self, listed: Digests) -> str | None:
-        """A sentence on the first file that is lost or changed. `StorageError` means unknown."""
+        """Describe the first file that is lost or changed. `StorageError` means unknown."""
 
     def files(self, listed: Digests) -> dict[str, StoredFile]:
-        """All are there, and none leads anywhere else."""
+        """Return the listed files. Raise if one is missing, or is a link that leads out."""
 
     def is_known_gone(self) -> bool:
-        """It reaches no network, so it may be asked under the catalog's write lock."""
+        """Whether the files are gone. It uses no network, so may run under the write lock."""
 
     def locations_of(self, names: Collection[str]) -> list[str]:
-        """Of those of its files that are its own to remove. This reaches no network either."""
+        """Return the locations of the named files that it may remove, using no network."""
 
     def is_worth_trying(self) -> bool:
-        """False for a while after a removal has failed."""
+        """Whether to attempt a removal, which is false for a while after one has failed."""
 
     def remove(self) -> None:
-        """Raises `StorageError` if it is to be tried again later."""
+        """Remove the files. Raise `StorageError` if that is to be tried again later."""
 
 
 def staging_in(attempt_folder: Path) -> Path:

@@ -82,7 +82,7 @@ class LocalFolder:
         return not self._path.exists()
 
     def locations_of(self, names: Collection[str]) -> list[str]:
-        """What lies beyond a link is listed with the checkpoint, but belongs to someone else."""
+        """Leave out what lies beyond a link, which is listed but belongs to someone else."""
         real_root = self._path.resolve()
         own = (n for n in names if (self._path / n).parent.resolve().is_relative_to(real_root))
         return [str(Path(self._location, name)) for name in own]
@@ -108,7 +108,7 @@ class LocalFile:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Content]:
-        """As it was when it was opened: a running trial may add to it, or replace it."""
+        """Open the file as it is now: a running trial may add to it, or replace it."""
         with self._reading():
             file = self.path.open("rb")
         with file:

@@ -18,7 +18,7 @@ def is_url(location: str) -> bool:
 
 
 def backend(home: Home, location: str, *, for_a_run: bool = False) -> StorageBackend:
-    """A run waits out an outage, where anything else fails at once."""
+    """Return a location's backend. One `for_a_run` retries outages, and any other fails at once."""
     if not is_url(location):
         return LocalFolder(home, location)
     from undeterred.storage.buckets import settings
@@ -27,7 +27,7 @@ def backend(home: Home, location: str, *, for_a_run: bool = False) -> StorageBac
 
 
 def check(setting: Setting) -> str:
-    """The location that a setting names, without reaching for it, unless it could work nowhere."""
+    """Validate a setting without reaching its storage, and return the location that it names."""
     if folder := _folder(setting):
         return folder
     from undeterred.storage.buckets import settings
@@ -36,7 +36,7 @@ def check(setting: Setting) -> str:
 
 
 def tried_out(home: Home, setting: Setting) -> str:
-    """The location that a setting names, once it has taken a file. Its keys are then kept."""
+    """Test that a setting's storage takes a file, keep its keys, and return its location."""
     if folder := _folder(setting):
         LocalFolder(home, folder).try_out()
         return folder

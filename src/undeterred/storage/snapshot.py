@@ -114,7 +114,7 @@ def packed(listing: Listing) -> Iterator[bytes]:
 
 @contextlib.contextmanager
 def received(content: Iterable[bytes]) -> Iterator[IO[bytes]]:
-    """A tar file to `keep`, once it is known to hold only what a listing could."""
+    """Yield a tar file to `keep`, after checking that it holds only what a listing could."""
     with _scratch_file() as file:
         for block in content:
             file.write(block)
@@ -174,7 +174,7 @@ def content_of(path: Path) -> bytes:
 
 
 def is_sound(home: Home, snapshot: str) -> bool:
-    """Whether it is there, and still comes to its name."""
+    """Whether a snapshot exists, and its hash still matches its name."""
     try:
         with gzip.open(archive(home, snapshot)) as tar:
             return hash_of(blocks_of(tar)) == snapshot
@@ -303,7 +303,7 @@ def _walk(
 
 
 def not_code(folder: Path) -> str | None:
-    """What a folder is, if it is one of those that are never code."""
+    """Name the kind of a folder that is never code, or return None for any other."""
     try:
         if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir():
             return "a Python environment"

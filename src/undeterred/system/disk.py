@@ -24,7 +24,10 @@ class DiskFull(StorageError):
 
 
 def means_disk_full(error: BaseException | None) -> bool:
-    """Follow the chain too: `torch.save` reports a failed write as an error of its own."""
+    """Whether an error, or one in its chain, says that the disk is full.
+
+    `torch.save` wraps a failed write in an error of its own.
+    """
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, DiskFull) or (isinstance(error, OSError) and error.errno in _NO_ROOM):
@@ -36,6 +39,7 @@ def means_disk_full(error: BaseException | None) -> bool:
 
 @contextlib.contextmanager
 def writing_to(place: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `StorageError` that names `place`."""
     try:
         yield
     except OSError as error:

@@ -19,7 +19,7 @@ _REMAINDERS = [_remainder(byte) for byte in range(256)]
 
 
 def checksum(data: bytes) -> int:
-    """CRC-32C, rotated and offset."""
+    """Return TensorBoard's checksum: CRC-32C, rotated and offset."""
     crc = _ALL_BITS
     for byte in data:
         crc = _REMAINDERS[(crc ^ byte) & 0xFF] ^ (crc >> 8)

@@ -6,7 +6,10 @@ from typing import Any
 
 
 def lazily(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module's `__getattr__`. A home is `module` itself or, as `module:`, the name within it."""
+    """Return a module's `__getattr__`, which imports each name from its home when first used.
+
+    A home is `module` itself or, as `module:`, the name within it.
+    """
 
     def find(name: str) -> Any:
         if name not in homes:

@@ -10,7 +10,7 @@ class MissingExtra(InvalidExperimentException, ModuleNotFoundError):
 
 
 def require(module: str, purpose: str, extra: str | None = None) -> None:
-    """Call it before importing `module`. The extra has the module's name, unless one is given."""
+    """Raise `MissingExtra` unless `module` is installed. The extra has its name by default."""
     if importlib.util.find_spec(module) is None:
         raise MissingExtra(f"{purpose} needs {module}. {advice(extra or module)}", name=module)
 

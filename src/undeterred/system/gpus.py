@@ -39,7 +39,7 @@ def allowed(installed: list[str], setting: str | None) -> list[str]:
 
 
 def in_use(slots: Sequence[str]) -> list[str]:
-    """Those of the slots that are GPUs on which a process computes. A desktop does not count."""
+    """Return the slots that are GPUs on which a process computes. A desktop does not count."""
     busy = []
     for uuid in slots:
         if uuid.startswith(("GPU-", "MIG-")):
@@ -52,7 +52,7 @@ def in_use(slots: Sequence[str]) -> list[str]:
 
 
 def name(uuid: str) -> str:
-    """Its model, or its UUID if the driver does not say."""
+    """Return a GPU's model, or its UUID if the driver does not say."""
     with contextlib.suppress(pynvml.NVMLError), _driver():
         return str(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByUUID(uuid)))
     return uuid

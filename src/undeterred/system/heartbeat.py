@@ -27,7 +27,7 @@ def start(attempt_uuid: str, renew: Callable[[], object]) -> None:
 
 
 def renewal(attempt_uuid: str) -> Callable[[], object] | None:
-    """What an attempt's heartbeat calls, with which it can be started again after `stop`."""
+    """Return the call that an attempt's heartbeat makes, to `start` it again after `stop`."""
     return _beating[attempt_uuid][1] if attempt_uuid in _beating else None
 
 

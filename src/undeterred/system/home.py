@@ -16,6 +16,8 @@ IN_THE_STORE = "checkpoints"
 
 @dataclass(frozen=True)
 class Home:
+    """The paths inside a store's folder, or inside a spool for a server."""
+
     FOLDERS: ClassVar = (
         *("journals", "snapshots", "checkpoints", "experiments", "trials", "environments"),
         *("secrets", "buckets", "signals"),
@@ -85,7 +87,7 @@ class Home:
         return self.attempt(trial_id, number) / "attempt.msgpack"
 
     def attempt_spool(self, attempt_uuid: str) -> Path:
-        """In a spool, the files of an attempt whose trial may have no id yet."""
+        """Return a spool's folder for an attempt, whose trial may have no id yet."""
         return self.root / "trials" / attempt_uuid
 
     def locate(self, location: str) -> Path:
@@ -94,7 +96,7 @@ class Home:
 
 
 def web_address(url: str) -> urllib.parse.SplitResult | None:
-    """None unless it is an HTTP or HTTPS URL, with a host and any port that there can be."""
+    """Parse an HTTP or HTTPS URL. Return None if it has no host, or an impossible port."""
     try:
         parts = urllib.parse.urlsplit(url)
         is_sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -46,7 +46,7 @@ def load_qualified(name: str) -> Any:
 
 @contextlib.contextmanager
 def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Import from a folder, such as a checkpoint's `code/`, even modules already imported.
+    """Import from the folder `path`, such as a checkpoint's `code/`, even modules already loaded.
 
     Inside the block the folder's modules win. Afterwards those that they hid are back.
     """

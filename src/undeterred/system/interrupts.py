@@ -9,7 +9,7 @@ from types import FrameType
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Raise it when the block ends. A second Ctrl-C, or a script's own handler, never waits."""
+    """Defer Ctrl-C until the block ends. A second one, or a script's own handler, never waits."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -28,7 +28,7 @@ def deferred() -> Iterator[None]:
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """Within `deferred`, a wait that the first Ctrl-C must end."""
+    """Let the first Ctrl-C interrupt this block, even inside `deferred`."""
     note = signal.getsignal(signal.SIGINT)
     if not isinstance(note, _Note) or threading.current_thread() is not threading.main_thread():
         yield

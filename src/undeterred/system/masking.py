@@ -62,7 +62,7 @@ def remembered() -> frozenset[str]:
 
 
 def without_credentials(url: str, *, path_may_hold_at: bool = True) -> str:
-    """Without its user, password and fragment, and with only the parameters that name a version.
+    """Return a URL without its login, its fragment, or any parameter that names no version.
 
     A path such as `model@v2` cannot be told from a password that holds both `@` and `/`.
     """
@@ -76,7 +76,7 @@ def without_credentials(url: str, *, path_may_hold_at: bool = True) -> str:
 
 
 def masked_assignment(text: str) -> str:
-    """`NAME=value`, with the value hidden if it is a secret. `NAME=$OTHER` stays."""
+    """Mask the value in `NAME=value` if it is a secret. `NAME=$OTHER` stays."""
     return str(Masker({}).value(text))
 
 
@@ -100,7 +100,7 @@ class Masker:
         self._spellings: set[str] = set()
 
     def add(self, secrets: Iterable[str]) -> None:
-        """Hide these too from now on."""
+        """Hide these secrets too, from now on."""
         if self._is_default:
             remember(secrets)
         elif new := set(secrets) - self._learnt:
@@ -116,7 +116,7 @@ class Masker:
         return text if masked == bare else masked
 
     def lines(self, lines: list[str]) -> list[str]:
-        """Lines that were printed together, so a private key's are seen to follow its header."""
+        """Mask lines as one text, so that a private key's are seen to follow its header."""
         text = "\n".join(lines)
         shown = lines if (masked := self.text(text)) == text else masked.split("\n")
         if self._known.isdisjoint(shown):
@@ -132,7 +132,7 @@ class Masker:
         return self._masked(value, name)
 
     def data(self, encoded: bytes) -> bytes:
-        """Masked JSON that may be data, in which `token` and `secret` are words like any other."""
+        """Mask JSON that may be data, in which `token` and `secret` are words like any other."""
         self._refresh()
         text = encoded.decode()
         spans = secret_detection.setting_spans(text, self._known)

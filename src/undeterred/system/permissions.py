@@ -44,7 +44,7 @@ def create(home: Home) -> None:
 
 
 def refuse_if_closed(root: Path) -> None:
-    """Say so if a store is another user's, since looking for any file in it would fail."""
+    """Raise if a store is another user's, since looking for any file in it would fail."""
     try:
         Home(root).catalog.stat()
     except PermissionError:

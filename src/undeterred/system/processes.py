@@ -49,7 +49,7 @@ class Process(msgspec.Struct, frozen=True):
         return _birth(self.pid) == self.birth
 
     def may_be_alive(self) -> bool:
-        """False only for a process known to have ended: another host's cannot be checked."""
+        """Return False only if the process is known to have ended, which needs its own host."""
         return self.runs_here() or not _is_this_host(self)
 
 

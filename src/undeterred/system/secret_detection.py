@@ -256,7 +256,7 @@ def _kind_of(name: str) -> _Name:
 
 
 def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """What a structure holds at its ends, each with its name."""
+    """Yield each scalar in a nested value, with its name."""
     if isinstance(value, Mapping):
         for _, own, item in named_entries(value, name):
             yield from named_leaves(item, own)

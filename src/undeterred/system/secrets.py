@@ -12,7 +12,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ import msgspec
 
 from undeterred.errors import ForbiddenException, StorageError
 from undeterred.system import packing
-from undeterred.system.disk import sync_path, writing_to
+from undeterred.system.disk import atomic_write, writing_to
 from undeterred.system.home import Home
 from undeterred.system.masking import MASK
 
@@ -182,12 +181,9 @@ def of_this_process() -> Secrets:
 
 def write_private(file: Path, content: bytes) -> None:
     """Replace a file durably with one that only this user can read."""
-    with writing_to(file.parent):
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:  # Mode 0600.
-            draft.write(content)
-        sync_path(Path(draft.name))
-        Path(draft.name).replace(file)
-        sync_path(file.parent)
+    with writing_to(file.parent), atomic_write(file, sync=True, sync_parent=True) as partial:
+        partial.touch(0o600, exist_ok=False)
+        partial.write_bytes(content)
 
 
 def is_masked(value: Any) -> bool:

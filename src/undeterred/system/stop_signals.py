@@ -43,7 +43,7 @@ def remove_notes(root: Path, attempt: str) -> None:
 
 
 class Trap:
-    """Notes one signal. It has one file, to which each attempt has a hard link."""
+    """Records the arrival of one signal in a file, to which each attempt has a hard link."""
 
     def __init__(self, number: signal.Signals) -> None:
         self.number = number
@@ -56,7 +56,7 @@ class Trap:
         return self._handler is not None
 
     def add(self, root: Path, attempt: str) -> None:
-        """Without its note an attempt only seems to have vanished, so a failure is let pass."""
+        """Link an attempt to the note. A failure is ignored: the attempt then only seems lost."""
         path = note_path(root, attempt, self.number)
         with contextlib.suppress(OSError):
             path.parent.mkdir(exist_ok=True)
@@ -74,7 +74,7 @@ class Trap:
             self.close()
 
     def arm(self) -> None:
-        """A script that handles or ignores the signal decides for itself how it ends."""
+        """Start recording the signal, unless the script handles or ignores it itself."""
         # Lightning's handler ends the script with status 0, though its work is not done.
         is_lightnings = type(signal.getsignal(self.number)).__name__ == "_HandlersCompose"
         is_fatal = is_lightnings or _address_of_handler(self.number) is None

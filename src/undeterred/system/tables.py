@@ -27,19 +27,20 @@ class Tabular:
     """The conversions that everything with columns shares."""
 
     def to_dataframe(self) -> "pd.DataFrame":
+        """Return the columns as a pandas DataFrame."""
         extras.require("pandas", "to_dataframe()")
         import pandas as pd
 
         return pd.DataFrame(self._columns())
 
     def to_csv(self, path: Destination = None) -> str | None:
-        """Save it to `path`, or return the text if there is none."""
+        """Save the table as CSV to `path`, or return the text if there is none."""
         columns, text = self._columns(), io.StringIO()
         write_csv(text, list(columns), _rows(columns))
         return _saved(text.getvalue(), path)
 
     def to_json(self, path: Destination = None) -> str | None:
-        """A list with an object for each row, saved or returned as `to_csv` does."""
+        """Save the rows as a JSON list of objects to `path`, or return the text without one."""
         return _saved(to_json(self._records()), path)
 
     def _records(self) -> list[dict[str, Any]]:
@@ -80,12 +81,12 @@ def printable(text: str) -> str:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which NaN and the infinities are strings and times are ISO 8601."""
+    """Return strict JSON, in which NaN and the infinities are strings and times are ISO 8601."""
     return json.dumps(_strict(value), indent=indent, allow_nan=False)
 
 
 def write_csv(file: TextIO, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(_csv_cell, headers))
     writer.writerows(map(_csv_cell, row) for row in rows)

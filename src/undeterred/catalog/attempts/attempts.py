@@ -62,6 +62,8 @@ _OPEN_SCRIPTS = (
 
 
 class Attempts:
+    """Starts and ends attempts, and releases those whose processes have died."""
+
     def __init__(self, home: Home, database: Database, ingester: Ingester) -> None:
         self._home = home
         self._database = database
@@ -133,7 +135,7 @@ class Attempts:
             connection.execute(_CHANGE, {"attempt": attempt.id, "processes": list(processes)})
 
     def account(self, attempt: AttemptRow) -> AttemptRow:
-        """The attempt with the outcome that its own processes recorded, if they did."""
+        """Return an attempt, with the outcome that its own processes recorded, if they did."""
         with self._ingester.after_ingesting(attempt.uuid) as connection:
             return fetch(connection, _WITH_ID, AttemptRow, attempt=attempt.id)[0]
 
@@ -158,7 +160,7 @@ class Attempts:
     def end_script(
         self, attempt_uuid: str, outcome: Outcome, error: str | None = None, at: float | None = None
     ) -> None:
-        """An error that any of its processes recorded counts over `outcome`."""
+        """End a script's attempt. An error that its processes recorded overrides `outcome`."""
         with self._ingester.after_ingesting(attempt_uuid) as connection:
             _reopen_if_lapsed(connection, attempt_uuid)
             own = t.attempts.c.uuid == attempt_uuid
@@ -201,7 +203,7 @@ class Attempts:
         return state
 
     def release_abandoned(self) -> None:
-        """Settle what a dead supervisor or script left, so that neither shows as running."""
+        """End what a dead supervisor or script left, so that neither shows as running."""
         with self._database.reading() as connection:
             supervisors = connection.execute(_SUPERVISORS).all()
             open_attempts = fetch(connection, _OPEN_SCRIPTS, AttemptRow)

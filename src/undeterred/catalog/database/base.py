@@ -28,8 +28,11 @@ def home_of(connection: sa.Connection) -> Home:
 
 
 class Database(abc.ABC):
-    """A transaction that an outage cuts raises `CatalogUnreachable`, and is as safe as one that a
-    crash cuts: it is stored whole or not at all."""
+    """Runs transactions on a catalog.
+
+    A transaction that an outage cuts raises `CatalogUnreachable`, and is as safe as one that a
+    crash cuts: it is stored whole or not at all.
+    """
 
     is_read_only = False
 
@@ -45,11 +48,11 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
-        """A consistent view, which neither waits for a writer nor holds one up."""
+        """Begin a consistent read, which neither waits for a writer nor holds one up."""
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """The only transaction that writes, among all processes, until it ends."""
+        """Begin a write transaction. There is one at a time, among all processes."""
         self._leave_parents_state()
         # SQLite waits by sleeping for up to 100 ms at a time, which leaves its lock idle, and in
         # PostgreSQL each who waits takes a connection. So the threads of one process queue here.
@@ -63,7 +66,7 @@ class Database(abc.ABC):
             lock.release()
 
     def housekeeping(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, writes are a reader's own, which a read-only store takes without keeping."""
+        """Mark a block's writes as a reader's, which a read-only store takes but drops."""
         return contextlib.nullcontext()
 
     def with_retries(self, call: Callable[..., _Result], *arguments: object) -> _Result:
@@ -100,7 +103,7 @@ class Database(abc.ABC):
 
 
 def refuse_catalog_on_a_node(home: Home) -> None:
-    """SQLite's locks hold within one host only, so opening it from a second would corrupt it."""
+    """Refuse SQLite on a cluster's node: its locks hold within one host, so it would corrupt."""
     refuse_spool_as_store(home)
     if _placed_in(home):
         raise InvalidExperimentException(
@@ -110,7 +113,7 @@ def refuse_catalog_on_a_node(home: Home) -> None:
 
 
 def refuse_spool_as_store(home: Home) -> None:
-    """On a node that shares no disk, UNDETERRED_HOME holds only what is on its way to the store."""
+    """Refuse a store on a node that shares no disk, where UNDETERRED_HOME is only a spool."""
     if (spec := _placed_in(home)) and spec.server:
         raise InvalidExperimentException(
             "A trial on a node that shares no disk with the store cannot open it. Use the trial's "

@@ -27,7 +27,7 @@ class WrongCatalog(StorageError):
 
 @dataclass(frozen=True)
 class Pairing:
-    """`database` is only for messages: a catalog may move to another server."""
+    """A folder's note of its PostgreSQL catalog. That may move, so `database` is for messages."""
 
     uuid: str
     database: str

@@ -31,7 +31,7 @@ def is_read_only(home: Home) -> bool:
 
 
 class ReadOnlyDatabase(Database):
-    """A copy, which takes no write but housekeeping. It is made anew if the original changes."""
+    """A private copy of a catalog, which takes only housekeeping and follows the original."""
 
     is_read_only = True
 

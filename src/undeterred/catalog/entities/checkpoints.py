@@ -53,6 +53,8 @@ _USABLE = _COMMITTED.where(HAS_FILES, ~t.checkpoints.c.hidden)
 
 
 class Checkpoints:
+    """Reads and edits the rows of committed checkpoints."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -75,7 +77,7 @@ class Checkpoints:
             return sorted(connection.scalars(query))
 
     def edit_metadata(self, uuid: str, added: Mapping[str, Any], removed: Collection[str]) -> None:
-        """In one transaction, so that two editors cannot lose each other's keys."""
+        """Edit metadata in one transaction, so that two editors keep each other's keys."""
         own = t.checkpoints.c.uuid == uuid
         with self._database.writing() as connection:
             held = find(connection, uuid).metadata
@@ -106,7 +108,7 @@ class Checkpoints:
         return warning
 
     def order_by_step(self, trial_id: int) -> None:
-        """Ids decide which is a trial's latest, and imported checkpoints arrive in any order."""
+        """Reorder imported checkpoints by step, since ids decide which is the latest."""
         c = t.checkpoints.c
         with self._database.writing() as connection:
             own = sa.select(c.id).filter_by(trial_id=trial_id).order_by(c.step, c.id)

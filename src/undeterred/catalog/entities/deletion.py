@@ -24,7 +24,7 @@ _UNFINISHED = [state for state in State if not state.is_final]
 
 
 class Deletion:
-    """Each method decides and marks in one transaction, and removes the files after it."""
+    """Deletes things: it decides and marks in one transaction, and removes the files after it."""
 
     def __init__(self, home: Home, removals: Removals) -> None:
         self._home = home
@@ -32,7 +32,7 @@ class Deletion:
         self.transaction = removals.after_commit
 
     def checkpoint(self, uuid: str, *, asking_trial: int | None = None) -> None:
-        """A trial may give up its own chance to resume."""
+        """Delete a checkpoint. A trial may give up its own chance to resume."""
         with self.transaction() as connection:
             row = checkpoints.find(connection, uuid)
             if row.state is not CheckpointState.DELETED:
@@ -79,7 +79,7 @@ class Deletion:
             self._removals.schedule(connection, folders)
 
     def discard(self, connection: sa.Connection, rows: Sequence[CheckpointRow]) -> None:
-        """For a caller that has found, in this `transaction`, that nothing needs them."""
+        """Delete checkpoints that the caller has found, in this `transaction`, to be unneeded."""
         for row in rows:
             own = t.checkpoints.update().filter_by(uuid=row.uuid)
             connection.execute(own.values(state=CheckpointState.DELETED, files={}))

@@ -23,6 +23,8 @@ from undeterred.system.processes import Process, user_name
 
 
 class Catalog:
+    """Creates, reads and edits experiments and trials."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -175,7 +177,7 @@ def state_change(state: State) -> dict[str, Any]:
 
 
 def stored_experiment(connection: sa.Connection, experiment_id: int) -> "sa.Row[Any]":
-    """Its own columns, without the totals whose cost grows with its trials."""
+    """Return an experiment's own columns, without the totals whose cost grows with its trials."""
     found = connection.execute(_STORED_EXPERIMENT, {"id": possible_id(experiment_id)}).first()
     if found is None:
         raise NotFoundException(f"There is no experiment {experiment_id}.")

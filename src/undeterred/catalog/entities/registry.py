@@ -27,6 +27,8 @@ _VERSIONS = sa.select(t.model_versions, t.models.c.name.label("model_name")).whe
 
 
 class Registry:
+    """Creates, reads and edits models and their versions."""
+
     def __init__(self, home: Home, database: Database) -> None:
         self._home = home
         self._database = database
@@ -74,7 +76,7 @@ class Registry:
             return _model(connection, model_id)
 
     def delete(self, model_id: int) -> None:
-        """Its versions go with it. Their checkpoints stay, and retention may take them again."""
+        """Delete a model and its versions. Their checkpoints stay, subject to retention again."""
         with self._database.writing() as connection:
             _model(connection, model_id)
             connection.execute(t.models.delete().filter_by(id=model_id))
@@ -114,7 +116,7 @@ class Registry:
             return _version(connection, model_id, number)
 
     def versions(self, model_id: int) -> list[ModelVersionRow]:
-        """Oldest first."""
+        """Return a model's versions, oldest first."""
         query = _VERSIONS.where(t.models.c.id == model_id).order_by(t.model_versions.c.number)
         with self._database.reading() as connection:
             _model(connection, model_id)

@@ -63,7 +63,7 @@ class Retention:
             return _doomed(connection, experiment_id, trial_id, policy or {})[0]
 
     def set_counts(self, experiment_id: int, counts: Mapping[str, int]) -> None:
-        """For a script's experiment. A managed one's config is changed through its supervisor."""
+        """Set a script's policy. A managed experiment's changes through its supervisor."""
         with self._database.writing() as connection:
             experiment = experiments.stored_experiment(connection, experiment_id)
             if experiment.managed or counts.keys() - Policy.__struct_fields__:

@@ -20,7 +20,7 @@ _USE_PRECISION_SECONDS = 3600
 
 
 class Role(str, enum.Enum):
-    """Each may do all that the ones before it may."""
+    """A user's level of access. Each may do all that the ones before it may."""
 
     VIEWER = "viewer"
     MEMBER = "member"
@@ -59,6 +59,8 @@ _TOKENS = sa.select(t.tokens, t.users.c.name.label("user"), t.users.c.role).join
 
 
 class Users:
+    """Creates users, and issues and checks their tokens."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -67,7 +69,7 @@ class Users:
             return fetch(connection, t.users.select().order_by(t.users.c.id), UserRow)
 
     def create(self, name: str, role: Role) -> str:
-        """Return the new user's first token."""
+        """Create a user, and return its first token."""
         require_name("user's name", name)
         with self._database.writing() as connection:
             if connection.scalar(sa.select(t.users.c.id).filter_by(name=name)):
@@ -80,7 +82,7 @@ class Users:
             connection.execute(own.values(role=role))
 
     def delete(self, name: str) -> None:
-        """Its tokens go with it. Its experiments stay."""
+        """Delete a user and its tokens. Its experiments stay."""
         with self._database.writing() as connection:
             connection.execute(t.users.delete().filter_by(id=_user_id(connection, name)))
 
@@ -143,7 +145,7 @@ class Users:
 
 
 def hashed(secret: str) -> str:
-    """Ours are 256 random bits, which need no salt and no slow hash."""
+    """Hash a token. Ours are 256 random bits, which need no salt and no slow hash."""
     return hashlib.sha256(secret.encode(errors="surrogateescape")).hexdigest()
 
 

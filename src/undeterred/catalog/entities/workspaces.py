@@ -34,6 +34,8 @@ _PROJECTS = sa.select(
 
 
 class Workspaces:
+    """Creates, reads and edits workspaces and projects."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -54,7 +56,7 @@ class Workspaces:
             return fetch(connection, t.workspaces.select().order_by("id"), WorkspaceRow)
 
     def delete(self, name: str) -> None:
-        """Its projects go with it, but only if they are empty."""
+        """Delete a workspace and its projects, which must be empty."""
         with self._writing() as connection:
             workspace = find_workspace(connection, name)
             for project in _projects(connection, t.projects.c.workspace_id == workspace.id):
@@ -135,7 +137,7 @@ def add_defaults(connection: sa.Connection) -> None:
 def project_for(
     connection: sa.Connection, config: Mapping[str, Any], project_id: int | None
 ) -> int:
-    """Where a new experiment goes. What its config names is created if need be."""
+    """Return the project of a new experiment, creating what its config names if need be."""
     add_defaults(connection)
     if project_id is None:
         workspace, name = (str(config.get(key) or DEFAULT_NAME) for key in ("workspace", "project"))

@@ -16,7 +16,7 @@ _NO_NAMES = msgspec.msgpack.encode([])
 
 
 class PointBuffer:
-    """Every method takes the `place` of its record, by which each series keeps its order."""
+    """Gathers points by series. Each comes with its record's `place`, which keeps them in order."""
 
     def __init__(self) -> None:
         self._calls: defaultdict[tuple[str, bytes], tuple[list[int], list[records.Points]]]
@@ -41,7 +41,7 @@ class PointBuffer:
             self._parts[key].append((np.full(len(points), place), points))
 
     def columns(self) -> dict[SeriesKey, _Part]:
-        """Call it once, after the last record."""
+        """Return the points of each series. Call it once, after the last record."""
         for key, part in (*self._from_singles(), *self._from_calls()):
             self._parts[key].append(part)
         by_first_point = sorted(self._parts.items(), key=lambda item: min(map(_start, item[1])))

@@ -51,11 +51,13 @@ _LABELS_AS_STORED = sa.type_coerce(t.experiments.c.labels, sa.Text)
 
 
 class Compiler:
+    """Compiles filters and sort keys to SQL."""
+
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
 
     def condition(self, tree: Filter) -> _Condition:
-        """A comparison with a missing value is null in SQL, and counts as false throughout."""
+        """Compile a filter. A comparison with a missing value counts as false throughout."""
         match tree:
             case And():
                 return sa.and_(sa.true(), *map(self.condition, tree.operands))
@@ -69,7 +71,7 @@ class Compiler:
                 return _compared(tree, self._sides(tree.field))
 
     def ordering(self, key: SortKey) -> list[sa.ColumnElement[Any]]:
-        """Numbers, then text, then missing values, in either direction."""
+        """Compile a sort key: numbers, then text, then missing values, in either direction."""
         if key.field == _LABELS:
             raise UndeterredError("Trials cannot be sorted by their labels.")
         direction = sa.desc if key.descending else sa.asc

@@ -110,7 +110,7 @@ class SortKey(NamedTuple):
 
 
 def parse_filter(text: str) -> Filter:
-    """A blank filter matches every trial."""
+    """Parse a filter. A blank one matches every trial."""
     parser = _Parser(text, "filter")
     if parser.at_end():
         return And(())
@@ -120,7 +120,7 @@ def parse_filter(text: str) -> Filter:
 
 
 def parse_sort(text: str) -> list[SortKey]:
-    """Fields with commas between them. A leading `-` reverses one."""
+    """Parse fields with commas between them. A leading `-` reverses one."""
     parser = _Parser(text, "sort order")
     return [SortKey(descending=parser.accept("-"), field=parser.field()) for _ in parser.items()]
 
@@ -245,7 +245,7 @@ class _Parser:
         self._unexpected("a number, text in quotes, true or false")
 
     def items(self) -> Iterator[None]:
-        """One turn for each item of a list that makes up the whole text."""
+        """Yield once for each item of a list that makes up the whole text."""
         yield from self._separated_by(",")
         self.expect_end("a comma")
 

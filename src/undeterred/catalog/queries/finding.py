@@ -31,7 +31,7 @@ _SERIES_EXISTS = sa.select(
 
 
 class TrialPage(msgspec.Struct, frozen=True):
-    """`cells` has, for each column, a value for each trial: None where the trial lacks it."""
+    """A page of trials. `cells` has each column's values, with None where a trial lacks one."""
 
     total: int
     trials: list[TrialRow]
@@ -40,7 +40,7 @@ class TrialPage(msgspec.Struct, frozen=True):
 
 
 class ColumnRow(msgspec.Struct, frozen=True):
-    """`name` is spelt as filters take it. `kind` is `attribute`, `hparam` or `series`."""
+    """A column, named as filters take it. `kind` is `attribute`, `hparam` or `series`."""
 
     name: str
     kind: str
@@ -48,6 +48,8 @@ class ColumnRow(msgspec.Struct, frozen=True):
 
 
 class Finder:
+    """Finds the trials that match a filter."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -76,7 +78,7 @@ class Finder:
             return TrialPage(total, trials, cells, warnings_about(connection, named))
 
     def table(self, trial_ids: Sequence[int], columns: Sequence[str] | None = None) -> TrialPage:
-        """Only their cells: by default, every hyperparameter and latest result that any has."""
+        """Return matching trials' cells: by default, all hyperparameters and latest results."""
         shown = None if columns is None else _fields(columns)
         with self._database.reading() as connection:
             trials = rows_in_order(connection, experiments.TRIALS, trial_ids, TrialRow)
@@ -167,7 +169,7 @@ def _recorded(connection: sa.Connection, experiment_id: int | None) -> list[Colu
 
 
 def warnings_about(connection: sa.Connection, fields: Iterable[Field]) -> list[str]:
-    """Not errors, because a script may ask for a result before any trial has reported it."""
+    """Warn of unknown fields. They are no errors, as a trial may yet report them."""
     unknown = [field for field in dict.fromkeys(fields) if not _exists(connection, field)]
     known = [column.name for column in _recorded(connection, None)] if unknown else []
     names = (str(Metric(f.group, f.name) if isinstance(f, Metric) else f) for f in unknown)

@@ -34,7 +34,7 @@ _SAMPLE = 50
 
 @dataclass(frozen=True)
 class Selection:
-    """Each part narrows it. One of `states` is enough, but all `labels` are needed."""
+    """What a listing is narrowed to. One of `states` is enough, but all `labels` are needed."""
 
     filter: str = ""
     sort: str = ""
@@ -48,7 +48,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Entry(Generic[_Row]):
-    """`values` leaves out the columns that it has no value for."""
+    """A row of a listing. `values` leaves out the columns that it has no value for."""
 
     row: _Row
     trial_id: int | None
@@ -81,6 +81,8 @@ class _ExperimentMatcher(Matcher):
 
 
 class Listings:
+    """Lists experiments and trials a page at a time."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -109,7 +111,7 @@ class Listings:
             return query.page(total, entries)
 
     def labels(self) -> Counter[str]:
-        """How many experiments have each."""
+        """Count the experiments that have each label."""
         stored = sa.type_coerce(t.experiments.c.labels, sa.Text)
         query = sa.select(stored, _COUNT).group_by(stored).order_by(stored)
         counts: Counter[str] = Counter()

@@ -20,7 +20,7 @@ _PLACES = (Attribute("project"), Attribute("workspace"))
 
 
 class Matcher(filter_sql.Compiler):
-    """A subclass may match something else, by reading the same fields from other tables."""
+    """Finds the trials that a filter matches. A subclass reads the fields from other tables."""
 
     id: sa.Column[int] = t.trials.c.id
 
@@ -56,7 +56,7 @@ class Matcher(filter_sql.Compiler):
 
 
 def with_places(tables: sa.FromClause, fields: Sequence[Field]) -> sa.FromClause:
-    """Projects and workspaces cost two look-ups a row, so they are joined only to be read."""
+    """Join projects and workspaces only if they are read, as they cost two look-ups a row."""
     is_read = any(field in _PLACES for field in fields)
     return tables.join(t.projects).join(t.workspaces) if is_read else tables
 

@@ -24,11 +24,13 @@ class ArtifactRow(msgspec.Struct, frozen=True):
 
 
 class Artifacts:
+    """Reads the rows of the files and objects that trials have stored."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def of_trial(self, trial_id: int) -> list[ArtifactRow]:
-        """In the order of their names."""
+        """Return a trial's artifacts, in the order of their names."""
         query = t.artifacts.select().filter_by(trial_id=trial_id).order_by(t.artifacts.c.name)
         with self._database.reading() as connection:
             return fetch(connection, query, ArtifactRow)
@@ -59,11 +61,13 @@ _SHOWN = sa.select(
 
 
 class Media:
+    """Reads the media that trials have logged."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def of_trial(self, trial_id: int) -> list[MediaRow]:
-        """By title, series and step, and then in the order that they were logged."""
+        """Return a trial's media by title, series and step, and then in the order logged."""
         c = t.media.c
         query = _SHOWN.where(c.trial_id == trial_id).order_by(c.title, c.series, c.step, c.id)
         with self._database.reading() as connection:
@@ -72,7 +76,7 @@ class Media:
     def latest(
         self, trial_id: int, kinds: list[MediaKind], title: str, series: str, step: int | None
     ) -> MediaRow | None:
-        """The last to be logged, at `step` if that is given."""
+        """Return the last item to be logged, at `step` if that is given."""
         c = t.media.c
         query = _SHOWN.where(
             c.trial_id == trial_id, c.title == title, c.series == series, c.kind.in_(kinds)

@@ -39,7 +39,7 @@ class Axis(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Window:
-    """Both ends belong to it."""
+    """A range of a chart's axis, with both ends included."""
 
     axis: Axis = Axis.STEP
     start: float = -math.inf
@@ -87,6 +87,8 @@ class Milestone(msgspec.Struct, frozen=True):
 
 
 class Curves:
+    """Reads series for charts."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -17,7 +17,7 @@ _NOT_FINITE = (math.nan, math.inf, -math.inf)
 
 
 class Points(NamedTuple):
-    """`x` holds steps or seconds, in any order."""
+    """Points to draw, in any order. `x` holds steps or seconds."""
 
     x: NDArray[Any]
     value: NDArray[np.float64]
@@ -53,7 +53,7 @@ class Outline(msgspec.Struct, frozen=True):
 
 
 def outline(blocks: Iterable[Points], first: float, last: float, most_points: int) -> Outline:
-    """The buckets divide `first` to `last`, and the outermost also take whatever lies beyond."""
+    """Reduce points to buckets from `first` to `last`. The outermost take whatever lies beyond."""
     blocks = (block for block in blocks if len(block.x))
     held: list[Points] = []
     for block in blocks:

@@ -40,7 +40,7 @@ class CheckpointFolder(msgspec.Struct, frozen=True, tag="checkpoint"):
 
 
 class ArtifactFolder(msgspec.Struct, frozen=True, tag="artifact"):
-    """`location` tells it from a later artifact of the same name."""
+    """An artifact's files. `location` tells it from a later artifact of the same name."""
 
     trial_id: int
     name: str
@@ -61,6 +61,8 @@ Folder = _Sealed | _Loose
 
 
 class Files:
+    """Lists and reads the files of checkpoints, artifacts, trials' folders and code."""
+
     def __init__(
         self, home: Home, catalog: "Catalog", checkpoints: "Checkpoints", artifacts: "Artifacts"
     ) -> None:
@@ -70,7 +72,7 @@ class Files:
         self._artifacts = artifacts
 
     def working(self, trial_id: int, include_code: bool = False) -> dict[str, int]:
-        """Sizes by path. `include_code` adds the files that are still as in the snapshot."""
+        """List a working folder's sizes by path. `include_code` adds the unchanged code."""
         root = self._loose(WorkingFolder(trial_id))
         found = _sizes(root)
         code = self._catalog.experiment(self._catalog.trial(trial_id).experiment_id).snapshot
@@ -94,13 +96,13 @@ class Files:
         ]
 
     def locate(self, folder: Folder) -> str:
-        """Its path on the store's machine, or its URL."""
+        """Return a folder's path on the store's machine, or its URL."""
         if isinstance(folder, _Loose):
             return str(self._loose(folder).resolve())
         return self._sealed(folder)[0].shown()
 
     def describe(self, folder: Folder, names: Sequence[str]) -> dict[str, FileFacts]:
-        """All of them must be there."""
+        """Return the mode and time of some files, which must all exist."""
         return {name: file.facts() for name, file in self.members(folder, names).items()}
 
     def read(self, folder: Folder, name: str) -> Iterator[bytes]:
@@ -117,7 +119,7 @@ class Files:
         return self._home, code
 
     def read_code(self, experiment_id: int) -> Iterator[bytes]:
-        """Its snapshot, as a `.tar.gz` file."""
+        """Read an experiment's snapshot, as a `.tar.gz` file."""
         if not (archive := snapshot.archive(*self.code(experiment_id))).exists():
             raise NotFoundException(f"Experiment {experiment_id} has lost its code, {archive}.")
         return files.blocks(archive)

@@ -51,6 +51,8 @@ class LogFilter:
 
 
 class Results:
+    """Reads trials' series, reports, logs and splits."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

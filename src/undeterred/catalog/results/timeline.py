@@ -22,7 +22,10 @@ MAX_STRETCHES = 2000
 
 
 class Phase(str, enum.Enum):
-    """`starting` lasts until the first result. `running` is work that the records do not name."""
+    """What a trial was doing.
+
+    `starting` lasts until the first result; `running` is unnamed work.
+    """
 
     QUEUED = "queued"
     PAUSED = "paused"
@@ -61,7 +64,7 @@ class _Event(NamedTuple):
 def of_trial(
     database: Database, trial: TrialRow, attempts: Sequence[AttemptRow], now: float
 ) -> list[Span]:
-    """Without gaps, from the trial's creation until its end or `now`."""
+    """Return a trial's timeline without gaps, from its creation until its end or `now`."""
     spans, reached, wait = [], trial.created, Phase.QUEUED
     for attempt in attempts:
         if attempt.started > reached:

@@ -27,7 +27,7 @@ class _Run(NamedTuple):
 
 
 def choose(connection: sa.Connection, trial_ids: "sa.Select[Any]", job: Job) -> PriorRun | None:
-    """The run to continue or else, with what is `differing`, the one that comes nearest."""
+    """Return the run to continue, or else the nearest one, with what is `differing`."""
     runs = _runs(connection, trial_ids.correlate(None), job)
     matching = [run for run in runs if not run.prior_run.differing and not _is_beside(run, job)]
     if matching:

@@ -14,7 +14,9 @@ KEY = "reproduces"  # In its provenance.
 
 
 class Reproduction(msgspec.Struct, frozen=True):
-    """Each time that the original was continued, a `stage` began. They count from 0.
+    """The mark of an experiment that reproduces a trial.
+
+    Each time that the original was continued, a `stage` began. They count from 0.
 
     `stop_after` is the group and step of the report that ends this stage, if it was cut short.
     """

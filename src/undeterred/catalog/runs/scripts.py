@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Script(msgspec.Struct, frozen=True):
-    """Who an attempt is for. Only one that comes through a server has a `remote_user`."""
+    """The script that an attempt is for. Only one that uses a server has a `remote_user`."""
 
     attempt_uuid: str = msgspec.field(default_factory=lambda: str(uuid.uuid4()))
     process: Process = msgspec.field(default_factory=Process.current)

@@ -13,7 +13,9 @@ HASH_VARIABLE = "PYTHONHASHSEED"
 
 
 class Seeds(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`hash` is the trials' PYTHONHASHSEED, and `split` decides the splits that they draw.
+    """The seeds that an experiment's trials share.
+
+    `hash` is the trials' PYTHONHASHSEED, and `split` decides the splits that they draw.
 
     An experiment that was stored without a `split` has none, and each of its trials draws from its
     own seed. A warm start from such a trial has that seed as `build`, so as to draw the same.

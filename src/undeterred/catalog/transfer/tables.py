@@ -50,7 +50,7 @@ def _among(
 def rows_of(
     connection: sa.Connection, table: sa.Table, experiment_ids: Collection[int]
 ) -> Iterator[Row]:
-    """In the order of their ids, which for most tables is the order that they happened in."""
+    """Yield experiments' rows by id, which for most tables is the order that they happened in."""
     query = table.select().where(belongs(table, experiment_ids)).order_by(*table.primary_key)
     names = [str(column.name) for column in table.c]
     with connection.execute(query.execution_options(stream_results=True)) as result:

@@ -21,6 +21,8 @@ _HOST_AND_PORT = re.compile(r"[\w.-]+:(\d+)")
 
 @dataclasses.dataclass(frozen=True)
 class Address:
+    """A bucket, or a path in one, at a service."""
+
     scheme: str
     bucket: str
     path: str = ""
@@ -46,7 +48,7 @@ class Address:
 
     @classmethod
     def of_url(cls, url: str) -> "Address":
-        """No message repeats the URL, which may hold a credential."""
+        """Parse a URL. No message repeats it, as it may hold a credential."""
         scheme, _, rest = url.partition("://")
         rest, _, query = rest.partition("?")
         options = dict(urllib.parse.parse_qsl(query, keep_blank_values=True))
@@ -77,7 +79,7 @@ class Address:
 
     @property
     def key(self) -> str:
-        """As fsspec takes it."""
+        """The path as fsspec takes it."""
         return f"{self.bucket}/{self.path}".removesuffix("/")
 
     @property
@@ -85,7 +87,7 @@ class Address:
         return self.path.rpartition("/")[2]
 
     def lineage(self) -> list["Address"]:
-        """Itself and everything that holds it, ending with the bucket."""
+        """This address and each that holds it, ending with the bucket."""
         parts = self.path.split("/") if self.path else []
         paths = ("/".join(parts[:length]) for length in range(len(parts), -1, -1))
         return [dataclasses.replace(self, path=path) for path in paths]

@@ -43,7 +43,7 @@ class Changed(StorageError):
 
 
 class Bucket:
-    """A storage backend with no folders, so an empty one is known only from the catalog."""
+    """A `StorageBackend` in a bucket. An empty folder is known only from the catalog."""
 
     def __init__(
         self, home: Home, address: Address, retry_timeout: float = 0, given: keys.Keys | None = None
@@ -99,7 +99,7 @@ class Bucket:
         return sealed
 
     def readable(self, listed: Digests | None, staging: Path) -> Path:
-        """A machine's ranks share one download."""
+        """Download the files, once for all of a machine's ranks."""
         folder, listed = staging / "restored" / self.name, listed or self._unlisted()
         with writing_to(staging):
             folder.parent.mkdir(parents=True, exist_ok=True)

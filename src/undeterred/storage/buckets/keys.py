@@ -31,7 +31,7 @@ _AMBIENT = {
 
 
 def written_in(setting: Mapping[str, Any]) -> Keys:
-    """In a config that has been stored, each is `MASK`."""
+    """Return the credentials in a setting. In a config that has been stored, each is `MASK`."""
     from undeterred.config.secrets import STORAGE_SECRETS  # It brings pydantic.
 
     keys = {name: str(setting[name]) for name in STORAGE_SECRETS if setting.get(name)}
@@ -41,14 +41,14 @@ def written_in(setting: Mapping[str, Any]) -> Keys:
 
 
 def keep(home: Home, address: Address, keys: Keys) -> None:
-    """They serve for everything under `address`, in place of any that were kept for it."""
+    """Store keys for everything under `address`, in place of any that it had."""
     with writing_to(home.buckets):
         home.buckets.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_private(note_on(home, address, "keys"), msgspec.json.encode({address.location: keys}))
 
 
 def find(home: Home, address: Address) -> _ByLocation:
-    """The keys of the nearest place that holds `address`, under that place's location."""
+    """Return the keys of the nearest address that holds `address`, by that one's location."""
     for holder in address.lineage():
         if keys := _handed_down(holder):
             return {holder.location: keys}

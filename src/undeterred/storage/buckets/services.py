@@ -32,7 +32,7 @@ def require(address: Address) -> None:
 
 
 def connect(address: Address, keys: Keys) -> Any:
-    """fsspec keeps one file system for each set of options, in each process."""
+    """Return the file system. fsspec keeps one for each set of options, in each process."""
     with forks.held_off:
         library = importlib.import_module(_LIBRARIES[address.scheme][0])
     shared = {"use_listings_cache": False}
@@ -56,7 +56,7 @@ def upload_options(address: Address, size: int) -> dict[str, Any]:
 
 
 def abort_uploads(system: Any, address: Address) -> None:
-    """S3 keeps, and bills, the parts of an unfinished upload for ever. The others let them go."""
+    """Abort unfinished uploads, whose parts S3 alone would keep, and bill, for ever."""
     if address.scheme != "s3":
         return
     within = {"Bucket": address.bucket, "Prefix": address.path}
@@ -69,7 +69,7 @@ def abort_uploads(system: Any, address: Address) -> None:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the service, or its library, would only say the same again."""
+    """Whether an error is permanent, so that a retry would only get it again."""
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
     return (
         status in (400, 401, 403, 404)

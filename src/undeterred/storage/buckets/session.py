@@ -39,6 +39,8 @@ def run_retry_timeout() -> float:
 
 
 class Session:
+    """Sends requests to one bucket, and retries them for up to `retry_timeout` seconds."""
+
     def __init__(self, address: Address, keys: Keys, retry_timeout: float) -> None:
         services.require(address)
         self._address = address

@@ -20,7 +20,7 @@ def location_of(setting: Setting) -> str:
 
 
 def tried_out(home: Home, setting: Setting) -> str:
-    """Keys that were given are kept, once they have proved good."""
+    """Test that a bucket takes files, keep the keys that were given, and return its location."""
     address, given = keys.revealed(home, *_read(setting))
     Bucket(home, address, given=given).try_out()
     if given:

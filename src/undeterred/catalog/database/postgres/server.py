@@ -37,6 +37,8 @@ _connections: "weakref.WeakSet[psycopg.Connection[Any]]" = weakref.WeakSet()
 
 
 class Server:
+    """The connection settings of a PostgreSQL server."""
+
     def __init__(self, url: str, lock_seconds: int) -> None:
         settings = _parsed(url)
         self._conninfo = conninfo.make_conninfo(**_DEFAULTS | settings, client_encoding="UTF8")
@@ -45,7 +47,7 @@ class Server:
         self.name = f"postgresql://{place}/{settings.get('dbname', '')}"
 
     def connect(self) -> psycopg.Connection[Any]:
-        """Transactions are begun by hand, as each kind has a level of isolation of its own."""
+        """Connect. Transactions are begun by hand, as each kind has its own isolation level."""
         connection = self._admitted()
         _connections.add(connection)
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
