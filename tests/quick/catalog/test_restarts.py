@@ -125,7 +125,7 @@ def test_a_fork_has_what_its_original_had_at_the_checkpoint(make_trial, store, h
     carry_out(original, habits, 18, [30])
     (source,) = (c for c in original.checkpoints() if c.metadata["batch"] == 12)
     config = store.catalog.experiment(original.experiment_id).config
-    fork = forking.branch(store, source, {}, config, storage="checkpoints", snapshot="none")
+    fork = forking.copy_trial(store, source, {}, config, storage="checkpoints", snapshot="none")
     assert everything(store, fork) == everything(store, twin.id)
 
     twin.id, twin.experiment_id = fork, store.catalog.trial(fork).experiment_id

@@ -36,7 +36,7 @@ from undeterred.system.permissions import import_lock
 KEY = "fork"  # In its provenance.
 
 
-def branch(
+def copy_trial(
     store: Store,
     source: CheckpointRow,
     hparams: Mapping[str, Any],

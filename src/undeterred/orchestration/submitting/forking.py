@@ -72,7 +72,7 @@ def fork(
         "checkpoint": source.uuid,
         "changed": changed,
     }
-    return forking.branch(
+    return forking.copy_trial(
         store,
         source,
         columns["secrets"].hidden(after["hyperparameters"], "hyperparameters"),

@@ -62,7 +62,7 @@ def begin(store: Store, trial_id: int, *, served: bool, warn: Callable[[str], No
     }
     hparams = columns["secrets"].hidden(stages[0].hparams, "hyperparameters")
     if lineage and source:
-        again = forking.branch(store, source, hparams, **columns)
+        again = forking.copy_trial(store, source, hparams, **columns)
         return store.catalog.trial(again).experiment_id
     columns["source_checkpoint"] = original.source_checkpoint
     return reproductions.add(store.database, trial, hparams, **columns)
