@@ -4,10 +4,10 @@ import logging
 import math
 from typing import Any
 
-from undeterred.callbacks import _arguments
 from undeterred.callbacks._metrics import watched
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import Callback, Trainer
+from undeterred.harness import Callback, Trainer, arguments
+from undeterred.harness.context import state_of
 
 logger = logging.getLogger("undeterred.callbacks")
 
@@ -28,11 +28,11 @@ class EarlyStopping(Callback):
         min_delta: float = 0.0,
     ) -> None:
         if smaller_is_better is not None:
-            _arguments.flag("smaller_is_better", smaller_is_better)
-        self._metric = "" if metric is None else _arguments.text("metric", metric)
+            arguments.flag("smaller_is_better", smaller_is_better)
+        self._metric = "" if metric is None else arguments.text("metric", metric)
         self._smaller_is_better = smaller_is_better
-        self._patience = _arguments.whole_number("patience", patience, least=1)
-        self._min_delta = _arguments.number("min_delta", min_delta, least=0)
+        self._patience = arguments.whole_number("patience", patience, least=1)
+        self._min_delta = arguments.number("min_delta", min_delta, least=0)
         self._best: float | None = None
         self._misses = 0
 
@@ -52,7 +52,9 @@ class EarlyStopping(Callback):
         if self._smaller_is_better is None:
             is_searchers = self._metric == searcher.get("metric")
             self._smaller_is_better = searcher.get("smaller_is_better", True) or not is_searchers
-        if not trainer._is_resuming:  # A warm start has loaded another trial's record.
+        if not state_of(
+            trainer.context
+        ).is_resuming:  # A warm start has loaded another trial's record.
             self._best, self._misses = None, 0
 
     def on_validate_metrics(self, trainer: Trainer, metrics: dict[str, Any]) -> None:

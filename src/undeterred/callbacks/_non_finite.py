@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from undeterred.callbacks import _arguments
 from undeterred.callbacks._metrics import watched
 from undeterred.errors import InvalidExperimentException, InvalidHP
-from undeterred.harness import Callback, Trainer
+from undeterred.harness import Callback, Trainer, arguments
 
 # Neither is followed by a checkpoint, nor by a restart, which would only diverge again.
 _ENDINGS = {"fail": InvalidExperimentException, "stop": InvalidHP}
@@ -21,8 +20,8 @@ class NonFiniteGuard(Callback):
     """
 
     def __init__(self, metric: str = "loss", *, action: str = "fail") -> None:
-        self._metric = _arguments.text("metric", metric)
-        self._ending = _ENDINGS[_arguments.choice("action", action, _ENDINGS)]
+        self._metric = arguments.text("metric", metric)
+        self._ending = _ENDINGS[arguments.choice("action", action, _ENDINGS)]
 
     def on_train_metrics(
         self, trainer: Trainer, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]

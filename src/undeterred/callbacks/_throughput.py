@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from undeterred.callbacks import _arguments
-from undeterred.harness import Callback, Trainer
+from undeterred.harness import Callback, Trainer, arguments
+from undeterred.harness.context import state_of
 
 logger = logging.getLogger("undeterred.callbacks")
 
@@ -34,7 +34,7 @@ class Throughput(Callback):
     _optional_hooks = ("on_train_batch_start", "on_train_batch_end")
 
     def __init__(self, *, smoothing: float = 0.6) -> None:
-        self._smoothing = _arguments.number("smoothing", smoothing, least=0, below=1)
+        self._smoothing = arguments.number("smoothing", smoothing, least=0, below=1)
         self._rates: dict[str, dict[str, float]] = {}
         self._lap: _Lap | None = None
         self._has_warned = False
@@ -46,7 +46,7 @@ class Throughput(Callback):
         self._rates = dict(state_dict["rates"])
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        if not trainer._is_resuming:
+        if not state_of(trainer.context).is_resuming:
             self._rates = {}
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:

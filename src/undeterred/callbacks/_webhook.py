@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from undeterred.callbacks import _arguments
-from undeterred.harness import Callback, Trainer, webhooks
+from undeterred.harness import Callback, Trainer, arguments, webhooks
+from undeterred.harness.context import state_of
 from undeterred.harness.webhooks import Account, Subscription
 from undeterred.journal import notes
 from undeterred.journal.records import Outcome
@@ -49,9 +49,9 @@ class Webhook(Callback):
         if url_variable is not None and not _matches(_VARIABLE, url_variable):
             raise ValueError("url_variable must be the name of an environment variable.")
         self._url, self._url_variable = url or "", url_variable
-        listed = _arguments.names("events", events)
-        self._events = [_arguments.choice("An event", event, webhooks.EVENTS) for event in listed]
-        self._timeout = _arguments.number("timeout", timeout, least=0.001)
+        listed = arguments.names("events", events)
+        self._events = [arguments.choice("An event", event, webhooks.EVENTS) for event in listed]
+        self._timeout = arguments.number("timeout", timeout, least=0.001)
         self._validation: dict[str, float] = {}
         self._active: tuple[Trainer, Subscription] | None = None
         self._earlier_error: BaseException | None = None
@@ -65,16 +65,16 @@ class Webhook(Callback):
     def pre_setup(self, trainer: Trainer) -> None:
         if trainer.context.distributed.rank != 0:
             return
-        if (subscription := self._subscription(os.environ)) is None:
+        if (subscription := self.__subscription__(os.environ)) is None:
             logger.warning("Webhook is off: %s holds no http(s) URL.", self._url_variable)
             return
         # `fit` may have been called from an `except` block.
         self._active, self._earlier_error = (trainer, subscription), sys.exc_info()[1]
-        if trainer.context._core._link.spec.managed:
+        if state_of(trainer.context).attempt.spec.managed:
             _hand_over(subscription)
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        if not trainer._is_resuming:
+        if not state_of(trainer.context).is_resuming:
             self._validation = {}
 
     def on_validate_metrics(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
@@ -92,13 +92,14 @@ class Webhook(Callback):
         )
         account = Account(trainer.global_step, self._validation, summary)
         context = trainer.context
-        if context._core._link.spec.managed:
+        if state_of(context).attempt.spec.managed:
             _hand_over(msgspec.structs.replace(subscription, account=account))
         else:
             ids = context.get_experiment_id(), context.get_trial_id()
             subscription.send(_event_of_script(trainer, error), *ids, trainer.run.name, account)
 
-    def _subscription(self, variables: Mapping[str, str]) -> Subscription | None:
+    def __subscription__(self, variables: Mapping[str, str]) -> Subscription | None:
+        """Say what to send where. A supervisor asks too, with its trials' variables."""
         url = variables.get(self._url_variable, "").strip() if self._url_variable else self._url
         return Subscription(url, self._events, self._timeout) if _matches(_URL, url) else None
 
@@ -114,7 +115,7 @@ def _event_of_script(trainer: Trainer, error: BaseException | None) -> str:
     if error is None:
         is_short = trainer.global_step < trainer.loop.max_steps
         is_paused = is_short and not trainer.context.get_stop_requested()
-        is_paused = is_paused and trainer.context._core._link.preemption_requested()
+        is_paused = is_paused and state_of(trainer.context).attempt.link.preemption_requested()
         return webhooks.PAUSED if is_paused else webhooks.FINISHED
     outcome = ending(error).outcome
     if outcome in (Outcome.COMPLETED, Outcome.INVALID_HP):

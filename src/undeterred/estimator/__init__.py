@@ -4,10 +4,13 @@
 from undeterred.estimator import _requirement  # noqa: F401
 
 # isort: split
-from undeterred.estimator._context import EstimatorTrialContext
 from undeterred.estimator._hooks import RunHook
 from undeterred.estimator._load import load_estimator_from_checkpoint_path
-from undeterred.estimator._trial import EstimatorTrial, ServingInputReceiverFn
+from undeterred.estimator._trial import (
+    EstimatorTrial,
+    EstimatorTrialContext,
+    ServingInputReceiverFn,
+)
 
 __all__ = [
     "EstimatorTrial",

@@ -10,7 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
-from undeterred.harness.load_data import CODE_FOLDER, LOAD_DATA_FILE
+from undeterred.harness.load_data import LOAD_DATA_FILE
+from undeterred.storage.code_copies import CODE_FOLDER
 
 _STATE_FILE = "checkpoint"
 _OWN_STATE_FILE = "estimator_state.pkl"

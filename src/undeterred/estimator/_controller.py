@@ -19,12 +19,14 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.estimator import _checkpoints, _settings
 from undeterred.estimator._hooks import RunHook, SetupHook, TrainingHook, ValidationHook
 from undeterred.estimator._variables import Variables, ancestors
-from undeterred.harness import EnvContext, TrialController
+from undeterred.harness import EnvContext, Trainer, TrialController
+from undeterred.harness.context import state_of
 from undeterred.harness.found.state import StateFinder
-from undeterred.harness.load_data import CODE_FOLDER
+from undeterred.harness.lifecycle import Lifecycle, pytorch_only_settings
 from undeterred.harness.tensorflow import deterministic_input, opaque_classes, require_gpu
 from undeterred.journal.spec import managed_spec
 from undeterred.storage import code_copies
+from undeterred.storage.code_copies import CODE_FOLDER
 
 logger = logging.getLogger("undeterred.estimator")
 
@@ -32,20 +34,22 @@ _Kind = workload.Workload.Kind
 _OF_GRAPHS = (tf.Variable, tf.compat.v1.Session, tf.estimator.Estimator)
 
 
-class EstimatorTrialController(TrialController):
+class EstimatorTrialController(TrialController, Lifecycle):
     """One `train` call lasts the whole attempt, unless its input is tensors that run out."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        assert self.env.trainer is not None
-        self._trainer = self.env.trainer
+        self._trainer: Trainer = self.env.trainer
+        self._context_state = state_of(self.context)
         trial = self._trainer.trial
         _settings.refuse_aggregation(self.env.experiment_config.get("optimizations") or {})
-        for name in self._settings_only_for_pytorch():
+        for name in pytorch_only_settings(self.env.experiment_config):
             logger.warning("%s has no effect on an EstimatorTrial.", name)
 
         self.model = self._estimator = _built(trial.build_estimator, tf.estimator.Estimator)
-        self._model_dir = self.context._core.train.get_tensorboard_path().absolute() / "estimator"
+        self._model_dir = (
+            self._context_state.core_context.train.get_tensorboard_path().absolute() / "estimator"
+        )
         self._as_built = copy.copy(self._estimator)
         self._take_over()
         self.train_dataloader = _built(trial.build_train_spec, tf.estimator.TrainSpec)
@@ -60,7 +64,7 @@ class EstimatorTrialController(TrialController):
 
         self._step: int = self.context.get_initial_batch()
         self._saved = _checkpoints.read_state(self.load_path)
-        self._is_warm_start = self.load_path is not None and not self._trainer._is_resuming
+        self._is_warm_start = self.load_path is not None and not self._context_state.is_resuming
         # The step at which the input was last built. A Dataset repeats, and is built at step 0.
         self._input_start: int = 0 if self._is_warm_start else self._saved.get("input_start", 0)
         self._opening_input = contextlib.ExitStack()
@@ -78,7 +82,7 @@ class EstimatorTrialController(TrialController):
 
     @classmethod
     @contextlib.contextmanager
-    def _process_group(cls) -> Iterator[core.DistributedContext]:
+    def process_group(cls) -> Iterator[core.DistributedContext]:
         if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
             raise InvalidExperimentException(
                 f"An EstimatorTrial trains on one slot, not {ranks}. "
@@ -164,7 +168,7 @@ class EstimatorTrialController(TrialController):
             self._estimator.export_saved_model(
                 str(folder / name), receiver_fn, checkpoint_path=prefix
             )
-        self.context._core._link.extract_code(folder / CODE_FOLDER)
+        self._context_state.attempt.link.extract_code(folder / CODE_FOLDER)
         for hook in self._run_hooks:
             code_copies.unshare(folder / CODE_FOLDER)
             hook.on_checkpoint_end(str(folder))
@@ -191,10 +195,10 @@ class EstimatorTrialController(TrialController):
             return
         if self._is_warm_start:
             self._variables.reset_settings(session, self._saved)
-        elif self.context._core._link.spec.is_continued:
+        elif self._context_state.attempt.spec.is_continued:
             self._variables.retune(session, self._saved)
 
-    def _after_fit_start(self) -> None:
+    def after_fit_start(self) -> None:
         hooks = [*self.train_dataloader.hooks, *self.val_dataloader.hooks]
         callbacks = self._trainer.callbacks
         self._finder = StateFinder(
@@ -202,9 +206,9 @@ class EstimatorTrialController(TrialController):
             known=[hook for hook in hooks if type(hook).__module__.startswith("tensorflow")],
             declared=callbacks.values(),
             opaque=(*opaque_classes(), *_OF_GRAPHS),
-            excluded=self.context._excluded,
+            excluded=self._context_state.excluded,
         )
-        if self._trainer._is_resuming:
+        if self._context_state.is_resuming:
             self._resume()
 
     def _resume(self) -> None:
@@ -220,7 +224,7 @@ class EstimatorTrialController(TrialController):
                     self._session.run(self._next_batch)
         self._variables.restore(self._session, self._saved)
         if self._saved:
-            is_fork = self.context._core._link.spec.is_continued
+            is_fork = self._context_state.attempt.spec.is_continued
             self._finder.restore(self._saved["found"], is_fork=is_fork)
             _restore_generators(self._saved["generators"])
 
@@ -232,7 +236,7 @@ class EstimatorTrialController(TrialController):
 
     def _take_over(self) -> None:
         """In place, because hooks such as `stop_if_no_decrease_hook` hold the user's object."""
-        built, threads = self._as_built, self.context._core._link.spec.threads
+        built, threads = self._as_built, self._context_state.attempt.spec.threads
         config = _settings.managed_config(
             built.config, self._model_dir, self.env.trial_seed, threads
         )

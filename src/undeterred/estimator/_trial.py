@@ -2,15 +2,27 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from undeterred.estimator._context import EstimatorTrialContext
 from undeterred.estimator._controller import EstimatorTrialController
-from undeterred.harness import Trial
+from undeterred.harness import Trial, TrialContext
 
 ServingInputReceiverFn = Callable[[], Any]
+
+
+_Wrapped = TypeVar("_Wrapped")
+
+
+class EstimatorTrialContext(TrialContext):
+    """An Estimator trains on one slot, so wrapping leaves things as they are."""
+
+    def wrap_optimizer(self, optimizer: _Wrapped) -> _Wrapped:
+        return optimizer
+
+    def wrap_dataset(self, dataset: _Wrapped, shard_dataset: bool = True) -> _Wrapped:
+        return dataset
 
 
 class EstimatorTrial(Trial, abc.ABC):

@@ -9,8 +9,7 @@ from undeterred.harness.controller import (
     TrialController,
 )
 from undeterred.harness.folders import setup_artifact_dir
-from undeterred.harness.loops import TrainingLoop, ValidationLoop
-from undeterred.harness.plan import Batch, Epoch, Plan, TrainUnit
+from undeterred.harness.plan import Batch, Epoch, Plan, TrainingLoop, TrainUnit, ValidationLoop
 from undeterred.harness.schedule import Range, Schedule
 from undeterred.harness.trainer import Trainer
 

@@ -1,12 +1,14 @@
 """What the callbacks of trainers that keep their own loop and length have in common."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from undeterred.core._context import Context
-from undeterred.core._preempt import PreemptContext, PreemptMode
+from undeterred.core import Context, PreemptContext, PreemptMode
 from undeterred.errors import InvalidExperimentException
 from undeterred.journal.records import VALIDATION
+from undeterred.runtime.attempt import Attempt, attempt_of
 
 _COUNTS = ("batches", "epochs")
 
@@ -22,16 +24,22 @@ class Bridge:
         if not isinstance(core, Context):
             raise TypeError(f"core_context must be the result of core.init(), not {core!r}.")
         self.core = core
-        self.spec = core._link.spec
+        self.spec = self.attempt.spec
         self.is_chief = core.distributed.rank == 0
         self.is_preempted = False
         self._searcher = self.spec.config["searcher"] if self.spec.managed else {}
         # The names that the searcher reads in a validation.
-        self.searched = core.train._take_over_search() if self.spec.managed else set()
+        self.searched = self.attempt.reporter.take_over_search() if self.spec.managed else set()
         # Ranks must stop at the same step, whichever mode the script chose for itself.
-        self._preempt = PreemptContext(core._link, core.distributed, PreemptMode.WorkersAskChief)
+        self.preempt = PreemptContext(
+            self.attempt.link, core.distributed, PreemptMode.WorkersAskChief
+        )
         self._latest: dict[str, tuple[int, set[str]]] = {}
         self._percent = 0
+
+    @property
+    def attempt(self) -> Attempt:
+        return attempt_of(self.core)
 
     def require_ranks(self, count: int) -> None:
         if count != self.core.distributed.size:
@@ -91,8 +99,25 @@ class Bridge:
     def should_stop(self) -> bool:
         """After a validation this waits for the searcher's verdict on it."""
         self.require_searched_metrics()
-        self.is_preempted = self.is_preempted or self._preempt.should_preempt()
+        self.is_preempted = self.is_preempted or self.preempt.should_preempt()
         return self.is_preempted
 
     def checkpoint_metadata(self, step: int) -> dict[str, Any]:
         return {"steps_completed": step, "trial_id": self.spec.trial_id}
+
+
+@contextlib.contextmanager
+def wrapped(owner: object, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send calls of one object's method to `wrapper`, with the original as the first argument.
+
+    This steps into a trainer's loop at the places that have no hook.
+    """
+    own = vars(owner).get(method)
+    setattr(owner, method, functools.partial(wrapper, getattr(owner, method)))
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, method)
+        else:
+            setattr(owner, method, own)

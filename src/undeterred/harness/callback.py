@@ -1,14 +1,11 @@
 """The one way to hook into training, whatever the framework."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
-if TYPE_CHECKING:
-    from undeterred.harness.loops import TrainingLoop, ValidationLoop
-    from undeterred.harness.trainer import Trainer
+from undeterred.harness.plan import TrainingLoop, ValidationLoop
+from undeterred.harness.trainer import Trainer
 
 
 class Callback:
@@ -18,9 +15,6 @@ class Callback:
     onto a `stack` is unwound when that phase ends, even by an error. `batch_idx` counts within
     the segment or validation, and `trainer.global_step` counts all batches completed.
     """
-
-    # Hooks that it overrides but can do without, under a controller that never calls them.
-    _optional_hooks: ClassVar[tuple[str, ...]] = ()
 
     def state_dict(self) -> dict[str, Any]:
         """What to keep in a checkpoint, so that a resumed trial carries on exactly."""

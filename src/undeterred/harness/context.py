@@ -2,27 +2,69 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from undeterred import core
-from undeterred.errors import InvalidConfigurationException, InvalidExperimentException, suggestion
+from undeterred.errors import InvalidConfigurationException, suggestion
 from undeterred.harness import state_secrets
-from undeterred.harness.callback import Callback
 from undeterred.harness.plan import batch_size_in
+from undeterred.runtime.attempt import Attempt, attempt_of
 from undeterred.tracking import Run, trial_values
 
 logger = logging.getLogger("undeterred.harness")
 
 
-class NotACallback(InvalidExperimentException, TypeError):
-    """No restart can mend this, so it is a refusal too."""
+class ContextState:
+    """The harness's side of a trial's context, kept apart so that users see none of it."""
+
+    def __init__(self, core_context: core.Context | None, hparams: Any, config: Any) -> None:
+        self._core_context = core_context
+        self.is_running = core_context is not None
+        self.hparams = hparams
+        self.config = config
+        self.excluded: set[str] = set()
+        self.experiment_id = self.trial_seed = self.initial_batch = 0
+        # The checkpoint that the fit starts from, and whether it is the trial's own.
+        self.load_path: Path | None = None
+        self.is_resuming = False
+        # Of the data as it was built, for a later build to be checked against.
+        self.fingerprint: dict[str, Any] = {}
+        if self.is_running:
+            spec = self.attempt.spec
+            state_secrets.note(hparams, config)
+            self.experiment_id, self.trial_seed = spec.experiment_id, spec.seed
+            self.initial_batch = spec.steps_completed
+
+    @property
+    def core_context(self) -> core.Context:
+        if self._core_context is None:
+            raise RuntimeError("This trial was loaded from a checkpoint, and is not running.")
+        return self._core_context
+
+    @property
+    def attempt(self) -> Attempt:
+        return attempt_of(self.core_context)
+
+    def adapt_callback(self, callback: object) -> object:
+        """Turn a framework's own kind of callback into a `Callback`."""
+        return callback
 
 
 class TrialContext:
-    """`run` records anything else about the trial: series, splits, text and metadata.
+    """A trial's view of its hyperparameters, its config and its place among the ranks.
 
-    Without a `core_context` it only describes a trial, as when loading one's checkpoint.
+    Args:
+        core_context: The running attempt, or None for a trial that is loaded from a checkpoint.
+        hparams: The trial's hyperparameters.
+        exp_conf: The experiment's config.
+
+    Attributes:
+        distributed: This process's rank, and the collectives that join it to the others.
+        run: Records anything else about the trial: series, splits, text and metadata.
     """
+
+    _state_class: ClassVar[type[ContextState]] = ContextState
 
     def __init__(
         self,
@@ -30,49 +72,41 @@ class TrialContext:
         hparams: Mapping[str, Any] | None,
         exp_conf: Mapping[str, Any] | None,
     ) -> None:
-        self._core_context = core_context
-        self._hparams = hparams
-        self._exp_conf = exp_conf
+        self._state = self._state_class(core_context, hparams, exp_conf)
         self._stop_requested = False
         self._told_of_rounding = False
-        self._excluded: set[str] = set()
         if core_context is None:
-            self.distributed = core.DistributedContext.alone()
-            self.run = Run(0, None)
-            self._experiment_id = self._trial_seed = self._initial_batch = 0
+            self.distributed, self.run = core.DistributedContext.alone(), Run(0, None)
         else:
-            spec = core_context._link.spec
-            state_secrets.note(hparams, exp_conf)
-            self.distributed = core_context.distributed
-            self.run = core_context.run
-            self._experiment_id, self._trial_seed = spec.experiment_id, spec.seed
-            self._initial_batch = spec.steps_completed
+            self.distributed, self.run = core_context.distributed, core_context.run
+
+    def __state__(self) -> ContextState:
+        return self._state
 
     @property
     def _core(self) -> core.Context:
-        if self._core_context is None:
-            raise RuntimeError("This trial was loaded from a checkpoint, and is not running.")
-        return self._core_context
+        """Trials written for Determined reach the Core API by this name."""
+        return self._state.core_context
 
     def get_trial_id(self) -> int:
         return self.run.id
 
     def get_experiment_id(self) -> int:
-        return self._experiment_id
+        return self._state.experiment_id
 
     def get_trial_seed(self) -> int:
-        return self._trial_seed
+        return self._state.trial_seed
 
     def get_initial_batch(self) -> int:
         """The number of batches that earlier attempts trained."""
-        return self._initial_batch
+        return self._state.initial_batch
 
     def get_hparams(self) -> Any:
-        if self._hparams is None:
+        if self._state.hparams is None:
             raise InvalidConfigurationException("No hyperparameters were given to this trial.")
-        if self._core_context is not None and (spec := self._core_context._link.spec).managed:
+        if self._state.is_running and (spec := self._state.attempt.spec).managed:
             trial_values.of(spec).note_read()
-        return self._hparams
+        return self._state.hparams
 
     def get_hparam(self, name: str) -> Any:
         hparams = self.get_hparams()
@@ -82,9 +116,9 @@ class TrialContext:
         return hparams[name]
 
     def get_experiment_config(self) -> Any:
-        if self._exp_conf is None:
+        if self._state.config is None:
             raise InvalidConfigurationException("No experiment config was given to this trial.")
-        return self._exp_conf
+        return self._state.config
 
     def get_data_config(self) -> Any:
         return self.get_experiment_config().get("data") or {}
@@ -118,10 +152,9 @@ class TrialContext:
         """
         if not isinstance(name, str):
             raise TypeError(f"exclude_from_checkpoint takes an attribute's name, not {name!r}.")
-        self._excluded.add(name)
+        self._state.excluded.add(name)
 
-    def _as_callback(self, name: str, callback: object) -> Callback:
-        """Frameworks whose users write another kind of callback adapt it here."""
-        if not isinstance(callback, Callback):
-            raise NotACallback(f"The callback {name!r} must be an instance of undeterred.Callback.")
-        return callback
+
+def state_of(context: TrialContext) -> ContextState:
+    """Return the harness's side of a context. The special method keeps it from users' sight."""
+    return context.__state__()

@@ -3,34 +3,16 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-import os
-import pickle
 import random
-import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from undeterred import core, errors, workload
+from undeterred import errors, workload
 from undeterred.harness.context import TrialContext
-from undeterred.harness.hooks import AROUND_BATCHES, INSIDE_STEPS
-from undeterred.harness.position import Position
-
-if TYPE_CHECKING:
-    from undeterred.harness.trainer import Trainer
-
-_CALLBACKS_FILE = "callbacks.pkl"
-# The `optimizations` that only a PyTorch trial carries out, with the values that ask for nothing.
-_ONLY_FOR_PYTORCH = {
-    "aggregation_frequency": 1,
-    "precision": "fp32",
-    "mixed_precision": "O0",
-    "compile": False,
-}
 
 
 @dataclass(frozen=True)
@@ -41,12 +23,7 @@ class EnvContext:
     experiment_config: Mapping[str, Any]
     trial_seed: int
     managed_training: bool
-    trainer: Trainer | None = None
-
-
-def hvd_config() -> Any:
-    """Controllers are handed Horovod's settings, and Horovod is never in use."""
-    return types.SimpleNamespace(use=False)
+    trainer: Any = None
 
 
 class Trial:
@@ -74,8 +51,6 @@ class TrialController(abc.ABC):
     # Batch i is in epoch (i - epoch_offset) // epoch_length. A controller whose epoch begins with
     # another length sets both, ends the workload after that batch, and answers with "batches".
     epoch_offset: int = 0
-
-    _unfired_hooks: ClassVar[frozenset[str]] = AROUND_BATCHES | INSIDE_STEPS
 
     def __init__(
         self,
@@ -111,47 +86,6 @@ class TrialController(abc.ABC):
 
     @abc.abstractmethod
     def run(self) -> None: ...
-
-    @classmethod
-    @contextlib.contextmanager
-    def _process_group(cls) -> Iterator[core.DistributedContext]:
-        """Join the trial's other ranks, for as long as the trial runs."""
-        is_launched = "WORLD_SIZE" in os.environ
-        ranks = core.DistributedContext
-        yield ranks.from_torch_distributed() if is_launched else ranks.alone()
-
-    def _settings_only_for_pytorch(self) -> list[str]:
-        """Those that the config gives, for any other framework to warn of."""
-        given = self.env.experiment_config.get("optimizations") or {}
-        return [
-            f"optimizations.{name}"
-            for name, neutral in _ONLY_FOR_PYTORCH.items()
-            if given.get(name, neutral) != neutral
-        ]
-
-    def _after_fit_start(self) -> None:  # noqa: B027 (optional)
-        """Called once the hooks that every attempt begins with have run."""
-
-    def _validating(self) -> contextlib.AbstractContextManager[None]:
-        """Held around a validation and its hooks."""
-        return contextlib.nullcontext()
-
-    @classmethod
-    def _read_position(cls, load_path: Path) -> Position | None:
-        return Position.read(load_path)
-
-    def _restore(self, trainer: Trainer, load_path: Path) -> None:
-        """Called before the first workload, with whatever the controller does not load itself."""
-        if (load_path / _CALLBACKS_FILE).exists():
-            state = pickle.loads((load_path / _CALLBACKS_FILE).read_bytes())
-            trainer.hooks.fire("preprocess_checkpoint", state)
-            trainer.hooks.load_from(state)
-
-    def _save_callbacks(self, trainer: Trainer, path: Path) -> None:
-        if trainer.hooks:
-            state: dict[str, Any] = {}
-            trainer.hooks.save_into(state)
-            (path / _CALLBACKS_FILE).write_bytes(pickle.dumps(state))
 
 
 class CallbackTrialController(TrialController):
@@ -195,7 +129,3 @@ class CallbackTrialController(TrialController):
             case workload.Workload.Kind.TERMINATE:
                 self.terminate()
                 return workload.Skipped()
-
-    def _restore(self, trainer: Trainer, load_path: Path) -> None:
-        self.load(load_path)
-        super()._restore(trainer, load_path)

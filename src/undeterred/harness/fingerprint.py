@@ -13,13 +13,14 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from undeterred.harness.arrays import is_plain_tensor
 from undeterred.harness.pins import is_library
 
 _DEEPEST = 5
@@ -30,6 +31,7 @@ _LONGEST_CONTAINER = 16
 _PROBES = 128
 _NUMBERS_IN_A_ROW = 256
 _LONGEST_ORDERING = 2**18
+_DIGEST_ROWS, _DIGEST_DEPTH = 16, 6
 _EARLIEST_TIME = 1e9
 _LONGEST_BUILD_SECONDS = 3600
 _NAMES_A_DURATION = re.compile(r"(time|secs|seconds|elapsed|duration)\W*$")
@@ -83,12 +85,12 @@ class Column:
 
 def columns(dataset: Any, rows: Sequence[int] | None = None) -> dict[str, Column]:
     """A dataset's columns by their paths in it. `rows` is a sampler's selection, if any."""
-    while is_subset(dataset):
+    while _has_subset_attributes(dataset):
         indices = _as_array(dataset.indices)
         dataset, rows = dataset.dataset, indices if rows is None else indices[np.asarray(rows)]
     if _is_column(dataset):
         held = {"": dataset}
-    elif len(inner := [part for _, part in _parts(dataset) if is_subset(part)]) == 1:
+    elif len(inner := [part for _, part in _parts(dataset) if _has_subset_attributes(part)]) == 1:
         # A wrapper, such as one that adds a transform.
         return columns(inner[0], rows if _length(inner[0]) == _length(dataset) else None)
     else:
@@ -180,8 +182,8 @@ def words_of(value: Any) -> list[str]:
     return []
 
 
-def is_subset(dataset: Any) -> bool:
-    """Whether it is a `Subset`, or a class of the user's own with the same two attributes."""
+def _has_subset_attributes(dataset: Any) -> bool:
+    """Recognise a `Subset` or its like by its `__dict__`, so that no property of it runs."""
     held = getattr(dataset, "__dict__", {})
     indices: Any = held.get("indices")
     if isinstance(indices, list | tuple | range):
@@ -254,11 +256,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return True
-    # Not its subclasses, which are parameters, or may be sharded or have no values yet.
-    is_tensor = type(value) is getattr(sys.modules.get("torch"), "Tensor", None)
-    return is_tensor and "strided" in str(value.layout) and not (value.is_meta or value.is_nested)
+    return isinstance(value, np.ndarray) or (is_plain_tensor(value) and not value.is_meta)
 
 
 def _is_column(value: Any) -> bool:
@@ -318,3 +316,80 @@ def _essence(value: Any, depth: int) -> Any:
     held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     items = itertools.islice(held.items(), _NUMBERS_IN_A_ROW)
     return sorted(repr(_essence(item, depth - 1)) for item in items)
+
+
+def data_digest(*holders: Any) -> str:
+    """Digest loaders, datasets or their holders, to tell whether a restart built the same data.
+
+    A few rows of each array and list are enough to tell two splits or two folds apart.
+    """
+    digest = hashlib.sha256()
+    for holder in holders:
+        for part in _samples(holder, _DIGEST_DEPTH, is_data=False):
+            digest.update(repr(part).encode())
+    return digest.hexdigest()[:16]
+
+
+def _samples(value: Any, depth: int, *, is_data: bool) -> Iterator[Any]:
+    """`is_data` says that `value` is a row or part of one, and not a setting or a counter."""
+    torch = sys.modules["torch"]
+    if depth < 0:
+        return
+    if isinstance(value, str | os.PathLike):
+        # A folder may be temporary, or differ between machines.
+        yield from [os.path.basename(value)] * is_data  # noqa: PTH119
+    elif isinstance(value, numbers.Number):
+        yield from [value] * is_data
+    elif isinstance(value, np.ndarray) or type(value) is torch.Tensor:
+        yield from _samples_of_array(value, depth)
+    elif isinstance(value, list | tuple | range):
+        for place in _spaced_rows(len(value)):
+            yield from _samples(
+                value[place], min(depth - 1, 3) if is_data else depth - 1, is_data=True
+            )
+    elif isinstance(value, Mapping):
+        # One with other keys is likely to be a cache.
+        for key in sorted(key for key in value if isinstance(key, str))[:_DIGEST_ROWS]:
+            yield from _samples(value[key], depth - 1, is_data=is_data)
+    elif hasattr(type(value), "iloc"):
+        yield from _samples(value.index.to_numpy(), depth, is_data=True)
+    elif hasattr(type(value), "with_format") and hasattr(type(value), "__len__"):
+        rows = value.with_format(None)  # Hugging Face's, without its transform.
+        for place in _spaced_rows(len(rows)):
+            yield from _samples(rows[place], 3, is_data=True)
+    elif isinstance(value, torch.utils.data.DataLoader):
+        yield from _samples(value.dataset, depth - 1, is_data=False)
+        yield from _samples(getattr(value.sampler, "indices", None), depth - 1, is_data=False)
+    elif isinstance(value, torch.nn.Module):
+        # Its own tensors, such as the noise that a GAN draws samples from, are no data.
+        kinds = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
+        for _, held in sorted(vars(value).items()):
+            if isinstance(held, kinds):
+                yield from _samples(held, depth - 1, is_data=False)
+    elif depth == _DIGEST_DEPTH or _is_dataset(value):
+        for name, held in sorted(getattr(value, "__dict__", {}).items()):
+            if "cache" not in name:
+                yield from _samples(held, depth - 1, is_data=False)
+
+
+def _samples_of_array(array: Any, depth: int) -> Iterator[Any]:
+    if getattr(array, "is_sparse", False) or getattr(array, "is_meta", False):
+        return
+    for row in range(_DIGEST_ROWS if all(array.shape) else 0):
+        # Spread over every axis, as the corners of images are all alike.
+        shares = (row * (2 * axis + 1) % _DIGEST_ROWS for axis in range(array.ndim))
+        place = tuple(
+            size * share // _DIGEST_ROWS for size, share in zip(array.shape, shares, strict=True)
+        )
+        item = array[place]
+        yield from _samples(item.item() if hasattr(item, "item") else item, depth - 1, is_data=True)
+
+
+def _spaced_rows(length: int) -> Sequence[int]:
+    return sorted({length * row // _DIGEST_ROWS for row in range(_DIGEST_ROWS)}) if length else []
+
+
+def _is_dataset(value: Any) -> bool:
+    torch = sys.modules["torch"]
+    is_indexed = hasattr(type(value), "__getitem__") or hasattr(type(value), "flattened")
+    return is_indexed or isinstance(value, torch.utils.data.Dataset)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from undeterred.core._context import Context
+from undeterred.core import Context
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness.bridge import Bridge
 from undeterred.journal.records import VALIDATION
@@ -70,9 +70,9 @@ class FitBridge(Bridge):
         """The attempt's one bridge, which writes through `core` from now on."""
         new = cls(core)
         bridge = cls._of_attempt.setdefault(new.spec.uuid, new)
-        bridge.core, bridge._preempt = core, new._preempt
+        bridge.core, bridge.preempt = core, new.preempt
         if bridge is new:
-            bridge._read_history()
+            bridge.read_history()
         return bridge
 
     def __init__(self, core: Context) -> None:
@@ -100,7 +100,7 @@ class FitBridge(Bridge):
         if place is None or (uuid := self._ahead[place].checkpoint) is None:
             return None
         try:
-            folder = self.core._link.checkpoint_folder(uuid)
+            folder = self.attempt.link.checkpoint_folder(uuid)
         except CheckpointNotFound:
             if uuid == self.spec.latest_checkpoint:
                 raise
@@ -203,7 +203,7 @@ class FitBridge(Bridge):
         if history.source is None or not is_new:
             return None
         try:
-            return self.core._link.checkpoint_folder(history.source)
+            return self.attempt.link.checkpoint_folder(history.source)
         except CheckpointNotFound:
             if self._ahead:  # The trial's own checkpoint has all that came of it.
                 return None
@@ -236,7 +236,7 @@ class FitBridge(Bridge):
             f"{reason} So the trial cannot be forked or continued there. Use a warm start."
         )
 
-    def _read_history(self) -> None:
+    def read_history(self) -> None:
         uuid = self.spec.latest_checkpoint
         if uuid is None or self.spec.is_warm_start:
             self._history.source = uuid

@@ -14,7 +14,7 @@ from typing import Any
 
 from undeterred import core
 from undeterred.catalog.results.folders import LATEST
-from undeterred.harness.loops import TrainingLoop, ValidationLoop
+from undeterred.harness.plan import TrainingLoop, ValidationLoop
 from undeterred.system.disk import writing_to
 
 _LOGS = "logs"

@@ -29,23 +29,24 @@ class TrainUnit:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.value!r})"
 
-    def _batches_each(self, epoch_length: int | None) -> int:
-        raise NotImplementedError
-
 
 class Batch(TrainUnit):
-    def _batches_each(self, epoch_length: int | None) -> int:
-        return 1
+    """A length, a period or a set of points, counted in batches."""
 
 
 class Epoch(TrainUnit):
-    def _batches_each(self, epoch_length: int | None) -> int:
-        if epoch_length is None:
-            raise InvalidExperimentException(
-                "A length or a period is given in epochs, but the training data has no known "
-                "length. Count in batches, or set records_per_epoch."
-            )
-        return epoch_length
+    """A length, a period or a set of points, counted in passes over the training data."""
+
+
+def _batches_in(unit: TrainUnit, epoch_length: int | None) -> int:
+    if not isinstance(unit, Epoch):
+        return 1
+    if epoch_length is None:
+        raise InvalidExperimentException(
+            "A length or a period is given in epochs, but the training data has no known "
+            "length. Count in batches, or set records_per_epoch."
+        )
+    return epoch_length
 
 
 class Cadence:
@@ -58,7 +59,7 @@ class Cadence:
         last_step: int,
         epoch_offset: int = 0,
     ) -> None:
-        size = unit._batches_each(epoch_length) if unit else 1
+        size = _batches_in(unit, epoch_length) if unit else 1
         zero = epoch_offset if isinstance(unit, Epoch) else 0
         runs = _runs(unit.value, (last_step - zero) // size) if unit else ()
         # In order, and none empty.
@@ -89,7 +90,10 @@ def _runs(value: int | Container[int], last: int) -> Iterator[range]:
     if isinstance(value, Schedule | Range):
         for interval in value.intervals if isinstance(value, Schedule) else [value]:
             yield range(interval.start, min(interval.end, last + 1), interval.step)
-            yield from (range(point, point + 1) for point in interval._extra())
+            if (final := interval.final_step) not in range(
+                interval.start, interval.end, interval.step
+            ):
+                yield range(final, final + 1)
     elif not isinstance(value, Container):
         period = max(int(value), 1)
         yield range(period, last + 1, period)
@@ -145,7 +149,41 @@ class Plan:
     def last_step(self, epoch_length: int | None, epoch_offset: int = 0) -> int:
         assert not isinstance(self.max_length.value, Container)
         zero = epoch_offset if isinstance(self.max_length, Epoch) else 0
-        return zero + int(self.max_length.value) * self.max_length._batches_each(epoch_length)
+        return zero + int(self.max_length.value) * _batches_in(self.max_length, epoch_length)
+
+
+@dataclass(frozen=True)
+class TrainingLoop:
+    """A segment: the training between two validations, or what is left of it after a resume.
+
+    `checkpoint_steps` holds the zero-based indices, within the segment, of the batches that are
+    due to be followed by a checkpoint. Those that `checkpoint_policy` adds are not known yet.
+    `eval_steps` is that of the validation which follows.
+    """
+
+    start_step: int
+    train_steps: int
+    checkpoint_steps: Schedule | None
+    max_steps: int
+    eval_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class ValidationLoop:
+    """`eval_steps` limits the number of batches; None is one whole pass."""
+
+    eval_steps: int | None = None
+
+
+def segment(
+    start: int, end: int, checkpoints: Iterable[range], max_steps: int, eval_steps: int | None
+) -> TrainingLoop:
+    """`checkpoints` holds the steps within the segment, in ranges that are not empty."""
+    ranges = [Range(due[0] - start - 1, due[-1] - start, due.step) for due in checkpoints]
+    length = end - start
+    if start < end == max_steps and not (ranges and ranges[-1].end == length):
+        ranges.append(Range(length - 1, length))
+    return TrainingLoop(start, length, Schedule(ranges) if ranges else None, max_steps, eval_steps)
 
 
 def configured_length(config: Mapping[str, Any], hparams: Mapping[str, Any]) -> TrainUnit:

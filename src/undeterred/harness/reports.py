@@ -13,6 +13,7 @@ from undeterred import core
 from undeterred.catalog.series import make_series, to_column
 from undeterred.errors import suggestion
 from undeterred.journal import records
+from undeterred.runtime.attempt import Attempt, attempt_of
 from undeterred.system.missing import is_missing
 from undeterred.tracking.values import plain
 
@@ -20,7 +21,7 @@ logger = logging.getLogger("undeterred.harness")
 
 
 def report_training(
-    train: core.TrainContext, step: int, started: float, metrics: Mapping[str, Any]
+    attempt: Attempt, step: int, started: float, metrics: Mapping[str, Any]
 ) -> None:
     """Report a workload's averages, and give each per-batch number a point in its series."""
     batches = metrics.get("batch_metrics") or []
@@ -38,7 +39,7 @@ def report_training(
         else:
             series = make_series(steps[present], numbers, np.asarray(times)[present])
             columns[str(name)] = to_column(series)
-    train._report(records.TRAINING, step, metrics["avg_metrics"], others, columns)
+    attempt.reporter.report(records.TRAINING, step, metrics["avg_metrics"], others, columns)
 
 
 def _numbers(values: Sequence[Any]) -> Any:
@@ -53,18 +54,19 @@ def _numbers(values: Sequence[Any]) -> Any:
 class SearchMetric:
     """Decides whether a validation is the best of its experiment so far."""
 
-    def __init__(self, train: core.TrainContext, config: Mapping[str, Any]) -> None:
-        searcher = config.get("searcher") or {}
-        self._train = train
+    def __init__(self, context: core.Context) -> None:
+        self._attempt = attempt_of(context)
+        searcher = self._attempt.spec.config.get("searcher") or {}
+        self._train = context.train
         self._name = searcher.get("metric")
         self._sign = 1 if searcher.get("smaller_is_better", True) else -1
         self._warned = False
         # The best that this trial has reached. What it reached before a resume is not known.
-        self._own_best = -math.inf if train._link.spec.steps_completed else math.inf
+        self._own_best = -math.inf if self._attempt.spec.steps_completed else math.inf
 
     def read(self, metrics: Mapping[str, Any]) -> float | None:
         """The metric's value if it is a finite number. Its absence is warned of once."""
-        value = plain(self._train._searched_value(metrics), fallback=repr)
+        value = plain(self._attempt.reporter.searched_value(metrics), fallback=repr)
         if isinstance(value, int | float):
             return value if math.isfinite(value) else None
         if self._name and not self._warned:

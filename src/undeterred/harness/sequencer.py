@@ -1,28 +1,25 @@
 """The one place that decides what a trial does next."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect
 import time
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from undeterred._version import __version__
 from undeterred.errors import InternalException
-from undeterred.harness import loops
+from undeterred.harness.context import state_of
 from undeterred.harness.folders import Executors
-from undeterred.harness.plan import Cadence, Plan, TrainUnit, batch_size_in
+from undeterred.harness.lifecycle import Lifecycle
+from undeterred.harness.plan import Cadence, Plan, TrainingLoop, TrainUnit, batch_size_in, segment
 from undeterred.harness.position import Position
 from undeterred.harness.reports import SearchMetric, report_training
 from undeterred.harness.saver import Saver
+from undeterred.harness.trainer import Trainer
 from undeterred.storage import code_copies
 from undeterred.workload import Args, Response, ResponseFunc, Skipped, Workload
-
-if TYPE_CHECKING:
-    from undeterred.harness.trainer import Trainer
 
 _Result = TypeVar("_Result")
 _Orders = Generator[tuple[Workload, Args, ResponseFunc], None, _Result]
@@ -42,12 +39,13 @@ class Sequencer:
         self._plan = plan
         self._position = position
         self._load_path = load_path
-        self._core = trainer.context._core
+        self._core = state_of(trainer.context).core_context
+        self._attempt = state_of(trainer.context).attempt
         self._ranks = self._core.distributed
         self._is_chief = self._ranks.rank == 0
         self._fire = trainer.hooks.fire
-        self._metric = SearchMetric(self._core.train, self._core._link.spec.config)
-        self._saver = Saver(self._core._link)
+        self._metric = SearchMetric(self._core)
+        self._saver = Saver(self._attempt.link)
         self._executors = Executors(trainer.artifact_dir, self._ranks)
         self._preempted = False
         self.is_terminating = False
@@ -66,14 +64,15 @@ class Sequencer:
     def _sequence(self) -> _Orders[None]:
         self._measure()
         controller = self._trainer.controller
+        self._lifecycle = controller if isinstance(controller, Lifecycle) else Lifecycle()
         loaders = (controller.train_dataloader, controller.val_dataloader)
         loop = self._trainer.loop = self._loop_until(self._last_step)
         with contextlib.closing(self._saver), self._phase("fit", *loaders, loop):
             if self._load_path is not None:
                 self._fire("on_before_load_checkpoint", self._load_path)
-                controller._restore(self._trainer, self._load_path)
+                self._lifecycle.restore(self._trainer, self._load_path)
             self._fire("on_fit_start", *loaders, loop)
-            controller._after_fit_start()
+            self._lifecycle.after_fit_start()
             yield from self._fit()
             self._saver.wait()
             self._fire("on_fit_end", loop)
@@ -84,7 +83,7 @@ class Sequencer:
         yield self._workload(_Kind.TERMINATE), [], _Answer(_Kind.TERMINATE)
 
     def _fit(self) -> _Orders[None]:
-        if not self._core._link.spec.test_mode:  # That asks scripts to stop as soon as they can.
+        if not self._attempt.spec.test_mode:  # That asks scripts to stop as soon as they can.
             self._agree_on_stopping(Skipped())
         if self._preempted:
             return
@@ -144,7 +143,7 @@ class Sequencer:
         metrics = self._metrics_in(response, "avg_metrics")
         if metrics is not None:
             metrics["avg_metrics"] = self._with_counts(metrics["avg_metrics"])
-            report_training(self._core.train, self._step, started, metrics)
+            report_training(self._attempt, self._step, started, metrics)
         if self._is_chief:
             self._core.train.report_progress(min(self._step / self._last_step, 1.0))
         if "on_train_metrics" in self._trainer.hooks.active and (
@@ -169,7 +168,7 @@ class Sequencer:
         """Return whether the checkpoint policy wants a checkpoint now."""
         controller, loop = self._trainer.controller, self._trainer.validation_loop
         self._trainer.executor = self._executors.begin(loop)
-        with controller._validating(), contextlib.ExitStack() as stack:
+        with self._lifecycle.validating(), contextlib.ExitStack() as stack:
             self._fire("on_enter_validate_all", stack, [controller.val_dataloader], loop, None)
             response, wanted = yield from self._validate_loader()
             segments = self._position.segments
@@ -219,7 +218,7 @@ class Sequencer:
         if isinstance(response, Skipped):
             self._saver.abandon(folder)
             return False
-        self._trainer.controller._save_callbacks(self._trainer, folder)
+        self._lifecycle.save_callbacks(self._trainer, folder)
         position, deferred = dataclasses.replace(self._position), response.get("write")
 
         def write() -> None:
@@ -251,7 +250,7 @@ class Sequencer:
         return answer.get()
 
     def _workload(self, kind: _Kind, batches: int = 0) -> Workload:
-        spec = self._core._link.spec
+        spec = self._attempt.spec
         step_id = self._position.step_id
         return Workload(kind, spec.experiment_id, spec.trial_id, step_id, batches, self._step)
 
@@ -265,7 +264,7 @@ class Sequencer:
 
     def _with_counts(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         counts = {"batches": self._step, "epochs": self._position.epochs_trained}
-        spec = self._core._link.spec
+        spec = self._attempt.spec
         if (spec.config.get("searcher") or {}).get("time_metric") == "records":
             counts["records"] = self._step * batch_size_in(spec.hparams)
         return {**metrics, **{name: n for name, n in counts.items() if name not in metrics}}
@@ -283,7 +282,7 @@ class Sequencer:
                 raise
 
     def _measure(self) -> None:
-        spec, controller = self._core._link.spec, self._trainer.controller
+        spec, controller = self._attempt.spec, self._trainer.controller
         length = self._position.epoch_length or controller.epoch_length
         if length is None and (records := spec.config.get("records_per_epoch")):
             length = max(records // batch_size_in(spec.hparams), 1)
@@ -298,10 +297,10 @@ class Sequencer:
         self._validations = [cadence(self._plan.validation_period), cadence(self._plan.milestones)]
         self._checkpoints = cadence(self._plan.checkpoint_period)
 
-    def _loop_until(self, end: int, start: int | None = None) -> loops.TrainingLoop:
+    def _loop_until(self, end: int, start: int | None = None) -> TrainingLoop:
         start = min(self._step, end) if start is None else start
         due = self._checkpoints.between(start, end)
-        return loops.segment(start, end, due, self._last_step, self._plan.validation_batches)
+        return segment(start, end, due, self._last_step, self._plan.validation_batches)
 
     @property
     def _step(self) -> int:

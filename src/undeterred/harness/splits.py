@@ -6,20 +6,19 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import fingerprint, pinning, word_order
-from undeterred.harness import load_data as _load_data
+from undeterred.harness import fingerprint, load_data, pinning, word_order
+from undeterred.harness.context import state_of
 from undeterred.harness.pins import LARGEST_TYPED_SEED, SPLITTER, derive
+from undeterred.harness.trainer import Trainer
 from undeterred.journal.records import FINGERPRINT_SPLIT, Split, Splits
 from undeterred.storage import private_files
+from undeterred.storage.code_copies import CODE_FOLDER
 from undeterred.system.masking import MASK
 from undeterred.tracking.macros import constants
 from undeterred.tracking.values import plain
-
-if TYPE_CHECKING:
-    from undeterred.harness.trainer import Trainer
 
 logger = logging.getLogger("undeterred.harness")
 
@@ -53,24 +52,25 @@ class SplitCheck:
     search that has no checkpoint is held to the search's first trial, and it has the searched ones.
     """
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._pins = pinning.end()
         self._trainer = trainer
-        self._context = context = trainer.context
-        self._spec = spec = context._core._link.spec
-        path = trainer._load_path
-        load_data = (_load_data.read(path) if path else None) or {}
-        self._saved: Mapping[str, Any] = load_data.get(_load_data.FINGERPRINT_KEY, {})
-        self._settings = now = _settings(context._hparams, context._exp_conf)
-        then = _settings(load_data.get("hparams"), load_data.get("experiment_config"))
+        self._ranks = trainer.context.distributed
+        self._state = state = state_of(trainer.context)
+        self._spec = spec = state.attempt.spec
+        path = state.load_path
+        stored = (load_data.read(path) if path else None) or {}
+        self._saved: Mapping[str, Any] = stored.get(load_data.FINGERPRINT_KEY, {})
+        self._settings = now = _settings(state.hparams, state.config)
+        then = _settings(stored.get("hparams"), stored.get("experiment_config"))
         self._pinned = self._pins.functions if self._pins else set()
         has_other_seed = self._saved.get("split_seed") != spec.split_seed
         self._is_redrawn = bool(path and self._pinned and has_other_seed)
         # A script's checkpoint may have had no hyperparameters, which changes none of them.
         keys: Iterable[str] = (
-            then.keys() & now.keys() if self._is_redrawn or not load_data else then | now
+            then.keys() & now.keys() if self._is_redrawn or not stored else then | now
         )
-        if trainer._is_resuming and spec.managed and not spec.is_continued:
+        if state.is_resuming and spec.managed and not spec.is_continued:
             keys = ()  # Only the trial's own code can have changed its hyperparameters.
         keys = [key for key in keys if MASK not in repr(then.get(key))]  # A secret is not stored.
         self.changed = {
@@ -101,7 +101,7 @@ class SplitCheck:
 
     def share(self, splits: dict[str, Split], training: Data, validation: Data) -> dict[str, Split]:
         """Offer these splits to the search, and return those of its first trial to have done so."""
-        link = self._context._core._link
+        link = self._state.attempt.link
         own = splits | self._as_split(_HeldOut(training, validation).describe())
         link.append(Splits(own, automatic=True, unless_shared=True))
         shared = own | link.automatic_splits(self._spec.trial_id)  # A revoked attempt stores none.
@@ -134,8 +134,8 @@ class SplitCheck:
             return False
         if self.is_searched:
             return self._is_unpinned or not (folds or self._may_be_searched())
-        path = self._trainer._load_path
-        if path is None or self._trainer._is_resuming or self._is_redrawn:
+        path = self._state.load_path
+        if path is None or self._state.is_resuming or self._is_redrawn:
             return True
         if _has_this_code(path):
             return bool(self._pinned) or not is_resized
@@ -151,7 +151,7 @@ class SplitCheck:
 
     def _is_chosen(self, *, is_resized: bool, folds: int) -> bool:
         # A resume goes on with the same data, though it may find that in another place.
-        names = _CHOOSES_SPLIT if self._trainer._is_resuming else _CHOOSES_DATA
+        names = _CHOOSES_SPLIT if self._state.is_resuming else _CHOOSES_DATA
         chooses_data = any(
             names.search(key) or (type(value) is int and value in self._chosen)
             for key, value in self.changed.items()
@@ -176,7 +176,7 @@ class SplitCheck:
 
     def verify(self, training: Data, validation: Data, *, has_warned: bool = False) -> None:
         """Raise sooner than train on samples that were held out. Every rank calls this."""
-        ranks, trial = self._context.distributed, self._trainer.trial
+        ranks, trial = self._ranks, self._trainer.trial
         roots = word_order.roots_of(trial, training=training.dataset, validation=validation.dataset)
         held = _HeldOut(training, validation)
         if self._saved:
@@ -197,7 +197,7 @@ class SplitCheck:
             )
         if complaint := next(filter(None, ranks.allgather(complaint)), None):
             raise InvalidExperimentException(complaint)
-        _load_data.fingerprints[self._context] = {
+        self._state.fingerprint = {
             "split_seed": self._pins.split_seed if self._pins else None,
             "ranks": ranks.size,
             **({"seeds": self._seeds} if self._pins else {}),
@@ -209,18 +209,18 @@ class SplitCheck:
     def _keep_word_order(self, roots: dict[str, Any], held: "_HeldOut") -> None:
         saved, columns = self._saved["word_order"], self._saved["validation"]
         is_put_back = bool(word_order.put_back(roots, saved))
-        if not word_order.hashes_differ(saved) or self._context.distributed.rank:
+        if not word_order.hashes_differ(saved) or self._ranks.rank:
             return
         for path in held.differing(columns):
             is_relabelled = _is_relabelling(columns[path]["probes"].split(), held.probes[path])
-            is_encoded = is_put_back and self._trainer._is_resuming and held.holds_ids(path)
+            is_encoded = is_put_back and self._state.is_resuming and held.holds_ids(path)
             if not self.changed and (is_relabelled or is_encoded):
                 raise word_order.refusal("The labels or words in the data are", saved)
 
     def _is_by_chance(self, change: "_Change") -> bool:
         # Data that each trial makes up from its own seed may well have as many of each label.
         is_doubtful = self._pins is not None and not (
-            change.moved or self._trainer._is_resuming or self._draws_from_system
+            change.moved or self._state.is_resuming or self._draws_from_system
         )
         is_accidental = self.is_accidental(is_resized=change.is_resized, folds=change.folds)
         return is_accidental and (self._is_redrawn or not is_doubtful)
@@ -239,11 +239,11 @@ class SplitCheck:
             if not has_warned:
                 self.warn_of_search(is_resized=change.is_resized, folds=change.folds)
         if described != self._first["validation"]:  # A later trial may take this for the first.
-            self._context._core._link.append(Splits(self._as_split(described), automatic=True))
+            self._state.attempt.link.append(Splits(self._as_split(described), automatic=True))
         return None
 
     def _against_checkpoint(self, held: "_HeldOut", has_warned: bool) -> str | None:
-        if self._saved["ranks"] != self._context.distributed.size:
+        if self._saved["ranks"] != self._ranks.size:
             self.changed["resources.slots_per_trial"] = None  # The user may shard the data.
         change = held.compare(self._saved["validation"])
         name = f"checkpoint {self._trainer.checkpoint_uuid}"
@@ -260,7 +260,7 @@ class SplitCheck:
                     "data may hold samples that it was trained on.",
                     name,
                 )
-        elif change.is_other_data and self._trainer._is_resuming and not self.changed:
+        elif change.is_other_data and self._state.is_resuming and not self.changed:
             fact = f"The validation data is not what it was when {name} was saved"
             if self._spec.managed:
                 return f"{fact}, so its split cannot be checked. {SEED_THE_SPLIT}"
@@ -268,7 +268,7 @@ class SplitCheck:
         return None
 
 
-def check_splits(trainer: "Trainer", training: Any, validation: Any) -> None:
+def check_splits(trainer: Trainer, training: Any, validation: Any) -> None:
     """For a controller that puts no split back: call this once its loader builders return."""
     SplitCheck(trainer).verify(*(Data(_dataset_of(data)) for data in (training, validation)))
 
@@ -397,7 +397,7 @@ def _flat(value: Any, key: str) -> dict[str, Any]:
 
 def _has_this_code(checkpoint: Path) -> bool:
     """Whether the Python files in a checkpoint are those of the trial's working folder."""
-    code = checkpoint / _load_data.CODE_FOLDER
+    code = checkpoint / CODE_FOLDER
     pairs = [(saved, saved.relative_to(code)) for saved in code.rglob("*.py")]
     return bool(pairs) and all(
         own.is_file() and private_files.is_original_of(saved.read_bytes(), own.read_bytes())

@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness.found import arrays
+from undeterred.harness import arrays
 from undeterred.journal.spec import managed_spec
 from undeterred.system import secrets as vault
 from undeterred.system.masking import MASK, Masker, secrets_in

@@ -3,9 +3,10 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from undeterred.harness import TrialContext
+from undeterred.harness.context import ContextState, state_of
 
 logger = logging.getLogger("undeterred.keras")
 
@@ -21,10 +22,15 @@ class FitOptions:
     validation_steps: int | None = None
 
 
+class _KerasContextState(ContextState):
+    fit_options = FitOptions()
+
+
 class TFKerasTrialContext(TrialContext):
     """A trial has one slot, so the `wrap_` methods have nothing to add to what they are given."""
 
-    _fit = FitOptions()
+    _state_class = _KerasContextState
+    _state: _KerasContextState
 
     def wrap_model(self, model: _Wrapped) -> _Wrapped:
         return model
@@ -69,4 +75,9 @@ class TFKerasTrialContext(TrialContext):
             "validation_steps": validation_steps,
         }
         given = {name: value for name, value in changes.items() if value is not _UNCHANGED}
-        self._fit = dataclasses.replace(self._fit, **given)
+        self._state.fit_options = dataclasses.replace(self._state.fit_options, **given)
+
+
+def fit_options(context: TrialContext) -> FitOptions:
+    """Return the options as `configure_fit` has left them."""
+    return cast(_KerasContextState, state_of(context)).fit_options

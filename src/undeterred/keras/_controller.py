@@ -20,15 +20,16 @@ from undeterred.errors import (
     WorkerFinishedGracefully,
 )
 from undeterred.harness import EnvContext, Trainer, TrialController, load_data
+from undeterred.harness.context import state_of
 from undeterred.harness.found.state import Snapshot
-from undeterred.harness.hooks import INSIDE_STEPS
-from undeterred.harness.muting import unrecorded
+from undeterred.harness.lifecycle import Lifecycle, pytorch_only_settings
+from undeterred.harness.overrides import INSIDE_STEPS
 from undeterred.harness.splits import check_splits
 from undeterred.harness.tensorflow import python_inputs
 from undeterred.journal.spec import managed_spec
 from undeterred.keras import _backend, _optimizers, _rng, _state, callbacks
 from undeterred.keras._callback_runner import KerasCallbackRunner, named
-from undeterred.keras._context import TFKerasTrialContext
+from undeterred.keras._context import TFKerasTrialContext, fit_options
 from undeterred.keras._feed import Place, TrainingFeed, packed, samples_in
 from undeterred.keras._found import KerasStateFinder
 from undeterred.keras._handover import Handover
@@ -65,7 +66,7 @@ class _Epoch:
     rates: tuple[float | None, float | None] = (None, None)
 
 
-class TFKerasTrialController(TrialController):
+class TFKerasTrialController(TrialController, Lifecycle):
     """`fit` runs one endless epoch. As each step ends, a hook serves the workloads that are due,
     calls the callbacks, and only then loads the next batch.
 
@@ -75,12 +76,12 @@ class TFKerasTrialController(TrialController):
     context: TFKerasTrialContext
     _training: _Training
     _finder: KerasStateFinder
-    _unfired_hooks = INSIDE_STEPS
+    unfired_hooks = INSIDE_STEPS
 
     def __init__(self, trial: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        assert self.env.trainer is not None
-        self.trial, self._trainer = trial, self.env.trainer
+        self.trial = trial
+        self._trainer: Trainer = self.env.trainer
         self._fire = self._trainer.hooks.fire
         self.model = trial.build_model()
         self._check_trial()
@@ -89,17 +90,17 @@ class TFKerasTrialController(TrialController):
         with python_inputs() as self._validation_inputs:
             self.val_dataloader = trial.build_validation_data_loader()
         check_splits(self._trainer, self.train_dataloader, self.val_dataloader)
-        self._audience = KerasCallbackRunner(trial.keras_callbacks())
+        self._callbacks = KerasCallbackRunner(trial.keras_callbacks())
         self._source = source_of(self.train_dataloader, self.context, is_training=True)
         self._val_source = source_of(self.val_dataloader, self.context, is_training=False)
         self.epoch_length = self._source.measure()
         self._build_model()
         self._model_state = _state.ModelState(self.model)
         self._compiled_rate = _optimizers.rate_of(self.model.optimizer)
-        self._feed = TrainingFeed(self._source, self.context._fit.class_weight)
+        self._feed = TrainingFeed(self._source, fit_options(self.context).class_weight)
         self._handover = Handover(self._source.signature)
         self._step = TracedStep(self.model, "train")
-        self._validator = Validator(self.model, self._val_source, self._trainer, self._audience)
+        self._validator = Validator(self.model, self._val_source, self._trainer, self._callbacks)
         self._epoch = _Epoch()
         self._saved: dict[str, Any] = {}
         self._found: dict[str, Any] = {}
@@ -160,14 +161,16 @@ class TFKerasTrialController(TrialController):
         if self._has_begun:
             return
         self._has_begun = True
-        for listener in self._audience.listeners:
+        for listener in self._callbacks.listeners:
             if isinstance(listener, callbacks.TensorBoard):
-                listener.log_dir = str(self.context._core.train.get_tensorboard_path())
+                listener.log_dir = str(
+                    state_of(self.context).core_context.train.get_tensorboard_path()
+                )
         steps = self.epoch_length
         epochs = -((self.epoch_offset - self._trainer.loop.max_steps) // steps) if steps else 1
-        self._audience.tell("set_model", self.model)
-        self._audience.tell("set_params", {"verbose": 0, "epochs": epochs, "steps": steps})
-        self._audience.tell("on_train_begin", {})
+        self._callbacks.tell("set_model", self.model)
+        self._callbacks.tell("set_params", {"verbose": 0, "epochs": epochs, "steps": steps})
+        self._callbacks.tell("on_train_begin", {})
 
     def _serve_until_training(self) -> None:
         for order, args, respond in self.workloads:
@@ -179,7 +182,9 @@ class TFKerasTrialController(TrialController):
                 case _Kind.RUN_STEP:
                     step = self._trainer.global_step
                     self._training = _Training(step + order.num_batches, respond)
-                    self._audience.tell_ours("on_train_workload_begin", step, order.num_batches, {})
+                    self._callbacks.tell_ours(
+                        "on_train_workload_begin", step, order.num_batches, {}
+                    )
                     _rng.restore(self.model, self._rng)
                     if keras.backend.backend() == "torch":
                         self.model.train()  # `evaluate` leaves its modules in their other mode.
@@ -189,15 +194,15 @@ class TFKerasTrialController(TrialController):
                 case _Kind.CHECKPOINT_MODEL:
                     respond(self._save(args[0]))
                 case _Kind.TERMINATE:
-                    self._audience.end_training()
+                    self._callbacks.end_training()
                     respond(workload.Skipped())
                     raise WorkerFinishedGracefully
 
     def _begin_batch(self) -> None:
-        self._audience.end_epoch()
+        self._callbacks.end_epoch()
         if not self._epoch.batches_done:
             self._begin_epoch()
-        self._audience.tell("on_train_batch_begin", self._epoch.batches_done, {})
+        self._callbacks.tell("on_train_batch_begin", self._epoch.batches_done, {})
         self._batch = batch = self._feed.take()
         self._fire("on_train_batch_start", self.model, batch, self._index_in_segment())
         self._fire("on_train_step_start", self.model, batch)
@@ -207,7 +212,7 @@ class TFKerasTrialController(TrialController):
 
     def _begin_epoch(self) -> None:
         epoch, before = self._epoch, _optimizers.rate_of(self.model.optimizer)
-        self._audience.begin_epoch(epoch.index)
+        self._callbacks.begin_epoch(epoch.index)
         epoch.rates = before, _optimizers.rate_of(self.model.optimizer)
         self._fire("on_train_epoch_start", self.model, epoch.index)
         self._step.refresh()
@@ -227,7 +232,7 @@ class TFKerasTrialController(TrialController):
         trainer.global_step += 1
         training.metrics.append(dict(logs))
         training.times.append(time.time())
-        self._audience.end_batch(index, logs, samples_in(self._batch), ends_epoch)
+        self._callbacks.end_batch(index, logs, samples_in(self._batch), ends_epoch)
         self._fire("on_train_step_end", self.model, logs, self._batch)
         self._fire("on_train_batch_end", self.model, logs, self._batch, in_segment)
         self._feed.end_batch()
@@ -235,7 +240,7 @@ class TFKerasTrialController(TrialController):
             self._fire("on_train_epoch_end", self.model, epoch.index)
         may_validate = training.is_cut_short or in_segment + 1 == trainer.loop.train_steps
         if self.model.stop_training or self.context.get_stop_requested() or not may_validate:
-            self._audience.end_epoch()
+            self._callbacks.end_epoch()
         self._heed_stop_training()
 
     def _end_training_workload(self) -> None:
@@ -243,7 +248,7 @@ class TFKerasTrialController(TrialController):
         self._rng = _rng.capture(self.model)
         metrics = util.make_metrics(None, training.metrics)
         self._say("Training", metrics["avg_metrics"])
-        self._audience.tell_ours(
+        self._callbacks.tell_ours(
             "on_train_workload_end", self._trainer.global_step, metrics["avg_metrics"]
         )
         answer = self._answer({**metrics, "batch_times": training.times})
@@ -251,7 +256,9 @@ class TFKerasTrialController(TrialController):
         training.respond({**answer, "batches": len(training.metrics)})
 
     def _validate(self) -> workload.Response:
-        limit = self._trainer.validation_loop.eval_steps or self.context._fit.validation_steps
+        limit = (
+            self._trainer.validation_loop.eval_steps or fit_options(self.context).validation_steps
+        )
         metrics = self._validator.validate(limit)
         self._say("Validation", metrics)
         return self._answer({"validation_metrics": metrics})
@@ -268,7 +275,7 @@ class TFKerasTrialController(TrialController):
             "compiled_rate": self._compiled_rate,
             "hparams": _state.digest_of(self.env.hparams),
             "rate": _optimizers.rate_of(self.model.optimizer),
-            **self._audience.state(),
+            **self._callbacks.state(),
         }
         (path / _state.STATE_FILE).write_bytes(pickle.dumps(state))
         latest = self._finder.capture(copy=False)
@@ -282,15 +289,15 @@ class TFKerasTrialController(TrialController):
             trial_type="TFKerasTrial",
             build_config=keras.saving.serialize_keras_object(self.model.get_build_config()),
         )
-        if any(isinstance(one, callbacks.Callback) for one in self._audience.listeners):
+        if any(isinstance(one, callbacks.Callback) for one in self._callbacks.listeners):
             code_copies.unshare(path / code_copies.CODE_FOLDER)
-        self._audience.tell_ours("on_checkpoint_end", str(path))
+        self._callbacks.tell_ours("on_checkpoint_end", str(path))
         return {"framework": f"keras-{keras.__version__}", "format": "saved_weights"}
 
-    def _restore(self, trainer: Trainer, load_path: Path) -> None:
+    def restore(self, trainer: Trainer, load_path: Path) -> None:
         """What `on_train_begin` derives from a warm start's weights is kept for all resumes."""
         self._saved = _state.read_pickle(load_path / _state.STATE_FILE)
-        if not trainer._is_resuming:
+        if not state_of(self.context).is_resuming:
             self._load_model(Start.WARM)
             finder, self._saved = self._find_state(is_quiet=True), {}
             self._begin()
@@ -305,14 +312,14 @@ class TFKerasTrialController(TrialController):
             if before and self._set_up:
                 before.restore(self._set_up, is_fork=self._resume_kind is Start.FORK)
             self._load_model(self._resume_kind)
-        super()._restore(trainer, load_path)
+        super().restore(trainer, load_path)
 
     def _start(self) -> None:
         """Called at the first workload, when every hook that sets things up has run."""
         self._begin()
         self._finder = self._source.finder = self._val_source.finder = self._find_state()
         if self._saved:
-            with unrecorded(self.context.run):
+            with state_of(self.context).attempt.recorder.muted():
                 self._resume(self._saved)
         self._rng = self._saved.get("rng") or _rng.capture(self.model)
         self._saved, self._found = {}, {}
@@ -348,11 +355,11 @@ class TFKerasTrialController(TrialController):
         if "next_epoch" not in saved:
             self._epoch = _Epoch(*counted, self.epoch_length)
         restore()
-        self._audience.load_state(saved)
-        if self._audience.is_in_epoch:
+        self._callbacks.load_state(saved)
+        if self._callbacks.is_in_epoch:
             self._announce_epoch_again(saved)
             restore()
-            self._audience.load_state(saved)
+            self._callbacks.load_state(saved)
         steps = (self._step, self._validator.step)
         for step, state in zip(steps, saved.get("steps", ()), strict=False):
             step.load_state(state)
@@ -361,12 +368,12 @@ class TFKerasTrialController(TrialController):
         """The first batch raised a flag, which may stand for set-up that this process needs too."""
         logger.info("The first batch runs once more, to redo its set-up, and is then undone.")
         batch, handover = packed(self._source.example()), Handover(self._source.signature)
-        self._audience.tell("on_epoch_begin", 0, {})
+        self._callbacks.tell("on_epoch_begin", 0, {})
         self._fire("on_train_epoch_start", self.model, 0)
-        self._audience.tell("on_train_batch_begin", 0, {})
+        self._callbacks.tell("on_train_batch_begin", 0, {})
         self._fire("on_train_batch_start", self.model, batch, 0)
         handover.put(batch)
-        tell = functools.partial(self._audience.tell, "on_train_batch_end")
+        tell = functools.partial(self._callbacks.tell, "on_train_batch_end")
         hooks = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: tell(n, logs))
         options = {"steps_per_epoch": 1, "shuffle": False, "verbose": 0}
         handover.run(functools.partial(self.model.fit, callbacks=[hooks], **options))
@@ -382,7 +389,7 @@ class TFKerasTrialController(TrialController):
         )
         if may_differ:
             self.model.optimizer.learning_rate = before * loaded / saved["rate"]
-        self._audience.announce_epoch()
+        self._callbacks.announce_epoch()
         scheduled = _optimizers.rate_of(self.model.optimizer)
         self._load_model(self._resume_kind)
         if may_differ and scheduled and before != after:
@@ -398,7 +405,7 @@ class TFKerasTrialController(TrialController):
 
     @property
     def _resume_kind(self) -> Start:
-        return Start.FORK if self.context._core._link.spec.is_continued else Start.RESUME
+        return Start.FORK if state_of(self.context).attempt.spec.is_continued else Start.RESUME
 
     def _find_state(self, is_quiet: bool = False) -> KerasStateFinder:
         hooks = self._trainer.callbacks
@@ -406,7 +413,7 @@ class TFKerasTrialController(TrialController):
             "validation data": self.val_dataloader,
             "validation pipeline": self._validation_inputs,
             "trial": self.trial,
-            **named(self._audience.listeners),
+            **named(self._callbacks.listeners),
             **hooks,
         }
         data = {"training data": self.train_dataloader, "training pipeline": self._training_inputs}
@@ -416,7 +423,7 @@ class TFKerasTrialController(TrialController):
             data=data,
             known=filter(inspect.isgenerator, [self.train_dataloader]),  # It is read again.
             declared=hooks.values(),
-            excluded=self.context._excluded,
+            excluded=state_of(self.context).excluded,
             is_quiet=is_quiet,
         )
 
@@ -451,7 +458,7 @@ class TFKerasTrialController(TrialController):
         return self._trainer.global_step - self._trainer.loop.start_step
 
     def _say(self, what: str, metrics: dict[str, Any]) -> None:
-        if self.context._fit.verbose:
+        if fit_options(self.context).verbose:
             logger.info(
                 "%s at step %d: %s", what, self._trainer.global_step, plain(metrics, fallback=repr)
             )
@@ -464,7 +471,7 @@ class TFKerasTrialController(TrialController):
             self.model.steps_per_execution = 1
         if hasattr(self.trial, "session_config"):
             logger.warning("session_config is ignored: Keras 3 has no sessions.")
-        for name in self._settings_only_for_pytorch():
+        for name in pytorch_only_settings(self.env.experiment_config):
             logger.warning("%s has no effect on a TFKerasTrial.", name)
 
 

@@ -12,6 +12,7 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.harness import load_data
 from undeterred.keras import _state
 from undeterred.keras._context import TFKerasTrialContext
+from undeterred.storage.code_copies import CODE_FOLDER
 from undeterred.system.importing import import_from_path, load_qualified
 
 logger = logging.getLogger("undeterred.keras")
@@ -27,7 +28,7 @@ def load_model_from_checkpoint_path(
     if tags is not None:
         logger.warning("tags is ignored: a checkpoint is not a SavedModel.")
     folder = Path(path)
-    code, data = folder / load_data.CODE_FOLDER, load_data.read(folder)
+    code, data = folder / CODE_FOLDER, load_data.read(folder)
     _state.require_weights(folder / _state.WEIGHTS_FILE)
     if data is None or not code.is_dir():
         raise CheckpointNotFound(

@@ -11,11 +11,12 @@ import msgspec
 from undeterred import core
 from undeterred.errors import InvalidConfigurationException, InvalidExperimentException
 from undeterred.harness.fits import FitBridge
-from undeterred.harness.load_data import CODE_FOLDER
 from undeterred.journal.records import TRAINING, VALIDATION
 from undeterred.keras import _state, callbacks
 from undeterred.keras._script_fit import STATE_FILE, ScriptFit, variables_of_fit
 from undeterred.keras._state import Start
+from undeterred.runtime.attempt import attempt_of
+from undeterred.storage.code_copies import CODE_FOLDER
 
 _MODEL_NAME = "model_checkpoint"
 
@@ -199,7 +200,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             with self._core.checkpoint.store_path(metadata, _by_script=False) as (folder, uuid):
                 self.save_model(self.model, str(folder / _MODEL_NAME), self._core.distributed)
                 self._fit.save(folder, is_after_end=is_after_end, **facts)
-                self._core._link.extract_code(folder / CODE_FOLDER)
+                attempt_of(self._core).link.extract_code(folder / CODE_FOLDER)
             return uuid
 
         self._bridge.save(self._fit.steps, store, is_exact=True)
@@ -221,21 +222,21 @@ class _KerasBridge(FitBridge):
         if goes_on and not (self.spec.managed and self.own_checkpoint):
             changes = {"latest_checkpoint": uuid, "is_warm_start": False, "is_continued": True}
             self.spec = msgspec.structs.replace(self.spec, **changes)
-            self._read_history()
+            self.read_history()
         elif uuid != self._history.source:
             self._history.source, self._history.first_build = uuid, None
             self._fitted.clear()
 
-    def _read_history(self) -> None:
+    def read_history(self) -> None:
         """Outside an experiment, and for a warm start, the script says where to start."""
-        uuid, is_named = self.own_checkpoint, self.spec is not self.core._link.spec
+        uuid, is_named = self.own_checkpoint, self.spec is not self.attempt.spec
         if uuid and (is_named or (self.spec.managed and self._is_ours(uuid))):
-            super()._read_history()
+            super().read_history()
         else:
             self.spec = msgspec.structs.replace(self.spec, latest_checkpoint=None)
 
     def _is_ours(self, uuid: str) -> bool:
-        return (self.core._link.checkpoint_folder(uuid) / STATE_FILE).exists()
+        return (self.attempt.link.checkpoint_folder(uuid) / STATE_FILE).exists()
 
 
 class TensorBoard(callbacks.TensorBoard):

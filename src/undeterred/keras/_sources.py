@@ -20,7 +20,7 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.harness.found.state import StateFinder
 from undeterred.harness.tensorflow import deterministic_input
 from undeterred.keras import _rng
-from undeterred.keras._context import TFKerasTrialContext
+from undeterred.keras._context import TFKerasTrialContext, fit_options
 
 logger = logging.getLogger("undeterred.keras")
 
@@ -299,7 +299,7 @@ class _TFDataset(_Stream):
 def source_of(data: Any, context: TFKerasTrialContext, *, is_training: bool) -> Source:
     use = "training" if is_training else "validation"
     origin = f"build_{use}_data_loader"
-    seed, shuffle = context.get_trial_seed(), is_training and context._fit.shuffle
+    seed, shuffle = context.get_trial_seed(), is_training and fit_options(context).shuffle
     if isinstance(data, keras.utils.PyDataset):
         return _PyDataset(data, seed, shuffle, f"{use} data")
     if (torch := sys.modules.get("torch")) and isinstance(data, torch.utils.data.DataLoader):

@@ -6,15 +6,21 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred import core
+from undeterred.harness.bridge import wrapped
 from undeterred.harness.fits import FitBridge
-from undeterred.harness.wrapping import wrapped
-from undeterred.lightning import _contexts, _loop
+from undeterred.journal.spec import AttemptSpec, managed_spec
+from undeterred.lightning import _loop
 from undeterred.lightning._fit import Fit
 from undeterred.lightning._framework import BaseCallback
 from undeterred.lightning._logger import Logger, group_of
+from undeterred.runtime.attempt import attempt_of
+from undeterred.tracking.run import recorder_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
+
+# By attempt. A managed script's callbacks share one, as it holds the ranks' connections.
+_managed: dict[str, core.Context] = {}
 
 
 class DetCallback(BaseCallback):
@@ -39,7 +45,7 @@ class DetCallback(BaseCallback):
                 "DetCallback cannot run in spawned or forked ranks. Use strategy='ddp'."
             )
         if self.core_context is None:
-            self.core_context = _contexts.for_trainer(trainer)
+            self.core_context = _open_context(trainer)
             self._bridge = FitBridge.of(self.core_context)
         self._bridge.require_ranks(trainer.world_size)
         report = functools.partial(self._report, trainer)
@@ -102,3 +108,36 @@ class DetCallback(BaseCallback):
             send_to_loggers(metrics, step)
         finally:
             trainer.loggers = loggers
+
+
+def _open_context(trainer: "Trainer") -> core.Context:
+    """Open the Core API context for a callback that was given none.
+
+    A plain script whose trainer has our logger goes on with that logger's trial.
+    """
+    spec = managed_spec()
+    if spec and spec.uuid in _managed and not attempt_of(_managed[spec.uuid]).is_closed:
+        return _managed[spec.uuid]
+    ranks = core.DistributedContext(
+        rank=trainer.global_rank,
+        size=trainer.world_size,
+        local_rank=trainer.local_rank,
+        local_size=trainer.world_size // trainer.num_nodes,
+        cross_rank=trainer.node_rank,
+        cross_size=trainer.num_nodes,
+        chief_ip=trainer._accelerator_connector.cluster_environment.main_address,
+    )
+    shared = None if spec else ranks.broadcast(_loggers_attempt(trainer))
+    if shared:
+        manual = core.TensorboardMode.MANUAL
+        return core.Context(shared, ranks, tensorboard_mode=manual, _is_guest=True)
+    context = core.init(distributed=ranks)
+    context.start()
+    if spec:
+        _managed[spec.uuid] = context
+    return context
+
+
+def _loggers_attempt(trainer: "Trainer") -> AttemptSpec | None:
+    links = (recorder_of(each.run).link for each in trainer.loggers if isinstance(each, Logger))
+    return next((link.spec for link in links if link), None)

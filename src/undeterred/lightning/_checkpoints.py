@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from undeterred.tracking import Run, artifacts
 from undeterred.tracking.tasks.messages import warn_once
+from undeterred.tracking.run import recorder_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -26,11 +27,12 @@ def register(run: Run, trainer: "Trainer", callback: "ModelCheckpoint", *, copy:
         "monitor": callback.monitor,
         "score": None if score is None else float(score),
     }
+    recorder = recorder_of(run)
     for name in _names(callback, path):
         is_copied = copy and _copied(run, name, path, metadata)
-        if not is_copied and (link := run._link):
-            with run._guarding():
-                artifacts.refer(link, name, path, metadata)
+        if not is_copied and recorder.link:
+            with recorder.guarding():
+                artifacts.refer(recorder.link, name, path, metadata)
 
 
 def _copied(run: Run, name: str, path: str, metadata: Mapping[str, Any]) -> bool:

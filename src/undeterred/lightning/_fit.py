@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from undeterred.errors import CheckpointNotFound
-from undeterred.harness import script_state, state_secrets, torch_state
-from undeterred.harness.data_fingerprint import fingerprint
+from undeterred.harness import script_state, state_secrets
+from undeterred.harness.bridge import wrapped
+from undeterred.harness.fingerprint import data_digest
 from undeterred.harness.fits import FitBridge, Resume
 from undeterred.harness.found.state import StateFinder
-from undeterred.harness.persistent_workers import Workers
-from undeterred.harness.wrapping import wrapped
+from undeterred.harness.torch import fit_state
+from undeterred.harness.torch.optimizers import group_names
+from undeterred.harness.torch.persistent_workers import Workers
 from undeterred.lightning import _loop
 from undeterred.lightning._framework import TrialStopped
 from undeterred.lightning._loaders import TrainingLoaders, ValidationLoaders
@@ -113,13 +115,13 @@ class Fit:
         if self._resume:
             self._saved = _read(self._resume, trainer.global_rank)
             start = self._saved.get("start", {})
-            torch_state.restore_random_state(start.get("random", {}))
+            fit_state.restore_random_state(start.get("random", {}))
             path = path if start.get("path") else None
         if path and self._bridge.spec.number > 1:
             path = self._first_path(path, *options)
-        random = torch_state.capture_random_state()
+        random = fit_state.capture_random_state()
         self._start: dict[str, Any] = {"random": random, "path": path and str(path)}
-        build = torch_state.build_of(self._model)
+        build = fit_state.build_of(self._model)
         source = self._bridge.warm_start_for(self._model, build, is_fit=not is_tuning)
         load(path, *options)
         if source:
@@ -137,7 +139,7 @@ class Fit:
         trainer = self._trainer
         loops = (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop)
         sources = [loop._data_source.instance for loop in loops]
-        data = self._bridge.core.distributed.broadcast(fingerprint(*sources))
+        data = self._bridge.core.distributed.broadcast(data_digest(*sources))
         return f"{type(self._model).__name__} {data}"
 
     def _run(self, run: Callable[[], Any]) -> Any:
@@ -166,7 +168,7 @@ class Fit:
         begin()
         self._training = TrainingLoaders(trainer)
         self._finder = self._find_state()
-        self._structure = torch_state.Structure(self._model, _loop.steppers(trainer))
+        self._structure = fit_state.Structure(self._model, _loop.steppers(trainer))
         self._best = BestModels(trainer)
         self._settings = _loop.settings(trainer)
         self._limits = [trainer.max_epochs, trainer.max_steps]
@@ -247,7 +249,7 @@ class Fit:
         connector.restore_datamodule()
         if found:
             self._finder.restore(found, is_fork=resume.is_continued)
-            torch_state.restore_switches(self._model, saved["switches"])
+            fit_state.restore_switches(self._model, saved["switches"])
             _loop.change_settings(trainer, saved["settings"])
             trainer.should_stop &= self._had_ended or not saved["has_ended"]
             if saved["logged"]:
@@ -256,10 +258,10 @@ class Fit:
             self._has_validated = saved["has_validated"]
         connector.resume_end()
         connector._ckpt_path = own_path
-        torch_state.restore_random_state(saved["now"])
+        fit_state.restore_random_state(saved["now"])
 
     def _file_of(self, uuid: str) -> Path:
-        return self._bridge.core._link.checkpoint_folder(uuid) / _STATE_FILE
+        return self._bridge.attempt.link.checkpoint_folder(uuid) / _STATE_FILE
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         if self._had_ended:
@@ -313,14 +315,14 @@ class Fit:
         settings = _loop.settings(trainer)
         state: dict[str, Any] = {
             "start": self._start,
-            "now": torch_state.capture_random_state(),
+            "now": fit_state.capture_random_state(),
             "has_ended": has_ended,
             "has_validated": self._has_validated,
             "limits": self._limits,
             "settings": {k: v for k, v in settings.items() if v != self._settings.get(k, ())},
             "has_same_optimizers": self._structure.has_same_steppers(_loop.steppers(trainer)),
-            "groups": torch_state.group_names(self._model, trainer.optimizers),
-            "switches": torch_state.capture_switches(self._model, with_gradients=is_manual),
+            "groups": group_names(self._model, trainer.optimizers),
+            "switches": fit_state.capture_switches(self._model, with_gradients=is_manual),
             "training": self._training.capture(),
             "validation": self._validation.capture(),
             "logged": _loop.save_logged(trainer),

@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from undeterred.harness import script_state
+from undeterred.harness.bridge import wrapped
 from undeterred.harness.found.state import Snapshot, StateFinder
-from undeterred.harness.passes import Evaluations, Pass, Passes, draws_its_order_once
-from undeterred.harness.persistent_workers import Workers, has_persistent_workers
-from undeterred.harness.torch_state import RandomState, capture_random_state, restore_random_state
-from undeterred.harness.wrapping import wrapped
+from undeterred.harness.torch.fit_state import (
+    RandomState,
+    capture_random_state,
+    restore_random_state,
+)
+from undeterred.harness.torch.passes import Evaluations, Pass, Passes, draws_its_order_once
+from undeterred.harness.torch.persistent_workers import Workers, has_persistent_workers
 from undeterred.lightning import _loop
 
 if TYPE_CHECKING:

@@ -3,10 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from undeterred.harness import optimizer_settings
 from undeterred.harness.fits import Resume
-from undeterred.harness.retuning import Tuning
-from undeterred.harness.torch_state import GroupNames, regroup
+from undeterred.harness.torch.optimizers import (
+    GroupNames,
+    Tuning,
+    regroup,
+    retuned_states,
+    take_moments,
+    write_settings,
+)
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -22,14 +27,12 @@ class Optimizers:
 
     def write_settings(self, folder: Path) -> None:
         trainer = self._trainer
-        optimizer_settings.write(folder, self._tuning, trainer.lightning_module, trainer.optimizers)
+        write_settings(folder, self._tuning, trainer.lightning_module, trainer.optimizers)
 
     def take_moments(self, folder: Path, states: list[dict[str, Any]]) -> None:
         trainer = self._trainer
         if trainer.strategy.lightning_restore_optimizer:  # Not under DeepSpeed or FSDP.
-            optimizer_settings.take_moments(
-                folder, states, trainer.lightning_module, trainer.optimizers
-            )
+            take_moments(folder, states, trainer.lightning_module, trainer.optimizers)
 
     def restore(self, resume: Resume, groups: GroupNames | None, *, is_chief: bool) -> None:
         """Load them from the checkpoint that Lightning has read, with any groups added since."""
@@ -53,7 +56,7 @@ class Optimizers:
 
     def _retune(self, folder: Path, is_chief: bool) -> None:
         state = self._trainer._checkpoint_connector._loaded_checkpoint
-        state["optimizer_states"], state["lr_schedulers"] = optimizer_settings.retuned(
+        state["optimizer_states"], state["lr_schedulers"] = retuned_states(
             self._tuning,
             state.get("optimizer_states", []),
             state["lr_schedulers"],

@@ -12,9 +12,9 @@ from undeterred.pytorch._batches import TorchData, data_length, to_device
 from undeterred.pytorch._callback import PyTorchCallback
 from undeterred.pytorch._context import PyTorchExperimentalContext, PyTorchTrialContext
 from undeterred.pytorch._data import DataLoader, adapt_batch_sampler
-from undeterred.pytorch._error_rates import binary_error_rate, error_rate
 from undeterred.pytorch._legacy import ClipGradsL2Norm, ClipGradsL2Value, reset_parameters
 from undeterred.pytorch._load import CheckpointLoadContext, load_trial_from_checkpoint_path
+from undeterred.pytorch._metrics import binary_error_rate, error_rate
 from undeterred.pytorch._reducers import MetricReducer, Reducer
 from undeterred.pytorch._schedulers import LRScheduler
 from undeterred.pytorch._trainer import Trainer, init

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from undeterred.harness import Callback
-from undeterred.harness.hook_mistakes import misspelt_hooks
-from undeterred.harness.hooks import overrides
+from undeterred.harness.overrides import misspelt_hooks, overrides
 from undeterred.pytorch._updates import parameters_of
 
 logger = logging.getLogger("undeterred.pytorch")

@@ -10,7 +10,8 @@ import torch
 
 from undeterred import check, core
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import Callback, TrialContext
+from undeterred.harness import TrialContext
+from undeterred.harness.context import ContextState, state_of
 from undeterred.pytorch import _callback, _forward
 from undeterred.pytorch._batches import to_device
 from undeterred.pytorch._parallel import (
@@ -32,26 +33,76 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 _Any = TypeVar("_Any")
 
 
+class TorchContextState(ContextState):
+    """What a `PyTorchTrialContext` shares with the loop that trains its trial."""
+
+    def __init__(self, core_context: core.Context | None, hparams: Any, config: Any) -> None:
+        super().__init__(core_context, hparams, config)
+        settings = ((config or {}).get("optimizations") or {}) if self.is_running else {}
+        self.optimizations = settings
+        self.phase = Phase(settings.get("aggregation_frequency", 1))
+        self.updates = Updates(self.phase, settings.get("average_aggregated_gradients", True))
+        self.reducers = WrappedReducers(
+            core_context.distributed if core_context else core.DistributedContext.alone()
+        )
+        self.epoch_length, self.epoch_offset = sys.maxsize, 0
+        self.half_dtype: torch.dtype | None = None
+        self.warned_types: set[type] = set()
+        self.user_arranges_data = False
+        self.auto_to_device = True
+        self.asked_initial_batch = False
+        self.is_trainer = False
+        self.writer: Any = None
+
+    def use_precision(self, precision: str, device: torch.device) -> None:
+        self.half_dtype = _forward.DTYPES[precision]
+        if precision == "fp16" and not self.updates.scales_automatically:
+            if self.updates.scaler is not None:
+                raise InvalidExperimentException("Automatic fp16 cannot follow wrap_scaler.")
+            self.updates.scaler = torch.amp.GradScaler(device.type)
+            self.updates.scales_automatically = True
+
+    def adapt_callback(self, callback: object) -> object:
+        if isinstance(callback, _callback.PyTorchCallback):
+            return _callback.adapt(callback)
+        return callback
+
+
 class PyTorchExperimentalContext:
+    """The switches that a trial finds under `context.experimental`."""
+
     def __init__(self, parent: "PyTorchTrialContext") -> None:
         self._parent = parent
-        self._user_arranges_data = False
-        self._auto_to_device = True
+        self._state = torch_state_of(parent)
 
     def use_amp(self) -> None:
-        """Before `wrap_model`: run forward passes in fp16, and scale the loss to suit."""
-        self._parent._require_no_model_yet("use_amp")
-        self._parent._use_precision("fp16")
+        """Run forward passes in fp16, and scale the loss to suit. Call it before `wrap_model`."""
+        _require_no_model_yet(self._parent, "use_amp")
+        self._state.use_precision("fp16", self._parent.device)
 
     def disable_dataset_reproducibility_checks(self) -> None:
         """Shard plain torch loaders yourself, and if you call `get_initial_batch`, skip too."""
-        self._user_arranges_data = True
+        self._state.user_arranges_data = True
 
     def disable_auto_to_device(self) -> None:
-        self._auto_to_device = False
+        """Leave batches on the CPU, for the trial to move with `context.to_device`."""
+        self._state.auto_to_device = False
 
 
 class PyTorchTrialContext(TrialContext):
+    """The context that a `PyTorchTrial` wraps its models with, and trains through.
+
+    A trial is handed one, and a script gets one from `pytorch.init`.
+
+    Attributes:
+        device: This rank's device.
+        models: The wrapped models, in order. `optimizers` and `lr_schedulers` are alike.
+        experimental: Switches for mixed precision and for arranging data yourself.
+    """
+
+    _state_class = TorchContextState
+    _state: TorchContextState
+
     def __init__(
         self,
         core_context: core.Context | None,
@@ -60,41 +111,32 @@ class PyTorchTrialContext(TrialContext):
         aggregation_frequency: int | None = None,
     ) -> None:
         super().__init__(core_context, hparams, exp_conf)
-        is_running = core_context is not None
-        settings = ((exp_conf or {}).get("optimizations") or {}) if is_running else {}
-        self.device = device_of(self.distributed) if is_running else torch.device("cpu")
+        state, settings = self._state, self._state.optimizations
+        self.device = device_of(self.distributed) if state.is_running else torch.device("cpu")
         self.models: list[torch.nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.lr_schedulers: list[LRScheduler] = []
         self.profiler: torch.profiler.profile | None = None
         self.experimental = PyTorchExperimentalContext(self)
 
-        self._phase = Phase(aggregation_frequency or settings.get("aggregation_frequency", 1))
-        self._updates = Updates(self._phase, settings.get("average_aggregated_gradients", True))
+        self._phase, self._updates = state.phase, state.updates  # Every batch needs these.
+        if aggregation_frequency:
+            self._phase.aggregation_frequency = aggregation_frequency
         if self.distributed.size > 1:
             self._updates.strays = StrayGradients(self.models, self.optimizers, self._phase)
-        self._reducers = WrappedReducers(self.distributed)
-        self._epoch_len, self._epoch_offset = sys.maxsize, 0
-        self._half_dtype: torch.dtype | None = None
-        self._averages_training_metrics = settings.get("average_training_metrics", True)
-        self._compiles = bool(settings.get("compile"))
-        self._warned_types: set[type] = set()
-        self._asked_initial_batch = False
-        self._is_trainer = False
-        self._writer: Any = None
         apex_level = settings.get("mixed_precision", "O0")
         precision = settings.get("precision", "fp32") if apex_level == "O0" else "fp16"
         if precision != "fp32":
-            self._use_precision(precision)
+            state.use_precision(precision, self.device)
 
     def wrap_model(self, model: _Model) -> _Model:
         """Move a model to the device and checkpoint it. Use the model that is returned."""
-        if self._core_context is not None:
+        if self._state.is_running:
             refuse_sharded([model])
             model = model.to(self.device)
-            if self._half_dtype is not None:
-                _forward.autocast(model, self.device, self._half_dtype)
-            if self._compiles:
+            if self._state.half_dtype is not None:
+                _forward.autocast(model, self.device, self._state.half_dtype)
+            if self._state.optimizations.get("compile"):
                 _forward.compile_in_place(model)
             if self.distributed.size > 1 and any(p.requires_grad for p in model.parameters()):
                 model = cast(_Model, ParallelModel(model, self._phase))
@@ -134,7 +176,7 @@ class PyTorchTrialContext(TrialContext):
 
     def wrap_scaler(self, scaler: _Any) -> _Any:
         """Checkpoint a `GradScaler`. Scaling, unscaling and updating stay with the trial."""
-        self._require_no_model_yet("wrap_scaler")
+        _require_no_model_yet(self, "wrap_scaler")
         if self._updates.scaler is not None:
             raise InvalidExperimentException(
                 "There is a scaler already: wrap_scaler, use_amp and fp16 precision exclude one "
@@ -151,13 +193,13 @@ class PyTorchTrialContext(TrialContext):
         for_validation: bool = True,
     ) -> Any:
         """Report a `MetricReducer`'s result, or a function of the values given to `update`."""
-        return self._reducers.add(reducer, name, for_training, for_validation)
+        return self._state.reducers.add(reducer, name, for_training, for_validation)
 
     def reset_reducers(self) -> None:
-        self._reducers.reset()
+        self._state.reducers.reset()
 
     def reduce_metrics(self, for_training: bool) -> dict[str, Any]:
-        return self._reducers.reduce(for_training)
+        return self._state.reducers.reduce(for_training)
 
     def backward(
         self,
@@ -179,12 +221,12 @@ class PyTorchTrialContext(TrialContext):
         self._updates.step(optimizer, clip_grads, auto_zero_grads, scaler)
 
     def to_device(self, data: Any) -> Any:
-        return to_device(data, self.device, self._warned_types)
+        return to_device(data, self.device, self._state.warned_types)
 
     def autocast_forward_pass(self, to_wrap: _Model) -> _Model:
         """Run a module's forward pass in half precision."""
-        if self._core_context is not None:
-            dtype = self._half_dtype or torch.float16
+        if self._state.is_running:
+            dtype = self._state.half_dtype or torch.float16
             _forward.autocast(unwrapped(to_wrap), self.device, dtype)
         return to_wrap
 
@@ -195,7 +237,7 @@ class PyTorchTrialContext(TrialContext):
         if enabled and opt_level != "O0":
             ignored = ", ".join(["opt_level", *rest])
             logger.warning("configure_apex_amp uses PyTorch's fp16 AMP, and ignores %s.", ignored)
-            self._use_precision("fp16")
+            self._state.use_precision("fp16", self.device)
             for model in models if isinstance(models, list | tuple) else [models]:
                 self.autocast_forward_pass(model)
         return models, optimizers
@@ -213,7 +255,7 @@ class PyTorchTrialContext(TrialContext):
         return self.lr_schedulers[0] if self.lr_schedulers else None
 
     def get_initial_batch(self) -> int:
-        self._asked_initial_batch = True
+        self._state.asked_initial_batch = True
         return super().get_initial_batch()
 
     def current_train_batch(self) -> int:
@@ -222,54 +264,51 @@ class PyTorchTrialContext(TrialContext):
         return self._phase.batch_idx
 
     def current_train_epoch(self) -> int:
-        return (self.current_train_batch() - self._epoch_offset) // self._epoch_len
+        return (self.current_train_batch() - self._state.epoch_offset) // self._state.epoch_length
 
     def is_epoch_start(self) -> bool:
-        return (self.current_train_batch() - self._epoch_offset) % self._epoch_len == 0
+        return (
+            self.current_train_batch() - self._state.epoch_offset
+        ) % self._state.epoch_length == 0
 
     def is_epoch_end(self) -> bool:
-        return (self.current_train_batch() + 1 - self._epoch_offset) % self._epoch_len == 0
+        return (
+            self.current_train_batch() + 1 - self._state.epoch_offset
+        ) % self._state.epoch_length == 0
 
     def get_tensorboard_path(self) -> Path:
         return self._core.train.get_tensorboard_path()
 
     def get_tensorboard_writer(self) -> Any:
-        if self._writer is None:
+        if self._state.writer is None:
             require_tensorboard()
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(str(self.get_tensorboard_path()))
-        return self._writer
+            self._state.writer = SummaryWriter(str(self.get_tensorboard_path()))
+        return self._state.writer
 
     def get_enable_tensorboard_logging(self) -> bool:
-        return self._core_context is not None and self._core._tensorboard.copies_reports
+        return self._state.is_running and self._state.attempt.tensorboard.copies_reports
 
     def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
         """Whether reports are copied to TensorBoard, where that is installed."""
-        if self._core_context is not None:
-            self._core._tensorboard.copies_reports = enable_tensorboard_logging
+        if self._state.is_running:
+            self._state.attempt.tensorboard.copies_reports = enable_tensorboard_logging
 
     def set_profiler(self, *args: Any, **kwargs: Any) -> None:
         """Profile training with these arguments of `torch.profiler.profile`, a batch a step."""
         handler = torch.profiler.tensorboard_trace_handler(str(self.get_tensorboard_path()))
         self.profiler = torch.profiler.profile(*args, **{"on_trace_ready": handler, **kwargs})
 
-    def _use_precision(self, precision: str) -> None:
-        self._half_dtype = _forward.DTYPES[precision]
-        if precision == "fp16" and not self._updates.scales_automatically:
-            if self._updates.scaler is not None:
-                raise InvalidExperimentException("Automatic fp16 cannot follow wrap_scaler.")
-            self._updates.scaler = torch.amp.GradScaler(self.device.type)
-            self._updates.scales_automatically = True
 
-    def _require_no_model_yet(self, method: str) -> None:
-        if self.models:
-            raise InvalidExperimentException(f"Call {method} before wrap_model.")
+def torch_state_of(context: PyTorchTrialContext) -> TorchContextState:
+    """Return the loop's side of a context."""
+    return cast(TorchContextState, state_of(context))
 
-    def _as_callback(self, name: str, callback: object) -> Callback:
-        if isinstance(callback, _callback.PyTorchCallback):
-            return _callback.adapt(callback)
-        return super()._as_callback(name, callback)
+
+def _require_no_model_yet(context: PyTorchTrialContext, method: str) -> None:
+    if context.models:
+        raise InvalidExperimentException(f"Call {method} before wrap_model.")
 
 
 def require_tensorboard() -> None:

@@ -1,7 +1,7 @@
 """Carry out workloads for a `PyTorchTrial`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from undeterred import core, util, workload
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import CallbackTrialController, EnvContext, Trainer, load_data
-from undeterred.harness.found.arrays import size_of
+from undeterred.harness.arrays import size_of
+from undeterred.harness.lifecycle import Lifecycle
 from undeterred.harness.position import Position
+from undeterred.harness.registration import stock_in
 from undeterred.pytorch import _found, _legacy, _rng, _state
-from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._context import PyTorchTrialContext, torch_state_of
 from undeterred.pytorch._feed import Feed
 from undeterred.pytorch._host_buffers import HostBuffers, tensors_in
 from undeterred.pytorch._metrics import average_over_ranks, on_host
@@ -27,19 +29,19 @@ from undeterred.pytorch._validation import Validation
 BACKGROUND_BYTES = 4 * 2**20
 
 
-class PyTorchTrialController(CallbackTrialController):
+class PyTorchTrialController(CallbackTrialController, Lifecycle):
     """Every workload starts from the random state that the last training batch left, so nothing
     that happens between two batches can change what the next one draws."""
 
     context: PyTorchTrialContext
 
-    _unfired_hooks = frozenset()
+    unfired_hooks = frozenset()
 
     def __init__(self, trial: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         context = self.context
-        assert self.env.trainer is not None
-        self._trainer = self.env.trainer
+        self._trainer: Trainer = self.env.trainer
+        self._context_state = torch_state_of(context)
         self.trial = trial = _legacy.modernised(trial, context)
         if not context.models or not context.optimizers:
             raise InvalidExperimentException(
@@ -92,7 +94,8 @@ class PyTorchTrialController(CallbackTrialController):
         reduced = context.reduce_metrics(for_training=True)
         if per_rank is None:
             return {"batches": len(times)}
-        counted = per_rank if context._averages_training_metrics else per_rank[:1]
+        is_averaged = self._context_state.optimizations.get("average_training_metrics", True)
+        counted = per_rank if is_averaged else per_rank[:1]
         answer = util.make_metrics(None, average_over_ranks(counted))
         answer["avg_metrics"] |= {name: on_host(value) for name, value in reduced.items()}
         return {
@@ -154,20 +157,20 @@ class PyTorchTrialController(CallbackTrialController):
         # Through a file object, a full disk is reported as that and not as a stream error.
         with (path / _state.STATE_FILE).open("wb") as file:
             torch.save(state, file)
-        more = {"is_trainer": True} if self.context._is_trainer else {}
+        more = {"is_trainer": True} if self._context_state.is_trainer else {}
         trial_class = type(self._trainer.trial)
         load_data.write(path, self.context, trial_class, trial_type="PyTorchTrial", **more)
 
     def load(self, path: Path) -> None:
         trainer, state = self._trainer, _legacy.read_state(path)
         trainer.hooks.fire("preprocess_checkpoint", state)
-        if trainer._is_resuming:
+        if self._context_state.is_resuming:
             self._rng = self._resume.load(path, state)
         else:
             self._settings.start_warm(_legacy.upgraded(state, self.context.models))
         trainer.hooks.load_from(state)
 
-    def _after_fit_start(self) -> None:
+    def after_fit_start(self) -> None:
         self._found.finder.note_changes()
         if self.load_path is not None and self._resume.set_up_again():
             self.load(self.load_path)
@@ -181,24 +184,30 @@ class PyTorchTrialController(CallbackTrialController):
 
     def _close(self) -> None:
         self._training.stream.close()
-        if self.context._writer is not None:
-            self.context._writer.close()
+        if self._context_state.writer is not None:
+            self._context_state.writer.close()
 
     @classmethod
     @contextlib.contextmanager
-    def _process_group(cls) -> Iterator[core.DistributedContext]:
+    def process_group(cls) -> Iterator[core.DistributedContext]:
         with launched_ranks() as ranks:
             yield ranks or core.DistributedContext.alone()
 
-    def _validating(self) -> contextlib.AbstractContextManager[None]:
+    @classmethod
+    def stock_callbacks(cls) -> Mapping[str, type]:
+        from undeterred.pytorch import callbacks
+
+        return stock_in(callbacks)
+
+    def validating(self) -> contextlib.AbstractContextManager[None]:
         return self._validation.mode()
 
     @classmethod
-    def _read_position(cls, load_path: Path) -> Position | None:
+    def read_position(cls, load_path: Path) -> Position | None:
         return Position.read(load_path) or _legacy.read_position(load_path)
 
-    def _restore(self, trainer: Trainer, load_path: Path) -> None:
+    def restore(self, trainer: Trainer, load_path: Path) -> None:
         self.load(load_path)
 
-    def _save_callbacks(self, trainer: Trainer, path: Path) -> None:
-        """They are in the state file, where Determined keeps them."""
+    def save_callbacks(self, trainer: Trainer, path: Path) -> None:
+        """Do nothing: `save` has put their state in the state file, where Determined keeps it."""

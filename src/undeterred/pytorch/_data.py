@@ -1,10 +1,13 @@
 """Determined's data loader, and what can be learnt about any loader by looking at it."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import torch.utils.data as torch_data
 
+from undeterred import core
 from undeterred.pytorch import samplers
 
 TorchLoader = torch_data.DataLoader[Any]
@@ -78,3 +81,21 @@ def with_order(loader: TorchLoader, order: Any, **changes: Any) -> TorchLoader:
     if loader.batch_sampler is None:
         return torch_data.DataLoader(loader.dataset, batch_size=None, sampler=order, **settings)
     return torch_data.DataLoader(loader.dataset, batch_sampler=order, **settings)
+
+
+@dataclass(frozen=True)
+class Share:
+    """This rank takes the batches whose number leaves `offset` when divided by `stride`."""
+
+    offset: int = 0
+    stride: int = 1
+
+    @classmethod
+    def of(cls, loader: Any, ranks: core.DistributedContext, user_shards: bool) -> "Share":
+        is_iterable = isinstance(getattr(loader, "dataset", loader), torch_data.IterableDataset)
+        if is_iterable or user_shards or has_distributed_sampler(loader):
+            return cls()
+        return cls(ranks.rank, ranks.size)
+
+    def take(self, items: Any) -> Iterator[Any]:
+        return itertools.islice(items, self.offset, None, self.stride)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from undeterred.harness.found.arrays import copy_of
+from undeterred.harness.arrays import copy_of
 from undeterred.harness.found.state import Snapshot, StateFinder
 from undeterred.harness.found.walk import is_users
 

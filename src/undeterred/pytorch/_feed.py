@@ -9,9 +9,10 @@ import torch
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Trainer
 from undeterred.pytorch import _splits, _streams, samplers
-from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._context import PyTorchTrialContext, torch_state_of
 from undeterred.pytorch._data import (
     DataLoader,
+    Share,
     has_distributed_sampler,
     is_indexed,
     length_of,
@@ -21,7 +22,6 @@ from undeterred.pytorch._data_state import DataState
 from undeterred.pytorch._iterables import IterableStream
 from undeterred.pytorch._order import no_batches
 from undeterred.pytorch._placement import Placement
-from undeterred.pytorch._share import Share
 from undeterred.pytorch._validation import no_validation_batches
 
 logger = logging.getLogger("undeterred.pytorch")
@@ -43,12 +43,12 @@ class Feed:
                 )
             if is_indexed(loader) and not getattr(loader, "in_order", True):
                 logger.warning("in_order=False is ignored: the %s batches come in order.", method)
-        self._context = context
+        self._state = state = torch_state_of(context)
         self._training = training
         self._validation = validation
         self._ranks = ranks = context.distributed
-        device = context.device if context.experimental._auto_to_device else None
-        self._placement = Placement(device, context._warned_types)
+        device = context.device if state.auto_to_device else None
+        self._placement = Placement(device, state.warned_types)
         self._share = Share.of(training, ranks, self._user_arranges(training))
 
         loaders = {_splits.TRAIN: training, _splits.VALIDATION: validation}
@@ -60,7 +60,7 @@ class Feed:
         _splits.settle_splits(trainer, loaders, own_shards)
 
         # A plain script is not seeded for the user, so its order follows torch.manual_seed.
-        is_managed = context._core.info is not None
+        is_managed = state.core_context.info is not None
         trial_seed = context.get_trial_seed() if is_managed else torch.initial_seed()
         self.seed: int = ranks.broadcast(_streams.data_seed(training, trial_seed))
         self.epoch_length = self._epoch_length(ranks.allgather(length_of(training)))
@@ -99,11 +99,11 @@ class Feed:
         return None if None in lengths else int(-(-min(lengths) // self._share.stride))
 
     def _user_arranges(self, loader: Any) -> bool:
-        return self._context.experimental._user_arranges_data and not isinstance(loader, DataLoader)
+        return self._state.user_arranges_data and not isinstance(loader, DataLoader)
 
     @property
     def user_skips(self) -> bool:
-        if not self._context._asked_initial_batch:
+        if not self._state.asked_initial_batch:
             return False
         skips = any(isinstance(s, samplers.SkipSampler) for s in sampler_chain(self._training))
         return skips or self._user_arranges(self._training)

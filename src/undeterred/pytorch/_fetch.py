@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.utils.data as torch_data
 
+from undeterred.harness.arrays import is_plain_tensor
 from undeterred.harness.found import generators
 from undeterred.harness.found.pickling import fingerprint
 from undeterred.harness.found.walk import generators_in
@@ -140,7 +141,7 @@ def _whole_batch_indexing(loader: TorchLoader) -> Callable[[Any], Any] | None:
         _reads_like(dataset, torch_data.TensorDataset)
         and loader.batch_sampler is not None
         and loader.collate_fn is torch_data.default_collate
-        and all(_is_plain(tensor) for tensor in dataset.tensors)
+        and all(is_plain_tensor(tensor) and tensor.is_cpu for tensor in dataset.tensors)
     ):
         return None
 
@@ -156,10 +157,6 @@ def _whole_batch_indexing(loader: TorchLoader) -> Callable[[Any], Any] | None:
             return [tensor[rows] for tensor in dataset.tensors]
 
     return gather
-
-
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
 
 
 def _reads_like(dataset: Any, kind: type) -> bool:

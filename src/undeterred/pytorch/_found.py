@@ -11,13 +11,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from undeterred import core
-from undeterred.harness import Trainer
-from undeterred.harness.found import arrays
+from undeterred.harness import Trainer, arrays
 from undeterred.harness.found.state import Restored, Snapshot, StateFinder
-from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._context import PyTorchTrialContext, torch_state_of
 from undeterred.pytorch._data import index_sampler, is_indexed, sampler_chain
 from undeterred.pytorch._data_state import DATASET, LOADER, SAMPLER, DataState
 from undeterred.pytorch._parallel import unwrapped
+from undeterred.pytorch._schedulers import scheduler_in
 
 # Any pickle may be in it, so it is apart from the state file, which loads with `weights_only`.
 FOUND_FILE = "found_state.zip"
@@ -46,8 +46,8 @@ class FoundState:
         self._wrapped.groups = self._groups = self._groups_now()
         dataset = training.dataset if isinstance(training, DataLoader) else training
         samplers = list(sampler_chain(training))
-        steppers = [*context.optimizers, *(s._scheduler for s in context.lr_schedulers)]
-        known = [*self._saved_tensors(), context._updates.scaler]
+        steppers = [*context.optimizers, *map(scheduler_in, context.lr_schedulers)]
+        known = [*self._saved_tensors(), torch_state_of(context).updates.scaler]
         known += [thing for thing in steppers if type(thing).__module__.startswith("torch.")]
         known += [g for o in context.optimizers for g in (o.param_groups, *o.param_groups)]
         if user_skips:  # These find their own place, from the state that they were built with.
@@ -77,7 +77,7 @@ class FoundState:
                 *trainer.callbacks.values(),
                 *models,
             ],
-            excluded=context._excluded,
+            excluded=torch_state_of(context).excluded,
             bookkeeping=lambda thing: _OF_AN_OPTIMIZER if id(thing) in optimizers else (),
             is_quiet=context.distributed.rank != 0,
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from undeterred.harness.found.arrays import copy_of
+from undeterred.harness.arrays import copy_of
 from undeterred.harness.found.pickling import ATOMS
 
 

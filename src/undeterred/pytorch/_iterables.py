@@ -13,7 +13,7 @@ import torch.utils.data as torch_data
 from undeterred import core
 from undeterred.pytorch import _rng
 from undeterred.pytorch._batches import map_leaves
-from undeterred.pytorch._data import length_of, sampler_chain
+from undeterred.pytorch._data import Share, length_of, sampler_chain
 from undeterred.pytorch._data_state import (
     DATASET,
     LOADER,
@@ -25,7 +25,6 @@ from undeterred.pytorch._data_state import (
 from undeterred.pytorch._host_buffers import tensors_in
 from undeterred.pytorch._order import has_state, no_batches
 from undeterred.pytorch._placement import Placement
-from undeterred.pytorch._share import Share
 
 logger = logging.getLogger("undeterred.pytorch")
 

@@ -12,6 +12,7 @@ from undeterred.errors import CheckpointNotFound
 from undeterred.harness import load_data
 from undeterred.pytorch import _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.storage.code_copies import CODE_FOLDER
 from undeterred.system.importing import import_from_path, load_qualified
 
 
@@ -51,7 +52,7 @@ def load_trial_from_checkpoint_path(
     context = CheckpointLoadContext(data.get("hparams"), data.get("experiment_config"))
     load_data.identify(context, data)
 
-    code = folder / load_data.CODE_FOLDER
+    code = folder / CODE_FOLDER
     if trial_class is None and not code.is_dir():
         raise CheckpointNotFound(f"{folder} holds no code. Pass the trial's class as trial_class.")
     if trial_class is None:

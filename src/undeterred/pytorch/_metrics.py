@@ -1,4 +1,4 @@
-"""Keep the metrics that each batch returns, without making the host wait for the device."""
+"""Compute batches' metrics, and collect them without making the host wait for the device."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from undeterred import util
+from undeterred import check, util
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch._batches import map_leaves
 from undeterred.system.missing import is_missing
@@ -83,3 +83,20 @@ def average_over_ranks(per_rank: list[list[dict[str, Any]]]) -> list[dict[str, A
         {name: util.average([batch.get(name) for batch in batches]) for name in batches[0]}
         for batches in zip(*per_rank, strict=True)
     ]
+
+
+def error_rate(predictions: torch.Tensor, labels: torch.Tensor) -> float:
+    """For one score per class, shaped (samples, classes), and one class index per sample."""
+    return _share_wrong(predictions.argmax(dim=1), labels)
+
+
+def binary_error_rate(predictions: torch.Tensor, labels: torch.Tensor) -> float:
+    """For probabilities shaped (samples,) or (samples, 1), and labels of 0 or 1."""
+    check.is_in(tuple(predictions.shape[1:]), [(), (1,)], "There must be one probability a sample")
+    return _share_wrong(predictions.flatten().round(), labels)
+
+
+def _share_wrong(chosen: torch.Tensor, labels: torch.Tensor) -> float:
+    check.eq(labels.ndim, 1, "The labels must have one dimension")
+    check.equal_lengths(chosen, labels, "There must be one label for each prediction")
+    return int(torch.count_nonzero(chosen.long() != labels.long())) / len(labels)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from undeterred.harness.arrays import is_plain_tensor
 from undeterred.pytorch._batches import map_leaves, mover
 
 
@@ -45,7 +46,7 @@ class Placement:
                 return move(leaf.pin_memory())
 
         def receive(leaf: Any) -> Any:
-            if _is_dense(leaf) and leaf.is_cuda:
+            if is_plain_tensor(leaf) and leaf.is_cuda:
                 # Or the allocator could reuse its memory while the model still reads it.
                 leaf.record_stream(torch.cuda.current_stream(self._device))
             return move(leaf)
@@ -62,10 +63,6 @@ class Placement:
             yield map_leaves(receive, batch)
 
 
-def _is_dense(leaf: Any) -> bool:
-    return type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested
-
-
 def _can_be_pinned(leaf: Any) -> bool:
     """Pinning keeps the strides, and nothing can be copied into those of an expanded tensor."""
-    return _is_dense(leaf) and leaf.is_cpu and 0 not in leaf.stride()
+    return is_plain_tensor(leaf) and leaf.is_cpu and 0 not in leaf.stride()

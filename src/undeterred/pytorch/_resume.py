@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.harness import Trainer
+from undeterred.harness.context import state_of
 from undeterred.harness.found.pickling import fingerprint
 from undeterred.harness.found.state import Restored
-from undeterred.harness.muting import unrecorded
 from undeterred.pytorch import _found, _legacy, _state
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._data import is_indexed
@@ -40,7 +40,7 @@ class Resume:
         self._training = training
         self._validation = validation
         self._settings = settings
-        self._is_fork = context._core._link.spec.is_continued
+        self._is_fork = state_of(context).attempt.spec.is_continued
         # This rank's entry in the file of found state, until the data has taken its place.
         self._entry: dict[str, Any] | None = None
         self._changes: Restored | None = None
@@ -111,7 +111,7 @@ class Resume:
         self._changes.expect()
         as_built = finder.mark()
         finder.lower(entry["flags"])
-        with unrecorded(self._context.run):
+        with state_of(self._context).attempt.recorder.muted():
             if entry["sample"]:
                 self._training.repeat_first_batch(entry["sample"])
             if entry["needs_validation"]:

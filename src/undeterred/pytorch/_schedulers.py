@@ -1,5 +1,7 @@
 """Learning-rate schedulers, and when the loop steps them."""
 
+# Checkpoints pickle an `LRScheduler` by its attributes, so those keep their private names.
+
 import enum
 from typing import Any
 
@@ -38,17 +40,26 @@ class LRScheduler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._scheduler.load_state_dict(state_dict)
 
-    def _steps_due(self, completed: int, window: int, epoch_length: int, epoch_offset: int) -> int:
-        """How often to step once `completed` batches are done, `window` of them for this update."""
-        mode = LRScheduler.StepMode
-        if self._step_mode is mode.STEP_EVERY_BATCH:
-            before, after = completed - window, completed
-        elif self._step_mode is mode.STEP_EVERY_OPTIMIZER_STEP:
-            before, after = completed // window - 1, completed // window
-        elif self._step_mode is mode.STEP_EVERY_EPOCH:
-            # The next update should already use the rate of the epoch that it falls in.
-            before = 0 if completed == window else (completed - 1 - epoch_offset) // epoch_length
-            after = (completed - 1 - epoch_offset + window) // epoch_length
-        else:
-            return 0
-        return after // self._frequency - before // self._frequency
+
+def scheduler_in(wrapped: LRScheduler) -> Any:
+    """Return the PyTorch scheduler inside a wrapper."""
+    return wrapped._scheduler
+
+
+def steps_due(
+    wrapped: LRScheduler, completed: int, window: int, epoch_length: int, epoch_offset: int
+) -> int:
+    """Count the steps due after `completed` batches, `window` of which made this update."""
+    step_mode, frequency = wrapped._step_mode, wrapped._frequency
+    mode = LRScheduler.StepMode
+    if step_mode is mode.STEP_EVERY_BATCH:
+        before, after = completed - window, completed
+    elif step_mode is mode.STEP_EVERY_OPTIMIZER_STEP:
+        before, after = completed // window - 1, completed // window
+    elif step_mode is mode.STEP_EVERY_EPOCH:
+        # The next update should already use the rate of the epoch that it falls in.
+        before = 0 if completed == window else (completed - 1 - epoch_offset) // epoch_length
+        after = (completed - 1 - epoch_offset + window) // epoch_length
+    else:
+        return 0
+    return after // frequency - before // frequency

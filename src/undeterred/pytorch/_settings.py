@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
-from undeterred.harness.found.arrays import checksum
-from undeterred.harness.retuning import Tuning, with_own_settings
+from undeterred.harness.arrays import checksum
+from undeterred.harness.context import state_of
+from undeterred.harness.torch.optimizers import Tuning, with_own_settings
 from undeterred.pytorch import _state
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import unwrapped
+from undeterred.pytorch._schedulers import scheduler_in
 
 logger = logging.getLogger("undeterred.pytorch")
 
@@ -29,14 +31,14 @@ class Settings:
         self._is_chief = context.distributed.rank == 0
         self._tuning = Tuning(
             context.optimizers,
-            [wrapped._scheduler for wrapped in context.lr_schedulers],
+            list(map(scheduler_in, context.lr_schedulers)),
             [wrapped.state_dict() for wrapped in context.lr_schedulers],
         )
         self._built = {f"{place}.{name}": checksum(b).hex() for place, name, b in self._buffers()}
         self.described = {
             "built_with": self._tuning.settings,
             "built_buffers": self._built,
-            "hparams": hashlib.sha256(repr(context._hparams).encode()).hexdigest(),
+            "hparams": hashlib.sha256(repr(state_of(context).hparams).encode()).hexdigest(),
         }
 
     def start_warm(self, state: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ import msgspec
 from undeterred import core
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness import Trainer, fingerprint
+from undeterred.harness.context import state_of
 from undeterred.harness.load_data import uuid_of
 from undeterred.harness.splits import SEED_THE_SPLIT, Data, SplitCheck
 from undeterred.journal.records import FINGERPRINT_SPLIT, Split, Splits
@@ -36,8 +37,7 @@ def settle_splits(
     Every rank calls this, with the loaders as they were built. Where the user shards a loader,
     each rank keeps selections of its own.
     """
-    check, context = SplitCheck(trainer), trainer.context._core
-    ranks = context.distributed
+    check, ranks = SplitCheck(trainer), trainer.context.distributed
     every = {name: LoaderView(loader) for name, loader in loaders.items()}
     views = {name: view for name, view in every.items() if view.dataset is not None}
     drawn = _describe(views, ranks, sharded_by_user) if _is_split(views) else {}
@@ -62,11 +62,11 @@ def settle_splits(
         _require_same_data(name, split, drawn.get(name))
         changed |= _put_back(views[name], split.selections[own_shard])
     if changed:
-        _note_put_back(views, agreed, drawn, context)
+        _note_put_back(views, agreed, drawn, ranks)
     has_warned |= _report_inherited_overlap(earlier, agreed, trainer)
     check.verify(*_data_of(every), has_warned=has_warned)
     if ranks.rank == 0 and agreed:
-        context._link.append(Splits(dict(agreed), automatic=True))
+        state_of(trainer.context).attempt.link.append(Splits(dict(agreed), automatic=True))
         _report_overlap(agreed)
 
 
@@ -76,13 +76,14 @@ def _data_of(views: Mapping[str, LoaderView]) -> tuple[Data, Data]:
 
 def _recorded(trainer: Trainer) -> dict[str, Split]:
     """The trial's own splits, or else those of the trial whose checkpoint it starts from."""
-    link = trainer.context._core._link
+    state = state_of(trainer.context)
+    link = state.attempt.link
     has_run = link.spec.number > 1 or link.spec.is_reproduction
     if has_run and (own := link.automatic_splits(link.spec.trial_id)):
         return own
-    if trainer._load_path:
+    if state.load_path:
         with contextlib.suppress(CheckpointNotFound):
-            return link.automatic_splits(link.checkpoint(uuid_of(trainer._load_path)).trial_id)
+            return link.automatic_splits(link.checkpoint(uuid_of(state.load_path)).trial_id)
     return {}
 
 
@@ -90,18 +91,22 @@ def _choose(
     earlier: dict[str, Split], drawn: dict[str, Split], trainer: Trainer, check: SplitCheck
 ) -> dict[str, Split]:
     """The splits to use: earlier ones if these differ by chance, and not by the user's doing."""
-    link = trainer.context._core._link
+    state = state_of(trainer.context)
     if earlier and not _differ(earlier, drawn):
         return drawn
-    if earlier and trainer._load_path:
+    if earlier and state.load_path:
         # A warm start may well have other data.
-        is_comparable = trainer._is_resuming or _fit(earlier, drawn)
+        is_comparable = state.is_resuming or _fit(earlier, drawn)
         is_chance = is_comparable and check.is_accidental(**_change(earlier, drawn))
         return earlier if is_chance else drawn
     then, now = _derived_in(earlier), _derived_in(drawn)
     has_same_settings = not (then and now) or then[_SETTINGS] == now[_SETTINGS]
     # With no training to keep, a new draw is better than one that its statistics do not fit.
-    if earlier and has_same_settings and (link.spec.is_reproduction or not _stale(then, now)):
+    if (
+        earlier
+        and has_same_settings
+        and (state.attempt.spec.is_reproduction or not _stale(then, now))
+    ):
         return earlier
     return drawn
 
@@ -168,7 +173,7 @@ def _derived(
     for number, root in enumerate(roots):
         for path, column in fingerprint.columns(root).items():
             derived[f"{_COLUMN}{number or ''}{path}"] = "".join(column.probes(8))
-    spec = trainer.context._core._link.spec
+    spec = state_of(trainer.context).attempt.spec
     return {**derived, _SETTINGS: check.settings_digest, _SEED: str(spec.managed and spec.seed)}
 
 
@@ -220,9 +225,9 @@ def _note_put_back(
     views: Mapping[str, LoaderView],
     agreed: Mapping[str, Split],
     drawn: Mapping[str, Split],
-    context: core.Context,
+    ranks: core.DistributedContext,
 ) -> None:
-    who, whose = ("rank", "chief's") if context.distributed.rank else ("attempt", "recorded one")
+    who, whose = ("rank", "chief's") if ranks.rank else ("attempt", "recorded one")
     if stale := _stale(_derived_in(agreed), _derived_in(drawn)):
         raise InvalidExperimentException(
             f"This {who} drew a different data split, and the {whose} cannot be put back, since "
@@ -243,7 +248,7 @@ def _report_inherited_overlap(
 ) -> bool:
     """Return whether the ids could tell how a split of the user's differs from the checkpoint's."""
     trained, held_out = earlier.get(TRAIN), agreed.get(VALIDATION)
-    if not (trainer._load_path and trained and held_out):
+    if not (trainer.checkpoint_uuid and trained and held_out):
         return False
     if VALIDATION in earlier and earlier[VALIDATION].ids == held_out.ids:
         return False

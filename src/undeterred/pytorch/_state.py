@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._context import PyTorchTrialContext, torch_state_of
 from undeterred.pytorch._parallel import unwrapped
 from undeterred.pytorch._updates import parameters_of
 
@@ -25,8 +25,8 @@ def shared_state(context: PyTorchTrialContext) -> dict[str, Any]:
         "optimizers_state_dict": [optimizer.state_dict() for optimizer in context.optimizers],
         "lr_schedulers_state_dict": [wrapped.state_dict() for wrapped in context.lr_schedulers],
     }
-    if context._updates.scaler is not None:
-        state["scaler_state_dict"] = context._updates.scaler.state_dict()
+    if (scaler := torch_state_of(context).updates.scaler) is not None:
+        state["scaler_state_dict"] = scaler.state_dict()
     return state
 
 
@@ -46,8 +46,9 @@ def load_shared_state(context: PyTorchTrialContext, state: Mapping[str, Any]) ->
                 load_in_place(holder, saved)
         elif holders:
             logger.warning("The checkpoint holds no state for the trial's %s.", key)
-    if context._updates.scaler is not None and state.get("scaler_state_dict"):
-        context._updates.scaler.load_state_dict(state["scaler_state_dict"])
+    scaler = torch_state_of(context).updates.scaler
+    if scaler is not None and state.get("scaler_state_dict"):
+        scaler.load_state_dict(state["scaler_state_dict"])
 
 
 def load_in_place(holder: Any, saved: Any) -> None:

@@ -11,12 +11,18 @@ import torch
 from undeterred import core
 from undeterred.harness.found.state import TRAINING
 from undeterred.pytorch import _rng
-from undeterred.pytorch._data import DataLoader, TorchLoader, is_indexed, length_of, sampler_chain
+from undeterred.pytorch._data import (
+    DataLoader,
+    Share,
+    TorchLoader,
+    is_indexed,
+    length_of,
+    sampler_chain,
+)
 from undeterred.pytorch._data_state import DATASET, LOADER, SAMPLER, ChangeDetector, DataState
 from undeterred.pytorch._fetch import Workers, fetch
 from undeterred.pytorch._order import Order, validation_order
 from undeterred.pytorch._placement import Placement
-from undeterred.pytorch._share import Share
 
 
 class TrainingStream(Protocol):

@@ -11,11 +11,13 @@ from typing import Any
 
 from undeterred import core, harness
 from undeterred.harness import Batch, Plan, Range, Schedule, TrainUnit, pinning
+from undeterred.harness.context import state_of
 from undeterred.harness.plan import configured_length
-from undeterred.harness.trainer import building_seed
+from undeterred.harness.registration import Callbacks, stock_in
+from undeterred.harness.runner import building_seed, run_trial
 from undeterred.journal.spec import managed_spec
 from undeterred.pytorch import _rng
-from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._context import PyTorchTrialContext, torch_state_of
 from undeterred.pytorch._parallel import launched_ranks
 from undeterred.runtime.attempt import attempt_of, open_context
 from undeterred.tracking import scripts
@@ -45,28 +47,40 @@ def init(
     """
     if aggregation_frequency < 1:
         raise ValueError(f"aggregation_frequency must be at least 1, not {aggregation_frequency}.")
-    info = core.get_cluster_info()
     with contextlib.ExitStack() as stack:
         distributed = stack.enter_context(launched_ranks(distributed))
-        if info is not None:
-            exp_conf = info.trial._config_as_written
         if (spec := managed_spec()) is not None:
+            exp_conf = spec.config_as_written
             if spec.split_seed is not None:
                 pinning.begin(spec.split_seed, spec.seed)
                 stack.callback(pinning.end)
             _rng.seed_with_devices(building_seed(spec))
         begin = functools.partial(scripts.begin, exp_conf, hparams, with_code=True)
         core_context = stack.enter_context(open_context(core.Context, begin, distributed))
-        if info is not None or not isinstance(hparams, Mapping | None):
+        if spec is not None or not isinstance(hparams, Mapping | None):
             hparams = attempt_of(core_context).recorder.connect_hparams(hparams)
         frequency = aggregation_frequency if aggregation_frequency > 1 else None
         context = PyTorchTrialContext(core_context, hparams, exp_conf, frequency)
-        context._is_trainer = True
+        torch_state_of(context).is_trainer = True
         context.set_enable_tensorboard_logging(enable_tensorboard_logging)
         yield context
 
 
 class Trainer(harness.Trainer):
+    """Trains a `PyTorchTrial` from a script.
+
+    Args:
+        trial: The trial, built with `context`.
+        context: What `pytorch.init` yields.
+        callbacks: A list or a dict of callbacks, which run after the trial's own.
+    """
+
+    def __init__(
+        self, trial: Any, context: harness.TrialContext, *, callbacks: Callbacks | None = None
+    ) -> None:
+        super().__init__(trial, context)
+        self._given_callbacks = () if callbacks is None else callbacks
+
     def configure_profiler(self, *args: Any, **kwargs: Any) -> None:
         logger.error("configure_profiler does nothing. Pass profiling_enabled=True to fit.")
 
@@ -87,8 +101,7 @@ class Trainer(harness.Trainer):
         `latest_checkpoint` is a checkpoint's UUID or its folder. Under an experiment, pass
         `get_cluster_info().latest_checkpoint` so that restarts and pauses carry on.
         """
-        core_context = self.context._core
-        spec = core_context._link.spec
+        spec = state_of(self.context).attempt.spec
         if test_mode and spec.managed:
             raise ValueError("test_mode is only for plain scripts.")
         if test_mode:
@@ -113,10 +126,16 @@ class Trainer(harness.Trainer):
             validation_batches=1 if test_mode else None,
         )
         if profiling_enabled:
-            core_context.profiler.on()
+            state_of(self.context).core_context.profiler.on()
         if isinstance(latest_checkpoint, os.PathLike):
             latest_checkpoint = str(Path(latest_checkpoint).absolute())
-        self._carry_out(plan, latest_checkpoint)
+        run_trial(self, plan, latest_checkpoint, self._given_callbacks, _stock_callbacks)
+
+
+def _stock_callbacks() -> Mapping[str, type]:
+    from undeterred import callbacks
+
+    return stock_in(callbacks)
 
 
 def _in_units(period: _Period) -> TrainUnit | None:

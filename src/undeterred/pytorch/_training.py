@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from undeterred.harness import Trainer
+from undeterred.harness.hooks import Hooks
 from undeterred.pytorch import _updates
-from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._context import PyTorchTrialContext, torch_state_of
 from undeterred.pytorch._feed import Feed
-from undeterred.pytorch._forward_hooks import ForwardHooks
 from undeterred.pytorch._found import FoundState
 from undeterred.pytorch._metrics import BatchMetrics
 from undeterred.pytorch._parallel import unwrapped
@@ -34,6 +34,7 @@ class Training:
     ) -> None:
         self._trial = trial
         self._context = context
+        self._state = torch_state_of(context)
         self._trainer = trainer
         self._feed = feed
         self._found = found
@@ -45,7 +46,7 @@ class Training:
         hooks = trainer.hooks
         self._forward_hooks = ForwardHooks(hooks, self._model)
         if not _updates.HOOKS.isdisjoint(hooks.active):
-            context._updates.fire = lambda name, *args: hooks.fire(name, self._model, *args)
+            self._state.updates.fire = lambda name, *args: hooks.fire(name, self._model, *args)
         self._is_watched = bool(
             _BATCH_HOOKS & hooks.active.keys() or self._forward_hooks or context.profiler
         )
@@ -68,10 +69,10 @@ class Training:
 
     def stand_at(self, batch_idx: int) -> None:
         """Make the context answer for this batch."""
-        context, controller = self._context, self._trainer.controller
-        context._phase.batch_idx = batch_idx
-        context._epoch_len = controller.epoch_length or sys.maxsize
-        context._epoch_offset = controller.epoch_offset
+        controller = self._trainer.controller
+        self._state.phase.batch_idx = batch_idx
+        self._state.epoch_length = controller.epoch_length or sys.maxsize
+        self._state.epoch_offset = controller.epoch_offset
 
     def epoch_end(self, batch_idx: int) -> int:
         """The step at which a batch's epoch ends."""
@@ -82,15 +83,14 @@ class Training:
 
     def repeat_first_batch(self, sample: Any) -> None:
         """Run step 0 for what it sets up. The caller undoes the rest."""
-        context = self._context
         self.stand_at(0)
-        context._epoch_offset = 0
+        self._state.epoch_offset = 0
         self._enter_training_mode()
-        fire, context._updates.fire = context._updates.fire, None
+        fire, self._state.updates.fire = self._state.updates.fire, None
         self._trainer.hooks.fire("on_train_epoch_start", self._model, 0)
         self._first_train_batch(batch=self.stream.load_sample(sample), epoch_idx=0, batch_idx=0)
-        context._updates.finish_batch(1, (), context._epoch_len, 0)
-        context._updates.fire = fire
+        self._state.updates.finish_batch(1, (), self._state.epoch_length, 0)
+        self._state.updates.fire = fire
 
     def _enter_training_mode(self) -> None:
         for model in self._context.models:
@@ -119,11 +119,11 @@ class Training:
 
     def _train_batches(self, end: int, metrics: BatchMetrics, times: list[float]) -> None:
         """The hot loop, within one epoch: whatever it needs is looked up once, before it."""
-        context, trainer, phase = self._context, self._trainer, self._context._phase
-        length, offset = context._epoch_len, context._epoch_offset
+        context, trainer, phase = self._context, self._trainer, self._state.phase
+        length, offset = self._state.epoch_length, self._state.epoch_offset
         batches, epoch_idx = self.stream.batches, context.current_train_epoch()
         train_batch = self._trial.train_batch if self._has_trained else self._first_train_batch
-        schedulers, finish_batch = context.lr_schedulers, context._updates.finish_batch
+        schedulers, finish_batch = context.lr_schedulers, self._state.updates.finish_batch
         is_watched, now = self._is_watched, time.time
         for batch_idx in range(trainer.global_step, end):
             phase.batch_idx = batch_idx
@@ -162,3 +162,36 @@ class Training:
 
     def _index_in_segment(self) -> int:
         return self._context.current_train_batch() - self._trainer.loop.start_step
+
+
+class ForwardHooks:
+    """Attached for one batch at a time, so that a model is never copied or saved with them."""
+
+    def __init__(self, hooks: Hooks, model: torch.nn.Module) -> None:
+        self._hooks = hooks
+        self._model = model
+        self._handles: list[Any] = []
+
+    def __bool__(self) -> bool:
+        return "on_before_forward" in self._hooks.active or "on_after_forward" in self._hooks.active
+
+    def begin(self, batch: Any) -> None:
+        if not self:
+            return
+
+        def before(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            editable = list(args)
+            self._hooks.fire("on_before_forward", model, batch, editable, kwargs)
+            return tuple(editable), kwargs
+
+        def after(model: Any, _: Any, outputs: Any) -> None:
+            self._hooks.fire("on_after_forward", model, outputs, batch)
+
+        self._handles = [
+            self._model.register_forward_pre_hook(before, with_kwargs=True),
+            self._model.register_forward_hook(after),
+        ]
+
+    def end(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()

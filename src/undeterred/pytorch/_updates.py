@@ -7,7 +7,7 @@ import torch
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.pytorch._parallel import Phase, StrayGradients
-from undeterred.pytorch._schedulers import LRScheduler
+from undeterred.pytorch._schedulers import LRScheduler, scheduler_in, steps_due
 
 HOOKS = frozenset(
     f"on_{when}_{what}"
@@ -88,13 +88,15 @@ class Updates:
             self.scaler.update()
         window = self._phase.aggregation_frequency
         for wrapped in schedulers if completed % window == 0 else ():
-            for _ in range(wrapped._steps_due(completed, window, epoch_length, epoch_offset)):
-                pair = (getattr(wrapped._scheduler, "optimizer", None), wrapped._scheduler)
-                if self.fire:
-                    self.fire("on_before_scheduler_step", *pair)
+            for _ in range(steps_due(wrapped, completed, window, epoch_length, epoch_offset)):
+                if not self.fire:
+                    wrapped.step()
+                    continue
+                scheduler = scheduler_in(wrapped)
+                optimizer = getattr(scheduler, "optimizer", None)
+                self.fire("on_before_scheduler_step", optimizer, scheduler)
                 wrapped.step()
-                if self.fire:
-                    self.fire("on_after_scheduler_step", *pair)
+                self.fire("on_after_scheduler_step", optimizer, scheduler)
 
     def _finish_window(self, optimizer: Any, zero_grads: bool) -> bool:
         """Return False while gradients are still accumulating."""

@@ -11,7 +11,7 @@ import torch
 
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Trainer
-from undeterred.pytorch._context import PyTorchTrialContext
+from undeterred.pytorch._context import PyTorchTrialContext, torch_state_of
 from undeterred.pytorch._metrics import BatchMetrics, on_host
 from undeterred.pytorch._parallel import ParallelModel
 from undeterred.pytorch._reducers import Reducer, interleave, reduce_batches
@@ -53,6 +53,7 @@ class Validation:
             )
         self._trial = trial
         self._context = context
+        self._state = torch_state_of(context)
         self._trainer = trainer
         self._loader = loader
         self._passes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
@@ -65,7 +66,7 @@ class Validation:
         """Hooks run inside it too, so that they may swap weights or run the model on one rank."""
         context = self._context
         context.reset_reducers()
-        context._phase.is_validating = True
+        self._state.phase.is_validating = True
         try:
             with torch.no_grad():
                 for model in context.models:
@@ -74,7 +75,7 @@ class Validation:
                         model.adopt_chiefs_buffers()
                 yield
         finally:
-            context._phase.is_validating = False
+            self._state.phase.is_validating = False
 
     def run(self, batches: _Batches, first_call: _FirstCall) -> dict[str, Any]:
         """Every rank calls this. The chief's result is the one that counts.
@@ -88,7 +89,7 @@ class Validation:
         else:
             with watched(may_cache=False):
                 metrics, took_part = self._whole()
-        metrics |= self._context._reducers.reduce(for_training=False, had_batches=took_part)
+        metrics |= self._state.reducers.reduce(for_training=False, had_batches=took_part)
         return {name: on_host(value) for name, value in metrics.items()}
 
     def repeat_first_batch(self, batches: _Batches, watched: _FirstCall) -> None:

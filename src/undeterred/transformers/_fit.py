@@ -18,11 +18,13 @@ from transformers import PreTrainedModel
 from transformers.trainer_utils import get_last_checkpoint
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
-from undeterred.harness import script_state, torch_state
-from undeterred.harness.data_fingerprint import fingerprint
+from undeterred.harness import script_state
+from undeterred.harness.bridge import wrapped
+from undeterred.harness.fingerprint import data_digest
 from undeterred.harness.fits import FitBridge
-from undeterred.harness.persistent_workers import Workers
-from undeterred.harness.wrapping import wrapped
+from undeterred.harness.torch import fit_state
+from undeterred.harness.torch.optimizers import group_names, regroup
+from undeterred.harness.torch.persistent_workers import Workers
 from undeterred.transformers import _checkpoints
 from undeterred.transformers._found import find_state
 from undeterred.transformers._loaders import Loaders
@@ -46,7 +48,7 @@ class Fit:
         self._stack = contextlib.ExitStack()
         # What lasts from `on_train_begin`.
         self._since_begin = contextlib.ExitStack()
-        data = fingerprint(trainer.train_dataset, trainer.eval_dataset)
+        data = data_digest(trainer.train_dataset, trainer.eval_dataset)
         searched = "" if trial is None else f" {getattr(trial, 'params', trial)}"
         data = bridge.core.distributed.broadcast(data + searched)
         self._identity = f"{type(trainer.model).__name__} {data}"
@@ -155,9 +157,9 @@ class Fit:
         def check(warn: Callable[[Any], None], result: Any) -> None:
             own = self._trainer.model
             if result.missing_keys and result.unexpected_keys and isinstance(own, PreTrainedModel):
-                random = torch_state.capture_random_state()
+                random = fit_state.capture_random_state()
                 saved = type(own).from_pretrained(folder, config=own.config, dtype=own.dtype)
-                torch_state.restore_random_state(random)
+                fit_state.restore_random_state(random)
                 result = own.load_state_dict(saved.state_dict(), strict=False)
             warn(result)
 
@@ -184,7 +186,7 @@ class Fit:
 
     def _start_warm(self) -> None:
         model = self._trainer.model
-        source = self._bridge.warm_start_for(model, torch_state.build_of(model))
+        source = self._bridge.warm_start_for(model, fit_state.build_of(model))
         if source and not self._resume:
             if is_sharded(self._trainer):
                 raise InvalidExperimentException(
@@ -205,7 +207,7 @@ class Fit:
     def _load_optimizer(self, load: Callable[[str], None], folder: str) -> None:
         trainer, resume = self._trainer, self._resume
         if self._saved and not is_sharded(trainer):
-            torch_state.regroup(trainer.model, [trainer.optimizer], self._saved["groups"])
+            regroup(trainer.model, [trainer.optimizer], self._saved["groups"])
         if not (resume and resume.is_continued):
             load(folder)
             return
@@ -222,7 +224,7 @@ class Fit:
         self._since_begin.close()
         control = begin(*arguments)
         self._finder = find_state(trainer)
-        self._structure = torch_state.Structure(trainer.model, steppers(trainer))
+        self._structure = fit_state.Structure(trainer.model, steppers(trainer))
         self._loaders = Loaders(trainer, self._finder, Workers(self._since_begin))
         self._since_begin.enter_context(self._loaders.watching())
         if self._resume:
@@ -240,7 +242,7 @@ class Fit:
         trainer, state = self._trainer, self._trainer.state
         self._loaders.restore(saved["loaders"], saved["found"], is_fork=is_fork)
         self._finder.restore(saved["found"], is_fork=is_fork)
-        torch_state.restore_switches(trainer.model, saved["switches"])
+        fit_state.restore_switches(trainer.model, saved["switches"])
         vars(trainer).update(saved["sums"])
         trainer._tr_loss += saved["loss"].to(trainer._tr_loss.device)
         self._last_step, self._paused_at = saved["last_step"], saved["paused_at"]
@@ -253,7 +255,7 @@ class Fit:
             self._since_begin.enter_context(resumed)
         if "passes" in saved["loaders"] or not self._goes_on_within_epoch:
             self._since_begin.enter_context(wrapped(trainer, "_load_rng_state", lambda *_: None))
-        torch_state.restore_random_state(saved["random"])
+        fit_state.restore_random_state(saved["random"])
 
     def _unless_done(self, fetch: Callable[..., Any], *arguments: Any) -> Any:
         """Within an epoch the trainer looks at its limits only after a step."""
@@ -351,7 +353,7 @@ class Fit:
         best_uuid = None if best in (None, folder.name) else self._uuids.get(str(best))
         is_between = self._is_epoch_over and not (stopped and self._is_within_epoch())
         saved: dict[str, Any] = {
-            "random": torch_state.capture_random_state(),
+            "random": fit_state.capture_random_state(),
             "started_from": self._started_from,
             "epoch": self._epoch,
             "is_epoch_over": self._is_epoch_over,
@@ -364,8 +366,8 @@ class Fit:
             "best": best and (best, best_uuid),
             "best_step": state.best_global_step,
             "paused_at": self._paused_at,
-            "groups": torch_state.group_names(trainer.model, [trainer.optimizer]),
-            "switches": torch_state.capture_switches(trainer.model),
+            "groups": group_names(trainer.model, [trainer.optimizer]),
+            "switches": fit_state.capture_switches(trainer.model),
             "loaders": self._loaders.capture(is_between_epochs=is_between),
             "found": script_state.capture(self._finder),
         }

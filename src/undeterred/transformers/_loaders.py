@@ -13,10 +13,10 @@ from typing import Any
 from accelerate.data_loader import DataLoaderShard  # type: ignore[import-untyped]
 
 from undeterred.harness import script_state
+from undeterred.harness.bridge import wrapped
 from undeterred.harness.found.state import Snapshot, StateFinder
-from undeterred.harness.passes import Evaluations, Pass, Passes, draws_its_order_once
-from undeterred.harness.persistent_workers import Workers, has_persistent_workers
-from undeterred.harness.wrapping import wrapped
+from undeterred.harness.torch.passes import Evaluations, Pass, Passes, draws_its_order_once
+from undeterred.harness.torch.persistent_workers import Workers, has_persistent_workers
 
 _END = object()
 

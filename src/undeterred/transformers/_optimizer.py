@@ -9,9 +9,13 @@ import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from undeterred.harness import optimizer_settings
-from undeterred.harness.optimizer_settings import retuned
-from undeterred.harness.retuning import Tuning
+from undeterred.harness.torch.optimizers import (
+    Tuning,
+    read_settings,
+    retuned_states,
+    take_moments,
+    write_settings,
+)
 
 logger = logging.getLogger("undeterred.transformers")
 
@@ -37,30 +41,28 @@ class Optimizer:
         self._tuning = Tuning([own], [self._scheduler], [self._scheduler.state_dict()])
 
     def write_settings(self, folder: Path) -> None:
-        optimizer_settings.write(
-            folder, self._tuning, self._trainer.model, [self._trainer.optimizer]
-        )
+        write_settings(folder, self._tuning, self._trainer.model, [self._trainer.optimizer])
 
     def take_moments(self, folder: Path) -> None:
         """Warm-start the optimizer, if it is of the same kind as the source's."""
         if (folder / OPTIMIZER_NAME).exists():
             states = [_load(folder / OPTIMIZER_NAME)]
-            optimizer_settings.take_moments(folder, states, self._trainer.model, [self._optimizer])
+            take_moments(folder, states, self._trainer.model, [self._optimizer])
 
     def load_for_a_fork(
         self, load: Callable[[], None], folder: Path, rate: float | None, *, is_chief: bool
     ) -> None:
         """`load` is the trainer's own way. `rate` is all that some checkpoints say of settings."""
-        has_settings = optimizer_settings.read(folder) is not None
+        has_settings = read_settings(folder) is not None
         if is_sharded(self._trainer) or not has_settings:
             load()
             if has_settings:
-                retuned(self._tuning, [], [], folder, can_apply=False, is_chief=is_chief)
+                retuned_states(self._tuning, [], [], folder, can_apply=False, is_chief=is_chief)
             else:
                 self._change_rate(rate)
             return
         states = [_load(folder / OPTIMIZER_NAME)], [_load(folder / SCHEDULER_NAME)]
-        (optimizer,), (scheduler,) = retuned(
+        (optimizer,), (scheduler,) = retuned_states(
             self._tuning, *states, folder, can_apply=True, is_chief=is_chief
         )
         self._optimizer.load_state_dict(optimizer)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import state_secrets
-from undeterred.harness.found import arrays, loaders
+from undeterred.harness import arrays, state_secrets
+from undeterred.harness.found import loaders
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 # A container with more items is handled whole, at the speed of C, and never item by item.

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from undeterred.harness.found import arrays, watchers
+from undeterred.harness import arrays
+from undeterred.harness.found import watchers
 from undeterred.harness.found.pickling import fingerprint
 from undeterred.harness.found.watchers import Watcher
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from undeterred.harness.found import arrays
+from undeterred.harness import arrays
 from undeterred.harness.found.hooks import Hooks
 from undeterred.harness.found.pickling import fingerprint
 from undeterred.harness.found.walk import is_users

@@ -12,7 +12,8 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from undeterred.harness.found import arrays, loaders, watchers
+from undeterred.harness import arrays
+from undeterred.harness.found import loaders, watchers
 from undeterred.harness.found.generators import is_generator
 from undeterred.harness.found.hooks import Hooks
 from undeterred.harness.found.pickling import ATOMS, LONG

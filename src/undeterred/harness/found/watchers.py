@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from undeterred.harness.found import arrays, generators
+from undeterred.harness import arrays
+from undeterred.harness.found import generators
 from undeterred.harness.found.pickling import ATOMS, LONG, fingerprint, refill
 
 # The rows of a long table are compared up to these many, and beyond that an even sample of them.

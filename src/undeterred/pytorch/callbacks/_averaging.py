@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from undeterred.callbacks import _arguments
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import Trainer
+from undeterred.harness import Trainer, arguments
+from undeterred.harness.context import state_of
 from undeterred.pytorch._parallel import unwrapped
 from undeterred.pytorch._updates import parameters_of
 from undeterred.pytorch.callbacks._trial import TorchCallback, at_least_float32, parameter_names
@@ -25,8 +25,8 @@ class WeightAveraging(TorchCallback):
     """
 
     def __init__(self, decay: float = 0.999, *, start_step: int = 0) -> None:
-        self._decay = _arguments.number("decay", decay, least=0, below=1)
-        self._start_step = _arguments.whole_number("start_step", start_step, least=0)
+        self._decay = arguments.number("decay", decay, least=0, below=1)
+        self._start_step = arguments.whole_number("start_step", start_step, least=0)
         self._averages: _Weights = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class WeightAveraging(TorchCallback):
             raise InvalidExperimentException(
                 "A trial can have only one WeightAveraging, as it validates with one average."
             )
-        if not trainer._is_resuming:
+        if not state_of(trainer.context).is_resuming:
             self._averages = {}
 
     def on_after_optimizer_step(self, trainer: Trainer, model: Any, optimizer: Any) -> None:

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from undeterred.callbacks import _arguments
 from undeterred.errors import InvalidExperimentException, suggestion
-from undeterred.harness import Trainer
+from undeterred.harness import Trainer, arguments
 from undeterred.pytorch.callbacks._trial import TorchCallback
 
 
@@ -19,8 +18,8 @@ class LearningRates(TorchCallback):
     """
 
     def __init__(self, keys: str | Sequence[str] = "lr", *, every: int = 10) -> None:
-        self._keys = _arguments.names("keys", keys)
-        self._every = _arguments.whole_number("every", every, least=1)
+        self._keys = arguments.names("keys", keys)
+        self._every = arguments.whole_number("every", every, least=1)
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
         known = {key for _, group in self._groups() for key in group if _is_numeric(group[key])}

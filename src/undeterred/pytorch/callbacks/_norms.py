@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 
-from undeterred.callbacks import _arguments
-from undeterred.harness import Trainer
+from undeterred.harness import Trainer, arguments
+from undeterred.harness.context import state_of
+from undeterred.pytorch._context import torch_state_of
 from undeterred.pytorch._updates import parameters_of
 from undeterred.pytorch.callbacks._trial import TorchCallback, at_least_float32, parameter_names
 
@@ -22,8 +23,8 @@ class Norms(TorchCallback):
     """
 
     def __init__(self, *, every: int = 10, per_layer: bool = False) -> None:
-        self._every = _arguments.whole_number("every", every, least=1)
-        self._per_layer = _arguments.flag("per_layer", per_layer)
+        self._every = arguments.whole_number("every", every, least=1)
+        self._per_layer = arguments.flag("per_layer", per_layer)
         self._logged_step = 0
         self._of_gradients: _Norms = {}
         self._of_parameters: _Norms = {}
@@ -35,7 +36,7 @@ class Norms(TorchCallback):
         self._logged_step = state_dict["logged_step"]
 
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
-        if not trainer._is_resuming:
+        if not state_of(trainer.context).is_resuming:
             self._logged_step = 0
 
     def on_before_optimizer_step(self, trainer: Trainer, model: Any, optimizer: Any) -> None:
@@ -66,7 +67,7 @@ class Norms(TorchCallback):
 
     def _scale_still_in(self, optimizer: Any) -> torch.Tensor | None:
         """A trial with a scaler of its own may leave unscaling to the step."""
-        scaler = self._context._updates.scaler
+        scaler = torch_state_of(self._context).updates.scaler
         if scaler is None or not scaler.is_enabled():
             return None
         is_scaled = scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from undeterred.callbacks import _arguments
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness import Trainer
+from undeterred.harness import Trainer, arguments
+from undeterred.harness.context import state_of
 from undeterred.pytorch.callbacks._trial import TorchCallback
 
 logger = logging.getLogger("undeterred.pytorch")
@@ -32,12 +32,12 @@ class Profiler(TorchCallback):
         profile_memory: bool = False,
         with_stack: bool = False,
     ) -> None:
-        self._start_step = _arguments.whole_number("start_step", start_step, least=0)
-        self._steps = _arguments.whole_number("steps", steps, least=1)
+        self._start_step = arguments.whole_number("start_step", start_step, least=0)
+        self._steps = arguments.whole_number("steps", steps, least=1)
         self._options: dict[str, Any] = {
-            "record_shapes": _arguments.flag("record_shapes", record_shapes),
-            "profile_memory": _arguments.flag("profile_memory", profile_memory),
-            "with_stack": _arguments.flag("with_stack", with_stack),
+            "record_shapes": arguments.flag("record_shapes", record_shapes),
+            "profile_memory": arguments.flag("profile_memory", profile_memory),
+            "with_stack": arguments.flag("with_stack", with_stack),
         }
         self._name = f"trace-{start_step}"
         self._is_done = False
@@ -55,10 +55,10 @@ class Profiler(TorchCallback):
     def on_fit_start(self, trainer: Trainer, *_: Any) -> None:
         if self._context.profiler is not None:
             raise InvalidExperimentException("Profiler cannot run beside context.set_profiler.")
-        self._is_done &= trainer._is_resuming
+        self._is_done &= state_of(trainer.context).is_resuming
         if not self._is_chief:
             return
-        link = self._context._core._link
+        link = state_of(self._context).attempt.link
         # An attempt may have stored the trace, and died before its next checkpoint.
         if link.spec.number > 1 and self._name in link.metadata():
             self._is_done = True

@@ -1,15 +1,45 @@
-"""Find the methods of a callback that were meant as hooks, but would not work as such."""
+"""Find the hooks that a callback overrides, and the methods that were meant as hooks."""
 
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
+from undeterred.errors import InvalidExperimentException
 from undeterred.harness.callback import Callback
 
+_METHODS = [name for name in vars(Callback) if name[0] != "_"]
+# Only a controller can fire these two kinds. All other hooks are fired for it.
+AROUND_BATCHES = frozenset(
+    filter(re.compile("on_(train|validate)_(epoch|batch|step)").match, _METHODS)
+)
+INSIDE_STEPS = frozenset(
+    filter(re.compile("forward|backward|optimizer|scheduler").search, _METHODS)
+)
 # Near enough for one slip in `finalize`, and too far for `set_lr` to be taken for `setup`.
 _LIKENESS = 0.85
+
+
+def overrides(instance: object, base: type, name: str) -> bool:
+    method = getattr(instance, name)
+    return getattr(method, "__func__", method) is not getattr(base, name)
+
+
+def overridden_hooks(callback: Callback) -> Iterator[str]:
+    """Yield the hooks that a callback overrides, and raise at one that could not be called."""
+    for complaint in misspelt_hooks(callback, _METHODS):
+        raise InvalidExperimentException(complaint)
+    for hook in _METHODS:
+        if not overrides(callback, Callback, hook):
+            continue
+        # A callback may have had a helper of this name before there was such a hook.
+        if hook == "run_validation" and _is_helper(callback, hook):
+            continue
+        if mistake := _why_uncallable(callback, hook):
+            raise InvalidExperimentException(mistake)
+        yield hook
 
 
 def misspelt_hooks(callback: object, hooks: Collection[str]) -> Iterator[str]:
@@ -18,14 +48,14 @@ def misspelt_hooks(callback: object, hooks: Collection[str]) -> Iterator[str]:
         if name[0] == "_" or name in hooks or not callable(getattr(kind, name, None)):
             continue
         meant = _hook_meant(kind, name, hooks)
-        if meant and not is_helper(callback, name):
+        if meant and not _is_helper(callback, name):
             yield (
                 f"{kind.__name__}.{name} is not a hook and would never be called. "
                 f"Did you mean {meant}?"
             )
 
 
-def misfit(callback: Callback, hook: str) -> str | None:
+def _why_uncallable(callback: Callback, hook: str) -> str | None:
     """Say why a hook cannot be called. Its parameters may have any names."""
     method, title = getattr(callback, hook), f"{type(callback).__name__}.{hook}"
     if inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
@@ -40,8 +70,8 @@ def misfit(callback: Callback, hook: str) -> str | None:
     return None
 
 
-def is_helper(callback: object, name: str) -> bool:
-    """Whether another of the class's methods uses this one."""
+def _is_helper(callback: object, name: str) -> bool:
+    """Return whether another of the class's methods uses this one."""
     for base in type(callback).__mro__:
         for key, member in vars(base).items():
             function = member.fget if isinstance(member, property) else member

@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from undeterred.harness.found.state import Snapshot, StateFinder
-from undeterred.harness.persistent_workers import States, Workers, has_persistent_workers
-from undeterred.harness.torch_state import (
+from undeterred.harness.torch.fit_state import (
     RandomState,
     capture_random_state,
     is_stock,
     moved_generators,
     restore_random_state,
 )
+from undeterred.harness.torch.persistent_workers import States, Workers, has_persistent_workers
 
 # Each takes up to 20 kB.
 _MOST_RECORDED_FETCHES = 5000

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from undeterred.harness.bridge import wrapped
 from undeterred.harness.found.state import StateFinder
-from undeterred.harness.torch_state import capture_random_state, restore_random_state
-from undeterred.harness.wrapping import wrapped
+from undeterred.harness.torch.fit_state import capture_random_state, restore_random_state
 
 # By worker.
 States = list[bytes]

@@ -13,8 +13,6 @@ import numpy as np
 
 # By generator, under the names that Lightning gives them.
 RandomState = dict[str, Any]
-# For each group of each optimizer, its parameters' names. None for one that the model lacks.
-GroupNames = list[list[list[str | None]]]
 
 _STOCK_PACKAGES = (
     *("torch", "accelerate", "transformers", "peft", "deepspeed"),
@@ -89,30 +87,6 @@ def restore_switches(model: Any, saved: Mapping[str, Any]) -> None:
             parameter.grad = saved["gradients"][name].to(parameter.device)
     for name, module in model.named_modules():
         module.training = saved["training"].get(name, module.training)
-
-
-def group_names(model: Any, optimizers: Sequence[Any]) -> GroupNames:
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    return [
-        [[names.get(id(each)) for each in group["params"]] for group in optimizer.param_groups]
-        for optimizer in optimizers
-    ]
-
-
-def regroup(model: Any, optimizers: Sequence[Any], saved: GroupNames) -> None:
-    """Give optimizers the groups that they had come to have, so that their state can be loaded."""
-    parameters = dict(model.named_parameters())
-    for optimizer, now, then in zip(
-        optimizers, group_names(model, optimizers), saved, strict=False
-    ):
-        if now == then:
-            continue
-        groups = optimizer.param_groups
-        del groups[len(then) :]
-        groups += [dict(optimizer.defaults) for _ in then[len(groups) :]]
-        for group, names in zip(groups, then, strict=True):
-            if all(name in parameters for name in names):
-                group["params"] = [parameters[name] for name in names]
 
 
 class Structure:

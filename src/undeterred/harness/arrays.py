@@ -15,6 +15,7 @@ _ROW_BYTES = 8 * _ROW_WORDS
 
 
 def is_tensor(thing: Any) -> bool:
+    """Judge by the type alone, since `isinstance` would run the code of a user's proxy."""
     torch = sys.modules.get("torch")
     return torch is not None and issubclass(type(thing), torch.Tensor)
 
@@ -27,6 +28,14 @@ def is_dense(tensor: Any) -> bool:
     torch = sys.modules["torch"]
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
     return is_plain and tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def is_plain_tensor(thing: Any) -> bool:
+    """Return whether this is a strided tensor of no subclass: not a parameter, nor sharded."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(thing) is not torch.Tensor:
+        return False
+    return thing.layout is torch.strided and not thing.is_nested
 
 
 def is_lazy(array: Any) -> bool:

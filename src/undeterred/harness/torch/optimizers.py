@@ -1,17 +1,23 @@
-"""Keep a checkpoint from undoing the optimizer settings that a user has changed since.
+"""Load PyTorch optimizers' state without undoing the settings that a user has changed since.
 
 Loading an optimizer's or a scheduler's state restores its settings too. So a checkpoint says how
 they were built, and a setting that the trial now builds differently is one that has been changed.
 """
 
 import collections
+import json
+import logging
 import numbers
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from undeterred.errors import InvalidExperimentException
 
+logger = logging.getLogger("undeterred.harness")
+
+SETTINGS_FILE = "optimizer_settings.json"
 # These are no settings, though a trial may build them to suit the step that it starts at.
 _PROGRESS = frozenset(
     ("params", "param_names", "last_epoch", "_step_count", "_last_lr", "_is_initial")
@@ -23,6 +29,8 @@ _OPTIMIZER_MARKS = (
 )
 _MOMENT_SWITCHES = ("amsgrad", "centered", "momentum")
 
+# For each group of each optimizer, its parameters' names. None for one that the model lacks.
+GroupNames = list[list[list[str | None]]]
 _States = list[dict[str, Any]]
 
 
@@ -111,6 +119,84 @@ def with_own_settings(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any
             return None
     groups = [{**new, "params": old["params"]} for new, old in zip(own, theirs, strict=True)]
     return {**saved, "param_groups": groups}
+
+
+def write_settings(folder: Path, tuning: Tuning, model: Any, optimizers: Sequence[Any]) -> None:
+    settings = {**tuning.settings, "parameters": group_names(model, optimizers)}
+    (folder / SETTINGS_FILE).write_text(json.dumps(settings))
+
+
+def read_settings(folder: Path) -> dict[str, Any] | None:
+    path = folder / SETTINGS_FILE
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def take_moments(folder: Path, states: _States, model: Any, optimizers: Sequence[Any]) -> None:
+    """Warm-start each optimizer that is of the same kind, and has the same parameters."""
+    now = group_names(model, optimizers)
+    then = (read_settings(folder) or {}).get("parameters", now)
+    for optimizer, saved, own, theirs in zip(optimizers, states, now, then, strict=False):
+        if own == theirs and (state := with_own_settings(optimizer, saved)) is not None:
+            optimizer.load_state_dict(state)
+
+
+def retuned_states(
+    tuning: Tuning,
+    optimizers: _States,
+    schedulers: _States,
+    folder: Path,
+    *,
+    can_apply: bool,
+    is_chief: bool,
+) -> tuple[_States, _States]:
+    """A checkpoint's states, with a fork's changes in them. Those that cannot be made are named.
+
+    `can_apply` is false where DeepSpeed or FSDP loads the optimizers.
+    """
+    then = read_settings(folder)
+    if not (changed := ", ".join(tuning.changes(optimizers, then))):
+        return optimizers, schedulers
+    counts = [len(groups) for groups in then["optimizers"]] if then else []
+    built = [
+        {**saved, "param_groups": saved["param_groups"][:count]}
+        for saved, count in zip(optimizers, counts, strict=False)
+    ]
+    if not (then and can_apply and tuning.has_same_groups(built, then)):
+        if is_chief:
+            logger.warning("The checkpoint's %s replaces what the trial was built with.", changed)
+        return optimizers, schedulers
+    built, schedulers = tuning.retuned(built, schedulers, then)
+    added = [saved["param_groups"][count:] for saved, count in zip(optimizers, counts, strict=True)]
+    if is_chief:
+        logger.info("The trial's new %s replaces the checkpoint's.", changed)
+        if any(added):
+            logger.warning("Groups that were added in training keep the checkpoint's %s.", changed)
+    whole = zip(built, added, strict=True)
+    return [{**new, "param_groups": new["param_groups"] + rest} for new, rest in whole], schedulers
+
+
+def group_names(model: Any, optimizers: Sequence[Any]) -> GroupNames:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [
+        [[names.get(id(each)) for each in group["params"]] for group in optimizer.param_groups]
+        for optimizer in optimizers
+    ]
+
+
+def regroup(model: Any, optimizers: Sequence[Any], saved: GroupNames) -> None:
+    """Give optimizers the groups that they had come to have, so that their state can be loaded."""
+    parameters = dict(model.named_parameters())
+    for optimizer, now, then in zip(
+        optimizers, group_names(model, optimizers), saved, strict=False
+    ):
+        if now == then:
+            continue
+        groups = optimizer.param_groups
+        del groups[len(then) :]
+        groups += [dict(optimizer.defaults) for _ in then[len(groups) :]]
+        for group, names in zip(groups, then, strict=True):
+            if all(name in parameters for name in names):
+                group["params"] = [parameters[name] for name in names]
 
 
 def _moments(group: Mapping[str, Any]) -> dict[str, bool]:

@@ -1,0 +1,1 @@
+"""What PyTorch trials, Lightning and Transformers share: optimizers, generators and loaders."""
