@@ -13,10 +13,13 @@ logger = logging.getLogger("undeterred.callbacks")
 
 
 class EarlyStopping(Callback):
-    """Stop once `patience` validations in a row have not beaten the best by over `min_delta`.
+    """Stop a trial whose validations no longer improve. NaN and infinity never improve.
 
-    `metric` defaults to the searcher's, and brings the searcher's direction with it. For any
-    other metric smaller is better, unless you say otherwise. NaN and infinity never improve.
+    Args:
+        metric: The validation metric to watch. By default, the searcher's.
+        smaller_is_better: By default the searcher's direction for its metric, and otherwise true.
+        patience: How many validations in a row may fail to improve before the trial stops.
+        min_delta: A value improves only if it beats the best by more than this.
     """
 
     def __init__(

@@ -15,8 +15,11 @@ _ENDINGS = {"fail": InvalidExperimentException, "stop": InvalidHP}
 class NonFiniteGuard(Callback):
     """End the trial when its training loss, or a weight about to be saved, is NaN or infinite.
 
-    `action="fail"` makes that an error, and `"stop"` ends the trial as `InvalidHP` does. Losses
-    are read from each report, which precedes any checkpoint, so no batch waits for a GPU.
+    Losses are read from each report, which precedes any checkpoint, so no batch waits for a GPU.
+
+    Args:
+        metric: The name of the training loss.
+        action: `"fail"` ends the trial in an error, and `"stop"` ends it as `InvalidHP` does.
     """
 
     def __init__(self, metric: str = "loss", *, action: str = "fail") -> None:

@@ -27,8 +27,10 @@ class _Lap:
 class Throughput(Callback):
     """At each report, log batches and samples a second, and the share of time spent on data.
 
-    `smoothing` is the weight that earlier reports keep in the smoothed rates. Validations,
-    checkpoints and the time between attempts are not counted.
+    Validations, checkpoints and the time between attempts are not counted.
+
+    Args:
+        smoothing: The weight that earlier reports keep in the smoothed rates.
     """
 
     _optional_hooks = ("on_train_batch_start", "on_train_batch_end")
@@ -79,8 +81,10 @@ class Throughput(Callback):
         self._begin_lap(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
-        """Timing starts again at the next batch's end, report or segment. The hooks that mark the
-        end of a save would keep it from running in the background."""
+        """Stop timing until the next batch's end, report or segment.
+
+        The hooks that mark the end of a save would keep it from running in the background.
+        """
         self._lap = None
 
     def _begin_lap(self, trainer: Trainer) -> None:

@@ -26,12 +26,16 @@ _VARIABLE = re.compile(r"[A-Za-z_]\w*")
 
 
 class Webhook(Callback):
-    """POST one JSON message as an attempt ends, if its trial has one of the `events`.
+    """POST a JSON message when a trial finishes or fails.
 
     Only a supervisor knows what becomes of a managed trial, so there it sends the message.
 
-    Such a URL is a secret, so no message shows it. In a config, which is stored, prefer
-    `url_variable`: the name of an environment variable that holds it.
+    Args:
+        url: Where to send it. This is a secret, so no log line shows it.
+        url_variable: The environment variable that holds the URL. Prefer it in a config, which is
+            stored.
+        events: Any of `finished`, `retrying`, `failed`, `paused` and `canceled`.
+        timeout: The seconds to wait for the service.
     """
 
     def __init__(
@@ -81,7 +85,7 @@ class Webhook(Callback):
         self._validation = webhooks.numbers_in(plain(metrics, fallback=repr))
 
     def finalize(self) -> None:
-        """Unlike the fit's hooks, this runs exactly once, and also after a failed set-up."""
+        """Send or hand over the message. This runs exactly once, even after a failed set-up."""
         if self._active is None:
             return
         (trainer, subscription), self._active = self._active, None

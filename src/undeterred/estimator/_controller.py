@@ -35,7 +35,10 @@ _OF_GRAPHS = (tf.Variable, tf.compat.v1.Session, tf.estimator.Estimator)
 
 
 class EstimatorTrialController(TrialController, Lifecycle):
-    """One `train` call lasts the whole attempt, unless its input is tensors that run out."""
+    """Carries out the workloads of an `EstimatorTrial`.
+
+    One `train` call lasts the whole attempt, unless its input is tensors that run out.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

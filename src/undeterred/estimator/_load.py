@@ -14,7 +14,13 @@ from undeterred.estimator._checkpoints import exports_in
 def load_estimator_from_checkpoint_path(
     path: str | os.PathLike[str], tags: Sequence[str] | None = None, *, name: str | None = None
 ) -> Any:
-    """Return what `tf.saved_model.load` does. `name` chooses among several exports."""
+    """Load a checkpoint's SavedModel, and return what `tf.saved_model.load` does.
+
+    Args:
+        path: The checkpoint's folder.
+        tags: Passed to `tf.saved_model.load`.
+        name: The export to load, if there are several.
+    """
     folder = Path(path)
     if not folder.is_dir():
         raise CheckpointNotFound(f"There is no checkpoint folder {folder}.")

@@ -1,4 +1,4 @@
-"""The class that users subclass."""
+"""The class that users subclass, and its context."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -16,12 +16,14 @@ _Wrapped = TypeVar("_Wrapped")
 
 
 class EstimatorTrialContext(TrialContext):
-    """An Estimator trains on one slot, so wrapping leaves things as they are."""
+    """The context of an `EstimatorTrial`, which trains on one slot."""
 
     def wrap_optimizer(self, optimizer: _Wrapped) -> _Wrapped:
+        """Return the `optimizer` as it is."""
         return optimizer
 
     def wrap_dataset(self, dataset: _Wrapped, shard_dataset: bool = True) -> _Wrapped:
+        """Return the `dataset` as it is. With one slot, `shard_dataset` has no effect."""
         return dataset
 
 
@@ -32,16 +34,17 @@ class EstimatorTrial(Trial, abc.ABC):
     trial_context_class = EstimatorTrialContext
 
     @abc.abstractmethod
-    def build_estimator(self) -> tf.estimator.Estimator: ...
+    def build_estimator(self) -> tf.estimator.Estimator:
+        """Return the Estimator to train."""
 
     @abc.abstractmethod
     def build_train_spec(self) -> tf.estimator.TrainSpec:
-        """Its input starts again whenever it runs out."""
+        """Return the training input and hooks. The input starts again whenever it runs out."""
 
     @abc.abstractmethod
     def build_validation_spec(self) -> tf.estimator.EvalSpec:
-        """Give `steps=None` for one whole pass: TensorFlow's default is 100 batches."""
+        """Return the validation input. `steps=None` is one whole pass; the default is 100."""
 
     def build_serving_input_receiver_fns(self) -> Mapping[str, ServingInputReceiverFn]:
-        """Every checkpoint gets a SavedModel for each, in a folder of that name."""
+        """Return functions by name. Each gives every checkpoint a SavedModel of that name."""
         return {}

@@ -89,19 +89,23 @@ class TrialContext:
         return self._state.core_context
 
     def get_trial_id(self) -> int:
+        """Return the trial's id."""
         return self.run.id
 
     def get_experiment_id(self) -> int:
+        """Return the id of the trial's experiment."""
         return self._state.experiment_id
 
     def get_trial_seed(self) -> int:
+        """Return the trial's random seed."""
         return self._state.trial_seed
 
     def get_initial_batch(self) -> int:
-        """The number of batches that earlier attempts trained."""
+        """Return the number of batches that earlier attempts trained."""
         return self._state.initial_batch
 
     def get_hparams(self) -> Any:
+        """Return the trial's hyperparameters."""
         if self._state.hparams is None:
             raise InvalidConfigurationException("No hyperparameters were given to this trial.")
         if self._state.is_running and (spec := self._state.attempt.spec).managed:
@@ -109,6 +113,7 @@ class TrialContext:
         return self._state.hparams
 
     def get_hparam(self, name: str) -> Any:
+        """Return the hyperparameter `name`. A missing one is a `ValueError`."""
         hparams = self.get_hparams()
         if name not in hparams:
             hint = suggestion(name, list(map(str, hparams)))
@@ -116,14 +121,17 @@ class TrialContext:
         return hparams[name]
 
     def get_experiment_config(self) -> Any:
+        """Return the experiment's config."""
         if self._state.config is None:
             raise InvalidConfigurationException("No experiment config was given to this trial.")
         return self._state.config
 
     def get_data_config(self) -> Any:
+        """Return the config's `data` section."""
         return self.get_experiment_config().get("data") or {}
 
     def get_per_slot_batch_size(self) -> int:
+        """Return this rank's share of the hyperparameter `global_batch_size`."""
         asked, ranks = batch_size_in(self.get_hparams()), self.distributed.size
         if asked < ranks:
             raise InvalidConfigurationException(
@@ -136,17 +144,19 @@ class TrialContext:
         return asked // ranks
 
     def get_global_batch_size(self) -> int:
+        """Return `global_batch_size`, rounded down to a multiple of the slots."""
         return self.get_per_slot_batch_size() * self.distributed.size
 
     def get_stop_requested(self) -> bool:
+        """Return whether this rank has asked the trial to stop."""
         return self._stop_requested
 
     def set_stop_requested(self, stop_requested: bool) -> None:
-        """Checkpoint and finish at the next boundary. One rank's request stops them all."""
+        """If `stop_requested`, checkpoint and finish at the next report, on every rank."""
         self._stop_requested = bool(stop_requested)
 
     def exclude_from_checkpoint(self, name: str) -> None:
-        """Leave the attributes of this name out of the state that checkpoints find and restore.
+        """Leave attributes called `name` out of the state that checkpoints find and restore.
 
         The name holds on the trial and on all that it holds. `"dataset.cache"` is narrower.
         """

@@ -17,7 +17,7 @@ from undeterred.harness.context import TrialContext
 
 @dataclass(frozen=True)
 class EnvContext:
-    """What a controller knows of its trial. `trainer` exists once the trial does."""
+    """What a controller knows of its trial. `trainer` is None until the trial is built."""
 
     hparams: Mapping[str, Any]
     experiment_config: Mapping[str, Any]
@@ -27,7 +27,12 @@ class EnvContext:
 
 
 class Trial:
-    """A class that an entrypoint can name. It says which controller runs it."""
+    """The base of every class that an entrypoint can name. It is built with its `context`.
+
+    Attributes:
+        trial_controller_class: The controller that runs the trial.
+        trial_context_class: The class of its context.
+    """
 
     trial_controller_class: ClassVar[type[TrialController]]
     trial_context_class: ClassVar[type[TrialContext]] = TrialContext
@@ -36,12 +41,21 @@ class Trial:
         self.context = context
 
     def build_callbacks(self) -> Mapping[str, Any] | Sequence[Any]:
-        """Callbacks in the order they run. A checkpoint keeps their state by key, or by class."""
+        """Return callbacks in the order they run. Checkpoints keep their state by key or class."""
         return {}
 
 
 class TrialController(abc.ABC):
-    """Iterates `self.workloads` and answers each exactly once; see `undeterred.workload`."""
+    """Connects a framework: it iterates `self.workloads` and answers each exactly once.
+
+    Args:
+        context: The trial's context.
+        env: The trial's settings and seed.
+        workloads: The stream of `(workload, args, respond)`; see `undeterred.workload`.
+        load_path: The folder of the checkpoint to start from, if any.
+        rendezvous_info: The trial's `DistributedContext`.
+        hvd_config: Horovod's settings, in which `use` is always false.
+    """
 
     # Set in `__init__` where they apply. Callbacks are handed the first three.
     model: Any = None
@@ -70,22 +84,25 @@ class TrialController(abc.ABC):
 
     @property
     def is_chief(self) -> bool:
+        """Whether this process is rank 0."""
         return bool(self.context.distributed.rank == 0)
 
     @staticmethod
     def pre_execute_hook(env: EnvContext, hvd_config: Any) -> None:
-        """Prepare the process, before the trial is built."""
+        """Prepare the process from `env`, before the trial is built. `hvd_config` is unused."""
         random.seed(env.trial_seed)
         np.random.seed(env.trial_seed)
 
     @classmethod
     def from_trial(cls, trial_inst: Any, *args: Any, **kwargs: Any) -> TrialController:
+        """Build the controller of `trial_inst`. `args` and `kwargs` go to the constructor."""
         controller = cls(*args, **kwargs)
         vars(controller).setdefault("trial", trial_inst)
         return controller
 
     @abc.abstractmethod
-    def run(self) -> None: ...
+    def run(self) -> None:
+        """Answer workloads until the one that says to terminate."""
 
 
 class CallbackTrialController(TrialController):
@@ -93,19 +110,25 @@ class CallbackTrialController(TrialController):
 
     @abc.abstractmethod
     def train_for_step(self, step_id: int, num_batches: int) -> workload.Response:
-        """Answer with `util.wrap_metrics(util.make_metrics(...), stop_requested)`."""
+        """Train `num_batches` batches, as the training workload numbered `step_id`.
+
+        Answer with `util.wrap_metrics(util.make_metrics(...), stop_requested)`.
+        """
 
     @abc.abstractmethod
     def compute_validation_metrics(self, step_id: int) -> workload.Response:
-        """Answer with `util.wrap_metrics({"validation_metrics": ...}, stop_requested)`."""
+        """Validate after the training workload numbered `step_id`.
+
+        Answer with `util.wrap_metrics({"validation_metrics": ...}, stop_requested)`.
+        """
 
     @abc.abstractmethod
     def save(self, path: Path) -> workload.Response | None:
-        """Write the trial's state into a folder, which exists."""
+        """Write the trial's state into the folder `path`, which exists."""
 
     @abc.abstractmethod
     def load(self, path: Path) -> None:
-        """Called before the first workload when there is a checkpoint to start from."""
+        """Read the checkpoint in `path`. Called before the first workload, if there is one."""
 
     def terminate(self) -> None:
         """Release what the controller holds."""

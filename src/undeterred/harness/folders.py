@@ -25,8 +25,8 @@ _of_this_attempt: ContextVar[Path | None] = ContextVar("artifact_dir", default=N
 def setup_artifact_dir(model_dir: str | os.PathLike[str], mode: str = "") -> Path:
     """Make a new folder in `model_dir/logs/mode`, and point the `latest` link beside it at it.
 
-    Given a running trial's `model_dir` and no mode, it returns the attempt's own folder, which all
-    ranks share.
+    Given a running trial's `model_dir` and no `mode`, it returns the attempt's own folder, which
+    all ranks share.
     """
     if Path(mode).name != mode or mode in ("..", LATEST):
         raise ValueError(f"mode must be empty or a folder's name, such as 'eval', not {mode!r}.")
@@ -59,7 +59,10 @@ class Executor:
 
 
 class Executors:
-    """Every rank counts them alike, so none waits for another. Only the chief writes files."""
+    """Gives each segment and validation a numbered folder.
+
+    Every rank counts alike, so none waits for another. Only the chief writes files.
+    """
 
     def __init__(self, artifact_dir: Path, ranks: core.DistributedContext) -> None:
         self._is_chief = ranks.rank == 0

@@ -16,8 +16,10 @@ _NOT_FIRED = ("state_dict", "load_state_dict", "finalize")
 
 
 class Hooks:
-    """Fires a trial's hooks. `active` has those that some callback overrides, so a loop can skip
-    the others."""
+    """Fires the hooks of a trial's callbacks, and saves and loads their state.
+
+    `active` has the hooks that some callback overrides, so that a loop can skip the others.
+    """
 
     def __init__(
         self,

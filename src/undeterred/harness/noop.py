@@ -40,6 +40,8 @@ class Settings:
 
 
 class NoOpController(CallbackTrialController):
+    """A controller that trains nothing, and reports made-up metrics."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         given = self.env.hparams
@@ -91,4 +93,6 @@ class NoOpController(CallbackTrialController):
 
 
 class NoOpTrial(Trial):
+    """A trial that needs no framework, for trying out a config or a searcher."""
+
     trial_controller_class = NoOpController

@@ -15,7 +15,12 @@ _POLICIES = ("best", "all", "none")
 
 
 class TrainUnit:
-    """A whole number is a length, or a period; a container, such as a `Schedule`, lists points."""
+    """An amount of training: a `Batch` or an `Epoch`.
+
+    Args:
+        value: A whole number, for a length or a period; or a container of them, such as a
+            `Schedule`, for exact points.
+    """
 
     def __init__(self, value: int | Container[int]) -> None:
         if isinstance(value, str) or not (
@@ -107,7 +112,7 @@ def _runs(value: int | Container[int], last: int) -> Iterator[range]:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A period of None means only at the end."""
+    """A trial's length, and its periods. A period of None means only at the end."""
 
     max_length: TrainUnit
     validation_period: TrainUnit | None = None
@@ -170,7 +175,7 @@ class TrainingLoop:
 
 @dataclass(frozen=True)
 class ValidationLoop:
-    """`eval_steps` limits the number of batches; None is one whole pass."""
+    """A validation. `eval_steps` limits its batches, and None is one whole pass."""
 
     eval_steps: int | None = None
 
@@ -178,7 +183,7 @@ class ValidationLoop:
 def segment(
     start: int, end: int, checkpoints: Iterable[range], max_steps: int, eval_steps: int | None
 ) -> TrainingLoop:
-    """`checkpoints` holds the steps within the segment, in ranges that are not empty."""
+    """Describe a segment. `checkpoints` holds the steps within it, in ranges that are not empty."""
     ranges = [Range(due[0] - start - 1, due[-1] - start, due.step) for due in checkpoints]
     length = end - start
     if start < end == max_steps and not (ranges and ranges[-1].end == length):

@@ -12,6 +12,8 @@ NEVER = -1
 
 @dataclasses.dataclass
 class Position:
+    """The counters of a trial's progress."""
+
     trial_id: int = 0  # 0 for a plain script, so that any later run of it can resume.
     batches_trained: int = 0
     epochs_trained: int = 0

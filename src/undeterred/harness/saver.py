@@ -14,7 +14,7 @@ from undeterred.tracking import ranks
 
 
 class Saver:
-    """At most one save is in flight. Its error surfaces at the next call."""
+    """Finishes checkpoints one at a time. An error in the background surfaces at the next call."""
 
     def __init__(self, link: Link) -> None:
         self._link = link

@@ -9,7 +9,7 @@ from typing import SupportsIndex
 
 @dataclass(frozen=True)
 class Range:
-    """The numbers of `range(start, end, step)`, and with `include_last` also `end - 1`."""
+    """The numbers from `start` to before `end`, `step` apart, and `end - 1` if `include_last`."""
 
     start: int
     end: int
@@ -30,6 +30,7 @@ class Range:
         return len(self._regular()) + len(self._extra())
 
     def match(self, index: int) -> bool:
+        """Return whether `index` is one of its numbers."""
         return index in self._regular() or index in self._extra()
 
     def __contains__(self, item: object) -> bool:
@@ -37,6 +38,7 @@ class Range:
 
     @property
     def final_step(self) -> int:
+        """Its last number."""
         return (self._extra() or self._regular())[-1]
 
     def next_immediate_step(self, index: int) -> int | None:
@@ -54,7 +56,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Ranges in order, none overlapping the next."""
+    """A set of numbers, made of `intervals`: ranges in order, none overlapping the next."""
 
     intervals: list[Range]
 
@@ -74,6 +76,7 @@ class Schedule:
         return sum(map(len, self.intervals))
 
     def match(self, index: int) -> bool:
+        """Return whether `index` is one of its numbers."""
         return any(interval.match(index) for interval in self.intervals)
 
     def __contains__(self, item: object) -> bool:
@@ -81,10 +84,12 @@ class Schedule:
 
     @property
     def start(self) -> int | None:
+        """Its first number, if it has any."""
         return self.intervals[0].start if self.intervals else None
 
     @property
     def final_step(self) -> int | None:
+        """Its last number, if it has any."""
         return self.intervals[-1].final_step if self.intervals else None
 
     def next_immediate_step(self, index: int) -> int | None:

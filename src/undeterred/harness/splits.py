@@ -46,7 +46,9 @@ class Data(NamedTuple):
 
 
 class SplitCheck:
-    """Make one on every rank as soon as the data is built, which ends the pinning of draws.
+    """Compares a trial's data split with its checkpoint's, its search's and its other ranks'.
+
+    Make one on every rank as soon as the data is built, which ends the pinning of draws.
 
     `changed` has the new values of the settings that differ from the checkpoint's. A trial of a
     search that has no checkpoint is held to the search's first trial, and it has the searched ones.

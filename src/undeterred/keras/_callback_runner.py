@@ -41,7 +41,10 @@ class _Epoch:
 
 
 class KerasCallbackRunner:
-    """An epoch stays open after its last batch, so that a validation there can join its logs."""
+    """Calls a trial's Keras callbacks, and keeps their state.
+
+    An epoch stays open after its last batch, so that a validation there can join its logs.
+    """
 
     def __init__(self, listeners: Sequence[Any]) -> None:
         if not isinstance(listeners, Sequence) or not all(

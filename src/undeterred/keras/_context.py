@@ -16,6 +16,8 @@ _UNCHANGED: Any = object()
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions:
+    """The options that `configure_fit` sets."""
+
     verbose: bool = True
     class_weight: Mapping[int, float] | None = None
     shuffle: bool = True
@@ -27,18 +29,21 @@ class _KerasContextState(ContextState):
 
 
 class TFKerasTrialContext(TrialContext):
-    """A trial has one slot, so the `wrap_` methods have nothing to add to what they are given."""
+    """The context of a `TFKerasTrial`, which trains on one slot."""
 
     _state_class = _KerasContextState
     _state: _KerasContextState
 
     def wrap_model(self, model: _Wrapped) -> _Wrapped:
+        """Return the `model` as it is."""
         return model
 
     def wrap_optimizer(self, optimizer: _Wrapped) -> _Wrapped:
+        """Return the `optimizer` as it is."""
         return optimizer
 
     def wrap_dataset(self, dataset: _Wrapped, shard_dataset: bool = True) -> _Wrapped:
+        """Return the `dataset` as it is. With one slot, `shard_dataset` has no effect."""
         return dataset
 
     def configure_fit(
@@ -51,7 +56,17 @@ class TFKerasTrialContext(TrialContext):
         shuffle: bool | None = None,
         validation_steps: int | None = _UNCHANGED,
     ) -> None:
-        """Change the options that are given, at any time until the data loaders are built."""
+        """Change the options that are given, at any time until the data loaders are built.
+
+        `workers`, `use_multiprocessing` and `max_queue_size` are ignored with a warning, since
+        Keras 3 moved them to `PyDataset`.
+
+        Args:
+            verbose: Whether to log a line for each report.
+            class_weight: The weight of each class in the loss, by its index.
+            shuffle: Whether to shuffle the samples of arrays, or the batches of a `PyDataset`.
+            validation_steps: The most batches that a validation takes.
+        """
         if validation_steps not in (None, _UNCHANGED) and not (
             isinstance(validation_steps, int) and validation_steps > 0
         ):

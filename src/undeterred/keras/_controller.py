@@ -67,8 +67,10 @@ class _Epoch:
 
 
 class TFKerasTrialController(TrialController, Lifecycle):
-    """`fit` runs one endless epoch. As each step ends, a hook serves the workloads that are due,
-    calls the callbacks, and only then loads the next batch.
+    """Carries out the workloads of a `TFKerasTrial`.
+
+    `fit` runs one endless epoch. As each step ends, a hook serves the workloads that are due, calls
+    the callbacks, and only then loads the next batch.
 
     Training goes on from the random state that its last batch left, whatever happened since.
     """

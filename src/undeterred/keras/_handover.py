@@ -27,7 +27,9 @@ class _Current(keras.utils.PyDataset):  # type: ignore[misc]
 
 
 class Handover:
-    """`put` a batch before `run`, and the next one at the end of each step.
+    """Feeds `fit` one batch at a time.
+
+    `put` a batch before `run`, and the next one at the end of each step.
 
     `signature` is TensorFlow's description of a batch, where the data comes with one.
     """

@@ -21,9 +21,9 @@ logger = logging.getLogger("undeterred.keras")
 def load_model_from_checkpoint_path(
     path: str | os.PathLike[str], tags: Sequence[str] | None = None
 ) -> keras.Model:
-    """Return a `TFKerasTrial`'s model, with its weights loaded.
+    """Return the model of the `TFKerasTrial` checkpoint in `path`, with its weights loaded.
 
-    This runs the checkpoint's code, so load only checkpoints you trust.
+    This runs the checkpoint's code, so load only checkpoints you trust. `tags` is ignored.
     """
     if tags is not None:
         logger.warning("tags is ignored: a checkpoint is not a SavedModel.")

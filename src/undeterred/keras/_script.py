@@ -24,9 +24,14 @@ _MODEL_NAME = "model_checkpoint"
 class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Reports metrics, stores checkpoints, and ends `fit` after an epoch when asked to stop.
 
-    The model starts from `checkpoint`, if there is one. Training goes on where that left off if it
-    was saved with the same `continue_id`, and is otherwise a warm start. A restarted trial always
-    goes on from its own latest checkpoint. `checkpoint_epochs=0` saves only when `fit` ends.
+    Args:
+        core_context: What `core.init` returns.
+        checkpoint: The UUID of a checkpoint to start from. A restarted trial always goes on from
+            its own latest.
+        continue_id: Training goes on where the checkpoint left off if it was saved with this id,
+            and is otherwise a warm start.
+        train_metrics_report_period: `"epoch"`, or the batches between two training reports.
+        checkpoint_epochs: The epochs between two checkpoints. 0 saves only when `fit` ends.
     """
 
     _fit: ScriptFit
@@ -67,12 +72,16 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def save_model(
         self, model: keras.Model, path: str, distributed: core.DistributedContext
     ) -> None:
-        """Override it, with `load_model`, to save otherwise. `path` is the start of a file name."""
+        """Save the `model`. Override it, with `load_model`, to use another format.
+
+        `path` is the start of a file name, and `distributed` the context's ranks.
+        """
         model.save_weights(path + _state.WEIGHTS_ENDING)
 
     def load_model(
         self, model: keras.Model, path: str, distributed: core.DistributedContext
     ) -> None:
+        """Load what `save_model` wrote, given the same `model`, `path` and `distributed`."""
         if not model.built:
             raise InvalidExperimentException(
                 "The model has no weights to load a checkpoint into. Begin it with keras.Input, "
@@ -81,7 +90,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         _state.read_weights(model, Path(path + _state.WEIGHTS_ENDING))
 
     def set_model(self, model: keras.Model) -> None:
-        """Go last among the callbacks, so that a checkpoint has all that an epoch did."""
+        """Take the `model`, and go last among the callbacks, to save all that an epoch did."""
         super().set_model(model)
         caller = sys._getframe(1)
         while caller.f_back and caller.f_locals.get("self") is self:  # Past a subclass's method.
@@ -240,7 +249,7 @@ class _KerasBridge(FitBridge):
 
 
 class TensorBoard(callbacks.TensorBoard):
-    """Keras's, writing into the trial's TensorBoard folder."""
+    """Keras's callback, which takes `args` and `kwargs`, writing for the trial of `core_context`."""
 
     def __init__(self, core_context: core.Context, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

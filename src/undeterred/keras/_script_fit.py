@@ -34,7 +34,10 @@ def variables_of_fit() -> Mapping[str, Any]:
 
 
 class ScriptFit:
-    """`epochs` is Keras's number for the next epoch, and `steps` counts this fit's batches."""
+    """The progress and state of one of a script's calls of `fit`.
+
+    `epochs` is Keras's number for the next epoch, and `steps` counts this fit's batches.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self.epochs = self.steps = self.steps_before_epoch = self.saved_steps = 0

@@ -31,7 +31,10 @@ Batches = Generator[Any, None, None]
 
 
 class Source(abc.ABC):
-    """What a pass draws from the global generators depends only on the seed and its number."""
+    """One kind of Keras data, read in passes of batches.
+
+    What a pass draws from the global generators depends only on the seed and its number.
+    """
 
     # Whether a batch can be reached only by reading those before it.
     is_stream = False

@@ -18,7 +18,7 @@ from undeterred.keras._tracing import TracedStep
 
 
 class Validator:
-    """`count` is the number of validations that the trial has made."""
+    """Runs a trial's validations. `count` is the number that it has made."""
 
     def __init__(
         self, model: keras.Model, source: Source, trainer: Trainer, audience: KerasCallbackRunner

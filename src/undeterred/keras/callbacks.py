@@ -11,21 +11,27 @@ logger = logging.getLogger("undeterred.keras")
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Its `on_test_end` is given the validation metrics as they are reported, with `val_`."""
+    """A Keras callback with further hooks, for workloads and checkpoints.
+
+    Its `on_test_end` is given the validation metrics as they are reported, with `val_`.
+    """
 
     def on_train_workload_begin(
         self, total_batches_trained: int, batches_requested: int | None, logs: dict[str, Any]
-    ) -> None: ...
+    ) -> None:
+        """Called before `batches_requested` more batches are trained."""
 
-    def on_train_workload_end(self, total_batches_trained: int, logs: dict[str, Any]) -> None: ...
+    def on_train_workload_end(self, total_batches_trained: int, logs: dict[str, Any]) -> None:
+        """Called after the last batch before a training report."""
 
     def on_checkpoint_end(self, checkpoint_dir: str) -> None:
-        """Files that are added to the folder are stored with the checkpoint."""
+        """Called once `checkpoint_dir` is written. Files added now are stored."""
 
     def get_state(self) -> Any:
-        """Anything that can be pickled. A resume hands it to `load_state`."""
+        """Return anything that can be pickled, for a checkpoint to keep."""
 
-    def load_state(self, state: Any) -> None: ...
+    def load_state(self, state: Any) -> None:
+        """Take back, on a resume, the `state` that `get_state` returned."""
 
 
 class _CountingValidations(Callback):
@@ -41,15 +47,18 @@ class _CountingValidations(Callback):
 
 
 class EarlyStopping(_CountingValidations, keras.callbacks.EarlyStopping):  # type: ignore[misc]
-    """Keras's, with `patience` counted in validations."""
+    """Keras's `EarlyStopping`, with `patience` counted in validations."""
 
 
 class ReduceLROnPlateau(_CountingValidations, keras.callbacks.ReduceLROnPlateau):  # type: ignore[misc]
-    """Keras's, with `patience` and `cooldown` counted in validations."""
+    """Keras's `ReduceLROnPlateau`, with `patience` and `cooldown` counted in validations."""
 
 
 class TensorBoard(keras.callbacks.TensorBoard):  # type: ignore[misc]
-    """Keras's, writing into the trial's TensorBoard folder."""
+    """Keras's `TensorBoard`, writing into the trial's folder.
+
+    `log_dir` is ignored, and `args` and `kwargs` are passed on.
+    """
 
     def __init__(self, log_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         if log_dir is not None:

@@ -40,6 +40,7 @@ class DetCallback(BaseCallback):
         self._fit: Fit | None = None
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        """Join the `trainer` and its `pl_module` to the trial, as a `stage` begins."""
         if hasattr(trainer.strategy.launcher, "_start_method"):
             raise ValueError(
                 "DetCallback cannot run in spawned or forked ranks. Use strategy='ddp'."
@@ -75,6 +76,7 @@ class DetCallback(BaseCallback):
             self._fit.sign(checkpoint)
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        """Let go of the `trainer` and its `pl_module`, as a `stage` ends."""
         self._until_teardown.close()
 
     def on_exception(

@@ -51,6 +51,8 @@ _EXCLUDED = (
 
 
 class Fit:
+    """One call of `Trainer.fit`, which it checkpoints, stops and resumes."""
+
     def __init__(self, bridge: FitBridge, trainer: "Trainer") -> None:
         self._bridge = bridge
         self._trainer = trainer

@@ -66,13 +66,19 @@ def mover(device: torch.device, warned_types: set[type]) -> Callable[[Any], Any]
 
 
 def to_device(data: Any, device: torch.device | str, warned_types: set[type] | None = None) -> Any:
-    """Move tensors, numeric arrays and objects with a `to` method, however deeply nested."""
+    """Move tensors, numeric arrays and objects with a `to` method, however deeply nested.
+
+    Args:
+        data: A batch of any shape. Its containers keep their types.
+        device: Where to move it.
+        warned_types: The types that could not be moved, each of which is warned of once.
+    """
     warned = set() if warned_types is None else warned_types
     return map_leaves(mover(torch.device(device), warned), data)
 
 
 def data_length(data: Any) -> int:
-    """The number of samples in a batch: the length of its first tensor, array or list of text."""
+    """Count the samples in the batch `data`, by its first tensor, array or list of text."""
     if isinstance(data, torch.Tensor | np.ndarray) and data.ndim:
         return len(data)
     parts: list[Any] = []

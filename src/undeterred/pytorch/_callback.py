@@ -16,60 +16,70 @@ logger = logging.getLogger("undeterred.pytorch")
 
 
 class PyTorchCallback:
-    """Hooks run on every rank, except those marked for the chief."""
+    """Determined's callback for a `PyTorchTrial`. Hooks run on every rank, unless marked."""
 
-    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None: ...
+    def on_trial_startup(self, first_batch_idx: int, checkpoint_uuid: str | None) -> None:
+        """Called first, with the `first_batch_idx` and the `checkpoint_uuid` to start from."""
 
-    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None: ...
+    def on_checkpoint_load_start(self, checkpoint: dict[str, Any]) -> None:
+        """Called before a `checkpoint` is loaded. Changes to it take effect."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take back the `state_dict` that a checkpoint holds for this callback."""
 
-    def on_training_start(self) -> None: ...
+    def on_training_start(self) -> None:
+        """Called once any checkpoint is loaded, before training or validating."""
 
-    def on_training_epoch_start(self, epoch_idx: int) -> None: ...
+    def on_training_epoch_start(self, epoch_idx: int) -> None:
+        """Called before the first batch of the epoch `epoch_idx`."""
 
-    def on_before_optimizer_step(self, parameters: Iterable[torch.nn.Parameter]) -> None: ...
+    def on_before_optimizer_step(self, parameters: Iterable[torch.nn.Parameter]) -> None:
+        """Called with an optimizer's `parameters` before they are clipped and stepped."""
 
-    def on_training_epoch_end(self, epoch_idx: int) -> None: ...
+    def on_training_epoch_end(self, epoch_idx: int) -> None:
+        """Called after the last batch of the epoch `epoch_idx`."""
 
     def on_training_workload_end(
         self, avg_metrics: dict[str, Any], batch_metrics: list[dict[str, Any]]
-    ) -> None: ...
+    ) -> None:
+        """Called after each training report, with its `avg_metrics` and `batch_metrics`."""
 
-    def on_validation_start(self) -> None: ...
+    def on_validation_start(self) -> None:
+        """Called before the trial validates."""
 
     def on_validation_step_start(self) -> None:
         """The older name of `on_validation_start`."""
 
     def on_validation_epoch_start(self) -> None:
-        """Only with `evaluate_batch`."""
+        """Called before a validation's first batch. Only with `evaluate_batch`."""
 
     def on_validation_epoch_end(self, outputs: list[dict[str, Any]]) -> None:
-        """Only with `evaluate_batch`. `outputs` holds the metrics of this rank's batches."""
+        """Called with the `outputs` of this rank's batches. Only with `evaluate_batch`."""
 
     def on_validation_end(self, metrics: dict[str, Any]) -> None:
-        """The chief's changes to `metrics` are reported."""
+        """Called before the reduced `metrics` are reported, with the chief's changes to them."""
 
     def on_validation_step_end(self, metrics: dict[str, Any]) -> None:
         """The older name of `on_validation_end`."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Chief only."""
+        """Return what to keep in a checkpoint. Chief only."""
         return {}
 
     def on_checkpoint_save_start(self, checkpoint: dict[str, Any]) -> None:
-        """Chief only. Changes to `checkpoint` are saved."""
+        """Called before a `checkpoint` is saved, with any changes made to it. Chief only."""
 
     def on_checkpoint_end(self, checkpoint_dir: str) -> None:
         """The older name of `on_checkpoint_write_end`."""
 
     def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
-        """Chief only. Files added to the folder are stored with it."""
+        """Called once `checkpoint_dir` is written. Files added now are stored. Chief only."""
 
-    def on_checkpoint_upload_end(self, uuid: str) -> None: ...
+    def on_checkpoint_upload_end(self, uuid: str) -> None:
+        """Called once the checkpoint `uuid` can be listed."""
 
     def on_trial_shutdown(self) -> None:
-        """Runs even after an error, in the reverse order of the callbacks."""
+        """Called last, even after an error, in the reverse order of the callbacks."""
 
 
 def _with_numpy_values(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -130,7 +130,7 @@ class PyTorchTrialContext(TrialContext):
             state.use_precision(precision, self.device)
 
     def wrap_model(self, model: _Model) -> _Model:
-        """Move a model to the device and checkpoint it. Use the model that is returned."""
+        """Move a `model` to the device and checkpoint it. Use the model that is returned."""
         if self._state.is_running:
             refuse_sharded([model])
             model = model.to(self.device)
@@ -150,6 +150,11 @@ class PyTorchTrialContext(TrialContext):
         fp16_compression: bool | None = None,
         average_aggregated_gradients: bool | None = None,
     ) -> _Any:
+        """Checkpoint an `optimizer`, and return it.
+
+        `average_aggregated_gradients` overrides the config's for this optimizer.
+        `backward_passes_per_step` and `fp16_compression` tune Horovod, and are ignored.
+        """
         if backward_passes_per_step != 1 or fp16_compression:
             logger.warning(
                 "backward_passes_per_step and fp16_compression are ignored: they tune Horovod."
@@ -162,6 +167,7 @@ class PyTorchTrialContext(TrialContext):
     def wrap_lr_scheduler(
         self, lr_scheduler: _Any, step_mode: LRScheduler.StepMode, frequency: int = 1
     ) -> _Any:
+        """Checkpoint an `lr_scheduler`, and step it every `frequency` units of `step_mode`."""
         optimizer = getattr(lr_scheduler, "optimizer", None)
         if optimizer is not None and not any(optimizer is known for known in self.optimizers):
             raise InvalidExperimentException("Wrap a scheduler's optimizer before the scheduler.")
@@ -175,7 +181,7 @@ class PyTorchTrialContext(TrialContext):
         return lr_scheduler
 
     def wrap_scaler(self, scaler: _Any) -> _Any:
-        """Checkpoint a `GradScaler`. Scaling, unscaling and updating stay with the trial."""
+        """Checkpoint a `scaler` that the trial drives itself. Call it before `wrap_model`."""
         _require_no_model_yet(self, "wrap_scaler")
         if self._updates.scaler is not None:
             raise InvalidExperimentException(
@@ -192,13 +198,22 @@ class PyTorchTrialContext(TrialContext):
         for_training: bool = True,
         for_validation: bool = True,
     ) -> Any:
-        """Report a `MetricReducer`'s result, or a function of the values given to `update`."""
+        """Report a metric that is not a mean over batches, and return the reducer to feed.
+
+        Args:
+            reducer: A `MetricReducer`, or a function of all the values that are given to `update`.
+            name: The metric's name. With none, the reducer must return a dict of metrics.
+            for_training: Whether training reports include it.
+            for_validation: Whether validations include it.
+        """
         return self._state.reducers.add(reducer, name, for_training, for_validation)
 
     def reset_reducers(self) -> None:
+        """Reset every wrapped reducer, as the loop does before each workload."""
         self._state.reducers.reset()
 
     def reduce_metrics(self, for_training: bool) -> dict[str, Any]:
+        """Return the wrapped reducers' results, `for_training` or else for validation."""
         return self._state.reducers.reduce(for_training)
 
     def backward(
@@ -208,6 +223,10 @@ class PyTorchTrialContext(TrialContext):
         retain_graph: bool = False,
         create_graph: bool = False,
     ) -> None:
+        """Call `loss.backward`, with the `loss` scaled first under fp16.
+
+        `gradient`, `retain_graph` and `create_graph` are passed on.
+        """
         self._updates.backward(loss, gradient, retain_graph, create_graph)
 
     def step_optimizer(
@@ -217,14 +236,22 @@ class PyTorchTrialContext(TrialContext):
         auto_zero_grads: bool = True,
         scaler: Any = None,
     ) -> None:
-        """Average, unscale, clip, step and zero, unless gradients are still accumulating."""
+        """Average, unscale, clip, step and zero, unless gradients are still accumulating.
+
+        Args:
+            optimizer: A wrapped optimizer.
+            clip_grads: Called with the optimizer's parameters just before the step.
+            auto_zero_grads: Whether to zero the gradients after it.
+            scaler: A `GradScaler` of the trial's own to step through.
+        """
         self._updates.step(optimizer, clip_grads, auto_zero_grads, scaler)
 
     def to_device(self, data: Any) -> Any:
+        """Move `data` to this rank's device. Containers keep their types."""
         return to_device(data, self.device, self._state.warned_types)
 
     def autocast_forward_pass(self, to_wrap: _Model) -> _Model:
-        """Run a module's forward pass in half precision."""
+        """Run the forward pass of the module `to_wrap` in half precision."""
         if self._state.is_running:
             dtype = self._state.half_dtype or torch.float16
             _forward.autocast(unwrapped(to_wrap), self.device, dtype)
@@ -233,7 +260,10 @@ class PyTorchTrialContext(TrialContext):
     def configure_apex_amp(
         self, models: Any, optimizers: Any, enabled: bool = True, opt_level: str = "O1", **rest: Any
     ) -> tuple[Any, Any]:
-        """Apex's AMP is discontinued, so PyTorch's own takes its place."""
+        """Return `models` and `optimizers`, with PyTorch's fp16 AMP in place of Apex's.
+
+        It does nothing unless `enabled`, or with an `opt_level` of `"O0"`. The `rest` is ignored.
+        """
         if enabled and opt_level != "O0":
             ignored = ", ".join(["opt_level", *rest])
             logger.warning("configure_apex_amp uses PyTorch's fp16 AMP, and ignores %s.", ignored)
@@ -243,14 +273,17 @@ class PyTorchTrialContext(TrialContext):
         return models, optimizers
 
     def get_model(self) -> torch.nn.Module:
+        """Return the wrapped model, of which there must be exactly one."""
         check.len_eq(self.models, 1, "get_model needs exactly one wrapped model")
         return self.models[0]
 
     def get_optimizer(self) -> torch.optim.Optimizer:
+        """Return the wrapped optimizer, of which there must be exactly one."""
         check.len_eq(self.optimizers, 1, "get_optimizer needs exactly one wrapped optimizer")
         return self.optimizers[0]
 
     def get_lr_scheduler(self) -> LRScheduler | None:
+        """Return the wrapped scheduler, of which there must be at most one."""
         check.lt_eq(len(self.lr_schedulers), 1, "get_lr_scheduler needs at most one scheduler")
         return self.lr_schedulers[0] if self.lr_schedulers else None
 
@@ -259,27 +292,33 @@ class PyTorchTrialContext(TrialContext):
         return super().get_initial_batch()
 
     def current_train_batch(self) -> int:
+        """Return the current batch's index, which counts from 0 through all epochs."""
         if self._phase.batch_idx is None:
             raise RuntimeError("Training has not started yet.")
         return self._phase.batch_idx
 
     def current_train_epoch(self) -> int:
+        """Return the current epoch's index, which counts from 0."""
         return (self.current_train_batch() - self._state.epoch_offset) // self._state.epoch_length
 
     def is_epoch_start(self) -> bool:
+        """Return whether the current batch is the first of its epoch."""
         return (
             self.current_train_batch() - self._state.epoch_offset
         ) % self._state.epoch_length == 0
 
     def is_epoch_end(self) -> bool:
+        """Return whether the current batch is the last of its epoch."""
         return (
             self.current_train_batch() + 1 - self._state.epoch_offset
         ) % self._state.epoch_length == 0
 
     def get_tensorboard_path(self) -> Path:
+        """Return the trial's folder for TensorBoard files."""
         return self._core.train.get_tensorboard_path()
 
     def get_tensorboard_writer(self) -> Any:
+        """Return a `SummaryWriter` on that folder, which is closed when the trial ends."""
         if self._state.writer is None:
             require_tensorboard()
             from torch.utils.tensorboard import SummaryWriter
@@ -288,15 +327,16 @@ class PyTorchTrialContext(TrialContext):
         return self._state.writer
 
     def get_enable_tensorboard_logging(self) -> bool:
+        """Return whether reports are copied to TensorBoard."""
         return self._state.is_running and self._state.attempt.tensorboard.copies_reports
 
     def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
-        """Whether reports are copied to TensorBoard, where that is installed."""
+        """Copy reports to TensorBoard, where it is installed, if `enable_tensorboard_logging`."""
         if self._state.is_running:
             self._state.attempt.tensorboard.copies_reports = enable_tensorboard_logging
 
     def set_profiler(self, *args: Any, **kwargs: Any) -> None:
-        """Profile training with these arguments of `torch.profiler.profile`, a batch a step."""
+        """Profile training, a batch a step. `args` and `kwargs` go to `torch.profiler.profile`."""
         handler = torch.profiler.tensorboard_trace_handler(str(self.get_tensorboard_path()))
         self.profiler = torch.profiler.profile(*args, **{"on_trace_ready": handler, **kwargs})
 

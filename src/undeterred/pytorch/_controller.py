@@ -30,8 +30,11 @@ BACKGROUND_BYTES = 4 * 2**20
 
 
 class PyTorchTrialController(CallbackTrialController, Lifecycle):
-    """Every workload starts from the random state that the last training batch left, so nothing
-    that happens between two batches can change what the next one draws."""
+    """Carries out the workloads of a `PyTorchTrial`.
+
+    Every workload starts from the random state that the last training batch left, so nothing that
+    happens between two batches can change what the next one draws.
+    """
 
     context: PyTorchTrialContext
 

@@ -19,7 +19,10 @@ class DataLoader(torch_data.DataLoader[Any]):
     def get_data_loader(
         self, repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
     ) -> TorchLoader:
-        """A plain loader whose batches are repeated, then sharded, then skipped."""
+        """Return a plain loader whose batches are repeated, then sharded, then skipped.
+
+        `repeat`, `skip`, `num_replicas` and `rank` are as in `adapt_batch_sampler`.
+        """
         if not is_indexed(self):
             raise ValueError("An iterable dataset has no sampler to repeat, shard or skip with.")
         order = adapt_batch_sampler(index_sampler(self), repeat, skip, num_replicas, rank)
@@ -29,6 +32,15 @@ class DataLoader(torch_data.DataLoader[Any]):
 def adapt_batch_sampler(
     batch_sampler: Any, repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
 ) -> Any:
+    """Wrap a `batch_sampler` so that it repeats, then shards, then skips.
+
+    Args:
+        batch_sampler: Yields the indices of each batch.
+        repeat: Whether to start again, for ever, when it runs out.
+        skip: How many of this rank's batches to drop at the start.
+        num_replicas: How many ranks share the batches.
+        rank: The rank whose batches to keep.
+    """
     if repeat:
         batch_sampler = samplers.RepeatBatchSampler(batch_sampler)
     if num_replicas > 1:
@@ -85,7 +97,7 @@ def with_order(loader: TorchLoader, order: Any, **changes: Any) -> TorchLoader:
 
 @dataclass(frozen=True)
 class Share:
-    """This rank takes the batches whose number leaves `offset` when divided by `stride`."""
+    """One rank's share of a loader: the batches whose number is `offset` modulo `stride`."""
 
     offset: int = 0
     stride: int = 1

@@ -21,8 +21,11 @@ Mark = dict[str, Any]
 
 
 class DataState:
-    """A running generator cannot be saved, and nor can a worker. So the state that they began
-    with is marked, and a resume goes back to the mark, begins them again, and replays them."""
+    """Saves and restores the state of a trial's training data.
+
+    A running generator cannot be saved, and nor can a worker. So the state that they began with is
+    marked, and a resume goes back to the mark, begins them again, and replays them.
+    """
 
     def __init__(self, finder: StateFinder, models: Sequence[torch.nn.Module]) -> None:
         self._finder = finder

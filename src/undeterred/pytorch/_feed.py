@@ -28,6 +28,8 @@ logger = logging.getLogger("undeterred.pytorch")
 
 
 class Feed:
+    """Supplies one rank with its training and validation batches."""
+
     def __init__(
         self,
         context: PyTorchTrialContext,

@@ -30,7 +30,10 @@ _WORTH_SHARING_BYTES = 2**16
 
 
 class FoundState:
-    """Make one once the trial and its loaders are built, and before anything is loaded."""
+    """Saves and restores the state that a trial keeps in its own objects.
+
+    Make one once the trial and its loaders are built, and before anything is loaded.
+    """
 
     def __init__(
         self,

@@ -32,11 +32,13 @@ _END = object()
 
 
 class IterableStream:
-    """A pass ends for every rank as soon as one has no batch left, so that none waits for another
-    and none gets ahead into the next pass.
+    """The training batches of a loader that can only be iterated.
 
-    A source with a `state_dict` that can be trusted resumes from that. Any other is put back as
-    it was at the origin, which is the start of a pass, and replayed from there.
+    A pass ends for every rank as soon as one has no batch left, so that none waits for another and
+    none gets ahead into the next pass.
+
+    A source with a `state_dict` that can be trusted resumes from that. Any other is put back as it
+    was at the origin, which is the start of a pass, and replayed from there.
     """
 
     def __init__(

@@ -123,6 +123,8 @@ class _BuildModelTrial:
 
 
 class ClipGradsL2Norm(PyTorchCallback):
+    """A callback that clips the gradients' L2 norm to `clip_value` before each step."""
+
     def __init__(self, clip_value: float) -> None:
         self._clip_value = clip_value
 
@@ -131,6 +133,8 @@ class ClipGradsL2Norm(PyTorchCallback):
 
 
 class ClipGradsL2Value(PyTorchCallback):
+    """A callback that clips each gradient to within `clip_value` of 0 before each step."""
+
     def __init__(self, clip_value: float) -> None:
         self._clip_value = clip_value
 
@@ -139,7 +143,7 @@ class ClipGradsL2Value(PyTorchCallback):
 
 
 def reset_parameters(model: torch.nn.Module) -> None:
-    """Initialise every layer that knows how to, afresh."""
+    """Initialise afresh every layer of `model` that has a `reset_parameters` method."""
     for module in model.modules():
         if callable(reset := getattr(module, "reset_parameters", None)):
             reset()

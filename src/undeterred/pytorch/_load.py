@@ -17,7 +17,10 @@ from undeterred.system.importing import import_from_path, load_qualified
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
-    """For a trial that will not train: models stay as they are, and nothing is recorded."""
+    """The context of a trial that will not train, built from its `hparams` and `exp_conf`.
+
+    Models stay as they are, and nothing is recorded.
+    """
 
     def __init__(
         self, hparams: Mapping[str, Any] | None = None, exp_conf: Mapping[str, Any] | None = None
@@ -39,10 +42,16 @@ def load_trial_from_checkpoint_path(
     torch_load_kwargs: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Return the trial with its models' weights loaded, on the CPU.
+    """Build a checkpoint's trial on the CPU, and load its models' weights.
 
     This runs the checkpoint's code and unpickles its state, so load only checkpoints you trust.
-    Other keyword arguments go to `torch.load`, as `torch_load_kwargs` do.
+
+    Args:
+        path: The checkpoint's folder.
+        trial_class: The class to build, in place of the one in the checkpoint's code.
+        trial_kwargs: Further arguments for that class.
+        torch_load_kwargs: Arguments for `torch.load`.
+        **kwargs: More of those.
     """
     folder = Path(path)
     if not folder.is_dir():

@@ -13,7 +13,10 @@ from undeterred.system.missing import is_missing
 
 
 class BatchMetrics:
-    """Values on a GPU stay there until `fetch`, which brings each metric's over in one copy."""
+    """Collects the metrics of a workload's batches.
+
+    Values on a GPU stay there until `fetch`, which brings each metric's over in one copy.
+    """
 
     def __init__(self, method: str) -> None:
         self._method = method
@@ -86,12 +89,22 @@ def average_over_ranks(per_rank: list[list[dict[str, Any]]]) -> list[dict[str, A
 
 
 def error_rate(predictions: torch.Tensor, labels: torch.Tensor) -> float:
-    """For one score per class, shaped (samples, classes), and one class index per sample."""
+    """Return the share of a batch that a classifier gets wrong.
+
+    Args:
+        predictions: One score for each class, shaped (samples, classes).
+        labels: One class index for each sample.
+    """
     return _share_wrong(predictions.argmax(dim=1), labels)
 
 
 def binary_error_rate(predictions: torch.Tensor, labels: torch.Tensor) -> float:
-    """For probabilities shaped (samples,) or (samples, 1), and labels of 0 or 1."""
+    """Return the share of a batch that a binary classifier gets wrong.
+
+    Args:
+        predictions: Probabilities, shaped (samples,) or (samples, 1).
+        labels: 0 or 1 for each sample.
+    """
     check.is_in(tuple(predictions.shape[1:]), [(), (1,)], "There must be one probability a sample")
     return _share_wrong(predictions.flatten().round(), labels)
 

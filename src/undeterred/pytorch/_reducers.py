@@ -56,11 +56,11 @@ class MetricReducer(abc.ABC):
 
     @abc.abstractmethod
     def per_slot_reduce(self) -> Any:
-        """What this rank contributes; it must pickle. Not called on a rank that had no batch."""
+        """Return this rank's contribution, which must pickle. A rank with no batch is not asked."""
 
     @abc.abstractmethod
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> Any:
-        """The metric, or a dict of them, from the contribution of each rank that had a batch."""
+        """Return the metric, or a dict of them, from the ranks' `per_slot_metrics`."""
 
 
 class FunctionReducer(MetricReducer):
@@ -99,6 +99,8 @@ class _Wrapped:
 
 
 class WrappedReducers:
+    """The reducers that a trial has wrapped."""
+
     def __init__(self, ranks: core.DistributedContext) -> None:
         self._ranks = ranks
         self._wrapped: list[_Wrapped] = []

@@ -20,8 +20,11 @@ logger = logging.getLogger("undeterred.pytorch")
 
 
 class Resume:
-    """A resume has two stages. `load` comes before the hooks that every attempt begins with, and
-    `finish` after them, since they would reset the state that it restores."""
+    """Puts a trial back where its own checkpoint left it.
+
+    A resume has two stages. `load` comes before the hooks that every attempt begins with, and
+    `finish` after them, since they would reset the state that it restores.
+    """
 
     def __init__(
         self,

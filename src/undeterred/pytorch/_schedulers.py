@@ -7,13 +7,15 @@ from typing import Any
 
 
 class LRScheduler:
-    """A PyTorch scheduler, and the rule for stepping it.
+    """A PyTorch `scheduler`, and the rule for stepping it.
 
-    It is stepped only after batches on which the optimizer may step. `frequency` counts the
-    mode's own unit: epochs, batches or optimizer steps.
+    It is stepped only after batches on which the optimizer may step. `frequency` counts the unit of
+    `step_mode`: epochs, batches or optimizer steps.
     """
 
     class StepMode(enum.Enum):
+        """When the loop steps a scheduler. With `MANUAL_STEP`, the trial does."""
+
         STEP_EVERY_EPOCH = 1
         STEP_EVERY_BATCH = 2
         MANUAL_STEP = 3
@@ -29,15 +31,19 @@ class LRScheduler:
         self._frequency = frequency
 
     def step(self, *args: Any, **kwargs: Any) -> None:
+        """Step the scheduler, which is given `args` and `kwargs`."""
         self._scheduler.step(*args, **kwargs)
 
     def get_last_lr(self) -> list[float]:
+        """Return the learning rate of each parameter group."""
         return list(self._scheduler.get_last_lr())
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the scheduler's state."""
         return dict(self._scheduler.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a `state_dict` into the scheduler."""
         self._scheduler.load_state_dict(state_dict)
 
 

@@ -45,7 +45,10 @@ class Selection:
 
 
 class LoaderView:
-    """`roots` are the datasets that a loader's samples come from, once `ids` has been called."""
+    """Finds the index lists by which a loader selects its samples.
+
+    `roots` are the datasets that a loader's samples come from, once `ids` has been called.
+    """
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader

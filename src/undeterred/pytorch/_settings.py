@@ -24,7 +24,10 @@ logger = logging.getLogger("undeterred.pytorch")
 
 
 class Settings:
-    """Make one before anything is loaded or trained. `described` goes into each checkpoint."""
+    """Notes how optimizers, schedulers and buffers were built, and loads state that respects it.
+
+    Make one before anything is loaded or trained. `described` goes into each checkpoint.
+    """
 
     def __init__(self, context: PyTorchTrialContext) -> None:
         self._context = context

@@ -66,8 +66,11 @@ def data_seed(loader: Any, trial_seed: int) -> int:
 
 
 class IndexedStream:
-    """Batches are loaded in runs. A run ends with its epoch, so none is read ahead of the hooks
-    that begin the next. Where epochs have no known length, it ends with its pass."""
+    """The training batches of a loader that looks samples up by index.
+
+    Batches are loaded in runs. A run ends with its epoch, so none is read ahead of the hooks that
+    begin the next. Where epochs have no known length, it ends with its pass.
+    """
 
     def __init__(
         self,

@@ -40,10 +40,17 @@ def init(
     aggregation_frequency: int = 1,
     enable_tensorboard_logging: bool = True,
 ) -> Iterator[PyTorchTrialContext]:
-    """Yield the context to build a trial with.
+    """Yield the context to build a trial with, joining a launcher's ranks if there are any.
 
-    It joins a launcher's ranks. As an experiment's entrypoint, it also seeds the generators and
-    takes the experiment's config. A plain script is recorded as a new trial, and is not seeded.
+    As an experiment's entrypoint, it also seeds the generators. A plain script is recorded as a new
+    trial, and is not seeded.
+
+    Args:
+        hparams: The hyperparameters. A managed trial's replace those of the same name.
+        exp_conf: A plain script's config. A managed trial takes its experiment's.
+        distributed: The ranks, if the script has joined them itself.
+        aggregation_frequency: The batches over which to accumulate gradients.
+        enable_tensorboard_logging: Whether to copy reports to TensorBoard, where it is installed.
     """
     if aggregation_frequency < 1:
         raise ValueError(f"aggregation_frequency must be at least 1, not {aggregation_frequency}.")
@@ -82,6 +89,7 @@ class Trainer(harness.Trainer):
         self._given_callbacks = () if callbacks is None else callbacks
 
     def configure_profiler(self, *args: Any, **kwargs: Any) -> None:
+        """Log an error, and ignore `args` and `kwargs`. Give `fit` its `profiling_enabled`."""
         logger.error("configure_profiler does nothing. Pass profiling_enabled=True to fit.")
 
     def fit(
@@ -96,10 +104,20 @@ class Trainer(harness.Trainer):
         test_mode: bool = False,
         profiling_enabled: bool = False,
     ) -> None:
-        """Train to `max_length`. A period of None means only at the end.
+        """Train the trial. A period is a length, exact points or a `Schedule`.
 
-        `latest_checkpoint` is a checkpoint's UUID or its folder. Under an experiment, pass
-        `get_cluster_info().latest_checkpoint` so that restarts and pauses carry on.
+        Args:
+            checkpoint_period: When to save. None means only at the end.
+            validation_period: When to validate. None means only at the end.
+            max_length: `Batch(n)` or `Epoch(n)`. A managed trial defaults to its config's.
+            reporting_period: When to report training metrics.
+            checkpoint_policy: Save after the `"best"` validation so far, after `"all"` or after
+                `"none"`. In a plain script, `"best"` means `"all"`.
+            latest_checkpoint: The UUID or folder of a checkpoint to go on from. In a managed trial,
+                pass `get_cluster_info().latest_checkpoint` so that restarts and pauses carry on.
+            step_zero_validation: Whether to validate before training.
+            test_mode: Train one batch, validate one, and save. Plain scripts only.
+            profiling_enabled: Whether to record the use of the machine's resources.
         """
         spec = state_of(self.context).attempt.spec
         if test_mode and spec.managed:

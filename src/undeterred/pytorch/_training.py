@@ -22,7 +22,10 @@ _BATCH_HOOKS = frozenset(
 
 
 class Training:
-    """An epoch's length is read after its start hooks, and kept on the trainer's controller."""
+    """Trains batches, and fires the hooks around them and their epochs.
+
+    An epoch's length is read after its start hooks, and kept on the trainer's controller.
+    """
 
     def __init__(
         self,
@@ -165,7 +168,10 @@ class Training:
 
 
 class ForwardHooks:
-    """Attached for one batch at a time, so that a model is never copied or saved with them."""
+    """Fires the forward hooks, although the trial and not the loop calls the model.
+
+    They are attached for one batch at a time, so that a model is never copied or saved with them.
+    """
 
     def __init__(self, hooks: Hooks, model: torch.nn.Module) -> None:
         self._hooks = hooks

@@ -27,29 +27,32 @@ class PyTorchTrial(Trial, abc.ABC):
 
     @abc.abstractmethod
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Any:
-        """Call `context.backward` and `step_optimizer`, and return the metrics or the loss.
+        """Train on a `batch`, and return a dict of metrics or the loss.
 
-        `batch_idx` counts from 0 through all epochs.
+        Call `context.backward` and `context.step_optimizer`. `epoch_idx` counts from 0, and so does
+        `batch_idx`, through all epochs.
         """
 
     @abc.abstractmethod
     def build_training_data_loader(self) -> Any:
-        """Called once on every rank. Repeating, sharding and resuming are done for you."""
+        """Return the training data. Repeating, sharding and resuming it are done for you."""
 
     @abc.abstractmethod
-    def build_validation_data_loader(self) -> Any: ...
+    def build_validation_data_loader(self) -> Any:
+        """Return the validation data. Like the training data, it is built once on every rank."""
 
     @optional
     def evaluate_batch(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
-        """Return one batch's metrics. `batch_idx` may be left out of the signature."""
+        """Return the metrics of a `batch`. `batch_idx` may be left out of the signature."""
         raise NotImplementedError
 
     @optional
     def evaluate_full_dataset(self, data_loader: Any) -> Mapping[str, Any]:
-        """Return the whole validation's metrics. Runs on the chief, and moves no data for you."""
+        """Return the metrics of a whole `data_loader`. Runs on the chief, and moves no data."""
         raise NotImplementedError
 
     def evaluation_reducer(self) -> Reducer | Mapping[str, Reducer]:
+        """Return how batches' metrics are combined: one `Reducer`, or one for each metric."""
         return Reducer.AVG
 
     def build_callbacks(self) -> Mapping[str, _AnyCallback] | Sequence[_AnyCallback]:
@@ -57,5 +60,5 @@ class PyTorchTrial(Trial, abc.ABC):
 
     @optional
     def get_batch_length(self, batch: Any) -> int:
-        """A validation batch's weight. Unless this is overridden, its sampler's count is used."""
+        """Return the weight of a validation `batch`. By default its sampler's count is used."""
         return data_length(batch)

@@ -17,6 +17,8 @@ HOOKS = frozenset(
 
 
 class Updates:
+    """Runs backward passes, and steps optimizers and schedulers when they are due."""
+
     def __init__(self, phase: Phase, averages_by_default: bool) -> None:
         self._phase = phase
         self._averages_by_default = averages_by_default

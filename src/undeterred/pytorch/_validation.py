@@ -42,6 +42,8 @@ def no_validation_batches() -> InvalidExperimentException:
 
 
 class Validation:
+    """Runs a trial's validations, and reduces their metrics."""
+
     def __init__(
         self, trial: Any, context: PyTorchTrialContext, trainer: Trainer, loader: Any
     ) -> None:

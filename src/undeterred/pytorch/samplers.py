@@ -31,7 +31,7 @@ class _Wrapper(Sampler[Any]):
 
 
 class RepeatSampler(_Wrapper):
-    """Passes over the sampler for ever. Its length stays that of one pass."""
+    """Passes over a `sampler` for ever. Its length stays that of one pass."""
 
     def __iter__(self) -> Iterator[Any]:
         while True:
@@ -44,7 +44,10 @@ class RepeatSampler(_Wrapper):
 
 
 class DistributedSampler(_Wrapper):
-    """Deals item i to rank `i % num_workers`. Nothing is padded, so nothing is doubled."""
+    """Keeps the items of a `sampler` whose position is `rank` modulo `num_workers`.
+
+    Nothing is padded, so nothing is doubled.
+    """
 
     def __init__(self, sampler: Any, num_workers: int, rank: int) -> None:
         if not 0 <= rank < num_workers:
@@ -60,7 +63,10 @@ class DistributedSampler(_Wrapper):
 
 
 class SkipSampler(_Wrapper):
-    """Drops the first items of each pass, so apply it after repeating. Its length is unchanged."""
+    """Drops the first `skip` items of each pass over a `sampler`. Its length is unchanged.
+
+    Apply it after repeating.
+    """
 
     def __init__(self, sampler: Any, skip: int) -> None:
         super().__init__(sampler)
@@ -71,7 +77,7 @@ class SkipSampler(_Wrapper):
 
 
 class ReproducibleShuffleSampler(_Wrapper):
-    """Shuffles each pass anew, in a sequence of orders that the seed fixes."""
+    """Shuffles each pass over a `sampler` anew, in a sequence of orders that `seed` fixes."""
 
     def __init__(self, sampler: Any, seed: int) -> None:
         super().__init__(sampler)
@@ -83,20 +89,28 @@ class ReproducibleShuffleSampler(_Wrapper):
 
 
 class RepeatBatchSampler(RepeatSampler):
+    """A `RepeatSampler` over the batches of a `batch_sampler`."""
+
     def __init__(self, batch_sampler: Any) -> None:
         super().__init__(batch_sampler)
 
 
 class DistributedBatchSampler(DistributedSampler):
+    """A `DistributedSampler` over the batches of a `batch_sampler`."""
+
     def __init__(self, batch_sampler: Any, num_workers: int, rank: int) -> None:
         super().__init__(batch_sampler, num_workers, rank)
 
 
 class SkipBatchSampler(SkipSampler):
+    """A `SkipSampler` over the batches of a `batch_sampler`."""
+
     def __init__(self, batch_sampler: Any, skip: int) -> None:
         super().__init__(batch_sampler, skip)
 
 
 class ReproducibleShuffleBatchSampler(ReproducibleShuffleSampler):
+    """A `ReproducibleShuffleSampler` over the batches of a `batch_sampler`."""
+
     def __init__(self, batch_sampler: Any, seed: int) -> None:
         super().__init__(batch_sampler, seed)

@@ -11,7 +11,11 @@ __all__ = ["TorchWriter"]
 
 
 class TorchWriter:
-    """`writer` is a `SummaryWriter`. Outside a managed trial it writes under `runs/`."""
+    """Holds a `SummaryWriter` as `writer`.
+
+    Args:
+        log_dir: Where to write. By default a managed trial's folder, or else `runs/`.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         require_tensorboard()
@@ -24,6 +28,7 @@ class TorchWriter:
         atexit.register(self.reset)
 
     def add_scalar(self, name: str, value: Any, step: int) -> None:
+        """Add a `value` to the chart `name`, at `step`."""
         self.writer.add_scalar(name, value, step)
 
     def reset(self) -> None:

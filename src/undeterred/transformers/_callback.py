@@ -25,8 +25,13 @@ class DetCallback(TrainerCallback):
     """Reports a `Trainer`'s metrics, stores its checkpoints, and stops it when asked to.
 
     After a restart, each call of `trainer.train` goes on from its own checkpoint, whatever it is
-    told to resume. `filter_metrics` keeps only the names that contain one of its strings.
-    `user_data` is saved in every checkpoint, as `my_data.json`.
+    told to resume.
+
+    Args:
+        core_context: What `core.init` returns.
+        args: The arguments that the trainer is given.
+        filter_metrics: Report only the names that contain one of these strings.
+        user_data: Saved in every checkpoint, as `my_data.json`.
     """
 
     def __init__(

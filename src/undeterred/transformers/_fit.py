@@ -38,6 +38,8 @@ _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step"
 
 
 class Fit:
+    """One call of `Trainer.train`, which it checkpoints, stops and resumes."""
+
     def __init__(
         self, bridge: FitBridge, trainer: Any, trial: Any, user_data: Mapping[str, Any] | None
     ) -> None:

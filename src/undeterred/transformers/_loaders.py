@@ -22,6 +22,8 @@ _END = object()
 
 
 class Loaders:
+    """Records a fit's passes over its loaders, so that a restart can repeat them."""
+
     def __init__(self, trainer: Any, finder: StateFinder, workers: Workers) -> None:
         self._trainer = trainer
         self._workers = workers

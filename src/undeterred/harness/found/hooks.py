@@ -21,7 +21,10 @@ _OPTIONS = {"with_kwargs": "_with_kwargs", "always_call": "_always_called"}
 
 
 class Hooks(Watcher):
-    """A hook's key is a number that differs between processes, so new ones are registered anew."""
+    """Watches the hooks of a PyTorch module or tensor.
+
+    A hook's key is a number that differs between processes, so new ones are registered anew.
+    """
 
     suffix = " hooks"
 

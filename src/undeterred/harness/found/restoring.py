@@ -13,6 +13,8 @@ _TURNS: dict[type, int] = {watchers.Replaced: 0, watchers.Declared: 2}
 
 
 class Saved(NamedTuple):
+    """The contents of a snapshot, once it is unpickled."""
+
     value: Any
     # Its first value, for a fork to compare with its own. None if this is no fork.
     setting: Any

@@ -59,6 +59,8 @@ class _Filled:
 
 
 class LazySetup:
+    """Finds the flags and caches that a trial's first calls set."""
+
     def __init__(
         self, holders: Sequence[Holder], hooks: Sequence[Hooks], paths: Mapping[int, str]
     ) -> None:

@@ -35,7 +35,10 @@ class Part(enum.Enum):
 
 
 class Watcher:
-    """`name` is the same in every process that builds the same objects."""
+    """Notes one object as it was built, tells what has changed, and puts that back.
+
+    `name` is the same in every process that builds the same objects.
+    """
 
     suffix = ""
 
@@ -361,6 +364,8 @@ class Value(Watcher):
 
 
 class Generator(Value):
+    """A random generator."""
+
     def read(self) -> Any:
         return generators.state_of(self.target)
 

@@ -17,11 +17,14 @@ _Weights = dict[torch.nn.Parameter, torch.Tensor]
 
 
 class WeightAveraging(TorchCallback):
-    """After each step of an optimizer, move the average of its parameters `1 - decay` of the way.
+    """Keep an exponential moving average of the parameters, and validate with it.
 
-    The average starts from the first update after `start_step` batches. Validation uses it, with
-    the models' own buffers. A checkpoint's `averaged_models_state_dict` holds a whole state dict
-    for each model.
+    Buffers stay the models' own. A checkpoint's `averaged_models_state_dict` holds a whole state
+    dict for each model.
+
+    Args:
+        decay: Each optimizer step moves the average `1 - decay` of the way.
+        start_step: The average starts from the first update after this many batches.
     """
 
     def __init__(self, decay: float = 0.999, *, start_step: int = 0) -> None:

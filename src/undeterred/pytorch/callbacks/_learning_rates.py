@@ -12,9 +12,13 @@ from undeterred.pytorch.callbacks._trial import TorchCallback
 
 
 class LearningRates(TorchCallback):
-    """Log the `keys` of each parameter group, as they stand when every `every`-th batch begins.
+    """Log the settings of optimizers' parameter groups, as they stand when a batch begins.
 
     A series is named after its key, and where there are several, its optimizer and its group.
+
+    Args:
+        keys: The setting to log, or a list of them.
+        every: The batches between two points.
     """
 
     def __init__(self, keys: str | Sequence[str] = "lr", *, every: int = 10) -> None:

@@ -16,10 +16,14 @@ _Norms = dict[torch.nn.Parameter, torch.Tensor]
 
 
 class Norms(TorchCallback):
-    """Log L2 norms at the first update from each multiple of `every` batches on.
+    """Log the L2 norms of gradients and parameters, without waiting for a GPU.
 
-    Gradients are accumulated, averaged over ranks and unscaled, but not yet clipped. Parameters
-    are as they were before the update. Nothing waits for a GPU.
+    Gradients are accumulated, averaged over ranks and unscaled, but not yet clipped. Parameters are
+    as they were before the update.
+
+    Args:
+        every: Log at the first update from each multiple of this many batches on.
+        per_layer: Whether to log each layer's norms too.
     """
 
     def __init__(self, *, every: int = 10, per_layer: bool = False) -> None:

@@ -14,7 +14,7 @@ logger = logging.getLogger("undeterred.pytorch")
 
 
 class TorchCallback(Callback):
-    """Refuses any other kind of trial."""
+    """The base of callbacks that need a `PyTorchTrial`. It refuses any other kind."""
 
     _context: PyTorchTrialContext
 
