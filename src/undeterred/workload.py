@@ -10,7 +10,20 @@ from undeterred import check
 
 @dataclass(frozen=True, init=False)
 class Workload:
+    """One order to a controller: to train, validate, save or stop.
+
+    Args:
+        kind: What to do.
+        e_id: The experiment's id, kept as `experiment_id`.
+        t_id: The trial's id, kept as `trial_id`.
+        s_id: The number of the latest training workload, kept as `step_id`.
+        num_batches: How many batches to train.
+        total_batches_processed: How many have been trained before.
+    """
+
     class Kind(enum.Enum):
+        """What a workload orders."""
+
         RUN_STEP = 1
         COMPUTE_VALIDATION_METRICS = 2
         CHECKPOINT_MODEL = 3
@@ -43,6 +56,7 @@ class Workload:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Workload":
+        """Build a workload from `data`, which holds its attributes, with the kind by name."""
         check.is_in(data["kind"], cls.Kind.__members__)
         return cls(
             cls.Kind[data["kind"]],
@@ -72,19 +86,26 @@ def train_workload(
     num_batches: int = 1,
     total_batches_processed: int = 0,
 ) -> Workload:
+    """Order `num_batches` more batches after `total_batches_processed`.
+
+    This is the workload `step_id`, in the trial `trial_id` of the experiment `exp_id`.
+    """
     kind = Workload.Kind.RUN_STEP
     return Workload(kind, exp_id, trial_id, step_id, num_batches, total_batches_processed)
 
 
 def validation_workload(step_id: int = 1, exp_id: int = 1, trial_id: int = 1) -> Workload:
+    """Order a validation after `step_id`, in the trial `trial_id` of the experiment `exp_id`."""
     return Workload(Workload.Kind.COMPUTE_VALIDATION_METRICS, exp_id, trial_id, step_id, 0, 0)
 
 
 def checkpoint_workload(step_id: int = 1, exp_id: int = 1, trial_id: int = 1) -> Workload:
+    """Order a checkpoint after `step_id`, in the trial `trial_id` of the experiment `exp_id`."""
     return Workload(Workload.Kind.CHECKPOINT_MODEL, exp_id, trial_id, step_id, 0, 0)
 
 
 def terminate_workload(step_id: int = 1, exp_id: int = 1, trial_id: int = 1) -> Workload:
+    """Order a stop after `step_id`, in the trial `trial_id` of the experiment `exp_id`."""
     return Workload(Workload.Kind.TERMINATE, exp_id, trial_id, step_id, 0, 0)
 
 
@@ -99,14 +120,17 @@ class WorkloadResponseInterceptor:
         self._answers: list[Response] = []
 
     def send(self, workload: Workload, workload_args: Args) -> Stream:
+        """Yield a `workload` with its `workload_args`."""
         self._answers = []
         yield workload, workload_args, self._keep
 
     def result(self) -> Response:
+        """Return the answer to the workload that was sent last."""
         check.len_eq(self._answers, 1, "The workload has not been answered.")
         return self._answers[0]
 
     def metrics_result(self) -> Metrics:
+        """Return that answer, which must not be `Skipped`."""
         answer = self.result()
         if isinstance(answer, Skipped):
             raise check.CheckFailedError("The workload was skipped.")

@@ -249,7 +249,7 @@ class EstimatorTrialController(TrialController, Lifecycle):
             self._model_fn,
             config=config,
             params=built.params,
-            warm_start_from=built._warm_start_settings,
+            warm_start_from=built._warm_start_settings,  # noqa: SLF001
         )
 
     def _model_fn(self, features: Any, labels: Any, mode: str, params: Any, config: Any) -> Any:
@@ -266,7 +266,7 @@ class EstimatorTrialController(TrialController, Lifecycle):
 
     def _training_input(self, mode: str) -> Any:
         self._reseed_graph(self._input_start)
-        given = self._estimator._call_input_fn(self.train_dataloader.input_fn, mode)
+        given = self._estimator._call_input_fn(self.train_dataloader.input_fn, mode)  # noqa: SLF001
         self._dataset = given if isinstance(given, tf.data.Dataset) else None
         if self._dataset is None:
             return given

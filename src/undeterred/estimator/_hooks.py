@@ -84,7 +84,7 @@ class TrainingHook(tf.estimator.SessionRunHook):  # type: ignore[misc]
     def after_run(self, run_context: Any, run_values: Any) -> None:
         if run_context.stop_requested:
             # The session has to outlive the request, to finish the workload and be saved.
-            run_context._stop_requested = False
+            run_context._stop_requested = False  # noqa: SLF001
             self._context.set_stop_requested(True)
         if not self._listener.on_batch(run_values.results):
             self._coordinator.request_stop()

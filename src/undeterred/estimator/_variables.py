@@ -118,5 +118,5 @@ def ancestors(operation: Any) -> list[Any]:
 
 def _saved_name(variable: Any) -> str:
     """The parts of a partitioned variable are saved under the name of the whole."""
-    part = variable._save_slice_info
+    part = variable._save_slice_info  # noqa: SLF001
     return str(part.full_name if part else variable.op.name)

@@ -232,7 +232,7 @@ class Callback:
         """Add to the `state_dict` that is about to be saved."""
 
     def postprocess_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
-        """Change the `state_dict` that the `trainer` saves, after every callback has added to it."""
+        """Change the `state_dict` that the `trainer` saves, once all callbacks have added to it."""
 
     def on_after_save_checkpoint(self, trainer: Trainer, ckpt_path: Path) -> None:
         """Called once the folder is written. Files added now are stored, and training waits."""

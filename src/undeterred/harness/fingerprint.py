@@ -281,7 +281,7 @@ def _row(values: Any, index: int) -> Any:
         row = values.iloc[index]
         return row.tolist() if hasattr(row, "tolist") else row
     if _is_table(values):  # Its stored row, which is not decoded or transformed.
-        stored = index if values._indices is None else values._indices.column(0)[index].as_py()
+        stored = index if values._indices is None else values._indices.column(0)[index].as_py()  # noqa: SLF001
         return values.data.fast_slice(stored, 1).to_pylist()
     return values[index]
 

@@ -4,6 +4,9 @@ scikit-learn, pandas and Hugging Face Datasets draw from NumPy. A generator that
 is left alone, and so is everything once `end` has been called.
 """
 
+# The global generators and the callers' frames have no public names.
+# ruff: noqa: SLF001
+
 import contextlib
 import copy
 import functools

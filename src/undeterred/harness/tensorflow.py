@@ -3,6 +3,9 @@
 The callers have imported TensorFlow; this package imports no framework.
 """
 
+# TensorFlow has no public way to read or rewire a graph's functions.
+# ruff: noqa: SLF001
+
 import contextlib
 import inspect
 import secrets

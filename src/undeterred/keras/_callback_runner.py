@@ -20,7 +20,7 @@ _PROGRESS = {
     keras.callbacks.ReduceLROnPlateau: ("wait", "best", "cooldown_counter"),
     keras.callbacks.ModelCheckpoint: ("best",),
     keras.callbacks.History: ("epoch", "history"),
-    callbacks._CountingValidations: ("test_end_count",),
+    (callbacks.EarlyStopping, callbacks.ReduceLROnPlateau): ("test_end_count",),
 }
 
 

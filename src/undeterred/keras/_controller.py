@@ -434,7 +434,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         model = self.model
         if self.epoch_length == 0:
             raise InvalidExperimentException("The training data holds no batches.")
-        if not all(layer.built for layer in model._flatten_layers()):
+        if not all(layer.built for layer in model._flatten_layers()):  # noqa: SLF001
             if (batch := self._source.example()) is None:
                 raise InvalidExperimentException("The training data holds no batches.")
             with contextlib.suppress(NotImplementedError):  # A GAN may have only a `train_step`.

@@ -4,6 +4,9 @@ Keras saves an optimizer as a row of unnamed variables, the rate and the step am
 them all if their number differs. So a checkpoint also says what each of them is.
 """
 
+# Keras has no public way to a model's layers or an optimizer's variables.
+# ruff: noqa: SLF001
+
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

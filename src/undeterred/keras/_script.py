@@ -92,7 +92,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def set_model(self, model: keras.Model) -> None:
         """Take the `model`, and go last among the callbacks, to save all that an epoch did."""
         super().set_model(model)
-        caller = sys._getframe(1)
+        caller = sys._getframe(1)  # noqa: SLF001
         while caller.f_back and caller.f_locals.get("self") is self:  # Past a subclass's method.
             caller = caller.f_back
         if isinstance(group := caller.f_locals.get("self"), keras.callbacks.CallbackList):
@@ -121,7 +121,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if has_ended and saved.get("is_after_end"):
             self._after_end = resume.folder, saved
         # The attribute by which Keras's own BackupAndRestore moves the first epoch.
-        self.model._initial_epoch = max(epochs, fit.epochs) if has_ended else fit.epochs
+        self.model._initial_epoch = max(epochs, fit.epochs) if has_ended else fit.epochs  # noqa: SLF001
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._fit.epochs, self._fit.steps_before_epoch = epoch + 1, self._fit.steps
@@ -157,7 +157,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self.model.stop_training = self._bridge.is_preempted = True
 
     def on_train_end(self, logs: Any = None) -> None:
-        self.model._initial_epoch = None
+        self.model._initial_epoch = None  # noqa: SLF001
         if self._after_end:  # What ends a fit, such as averaging weights, has now been done twice.
             self._resume(*self._after_end)
         if self._fit.steps > self._fit.saved_steps:
@@ -176,7 +176,7 @@ class DeterminedCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 saved = _state.read_pickle(folder / STATE_FILE)
             goes_on = bool(saved) and saved["continue_id"] == self._continue_id
             bridge.start_from(checkpoint, goes_on=goes_on)
-        layers = (layer for layer in self.model._flatten_layers() if layer._trainable_variables)
+        layers = (layer for layer in self.model._flatten_layers() if layer._trainable_variables)  # noqa: SLF001
         # By a layer, as a later stage may wrap the same ones in a new model.
         if source := bridge.warm_start_for(next(layers, self.model), fit.build):
             saved = _state.read_pickle(source / STATE_FILE)
@@ -249,7 +249,10 @@ class _KerasBridge(FitBridge):
 
 
 class TensorBoard(callbacks.TensorBoard):
-    """Keras's callback, which takes `args` and `kwargs`, writing for the trial of `core_context`."""
+    """Keras's `TensorBoard`, writing into the folder of the trial of `core_context`.
+
+    `args` and `kwargs` are passed on.
+    """
 
     def __init__(self, core_context: core.Context, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

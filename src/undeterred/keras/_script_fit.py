@@ -1,5 +1,8 @@
 """Save and restore one call of `fit` that a script makes, between its epochs."""
 
+# Keras has no public way to move its data adapters to a later epoch.
+# ruff: noqa: SLF001
+
 import hashlib
 import inspect
 import pickle

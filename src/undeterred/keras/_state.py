@@ -122,9 +122,9 @@ class ModelState:
         """Those that users' own layers do not train, such as the weight of a loss, by place."""
         own = {
             id(weight)
-            for layer in self._model._flatten_layers()
+            for layer in self._model._flatten_layers()  # noqa: SLF001
             if not type(layer).__module__.startswith("keras.") or isinstance(layer, keras.Model)
-            for weight in layer._non_trainable_variables
+            for weight in layer._non_trainable_variables  # noqa: SLF001
         }
         weights = enumerate(self._model.weights)
         return {place: w for place, w in weights if id(w) in own and not len(w.shape)}
@@ -137,7 +137,7 @@ class ModelState:
 
     def _holders(self) -> dict[Any, Any]:
         model = self._model
-        layers = {("layer", n): layer for n, layer in enumerate(model._flatten_layers())}
+        layers = {("layer", n): layer for n, layer in enumerate(model._flatten_layers())}  # noqa: SLF001
         weights = {("weight", n): weight for n, weight in enumerate(model.weights)}
         return {**layers, **weights, **_optimizers.optimizers_of(model)}
 

@@ -106,7 +106,7 @@ class TracedStep:
         model = self._model
         losses = [loss for loss in _optimizers.items_of(model.loss) if isinstance(loss, keras.Loss)]
         optimizers = _optimizers.optimizers_of(model).values()
-        return [*model._flatten_layers(), *model.weights, *losses, *optimizers]
+        return [*model._flatten_layers(), *model.weights, *losses, *optimizers]  # noqa: SLF001
 
     def _attributes(self) -> _Attributes:
         return {

@@ -50,7 +50,7 @@ class DetCallback(BaseCallback):
             self._bridge = FitBridge.of(self.core_context)
         self._bridge.require_ranks(trainer.world_size)
         report = functools.partial(self._report, trainer)
-        reporting = wrapped(trainer._logger_connector, "log_metrics", report)
+        reporting = wrapped(trainer._logger_connector, "log_metrics", report)  # noqa: SLF001
         self._until_teardown.enter_context(reporting)
         if stage != "fit":
             return
@@ -127,7 +127,7 @@ def _open_context(trainer: "Trainer") -> core.Context:
         local_size=trainer.world_size // trainer.num_nodes,
         cross_rank=trainer.node_rank,
         cross_size=trainer.num_nodes,
-        chief_ip=trainer._accelerator_connector.cluster_environment.main_address,
+        chief_ip=trainer._accelerator_connector.cluster_environment.main_address,  # noqa: SLF001
     )
     shared = None if spec else ranks.broadcast(_loggers_attempt(trainer))
     if shared:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from undeterred.tracking import Run, artifacts
-from undeterred.tracking.tasks.messages import warn_once
 from undeterred.tracking.run import recorder_of
+from undeterred.tracking.tasks.messages import warn_once
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def register(run: Run, trainer: "Trainer", callback: "ModelCheckpoint", *, copy: bool) -> None:
     """Record the file that `callback` has just saved."""
-    path = callback._last_checkpoint_saved
+    path = callback._last_checkpoint_saved  # noqa: SLF001
     score = trainer.callback_metrics.get(callback.monitor) if callback.monitor else None
     metadata = {
         "file": Path(path).name,

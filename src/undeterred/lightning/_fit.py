@@ -7,6 +7,9 @@ A restarted fit starts as the first did, through `on_train_start`, and so builds
 Only then is the checkpoint put into them, where no hook can undo it.
 """
 
+# Lightning has no public way to steer how a fit loads its checkpoint.
+# ruff: noqa: SLF001
+
 import contextlib
 import functools
 import pickle

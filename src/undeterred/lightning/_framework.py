@@ -54,7 +54,7 @@ class TrialStopped(SystemExit):
 
 def calling_trainer() -> "Trainer | None":
     """The Trainer that is at work in this thread. Lightning never tells a logger of it."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame, _ in traceback.walk_stack(sys._getframe()):  # noqa: SLF001
         if frame.f_globals.get("__name__") in _TRAINER_MODULES and "self" in frame.f_locals:
             return frame.f_locals["self"]  # type: ignore[no-any-return]
     return None

@@ -3,6 +3,9 @@
 Left alone, Lightning fills the rest of an epoch from the start of a new order.
 """
 
+# Lightning has no public way to its fetchers and combined loaders.
+# ruff: noqa: SLF001
+
 import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,5 +1,8 @@
 """Read where Lightning's fit loop is, and save what its checkpoints leave out of the trainer."""
 
+# Lightning keeps its loops' progress and logged sums in private attributes.
+# ruff: noqa: SLF001
+
 import io
 import pickle
 from collections.abc import Mapping

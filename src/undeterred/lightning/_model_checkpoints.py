@@ -35,7 +35,7 @@ class BestModels:
             if key in self._best and self._best[key][0] == _best_of(callback):
                 continue
             self._best.pop(key, None)
-            is_of_this_step = callback._last_global_step_saved == self._trainer.global_step
+            is_of_this_step = callback._last_global_step_saved == self._trainer.global_step  # noqa: SLF001
             if callback.best_model_path and is_of_this_step:
                 self._best[key] = _best_of(callback), None
         return {key: uuid for key, (_, uuid) in self._best.items()}

@@ -1,5 +1,8 @@
 """Load a checkpoint into a fit's optimizers, without undoing the settings that the user chose."""
 
+# Lightning has no public way to change the optimizer state that it loads.
+# ruff: noqa: SLF001
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 

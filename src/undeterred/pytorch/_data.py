@@ -54,7 +54,7 @@ def is_indexed(loader: Any) -> TypeGuard[TorchLoader]:
         isinstance(loader, torch_data.DataLoader)
         and not isinstance(loader.dataset, torch_data.IterableDataset)
         and type(loader).__iter__ is torch_data.DataLoader.__iter__
-        and type(loader)._get_iterator is torch_data.DataLoader._get_iterator
+        and type(loader)._get_iterator is torch_data.DataLoader._get_iterator  # noqa: SLF001
     )
 
 

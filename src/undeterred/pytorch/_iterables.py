@@ -188,7 +188,7 @@ class IterableStream:
         signature = self._data.signature(with_draws=not self._persists)
         has_changed = signature != self._origin_signature
         if self._persists and has_changed:
-            self._loader._iterator = None  # Or the workers would keep the dataset as it was.
+            self._loader._iterator = None  # Or the workers would keep the dataset as it was.  # noqa: SLF001
         if self._is_replayed and not self._is_replaying:
             self._move_origin(has_changed)
         self._origin_signature = signature

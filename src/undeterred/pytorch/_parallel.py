@@ -113,7 +113,10 @@ class StrayGradients:
         if (sizes := [len(self._models), *map(len, groups)]) != self._sizes:
             parts = (part for model in self._models for part in model.modules())
             owners = {
-                id(p): id(m) for m in parts if isinstance(m, ParallelModel) for p in m._averaged
+                id(p): id(m)
+                for m in parts
+                if isinstance(m, ParallelModel)
+                for p in m._averaged  # noqa: SLF001
             }
             self._sizes, self._by_model = sizes, {}
             for parameter in dict.fromkeys(itertools.chain.from_iterable(groups)):

@@ -33,7 +33,7 @@ def seed_with_devices(seed: int) -> None:
 def is_global(generator: Any) -> bool:
     return any(
         generator is own
-        for own in (torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"])
+        for own in (torch.default_generator, np.random.mtrand._rand, vars(random)["_inst"])  # noqa: SLF001
     )
 
 

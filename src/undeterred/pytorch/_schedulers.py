@@ -49,14 +49,14 @@ class LRScheduler:
 
 def scheduler_in(wrapped: LRScheduler) -> Any:
     """Return the PyTorch scheduler inside a wrapper."""
-    return wrapped._scheduler
+    return wrapped._scheduler  # noqa: SLF001
 
 
 def steps_due(
     wrapped: LRScheduler, completed: int, window: int, epoch_length: int, epoch_offset: int
 ) -> int:
     """Count the steps due after `completed` batches, `window` of which made this update."""
-    step_mode, frequency = wrapped._step_mode, wrapped._frequency
+    step_mode, frequency = wrapped._step_mode, wrapped._frequency  # noqa: SLF001
     mode = LRScheduler.StepMode
     if step_mode is mode.STEP_EVERY_BATCH:
         before, after = completed - window, completed

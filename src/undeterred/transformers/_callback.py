@@ -143,7 +143,7 @@ def _train(
     """A callback hears of neither its trainer nor what `train` was told to resume."""
     for callback in self.callback_handler.callbacks:
         if isinstance(callback, DetCallback):
-            return callback._train(self, resume_from_checkpoint, trial, *args, **kwargs)
+            return callback._train(self, resume_from_checkpoint, trial, *args, **kwargs)  # noqa: SLF001
     return _own_train(self, resume_from_checkpoint, trial, *args, **kwargs)
 
 

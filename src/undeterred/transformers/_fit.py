@@ -5,6 +5,9 @@ The trainer loads the weights, the optimizer and its own state. The rest is put 
 within an epoch, before its last hooks, or after them.
 """
 
+# Transformers has no public way to save or load a checkpoint within a fit.
+# ruff: noqa: SLF001
+
 import contextlib
 import functools
 import json

@@ -72,7 +72,7 @@ class Optimizer:
             parts = (self._optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas)
             for group, base, share in zip(*parts, strict=False):
                 group["lr"] = base * share(schedule.last_epoch)
-            schedule._last_lr = [group["lr"] for group in self._optimizer.param_groups]
+            schedule._last_lr = [group["lr"] for group in self._optimizer.param_groups]  # noqa: SLF001
 
     def _change_rate(self, then: float | None) -> None:
         now, groups = self._optimizer.defaults.get("lr"), self._optimizer.param_groups

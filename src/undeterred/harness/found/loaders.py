@@ -4,6 +4,9 @@ PyTorch refuses to, as it holds a running sampler. But the rest of a stock sampl
 settled by its first draw, so that can be listed. What workers hold is out of reach.
 """
 
+# PyTorch keeps an iterator's place in private attributes.
+# ruff: noqa: SLF001
+
 from typing import Any
 
 _STOCK = (

@@ -13,7 +13,7 @@ _TURNS: dict[type, int] = {watchers.Replaced: 0, watchers.Declared: 2}
 
 
 class Saved(NamedTuple):
-    """The contents of a snapshot, once it is unpickled."""
+    """One value from a snapshot."""
 
     value: Any
     # Its first value, for a fork to compare with its own. None if this is no fork.

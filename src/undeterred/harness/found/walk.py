@@ -245,7 +245,7 @@ def _value_watcher(thing: Any) -> type[watchers.Value] | None:
         return watchers.Generator
     if kind.__module__ == "multiprocessing.sharedctypes" and hasattr(kind, "get_obj"):
         return watchers.SharedMemory
-    if issubclass(kind, ctypes.Array | ctypes._SimpleCData) and "_wrapper" in vars(thing):
+    if issubclass(kind, ctypes.Array | ctypes._SimpleCData) and "_wrapper" in vars(thing):  # noqa: SLF001
         return watchers.SharedMemory
     is_variable = all(hasattr(kind, name) for name in ("assign", "assign_add", "numpy"))
     return watchers.Variable if is_variable else None

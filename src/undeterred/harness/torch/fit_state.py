@@ -119,7 +119,7 @@ def build_of(model: Any) -> str:
 
     PyTorch counts the writes to each tensor.
     """
-    writes = [(name, each._version) for name, each in model.named_parameters()]
+    writes = [(name, each._version) for name, each in model.named_parameters()]  # noqa: SLF001
     origin = getattr(model, "name_or_path", "")
     return hashlib.sha256(repr((origin, writes)).encode()).hexdigest()[:16]
 

@@ -5,6 +5,9 @@ starts, every worker takes any state that it is given, and reports its own. They
 a loader's queues take only its own messages.
 """
 
+# PyTorch has no public way into a loader's workers.
+# ruff: noqa: SLF001
+
 import contextlib
 import functools
 import pickle

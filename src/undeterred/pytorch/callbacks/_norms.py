@@ -74,8 +74,8 @@ class Norms(TorchCallback):
         scaler = torch_state_of(self._context).updates.scaler
         if scaler is None or not scaler.is_enabled():
             return None
-        is_scaled = scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY
-        scale: torch.Tensor | None = scaler._get_scale_async()  # `get_scale` would wait.
+        is_scaled = scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.READY  # noqa: SLF001
+        scale: torch.Tensor | None = scaler._get_scale_async()  # `get_scale` would wait.  # noqa: SLF001
         return scale if is_scaled else None
 
     def _series(self, title: str, norms: Mapping[Any, torch.Tensor]) -> dict[str, torch.Tensor]:
