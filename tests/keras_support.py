@@ -6,6 +6,7 @@ import numpy as np
 
 from undeterred import client, core, harness
 from undeterred.harness import Batch
+from undeterred.harness.runner import run_trial
 from undeterred.keras import InputData, TFKerasTrial
 from undeterred.tracking import scripts
 
@@ -70,7 +71,7 @@ def fit(
         context = trial_class.trial_context_class(core_context, HPARAMS, config)
         trial = trial_class(context)
         vars(trial).update(attributes)
-        harness.Trainer(trial, context)._carry_out(plan, start)
+        run_trial(harness.Trainer(trial, context), plan, start)
     return client.get_trial(spec.trial_id)
 
 

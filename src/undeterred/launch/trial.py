@@ -8,7 +8,8 @@ from pathlib import Path
 from undeterred import LOG_FORMAT
 from undeterred.errors import StorageError
 from undeterred.harness import pinning
-from undeterred.harness.trainer import run_trial_class
+from undeterred.harness.registration import stock_in
+from undeterred.harness.runner import run_trial_class
 from undeterred.journal.spec import managed_spec
 from undeterred.link.base import open_link
 from undeterred.system.importing import load_qualified
@@ -27,7 +28,7 @@ def main(argv: list[str]) -> int:
         if spec.split_seed is not None:
             pinning.begin(spec.split_seed, spec.seed)
             pinning.seed_for_import()
-        run_trial_class(load_qualified(argv[0]), spec)
+        run_trial_class(load_qualified(argv[0]), spec, _stock_callbacks)
     except BaseException as error:
         if os.getpid() != pid:
             raise
@@ -42,6 +43,12 @@ def main(argv: list[str]) -> int:
             print(ended.error, file=sys.stderr)
         return 1
     return 0
+
+
+def _stock_callbacks() -> dict[str, type]:
+    from undeterred import callbacks
+
+    return stock_in(callbacks)
 
 
 if __name__ == "__main__":

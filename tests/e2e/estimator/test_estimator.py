@@ -14,6 +14,7 @@ from support import undeterred
 from undeterred import client, core, harness
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
 from undeterred.harness import Batch
+from undeterred.harness.runner import run_trial
 from undeterred.journal.spec import SPEC_VARIABLE
 from undeterred.tracking import scripts
 
@@ -104,7 +105,7 @@ def fit(
     )
     with core.Context(spec, core.DistributedContext.alone()) as core_context:
         context = estimator.EstimatorTrialContext(core_context, {}, config)
-        harness.Trainer(Trial(context), context)._carry_out(plan, start)
+        run_trial(harness.Trainer(Trial(context), context), plan, start)
     return client.get_trial(spec.trial_id)
 
 

@@ -28,6 +28,7 @@ import undeterred
 from undeterred import callbacks, client, core, harness, workload
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch
+from undeterred.harness.runner import run_trial
 from undeterred.tracking import scripts
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
@@ -136,7 +137,7 @@ class Framework:
                 env = harness.EnvContext(hparams, config, spec.seed, managed_training=False)
                 Controller.pre_execute_hook(env, None)
                 context = Trial.trial_context_class(core_context, hparams, config)
-                harness.Trainer(Trial(context), context)._carry_out(plan, start)
+                run_trial(harness.Trainer(Trial(context), context), plan, start)
         finally:
             outcome.trial = client.get_trial(spec.trial_id)
         return outcome

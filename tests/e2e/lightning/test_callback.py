@@ -160,7 +160,7 @@ def test_a_fork_with_no_change_trains_as_the_original_would():
 
 def test_a_fork_of_a_checkpoint_without_settings_names_what_it_keeps(caplog, monkeypatch):
     with attempt() as context, monkeypatch.context() as older:
-        older.setattr("undeterred.harness.optimizer_settings.SETTINGS_FILE", "unknown")
+        older.setattr("undeterred.harness.torch.optimizers.SETTINGS_FILE", "unknown")
         fit(DetCallback(context), Tunable(0.1, 0), max_epochs=1)
     with attempt(continued=True) as context:
         fork = fit(DetCallback(context), Tunable(0.03, 0))

@@ -2,8 +2,11 @@ import logging
 
 import pytest
 
+from undeterred import callbacks as stock
 from undeterred import client, core, harness
 from undeterred.harness.noop import NoOpController
+from undeterred.harness.registration import stock_in
+from undeterred.harness.runner import run_trial
 from undeterred.tracking import scripts
 
 
@@ -35,7 +38,9 @@ def fit_no_op():
         with core.Context(spec, core.DistributedContext.alone()) as core_context:
             context = harness.TrialContext(core_context, spec.hparams, config)
             trainer = harness.Trainer(Trial(context), context)
-            trainer._carry_out(harness.Plan(**defaults | plan), start)
+            run_trial(
+                trainer, harness.Plan(**defaults | plan), start, stock=lambda: stock_in(stock)
+            )
         return client.get_trial(spec.trial_id)
 
     return run

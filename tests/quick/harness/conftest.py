@@ -1,7 +1,10 @@
 import pytest
 
+from undeterred import callbacks as stock
 from undeterred import core, harness
 from undeterred.harness.noop import NoOpController
+from undeterred.harness.registration import stock_in
+from undeterred.harness.runner import run_trial
 from undeterred.tracking import scripts
 
 
@@ -33,8 +36,8 @@ def fit():
         spec = scripts.begin(config, {"global_batch_size": 8, **(hparams or {})})
         with core.Context(spec, core.DistributedContext.alone()) as core_context:
             context = harness.TrialContext(core_context, spec.hparams, config)
-            trainer = harness.Trainer(Trial(context), context, callbacks=given)
-            trainer._carry_out(harness.Plan(**plan), start)
+            trainer = harness.Trainer(Trial(context), context)
+            run_trial(trainer, harness.Plan(**plan), start, given or (), lambda: stock_in(stock))
         return spec.trial_id
 
     return run

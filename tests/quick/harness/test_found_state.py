@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from undeterred.errors import InvalidExperimentException
-from undeterred.harness.found import arrays
+from undeterred.harness import arrays
 from undeterred.harness.found.state import StateFinder
 
 

@@ -10,7 +10,8 @@ from undeterred.config.loading import Draft
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness import Batch
 from undeterred.harness.hooks import Hooks
-from undeterred.harness.registration import gather
+from undeterred.harness.overrides import overridden_hooks
+from undeterred.harness.registration import gather, stock_in
 from undeterred.service.submitting import check
 from undeterred.system.home import Home
 
@@ -49,7 +50,8 @@ def code(tmp_path, monkeypatch):
 
 
 def register(**methods):
-    return Hooks(None, {"mine": type("Mine", (undeterred.Callback,), methods)()})
+    mine = type("Mine", (undeterred.Callback,), methods)()
+    return Hooks(None, {"mine": mine}, {"mine": list(overridden_hooks(mine))})
 
 
 def test_callbacks_come_from_three_places_and_each_gets_its_own_state_back(fit, code):
@@ -65,7 +67,11 @@ def test_callbacks_come_from_three_places_and_each_gets_its_own_state_back(fit, 
 
     resumed = run(Batch(2), run(Batch(1)).top_checkpoint().uuid)
     assert [resumed.series(name).value.tolist() for name in "abcd"] == [[2], [20], [200], [2000]]
-    names = list(gather({"own": Counter("a")}, [Counter("b")], config))
+    names = list(
+        gather(
+            {"own": Counter("a")}, [Counter("b")], config, lambda: stock_in(undeterred.callbacks)
+        )
+    )
     assert names == ["own", "Counter", "Counter_3", "NonFiniteGuard", "Counter_2"]
 
 
@@ -93,7 +99,7 @@ def test_a_bad_entry_is_refused_before_training(fit, code, entry, message):
 
 def test_a_lone_callback_is_refused():
     with pytest.raises(TypeError, match="callbacks must be a list or a dict, not Callback"):
-        gather({}, undeterred.Callback(), {})
+        gather({}, undeterred.Callback(), {}, dict)
 
 
 def test_check_finds_bad_entries_without_importing_the_users_code(code):

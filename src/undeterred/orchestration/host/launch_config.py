@@ -28,7 +28,7 @@ from undeterred.system.masking import Masker
 from undeterred.system.secrets import Secrets
 from undeterred.tracking.capture import facts
 
-_ALWAYS_PRELOADED = ("undeterred.harness.trainer", "numpy.random", tensorboard.EVENTS_MODULE)
+_ALWAYS_PRELOADED = ("undeterred.harness.runner", "numpy.random", tensorboard.EVENTS_MODULE)
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _PRELOADED_FOR_TORCH = ("torch", "torch._dynamo", "undeterred.pytorch")
 _USES_TORCH = re.compile(rb"^\s*(from|import)\s.*\b(py)?torch\b", re.MULTILINE)

@@ -1,5 +1,6 @@
 """What stands between a valid config and running it here."""
 
+import importlib
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from undeterred.config import Length, LoadedConfig
 from undeterred.config.callbacks import CallbackEntry
 from undeterred.errors import InvalidExperimentException
 from undeterred.harness.plan import COUNTS
-from undeterred.harness.registration import PYTORCH_STOCK, build
+from undeterred.harness.registration import PYTORCH_STOCK, build, stock_in
 from undeterred.launch import deepspeed, horovod
 from undeterred.launch.entrypoint import Entrypoint
 from undeterred.launch.layer import STARTUP_HOOK, Interpreter
@@ -266,8 +267,11 @@ def _callbacks(loaded: LoadedConfig) -> Iterator[tuple[str, CallbackEntry]]:
 
 
 def _unbuildable(place: str, entry: CallbackEntry) -> Iterator[str]:
+    # The package is loaded by name, as a user's would be, since one of the two needs PyTorch.
+    package = "pytorch.callbacks" if entry.class_path in PYTORCH_STOCK else "callbacks"
+    stock = stock_in(importlib.import_module(f"undeterred.{package}"))
     try:
-        build(entry.class_path, entry.args)
+        build(entry.class_path, entry.args, stock)
     except InvalidExperimentException as error:
         yield f"{place}: {error}"
 

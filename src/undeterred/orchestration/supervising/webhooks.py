@@ -67,12 +67,15 @@ class WebhookSender:
         found = []
         for entry in self._config.callbacks:
             if entry.class_path in _CLASS_PATHS:
+                from undeterred import callbacks
+
+                stock = registration.stock_in(callbacks)
                 settings = self._config.environment
                 configured = settings.variables("cpu") | settings.variables("cuda")
                 variables = environment.for_experiment(self._store.home.root, configured)
                 with contextlib.suppress(InvalidExperimentException):  # The trial reports it.
-                    webhook = registration.build(entry.class_path, entry.args)
-                    found.append(webhook._subscription(variables))
+                    webhook = registration.build(entry.class_path, entry.args, stock)
+                    found.append(webhook.__subscription__(variables))
         return [subscription for subscription in found if subscription]
 
 
