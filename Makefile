@@ -16,7 +16,7 @@ estimator_PACKAGES := '.[estimator]'
 estimator_NEWEST_PYTHON := 3.11
 estimator_TESTS := tests/e2e/estimator tests/e2e/harness/test_contract.py -k estimator
 
-.PHONY: setup demo test test-e2e test-cluster servers test-all chaos lint format lock lock-main
+.PHONY: setup demo test test-e2e test-cluster servers test-all chaos docs lint format lock lock-main
 .PHONY: $(SUITES:%=setup-%) $(SUITES:%=test-%) $(SUITES:%=lock-%)
 .NOTPARALLEL:
 
@@ -48,9 +48,11 @@ test: $(READY)
 
 test-all: test test-e2e test-cluster $(SUITES:%=test-%)
 
+# Every other folder: tests/e2e, tests/docs and tests/fuzz.
 test-e2e: $(READY)
 	$(BIN)/pytest $(PARALLEL) -m 'not cluster' --ignore tests/quick --ignore tests/cluster
 
+# tests/cluster, and the cases of shared contracts that need a server.
 test-cluster: $(READY) servers
 	tests/services/isolated $(BIN)/pytest --numprocesses 2 --dist worksteal -rs -m cluster
 
@@ -73,6 +75,9 @@ $(SUITES:%=test-%): test-%: setup-%
 	@set -e; reason=$$($(obstacle)); \
 	if [ -n "$$reason" ]; then echo "Skipping the $* suite: $$reason."; exit; fi; \
 	set -x; build/envs/$*/bin/pytest $(PARALLEL) --forbid-skips $($*_TESTS)
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 lint: $(READY)
 	$(BIN)/ruff check .
