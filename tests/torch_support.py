@@ -168,7 +168,8 @@ def stored_state(checkpoint):
 def on_ranks(size, function, *arguments):
     """Call a module-level function in each of `size` ranks. Return their results and their log."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["torch._dynamo", "undeterred.pytorch", "undeterred.client"])
+    slow_imports = ["pytest", "torch._dynamo", "undeterred.pytorch", "undeterred.client"]
+    processes.set_forkserver_preload(slow_imports)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     group = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}

@@ -29,8 +29,12 @@ class Outcome:
         found = {key: self.trial.series(key[1], key[0]) for key in results}
         return {key: (each.step.tolist(), each.value.tolist()) for key, each in found.items()}
 
-    def weights(self, step):
-        return stored_state(by_step(self.trial)[step])["models_state_dict"][0]
+    def weights(self):
+        saved = by_step(self.trial).items()
+        return {step: stored_state(each)["models_state_dict"][0] for step, each in saved}
+
+    def best_step(self):
+        return self.trial.top_checkpoint().metadata["steps_completed"]
 
 
 @pytest.fixture
@@ -61,15 +65,42 @@ def run(project, tmp_path):
     return run_experiment
 
 
-def assert_alike(broken, unbroken):
-    assert broken.curves() == unbroken.curves()
+@dataclass
+class Twin:
+    """An unbroken run's results, which outlive the store of the test that trained it."""
+
+    curves: dict
+    weights: dict
+    best_step: int
+
+
+@pytest.fixture(scope="session")
+def twins():
+    return {}
+
+
+@pytest.fixture
+def unbroken(run, twins):
+    """The twin with these settings, which is trained for the first test that asks."""
+
+    def twin(**settings):
+        key = json.dumps(settings, sort_keys=True)
+        if key not in twins:
+            outcome = run(**settings)
+            twins[key] = Twin(outcome.curves(), outcome.weights(), outcome.best_step())
+        return twins[key]
+
+    return twin
+
+
+def assert_alike(broken, twin):
+    assert broken.curves() == twin.curves
     assert broken.curves()["training", "loss"][0] == list(range(1, LENGTH + 1))
     listed = sorted(c.metadata["steps_completed"] for c in broken.trial.list_checkpoints())
     assert listed == [5, 10, 15, 20]
-    for step in listed:
-        assert same(broken.weights(step), unbroken.weights(step)), step
-    best = (each.trial.top_checkpoint().metadata["steps_completed"] for each in (broken, unbroken))
-    assert len(set(best)) == 1
+    for step, weights in broken.weights().items():
+        assert same(weights, twin.weights[step]), step
+    assert broken.best_step() == twin.best_step
 
 
 def steps_trained(outcome):
@@ -77,24 +108,24 @@ def steps_trained(outcome):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_killed_early_mid_epoch_and_mid_checkpoint_it_ends_bit_for_bit(run, workers):
+def test_killed_early_mid_epoch_and_mid_checkpoint_it_ends_bit_for_bit(run, unbroken, workers):
     data = {"workers": workers}
     broken = run([("train", 4, 0), ("train", 7, 0), ("write", 15, 0)], data=data)
-    assert_alike(broken, run(data=data))
+    assert_alike(broken, unbroken(data=data))
     assert steps_trained(broken) == [*range(4), *range(7), *range(5, 15), *range(10, LENGTH)]
 
 
-def test_killed_during_a_background_write_it_ends_bit_for_bit(run):
+def test_killed_during_a_background_write_it_ends_bit_for_bit(run, unbroken):
     settings = {"data": {"large": True}, "optimizations": {"aggregation_frequency": 2}}
     broken = run([("background", 10, 0)], **settings)
-    assert_alike(broken, run(**settings))
+    assert_alike(broken, unbroken(**settings))
     assert steps_trained(broken) == [*range(12), *range(5, LENGTH)]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_killing_any_rank_resumes_bit_for_bit(run, ranks):
+def test_killing_any_rank_resumes_bit_for_bit(run, unbroken, ranks):
     broken = run([("train", 7, 0), ("train", 13, ranks - 1)], ranks=ranks)
-    assert_alike(broken, run(ranks=ranks))
+    assert_alike(broken, unbroken(ranks=ranks))
     assert broken.notes("start") == [[0], [5], [10]]
     for rank in range(ranks):
         lines = list(broken.trial.iter_logs(rank_ids=[rank], search_text="hello"))
@@ -135,7 +166,7 @@ with pytorch.init(distributed=det.core.DistributedContext.from_torch_distributed
 """
 
 
-def test_a_killed_trainer_script_ends_like_an_unbroken_trial_class(run, project):
+def test_a_killed_trainer_script_ends_like_an_unbroken_trial_class(run, unbroken, project):
     project.write("train.py", SCRIPT)
     entrypoint = "python3 -m determined.launch.torch_distributed python3 train.py"
-    assert_alike(run([("train", 7, 1)], ranks=2, entrypoint=entrypoint), run(ranks=2))
+    assert_alike(run([("train", 7, 1)], ranks=2, entrypoint=entrypoint), unbroken(ranks=2))

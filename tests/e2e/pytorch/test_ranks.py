@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from sklearn.metrics import f1_score
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils import data as torch_data
@@ -89,6 +88,8 @@ def as_rank_validate():
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_499_samples_count_once_on_any_number_of_ranks(size):
+    from sklearn.metrics import f1_score  # Slow, and each rank imports this module afresh.
+
     (results, *_), _ = on_ranks(size, as_rank_validate)
     features, labels, _ = VALIDATION.tensors
     for name, (metrics, uuid) in results.items():
