@@ -82,7 +82,7 @@ class RankLost(RuntimeError):
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
-    """A sentence to follow one which says that `name` was not found."""
+    """A sentence to follow one which says that `name` is not among the `known` ones."""
     import difflib
 
     if nearest := difflib.get_close_matches(name, known, n=1):

@@ -10,7 +10,12 @@ from undeterred.system.missing import is_missing
 
 
 def make_metrics(num_inputs: int | None, batch_metrics: list[dict[str, Any]]) -> workload.Metrics:
-    """The metrics of a training workload: every batch's, and their equally weighted means."""
+    """The metrics of a training workload: every batch's, and their equally weighted means.
+
+    Args:
+        num_inputs: The number of records, or None to leave it out.
+        batch_metrics: A dict for each batch, all with the same names.
+    """
     names = batch_metrics[0].keys() if batch_metrics else {}.keys()
     for batch in batch_metrics:
         if batch.keys() != names:
@@ -21,13 +26,14 @@ def make_metrics(num_inputs: int | None, batch_metrics: list[dict[str, Any]]) ->
 
 
 def wrap_metrics(metrics: workload.Response, stop_requested: bool) -> workload.Response:
+    """A workload's answer, with its `metrics` and whether there is a `stop_requested`."""
     if isinstance(metrics, workload.Skipped):
         return metrics
     return {"metrics": metrics, "stop_requested": stop_requested}
 
 
 def average(values: Sequence[Any]) -> Any:
-    """The mean of the values that are not missing, or None if they are not numbers.
+    """The mean of the `values` that are not missing, or None if they are not numbers.
 
     Arrays of one shape are averaged element by element, and others over all their elements.
     """

@@ -28,7 +28,7 @@ _File = str | os.PathLike[str]
 
 
 class Logger:
-    """ClearML's reports, each as the nearest call on the task's run."""
+    """Reports scalars, text, media and plots to a `task`. Get one from `Task.get_logger`."""
 
     SeriesInfo = SeriesInfo
 
@@ -37,6 +37,7 @@ class Logger:
 
     @classmethod
     def current_logger(cls) -> "Logger | None":
+        """The logger of the task that is open in this process, if there is one."""
         task = TaskState.current()
         return Logger(task) if task else None
 
@@ -45,12 +46,16 @@ class Logger:
         return self._task.run
 
     def flush(self, wait: bool = False) -> bool:
-        """Always waits."""
+        """Wait until all is written, whatever `wait` says."""
         self._run.flush()
         return True
 
     def report_scalar(self, title: str, series: str, value: Any, iteration: int | None) -> None:
-        """ClearML has no groups, so a searcher's metric may name the series without one."""
+        """Add `value` to a curve under `title` and `series`, at `iteration`.
+
+        The series is named `title/series`, or `title` if both are the same. A searcher's metric may
+        name it without a group, as ClearML has none.
+        """
         recorder, name = recorder_of(self._run), series_name(title, series)
         self._run.log({name: value}, iteration)
         name = str(series) if title == VALIDATION else name
@@ -60,11 +65,16 @@ class Logger:
             recorder.show_searcher(VALIDATION, recorder.latest_step, {metric.name: number})
 
     def report_single_value(self, name: str, value: Any) -> None:
+        """Record `value` under `name`, in the group `summary`."""
         self._run.log({name: value}, 0, SUMMARY)
 
     def report_text(
         self, msg: Any, level: int = logging.INFO, print_console: bool = True, *args: Any
     ) -> None:
+        """Add `msg % args` to the log: `msg` is the format, and `args` its values.
+
+        A `level` other than INFO is named before it. `print_console` also prints it.
+        """
         text = str(msg) % args if args else str(msg)
         if level != logging.INFO:
             text = f"{logging.getLevelName(level)}: {text}"
@@ -85,6 +95,11 @@ class Logger:
         delete_after_upload: bool = False,
         url: str | None = None,
     ) -> None:
+        """Store an image as PNG under `title` and `series`, at `iteration`.
+
+        Give one of `local_path`, `image`, `matrix` and `url`. `delete_after_upload` deletes the
+        local file. `max_image_history` has no effect, as every image is kept.
+        """
         source = _only_one(local_path=local_path, image=image, matrix=matrix, url=url)
         warn_unused(_ALL_KEPT, {"max_image_history": max_image_history})
         if url is not None:
@@ -108,7 +123,11 @@ class Logger:
         delete_after_upload: bool = False,
         url: str | None = None,
     ) -> None:
-        """Stored as the artifact `title/series/iteration`."""
+        """Store a file as an artifact that is named after `title`, `series` and `iteration`.
+
+        Give one of `local_path`, `url` and `stream`, which `file_extension` is for.
+        `delete_after_upload` deletes the local file. `max_history` has no effect.
+        """
         source = _only_one(local_path=local_path, stream=stream, url=url)
         warn_unused(_ALL_KEPT, {"max_history": max_history})
         name = f"{series_name(title, series)}/{iteration or 0}"
@@ -134,7 +153,11 @@ class Logger:
         extra_layout: Layout = None,
         extra_data: Layout = None,
     ) -> None:
-        """A CSV file, whose first row names the columns, or whatever `log_table` takes."""
+        """Store a table under `title` and `series`, at `iteration`.
+
+        Give `table_plot`, which is whatever `Run.log_table` takes, or a `csv` file whose first row
+        names the columns. A `url` is refused. `extra_layout` and `extra_data` have no effect.
+        """
         table = _only_one(table_plot=table_plot, csv=csv, url=url)
         if url is not None:
             raise UndeterredError("report_table does not fetch a url. Give csv or table_plot.")
@@ -159,7 +182,18 @@ class Logger:
         data_args: Layout = None,
         extra_layout: Layout = None,
     ) -> None:
-        """`values` are the heights of the bars. What a histogram cannot hold makes it a figure."""
+        """Store bars under `title` and `series`, at `iteration`.
+
+        `xaxis` and `yaxis` are the axes' titles, and `extra_layout` is added to Plotly's layout.
+        One row of bars without styling is stored as a histogram, and all else as a figure.
+
+        Args:
+            values: The heights of the bars, in one row or several.
+            labels: A name for each row.
+            xlabels: A name for each bar.
+            mode: Plotly's `barmode`.
+            data_args: Added to each of Plotly's traces.
+        """
         bars = _figures.bars(series, values, labels, xlabels)
         if len(bars) == 1 and _none_given(labels, xaxis, yaxis, mode, data_args, extra_layout):
             encode = functools.partial(media.histogram_of_counts, bars[0]["y"], labels=xlabels)
@@ -183,6 +217,16 @@ class Logger:
         comment: str | None = None,
         extra_layout: Layout = None,
     ) -> None:
+        """Store a figure of lines under `title`, at `iteration`.
+
+        `xaxis` and `yaxis` are the axes' titles, `comment` goes with the title, and `extra_layout`
+        is added to Plotly's layout.
+
+        Args:
+            series: The lines, each a `SeriesInfo` or a dict of its fields.
+            mode: Plotly's `lines`, `markers` or `lines+markers`.
+            reverse_xaxis: Whether x runs from high to low.
+        """
         lines = [SeriesInfo(**line) if isinstance(line, Mapping) else line for line in series]
         traces = [_figures.points(line, "xy", mode) for line in lines]
         layout = heading(title, None, comment) | axes(xaxis=xaxis, yaxis=yaxis)
@@ -203,6 +247,16 @@ class Logger:
         comment: str | None = None,
         extra_layout: Layout = None,
     ) -> None:
+        """Store a figure of points under `title` and `series`, at `iteration`.
+
+        `xaxis` and `yaxis` are the axes' titles, `comment` goes with the title, and `extra_layout`
+        is added to Plotly's layout.
+
+        Args:
+            scatter: Pairs of x and y.
+            labels: A name for each point.
+            mode: Plotly's `lines`, `markers` or `lines+markers`.
+        """
         line = SeriesInfo(series, scatter, labels)
         self.report_line_plot(
             title, [line], xaxis, yaxis, mode, iteration, False, comment, extra_layout
@@ -223,6 +277,17 @@ class Logger:
         comment: str | None = None,
         extra_layout: Layout = None,
     ) -> None:
+        """Store a figure of points in space under `title` and `series`, at `iteration`.
+
+        `xaxis`, `yaxis` and `zaxis` are the axes' titles, `comment` goes with the title, and
+        `extra_layout` is added to Plotly's layout.
+
+        Args:
+            scatter: Triples of x, y and z, or several sets of them.
+            labels: A name for each point.
+            mode: Plotly's `lines`, `markers` or `lines+markers`.
+            fill: Whether to fill the surface between the points.
+        """
         clouds = _figures.clouds(series, scatter, labels, mode)
         traces = [{**cloud, "surfaceaxis": 2 if fill else None} for cloud in clouds]
         scene = axes(xaxis=xaxis, yaxis=yaxis, zaxis=zaxis)
@@ -243,7 +308,18 @@ class Logger:
         comment: str | None = None,
         extra_layout: Layout = None,
     ) -> None:
-        """What a confusion matrix cannot hold makes it a figure."""
+        """Store a confusion matrix under `title` and `series`, at `iteration`.
+
+        `xaxis` and `yaxis` are the axes' titles, `comment` goes with the title, and `extra_layout`
+        is added to Plotly's layout. With any of those, or with other labels for the rows than for
+        the columns, it is stored as a figure.
+
+        Args:
+            matrix: The counts.
+            xlabels: A name for each column.
+            ylabels: A name for each row.
+            yaxis_reversed: Whether the first row is drawn at the top.
+        """
         is_plain = not yaxis_reversed and _none_given(xaxis, yaxis, comment, extra_layout)
         if is_plain and _figures.listed(xlabels) == _figures.listed(ylabels):
             self._run.log_confusion_matrix(title, series, matrix, step=iteration, labels=xlabels)
@@ -268,6 +344,17 @@ class Logger:
         comment: str | None = None,
         extra_layout: Layout = None,
     ) -> None:
+        """Store a figure of a surface under `title` and `series`, at `iteration`.
+
+        `xaxis`, `yaxis` and `zaxis` are the axes' titles, `comment` goes with the title, and
+        `extra_layout` is added to Plotly's layout.
+
+        Args:
+            matrix: The heights.
+            xlabels: A name for each column.
+            ylabels: A name for each row.
+            camera: The x, y and z that it is seen from.
+        """
         trace = _figures.grid("surface", matrix, xlabels, ylabels)
         scene = axes(xaxis=xaxis, yaxis=yaxis, zaxis=zaxis)
         if camera is not None:
@@ -278,6 +365,7 @@ class Logger:
     def report_plotly(
         self, title: str, series: str, figure: Any, iteration: int | None = None
     ) -> None:
+        """Store a Plotly `figure`, or its dict, under `title` and `series`, at `iteration`."""
         self._run.log_figure(title, series, figure, iteration)
 
     def report_matplotlib_figure(
@@ -289,7 +377,11 @@ class Logger:
         report_image: bool = False,
         report_interactive: bool | None = None,
     ) -> None:
-        """Always an image. `figure` may be the `pyplot` module, for its current figure."""
+        """Store a matplotlib `figure` under `title` and `series`, at `iteration`.
+
+        The `pyplot` module stands for its current figure. It is always stored as an image, whatever
+        `report_image` and `report_interactive` say.
+        """
         warn_unused("the figure is stored as an image", {"report_interactive": report_interactive})
         self._run.log_figure(title, series, figure, iteration)
 

@@ -15,9 +15,9 @@ from undeterred.journal import records
 from undeterred.system.masking import Masker, remember, secrets_in
 from undeterred.tracking import Run, callers, capture
 from undeterred.tracking.run import recorder_of
-from undeterred.tracking.tasks import parameters
 from undeterred.tracking.tasks.messages import NeedsServer, NoEffect, warn_unused
 from undeterred.tracking.tasks.options import Options, Switch, TaskTypes, listed_tags, trial_id
+from undeterred.tracking.tasks.parameters import nested, section, watched
 from undeterred.tracking.tasks.state import TaskState, overriding_arguments
 
 _NO_AGENT = "no agent runs the task again"
@@ -35,7 +35,7 @@ class Task(_stored.StoredTask):
 
     @property
     def id(self) -> str:
-        """A run that began without its server learns its id later."""
+        """The trial's id, as a string."""
         return self._state.id
 
     @classmethod
@@ -54,7 +54,24 @@ class Task(_stored.StoredTask):
         auto_connect_streams: Switch = True,
         deferred_init: bool = False,
     ) -> "Task":
-        """Start a run, or continue one. Until it ends, later calls give the same task."""
+        """Start a run, or continue one. Until it ends, later calls give the same task.
+
+        Args:
+            project_name: The project, which is created as needed.
+            task_name: The experiment's name, by default the script's.
+            task_type: One of `TaskTypes`.
+            tags: A list of tags, or text with spaces between them.
+            reuse_last_task_id: An id continues that trial. `True` starts a new one.
+            continue_last_task: An id, or `True` for the trial of this project and name that is the
+                same job. Iterations are stored as given, with no offset.
+            output_uri: A folder or a bucket's URL for artifacts, in place of the store.
+            auto_connect_arg_parser: Whether to capture argparse's arguments, or a dict by name.
+            auto_connect_frameworks: Whether to capture TensorBoard and `torch.save`, or a dict with
+                the keys `tensorboard`, `pytorch` and `detect_repository`.
+            auto_resource_monitoring: Whether to record the machine's use.
+            auto_connect_streams: Whether to record stdout and stderr.
+            deferred_init: Has no effect.
+        """
         warn_unused("there is no server to wait for", {"deferred_init": deferred_init})
         options = Options(
             project_name,
@@ -73,6 +90,7 @@ class Task(_stored.StoredTask):
 
     @classmethod
     def current_task(cls) -> "Task | None":
+        """The task that is open in this process, if there is one."""
         state = TaskState.current()
         return state.handle(cls) if state else None
 
@@ -86,7 +104,16 @@ class Task(_stored.StoredTask):
         allow_archived: bool = True,
         task_filter: Mapping[str, Any] | None = None,
     ) -> "Task | None":
-        """By id, or else the newest that has exactly this project and name, and all the tags."""
+        """Find a task, or return None. It only reads, unless it is the current one.
+
+        Args:
+            task_id: The trial's id. Without it, the newest task that matches the rest is found.
+            project_name: The project's exact name.
+            task_name: The task's exact name.
+            tags: Tags that it must all have.
+            allow_archived: Whether an archived task counts.
+            task_filter: Refused. Use `client.find_trials`.
+        """
         from undeterred import client
 
         if task_filter:
@@ -108,34 +135,42 @@ class Task(_stored.StoredTask):
 
     @staticmethod
     def running_locally() -> bool:
+        """Always true, as no agent runs a task."""
         return True
 
     @property
     def run(self) -> Run:
+        """The task's `Run`. A task that only reads has none, and raises."""
         return self._state.run
 
     @property
     def logger(self) -> Logger:
+        """The same as `get_logger()`."""
         return Logger(self._state)
 
     def get_logger(self) -> Logger:
+        """A `Logger` that reports to this task."""
         return self.logger
 
     def get_last_iteration(self) -> int:
         return (self.run.last_step or 0) if self._state.writes else super().get_last_iteration()
 
     def add_tags(self, tags: Sequence[str] | str) -> None:
+        """Add `tags`: a list, or text with spaces between them."""
         self.run.add_tags(listed_tags(tags))
 
     def connect(
         self, mutable: Any, name: str | None = None, ignore_remote_overrides: bool = False
     ) -> Any:
-        """Record hyperparameters. Writes to the dict that comes back for a dict are recorded too.
+        """Record hyperparameters, and return the object. For a dict, a copy that records writes.
 
-        In a managed trial the trial's values are written into the object first, or for a parser
-        into what it parses, unless `ignore_remote_overrides` is set.
+        Args:
+            mutable: A dict, a parser or another settings object. In a managed trial the trial's
+                values are written into it first, or for a parser into what it parses.
+            name: The section, by default `General`.
+            ignore_remote_overrides: Whether to keep a managed trial's values out of it.
         """
-        recorder, section = recorder_of(self.run), parameters.section(name)
+        recorder, key = recorder_of(self.run), section(name)
         if isinstance(mutable, argparse.ArgumentParser):
             warn_unused(
                 "parsed arguments go in Args", {"A parser's name": name not in (None, "Args")}
@@ -146,13 +181,13 @@ class Task(_stored.StoredTask):
             self._state.captures.enter_context(capture.start(recorder, arguments))
             return mutable
         if ignore_remote_overrides:
-            recorder.log_hparams(mutable, section)
+            recorder.log_hparams(mutable, key)
         else:
             is_kept = bool(recorder.trial_values) and callers.will_use_result()
-            recorder.connect(mutable, section, is_kept=is_kept)
+            recorder.connect(mutable, key, is_kept=is_kept)
         if isinstance(mutable, dict):
-            record = functools.partial(recorder.record_hparams, section=section)
-            return parameters.watched(mutable, record)
+            record = functools.partial(recorder.record_hparams, section=key)
+            return watched(mutable, record)
         return mutable
 
     def connect_configuration(
@@ -162,7 +197,15 @@ class Task(_stored.StoredTask):
         description: str | None = None,
         ignore_remote_overrides: bool = False,
     ) -> Any:
-        """Keep a dict, a list or a file as the artifact `configuration/<name>`."""
+        """Keep a configuration as the artifact `configuration/<name>`, and return it.
+
+        Args:
+            configuration: A dict, a list or a file. For a dict, a copy that records writes comes
+                back.
+            name: By default `General`.
+            description: Text for the artifact's metadata.
+            ignore_remote_overrides: Has no effect.
+        """
         record = functools.partial(
             self.run.log_artifact,
             f"configuration/{name or 'General'}",
@@ -172,7 +215,7 @@ class Task(_stored.StoredTask):
         if isinstance(configuration, dict):
             recorder_of(self.run).compare_hparams(configuration)
             record(configuration)
-            return parameters.watched(configuration, record)
+            return watched(configuration, record)
         if not isinstance(configuration, str | os.PathLike):
             record(configuration)
         elif (path := Path(configuration)).is_file():
@@ -188,31 +231,36 @@ class Task(_stored.StoredTask):
     def connect_label_enumeration(
         self, enumeration: dict[str, int], ignore_remote_overrides: bool = False
     ) -> Any:
+        """Keep `enumeration` as the configuration `labels`. `ignore_remote_overrides` is unused."""
         return self.connect_configuration(enumeration, "labels")
 
     def set_comment(self, comment: str) -> None:
+        """Keep `comment` in the trial's metadata."""
         self.run.set_metadata({"comment": comment})
 
     def set_progress(self, progress: float) -> None:
+        """Report the task's `progress`, from 0 to 100."""
         if not 0 <= progress <= 100:
             raise ValueError(f"progress is a percentage, unlike {progress}.")
         recorder_of(self.run).store(records.Progress(float(progress) / 100))
 
-    def set_parameters(self, *values: Mapping[str, Any], **more: Any) -> None:
-        """Set parameters by names such as `Data/size`, and keep the others."""
-        for given in (*values, more):
-            self.run.log_hparams(parameters.nested(given))
+    def set_parameters(self, *parameters: Mapping[str, Any], **more: Any) -> None:
+        """Set `parameters` and `more`, by names such as `Data/size`, and keep the others."""
+        for given in (*parameters, more):
+            self.run.log_hparams(nested(given))
 
     update_parameters = set_parameters_as_dict = set_parameters
 
     def set_parameter(
         self, name: str, value: Any, description: str | None = None, value_type: Any = None
     ) -> None:
+        """Set the parameter `name` to `value`. `description` and `value_type` have no effect."""
         notes = {"description": description, "value_type": value_type}
         warn_unused("a parameter is only its value, with that value's type", notes)
         self.set_parameters({name: value})
 
     def set_user_properties(self, *properties: Mapping[str, Any], **more: Any) -> bool:
+        """Set the keys of `properties` and `more` in the trial's metadata."""
         for given in (*properties, more):
             self.run.set_metadata(given)
         return True
@@ -231,7 +279,17 @@ class Task(_stored.StoredTask):
         retries: int = 0,
         sort_keys: bool | None = None,
     ) -> bool:
-        """Always waits until the artifact is stored."""
+        """Store an artifact, and return once it is stored. Nothing is pickled.
+
+        `auto_pickle`, `preview`, `wait_on_upload`, `extension_name`, `retries` and `sort_keys` have
+        no effect, and `serialization_function` is refused.
+
+        Args:
+            name: The name to find it by.
+            artifact_object: A file, folder, glob, dict, DataFrame, array or image.
+            metadata: Values to keep with it.
+            delete_after_upload: Whether to delete the files once they are stored.
+        """
         if serialization_function is not None:
             raise UndeterredError("serialization_function is not supported. Upload a saved file.")
         unused = {
@@ -246,17 +304,22 @@ class Task(_stored.StoredTask):
         return True
 
     def flush(self, wait_for_uploads: bool = False) -> bool:
-        """Always waits."""
+        """Wait until all is written, whatever `wait_for_uploads` says."""
         self.run.flush()
         return True
 
     def close(self) -> None:
+        """End the task's run."""
         if self._state.writes:
             self.run.close()
 
     def mark_completed(
         self, ignore_errors: bool = True, status_message: str | None = None, force: bool = False
     ) -> None:
+        """Close the task as completed, and keep `status_message` in its metadata.
+
+        The process goes on. `ignore_errors` and `force` have no effect.
+        """
         self._state.failure = None
         self._mark(None, status_message, ignore_errors)
 
@@ -267,11 +330,16 @@ class Task(_stored.StoredTask):
         status_message: str | None = None,
         force: bool = False,
     ) -> None:
+        """Close the task as failed, with `status_reason` and `status_message` as its error.
+
+        The process goes on. `ignore_errors` and `force` have no effect.
+        """
         reason = ": ".join(filter(None, (status_reason, status_message)))
         error = UndeterredError(reason or "The task was marked as failed.")
         self._mark(error, status_message, ignore_errors)
 
     def mark_stopped(self, force: bool = False, status_message: str | None = None) -> None:
+        """Close the task as stopped, and keep `status_message`. `force` has no effect."""
         self._mark(KeyboardInterrupt(), status_message)
 
     clone = NeedsServer()
@@ -305,7 +373,7 @@ class Task(_stored.StoredTask):
     def _mark(
         self, error: BaseException | None, message: str | None, ignore_errors: bool = True
     ) -> None:
-        """An open task can always be ended, so there is nothing for `force` to overrule."""
+        """End the run with this outcome. That is always possible, so `force` is never needed."""
         warn_unused("a failure to track only warns", {"ignore_errors=False": not ignore_errors})
         if self.run.closed:
             warn_unused(f"task {self.id} is closed", {"Marking its state": True})

@@ -33,7 +33,7 @@ class DownloadMode(enum.Enum):
 
 
 class CheckpointContext:
-    """A checkpoint is whole or absent: it is listed only once all its files are on disk."""
+    """Saves and restores checkpoints. One is listed only once all its files are on disk."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -50,9 +50,12 @@ class CheckpointContext:
     ) -> Iterator[tuple[Path, str]]:
         """Yield a folder to write a checkpoint into, and its UUID.
 
-        Only the chief calls this, unless `shard` is set. Then every rank does, all write into
-        the one folder, and their metadata is merged. On nodes that share no disk each node has a
-        folder of its own, and their files are put together at the end.
+        Args:
+            metadata: Values to keep with it. A managed script's must hold `steps_completed`, which
+                in a plain script defaults to the last step reported.
+            shard: Whether every rank calls this, and not the chief alone. All then write into the
+                one folder, and their metadata is merged. Nodes that share no disk each have a
+                folder, and their files are put together at the end.
         """
         is_chief = self._distributed.rank == 0
         if not shard and not is_chief:
@@ -77,7 +80,7 @@ class CheckpointContext:
                 stack.callback(self._link.abandon_checkpoint, folder)
             elif are_apart and ranks.cross_rank > 0:
                 own = self._link.spec.folder / f"shards-{ranks.cross_rank}" / folder.name
-                folder = stack.enter_context(shards.stand_in(own, ranks))
+                folder = stack.enter_context(shards.node_folder(own, ranks))
             yield folder, folder.name
             # Read again, since callers add to their dict while they write. It is the barrier too.
             final = agreed_metadata()
@@ -98,7 +101,15 @@ class CheckpointContext:
         selector: Selector | None = None,
         _by_script: bool = True,
     ) -> str:
-        """Store a copy of a folder and return its UUID. A rank with no shard passes None."""
+        """Store a copy of a folder, but for any credential file, and return its UUID.
+
+        Args:
+            ckpt_dir: The folder. A rank with no shard passes None.
+            metadata: As for `store_path`.
+            shard: Whether every rank calls this. Copies of one file must then agree.
+            selector: Takes a relative path, which for a folder ends with `/`, and says whether to
+                keep it.
+        """
         ranks = self._distributed if shard else DistributedContext.alone()
         if all(ranks.allgather(ckpt_dir is None)):
             raise RuntimeError("ckpt_dir can be None only with shard=True, and not on every rank.")
@@ -119,7 +130,14 @@ class CheckpointContext:
         *,
         selector: Selector | None = None,
     ) -> Iterator[Path]:
-        """Yield a folder to read a checkpoint from. Without a selector it is the stored one."""
+        """Yield a folder to read a checkpoint from.
+
+        Args:
+            storage_id: The checkpoint's UUID.
+            download_mode: Makes no difference, as a rank may call this alone in either mode.
+            selector: As for `upload`. Without one the folder is the stored one, so do not change
+                it.
+        """
         DownloadMode(download_mode)
         folder = self._link.checkpoint_folder(storage_id)
         if selector is None:
@@ -138,6 +156,15 @@ class CheckpointContext:
         *,
         selector: Selector | None = None,
     ) -> None:
+        """Copy a checkpoint into a folder.
+
+        Args:
+            storage_id: The checkpoint's UUID.
+            ckpt_dir: The folder.
+            download_mode: By default all ranks of a machine call this, and share one copy of what
+                any of them selects.
+            selector: As for `upload`.
+        """
         shared = DownloadMode(download_mode) is DownloadMode.LocalWorkersShareDownload
         ranks = self._distributed if shared else DistributedContext.alone()
         folder = self._link.checkpoint_folder(storage_id)
@@ -147,7 +174,7 @@ class CheckpointContext:
         ranks.broadcast_local()
 
     def get_metadata(self, storage_id: str) -> dict[str, Any]:
-        """With any changes made since it was saved, if this store lists the checkpoint."""
+        """The metadata of the checkpoint whose UUID is `storage_id`, with any later changes."""
         try:
             return self._link.checkpoint(storage_id).metadata
         except CheckpointNotFound:
@@ -155,6 +182,7 @@ class CheckpointContext:
             return dict(json.loads(path.read_bytes()))
 
     def delete(self, storage_id: str) -> None:
+        """Delete the checkpoint whose UUID is `storage_id`."""
         self._link.delete_checkpoint(storage_id)
 
     def _step_of(self, metadata: Mapping[str, Any]) -> int:
@@ -165,7 +193,7 @@ class CheckpointContext:
         return self._attempt.reporter.last_step
 
     def _own_share(self, source: Path, names: list[str]) -> list[str]:
-        """Of a file that several ranks hold, the lowest stores it, and all copies must agree."""
+        """The files that this rank stores. Of equal copies, the lowest rank's is stored."""
         listings = self._distributed.allgather(names)
         everything = set().union(*listings)
         if both := sorted(name for name in everything if f"{name}/" in everything):

@@ -29,22 +29,36 @@ _ALERT_LEVELS = {"debug": 10, "info": 20, "warn": 30, "warning": 30, "error": 40
 
 
 class ExperimentalCoreContext:
+    """Links a trial to the checkpoints that it evaluates. It is `context.experimental`."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
 
     def report_task_using_checkpoint(self, checkpoint: Any) -> None:
-        """Make this trial's metrics show in `checkpoint.get_metrics()`."""
+        """Make this trial's metrics show in the `get_metrics()` of `checkpoint`."""
         self._link.append(records.CheckpointUsed(checkpoint.uuid))
 
     def report_task_using_model_version(self, model_version: Any) -> None:
+        """Make this trial's metrics show in those of the checkpoint of `model_version`."""
         self.report_task_using_checkpoint(model_version.checkpoint)
 
 
 class Context:
-    """One process's view of its trial. Use it in a `with` block, which records how it ended.
+    """One process's view of its trial, from `core.init`.
 
-    One that is left open is closed when the process exits. A guest writes to an attempt that
-    something else in the process has opened, and leaves the ending to that.
+    Use it in a `with` block, which records how it ended. One that is left open is closed when a
+    later one takes its place, or the process exits.
+
+    Attributes:
+        train: Reports metrics, progress and metadata.
+        checkpoint: Saves and restores checkpoints.
+        preempt: Tells when to save and exit.
+        searcher: Tells how long to train.
+        distributed: This process's rank, and the collectives.
+        info: What `get_cluster_info()` returns.
+        run: The trial's `Run`, for further series, media, artifacts and splits.
+        profiler: Records the machine's use.
+        experimental: Links the trial to checkpoints that it evaluates.
     """
 
     def __init__(
@@ -73,7 +87,10 @@ class Context:
     def alert(
         self, title: str | None = None, description: str | None = None, level: str = "info"
     ) -> None:
-        """Put a marked line in the trial's log."""
+        """Put a marked line with `title` and `description` in the trial's log.
+
+        `level` is `debug`, `info`, `warn`, `warning` or `error`. No webhook is called.
+        """
         if level not in _ALERT_LEVELS:
             raise ValueError(f"level must be one of {', '.join(_ALERT_LEVELS)}, not {level!r}.")
         text = ": ".join(part for part in (title, description) if part)
@@ -83,6 +100,7 @@ class Context:
         )
 
     def start(self) -> None:
+        """Start capture, and profiling if the config enables it, as a `with` block does."""
         self._attempt.start_capture()
         if (self._attempt.spec.config.get("profiling") or {}).get("enabled"):
             self.profiler.on()
@@ -109,6 +127,7 @@ class Context:
         exc_val: BaseException | None = None,
         exc_tb: TracebackType | None = None,
     ) -> None:
+        """End the trial, as failed if `exc_val` is an error. `exc_type` and `exc_tb` are unused."""
         self._attempt.close(exc_val)
 
     def __attempt__(self) -> Attempt:
@@ -129,6 +148,14 @@ def init(
     preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
     tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
 ) -> Context:
-    """Connect to the trial that this process was started for, or else record a new one."""
+    """Connect to the trial that this process was started for, or else record a new one.
+
+    Args:
+        distributed: The ranks. A trial with several slots must give them.
+        checkpoint_storage: A folder, a URL, or a dict as in a config. The default is the config's,
+            or else the store.
+        preempt_mode: Which ranks call `should_preempt`.
+        tensorboard_mode: Which TensorBoard files are kept.
+    """
     make = functools.partial(Context, preempt_mode=preempt_mode, tensorboard_mode=tensorboard_mode)
     return open_context(make, scripts.begin, distributed, checkpoint_storage)

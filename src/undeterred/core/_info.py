@@ -36,6 +36,8 @@ def _note_resuming(_: object) -> None:
 
 
 class TrialInfo:
+    """A trial's `trial_id`, `experiment_id`, `trial_seed` and `hparams`. It is `info.trial`."""
+
     __slots__ = ("__dict__", "_spec")  # Scripts save `vars(info.trial)`, and a spec has secrets.
 
     def _note_values_read(self) -> None:

@@ -17,6 +17,8 @@ class PreemptMode(enum.Enum):
 
 
 class PreemptContext:
+    """Tells a script that its trial is paused or stopped. It is `context.preempt`."""
+
     def __init__(self, link: Link, distributed: DistributedContext, mode: PreemptMode) -> None:
         self._link = link
         self._distributed = distributed
@@ -24,7 +26,11 @@ class PreemptContext:
         self._has_asked = self._acknowledged = False
 
     def should_preempt(self, auto_ack: bool = True) -> bool:
-        """Whether to checkpoint and exit now. Cheap enough to ask after every batch."""
+        """Whether to checkpoint and exit now. Cheap enough to ask after every batch.
+
+        Args:
+            auto_ack: Whether a true answer also calls `acknowledge_preemption_signal`.
+        """
         is_chief = self._distributed.rank == 0
         if self._mode is PreemptMode.ChiefOnly and not is_chief:
             raise RuntimeError("Only the chief may call should_preempt in PreemptMode.ChiefOnly.")

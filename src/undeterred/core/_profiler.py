@@ -8,11 +8,18 @@ from undeterred.tracking.capture.resources import SHORTEST_INTERVAL, Meter, Moni
 
 
 class ProfilerContext:
+    """Records CPU, memory, disk, network and GPU use in the group `system`."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
 
     def on(self, sampling_interval: float = 1, samples_per_report: int = 10) -> None:
-        """Record the mean of every `samples_per_report` samples, at a step counted in seconds."""
+        """Start recording, at steps counted in seconds.
+
+        Args:
+            sampling_interval: The seconds between samples.
+            samples_per_report: How many samples each point is the mean of.
+        """
         if sampling_interval < SHORTEST_INTERVAL:
             raise ValueError(
                 f"sampling_interval must be at least {SHORTEST_INTERVAL}, not {sampling_interval}."
@@ -33,4 +40,5 @@ class ProfilerContext:
             )
 
     def off(self) -> None:
+        """Stop recording."""
         self._attempt.stop_profiler()

@@ -9,17 +9,23 @@ from undeterred.runtime.attempt import Attempt
 
 
 class Unit(enum.Enum):
+    """What `searcher.max_length` counts."""
+
     BATCHES = "BATCHES"
     RECORDS = "RECORDS"
     EPOCHS = "EPOCHS"
 
 
 class SearcherMode(enum.Enum):
+    """Who calls `operations`: all ranks, or the chief alone."""
+
     WorkersAskChief = "WORKERS_ASK_CHIEF"
     ChiefOnly = "CHIEF_ONLY"
 
 
 class SearcherOperation:
+    """A request to train until `length`, in the searcher's unit."""
+
     def __init__(
         self, length: int, train: TrainContext, rank: int, complete: Callable[[Any], None]
     ) -> None:
@@ -29,11 +35,16 @@ class SearcherOperation:
         self._complete = complete
 
     def report_progress(self, length: float) -> None:
+        """Report the `length` trained so far. Only the chief may call it."""
         self._require_chief("report_progress")
         self._train.report_progress(min(length / self.length, 1.0))
 
     def report_completed(self, searcher_metric: Any) -> None:
-        """The value stands as the last validation's search metric, if that was not reported."""
+        """Complete the operation, which the chief must do once.
+
+        `searcher_metric` is recorded as a validation at the last step reported, unless the script
+        has reported the search metric in one.
+        """
         self._require_chief("report_completed")
         self._complete(searcher_metric)
 
@@ -43,6 +54,8 @@ class SearcherOperation:
 
 
 class SearcherContext:
+    """Tells a script how long to train. It is `context.searcher`."""
+
     def __init__(self, attempt: Attempt, train: TrainContext) -> None:
         self._link = attempt.link
         self._rank = attempt.ranks.rank
@@ -53,6 +66,10 @@ class SearcherContext:
     def operations(
         self, searcher_mode: SearcherMode = SearcherMode.WorkersAskChief, auto_ack: bool = True
     ) -> Iterator[SearcherOperation]:
+        """Yield one operation, whose length is `searcher.max_length`, or 1 in a plain script.
+
+        `searcher_mode` says which ranks call this. `auto_ack` has no effect.
+        """
         if SearcherMode(searcher_mode) is SearcherMode.ChiefOnly and self._rank != 0:
             raise RuntimeError("Only the chief may call operations in SearcherMode.ChiefOnly.")
         length = self._settings.get("max_length") if self._link.spec.managed else 1
@@ -75,6 +92,7 @@ class SearcherContext:
             raise RuntimeError("The chief must call report_completed on each operation.")
 
     def get_configured_units(self) -> Unit | None:
+        """The unit of `searcher.max_length`, or None for a bare number."""
         length = self._settings.get("max_length")
         return Unit(next(iter(length)).upper()) if isinstance(length, dict) else None
 

@@ -27,7 +27,18 @@ _context: core.Context | None = None
 
 @dataclasses.dataclass
 class Config:
-    """Runs that give the same external ids share an experiment, or continue a trial."""
+    """What a plain script is recorded as. A managed script's is ignored, but for `hparams`.
+
+    Args:
+        name: The experiment's name.
+        hparams: The hyperparameters. A managed trial's values are written into them.
+        data: As in an experiment's config, as are `description`, `labels`, `searcher` and
+            `checkpoint_storage`.
+        workspace: The workspace, which is created as needed.
+        project: The project, which is created as needed.
+        external_experiment_id: Runs that give the same one are trials of one experiment.
+        external_trial_id: A run that repeats both ids continues that trial.
+    """
 
     name: str | None = None
     hparams: Mapping[str, Any] | None = None
@@ -56,7 +67,19 @@ def init_context(
     preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
     tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
 ) -> core.Context:
-    """A context for a `with` block. Every `client` reads the same store, so any will do."""
+    """Make a context for a `with` block.
+
+    Args:
+        config: What the script is recorded as.
+        defaults: An older name for `config`, whose fields give way to the other two.
+        unmanaged: An older name for `config`, whose fields give way to that one's.
+        client: Has no effect, as every client reads the same store.
+        distributed: The ranks. The default is one rank.
+        checkpoint_storage: A folder, a URL, or a dict as in a config. The default is the config's,
+            or else the store.
+        preempt_mode: Which ranks call `should_preempt`.
+        tensorboard_mode: Which TensorBoard files are kept.
+    """
     given = [vars(part) for part in (defaults, unmanaged, config) if part is not None]
     settings = {key: value for part in given for key, value in part.items() if value is not None}
     owners: list[Config] = []
@@ -89,13 +112,17 @@ def init_context(
 
 
 def init(**arguments: Any) -> None:
-    """Takes the arguments of `init_context`. The run ends at `close`, or when the script does."""
+    """Open the module's context, with the `arguments` of `init_context`, closing any earlier one.
+
+    The run ends at `close`, or when the script does.
+    """
     global _context
     close()
     _context = init_context(**arguments).__enter__()
 
 
 def close() -> None:
+    """End the run that `init` began, if one is open."""
     global _context
     context, _context = _context, None
     if context is not None:

@@ -36,7 +36,7 @@ _Method = TypeVar("_Method", bound=Callable[..., None])
 
 
 def _on_the_chief(method: _Method) -> _Method:
-    """Lightning's `rank_zero_only` also silences a Slurm task that is a job of its own."""
+    """Like Lightning's `rank_zero_only`, which would also silence a Slurm task that is a job."""
 
     @functools.wraps(method)
     def guarded(self: "Logger", *args: Any, **kwargs: Any) -> None:
@@ -49,9 +49,14 @@ def _on_the_chief(method: _Method) -> _Method:
 class Logger(BaseLogger):
     """Records everything that its trainers do, as one trial.
 
-    The first eight arguments are those of `Task.init`. `log_model` copies the best and last
-    checkpoints, as giving an `output_uri` does; otherwise they are recorded as references.
-    `save_dir` takes the place of `lightning_logs` in the trainer's `default_root_dir`.
+    `project_name`, `task_name`, `task_type`, `reuse_last_task_id`, `output_uri`,
+    `auto_connect_arg_parser`, `auto_connect_frameworks` and `auto_resource_monitoring` are as for
+    `Task.init`.
+
+    Args:
+        log_model: Whether to copy the best and last checkpoints, which is the default with an
+            `output_uri`. Otherwise they are recorded as references.
+        save_dir: Takes the place of `lightning_logs` in the trainer's `default_root_dir`.
     """
 
     def __init__(
@@ -113,27 +118,32 @@ class Logger(BaseLogger):
 
     @property
     def experiment(self) -> Task:
-        """Safe to write through on every rank, as `run` is."""
+        """The logger's `Task`, which is safe to write through on every rank."""
         return self._task.handle(Task)
 
     @property
     def run(self) -> Run:
+        """The task's `Run`, which is safe to write through on every rank."""
         return self._task.run
 
     @property
     def id(self) -> str:
+        """The trial's id, as a string."""
         return self._task.id
 
     @property
     def name(self) -> str | None:
+        """The task's name."""
         return self._task.name
 
     @property
     def version(self) -> str:
+        """The same as `id`."""
         return self._task.id
 
     @property
     def save_dir(self) -> str:
+        """The folder under which Lightning keeps this logger's files."""
         if trainer := calling_trainer():
             self._trainer_root = trainer.default_root_dir
         # Not a Path, which would mangle a URL.
@@ -141,6 +151,7 @@ class Logger(BaseLogger):
 
     @property
     def root_dir(self) -> str:
+        """The same as `save_dir`."""
         return self.save_dir
 
     @property
@@ -149,6 +160,7 @@ class Logger(BaseLogger):
         return f"{self.save_dir}/{self.name}/{self.version}"
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Add `params` to the hyperparameters. `args` and `kwargs` have no effect."""
         unused = {"What follows the params of log_hyperparams": args or kwargs}
         warn_unused("metrics need not be declared", unused)
         if params is not None:  # On any rank, since a postponed task may yet need them.
@@ -156,20 +168,26 @@ class Logger(BaseLogger):
 
     @_on_the_chief
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """The group is `validation` or `test` while a trainer is at that stage."""
+        """Log the numbers in `metrics` at `step`, which defaults to the trainer's global step.
+
+        The group is `validation` or `test` while a trainer is at that stage.
+        """
         if trainer := calling_trainer():
             recorder_of(self.run).is_idle = False
         self.run.log(_numbers(metrics), _step(step), group_of(trainer))
 
     def log_metric(self, title: str, series: str, value: Any, step: int | None = None) -> None:
+        """Log one `value` under `title` and `series`, at `step` as for `log_metrics`."""
         self.log_metrics({series_name(title, series): value}, step)
 
     @_on_the_chief
     def log_text(self, text: str) -> None:
+        """Add the lines of `text` to the trial's log."""
         self.run.log_text(text)
 
     @_on_the_chief
     def log_image(self, title: str, series: str, image: Any, step: int | None = None) -> None:
+        """Store an `image` under `title` and `series`, at `step` as for `log_metrics`."""
         self.run.log_image(title, series, image, _step(step))
 
     @_on_the_chief
@@ -180,17 +198,19 @@ class Logger(BaseLogger):
         metadata: Mapping[str, Any] | None = None,
         delete_after_upload: bool = False,
     ) -> None:
+        """Call `Run.log_artifact` with `name`, `artifact`, `metadata` and `delete_after_upload`."""
         self.run.log_artifact(name, artifact, metadata, delete_after_upload)
 
     @_on_the_chief
     def after_save_checkpoint(self, checkpoint_callback: "ModelCheckpoint") -> None:
+        """Record the file that `checkpoint_callback` has saved, if it is the best or the last."""
         if trainer := calling_trainer():
             copy = self._copies_checkpoints
             _checkpoints.register(self.run, trainer, checkpoint_callback, copy=copy)
 
     @_on_the_chief
     def finalize(self, status: str) -> None:
-        """Follows each fit, validation and test, so the run stays open for the next one.
+        """Note the `status` of a fit, validation or test. The run stays open for the next one.
 
         A failure decides the final state even if the script catches it, unless a later fit works.
         """

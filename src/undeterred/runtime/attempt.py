@@ -73,8 +73,8 @@ class Attempt:
 
     def close(self, error: BaseException | None) -> records.Outcome | None:
         """End the attempt and return its outcome, or None if it is not this call's to end."""
-        if self.recorder.take_up:  # The script's own account counts over ours.
-            self.recorder.take_up()
+        if self.recorder.reopen:  # The script's own account counts over ours.
+            self.recorder.reopen()
         if self.is_closed or os.getpid() != self._pid:
             return None
         self.is_closed = True

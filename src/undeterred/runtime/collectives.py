@@ -25,26 +25,26 @@ Address = Path | tuple[str, int, bytes]
 
 
 class ObjectCollectives:
-    """Every member must make the same calls in the same order."""
+    """Gathers and broadcasts objects. Every member must make the same calls in the same order."""
 
     def __init__(self, rank: int, size: int, address: Address | None) -> None:
-        self._is_hub = rank == 0
+        self._is_chief = rank == 0
         self._peers: list[Connection] = []
         if size > 1:
             assert address is not None
-            self._peers = _accept(address, size) if self._is_hub else [_join(address, rank, size)]
-            # No member goes on while the hub still listens, or one that formed a second group at
+            self._peers = _accept(address, size) if self._is_chief else [_join(address, rank, size)]
+            # No member goes on while the chief still listens, or one that formed a second group at
             # this address could reach the old listener.
             self.broadcast(None)
 
     def gather(self, value: Any) -> list[Any] | None:
-        if self._is_hub:
+        if self._is_chief:
             return [value, *self._receive("gather")]
         self._send("gather", value)
         return None
 
     def broadcast(self, value: Any) -> Any:
-        if not self._is_hub:
+        if not self._is_chief:
             return self._receive("broadcast")[0]
         self._send("broadcast", value)
         return value
@@ -56,12 +56,12 @@ class ObjectCollectives:
     def _send(self, operation: str, value: Any) -> None:
         # Connection.send would pass tensors through shared memory, which dies with the sender.
         message = pickle.dumps((operation, value)) if self._peers else b""
-        with _noticing_loss():
+        with _raising_rank_lost():
             for peer in self._peers:
                 peer.send_bytes(message)
 
     def _receive(self, operation: str) -> list[Any]:
-        with _noticing_loss():
+        with _raising_rank_lost():
             messages = [peer.recv_bytes() for peer in self._peers]
         values = []
         for sent, value in map(pickle.loads, messages):
@@ -72,7 +72,7 @@ class ObjectCollectives:
 
 
 @contextlib.contextmanager
-def _noticing_loss() -> Iterator[None]:
+def _raising_rank_lost() -> Iterator[None]:
     try:
         yield
     except (EOFError, ConnectionError):
@@ -88,7 +88,7 @@ def _accept(address: Address, size: int) -> list[Connection]:
             except TimeoutError:
                 raise RankLost(f"Only {len(peers) + 1} of {size} ranks started.") from None
             try:
-                peer = _authenticated(stream, address, is_hub=True)
+                peer = _authenticated(stream, address, is_chief=True)
                 rank, its_size = peer.recv()
             except (AuthenticationError, EOFError, OSError):
                 logger.warning("A connection was turned away: it is not from one of the ranks.")
@@ -131,18 +131,18 @@ def _join(address: Address, rank: int, size: int) -> Connection:
                 raise RankLost("The chief did not start.") from None
             time.sleep(0.01)
     try:
-        with _noticing_loss():
-            hub = _authenticated(stream, address, is_hub=False)
-            hub.send((rank, size))
+        with _raising_rank_lost():
+            chief = _authenticated(stream, address, is_chief=False)
+            chief.send((rank, size))
     except AuthenticationError:
         raise InvalidExperimentException(
             "The chief holds another secret. Give every rank the same UNDETERRED_RANK_SECRET."
         ) from None
-    return hub
+    return chief
 
 
-def _authenticated(stream: socket.socket, address: Address, *, is_hub: bool) -> Connection:
-    """Unpickling runs code, so over TCP each side first proves that it knows the secret."""
+def _authenticated(stream: socket.socket, address: Address, *, is_chief: bool) -> Connection:
+    """A connection. Over TCP each side first proves the secret, since unpickling runs code."""
     with stream:
         stream.setblocking(True)
         connection = Connection(os.dup(stream.fileno()))
@@ -150,14 +150,14 @@ def _authenticated(stream: socket.socket, address: Address, *, is_hub: bool) -> 
             return connection
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Or one caller that says nothing would keep every rank out.
-        _limit_reads(stream, _HANDSHAKE_SECONDS if is_hub else 0)
+        _limit_reads(stream, _HANDSHAKE_SECONDS if is_chief else 0)
         steps = [deliver_challenge, answer_challenge]
-        for step in steps if is_hub else reversed(steps):
+        for step in steps if is_chief else reversed(steps):
             step(connection, address[2])
         _limit_reads(stream, 0)
         return connection
 
 
 def _limit_reads(stream: socket.socket, seconds: int) -> None:
-    """Zero is no limit. `settimeout` would not do, as a `Connection` reads the bare descriptor."""
+    """Set a read timeout, or with 0 none. A `Connection` would bypass `settimeout`."""
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))

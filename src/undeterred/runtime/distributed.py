@@ -20,14 +20,29 @@ _MAX_SOCKET_PATH_BYTES = 100
 
 
 class NotLaunched(InvalidExperimentException, KeyError):
-    """Scripts catch `KeyError` to tell that no launcher started them."""
+    """No launcher started the script. It is a `KeyError`, which scripts catch to tell that."""
 
     __str__ = Exception.__str__  # KeyError's puts the message in quotes.
 
 
 class DistributedContext:
-    """Ranks on one machine meet at a private Unix socket. Those on several, or with `force_tcp`,
-    meet at `chief_ip`, on `pub_port` plus `port_offset`; `pull_port` is never needed."""
+    """A process's rank, and collectives for any picklable object. It is made once all ranks meet.
+
+    Ranks on one machine meet at a private Unix socket, and those on several over TCP.
+
+    Args:
+        rank: This process's place among all, where 0 is the chief.
+        size: The number of processes.
+        local_rank: Its place among those of its machine.
+        local_size: The number of processes on its machine.
+        cross_rank: Its machine's place among the machines.
+        cross_size: The number of machines.
+        chief_ip: The chief's address, which several machines need.
+        pub_port: The chief's TCP port, before `port_offset` is added.
+        pull_port: Never needed.
+        port_offset: Keeps apart jobs that are started by hand on one machine.
+        force_tcp: Whether to use TCP even on one machine.
+    """
 
     def __init__(
         self,
@@ -61,21 +76,25 @@ class DistributedContext:
             address = (chief_ip or "127.0.0.1", port, _rank_secret())
         elif size > 1:
             address = _socket_path(f"{port}")
-        self._everyone = self._neighbours = ObjectCollectives(rank, size, address)
+        self._everyone = self._local = ObjectCollectives(rank, size, address)
         if cross_size > 1:
-            self._neighbours = ObjectCollectives(
+            self._local = ObjectCollectives(
                 local_rank, local_size, _socket_path(f"{port}-{cross_rank}")
             )
 
     @staticmethod
     def alone() -> "DistributedContext":
+        """A context of one rank, even in a trial with several slots."""
         return DistributedContext(
             rank=0, size=1, local_rank=0, local_size=1, cross_rank=0, cross_size=1
         )
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> "DistributedContext":
-        """Read the variables that torchrun and Undeterred's launchers set."""
+        """Read the variables that torchrun and Undeterred's launchers set.
+
+        It raises a `KeyError` without them. `chief_ip` defaults to the launcher's.
+        """
         try:
             size = int(os.environ["WORLD_SIZE"])
             return cls(
@@ -95,11 +114,12 @@ class DistributedContext:
 
     @classmethod
     def from_deepspeed(cls, chief_ip: str | None = None) -> "DistributedContext":
-        """The DeepSpeed launcher runs on `torch.distributed` here, and sets the same variables."""
+        """Call `from_torch_distributed` with `chief_ip`, as both launchers set its variables."""
         return cls.from_torch_distributed(chief_ip)
 
     @classmethod
     def from_horovod(cls, hvd: Any, chief_ip: str | None = None) -> "DistributedContext":
+        """Ask Horovod's module `hvd` for the ranks. `chief_ip` defaults to the launcher's."""
         names = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
         return cls(**{name: getattr(hvd, name)() for name in names}, chief_ip=_chief_ip(chief_ip))
 
@@ -123,40 +143,49 @@ class DistributedContext:
         return context, strategies.MultiWorkerMirroredStrategy()
 
     def get_rank(self) -> int:
+        """This process's place among all."""
         return self.rank
 
     def get_local_rank(self) -> int:
+        """This process's place among those of its machine."""
         return self.local_rank
 
     def get_size(self) -> int:
+        """The number of processes."""
         return self.size
 
     def get_num_agents(self) -> int:
+        """The number of machines."""
         return self.cross_size
 
     def gather(self, stuff: Any) -> list[Any] | None:
-        """Every rank's object, in rank order, on the chief; None on the others."""
+        """Every rank's `stuff`, in rank order, on the chief; None on the others."""
         return self._everyone.gather(stuff)
 
     def allgather(self, stuff: Any) -> list[Any]:
+        """Every rank's `stuff`, in rank order, on every rank."""
         return list(self.broadcast(self.gather(stuff)))
 
     def broadcast(self, stuff: Any) -> Any:
-        """The chief's object, on every rank."""
+        """The chief's `stuff`, on every rank."""
         return self._everyone.broadcast(stuff)
 
     def gather_local(self, stuff: Any) -> list[Any] | None:
-        return self._neighbours.gather(stuff)
+        """Like `gather`, for the `stuff` of this machine's ranks."""
+        return self._local.gather(stuff)
 
     def allgather_local(self, stuff: Any) -> list[Any]:
+        """Like `allgather`, for the `stuff` of this machine's ranks."""
         return list(self.broadcast_local(self.gather_local(stuff)))
 
     def broadcast_local(self, stuff: Any = None) -> Any:
-        return self._neighbours.broadcast(stuff)
+        """The `stuff` of this machine's first rank, on each of its ranks."""
+        return self._local.broadcast(stuff)
 
     def close(self) -> None:
+        """Close the connections to the other ranks."""
         self._everyone.close()
-        self._neighbours.close()
+        self._local.close()
 
 
 # Determined's name for a context of one rank.
@@ -168,7 +197,7 @@ def _chief_ip(given: str | None) -> str | None:
 
 
 def _socket_path(name: str) -> Path:
-    """Trials do not collide, as each has its own TMPDIR; torchrun jobs differ by their port."""
+    """Where a machine's ranks meet. Trials differ by their TMPDIR, and torchrun jobs by port."""
     private = f"ranks-{os.getuid()}"
     path = Path(tempfile.gettempdir(), private, f"{os.environ.get('MASTER_PORT', '')}-{name}")
     if len(bytes(path)) > _MAX_SOCKET_PATH_BYTES:

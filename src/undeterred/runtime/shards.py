@@ -20,8 +20,8 @@ class _Piece(NamedTuple):
 
 
 @contextlib.contextmanager
-def stand_in(folder: Path, ranks: DistributedContext) -> Iterator[Path]:
-    """What the ranks of another node write into, in place of the chief's folder."""
+def node_folder(folder: Path, ranks: DistributedContext) -> Iterator[Path]:
+    """A folder for the ranks of another node to write into, in place of the chief's."""
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -32,7 +32,7 @@ def stand_in(folder: Path, ranks: DistributedContext) -> Iterator[Path]:
 
 
 def collect(folder: Path, ranks: DistributedContext) -> None:
-    """Every rank calls this once all have written. Of a name on several nodes, the first counts."""
+    """Send all files to the chief, called on every rank. Of two with one name, the first counts."""
     names = files.listing(folder) if ranks.local_rank == 0 else []
     taken = set().union(*ranks.allgather(names)[: ranks.rank])
     pieces = _pieces(folder, [name for name in names if name not in taken] if ranks.rank else [])

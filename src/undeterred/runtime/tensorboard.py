@@ -21,14 +21,20 @@ EVENTS_MODULE = "tensorboard.compat.proto.event_pb2"
 
 
 class TensorboardMode(enum.Enum):
-    """In AUTO, reports are copied to TensorBoard if it is installed, and its files are kept as
-    they are written. In MANUAL nothing is copied, and only uploaded files are kept."""
+    """Which of a trial's TensorBoard files are kept.
+
+    Attributes:
+        AUTO: All files are kept, and reports are copied to TensorBoard if it is installed.
+        MANUAL: Nothing is copied, and only uploaded files are kept.
+    """
 
     AUTO = "AUTO"
     MANUAL = "MANUAL"
 
 
 class Tensorboard:
+    """One rank's TensorBoard folder."""
+
     def __init__(self, link: Link, rank: int, mode: TensorboardMode) -> None:
         self.mode = mode
         self.copies_reports = mode is TensorboardMode.AUTO

@@ -29,7 +29,7 @@ _BY_HAND = "Nothing is pickled: write it to a file yourself, as with torch.save,
 def save(
     link: Link, name: str, value: Any, metadata: Metadata = None, delete_after_upload: bool = False
 ) -> None:
-    """Durable on return. It takes the place of any earlier artifact of its name."""
+    """Store an artifact in place of any earlier one of its name. It is durable on return."""
     metadata = _checked(name, metadata)
     if isinstance(value, str) and is_url(value):
         refer(link, name, value, metadata)
@@ -90,7 +90,7 @@ def _save_object(link: Link, name: str, value: Any, metadata: dict[str, Any]) ->
 
 
 def _checked(name: str, metadata: Metadata) -> dict[str, Any]:
-    """A name is only ever a key in the catalog, so it may hold slashes and dots."""
+    """Check an artifact's name, which is only a key and so may hold slashes and dots."""
     if not isinstance(name, str) or not name or not files.is_utf8(name):
         raise ValueError(f"An artifact's name must be UTF-8 text, and not empty, unlike {name!r}.")
     try:

@@ -253,7 +253,7 @@ def _key_taken_by(following: list[dis.Instruction]) -> str | None:
 
 
 def _loaded_by(instruction: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13, one instruction may load two variables."""
+    """The variables that an instruction loads, of which from Python 3.13 there may be two."""
     name, argument = instruction.opname, instruction.argval
     if "LOAD" not in name or not any(kind in name for kind in _VARIABLE_KINDS):
         return ()
@@ -270,8 +270,8 @@ def _functions_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def _frames() -> list[FrameType]:
-    """From the innermost out, without this module's."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    """The calling frames from the innermost out, without this module's."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return [frame for frame in frames if frame.f_globals is not globals()]
 
 

@@ -57,7 +57,7 @@ def _optimizes_with(attributes: Mapping[str, Any], key: str, before: Any, source
 
 
 def _attributes(thing: Any) -> Mapping[str, Any]:
-    """Not `vars`, which would wake a lazy proxy."""
+    """An object's attributes, read without `vars`, which would wake a lazy proxy."""
     with contextlib.suppress(AttributeError, TypeError):
         attributes: Mapping[str, Any] = object.__getattribute__(thing, "__dict__")
         return attributes

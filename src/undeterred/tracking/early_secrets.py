@@ -39,7 +39,7 @@ def learn_arguments(namespace: object, *parsers: argparse.ArgumentParser) -> Non
     values = vars(namespace)
     remember(secrets_in({k: v for k, v in values.items() if type(v) in (str, list)}))
     # Argparse has no public list of its options.
-    for action in (action for parser in parsers for action in parser._actions):
+    for action in (action for parser in parsers for action in parser._actions):  # noqa: SLF001
         for value in (values.get(action.dest), action.default):
             names = (action.dest, *action.option_strings)
             if type(value) is str and any(is_secret(name, value) for name in names):

@@ -20,7 +20,7 @@ LOST_PEER = re.compile(
 
 
 def ending(error: BaseException | None, rank: int | None = None) -> Ended:
-    """Give `rank` only where there are several."""
+    """The record that ends an attempt with this error. Give `rank` only where there are several."""
     ended = _ending(error)
     if ended.error is not None:
         ended.error = Masker().text(ended.error)
@@ -47,7 +47,7 @@ def _ending(error: BaseException | None) -> Ended:
 
 
 def _follows_from_a_lost_rank(error: BaseException) -> bool:
-    """Such an error is dated after all others, so that it is never taken for the cause."""
+    """Whether another rank's exit caused the error, which is then dated after all others."""
     is_lost_peer = isinstance(error, RuntimeError) and bool(LOST_PEER.search(str(error)))
     return is_lost_peer or isinstance(error, RankLost)
 

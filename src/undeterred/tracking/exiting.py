@@ -6,6 +6,7 @@ import ctypes
 import dis
 import faulthandler
 import functools
+import inspect
 import os
 import shlex
 import signal
@@ -53,8 +54,8 @@ class UnknownExit(SystemExit):
 def watching(spec: AttemptSpec, close: Callable[[BaseException | None], object]) -> Iterator[None]:
     """If the process exits meanwhile, call `close` with the cause. Note a signal that kills it."""
     # gevent gives a thread its greenlet's id, and each greenlet a stack of its own.
-    innermost = sys._current_frames().get(threading.main_thread().ident or 0) or sys._getframe()
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
+    frames = [frame for frame, _ in traceback.walk_stack(innermost or inspect.currentframe())]
     worker = next(filter(_is_multiprocessing_worker, frames), None)
     outermost = frames[-1] if frames[-1].f_code.co_name in _OUTERMOST else None
     del frames, innermost  # They would keep the locals of every caller alive.
@@ -93,7 +94,7 @@ def was_printed(error: BaseException | None) -> bool:
 
 
 def finish_by_exit_status(spec: AttemptSpec) -> None:
-    """Leave the last word to a small process, which this one waits for as it exits.
+    """Have `exit_reporter` end the attempt, in a process that this one waits for as it exits.
 
     No Python runs by the time that the status is known. But `on_exit` calls a function with the
     status and a pointer, which is just what `fputc` takes.
@@ -112,7 +113,7 @@ def finish_by_exit_status(spec: AttemptSpec) -> None:
 
 @functools.cache
 def _note_exit_status() -> None:
-    """A shell hides the status of `python train.py | tee log`, or of any command but its last."""
+    """Leave the exit status in a note, as a shell hides that of `python train.py | tee log`."""
     if folder := os.environ.get(notes.FOLDER_VARIABLE):
         script = Path(getattr(sys.modules["__main__"], "__file__", None) or "python")
         name = script.parent.name if script.stem == "__main__" else script.stem
@@ -142,7 +143,7 @@ def _is_multiprocessing_worker(frame: FrameType) -> bool:
 
 
 def _worker_cause(bootstrap: FrameType) -> BaseException:
-    """Newer Pythons have dealt with a worker's exception by now, and kept only its status."""
+    """What ends a worker. Newer Pythons have kept only the status of its exception by now."""
     return sys.exc_info()[1] or SystemExit(bootstrap.f_locals.get("exitcode"))
 
 
@@ -179,7 +180,7 @@ def _release_traps(root: Path, attempt: str) -> None:
 
 
 def _around_signal(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A script's own handler takes the trap's place, until the script puts the default back."""
+    """Let a script's own handler take the trap's place, until it puts the default back."""
     number = args[0] if args else kwargs.get("signalnum", kwargs.get("signum"))
     if (trap := _traps.get(number)) is None:
         return call(*args, **kwargs)
@@ -192,7 +193,7 @@ def _around_signal(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def _hold_signals() -> None:
-    """A new child has its parent's traps for a moment, in which a pool may well terminate it."""
+    """Block stop signals over a fork, as a pool may kill a child that has its parent's traps."""
     armed = {trap.number for trap in _traps.values() if trap.is_armed}
     _forking.held = armed - signal.pthread_sigmask(signal.SIG_BLOCK, ())
     signal.pthread_sigmask(signal.SIG_BLOCK, _forking.held)

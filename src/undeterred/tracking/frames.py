@@ -127,7 +127,7 @@ def _put(array: Any, arrays: _Arrays) -> str:
 
 
 def _name_of(dtype: Any) -> str:
-    """Only a dtype that its name rebuilds can be read back."""
+    """A dtype's name, if that rebuilds it, as only such a dtype can be read back."""
     for name in (str(dtype), repr(dtype)):
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):
             if pd.api.types.pandas_dtype(name) == dtype:

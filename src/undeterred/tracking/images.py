@@ -70,13 +70,13 @@ def _from_array(value: Any, layout: str | None) -> Image.Image:
 
 
 def _likely_layout(shape: tuple[int, ...], is_tensor: bool) -> str:
-    """Where both ends could be the channels, each library's own habit decides."""
+    """Guess CHW or HWC. Where both ends could be the channels, the library's habit decides."""
     first, last = shape[0] in _CHANNELS, shape[-1] in _CHANNELS
     return "CHW" if first and (is_tensor or not last) else "HWC"
 
 
 def _to_uint8(pixels: NDArray[Any]) -> NDArray[np.uint8]:
-    """The usual range is widened to fit: clipping would blank out a normalized image."""
+    """Scale to bytes, widening the usual range, as clipping would blank a normalized image."""
     if pixels.dtype == np.uint8:
         return pixels
     usual_white = 255 if pixels.dtype.kind in "iu" else 1

@@ -30,7 +30,7 @@ Encoded = tuple[MediaKind, bytes]
 
 
 def image(value: Any, layout: str | None = None) -> Encoded:
-    """From a path, a PIL image, or an array or tensor that is grey, RGB or RGBA.
+    """Encode a path, a PIL image, or an array or tensor that is grey, RGB or RGBA.
 
     Black to white is 0..1 for floats and 0..255 for integers, widened to take in any value that
     lies outside. NaN is black. If both ends of the shape could be the channels and there is no
@@ -42,7 +42,7 @@ def image(value: Any, layout: str | None = None) -> Encoded:
 
 
 def histogram(values: Any, bins: int = 64) -> Encoded:
-    """Equal bins over the finite values. The others are counted apart."""
+    """Encode equal bins over the finite values. The others are counted apart."""
     if not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins must be a whole number from 1 up, not {bins!r}.")
     array = foreign.numbers(values, "a histogram").astype(np.float64).ravel()
@@ -68,7 +68,7 @@ def histogram_of_counts(counts: Any, edges: Any = None, labels: Any = None) -> E
 
 
 def table(value: Any) -> Encoded:
-    """From a frame, an array, a list of records, a dict of columns, or rows."""
+    """Encode a frame, an array, a list of records, a dict of columns, or rows."""
     columns, rows = tables.columns_and_rows(value)
     return _within_limit(MediaKind.TABLE, tagged.dumps({"columns": columns, "rows": rows}))
 
@@ -84,7 +84,7 @@ def confusion_matrix(matrix: Any, labels: Any = None) -> Encoded:
 
 
 def figure(value: Any) -> Encoded:
-    """A plotly figure or its dict stays one. A matplotlib Figure, Axes or pyplot is drawn."""
+    """Encode a plotly figure or its dict as it is, and a matplotlib one as an image."""
     if is_a(value, "plotly.basedatatypes", "BaseFigure"):
         value = value.to_plotly_json()
     if isinstance(value, Mapping):

@@ -1,7 +1,7 @@
 """Give settings the form in which earlier releases stored them, for `resume=True` to compare.
 
 Those kept an object as its `repr`, a named tuple as a list and a long integer as a float, and saw
-only public attributes. This is a stored format, so it must not follow `_hparams`.
+only public attributes. This is a stored format, so it must not follow `settings`.
 """
 
 import contextlib

@@ -45,7 +45,7 @@ def entries(config: Any) -> list[tuple[Any, Any]]:
 @contextlib.contextmanager
 def _only_harmless_resolvers() -> Iterator[None]:
     # OmegaConf has no public way to list its resolvers, or to resolve with other ones.
-    registry = sys.modules["omegaconf.basecontainer"].BaseContainer._resolvers
+    registry = sys.modules["omegaconf.basecontainer"].BaseContainer._resolvers  # noqa: SLF001
     with _replacing:
         others = {name: call for name, call in registry.items() if name not in _READ_ONLY}
         registry.update({name: _guarded(name, call) for name, call in others.items()})

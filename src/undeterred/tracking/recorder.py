@@ -80,13 +80,14 @@ class Recorder:
         # Set by a logger between its trainer's fits and tests, when a later run may take its place.
         self.is_idle = False
         # Set while it is closed only because a later run has taken its place.
-        self.take_up: Callable[[], None] | None = None
+        self.reopen: Callable[[], None] | None = None
         # Set where there are ranks of the Core API: gives every rank the answer of rank 0.
         self.broadcast: Callable[[Any], Any] = ranks.broadcast
         self._has_asked = self._is_stopping = False
         self.given: dict[str, Any] = {}
         self._hparams: dict[str, Any] | None = None
-        self.moving = threading.RLock()
+        # Held while the run changes its attempt, or is closed or opened by a later one.
+        self.lock = threading.RLock()
         self.attach(link, spec)
 
     @property
@@ -211,7 +212,7 @@ class Recorder:
         if not isinstance(error, BaseException | None):
             raise TypeError(f"close takes the exception that ended the run, not {error!r}.")
         self.flush()
-        self._reopen()  # The script's own account counts over ours.
+        self._reopen_if_replaced()  # The script's own account counts over ours.
         if self.on_close and not self.closed and processes.own_pid == self._home_pid:
             with interrupts.deferred(), self.guarding():
                 self.closed = True
@@ -222,7 +223,7 @@ class Recorder:
     def enter_block(self) -> None:
         """Note that a `with` block will end the run, so that no later run takes its place."""
         self.is_in_a_block = True
-        self._reopen()
+        self._reopen_if_replaced()
 
     def copy_state(self) -> CopyState:
         """What a copy of the run needs to go on from here."""
@@ -261,7 +262,7 @@ class Recorder:
     def reach(self, stage: Stage) -> None:
         """Say how far the script has come. With `resume=True`, that may change its trial."""
         if not self.is_working:
-            with self.moving:
+            with self.lock:
                 while (hparams := self.script_hparams) and hparams.stage < stage:
                     with self.guarding():
                         hparams.reach(stage)
@@ -404,10 +405,10 @@ class Recorder:
             media = {(title, series): step for title, series, step in counts.media}
             self._media_steps = media | self._media_steps
 
-    def _reopen(self) -> None:
-        if self.take_up:
+    def _reopen_if_replaced(self) -> None:
+        if self.reopen:
             with self.guarding():
-                self.take_up()
+                self.reopen()
 
     def _tolerate(self, error: StorageError) -> None:
         if not self.outlives_failures:

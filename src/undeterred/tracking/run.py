@@ -72,6 +72,18 @@ class Run:
     def log(
         self, values: Mapping[str, Any], step: int | None = None, group: str = records.TRAINING
     ) -> None:
+        """Add a point to each named series.
+
+        A value on a GPU is not waited for, and is written within a second of being computed. The
+        value that `searcher.metric` names is waited for, and the searcher sees it.
+
+        Args:
+            values: Numbers or one-element tensors, by name. A missing value, such as None, adds no
+                point. Names of the form `title/series` share a chart if their titles are the same.
+            step: By default the number of batches completed in a class-based trial, and otherwise
+                one more than the group's last.
+            group: The group of the series, such as `validation`.
+        """
         self._recorder.log(values, step, group)
 
     def should_stop(self) -> bool:
@@ -83,22 +95,40 @@ class Run:
         return self._recorder.should_stop()
 
     def log_hparams(self, hparams: Any, section: str | None = None) -> None:
+        """Add to the hyperparameters.
+
+        Those of a managed trial are its searcher's to choose, so there they go to the metadata.
+        Those of a script that continues a run are kept with its attempt.
+
+        Args:
+            hparams: A dict, `Namespace`, dataclass or other settings object.
+            section: A name to nest them under.
+        """
         self._recorder.log_hparams(hparams, section)
 
     def add_tags(self, tags: str | Iterable[str]) -> None:
+        """Add `tags`, one or several, to the labels of the trial's experiment."""
         self._recorder.add_tags(tags)
 
     def log_split(self, name: str, ids: Iterable[int | str]) -> None:
+        """Record which samples a part of the data holds, in place of any earlier record.
+
+        Args:
+            name: The part, such as `train`.
+            ids: The samples' ids, as whole numbers or strings.
+        """
         listed = plain(ids if hasattr(ids, "tolist") else list(ids))
         if isinstance(ids, str) or any(type(i) not in (int, str) or is_long(i) for i in listed):
             raise TypeError(f"The ids of split {name!r} must be whole numbers or strings.")
         self._recorder.store(records.Splits({str(name): records.Split(listed)}, automatic=False))
 
     def log_text(self, text: str) -> None:
+        """Add the lines of `text` to the trial's log."""
         lines = plain(str(text)).splitlines()
         self._recorder.append(records.LogLines(time.time(), 0, "stdout", lines))
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        """Set the keys of `metadata` in the trial's metadata, and keep the others."""
         self._recorder.set_metadata(metadata)
 
     def log_image(
@@ -109,14 +139,35 @@ class Run:
         step: int | None = None,
         layout: str | None = None,
     ) -> None:
+        """Store an image under `title` and `series`.
+
+        Args:
+            image: A path, a PIL image, an array or a tensor.
+            step: By default that of the latest `log`, or one more than this series' last if that is
+                higher.
+            layout: `"CHW"` or `"HWC"`, where the shape leaves it open.
+        """
         self._recorder.log_media(lambda: _media().image(image, layout=layout), title, series, step)
 
     def log_histogram(
         self, title: str, series: str, values: Any, step: int | None = None, bins: int = 64
     ) -> None:
+        """Store a histogram under `title` and `series`.
+
+        Args:
+            values: Numbers of any shape. NaN and infinities are counted apart.
+            step: As for `log_image`.
+            bins: The number of equal bins.
+        """
         self._recorder.log_media(lambda: _media().histogram(values, bins), title, series, step)
 
     def log_table(self, title: str, series: str, table: Any, step: int | None = None) -> None:
+        """Store a table under `title` and `series`.
+
+        Args:
+            table: A frame of any library, an array, a list of records, a dict of columns, or rows.
+            step: As for `log_image`.
+        """
         self._recorder.log_media(lambda: _media().table(table), title, series, step)
 
     def log_confusion_matrix(
@@ -127,11 +178,24 @@ class Run:
         step: int | None = None,
         labels: Iterable[Any] | None = None,
     ) -> None:
+        """Store a confusion matrix under `title` and `series`.
+
+        Args:
+            matrix: Rows are the true classes and columns the predicted ones, as in scikit-learn.
+            step: As for `log_image`.
+            labels: The classes' names.
+        """
         self._recorder.log_media(
             lambda: _media().confusion_matrix(matrix, labels), title, series, step
         )
 
     def log_figure(self, title: str, series: str, figure: Any, step: int | None = None) -> None:
+        """Store a figure under `title` and `series`.
+
+        Args:
+            figure: A plotly figure, which stays interactive, or a matplotlib one, as an image.
+            step: As for `log_image`.
+        """
         self._recorder.log_media(lambda: _media().figure(figure), title, series, step)
 
     def log_artifact(
@@ -141,6 +205,14 @@ class Run:
         metadata: Mapping[str, Any] | None = None,
         delete_after_upload: bool = False,
     ) -> None:
+        """Store an artifact, in place of any earlier one of its name.
+
+        Args:
+            name: The name to find it by.
+            artifact: A file, folder, glob, dict, DataFrame, array or image.
+            metadata: Values to keep with it.
+            delete_after_upload: Whether to delete the files once they are stored.
+        """
         self._recorder.log_artifact(name, artifact, metadata, delete_after_upload)
 
     def flush(self) -> None:
@@ -148,6 +220,11 @@ class Run:
         self._recorder.flush()
 
     def close(self, error: BaseException | None = None) -> None:
+        """End a run that `init` began in this process. What is logged afterwards is still kept.
+
+        Args:
+            error: The exception that ended the run, if it did not complete.
+        """
         self._recorder.close(error)
 
     def __enter__(self) -> "Run":

@@ -131,7 +131,7 @@ _by_attempt: dict[str, SearchMetric] = {}
 
 
 def of(link: Link) -> SearchMetric | None:
-    """The one that a process shares between all its links to an attempt, if it has a searcher."""
+    """The `SearchMetric` that a process shares between its links to an attempt, if it has one."""
     spec = link.spec
     if not isinstance((spec.config.get("searcher") or {}).get("metric"), str):
         return None

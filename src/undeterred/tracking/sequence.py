@@ -8,6 +8,7 @@ import contextlib
 import dis
 import functools
 import gc
+import inspect
 import itertools
 import os
 import sys
@@ -38,7 +39,7 @@ class Origin:
     """Where the script is as it begins a run. It keeps no frame, nor what a frame holds."""
 
     def __init__(self) -> None:
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         frames = [f for f in frames if _module_of(f).partition(".")[0] != _PACKAGE]
         self.thread = threading.current_thread()
         self.place = tuple(_places(frames))
@@ -59,7 +60,8 @@ class Origin:
         Both are caught, so the process's own end says nothing of them.
         """
         if self._job is not None and self._job.status.name != "UNKNOWN":
-            return self._job._return_value if self._job.status.name == "FAILED" else None
+            has_failed = self._job.status.name == "FAILED"
+            return self._job._return_value if has_failed else None  # noqa: SLF001
         error: BaseException | None = getattr(sys, "last_value", None)
         if error and id(error) != self._earlier_error and self._cell:
             file = self._cell.co_filename
@@ -71,7 +73,7 @@ class Origin:
         return None if self.is_replaced else otherwise
 
     def move_here(self) -> None:
-        """The run goes on in this thread, whatever became of the job or cell that began it."""
+        """Go on in this thread, whatever became of the job or cell that began the run."""
         self.thread, self._cell, self._job = threading.current_thread(), None, None
         self.is_replaced = False
 
@@ -88,13 +90,13 @@ def join(
     recorder: Recorder,
     origin: Origin,
     close: Callable[[BaseException | None], object],
-    reopen: Callable[[], None],
+    watch_again: Callable[[], None],
 ) -> None:
     """Follow a plain script's run, for which the script gets `handle`: a `Run` or a `Context`.
 
     Nothing of ours may refer to the handle, so that it lives just as long as the script holds it.
     """
-    _members[recorder] = _Member(recorder, weakref.ref(handle), origin, close, reopen)
+    _members[recorder] = _Member(recorder, weakref.ref(handle), origin, close, watch_again)
 
 
 def forget(recorder: Recorder) -> None:
@@ -116,56 +118,60 @@ def is_heard_by(recorder: Recorder) -> bool:
 
 
 class _Member:
+    """A run that is followed, with the means to close it and to open it again."""
+
     def __init__(
         self,
         recorder: Recorder,
         handle: Callable[[], object],
         origin: Origin,
         close: Callable[[BaseException | None], object],
-        reopen: Callable[[], None],
+        watch_again: Callable[[], None],
     ) -> None:
         self.origin = origin
         self.has_heard = False
         self._recorder = recorder
-        self._handle = handle
+        self.handle = handle
         self._close = close
-        self._reopen = reopen
-        self._was_taken_up = self._was_collected_for = False
+        self._watch_again = watch_again
+        self._was_reopened = self._was_collected_for = False
         self.watching = contextlib.ExitStack()
         if origin.is_in_a_pools_task:
             pickler = sys.modules["multiprocessing.reduction"].ForkingPickler
             self.watching.enter_context(patched(pickler, "dumps", self._around_pickling))
 
     def is_left_for(self, new: Origin) -> bool:
+        """Whether the run that begins at `new` takes this one's place."""
         recorder, old = self._recorder, self.origin
         if recorder.is_in_a_block or (old.thread is not new.thread and old.thread.is_alive()):
             return False
-        if self._handle() is None or recorder.is_idle or old.outcome():
+        if self.handle() is None or recorder.is_idle or old.outcome():
             return True
         # `[init() for ...]` makes several before it uses any.
         is_used = self.has_heard or recorder.is_working
         if old.place == new.place:
-            return (old.is_named or is_used) and not self._was_taken_up
+            return (old.is_named or is_used) and not self._was_reopened
         if is_used and gc.isenabled() and not self._was_collected_for:
             # What holds it, such as a trainer, is often in a cycle. Collecting is slow, so once.
             self._was_collected_for = True
             gc.collect()
-        return self._handle() is None
+        return self.handle() is None
 
     def is_replaced(self) -> bool:
         """Whether the script has let go of it for a later run, as `self.run = init()` does."""
         if (
             not self.origin.is_replaced
-            and self._handle() is None
+            and self.handle() is None
             and not self._recorder.is_in_a_block
         ):
             ours = [m for m in list(_members.values()) if m.origin.thread is self.origin.thread]
-            self.origin.is_replaced = any(last._handle() is not None for last in ours[-1:])
+            self.origin.is_replaced = any(last.handle() is not None for last in ours[-1:])
         return self.origin.is_replaced
 
     def leave(self, error: BaseException | None = None) -> None:
+        """End the run, in such a way that its next record opens it again."""
         recorder = self._recorder
-        with recorder.moving:
+        with recorder.lock:
             if recorder not in _members:
                 return
             recorder.reach(Stage.WORKING)  # With `resume=True`, that may change its link.
@@ -178,7 +184,7 @@ class _Member:
 
     def _around_pickling(self, dumps: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """End the run before its task's result is sent, after which a pool kills its workers."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         callers = (f for f in frames if not _module_of(f).startswith(f"{_PACKAGE}."))
         sender = [_function_of(frame) for frame in itertools.islice(callers, 2)]
         if sender == [("multiprocessing.queues", "put"), _POOLS_WORKER]:
@@ -190,22 +196,22 @@ class _Member:
     def _await_use(self, link: Link, renew: Callable[[], object]) -> None:
         recorder, append, pid = self._recorder, link.append, os.getpid()
 
-        def take_up() -> None:
-            with recorder.moving:
-                if recorder.take_up and os.getpid() == pid:
-                    recorder.take_up, recorder.closed, link.append = None, False, append
-                    self._was_taken_up = True
+        def reopen() -> None:
+            with recorder.lock:
+                if recorder.reopen and os.getpid() == pid:
+                    recorder.reopen, recorder.closed, link.append = None, False, append
+                    self._was_reopened = True
                     self.origin.move_here()
                     _members[recorder] = self
                     link.reopen()
                     heartbeat.start(link.spec.uuid, renew)
-                    self._reopen()
+                    self._watch_again()
 
-        def take_up_and_append(record: records.Record) -> None:
-            take_up()
+        def reopen_and_append(record: records.Record) -> None:
+            reopen()
             append(record)
 
-        recorder.take_up, link.append = take_up, take_up_and_append
+        recorder.reopen, link.append = reopen, reopen_and_append
 
 
 def _places(frames: list[FrameType]) -> Iterator[tuple[object, int | str]]:

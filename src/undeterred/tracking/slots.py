@@ -97,7 +97,7 @@ def _has_item(owner: Any, key: str) -> bool:
 
 
 def _like(held: Any, value: Any) -> Any:
-    """A config has only JSON's types, where the script may expect a tuple, a path or an enum."""
+    """Give a config's value the type that the script expects: a tuple, a path or an enum."""
     kind = type(held)
     if isinstance(held, enum.Enum) and value is not None and not isinstance(value, enum.Enum):
         return kind[value] if value in kind.__members__ else kind(value)

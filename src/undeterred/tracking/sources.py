@@ -21,7 +21,7 @@ _ARTIFACT_FOLDER = "????????-????-????-????-????????????"
 
 
 class Source:
-    """Everything is listed and checked before anything is copied. Links are followed."""
+    """Files to copy, all listed and checked before any is copied. Links are followed."""
 
     def __init__(self, given: str, link: Link) -> None:
         self._own_trial = link.trial_folder()
@@ -64,7 +64,7 @@ class Source:
             raise ValueError(f"delete_after_upload cannot delete {self._path}: it is the store's.")
 
     def delete(self) -> None:
-        """Only what was copied and has not changed since. A link goes, and never its target."""
+        """Delete what was copied and has not changed since. A link goes, and never its target."""
         if self._path.is_symlink():
             self._unlink(self._path)
             return

@@ -44,15 +44,23 @@ def init(
 ) -> Run:
     """Track this script as an experiment with one trial, or join the trial that started it.
 
-    In a managed trial, the trial's hyperparameters are written into the object `hparams`.
-
-    `resume` continues a run: the one with that id, the latest of that name, or with `True` the one
-    of this project and name that is the same job, if there is one. The run keeps its first command
-    and hyperparameters. `output_uri` is a folder for artifacts. `capture` switches off automatic
-    capture, or parts of it: `{"git": False}`.
-
     The run ends with its `with` block, at `close`, or when the process does. Without a block it
     also ends when a later `init` takes its place, as in a loop.
+
+    Args:
+        project: The project, which is created as needed.
+        name: The experiment's name, by default the script's.
+        hparams: A dict, `Namespace`, dataclass or other settings object. In a managed trial, the
+            trial's values are written into it.
+        tags: The experiment's labels.
+        task_type: Free text for the kind of work.
+        description: The experiment's description.
+        workspace: The project's workspace, which is created as needed.
+        resume: The run to continue: the one with this id, the latest of this name, or with `True`
+            the one of this project and name that is the same job, if there is one. The run keeps
+            its first command and hyperparameters.
+        output_uri: A folder or a bucket's URL for artifacts, in place of the store.
+        capture: `False` to capture nothing automatically, or switches such as `{"git": False}`.
     """
     switches = capturing.switches(capture)
     spec = managed_spec()
@@ -106,7 +114,7 @@ def init(
 
 
 def _ignored(given: Mapping[str, str], resume: object, spec: AttemptSpec) -> list[str]:
-    """A trial that is joined or continued has its names already."""
+    """The arguments that have no effect, as a joined or continued trial has its names already."""
     if spec.managed:
         return [key for key, value in {**given, "resume": resume}.items() if value]
     kept = spec.config if spec.number > 1 else given
@@ -168,7 +176,7 @@ class _Session:
             self._undoing.enter_context(ranks.on_joining(self._leave_to_rank_0))
 
     def reopen(self) -> None:
-        """What the script has parsed or changed by now belongs to its later runs."""
+        """Capture again, but for the arguments and code, which now belong to later runs."""
         self._watch_exit()
         ongoing = self._switches._replace(arguments=None, git=False, packages=False, command=False)
         self._undoing.enter_context(capturing.start(self._recorder, ongoing))

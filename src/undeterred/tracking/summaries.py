@@ -76,7 +76,7 @@ def _image(encoded: bytes) -> tuple[records.MediaKind, bytes]:
 
 
 def _histogram(histogram: Any) -> tuple[records.MediaKind, bytes]:
-    """Only right edges are given. The outer buckets may be empty, or reach to infinity."""
+    """Convert a histogram of right edges, whose outer buckets may be empty or infinite."""
     counts, rights = list(histogram.bucket), list(histogram.bucket_limit)
     filled = [index for index, count in enumerate(counts) if count] or [0]
     first, last = filled[0], filled[-1]

@@ -24,7 +24,7 @@ def columns_and_rows(table: Any) -> tuple[list[str], list[list[Any]]]:
 
 
 def cell(value: Any) -> Any:
-    """In JSON's types. A missing value becomes None, and an unknown object its text."""
+    """A cell in JSON's types. A missing value becomes None, and an unknown object its text."""
     return plain(value, str)
 
 

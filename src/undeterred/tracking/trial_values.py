@@ -237,7 +237,7 @@ _by_attempt: dict[str, TrialValues] = {}
 
 
 def of(spec: AttemptSpec) -> TrialValues:
-    """The one for a managed attempt, which a process may open several times."""
+    """The `TrialValues` of a managed attempt, which a process may open several times."""
     if spec.uuid not in _by_attempt:
         _by_attempt[spec.uuid] = TrialValues(spec)
     return _by_attempt[spec.uuid]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import os
 import sys
@@ -21,7 +22,7 @@ _DEEPEST_CALLER = 24
 
 @contextlib.contextmanager
 def watching(recorder: Recorder) -> Iterator[None]:
-    """The streams stay the same objects, so whoever holds one already is heard too."""
+    """Record both streams. They stay the same objects, so whoever holds one is recorded too."""
     guard, log = Guard("console"), _Log(recorder)
     with contextlib.ExitStack() as stack:
         for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
@@ -99,5 +100,5 @@ def _is_redrawing() -> bool:
 
     Waiting to see what follows would cost a finished line if the process were killed.
     """
-    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _DEEPEST_CALLER)
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), _DEEPEST_CALLER)
     return any((f.f_globals.get("__name__"), f.f_code.co_name) in _REDRAWING for f, _ in callers)

@@ -13,7 +13,7 @@ from undeterred.tracking.values import plain
 
 
 def command(masker: Masker) -> dict[str, Any]:
-    """`argv` is as the script sees it, and `module` is set if it was run with `-m`."""
+    """Describe the command: `argv` as the script sees it, and `module` if it ran with `-m`."""
     described = {
         "argv": masker.command(plain(sys.argv)),
         "module": getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None),

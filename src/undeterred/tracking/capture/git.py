@@ -331,7 +331,7 @@ def _diff(changes: Sequence[_Change], deadline: float, algorithm: str, *, as_tex
 
 
 def _remote(git: _Git, branch: str) -> str | None:
-    """The one that the branch follows, or else `origin`, or else the first."""
+    """The remote that the branch follows, or else `origin`, or else the first."""
     listed = _text(git.ask("config", "-z", "--get-regexp", r"^(remote\..*\.url|.*\.remote)$"))
     settings = dict(entry.partition("\n")[::2] for entry in listed.split("\0")[:-1])
     preferred = (f"remote.{settings.get(f'branch.{branch}.remote')}.url", "remote.origin.url")

@@ -8,7 +8,7 @@ from undeterred.tracking.capture.resources import SECONDS_BETWEEN_REPORTS, SHORT
 
 
 class Switches(NamedTuple):
-    """Each is false when it is off, as all are by default."""
+    """The kinds of capture. Each is false when it is off, as all are by default."""
 
     # Whether to record each argument, by name. "*" stands for the others.
     arguments: Mapping[str, bool] | None = None
@@ -32,7 +32,7 @@ _ALSO_TAKES = {
 
 
 def switches(setting: bool | Mapping[str, Any]) -> Switches:
-    """Those that a mapping leaves out are on."""
+    """Read the `capture` argument of `init`. Switches that a mapping leaves out are on."""
     if isinstance(setting, bool):
         setting = dict.fromkeys(Switches._fields, setting)
     if not isinstance(setting, Mapping):

@@ -83,7 +83,7 @@ class Monitor:
 
 
 def _means(samples: Sequence[dict[str, float]]) -> dict[str, float]:
-    """A busy GPU may not answer every time."""
+    """Average each name over the samples that have it, as a busy GPU may not always answer."""
     columns = {name: [s[name] for s in samples if name in s] for name in set().union(*samples)}
     return {name: sum(column) / len(column) for name, column in sorted(columns.items())}
 

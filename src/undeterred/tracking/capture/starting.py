@@ -23,7 +23,7 @@ _running: set[tuple[str, str]] = set()
 
 
 def start(recorder: Recorder, chosen: Switches) -> contextlib.ExitStack:
-    """Closing the result stops everything, flushes, and undoes every patch."""
+    """Start capturing. Closing the result stops everything, flushes, and undoes every patch."""
     stack = contextlib.ExitStack()
     if (link := recorder.link) is None or not any(chosen):
         return stack

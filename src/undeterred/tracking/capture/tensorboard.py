@@ -71,7 +71,7 @@ class _Listener:
                 self._recorder.store(record)
 
     def _around_add_scalars(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Its summaries all bear the main tag, and differ only in the folders that they go to."""
+        """Record the call itself, as its summaries all bear the main tag and differ by folder."""
         self._threads_in_add_scalars.add(threading.get_ident())
         try:
             return self.guard.after(self._take_scalars)(call, *args, **kwargs)
@@ -87,7 +87,8 @@ class _Listener:
         global_step: int | None = None,
         walltime: float | None = None,
     ) -> None:
-        file_writer, step, values = writer._get_file_writer(), int(global_step or 0), {}
+        file_writer = writer._get_file_writer()  # noqa: SLF001
+        step, values = int(global_step or 0), {}
         for tag, value in tag_scalar_dict.items():
             name = self._prefix(f"{main_tag}/{tag}", file_writer, step) + f"{main_tag}/{tag}"
             if (number := one_number(name, value)) is not None:
@@ -97,7 +98,7 @@ class _Listener:
         self._recorder.log_scalars(records.Scalars(records.TRAINING, step, when, named))
 
     def _well_named(self, values: Mapping[str, float]) -> dict[str, float]:
-        """A name past the limit costs a warning and its own value, but not the others."""
+        """The values whose names are within the limit. Any other is dropped with a warning."""
         kept = {}
         for name, value in values.items():
             with self.guard:

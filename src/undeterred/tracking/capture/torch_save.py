@@ -41,7 +41,7 @@ def watching(recorder: Recorder, globs: Sequence[str]) -> Patch:
 
 
 def _written_file(target: Any) -> Path | None:
-    """None for a buffer, a pipe, or a file that has no name."""
+    """The file that was saved to, or None for a buffer, a pipe, or a file with no name."""
     name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
     if not isinstance(name, str | os.PathLike):
         return None

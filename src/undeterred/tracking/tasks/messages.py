@@ -11,7 +11,7 @@ _already_said: set[str] = set()
 
 
 def warn_once(message: str) -> None:
-    """Reports are made in loops, where a warning each time would bury the output."""
+    """Log a warning the first time only, as reports are made in loops."""
     if message not in _already_said:
         _already_said.add(message)
         _logger.warning("%s", message)

@@ -11,6 +11,8 @@ Switch = bool | Mapping[str, Any]
 
 
 class TaskTypes(str, enum.Enum):
+    """ClearML's kinds of task, for the `task_type` of `Task.init`."""
+
     training = "training"
     testing = "testing"
     inference = "inference"
@@ -29,6 +31,8 @@ class TaskTypes(str, enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The arguments of `Task.init`."""
+
     project_name: str | None = None
     task_name: str | None = None
     task_type: str = TaskTypes.training

@@ -101,7 +101,7 @@ def in_sections(hparams: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def as_text(value: Any) -> Any:
-    """ClearML gives parameters back as strings unless it is asked to cast them."""
+    """Parameters as strings, which is how ClearML gives them unless it is asked to cast."""
     if isinstance(value, Mapping):
         return {key: as_text(item) for key, item in value.items()}
     if isinstance(value, list):
