@@ -20,7 +20,7 @@ _MANY_FILES = 500
 
 
 class BackgroundIngestion:
-    """What it fails to ingest stays in the journal, so it has nothing to report."""
+    """Starts an ingesting process as journal files fill. What that misses stays in the journal."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -29,7 +29,7 @@ class BackgroundIngestion:
         self._waiter: Background | None = None
 
     def note_full_file(self, size: int) -> None:
-        """Only in the process that made it: one run needs no more than one."""
+        """Count a full file, and ingest if enough wait. A forked child leaves it to its parent."""
         self._unseen_bytes += size
         is_busy = self._waiter is not None and self._waiter.is_alive()
         if processes.own_pid == self._pid and self._unseen_bytes >= EVERY_BYTES and not is_busy:
@@ -50,7 +50,7 @@ class BackgroundIngestion:
 
 
 def ingest_if_crowded(home: Home, attempt: str) -> None:
-    """A pool that starts a process for each task leaves a file for each, and never fills one."""
+    """Ingest if there are many small files, as a pool with a process for each task leaves."""
     if len(files.JournalFile.all_in(home.journals, attempt)) > _MANY_FILES:
         _ingest(home)
 

@@ -1,4 +1,4 @@
-"""Where a trial waits until its supervisor has caught up with everything it has reported."""
+"""The socket on which a trial waits until its supervisor has seen all that it has reported."""
 
 import contextlib
 import json
@@ -7,8 +7,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
+def wait_for_supervisor(path: str | None, judging: int = 0) -> bytes | None:
+    """Return the experiment's best validation as JSON, or nothing if the supervisor has gone.
+
+    `judging` is the id of a trial whose searcher must first decide whether it goes on.
+    """
+    if path is not None:
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as supervisor:
+            supervisor.connect(path)
+            supervisor.sendall(judging.to_bytes(8, "little"))
+            return supervisor.recv(64, socket.MSG_WAITALL)
+    return None
+
+
 class SupervisorSocket:
-    """A trial connects, and is sent the experiment's best validation once the searcher has acted.
+    """The supervisor's end, which sends the experiment's best once the searcher has acted.
 
     Opening the catalog to look that up would cost a short trial more than all else it does.
     """

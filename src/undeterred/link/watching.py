@@ -9,7 +9,7 @@ import os
 import time
 from pathlib import Path
 
-from undeterred.system.disk import writing_to
+from undeterred.system.disk import atomic_write, writing_to
 
 _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 1.0
@@ -17,10 +17,8 @@ _NUDGE_SECONDS = 30
 
 
 def publish(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}")
-    with writing_to(path.parent):
-        draft.write_bytes(content)
-        draft.rename(path)
+    with writing_to(path.parent), atomic_write(path) as partial:
+        partial.write_bytes(content)
 
 
 class Watch:
@@ -41,7 +39,7 @@ class Watch:
         self._hurried = time.monotonic()
 
     def look(self) -> list[str]:
-        """The names that have been published there."""
+        """Return the names that have been published in the folder."""
         self._looked = time.monotonic()
         if self._looked - self._nudged > _NUDGE_SECONDS:
             # A cached listing can hide a change that fell in the same tick of the server's clock.

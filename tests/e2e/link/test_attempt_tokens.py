@@ -15,21 +15,23 @@ from undeterred.catalog.rows import State
 from undeterred.catalog.runs import tokens
 from undeterred.journal import records
 from undeterred.journal.records import Outcome
+from undeterred.link import requests
 from undeterred.link.base import open_link
 from undeterred.link.http import nodes
 from undeterred.storage.buckets.address import Address
+from undeterred.system import packing
 
 ITS_OWN = {
-    *("POST journals/{writer}", "PUT files/{sha256}", "POST folder", "POST verdict", "GET trial"),
-    *("GET code", "GET last-steps", "GET best", "GET splits/{trial_id}", "GET checkpoints/{uuid}"),
-    *("DELETE checkpoints/{uuid}", "GET checkpoints/{uuid}/file", "GET model-dir"),
-    *("POST journals", "GET step-counts"),
+    *("POST requests", "POST journals", "PUT files/{sha256}", "POST folder"),
+    *("GET code", "GET checkpoints/{uuid}/file", "GET model-dir"),
 }
+GET_TRIAL = packing.encode(requests.GetTrial())
 
 
 def status(url, token, method, path, client=httpx):
     headers = {"Authorization": f"Bearer {token}", "Accept": "text/html"}
-    return client.request(method, url + path, headers=headers).status_code
+    body = GET_TRIAL if path.endswith("/requests") else None
+    return client.request(method, url + path, headers=headers, content=body).status_code
 
 
 def test_of_all_routes_it_opens_only_those_that_deliver_its_own_attempt(site):
@@ -53,7 +55,10 @@ def test_of_all_routes_it_opens_only_those_that_deliver_its_own_attempt(site):
             assert opened == ITS_OWN
         assert client.get(f"{server.url}/login", params={"token": spec.token}).status_code == 401
         # Not even an admin may write for a managed trial.
-        assert server.http.get(f"/api/v1/attempts/{attempt.uuid}/trial").status_code == 403
+        assert (
+            status(server.url, server.token, "POST", f"/api/v1/attempts/{attempt.uuid}/requests")
+            == 403
+        )
 
 
 def test_it_works_on_an_ordinary_server_and_a_trial_waits_out_a_restart(site, tmp_path):
@@ -71,7 +76,7 @@ def test_it_works_on_an_ordinary_server_and_a_trial_waits_out_a_restart(site, tm
 def test_the_endpoint_has_nothing_for_people(site):
     attempt, _ = site.start()
     admin = site.store.users.create("an admin", Role.ADMIN)
-    for path in ("/", "/api/v1/me", f"/api/v1/attempts/{attempt.uuid}/trial"):
+    for path in ("/", "/api/v1/me", f"/api/v1/attempts/{attempt.uuid}/code"):
         assert status(site.url, admin, "GET", path) == 401
     for path in ("/login", "/static/js/main.js"):
         answer = httpx.get(site.url + path, headers={"Accept": "text/html"})
@@ -80,8 +85,8 @@ def test_the_endpoint_has_nothing_for_people(site):
 
 def test_it_is_hashed_and_good_until_it_is_replaced_or_its_attempt_is_over(site):
     def is_good(attempt, token):
-        path = f"/api/v1/attempts/{attempt.uuid}/trial"
-        return {200: True, 401: False}[status(site.url, token, "GET", path)]
+        path = f"/api/v1/attempts/{attempt.uuid}/requests"
+        return {200: True, 401: False}[status(site.url, token, "POST", path)]
 
     first, spec = site.start()
     stored = b"".join(path.read_bytes() for path in site.store.home.root.glob("catalog.db*"))

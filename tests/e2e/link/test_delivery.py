@@ -23,8 +23,9 @@ from undeterred.clearml import Task
 from undeterred.experimental import core_v2
 from undeterred.journal import files as journal
 from undeterred.journal import records
+from undeterred.journal.backlog import Slice
 from undeterred.journal.files import Journal, JournalFile
-from undeterred.link.http import attempt_client, messages, syncing, upload_thread
+from undeterred.link.http import connection, messages, syncing, upload
 from undeterred.link.http.connection import Connection
 from undeterred.system import processes
 from undeterred.system.home import Home
@@ -45,16 +46,16 @@ def store(server):
 def use_token(server, monkeypatch):
     def use(token):
         monkeypatch.setenv("UNDETERRED_TOKEN", token)
-        attempt_client._connection(server.url)._clients.clear()
+        connection._connection(server.url)._clients.clear()
 
     monkeypatch.setenv("UNDETERRED_URL", server.url)
-    monkeypatch.setattr(upload_thread, "ROUND_SECONDS", 0.1)
-    monkeypatch.setattr(upload_thread, "_couriers", {})
-    monkeypatch.setattr(upload_thread, "_given_up_on", set())
+    monkeypatch.setattr(upload, "ROUND_SECONDS", 0.1)
+    monkeypatch.setattr(upload, "_threads", {})
+    monkeypatch.setattr(upload, "_given_up_on", set())
     use(server.token)
     yield use
     # One that lingered would share the next test's token, and add its warnings to that test's.
-    for lingering in list(upload_thread._couriers.values()):
+    for lingering in list(upload._threads.values()):
         lingering._has_work = lambda: False
         wait_until(lambda lingering=lingering: not lingering._running.locked())
 
@@ -188,7 +189,9 @@ def test_a_run_begins_without_its_server_and_learns_its_id(store, outage, caplog
         kept, spoilt = save(context, b"kept", 1), save(context, b"spoilt", 2)
         with context.checkpoint.restore_path(kept) as folder:
             assert (folder / "nested" / "weights").read_bytes() == b"kept"
-        (context._link._outbox.checkpoints / spoilt / "nested" / "weights").write_bytes(b"SPOILT")
+        (context._link._files._spool.checkpoints / spoilt / "nested" / "weights").write_bytes(
+            b"SPOILT"
+        )
         context.run.log({"loss": 2})
         outage.clear()
     assert values(store, context.run.id) == [1, 2]
@@ -247,7 +250,7 @@ def test_closing_waits_once_and_the_first_ctrl_c_ends_the_wait(outage, monkeypat
     waits = []
     monkeypatch.setattr(time, "sleep", waits.append)
     with monkeypatch.context() as brief:
-        brief.setattr(upload_thread, "PATIENCE_SECONDS", 0.1)
+        brief.setattr(upload, "FLUSH_SECONDS", 0.1)
         begin().close()
     waits.clear()
     begin().close()
@@ -266,7 +269,7 @@ def test_answers_that_are_lost_after_the_server_committed_double_nothing(store, 
         return response
 
     monkeypatch.setattr(Connection, "request", losing_each_first_answer)
-    monkeypatch.setattr(upload_thread, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(upload, "_RETRY_SECONDS", 0)
     with core_v2.init_context(config=core_v2.Config(name="lossy")) as context:
         context.run.log({"loss": 1})
         name = save(context, b"weights", 1)
@@ -293,15 +296,19 @@ def test_a_token_that_will_not_do_warns_once_and_loses_nothing(
     assert (state(store, run.id), values(store, run.id)) == (State.COMPLETED, [1])
 
 
+def client_of(run):
+    return upload._threads[run._recorder.link.spec.uuid].uploader.client
+
+
 def lapse(store):
-    with store.database.writing() as connection:
-        connection.execute(t.leases.update().where(t.leases.c.expires > 0).values(expires=1))
+    with store.database.writing() as database:
+        database.execute(t.leases.update().where(t.leases.c.expires > 0).values(expires=1))
 
 
 def test_the_lease_is_renewed_while_an_upload_takes_long(store, monkeypatch):
     monkeypatch.setattr("undeterred.system.heartbeat.BEAT_SECONDS", 0.05)
-    upload, uploading, may_go_on = (
-        attempt_client.AttemptClient.upload,
+    upload_file, uploading, may_go_on = (
+        connection.AttemptClient.upload,
         threading.Event(),
         threading.Event(),
     )
@@ -309,9 +316,9 @@ def test_the_lease_is_renewed_while_an_upload_takes_long(store, monkeypatch):
     def slowly(*arguments):
         uploading.set()
         may_go_on.wait(60)
-        upload(*arguments)
+        upload_file(*arguments)
 
-    monkeypatch.setattr(attempt_client.AttemptClient, "upload", slowly)
+    monkeypatch.setattr(connection.AttemptClient, "upload", slowly)
     with begin() as run:
         run.log_artifact("large", b"large")
         assert uploading.wait(60)
@@ -327,13 +334,13 @@ def test_a_silent_run_is_an_error_until_it_is_heard_from(store):
         for _ in range(2):
             lapse(store)
             assert state(store, run.id) is State.ERROR
-            run._recorder.link._courier.dispatch.sender.renew_lease(60)
+            client_of(run).renew_lease(60)
             assert state(store, run.id) is State.RUNNING
         lapse(store)
         assert state(store, run.id) is State.ERROR
         run.log({"loss": 1})
     assert (state(store, run.id), values(store, run.id)) == (State.COMPLETED, [1])
-    run._recorder.link._courier.dispatch.sender.renew_lease(60)
+    client_of(run).renew_lease(60)
     assert state(store, run.id) is State.COMPLETED
 
 
@@ -387,6 +394,30 @@ def test_what_is_left_of_a_deleted_run_stays_until_it_is_discarded(store):
     assert syncing.sync(spool) == []
 
 
+class FromTheFuture(msgspec.Struct, tag="from-the-future", array_like=True):
+    news: str
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize(
+    "bad", [FromTheFuture("?"), records.Scalars("training", 2**63, 1.0, {"a": 1.0})]
+)
+def test_a_record_that_is_unknown_or_cannot_be_applied_is_set_aside(
+    store, monkeypatch, caplog, is_remote, bad
+):
+    if not is_remote:
+        monkeypatch.delenv("UNDETERRED_URL")
+        store = Store()
+    with begin() as run:
+        run.log({"loss": 1})
+        run._recorder.link.append(bad)
+        run.log({"loss": 2})
+    assert (state(store, run.id), values(store, run.id)) == (State.COMPLETED, [1, 2])
+    assert "malformed record was left out" in caplog.text
+    (kept,) = store.home.journals.glob(f"{run._recorder.link.spec.uuid}.*.damaged")
+    assert msgspec.msgpack.encode(bad) in kept.read_bytes()
+
+
 def test_no_location_name_or_record_is_trusted(server, store, tmp_path):
     precious = tmp_path / str(uuid.uuid4())
     precious.mkdir()
@@ -400,19 +431,19 @@ def test_no_location_name_or_record_is_trusted(server, store, tmp_path):
         for record in batch:
             writer.append(record)
         (file,) = JournalFile.all_in(folder)
-        upload(b"x")
-        query = {"file_start": 0, "start": 0}
-        return post(f"journals/{file.writer}", params=query, content=file.path.read_bytes())
+        put(b"x")
+        whole = Slice(file.writer, 0, 0, file.path.read_bytes())
+        return post("journals", content=msgspec.msgpack.encode([whole]))
 
     def post(path, **options):
         return server.http.post(f"/api/v1/attempts/{attempt}/{path}", **options).status_code
 
-    def upload(content):
+    def put(content):
         path = f"/api/v1/attempts/{attempt}/files/{digest.sha256}"
         return server.http.put(path, params={"size": 1}, content=content).status_code
 
     def change(files=(), links=(), removed=()):
-        upload(b"x")
+        put(b"x")
         changes = messages.FolderChanges(dict.fromkeys(files, digest), dict(links), list(removed))
         return post("folder", content=msgspec.msgpack.encode(changes))
 
@@ -433,14 +464,21 @@ def test_no_location_name_or_record_is_trusted(server, store, tmp_path):
             artifact(files={str(precious / "file"): digest}),
             artifact(files={"file": records.FileDigest(4, "../../../catalog.db")}),
             artifact(kind="reference"),
+        ):
+            assert deliver(records.Status("kept?"), bad) == 400, bad
+        for malformed in (
             artifact(kind="unheard of"),
             records.Points("training", 0, 1.0, msgspec.msgpack.encode([1]), bytes(8)),
             records.Points("training", 0, 1.0, msgspec.msgpack.encode(["a"]), bytes(16)),
             records.Scalars("training", 2**63, 1.0, {"a": 1.0}),
             records.Progress("much"),
         ):
-            assert deliver(records.Status("kept?"), bad) == 400, bad
-        assert (upload(b"y"), upload(b"xx"), upload(b"")) == (400, 400, 400)
+            set_aside = {*store.home.journals.glob("*.damaged")}
+            assert deliver(malformed) == 200, malformed
+            assert len({*store.home.journals.glob("*.damaged")} - set_aside) == 1, malformed
+        assert store.results.series_names(run.id) == []
+        assert len([*store.home.trial(run.id).glob("artifacts/*")]) == 1
+        assert (put(b"y"), put(b"xx"), put(b"")) == (400, 400, 400)
         assert change(links={"model_dir/link": "beside"}) == 200
         for name in ("../x", "model_dir/../../x", "artifacts/x", "model_dir", "model_dir/link/x"):
             assert (change(files=[name]), change(removed=[name])) == (400, 400), name

@@ -88,8 +88,8 @@ def test_runs_outlast_a_server_that_is_killed(server, store, start, home, monkey
     assert trial_named(store, "lasting").state is State.RUNNING
 
     unseen = start("""
-        from undeterred.link.http import upload_thread
-        upload_thread.PATIENCE_SECONDS = 0.1
+        from undeterred.link.http import upload
+        upload.FLUSH_SECONDS = 0.1
         with undeterred.core.init() as context:
             context.run.log({"loss": 1})
             context.run.log_artifact("vocab", b"words")
@@ -223,7 +223,7 @@ def test_a_pytorch_script_sends_its_code_and_resumes_from_the_server(store, star
             with pytorch.init(exp_conf={"name": name, "searcher": {"metric": "loss"}}) as context:
                 trainer = pytorch.Trainer(Trial(context), context)
                 trainer.fit(max_length=pytorch.Batch(batches), latest_checkpoint=checkpoint)
-            return context._core._link._outbox.read("latest", str)
+            return context._core._link._files._spool.read("latest", str)
 
         fit("resumed", 6, fit("fitted", 4))
     """

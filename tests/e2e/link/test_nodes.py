@@ -19,7 +19,7 @@ from undeterred.journal import records
 from undeterred.journal.records import Outcome
 from undeterred.journal.spec import Placement
 from undeterred.link.base import open_link
-from undeterred.link.http import attempt_client, nodes
+from undeterred.link.http import connection, nodes
 from undeterred.link.supervisor_socket import SupervisorSocket
 from undeterred.storage import snapshot
 from undeterred.system.home import Home
@@ -182,7 +182,7 @@ def test_ranks_on_separate_disks_save_and_read_one_sharded_checkpoint(site, tmp_
 def test_what_cannot_be_delivered_is_kept_for_a_week_and_left_alone_by_sync(
     site, home, monkeypatch
 ):
-    monkeypatch.setattr(attempt_client, "OUTAGE_SECONDS", 0.3)
+    monkeypatch.setattr(connection, "OUTAGE_SECONDS", 0.3)
     nodes.depart(arrive(site.start()[1], home))
     _, sent = site.start()
     # Its code is there already, so it needs no server.

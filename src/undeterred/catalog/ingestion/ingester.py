@@ -1,4 +1,4 @@
-"""Move journal files into the catalog, and delete those that are done with."""
+"""Move journals into the catalog: the store's own files, and what other hosts deliver."""
 
 import contextlib
 import os
@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from undeterred.catalog import leases
 from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.ingestion import apply
+from undeterred.catalog.rows import CheckpointState
 from undeterred.catalog.sql import batches
 from undeterred.journal.backlog import Backlog
 from undeterred.journal.files import JournalFile, RecordBatch, in_order
@@ -28,19 +30,82 @@ _ENDED = (
     .where(t.attempts.c.uuid.in_(sa.bindparam("attempts", expanding=True)))
     .where(t.attempts.c.ended < sa.bindparam("before"), t.experiments.c.managed)
 )
+_SENDER: "sa.Select[Any]" = (
+    sa.select(
+        t.attempts.c.trial_id,
+        t.trials.c.experiment_id,
+        t.attempts.c.number,
+        t.experiments.c.snapshot,
+        t.experiments.c.storage,
+        t.leases.c.username,
+    )
+    .select_from(t.attempts.join(t.trials).join(t.experiments).outerjoin(t.leases))
+    .where(t.attempts.c.uuid == sa.bindparam("uuid"))
+)
 # A process on another host cannot be checked. But a supervised one has surely gone this long after
 # its attempt ended, since a node ends its trials when it loses touch with their supervisor.
 _STRAGGLING_SECONDS = 900
-_MALFORMED = (
+# What the values in a record or a request can raise on their way into the catalog.
+MALFORMED = (
     *(msgspec.MsgspecError, sa.exc.StatementError),
     *(ValueError, TypeError, OverflowError, RecursionError),
 )
 _REFUSED_ROW = (sa.exc.IntegrityError, sa.exc.DataError)
 
 
+class Transaction:
+    """Ingests one attempt's records, local or delivered, inside a write transaction."""
+
+    def __init__(self, connection: sa.Connection, attempt: "sa.Row[Any]") -> None:
+        self.is_revoked: bool = attempt.revoked
+        self._connection = connection
+        self._attempt = attempt
+
+    def positions(self, writers: Sequence[str]) -> dict[str, int]:
+        return positions_of(self._connection, writers)
+
+    def has_checkpoint(self, uuid: str, *, under_way: bool = False) -> bool:
+        """Whether any trial has a checkpoint, or with `under_way`, this one has it uncommitted."""
+        query = sa.select(t.checkpoints.c.id).filter_by(uuid=uuid)
+        if under_way:
+            query = query.filter_by(trial_id=self._attempt.trial_id, state=CheckpointState.ACTIVE)
+        return self._connection.scalar(query) is not None
+
+    def ingest(
+        self, by_writer: Mapping[str, RecordBatch], admitted: list[Record] | None = None
+    ) -> dict[str, str]:
+        """Apply writers' records in order, and move each writer's position past them.
+
+        A record that is unknown or cannot be applied is left out, and the rest go on.
+
+        Args:
+            by_writer: The records that follow each writer's position.
+            admitted: What to apply in their place, where a server has changed another host's.
+
+        Returns:
+            Why a record was left out, for each writer whose bytes should be kept as damaged.
+        """
+        records = in_order([*by_writer.values()]) if admitted is None else admitted
+        reasons = {writer: one.malformed for writer, one in by_writer.items() if one.malformed}
+        if errors := _apply_what_fits(self._connection, self._attempt, records):
+            writers = {id(r): [writer] for writer, one in by_writer.items() for r in one.records}
+            for record_id, reason in reversed(errors.items()):
+                # A record that the server made may stand for any writer's.
+                reasons |= dict.fromkeys(writers.get(record_id, by_writer), reason)
+        for writer, batch in by_writer.items():
+            moved = {"writer": writer, "position": batch.end}
+            if not self._connection.execute(_MOVE, moved).rowcount:
+                row = {"uuid": writer, "attempt_id": self._attempt.id, "position": batch.end}
+                self._connection.execute(t.writers.insert(), row)
+        return reasons
+
+
 class Ingester:
-    """Any number of processes may ingest at once: each writer's position moves in the same
-    transaction as its records, so no record is applied twice."""
+    """Ingests a store's journals, and deletes the files that are done with.
+
+    Any number of processes may ingest at once. Each writer's position moves in the same
+    transaction as its records, so no record is applied twice.
+    """
 
     def __init__(self, home: Home, database: Database) -> None:
         self._folder = home.journals
@@ -76,8 +141,30 @@ class Ingester:
             yield connection
         self._delete(spent)
 
+    @contextlib.contextmanager
+    def delivery(self, attempt_uuid: str) -> Iterator[Transaction | None]:
+        """Yield a transaction for another host's records, or None if there is no such attempt."""
+        with self._database.writing() as connection:
+            attempt = apply.find_attempt(connection, attempt_uuid)
+            yield None if attempt is None else Transaction(connection, attempt)
+
+    def positions(self, writers: Sequence[str]) -> dict[str, int]:
+        """Return how far writers' streams have been ingested, without taking the write lock."""
+        with self._database.reading() as connection:
+            return positions_of(connection, writers)
+
+    def find_sender(self, attempt_uuid: str) -> "sa.Row[Any] | None":
+        """Return a remote attempt's ids, its code and storage, and the user who began it."""
+        with self._database.reading() as connection:
+            return connection.execute(_SENDER, {"uuid": attempt_uuid}).first()
+
+    def adopt_leases(self) -> None:
+        """Take over remote scripts' leases, as a server does when it starts listening."""
+        with self._database.housekeeping(), self._database.writing() as connection:
+            leases.adopt(connection)
+
     def _delete(self, files: Sequence[JournalFile]) -> None:
-        """What only a copy of the catalog has taken must stay for the original."""
+        """Delete files, unless only a copy of the catalog has taken their records."""
         if not self._database.is_read_only and os.access(self._folder, os.W_OK):
             for file in files:
                 file.path.unlink(missing_ok=True)
@@ -89,29 +176,13 @@ class Ingester:
 
 
 def position_of(connection: sa.Connection, writer: str) -> int | None:
-    """How far a writer's stream has been ingested, if at all."""
+    """Return how far a writer's stream has been ingested, if at all."""
     return positions_of(connection, [writer]).get(writer)
 
 
 def positions_of(connection: sa.Connection, writers: Sequence[str]) -> dict[str, int]:
     found = (connection.execute(_POSITIONS, {"writers": some}) for some in batches(writers))
     return {row.uuid: row.position for rows in found for row in rows}
-
-
-def take(
-    connection: sa.Connection, attempt: "sa.Row[Any]", writer: str, stretch: RecordBatch
-) -> None:
-    """Apply the records that follow a writer's position, and move it past them."""
-    apply.apply(connection, attempt, stretch.records)
-    move(connection, attempt, {writer: stretch.end})
-
-
-def move(connection: sa.Connection, attempt: "sa.Row[Any]", ends: Mapping[str, int]) -> None:
-    """Set writers' positions, in the transaction that applies their records."""
-    for writer, position in ends.items():
-        if not connection.execute(_MOVE, {"writer": writer, "position": position}).rowcount:
-            row = {"uuid": writer, "attempt_id": attempt.id, "position": position}
-            connection.execute(t.writers.insert(), row)
 
 
 def _needs_attention(
@@ -133,29 +204,27 @@ def _ingest_round(
     positions = positions_of(connection, backlog.writers)
     if not (slices := backlog.next_slices(positions)):
         return False, backlog.spent(positions)
-    stretches = {part.writer: RecordBatch.of(part.data, part.start) for part in slices}
-    unfit = _apply_what_fits(connection, attempt, in_order([*stretches.values()]))
-    ends = {writer: stretch.end for writer, stretch in stretches.items()}
-    move(connection, attempt, ends)
-    for part, stretch in zip(slices, stretches.values(), strict=True):
-        reasons = (unfit.get(id(record)) for record in (stretch.records if unfit else ()))
-        if reason := next(filter(None, reasons), stretch.malformed):
+    by_writer = {part.writer: RecordBatch.of(part.data, part.start) for part in slices}
+    reasons = Transaction(connection, attempt).ingest(by_writer)
+    for part in slices:
+        if reason := reasons.get(part.writer):
             backlog.file_of(part).keep_as_damaged(f"a malformed record was left out ({reason})")
+    ends = {writer: batch.end for writer, batch in by_writer.items()}
     return not backlog.is_read(positions | ends), backlog.spent(positions | ends)
 
 
 def _apply_what_fits(
     connection: sa.Connection, attempt: "sa.Row[Any]", batch: list[Record]
 ) -> dict[int, str]:
-    """Every reader ingests first, so one record that raised would close the store to all.
+    """Apply all records but those that raise, and return why each did, by its `id`.
 
-    It is found by halving, and left out. Returns what was wrong with each, by its `id`.
+    They are found by halving. Every reader ingests first, so one would close the store to all.
     """
     try:
         with connection.begin_nested():
             apply.apply(connection, attempt, batch)
         return {}
-    except _MALFORMED as error:
+    except MALFORMED as error:
         cause = getattr(error, "orig", error)
         if isinstance(error, sa.exc.DBAPIError) and not isinstance(error, _REFUSED_ROW):
             raise  # The catalog is at fault, and the records must wait for it.

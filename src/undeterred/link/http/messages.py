@@ -1,14 +1,26 @@
-"""What a remote writer and its server tell each other, as MessagePack, which keeps NaN."""
+"""What a remote attempt delivers to its server, and the checks before either trusts the other.
 
+Messages travel as MessagePack, which keeps NaN. A spool stores the start and finish requests.
+"""
+
+import contextlib
+import dataclasses
+import gzip
+import hashlib
 import re
+import zlib
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, TypeGuard, TypeVar
 
 import msgspec
 
-from undeterred.errors import NotFoundException, UndeterredError
+from undeterred.errors import UndeterredError
+from undeterred.journal import records
+from undeterred.journal.files import RecordBatch
 from undeterred.journal.jobs import Job
-from undeterred.journal.records import FileDigest, Outcome
+from undeterred.journal.records import ArtifactKind, FileDigest, Outcome
+from undeterred.storage import snapshot
 from undeterred.system import packing
 from undeterred.system.processes import Process
 
@@ -18,6 +30,10 @@ SHA256 = r"^[0-9a-f]{64}$"
 # The parts of a trial's folder that its processes fill.
 TRIAL_FOLDERS = ("tensorboard", "model_dir", "work")
 
+# A record that commits a folder of files.
+Commit = records.CheckpointSaved | records.ArtifactSaved
+
+_decode_names = msgspec.msgpack.Decoder(list[str]).decode
 _Message = TypeVar("_Message")
 _Time = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -26,12 +42,8 @@ class BadDelivery(UndeterredError):
     """What was sent is malformed, and none of it was stored."""
 
 
-class AttemptUnknown(NotFoundException):
-    """Its experiment was deleted, or its beginning is still on its way from another host."""
-
-
 class StartRequest(msgspec.Struct, frozen=True, kw_only=True):
-    """A script's wish for an attempt. See `store.running.scripts.begin`."""
+    """Request to start a script's attempt. See `catalog.runs.scripts.begin`."""
 
     process: Process
     time: _Time
@@ -52,25 +64,27 @@ class StartRequest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class FinishRequest(msgspec.Struct, frozen=True):
+    """Request to end a script's attempt."""
+
     outcome: Outcome
     error: str | None
     time: _Time
 
 
 class Ack(msgspec.Struct, frozen=True):
-    """How far a writer's stream has been ingested, and the hashes of files that hold it up."""
+    """The server's reply to a delivery of journals."""
 
-    position: int
+    # How far each writer's stream has been ingested.
+    positions: dict[str, int]
+    # The hashes of the files that must be uploaded before it can go further.
     missing: list[str] = []
     # The UUIDs of the checkpoints and artifacts that this delivery has stored.
     stored: list[str] = []
     warnings: list[str] = []
-    # If several writers' bytes came together, `position` is the first's, and these the others'.
-    other_positions: list[int] = []
 
 
 class FolderChanges(msgspec.Struct, frozen=True):
-    """Of a trial's folder, by relative path. A link leads to a name beside it."""
+    """Changes to a trial's folder, by relative path. A link leads to a name beside it."""
 
     files: dict[str, FileDigest]
     links: dict[str, str]
@@ -95,8 +109,75 @@ def require_inside(name: str) -> None:
 
 
 def require_sound(files: Mapping[str, FileDigest]) -> None:
-    """Names that end with a slash are folders."""
+    """Check a listing's names and hashes. Names that end with a slash are folders."""
     for name, digest in files.items():
         require_inside(name.removesuffix("/"))
         if not name.endswith("/"):
             require_form(digest.sha256, SHA256, "a SHA-256 hash")
+
+
+def is_commit(record: records.Record) -> TypeGuard[Commit]:
+    if type(record) is records.ArtifactSaved:
+        return record.kind != ArtifactKind.REFERENCE
+    return type(record) is records.CheckpointSaved
+
+
+def folder_name(commit: Commit) -> str:
+    """Return the UUID that names a commit's folder. The rest of its location is ignored."""
+    if isinstance(commit, records.CheckpointSaved):
+        return commit.uuid
+    return commit.location.rpartition("/")[2]
+
+
+def require_snapshot(archive: Path, name: str) -> None:
+    sha256 = hashlib.sha256()
+    with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error), gzip.open(archive) as tar:
+        while tar.tell() <= snapshot.MAX_TAR_BYTES and (block := tar.read(2**20)):
+            sha256.update(block)
+    if sha256.hexdigest() != name:
+        raise BadDelivery(f"The code snapshot {name} does not match its hash.")
+
+
+def screened(batch: RecordBatch) -> RecordBatch:
+    """Return another host's records, without the malformed ones that ingestion would not notice.
+
+    Raises:
+        BadDelivery: A record has a path, a UUID or a hash that could lead outside its folder.
+    """
+    defects, sizes = {}, dict[bytes, int]()
+    for index, record in enumerate(batch.records):
+        try:
+            if type(record) is not records.Points:
+                _check(record)
+                continue
+            if record.names not in sizes:
+                sizes[record.names] = 8 * len(_decode_names(record.names))
+            if len(record.values) != sizes[record.names]:
+                raise ValueError("points do not have one value for each name")
+        except (msgspec.DecodeError, ValueError) as error:
+            defects[index] = str(error)
+    if not defects:
+        return batch
+    kept = [index for index in range(len(batch.records)) if index not in defects]
+    return dataclasses.replace(
+        batch,
+        records=[batch.records[index] for index in kept],
+        stamps=[batch.stamps[index] for index in kept],
+        malformed=next(iter(defects.values())),
+    )
+
+
+def _check(record: records.Record) -> None:
+    if isinstance(record, records.ArtifactSaved):
+        kind = ArtifactKind(record.kind)  # An unknown one must raise before its files are stored.
+        if kind is ArtifactKind.REFERENCE and record.files:
+            raise BadDelivery(f"The reference {record.name!r} cannot have files.")
+    if isinstance(record, records.CheckpointBegun):
+        require_form(record.uuid, UUID, "the UUID of a checkpoint")
+    elif is_commit(record):
+        require_form(folder_name(record), UUID, "the UUID of a checkpoint or an artifact")
+        require_sound(record.files)
+    elif isinstance(record, records.Report):
+        for column in record.columns.values():
+            if not len(column.steps) == len(column.times) == len(column.values):
+                raise ValueError("the columns of a report differ in length")

@@ -1,4 +1,4 @@
-"""Receive a managed attempt on a node that shares no disk with the store, and see it off.
+"""Set up and tear down a managed attempt's spool, on a node that shares no disk with the store.
 
 The node's agent calls both, and delivers in between. So a trial's own processes have no thread to
 fork with and nothing to wait for as they exit, and it does not matter how they end.
@@ -6,7 +6,6 @@ fork with and nothing to wait for as they exit, and it does not matter how they 
 
 import contextlib
 import os
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,13 +15,13 @@ from undeterred.errors import UndeterredError
 from undeterred.journal import records
 from undeterred.journal.files import Journal
 from undeterred.journal.spec import AttemptSpec
-from undeterred.link.http import attempt_client, mirror, validation
-from undeterred.link.http.attempt_client import AttemptClient, through_outage
+from undeterred.link.http import connection, messages, upload
+from undeterred.link.http.connection import AttemptClient, through_outage
 from undeterred.link.http.spool import AttemptSpool
-from undeterred.link.http.upload_thread import UploadThread
+from undeterred.link.http.upload import UploadThread
 from undeterred.storage import locations, snapshot
 from undeterred.system import permissions
-from undeterred.system.disk import file_lock, sync_path, writing_to
+from undeterred.system.disk import atomic_write, file_lock, writing_to
 from undeterred.system.home import Home
 from undeterred.system.processes import Process
 
@@ -30,42 +29,43 @@ from undeterred.system.processes import Process
 _KEPT_SECONDS = 7 * 24 * 3600
 
 
-class _AgentsCourier(UploadThread):
+class _AgentUploadThread(UploadThread):
+    """Delivers for a trial's processes, from `arrive` until `depart`."""
+
     is_on_duty = True
 
     def _has_work(self) -> bool:
-        return self.is_on_duty or not self._errands.empty()
+        return self.is_on_duty or not self._flushes.empty()
 
     def deliver_the_rest(self) -> None:
         self.is_on_duty = False
-        if trouble := self.catch_up(attempt_client.OUTAGE_SECONDS, with_folder=True):
-            raise trouble
+        self.flush(connection.OUTAGE_SECONDS, with_folder=True)
 
 
-_couriers: dict[Path, _AgentsCourier] = {}
-os.register_at_fork(after_in_child=_couriers.clear)
+_threads: dict[Path, _AgentUploadThread] = {}
+os.register_at_fork(after_in_child=_threads.clear)
 
 
 def arrive(spec: AttemptSpec) -> AttemptSpec:
     """Return the spec for this node's processes, once its code is in the node's spool."""
-    spool = Home.for_node(spec.placement.node if spec.placement else 0)
-    permissions.create(spool)
-    spec = msgspec.structs.replace(spec, home=str(spool.root))
-    outbox = AttemptSpool.of(spec)
-    courier = _AgentsCourier(outbox)
-    with file_lock(spool.root / "arrival.lock"), writing_to(spool.root):
-        _clear_leftovers(spool)
+    home = Home.for_node(spec.placement.node if spec.placement else 0)
+    permissions.create(home)
+    spec = msgspec.structs.replace(spec, home=str(home.root))
+    spool = AttemptSpool.of(spec)
+    thread = _AgentUploadThread(spool)
+    with file_lock(home.root / "arrival.lock"), writing_to(home.root):
+        _clear_leftovers(home)
         if spec.snapshot:
-            _fetch_code(courier.dispatch.sender, spool, spec.snapshot)
-        outbox.write("agent", Process.current())
-        for folder in (spool.journals, spec.folder, spec.trial_folder):
+            _fetch_code(thread.uploader.client, home, spec.snapshot)
+        spool.write("agent", Process.current())
+        for folder in (home.journals, spec.folder, spec.trial_folder):
             folder.mkdir(exist_ok=True)
-    if spec.number > 1 and outbox.is_mirrored:
-        through_outage(lambda: mirror.restore_model_dir(outbox, courier.dispatch.sender))
-    _couriers.setdefault(outbox.root, courier).wake()
+    if spec.number > 1 and spool.is_mirrored:
+        through_outage(lambda: upload.restore_model_dir(spool, thread.uploader.client))
+    _threads.setdefault(spool.root, thread).wake()
     if locations.is_url(spec.storage):
         return spec
-    return msgspec.structs.replace(spec, storage=str(outbox.checkpoints.relative_to(spool.root)))
+    return msgspec.structs.replace(spec, storage=str(spool.checkpoints.relative_to(home.root)))
 
 
 def depart(spec: AttemptSpec, last: records.Record | None = None) -> None:
@@ -73,43 +73,40 @@ def depart(spec: AttemptSpec, last: records.Record | None = None) -> None:
 
     `last` is a record that must reach the store only after all else has.
     """
-    outbox = AttemptSpool.of(spec)
-    courier = _couriers.pop(outbox.root, None) or _AgentsCourier(outbox)
+    spool = AttemptSpool.of(spec)
+    thread = _threads.pop(spool.root, None) or _AgentUploadThread(spool)
     try:
-        through_outage(courier.deliver_the_rest)
+        through_outage(thread.deliver_the_rest)
         if last is not None:
-            with contextlib.closing(Journal(outbox.spool.journals, spec.uuid)) as journal:
+            with contextlib.closing(Journal(spool.home.journals, spec.uuid)) as journal:
                 journal.append(last)
-            through_outage(courier.deliver_the_rest)
-    except UndeterredError as trouble:
+            through_outage(thread.deliver_the_rest)
+    except UndeterredError as error:
         raise UndeterredError(
-            f"Not all of trial {spec.trial_id}'s results were delivered. {trouble} The rest is in "
-            f"{outbox.spool.root} on {Process.current().host}."
-        ) from trouble
-    outbox.remove()
+            f"Not all of trial {spec.trial_id}'s results were delivered. {error} The rest is in "
+            f"{spool.home.root} on {Process.current().host}."
+        ) from error
+    spool.remove()
 
 
-def _fetch_code(sender: AttemptClient, spool: Home, name: str) -> None:
-    archive = snapshot.archive(spool, name)
+def _fetch_code(client: AttemptClient, home: Home, name: str) -> None:
+    archive = snapshot.archive(home, name)
     if not archive.exists():
-        spool.snapshots.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=spool.snapshots) as scratch:
-            partial = Path(scratch, "new")
-            through_outage(lambda: sender.fetch("/code", partial))
-            validation.require_snapshot(partial, name)
-            sync_path(partial)
-            partial.replace(archive)
+        home.snapshots.mkdir(exist_ok=True)
+        with atomic_write(archive, sync=True) as partial:
+            through_outage(lambda: client.fetch("/code", partial))
+            messages.require_snapshot(partial, name)
     archive.touch()
 
 
-def _clear_leftovers(spool: Home) -> None:
+def _clear_leftovers(home: Home) -> None:
     long_ago = time.time() - _KEPT_SECONDS
-    for outbox in AttemptSpool.all_in(spool):
+    for spool in AttemptSpool.all_in(home):
         with contextlib.suppress(FileNotFoundError):  # Its agent is departing.
-            agent = outbox.read("agent", Process)
-            if outbox.root.stat().st_mtime < long_ago and not (agent and agent.may_be_alive()):
-                outbox.remove()
-    if not AttemptSpool.all_in(spool):  # A trial may unpack its code again at any time.
-        for archive in spool.snapshots.glob("*.tar.gz"):
+            agent = spool.read("agent", Process)
+            if spool.root.stat().st_mtime < long_ago and not (agent and agent.may_be_alive()):
+                spool.remove()
+    if not AttemptSpool.all_in(home):  # A trial may unpack its code again at any time.
+        for archive in home.snapshots.glob("*.tar.gz"):
             if archive.stat().st_mtime < long_ago:
-                snapshot.remove(spool, archive.name.removesuffix(".tar.gz"))
+                snapshot.remove(home, archive.name.removesuffix(".tar.gz"))

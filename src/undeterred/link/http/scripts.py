@@ -28,7 +28,7 @@ from undeterred.link.http import syncing
 from undeterred.link.http.connection import Connection
 from undeterred.link.http.messages import FinishRequest, StartRequest
 from undeterred.link.http.spool import AttemptSpool
-from undeterred.link.http.upload_thread import UploadThread
+from undeterred.link.http.upload import UploadThread
 from undeterred.system import heartbeat, stop_signals
 from undeterred.system.home import Home
 from undeterred.system.processes import Process, command_for
@@ -41,61 +41,61 @@ _NOT_NOW = (StorageError, UnauthenticatedException, ForbiddenException)
 
 
 def begin(
-    spool: Home,
+    home: Home,
     config: Mapping[str, Any],
     hparams: Mapping[str, Any],
     save_code: Callable[[Home], str | None],
     **identity: Any,
 ) -> AttemptSpec:
-    """A new run begins whether or not the server answers. Only the server can continue one."""
-    outbox = AttemptSpool(spool, str(uuid.uuid4()))
-    beginning = StartRequest(
+    """Begin an attempt. A new run needs no answer from the server, but a continued one does."""
+    spool = AttemptSpool(home, str(uuid.uuid4()))
+    start = StartRequest(
         process=Process.current(),
         time=time.time(),
         stamp=time.monotonic_ns(),
         config=dict(config),
         hparams=dict(hparams),
         seed=random.SystemRandom().getrandbits(31),
-        snapshot=save_code(outbox.code),
+        snapshot=save_code(spool.code),
         **identity,
     )
-    if beginning.may_continue:
-        syncing.sync(spool)  # What the earlier attempt left would otherwise come too late to show.
-    outbox.write("beginning", beginning)
-    courier = UploadThread.of(outbox)
+    if start.may_continue:
+        syncing.sync(home)  # What the earlier attempt left would otherwise come too late to show.
+    spool.write("beginning", start)
+    thread = UploadThread.of(spool)
     try:
-        begun = _continued(courier) if beginning.may_continue else _begun_if_possible(courier)
+        begun = _continued(thread) if start.may_continue else _begun_if_possible(thread)
     except BaseException:
-        courier.hand_over()
-        outbox.remove()
+        thread.hand_over()
+        spool.remove()
         raise
-    courier.wake()
-    heartbeat.start(outbox.uuid, lambda: _beat(outbox, courier))
-    _sweep_in_background(spool, int(time.monotonic() / _SWEEP_SECONDS))
+    thread.wake()
+    heartbeat.start(spool.uuid, lambda: _beat(spool, thread))
+    _sweep_in_background(home, int(time.monotonic() / _SWEEP_SECONDS))
     return msgspec.structs.replace(
-        begun or _provisional(outbox.uuid, beginning),
-        home=str(spool.root),
-        server=spool.url,
-        storage=str(outbox.checkpoints.relative_to(spool.root)),
+        begun or _provisional(spool.uuid, start),
+        home=str(home.root),
+        server=home.url,
+        storage=str(spool.checkpoints.relative_to(home.root)),
     )
 
 
-def end(spool: Home, attempt_uuid: str, outcome: Outcome, error: str | None) -> None:
-    outbox = AttemptSpool(spool, attempt_uuid)
-    outbox.write("ending", FinishRequest(outcome, error, time.time()))
-    courier = UploadThread.of(outbox)
-    courier.clears_up = True
-    courier.finish()
+def end(home: Home, attempt_uuid: str, outcome: Outcome, error: str | None) -> None:
+    spool = AttemptSpool(home, attempt_uuid)
+    spool.write("ending", FinishRequest(outcome, error, time.time()))
+    thread = UploadThread.of(spool)
+    thread.clears_up = True
+    thread.finish()
 
 
-def delete(spool: Home, attempt_uuid: str) -> None:
+def delete(home: Home, attempt_uuid: str) -> None:
     from undeterred.link.http import wire  # It brings NumPy.
 
-    outbox = AttemptSpool(spool, attempt_uuid)
-    begun = outbox.begun
-    outbox.remove()
+    spool = AttemptSpool(home, attempt_uuid)
+    begun = spool.begun
+    spool.remove()
     if begun:
-        Connection(str(spool.url)).request(
+        Connection(str(home.url)).request(
             "POST",
             "/store/delete.experiment",
             content=wire.encode({"experiment_id": begun.experiment_id}),
@@ -103,19 +103,19 @@ def delete(spool: Home, attempt_uuid: str) -> None:
         )
 
 
-def reopen(spool: Home, attempt_uuid: str) -> None:
-    outbox = AttemptSpool(spool, attempt_uuid)
+def reopen(home: Home, attempt_uuid: str) -> None:
+    spool = AttemptSpool(home, attempt_uuid)
     for note in ("ending", "ended"):
-        (outbox.root / note).unlink(missing_ok=True)
-    UploadThread.of(outbox).take_back()
+        (spool.root / note).unlink(missing_ok=True)
+    UploadThread.of(spool).take_back()
 
 
 @contextlib.contextmanager
-def delivering_if_stopped(spool: Home, attempt_uuid: str) -> Iterator[None]:
-    """A signal ends the script at once, so a shell waits beside it to deliver what it leaves."""
-    notes = [stop_signals.note_path(spool.root, attempt_uuid, n) for n in stop_signals.SIGNALS]
+def delivering_if_stopped(home: Home, attempt_uuid: str) -> Iterator[None]:
+    """Keep a shell beside the script, to deliver what it leaves if a signal ends it at once."""
+    notes = [stop_signals.note_path(home.root, attempt_uuid, n) for n in stop_signals.SIGNALS]
     is_stopped = " || ".join(shlex.join(["test", "-s", str(note)]) for note in notes)
-    deliver = shlex.join(command_for(__name__, str(spool.root), str(spool.url)))
+    deliver = shlex.join(command_for(__name__, str(home.root), str(home.url)))
     # In the background it is no child of the script, which may wait for all of those.
     wait = f"trap '' TERM HUP; exec 3<&0; (read _ <&3; {is_stopped} && exec {deliver}) &"
     reading, writing = os.pipe()
@@ -130,29 +130,29 @@ def main(root: str, url: str) -> None:
     syncing.sweep(Home(Path(root), url))
 
 
-def hand_over(spool: Home, attempt_uuid: str) -> None:
-    """Another process will end the attempt, and wait for the server in place of this one."""
-    UploadThread.of(AttemptSpool(spool, attempt_uuid)).hand_over()
+def hand_over(home: Home, attempt_uuid: str) -> None:
+    """Leave it to another process to end the attempt and to wait for the server."""
+    UploadThread.of(AttemptSpool(home, attempt_uuid)).hand_over()
 
 
-def _continued(courier: UploadThread) -> AttemptSpec | None:
+def _continued(thread: UploadThread) -> AttemptSpec | None:
     try:
-        return courier.dispatch.begin()
-    except _NOT_NOW as trouble:
+        return thread.uploader.begin()
+    except _NOT_NOW as error:
         raise UndeterredError(
-            f"A run cannot be continued without its server, which knows where it stopped. {trouble}"
+            f"A run cannot be continued without its server, which knows where it stopped. {error}"
         ) from None
 
 
-def _begun_if_possible(courier: UploadThread) -> AttemptSpec | None:
+def _begun_if_possible(thread: UploadThread) -> AttemptSpec | None:
     try:
-        return courier.dispatch.begin(timeout=_BRIEF_SECONDS)
-    except _NOT_NOW as trouble:
-        courier.note(trouble)
+        return thread.uploader.begin(timeout=_BRIEF_SECONDS)
+    except _NOT_NOW as error:
+        thread.note_error(error)
         return None
 
 
-def _provisional(attempt_uuid: str, beginning: StartRequest) -> AttemptSpec:
+def _provisional(attempt_uuid: str, start: StartRequest) -> AttemptSpec:
     return AttemptSpec(
         home="",
         experiment_id=0,
@@ -160,22 +160,22 @@ def _provisional(attempt_uuid: str, beginning: StartRequest) -> AttemptSpec:
         uuid=attempt_uuid,
         number=1,
         managed=False,
-        seed=beginning.seed,
-        hparams=beginning.hparams,
-        config=beginning.config,
-        snapshot=beginning.snapshot,
+        seed=start.seed,
+        hparams=start.hparams,
+        config=start.config,
+        snapshot=start.snapshot,
     )
 
 
-def _beat(outbox: AttemptSpool, courier: UploadThread) -> None:
-    outbox.show_life()
-    courier.dispatch.sender.renew_lease(heartbeat.BEAT_SECONDS)
+def _beat(spool: AttemptSpool, thread: UploadThread) -> None:
+    spool.heartbeat()
+    thread.uploader.client.renew_lease(heartbeat.BEAT_SECONDS)
 
 
 @functools.lru_cache(maxsize=1)
-def _sweep_in_background(spool: Home, _period: int) -> None:
-    """Once in each period, since a sweep looks at every earlier run of this process too."""
-    sweeper = Background("sweep", lambda: syncing.sweep(spool))
+def _sweep_in_background(home: Home, _period: int) -> None:
+    """Sweep once in each period, since a sweep looks at every earlier run of this process too."""
+    sweeper = Background("sweep", lambda: syncing.sweep(home))
     with contextlib.suppress(RuntimeError):  # No thread starts once Python is shutting down.
         sweeper.start()
         atexit.register(sweeper.join, _BRIEF_SECONDS)

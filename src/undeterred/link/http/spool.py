@@ -25,7 +25,7 @@ from undeterred.journal.records import Outcome
 from undeterred.journal.spec import AttemptSpec
 from undeterred.link.http.messages import FinishRequest, StartRequest
 from undeterred.system import packing, stop_signals
-from undeterred.system.disk import sync_path, writing_to
+from undeterred.system.disk import atomic_write, writing_to
 from undeterred.system.home import Home
 
 # Another host's process cannot be checked, and a job may be suspended for a long while.
@@ -35,13 +35,15 @@ _Note = TypeVar("_Note")
 
 
 class AttemptSpool:
-    def __init__(self, spool: Home, attempt_uuid: str) -> None:
-        self.spool = spool
+    """One attempt's part of `home`, the folder in which results wait for their server."""
+
+    def __init__(self, home: Home, attempt_uuid: str) -> None:
+        self.home = home
         # Only a managed attempt has one.
         self.token: str | None = None
         self.is_mirrored = True
         self.uuid = attempt_uuid
-        self.root = spool.attempt_spool(attempt_uuid)
+        self.root = home.attempt_spool(attempt_uuid)
         self.trial_folder = self.root / "folder"
         self.artifacts = self.trial_folder / "artifacts"
         self.checkpoints = self.root / "checkpoints"
@@ -53,33 +55,33 @@ class AttemptSpool:
         assert spec.server is not None
         # A script's spec may have come from another host.
         is_here = spec.managed or Path(spec.home).is_dir()
-        spool = Home(Path(spec.home), spec.server) if is_here else Home.for_server(spec.server)
-        outbox = cls(spool, spec.uuid)
-        outbox.token = spec.token
-        outbox.is_mirrored = spec.placement is None or spec.placement.node == 0
-        return outbox
+        home = Home(Path(spec.home), spec.server) if is_here else Home.for_server(spec.server)
+        spool = cls(home, spec.uuid)
+        spool.token = spec.token
+        spool.is_mirrored = spec.placement is None or spec.placement.node == 0
+        return spool
 
     @classmethod
-    def all_in(cls, spool: Home) -> list["AttemptSpool"]:
-        """In the order that their runs began, which is the order in which they get their ids."""
-        names = {file.attempt for file in JournalFile.all_in(spool.journals)}
-        names |= {path.name for path in spool.attempt_spool("*").parent.glob("*")}
-        outboxes = [cls(spool, name) for name in sorted(names)]
-        wishes = {box.uuid: wish for box in outboxes if (wish := box.beginning)}
+    def all_in(cls, home: Home) -> list["AttemptSpool"]:
+        """Return them in the order that their runs began, in which they must get their ids."""
+        names = {file.attempt for file in JournalFile.all_in(home.journals)}
+        names |= {path.name for path in home.attempt_spool("*").parent.glob("*")}
+        spools = [cls(home, name) for name in sorted(names)]
+        starts = {one.uuid: start for one in spools if (start := one.start_request)}
         # Only the wall clock can compare two boots, or two machines that share a spool.
-        by_time = sorted(wishes.values(), key=lambda wish: wish.time)
-        machines = [*dict.fromkeys(wish.process.machine for wish in by_time)]
+        by_time = sorted(starts.values(), key=lambda start: start.time)
+        machines = [*dict.fromkeys(start.process.machine for start in by_time)]
 
-        def place(box: "AttemptSpool") -> tuple[float, ...]:
-            if (wish := wishes.get(box.uuid)) is None:
+        def order(spool: "AttemptSpool") -> tuple[float, ...]:
+            if (start := starts.get(spool.uuid)) is None:
                 return ()
-            return machines.index(wish.process.machine), wish.stamp, wish.time
+            return machines.index(start.process.machine), start.stamp, start.time
 
-        return sorted(outboxes, key=place)
+        return sorted(spools, key=order)
 
     @property
-    def beginning(self) -> StartRequest | None:
-        """Only where the attempt was begun, and not where a copy of its run has travelled to."""
+    def start_request(self) -> StartRequest | None:
+        """The request is kept only where the attempt began, not where its run was unpickled."""
         return self.read("beginning", StartRequest)
 
     @property
@@ -96,42 +98,39 @@ class AttemptSpool:
             return None
 
     def write(self, note: str, value: Any) -> None:
-        partial = self.root / f".{uuid.uuid4().hex}"
         with writing_to(self.root):
             self.root.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(packing.encode(value))
-            sync_path(partial)
-            partial.replace(self.root / note)
-            sync_path(self.root)
+            with atomic_write(self.root / note, sync=True, sync_parent=True) as partial:
+                partial.write_bytes(packing.encode(value))
 
     def journals(self) -> list[JournalFile]:
-        return JournalFile.all_in(self.spool.journals, self.uuid)
+        return JournalFile.all_in(self.home.journals, self.uuid)
 
-    def show_life(self) -> None:
+    def heartbeat(self) -> None:
         with contextlib.suppress(OSError):
             os.utime(self.root / "beginning")
 
     def is_abandoned(self) -> bool:
         """Whether the script that began the attempt has gone."""
-        beginning = self.beginning
-        if beginning and (beginning.process.runs_here() or not beginning.process.may_be_alive()):
-            return not beginning.process.runs_here()
+        start = self.start_request
+        if start and (start.process.runs_here() or not start.process.may_be_alive()):
+            return not start.process.runs_here()
         return self._last_alive() < time.time() - _PRESUMED_DEAD_SECONDS
 
-    def ending(self) -> FinishRequest | None:
-        """The script's own, or the one for a script that has gone without a word."""
+    def finish_request(self) -> FinishRequest | None:
+        """Return the script's own request, or one on behalf of a script that has gone."""
         is_abandoned = self.is_abandoned()  # Asked first: it may end and exit in between.
         if ending := self.read("ending", FinishRequest):
             return ending
         if is_abandoned and self.has("beginning"):
-            stop = stop_signals.cause(self.spool.root, self.uuid)
+            stop = stop_signals.cause(self.home.root, self.uuid)
             return FinishRequest(Outcome.KILLED if stop else Outcome.LOST, stop, self._last_alive())
         return None
 
     def is_delivered(self) -> bool:
         return not self.journals() and (self.has("ended") or not self.has("beginning"))
 
-    def let_go_of(self, folder_name: str) -> None:
+    def release(self, folder_name: str) -> None:
         """Delete a delivered folder. A callback may still be reading the latest checkpoint."""
         if (self.checkpoints / folder_name).exists():
             if (earlier := self.read("latest", str)) not in (None, folder_name):
@@ -149,7 +148,7 @@ class AttemptSpool:
         (self.root / "beginning").unlink(missing_ok=True)
         for file in self.journals():
             file.path.unlink(missing_ok=True)
-        stop_signals.remove_notes(self.spool.root, self.uuid)
+        stop_signals.remove_notes(self.home.root, self.uuid)
         shutil.rmtree(self.root, ignore_errors=True)
 
     def _last_alive(self) -> float:

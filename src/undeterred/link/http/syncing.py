@@ -5,9 +5,9 @@ import contextlib
 import msgspec
 
 from undeterred.errors import ServerUnreachable, UndeterredError
-from undeterred.link.http.messages import AttemptUnknown
+from undeterred.link.handler import AttemptUnknown
 from undeterred.link.http.spool import AttemptSpool
-from undeterred.link.http.uploader import Uploader
+from undeterred.link.http.upload import Uploader
 from undeterred.system.disk import file_lock
 from undeterred.system.home import Home
 
@@ -26,69 +26,69 @@ class Delivery(msgspec.Struct, frozen=True):
     discarded: bool
 
 
-def waiting(spool: Home) -> list[AttemptSpool]:
-    """The runs that the server does not have the whole of, and that have ended or gone."""
-    undelivered = (outbox for outbox in AttemptSpool.all_in(spool) if not outbox.is_delivered())
-    return [outbox for outbox in undelivered if not _is_running(outbox)]
+def waiting(home: Home) -> list[AttemptSpool]:
+    """Return the runs that have ended or gone, and are not yet wholly delivered."""
+    undelivered = (spool for spool in AttemptSpool.all_in(home) if not spool.is_delivered())
+    return [spool for spool in undelivered if not _is_running(spool)]
 
 
-def sync(spool: Home, *, discard_unknown: bool = False) -> list[Delivery]:
-    """Those that are running too: they may lack a good token."""
+def sync(home: Home, *, discard_unknown: bool = False) -> list[Delivery]:
+    """Deliver every run, even one that is still running, as it may lack a good token."""
     deliveries: list[Delivery] = []
     unreachable = None
-    with file_lock(spool.root / _LOCK):
-        for outbox in AttemptSpool.all_in(spool):
-            beginning, dispatch = outbox.beginning, Uploader(outbox)
-            was_delivered, is_running = outbox.is_delivered(), _is_running(outbox)
-            trouble: UndeterredError | None = unreachable
+    with file_lock(home.root / _LOCK):
+        for spool in AttemptSpool.all_in(home):
+            start, uploader = spool.start_request, Uploader(spool)
+            was_delivered, is_running = spool.is_delivered(), _is_running(spool)
+            error: UndeterredError | None = unreachable
             try:
-                if trouble is None:
-                    _deliver(dispatch)
-            except UndeterredError as error:
-                trouble = error
+                if error is None:
+                    _deliver(uploader)
+            except UndeterredError as failure:
+                error = failure
                 unreachable = error if isinstance(error, ServerUnreachable) else None
-            if discarded := discard_unknown and isinstance(trouble, AttemptUnknown):
-                outbox.remove()
+            if discarded := discard_unknown and isinstance(error, AttemptUnknown):
+                spool.remove()
             if not was_delivered:
-                begun = outbox.begun
+                begun = spool.begun
                 deliveries.append(
                     Delivery(
-                        attempt=outbox.uuid,
-                        name=beginning.config["name"] if beginning else None,
-                        trial_id=dispatch.trial_id or (begun.trial_id if begun else None),
-                        bytes=dispatch.delivered_bytes,
+                        attempt=spool.uuid,
+                        name=start.config["name"] if start else None,
+                        trial_id=uploader.trial_id or (begun.trial_id if begun else None),
+                        bytes=uploader.delivered_bytes,
                         running=is_running,
-                        error=str(trouble) if trouble else None,
+                        error=str(error) if error else None,
                         discarded=discarded,
                     )
                 )
     return deliveries
 
 
-def sweep(spool: Home) -> None:
+def sweep(home: Home) -> None:
     """Deliver quietly for the runs that have gone, unless another process is at it."""
-    with contextlib.suppress(UndeterredError), file_lock(spool.root / _LOCK, wait=False) as is_ours:
-        for outbox in AttemptSpool.all_in(spool) if is_ours else []:
-            if outbox.is_abandoned() or not outbox.root.exists():
+    with contextlib.suppress(UndeterredError), file_lock(home.root / _LOCK, wait=False) as is_ours:
+        for spool in AttemptSpool.all_in(home) if is_ours else []:
+            if spool.is_abandoned() or not spool.root.exists():
                 try:
-                    _deliver(Uploader(outbox))
+                    _deliver(Uploader(spool))
                 except ServerUnreachable:
                     return
                 except UndeterredError:
                     continue  # `sync` will tell.
 
 
-def _deliver(dispatch: Uploader) -> None:
-    outbox = dispatch.outbox
-    is_abandoned = outbox.is_abandoned()
-    dispatch.deliver()
-    if is_abandoned and outbox.is_delivered():
-        outbox.remove()
+def _deliver(uploader: Uploader) -> None:
+    spool = uploader.spool
+    is_abandoned = spool.is_abandoned()
+    uploader.deliver()
+    if is_abandoned and spool.is_delivered():
+        spool.remove()
 
 
-def _is_running(outbox: AttemptSpool) -> bool:
-    if outbox.has("beginning"):
-        return outbox.ending() is None
+def _is_running(spool: AttemptSpool) -> bool:
+    if spool.has("beginning"):
+        return spool.finish_request() is None
     with contextlib.suppress(FileNotFoundError):
-        return any(not (f.is_closed() or f.writer_has_gone()) for f in outbox.journals())
+        return any(not (f.is_closed() or f.writer_has_gone()) for f in spool.journals())
     return True

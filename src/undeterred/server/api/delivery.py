@@ -1,4 +1,4 @@
-"""What runs on other hosts send and ask. Bodies are the MessagePack of `store.remote.messages`."""
+"""What runs on other hosts send and ask. Bodies are the MessagePack of `link.http.messages`."""
 
 import contextlib
 import functools
@@ -9,21 +9,19 @@ from typing import Annotated, Any
 import anyio
 import anyio.to_thread
 import fastapi
-import msgspec
 from fastapi.concurrency import contextmanager_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
 from undeterred.catalog.entities.users import Role
 from undeterred.catalog.results.folders import CheckpointFolder, ModelFolder
-from undeterred.catalog.runs.tokens import AttemptToken
-from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal.backlog import Slice
 from undeterred.journal.records import FileDigest
+from undeterred.link import handler, requests
 from undeterred.link.http import messages
 from undeterred.link.http.messages import decoded
 from undeterred.server import downloads, responses
-from undeterred.server.receiving.receiver import Receiver
+from undeterred.server.receiving import Receiver
 from undeterred.server.routing import AnyCaller, Routes, TrueStore
 from undeterred.system import packing
 
@@ -50,14 +48,8 @@ async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
 routes.router.lifespan_context = _listening
 
 
-def _reception(store: TrueStore, caller: AnyCaller, attempt: str) -> Receiver:
-    return Receiver(store, attempt, caller)
-
-
-def _seen_by(caller: AnyCaller, own: Receiver, checkpoint: str = "") -> Store:
-    """A managed trial gets things as they are stored, and a script only its own checkpoints."""
-    is_own = checkpoint and own.store.checkpoints.get(checkpoint).trial_id == own.trial_id
-    return own.store if is_own or isinstance(caller, AttemptToken) else own.store.masked
+def _attempt(store: TrueStore, token: AnyCaller, attempt: str) -> handler.Caller:
+    return handler.authorize(store, attempt, token)
 
 
 async def _body(request: fastapi.Request) -> bytes:
@@ -78,22 +70,14 @@ def packed(value: Any) -> Response:
     return Response(packing.encode(value), media_type=messages.MEDIA_TYPE)
 
 
-Own = Annotated[Receiver, fastapi.Depends(_reception)]
+Own = Annotated[handler.Caller, fastapi.Depends(_attempt)]
 Body = Annotated[bytes, fastapi.Depends(_body)]
 
 
-@routes.add("POST", f"{ATTEMPT}/journals/{{writer}}", max_bytes=_MAX_JOURNAL_BYTES)
-async def deliver_journal(
-    request: fastapi.Request,
-    own: Own,
-    writer: Annotated[str, fastapi.Path(pattern="^[0-9a-f]{32}$")],
-    file_start: _Position,
-    start: _Position,
-    body: Body,
-    lost: Annotated[list[str] | None, fastapi.Query()] = None,
-) -> Response:
-    """Raw bytes of a writer's stream, from `start`. Those that came before are passed over."""
-    return await _take(request, own, [Slice(writer, file_start, start, body)], lost)
+@routes.post(f"{ATTEMPT}/requests")
+def answer_request(own: Own, body: Body) -> Response:
+    """Answer any of the requests in `link.requests`."""
+    return packed(handler.handle(own, decoded(body, requests.any_request())))
 
 
 @routes.add("POST", f"{ATTEMPT}/journals", max_bytes=_MAX_JOURNAL_BYTES)
@@ -103,14 +87,8 @@ async def deliver_journals(
     body: Body,
     lost: Annotated[list[str] | None, fastapi.Query()] = None,
 ) -> Response:
-    """Slices of several writers' streams, whose records are taken in the order of their stamps."""
-    return await _take(request, own, decoded(body, list[Slice]), lost)
-
-
-async def _take(
-    request: fastapi.Request, own: Receiver, slices: list[Slice], lost: list[str] | None
-) -> Response:
-    take = functools.partial(own.take_journals, slices, lost or ())
+    """Take slices of writers' streams. Bytes that came before are passed over."""
+    take = functools.partial(Receiver(own).take_journals, decoded(body, list[Slice]), lost or ())
     return packed(await anyio.to_thread.run_sync(take, limiter=request.app.state.ingesting))
 
 
@@ -118,9 +96,9 @@ async def _take(
 async def upload_file(
     request: fastapi.Request, own: Own, sha256: str, size: _Position, executable: bool = False
 ) -> None:
-    """A file that a later request will refer to by its hash."""
+    """Take a file that a later request will refer to by its hash."""
     # Entering and leaving wait for the disk too, as when half of a large file is deleted.
-    receiving = own.incoming.receiving(FileDigest(size, sha256), executable)
+    receiving = Receiver(own).incoming.receiving(FileDigest(size, sha256), executable)
     async with contextmanager_in_threadpool(receiving) as write:
         async for block in _blocks(request):
             await anyio.to_thread.run_sync(write, block)
@@ -128,71 +106,26 @@ async def upload_file(
 
 @routes.add("POST", f"{ATTEMPT}/folder", max_bytes=MAX_MESSAGE_BYTES)
 def change_trial_folder(own: Own, body: Body) -> Response:
-    """Answers with the hashes of the files to upload first, if there are any."""
-    return packed(own.take_folder(decoded(body, messages.FolderChanges)))
-
-
-@routes.get(f"{ATTEMPT}/trial", Role.MEMBER)
-def own_trial(own: Own, caller: AnyCaller) -> Response:
-    return packed(_seen_by(caller, own).catalog.trial(own.trial_id))
+    """Change the trial's folder, or answer with the hashes of the files to upload first."""
+    return packed(Receiver(own).take_folder(decoded(body, messages.FolderChanges)))
 
 
 @routes.get(f"{ATTEMPT}/code", Role.MEMBER)
-def own_code(own: Own, caller: AnyCaller) -> Response:
-    blocks = _seen_by(caller, own).files.read_code(own.experiment_id)
+def own_code(own: Own) -> Response:
+    blocks = own.visible_store().files.read_code(own.experiment_id)
     return StreamingResponse(blocks, headers=responses.as_download("code.tar.gz"))
 
 
 @routes.get(f"{ATTEMPT}/model-dir", Role.MEMBER)
 def own_model_dir(own: Own) -> Response:
-    """A tar of what the trial's earlier attempts left there."""
-    files, folder = own.store.files, ModelFolder(own.trial_id)
+    """Send a tar of what the trial's earlier attempts left there."""
+    files, folder = own.store().files, ModelFolder(own.trial_id)
     return downloads.download(files, folder, files.model_dir(own.trial_id), "", "model_dir")
 
 
-@routes.post(f"{ATTEMPT}/verdict")
-def await_verdict(own: Own) -> Response:
-    """Whether a managed trial should stop, once its searcher has acted on its validations."""
-    return packed(own.verdict())
-
-
-@routes.get(f"{ATTEMPT}/last-steps", Role.MEMBER)
-def own_last_steps(own: Own) -> Response:
-    return packed(own.store.attempts.last_steps(own.trial_id))
-
-
-@routes.get(f"{ATTEMPT}/step-counts", Role.MEMBER)
-def own_step_counts(own: Own) -> Response:
-    """Where the attempt's default steps stand."""
-    return packed(own.step_counts())
-
-
-@routes.get(f"{ATTEMPT}/best", Role.MEMBER)
-def own_experiments_best(own: Own, without_repeats: bool = False) -> Response:
-    """`without_repeats` leaves out the validations that the attempt is to do again."""
-    return packed(own.best(without_repeats=without_repeats))
-
-
-@routes.get(f"{ATTEMPT}/splits/{{trial_id}}", Role.MEMBER)
-def splits_to_restore(own: Own, trial_id: int, checkpoint: str = "") -> Response:
-    return packed(own.automatic_splits(trial_id, checkpoint))
-
-
-@routes.get(f"{ATTEMPT}/checkpoints/{{uuid}}", Role.MEMBER)
-def checkpoint_to_restore(own: Own, caller: AnyCaller, uuid: str) -> Response:
-    store = _seen_by(caller, own, uuid)
-    row = store.checkpoints.get(uuid)
-    return packed(msgspec.structs.replace(row, files=store.files.digests(CheckpointFolder(uuid))))
-
-
-@routes.add("DELETE", f"{ATTEMPT}/checkpoints/{{uuid}}")
-def give_up_checkpoint(own: Own, uuid: str) -> None:
-    own.delete_checkpoint(uuid)
-
-
 @routes.get(f"{ATTEMPT}/checkpoints/{{uuid}}/file", Role.MEMBER)
-def file_to_restore(own: Own, caller: AnyCaller, uuid: str, name: str) -> Response:
-    file = _seen_by(caller, own, uuid).files.members(CheckpointFolder(uuid), [name])[name]
+def file_to_restore(own: Own, uuid: str, name: str) -> Response:
+    file = own.visible_store(uuid).files.members(CheckpointFolder(uuid), [name])[name]
     if name.endswith("/"):
         raise CheckpointNotFound(f"Checkpoint {uuid} has no file {name!r}.")
     return downloads.one_file(file, PurePosixPath(name).name)

@@ -9,8 +9,8 @@ from starlette.responses import Response
 from undeterred.journal.records import FileDigest
 from undeterred.link.http import messages
 from undeterred.link.http.messages import decoded
+from undeterred.server import receiving
 from undeterred.server.api.delivery import ATTEMPT, MAX_MESSAGE_BYTES, Body, Own, packed
-from undeterred.server.receiving import receiver
 from undeterred.server.routing import Caller, Routes, TrueStore
 
 routes = Routes("delivery")
@@ -18,8 +18,7 @@ routes = Routes("delivery")
 
 @contextlib.asynccontextmanager
 async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
-    with app.state.store.database.housekeeping():
-        receiver.start_listening(app.state.store)
+    app.state.store.ingester.adopt_leases()
     yield
 
 
@@ -29,20 +28,20 @@ routes.router.lifespan_context = _listening
 @routes.add("PUT", ATTEMPT, max_bytes=MAX_MESSAGE_BYTES)
 def begin_attempt(store: TrueStore, caller: Caller, attempt: str, body: Body) -> Response:
     """Begin a script's attempt under a UUID of its choosing. Asking again changes nothing."""
-    return packed(receiver.begin(store, attempt, caller, decoded(body, messages.StartRequest)))
+    return packed(receiving.begin(store, attempt, caller, decoded(body, messages.StartRequest)))
 
 
 @routes.post(f"{ATTEMPT}/lease")
 def renew_lease(own: Own) -> None:
-    own.renew_lease()
+    own.store().attempts.renew_lease(own.uuid)
 
 
 @routes.add("POST", f"{ATTEMPT}/ending", max_bytes=MAX_MESSAGE_BYTES)
 def end_attempt(own: Own, body: Body) -> None:
-    own.end(decoded(body, messages.FinishRequest))
+    receiving.Receiver(own).end(decoded(body, messages.FinishRequest))
 
 
 @routes.post(f"{ATTEMPT}/code/{{snapshot}}")
 def keep_code(own: Own, snapshot: str, body: Body) -> Response:
     """Answers with the archive's hash, if it must be uploaded first."""
-    return packed(own.take_code(decoded(body, FileDigest), snapshot))
+    return packed(receiving.Receiver(own).take_code(decoded(body, FileDigest), snapshot))

@@ -1,1 +1,0 @@
-"""Reach a store from a node that shares its folder, but must not open its catalog."""

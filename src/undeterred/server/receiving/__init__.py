@@ -1,1 +1,0 @@
-"""Take what runs on other machines deliver."""
