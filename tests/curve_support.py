@@ -8,7 +8,7 @@ from undeterred.catalog.runs import scripts
 from undeterred.catalog.series import make_series, to_column
 from undeterred.catalog.store import Store
 from undeterred.journal import records
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.system.home import Home
 
 
@@ -19,7 +19,7 @@ class Recording:
         self.store = Store(Home(home))
         settings = {"name": name, **(config or {})}
         self._spec = scripts.begin(self.store, settings, hparams or {}, **options)
-        self.link = Link(self._spec)
+        self.link = open_link(self._spec)
         self.id = self._spec.trial_id
         self.began = self.store.attempts.of_trial(self.id)[0].started
 

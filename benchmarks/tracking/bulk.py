@@ -12,7 +12,7 @@ from undeterred.catalog.entities import experiments as catalog
 from undeterred.catalog.ingestion import apply
 from undeterred.catalog.rows import State
 from undeterred.journal import records
-from undeterred.link.base import briefly_open
+from undeterred.link.direct import briefly_open
 from undeterred.system.home import Home
 
 Run = tuple[str, Mapping[str, float | str], Iterable[records.Record]]  # Name, hparams, journal.

@@ -20,7 +20,7 @@ import undeterred
 from undeterred import client, core
 from undeterred.catalog.results import integrity
 from undeterred.errors import CheckpointNotFound, StorageError
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.storage import locations, snapshot
 from undeterred.storage.buckets import bucket, keys, services
 from undeterred.storage.buckets.address import Address
@@ -297,7 +297,7 @@ def test_the_code_is_uploaded_again_only_if_its_last_copy_has_gone(s3, home, pro
         bucket.Bucket, "_upload", lambda *a: (uploads.append(a[1].name), upload(*a))
     )
     with core.init(checkpoint_storage=s3.setting | KEYS) as context:
-        link = Link(msgspec.structs.replace(context._link.spec, snapshot=code))
+        link = open_link(msgspec.structs.replace(context._link.spec, snapshot=code))
         for step, uploaded in enumerate([1, 1, 1, 2]):
             folder = link.begin_checkpoint()
             link.extract_code(folder / "code")

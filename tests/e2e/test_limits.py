@@ -157,7 +157,7 @@ BODIES = {
     "Body of a request": "/api/v1/users",
     "Body that carries a config": "/api/v1/store/site.inspect",
     "Body that begins or ends a remote run": f"{ATTEMPT}/ending",
-    "Body that carries a journal": f"{ATTEMPT}/journals/writer",
+    "Body that carries a journal": f"{ATTEMPT}/journals",
 }
 REQUESTS = {
     "Body of the login form": lambda http, n: http.post("/login", content="token=".ljust(n, "x")),

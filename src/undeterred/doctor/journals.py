@@ -65,7 +65,8 @@ def _take_the_rest(connection: sa.Connection, file: JournalFile) -> str:
         return "Nothing was salvaged, as the catalog has already read on past it."
     sound = _records_around_damage(file.bytes_from(position), position)
     safe: list[records.Record] = [record for record in sound if isinstance(record, _SAFE_TO_ADD)]
-    ingester.take(connection, attempt, file.writer, RecordBatch(safe, file.end(), damaged=False))
+    salvaged = RecordBatch(safe, file.end(), damaged=False)
+    ingester.Transaction(connection, attempt).ingest({file.writer: salvaged})
     hidden = " They are hidden, as a later attempt took this one's place." * attempt.revoked
     return f"Salvaged {len(safe):,} records of results and logs.{hidden}"
 

@@ -12,7 +12,7 @@ from undeterred.catalog.runs import scripts
 from undeterred.catalog.store import Store
 from undeterred.errors import CheckpointNotFound
 from undeterred.journal import records
-from undeterred.link.base import Link
+from undeterred.link.base import Link, open_link
 from undeterred.service.arguments import InvalidRequest
 from undeterred.service.foreign_checkpoints import ForeignCheckpoint
 from undeterred.storage import files
@@ -74,7 +74,7 @@ class Imports:
             )
             outcome = records.Outcome.FAILED
             try:
-                with contextlib.closing(Link(spec)) as link:
+                with contextlib.closing(open_link(spec)) as link:
                     ids = {"experiment_id": first.experiment_id, "trial_id": first.trial_id}
                     link.append(records.Metadata({"determined": ids}, replace=False))
                     self._report_validations(link, ones)
@@ -105,7 +105,7 @@ class Imports:
             mark = records.Metadata({TENSORBOARD: {"run": run, "read": read}}, replace=False)
             outcome, count = records.Outcome.FAILED, 0
             try:
-                with contextlib.closing(Link(spec)) as link, contextlib.ExitStack() as stack:
+                with contextlib.closing(open_link(spec)) as link, contextlib.ExitStack() as stack:
                     stack.callback(link.append, mark)
                     for count, event in enumerate(itertools.chain([first], new), start=1):
                         for record in event.content:

@@ -12,7 +12,8 @@ from undeterred.errors import InvalidExperimentException
 from undeterred.journal.records import Outcome
 from undeterred.journal.spec import AttemptSpec
 from undeterred.link import background
-from undeterred.link.base import briefly_open, end_script
+from undeterred.link.base import end_script
+from undeterred.link.direct import briefly_open
 from undeterred.storage import private_files, script_code, snapshot
 from undeterred.system import forks, heartbeat, permissions
 from undeterred.system.home import IN_THE_STORE, Home

@@ -20,7 +20,7 @@ from undeterred import client
 from undeterred.catalog.store import Store
 from undeterred.journal import backlog, files, records
 from undeterred.journal.files import Journal, JournalFile
-from undeterred.link.http import upload_thread
+from undeterred.link.http import upload
 from undeterred.link.http.messages import StartRequest
 from undeterred.link.http.spool import AttemptSpool
 from undeterred.system import processes
@@ -162,12 +162,12 @@ def test_the_last_write_stands_whichever_process_made_it(falling_clock):
 
 
 def test_the_last_write_stands_through_a_server(tmp_path, monkeypatch):
-    monkeypatch.setattr(upload_thread, "_couriers", {})
+    monkeypatch.setattr(upload, "_threads", {})
     with Server(tmp_path / "server") as server:
         monkeypatch.setenv("UNDETERRED_URL", server.url)
         monkeypatch.setenv("UNDETERRED_TOKEN", server.token)
         with monkeypatch.context() as held_back:  # So that all its writers go in one delivery.
-            held_back.setattr(upload_thread.UploadThread, "wake", lambda _: True)
+            held_back.setattr(upload.UploadThread, "wake", lambda _: True)
             run = undeterred.init(capture=False)
             count = write_from_every_kind_of_process(run)
         run.close()

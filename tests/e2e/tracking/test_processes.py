@@ -218,7 +218,8 @@ def test_a_fork_waits_for_our_threads_and_neither_side_hangs():
         fork()
         inside = threading.Event()
         def use_the_store():
-            with undeterred.link.base.briefly_open(undeterred.system.home.Home.from_environment()):
+            home = undeterred.system.home.Home.from_environment()
+            with undeterred.link.direct.briefly_open(home):
                 inside.set()
                 time.sleep(0.2)
         threading.Thread(target=use_the_store).start()

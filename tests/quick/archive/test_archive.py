@@ -24,7 +24,7 @@ from undeterred.catalog.transfer import merging, tables
 from undeterred.client import export_experiments, import_experiments
 from undeterred.errors import StorageError, UndeterredError
 from undeterred.journal import records
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.system.home import Home
 
 # A paused search (trials 1 and 2), a finished trial with a registered model, and a script.
@@ -37,7 +37,7 @@ def script(name="other", **spec_changes):
     store = Store()
     identity = {"external_experiment_id": name, "external_trial_id": name}
     spec = scripts.begin(store, {"name": name}, {"lr": 0.5}, **identity)
-    with contextlib.closing(Link(msgspec.structs.replace(spec, **spec_changes))) as link:
+    with contextlib.closing(open_link(msgspec.structs.replace(spec, **spec_changes))) as link:
         yield link
     scripts.finish(store, spec, records.Outcome.COMPLETED)
 

@@ -13,7 +13,7 @@ from undeterred.catalog.runs import forking, scripts
 from undeterred.journal import records
 from undeterred.journal.records import Outcome
 from undeterred.journal.spec import asked_for_checkpoint
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.tracking import Run
 
 EPOCH = 4
@@ -239,8 +239,8 @@ def test_a_script_that_starts_over_keeps_its_checkpoints_without_the_new_scores(
 def test_a_plain_run_is_restarted_only_if_it_was_interrupted(store, outcome, steps):
     spec = scripts.begin(store, {"name": "plain"}, {})
     for step in range(4):
-        run_of(Link(spec)).log({"m": 1}, step=step)
+        run_of(open_link(spec)).log({"m": 1}, step=step)
     store.attempts.end_script(spec.uuid, outcome)
-    run_of(Link(scripts.begin(store, {}, {}, resume=spec.trial_id))).log({"m": 2}, step=2)
+    run_of(open_link(scripts.begin(store, {}, {}, resume=spec.trial_id))).log({"m": 2}, step=2)
     store.refresh()
     assert store.results.series(spec.trial_id, "training", "m").step.tolist() == steps

@@ -6,7 +6,7 @@ from support import local_store
 
 from undeterred.catalog.runs import scripts
 from undeterred.journal import records
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.storage import snapshot
 
 
@@ -14,7 +14,7 @@ def record_attempt(*entries, code=None):
     store = local_store()
     identity = {"external_experiment_id": "one", "external_trial_id": "one"}
     spec = scripts.begin(store, {"name": "test"}, {}, snapshot=code, **identity)
-    link = Link(spec)
+    link = open_link(spec)
     for entry in entries:
         link.append(entry)
     link.close()

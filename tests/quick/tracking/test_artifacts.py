@@ -19,7 +19,7 @@ from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException, StorageError, UndeterredError
 from undeterred.journal.records import Outcome
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.tracking.artifacts import refer, save
 
 TREE = {"a.txt": "a", ".hidden": "h", "deep/b.txt": "b", "deep/c.bin": "c"}
@@ -241,7 +241,7 @@ def test_references_keep_no_credentials(link):
 def test_files_go_with_their_artifact_but_never_a_references_target(tmp_path):
     outside, target = tmp_path / "outside", plant(tmp_path / "data")
     with core.init() as context:
-        link = Link(msgspec.structs.replace(context._link.spec, artifact_storage=str(outside)))
+        link = open_link(msgspec.structs.replace(context._link.spec, artifact_storage=str(outside)))
         refer(link, "it", target)
         old = stored(link, b"old")
         refer(link, "data", target)

@@ -11,7 +11,7 @@ from support import printed
 import undeterred
 from undeterred import client
 from undeterred.journal import records
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.tracking import Run, capture, scripts
 from undeterred.tracking.patching import Guard, once_imported, patched
 from undeterred.tracking.summaries import records_of
@@ -74,7 +74,7 @@ def test_a_name_past_the_limit_costs_one_warning_and_only_its_own_points(tmp_pat
 def test_a_managed_trials_own_metrics_and_hparams_are_left_alone(tmp_path):
     from torch.utils.tensorboard import SummaryWriter
 
-    link = Link(msgspec.structs.replace(scripts.begin(hparams={"lr": 1}), managed=True))
+    link = open_link(msgspec.structs.replace(scripts.begin(hparams={"lr": 1}), managed=True))
     run = Run(1, link)
     with (
         capture.start(run._recorder, capture.IN_A_TRIAL),

@@ -14,7 +14,7 @@ from undeterred.catalog.store import Store
 from undeterred.errors import NotFoundException
 from undeterred.journal import records
 from undeterred.journal.files import Journal
-from undeterred.link.base import Link
+from undeterred.link.base import open_link
 from undeterred.tracking import media
 
 RGBA = np.random.default_rng(0).integers(0, 256, (5, 7, 4), dtype=np.uint8)
@@ -185,7 +185,7 @@ def test_media_comes_back_from_the_client_and_the_command_line(tmp_path, monkeyp
 @pytest.mark.parametrize(("holds_whole_state", "kept"), [(True, [1, 50]), (False, [1, 2, 50])])
 def test_media_rolls_back_with_its_attempt(holds_whole_state, kept):
     with core.init() as context:
-        link, item = Link(context._link.spec), media.histogram([1])
+        link, item = open_link(context._link.spec), media.histogram([1])
         log(link, item, step=1)
         log(link, item, step=50)
         replays_after = time.time() if holds_whole_state else None

@@ -20,8 +20,8 @@ from undeterred.system.home import Home
 # A machine's processes are not all killed at the same instant. If the agent is about to follow
 # its trial, the supervisor must hear of a lost node, and not of a trial that failed.
 _SIGNAL_GRACE_SECONDS = 1
-_OVER_HTTP = ("undeterred.link.http.node_link", "undeterred.catalog.rows")
-_ON_SHARED_DISK = ("undeterred.link.files.link", "undeterred.catalog.rows")
+_OVER_HTTP = ("undeterred.link.http.transport", "undeterred.catalog.rows")
+_ON_SHARED_DISK = ("undeterred.link.file_rpc", "undeterred.catalog.rows")
 
 
 class Agent:
