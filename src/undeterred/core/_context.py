@@ -80,9 +80,6 @@ class Context:
         self.searcher = SearcherContext(attempt, self.train)
         self.profiler = ProfilerContext(attempt)
         self.experimental = ExperimentalCoreContext(attempt.link)
-        # TEMPORARY
-        self._link, self._tensorboard = attempt.link, attempt.tensorboard
-        # END
 
     def alert(
         self, title: str | None = None, description: str | None = None, level: str = "info"
@@ -132,13 +129,6 @@ class Context:
 
     def __attempt__(self) -> Attempt:
         return self._attempt
-
-    # TEMPORARY
-    @property
-    def _closed(self) -> bool:
-        return self._attempt.is_closed
-
-    # END
 
 
 def init(

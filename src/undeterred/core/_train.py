@@ -27,11 +27,6 @@ class TrainContext:
         self._rank = attempt.ranks.rank
         self._tensorboard = attempt.tensorboard
         self._reporter = attempt.reporter
-        # TEMPORARY
-        self._report = attempt.reporter.report
-        self._searched_value = attempt.reporter.searched_value
-        self._take_over_search = attempt.reporter.take_over_search
-        # END
 
     def report_training_metrics(
         self,

@@ -248,24 +248,6 @@ class Run:
     def __recorder__(self) -> Recorder:
         return self._recorder
 
-    # TEMPORARY
-    @property
-    def _link(self) -> Link | None:
-        return self._recorder.link
-
-    def _guarding(self) -> Any:
-        return self._recorder.guarding()
-
-    @property
-    def _clock(self) -> Any:
-        return self._recorder.clock
-
-    @_clock.setter
-    def _clock(self, clock: Any) -> None:
-        self._recorder.clock = clock
-
-    # END
-
 
 def recorder_of(run: Run) -> Recorder:
     """The state behind a run. The special method keeps it out of the names that users see."""
