@@ -29,7 +29,7 @@ def attempt(trial="only", source=None, judged=False, continued=False, **searcher
 
 
 def pause(context):
-    context._link.spec.preemption_flag.touch()
+    context._attempt.link.spec.preemption_flag.touch()
 
 
 def curve(trial_id, name, group="training"):

@@ -297,7 +297,7 @@ def test_the_code_is_uploaded_again_only_if_its_last_copy_has_gone(s3, home, pro
         bucket.Bucket, "_upload", lambda *a: (uploads.append(a[1].name), upload(*a))
     )
     with core.init(checkpoint_storage=s3.setting | KEYS) as context:
-        link = open_link(msgspec.structs.replace(context._link.spec, snapshot=code))
+        link = open_link(msgspec.structs.replace(context._attempt.link.spec, snapshot=code))
         for step, uploaded in enumerate([1, 1, 1, 2]):
             folder = link.begin_checkpoint()
             link.extract_code(folder / "code")

@@ -17,7 +17,7 @@ from undeterred.errors import InvalidExperimentException, RankLost
 
 logger = logging.getLogger("undeterred.core")
 
-_MEETING_SECONDS = 1800
+_CONNECT_TIMEOUT_SECONDS = 1800
 _HANDSHAKE_SECONDS = 30
 
 # A Unix socket in a private folder, or a TCP address with the secret that guards it.
@@ -114,12 +114,12 @@ def _listening(address: Address, size: int) -> Iterator[socket.socket]:
             stack.callback(address.unlink, missing_ok=True)
         else:
             listener = socket.create_server(address[:2], backlog=size)
-        listener.settimeout(_MEETING_SECONDS)
+        listener.settimeout(_CONNECT_TIMEOUT_SECONDS)
         yield stack.enter_context(listener)
 
 
 def _join(address: Address, rank: int, size: int) -> Connection:
-    deadline = time.monotonic() + _MEETING_SECONDS
+    deadline = time.monotonic() + _CONNECT_TIMEOUT_SECONDS
     while True:
         stream = socket.socket(socket.AF_UNIX if isinstance(address, Path) else socket.AF_INET)
         try:

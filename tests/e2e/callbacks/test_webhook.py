@@ -48,7 +48,7 @@ def test_a_finish_is_posted_once_and_a_pause_is_not(fit_no_op, server):
     class Pause(Callback):
         def on_validate_metrics(self, trainer, metrics):
             metrics |= {"spread": math.nan, "per_class": [1, 2]}
-            spec = trainer.context._core._link.spec
+            spec = trainer.context._core._attempt.link.spec
             spec.folder.mkdir(parents=True, exist_ok=True)
             spec.preemption_flag.touch()
 

@@ -157,7 +157,7 @@ def ask_to_stop(trainer):
 
 
 def ask_to_pause(trainer):
-    flag = trainer.context._core._link.spec.preemption_flag
+    flag = trainer.context._core._attempt.link.spec.preemption_flag
     flag.parent.mkdir(parents=True, exist_ok=True)
     flag.touch()
 

@@ -23,7 +23,7 @@ def fit(epochs, checkpoint=None, continue_id="a", pause_after=None, leap=1, **op
 
         def pause(epoch, logs):
             if epoch + 1 == pause_after:
-                flag = context._link.spec.preemption_flag
+                flag = context._attempt.link.spec.preemption_flag
                 flag.parent.mkdir(parents=True, exist_ok=True)
                 flag.touch()
 

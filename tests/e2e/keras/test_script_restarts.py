@@ -37,7 +37,7 @@ def build(rate=0.05):
 
 
 def reporter(context):
-    spec = context._link.spec
+    spec = context._attempt.link.spec
     return DeterminedCallback(context, spec.latest_checkpoint, spec.trial_id)
 
 

@@ -194,7 +194,7 @@ def test_with_the_logger_a_plain_script_is_one_trial_with_no_point_twice(tmp_pat
 
 def test_a_pause_is_no_failure_to_the_logger(tmp_path, monkeypatch):
     with pytest.raises(SystemExit), attempt(metric="error") as context:
-        monkeypatch.setenv(SPEC_VARIABLE, str(context._link.spec.save()))
+        monkeypatch.setenv(SPEC_VARIABLE, str(context._attempt.link.spec.save()))
         logger = Logger(save_dir=tmp_path, **NO_CAPTURE)
         model = Model({5: lambda: pause(context)})
         fit(DetCallback(context), model, logger=logger)

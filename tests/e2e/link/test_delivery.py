@@ -152,7 +152,7 @@ def test_checkpoints_and_the_trials_folder_go_there_and_back(store, tmp_path, ca
         context.train.set_metadata({"a": 1})
         first, second = save(context, b"first", 1), save(context, weights, 2)
         context.checkpoint.delete(first)
-        folder = context._link.trial_folder() / "model_dir"
+        folder = context._attempt.link.trial_folder() / "model_dir"
         (folder / "1").mkdir(parents=True)
         (folder / "1" / "notes").write_text("notes")
         (folder / "latest").symlink_to("1")
@@ -173,7 +173,7 @@ def test_checkpoints_and_the_trials_folder_go_there_and_back(store, tmp_path, ca
         assert context.checkpoint.get_metadata(second) == {"steps_completed": 2}
         assert context.train.get_metadata() == {"a": 1}
         assert context.train.get_experiment_best_validation() == 0.5
-        assert context._link.automatic_splits(context.run.id) == {}
+        assert context._attempt.link.automatic_splits(context.run.id) == {}
         with pytest.raises(errors.CheckpointNotFound):
             context.checkpoint.get_metadata(first)
 
@@ -189,9 +189,9 @@ def test_a_run_begins_without_its_server_and_learns_its_id(store, outage, caplog
         kept, spoilt = save(context, b"kept", 1), save(context, b"spoilt", 2)
         with context.checkpoint.restore_path(kept) as folder:
             assert (folder / "nested" / "weights").read_bytes() == b"kept"
-        (context._link._files._spool.checkpoints / spoilt / "nested" / "weights").write_bytes(
-            b"SPOILT"
-        )
+        (
+            context._attempt.link._files._spool.checkpoints / spoilt / "nested" / "weights"
+        ).write_bytes(b"SPOILT")
         context.run.log({"loss": 2})
         outage.clear()
     assert values(store, context.run.id) == [1, 2]

@@ -223,7 +223,7 @@ def test_a_pytorch_script_sends_its_code_and_resumes_from_the_server(store, star
             with pytorch.init(exp_conf={"name": name, "searcher": {"metric": "loss"}}) as context:
                 trainer = pytorch.Trainer(Trial(context), context)
                 trainer.fit(max_length=pytorch.Batch(batches), latest_checkpoint=checkpoint)
-            return context._core._link._files._spool.read("latest", str)
+            return context._core._attempt.link._files._spool.read("latest", str)
 
         fit("resumed", 6, fit("fitted", 4))
     """

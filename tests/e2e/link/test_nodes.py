@@ -55,7 +55,7 @@ TRAINING = """
                 (folder / "state" / "step").write_text(str(step))
         pathlib.Path(f"after-{step}.txt").write_text(str(model.WIDTH))
         context.run.log_artifact(f"after {step}", pathlib.Path(f"after-{step}.txt"))
-        model_dir = context._link.trial_folder() / "model_dir"
+        model_dir = context._attempt.link.trial_folder() / "model_dir"
         model_dir.mkdir(exist_ok=True)
         with (model_dir / "history").open("a") as history:
             print(step, file=history)
@@ -144,7 +144,7 @@ SHARDED = """
     with core.init(distributed=ranks) as context:
         metadata = {"steps_completed": 1, f"rank {rank}": True}
         with context.checkpoint.store_path(metadata, shard=True) as (folder, first):
-            assert folder.is_relative_to(context._link.spec.home)
+            assert folder.is_relative_to(context._attempt.link.spec.home)
             write(folder)
         own = pathlib.Path(f"own-{rank}")
         write(own)

@@ -19,7 +19,7 @@ class Controller(noop.NoOpController):
         if self.steps == 3:
             gate.with_name("pid").write_text(f"{os.getpid()}\\n")
             heeds = not self.env.hparams.get("deaf")
-            is_asked = self.context._core._link.preemption_requested
+            is_asked = self.context._core._attempt.link.preemption_requested
             while not gate.exists() and not (heeds and is_asked()):
                 time.sleep(0.01)
         return super().train_for_step(step_id, num_batches)

@@ -25,7 +25,7 @@ TRIAL = """
     class Controller(noop.NoOpController):
         def save(self, path):
             super().save(path)
-            self.context._core._link.extract_code(path / "code")
+            self.context._core._attempt.link.extract_code(path / "code")
 
     class Trial(noop.NoOpTrial):
         trial_controller_class = Controller

@@ -84,7 +84,7 @@ def test_series(run):
 def test_splits(run):
     with open_trial() as context:
         drawn = {"train": Split([4, 0, 2], "Digits", 5), "validation": Split([2, 1], "Digits", 5)}
-        context._link.append(Splits(drawn, automatic=True))
+        context._attempt.link.append(Splits(drawn, automatic=True))
         context.run.log_split("test", ["a.png"])
     shown = run("trial splits 1")
     assert ["train", "3", "Digits", "5"] in [line.split() for line in shown.splitlines()]

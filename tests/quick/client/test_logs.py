@@ -14,9 +14,9 @@ def texts(lines):
 @pytest.fixture
 def trial():
     with open_trial() as context:
-        context._link.append(LogLines(100.0, 0, "stdout", ["a", "DEBUG: b"]))
-        context._link.append(LogLines(200.0, 1, "stderr", ["WARNING: c 5%"]))
-        context._link.append(LogLines(300.0, 0, "stderr", ["ERROR: d", "e"]))
+        context._attempt.link.append(LogLines(100.0, 0, "stdout", ["a", "DEBUG: b"]))
+        context._attempt.link.append(LogLines(200.0, 1, "stderr", ["WARNING: c 5%"]))
+        context._attempt.link.append(LogLines(300.0, 0, "stderr", ["ERROR: d", "e"]))
     return client.get_trial(1)
 
 

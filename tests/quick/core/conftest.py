@@ -18,7 +18,7 @@ def context():
 def on_ranks(tmp_path, monkeypatch):
     """Call a function with each rank's `DistributedContext`. A rank's error is its result."""
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("undeterred.runtime.collectives._MEETING_SECONDS", 60)
+    monkeypatch.setattr("undeterred.runtime.collectives._CONNECT_TIMEOUT_SECONDS", 60)
 
     def run(size, function, nodes=1, **options):
         each = size // nodes

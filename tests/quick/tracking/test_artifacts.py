@@ -29,7 +29,7 @@ TREE = {"a.txt": "a", ".hidden": "h", "deep/b.txt": "b", "deep/c.bin": "c"}
 def link(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with core.init() as context:
-        yield context._link
+        yield context._attempt.link
 
 
 def stored(link, value, **options):
@@ -241,7 +241,9 @@ def test_references_keep_no_credentials(link):
 def test_files_go_with_their_artifact_but_never_a_references_target(tmp_path):
     outside, target = tmp_path / "outside", plant(tmp_path / "data")
     with core.init() as context:
-        link = open_link(msgspec.structs.replace(context._link.spec, artifact_storage=str(outside)))
+        link = open_link(
+            msgspec.structs.replace(context._attempt.link.spec, artifact_storage=str(outside))
+        )
         refer(link, "it", target)
         old = stored(link, b"old")
         refer(link, "data", target)

@@ -147,12 +147,12 @@ def test_mistakes_are_named(attempt, message):
 
 def test_media_comes_back_from_the_client_and_the_command_line(tmp_path, monkeypatch, capsys):
     with core.init() as context:
-        log(context._link, media.image(RGB), "../samples", "a/b", step=10)
-        log(context._link, media.image(GREY), "../samples", "a/b", step=0)
-        log(context._link, media.table({"x": [math.inf, "Infinity", {"$float": "1"}]}))
-        log(context._link, media.confusion_matrix(torch.eye(2), np.array(["a", "b"])))
-        log(context._link, media.histogram([1, 2, 2], bins=2))
-        log(context._link, media.figure({"data": []}))
+        log(context._attempt.link, media.image(RGB), "../samples", "a/b", step=10)
+        log(context._attempt.link, media.image(GREY), "../samples", "a/b", step=0)
+        log(context._attempt.link, media.table({"x": [math.inf, "Infinity", {"$float": "1"}]}))
+        log(context._attempt.link, media.confusion_matrix(torch.eye(2), np.array(["a", "b"])))
+        log(context._attempt.link, media.histogram([1, 2, 2], bins=2))
+        log(context._attempt.link, media.figure({"data": []}))
     trial = client.get_trial(1)
     np.testing.assert_array_equal(trial.image("../samples", "a/b", step=10), RGB)
     np.testing.assert_array_equal(trial.image("../samples", "a/b", step=0), GREY)
@@ -185,7 +185,7 @@ def test_media_comes_back_from_the_client_and_the_command_line(tmp_path, monkeyp
 @pytest.mark.parametrize(("holds_whole_state", "kept"), [(True, [1, 50]), (False, [1, 2, 50])])
 def test_media_rolls_back_with_its_attempt(holds_whole_state, kept):
     with core.init() as context:
-        link, item = open_link(context._link.spec), media.histogram([1])
+        link, item = open_link(context._attempt.link.spec), media.histogram([1])
         log(link, item, step=1)
         log(link, item, step=50)
         replays_after = time.time() if holds_whole_state else None
