@@ -81,6 +81,20 @@ def test_two_experiments_at_once_each_see_their_own_pin_and_install_it_once(tmp_
         project.close()
 
 
+def test_an_environment_that_an_earlier_release_cached_is_used_and_installs_nothing(project, home):
+    project.write("startup-hook.sh", "pip install pinned==1.0\n")
+    project.write("show.py", "import pinned; print(pinned.VERSION)")
+    project.run(entrypoint="python show.py")
+    (pth,) = home.glob("environments/*/lib/*/site-packages/_layer.pth")
+    current = pth.read_text()
+    pth.write_text(current.replace("launch.pip_guard", "launch._pip_guard"))
+    assert pth.read_text() != current
+
+    project.run(entrypoint="python show.py")
+    assert [row.text for row in Store().results.logs(2)] == ["1.0"]
+    assert pth.read_text() == current
+
+
 def test_an_editable_install_stays_with_its_experiment(project):
     project.write("startup-hook.sh", "pip install -q --no-build-isolation -e ./lib\n")
     project.write(
