@@ -52,17 +52,17 @@ def reproduce(trial_id: TrialId, as_json: Json = False) -> None:
     from undeterred.system.home import Home
 
     home = Home.from_environment()
-    with connect(home) as store:
-        experiment_id = store.control.reproduce(trial_id)
+    with connect(home) as service:
+        experiment_id = service.control.reproduce(trial_id)
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             print(f"Created experiment {experiment_id}, to reproduce trial {trial_id}", flush=True)
-            running.watch(home, store, experiment_id)
-            while store.control.advance_reproduction(experiment_id):
+            running.watch(home, service, experiment_id)
+            while service.control.advance_reproduction(experiment_id):
                 print(f"Continuing, as trial {trial_id} was continued here.", flush=True)
-                running.watch(home, store, experiment_id)
-            is_paused = store.catalog.experiment(experiment_id).state is State.PAUSED
-            (summary.print_results if is_paused else summary.print_errors)(store, experiment_id)
-        verdict = store.comparisons.verdict(experiment_id)
+                running.watch(home, service, experiment_id)
+            is_paused = service.catalog.experiment(experiment_id).state is State.PAUSED
+            (summary.print_results if is_paused else summary.print_errors)(service, experiment_id)
+        verdict = service.comparisons.verdict(experiment_id)
     if as_json:
         output.print_json(msgspec.to_builtins(verdict))
     elif not is_paused:

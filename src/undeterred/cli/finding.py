@@ -53,10 +53,9 @@ def find(
 def _warn_of_splits(ranked_ids: list[int]) -> None:
     from undeterred.cli import summary
     from undeterred.service.access import connect
-    from undeterred.system.home import Home
 
-    with connect(Home.from_environment()) as store:
-        summary.warn_of_splits(store, ranked_ids)
+    with connect() as service:
+        summary.warn_of_splits(service, ranked_ids)
 
 
 @app.command()

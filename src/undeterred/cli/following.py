@@ -7,27 +7,27 @@ from collections.abc import Iterator
 
 from undeterred.errors import ServerUnreachable
 from undeterred.orchestration.supervising.observer import Observer
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 
 _POLL_SECONDS = 0.3
 
 
-def follow(store: Service, experiment_id: int, observer: Observer) -> None:
+def follow(service: Service, experiment_id: int, observer: Observer) -> None:
     """Start it, unless it runs already, and return once it has ended or paused."""
-    cursor = store.progress.cursor(experiment_id)
+    cursor = service.progress.cursor(experiment_id)
     passed_on, was_reachable = 0, True
     with _counting_interrupts() as interrupts:
-        store.control.activate(experiment_id)
+        service.control.activate(experiment_id)
         while True:
             try:
                 if (count := len(interrupts)) > passed_on:
-                    store.control.interrupt(experiment_id, count > 1)
+                    service.control.interrupt(experiment_id, count > 1)
                     if count == 1:
                         observer.notice(
                             "Pausing at the next checkpoint. Press Ctrl-C again not to wait."
                         )
                     passed_on = count
-                news = store.progress.news(experiment_id, cursor)
+                news = service.progress.news(experiment_id, cursor)
                 cursor, was_reachable = news.cursor, True
                 for line in news.lines:
                     observer.output(line.trial_id, line.rank, [line.text])

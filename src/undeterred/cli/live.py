@@ -22,7 +22,7 @@ from undeterred.cli import summary
 from undeterred.errors import StorageError
 from undeterred.harness.plan import COUNTS
 from undeterred.orchestration.supervising.observer import Observer
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 
 _PRINT_SECONDS = 0.2
 _QUIET_SECONDS = 15
@@ -32,20 +32,20 @@ _LEADERS_SHOWN = 5
 
 
 @contextlib.contextmanager
-def display(store: Service, experiment_id: int) -> Iterator[Observer]:
+def display(service: Service, experiment_id: int) -> Iterator[Observer]:
     console = Console(markup=False, highlight=False)
     with contextlib.ExitStack() as stack:
         live = None
         if console.is_terminal and not console.is_dumb_terminal:
             live = stack.enter_context(Live(console=console, auto_refresh=False, transient=True))
-        observer = _Display(store, store.catalog.experiment(experiment_id), live)
+        observer = _Display(service, service.catalog.experiment(experiment_id), live)
         stack.callback(observer.close)
         yield observer
 
 
 class _Display(Observer):
-    def __init__(self, store: Service, experiment: ExperimentRow, live: Live | None) -> None:
-        self._store = store
+    def __init__(self, service: Service, experiment: ExperimentRow, live: Live | None) -> None:
+        self._service = service
         self._experiment = experiment
         self._live = live
         is_single = experiment.config["searcher"]["name"] == "single"
@@ -54,7 +54,7 @@ class _Display(Observer):
         self._warnings_shown: set[str] = set()
         self._last_progress = time.monotonic()
         self._was_waiting = False
-        self._cursor = store.progress.validations_after(experiment.id, 0)[1]
+        self._cursor = service.progress.validations_after(experiment.id, 0)[1]
         self._view: RenderableType = ""
         self._closing = threading.Event()
         # A pipe that nobody reads, or a frozen terminal, must not hold the supervisor up.
@@ -82,7 +82,7 @@ class _Display(Observer):
         if waiting_for and not self._was_waiting:
             self._lines.append(f"Waiting for slots held by {_output.cell(waiting_for)}.")
         self._was_waiting = bool(waiting_for)
-        running = self._store.catalog.trials(self._experiment.id, [State.RUNNING])
+        running = self._service.catalog.trials(self._experiment.id, [State.RUNNING])
         self._note_validations()
         if self._live is None and time.monotonic() - self._last_progress > _QUIET_SECONDS:
             self._last_progress = time.monotonic()
@@ -123,7 +123,7 @@ class _Display(Observer):
 
     def _note_validations(self) -> None:
         if not self._is_search:
-            validations, self._cursor = self._store.progress.validations_after(
+            validations, self._cursor = self._service.progress.validations_after(
                 self._experiment.id, self._cursor
             )
             for event in validations:
@@ -137,8 +137,8 @@ class _Display(Observer):
             table.add_column(Text(header), no_wrap=True)
         shown = {trial.id: trial for trial in trials[:_RUNNING_SHOWN]}
         if self._is_search:
-            for trial_id in self._store.progress.leaders(self._experiment.id, _LEADERS_SHOWN):
-                shown.setdefault(trial_id, self._store.catalog.trial(trial_id))
+            for trial_id in self._service.progress.leaders(self._experiment.id, _LEADERS_SHOWN):
+                shown.setdefault(trial_id, self._service.catalog.trial(trial_id))
         for trial in shown.values():
             table.add_row(
                 str(trial.id),
@@ -152,7 +152,7 @@ class _Display(Observer):
         return Group(table, Text(self._tally())) if self._is_search else table
 
     def _tally(self) -> str:
-        counts = self._store.progress.count_trials(self._experiment.id)
+        counts = self._service.progress.count_trials(self._experiment.id)
         parts = (f"{counts[state]} {state.value.lower()}" for state in State if state in counts)
         total = max(self._experiment.planned_trials, sum(counts.values()))
         return f"Of {total} trials: {', '.join(parts)}"

@@ -10,7 +10,7 @@ from undeterred.errors import StorageError
 
 if TYPE_CHECKING:
     from undeterred.orchestration.supervising.observer import Observer
-    from undeterred.service.store import Service
+    from undeterred.service.operations import Service
     from undeterred.system.home import Home
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
@@ -67,10 +67,10 @@ def resume(
     from undeterred.system.home import Home
 
     home = Home.from_environment()
-    with connect(home) as store:
+    with connect(home) as service:
         # A crash may come just after the end, and whoever resumes cannot know that.
-        if store.catalog.experiment(experiment_id).state is State.COMPLETED:
-            summary.print_results(store, experiment_id)
+        if service.catalog.experiment(experiment_id).state is State.COMPLETED:
+            summary.print_results(service, experiment_id)
             return
     go_on(home, experiment_id, detach)
 
@@ -110,21 +110,21 @@ def preview_search(config: ConfigFile) -> None:
     from undeterred.cli import summary
     from undeterred.config import ExperimentConfig
     from undeterred.config.loading import Draft
-    from undeterred.service.access import site
+    from undeterred.service.access import host
     from undeterred.system.home import Home
 
-    resolved = site(Home.from_environment()).resolve(Draft.read(config))
+    resolved = host(Home.from_environment()).resolve(Draft.read(config))
     summary.print_plan(ExperimentConfig.model_validate(resolved))
 
 
 def go_on(home: "Home", experiment_id: int, detach: bool) -> None:
     from undeterred.service.access import connect
 
-    with connect(home) as store:
+    with connect(home) as service:
         if detach:
-            store.control.activate(experiment_id)
+            service.control.activate(experiment_id)
             return
-        store.control.wait_for_pause(experiment_id)
+        service.control.wait_for_pause(experiment_id)
     run_in_foreground(home, experiment_id)
 
 
@@ -133,23 +133,23 @@ def run_in_foreground(home: "Home", experiment_id: int) -> None:
     from undeterred.cli import summary
     from undeterred.service.access import connect
 
-    with connect(home) as store:
-        watch(home, store, experiment_id)
-        state = store.catalog.experiment(experiment_id).state
-        summary.print_results(store, experiment_id)
+    with connect(home) as service:
+        watch(home, service, experiment_id)
+        state = service.catalog.experiment(experiment_id).state
+        summary.print_results(service, experiment_id)
     if state is not State.COMPLETED:
         raise typer.Exit(1)
 
 
-def watch(home: "Home", store: "Service", experiment_id: int) -> None:
+def watch(home: "Home", service: "Service", experiment_id: int) -> None:
     """Supervise it in this process or, where a server does that, follow it."""
     from undeterred.cli import following, live
 
     garbage.collect_as_usual()
     try:
-        with live.display(store, experiment_id) as observer:
+        with live.display(service, experiment_id) as observer:
             if home.url:
-                following.follow(store, experiment_id, observer)
+                following.follow(service, experiment_id, observer)
             else:
                 _supervise(home, experiment_id, observer)
     except StorageError as error:

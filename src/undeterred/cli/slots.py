@@ -52,10 +52,10 @@ def run_command(
 @app.command("ls", hidden=True)
 def list_slots(as_json: Json = False) -> None:
     """Show who holds each slot, and who is waiting."""
-    from undeterred.service.access import site
+    from undeterred.service.access import host
     from undeterred.system.home import Home
 
-    rows = site(Home.from_environment()).slots()
+    rows = host(Home.from_environment()).slots()
     if as_json:
         output.print_json(rows)
     else:

@@ -16,7 +16,7 @@ from undeterred.compare.splits import LEADERS_CHECKED
 from undeterred.config import ExperimentConfig
 from undeterred.errors import InvalidExperimentException, NotFoundException
 from undeterred.launch.entrypoint import Entrypoint
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 
 _RANKED_SHOWN = 20
 _SINGULAR = {"batches": "batch", "epochs": "epoch", "records": "record"}
@@ -46,20 +46,20 @@ def print_plan(config: ExperimentConfig) -> None:
         output.print_table(["Trials", f"End at ({preview.unit})"], preview.rows)
 
 
-def print_errors(store: Service, experiment_id: int) -> None:
-    for trial in store.catalog.trials(experiment_id, [State.ERROR])[:1]:
-        error = store.attempts.of_trial(trial.id)[-1].error or ""
+def print_errors(service: Service, experiment_id: int) -> None:
+    for trial in service.catalog.trials(experiment_id, [State.ERROR])[:1]:
+        error = service.attempts.of_trial(trial.id)[-1].error or ""
         print(f"\nTrial {trial.id} failed:\n{output.printable(error)}", file=sys.stderr, flush=True)
-    if cause := store.catalog.experiment(experiment_id).error:
+    if cause := service.catalog.experiment(experiment_id).error:
         print(f"\n{output.printable(cause)}", file=sys.stderr, flush=True)
 
 
-def print_results(store: Service, experiment_id: int) -> None:
-    experiment = store.catalog.experiment(experiment_id)
-    trials = store.catalog.trials(experiment_id)
-    print_errors(store, experiment_id)
+def print_results(service: Service, experiment_id: int) -> None:
+    experiment = service.catalog.experiment(experiment_id)
+    trials = service.catalog.trials(experiment_id)
+    print_errors(service, experiment_id)
     print()
-    if resumes := store.results.resumes_in(experiment_id):
+    if resumes := service.results.resumes_in(experiment_id):
         _resumes.print_resumes(resumes)
         print()
     if experiment.state is State.PAUSED:
@@ -76,17 +76,17 @@ def print_results(store: Service, experiment_id: int) -> None:
     if len(ranked) > 1:
         _print_ranking(experiment, ranked)
     for trial in ranked[:1]:
-        _print_trial(store, trial)
-    warn_of_splits(store, [trial.id for trial in ranked if trial.best_validation is not None])
+        _print_trial(service, trial)
+    warn_of_splits(service, [trial.id for trial in ranked if trial.best_validation is not None])
     if mark := reproduction_in(experiment):
         print(f"\nTo see if it matched: undeterred trial diff {mark.trial_id} {trials[0].id}")
 
 
-def warn_of_splits(store: Service, ranked_ids: Sequence[int]) -> None:
+def warn_of_splits(service: Service, ranked_ids: Sequence[int]) -> None:
     """If the leaders of a ranking were not all scored on the same unseen samples."""
     if len(ranked_ids) > 1:
         sys.stdout.flush()
-        for warning in store.comparisons.split_warnings([*ranked_ids[:LEADERS_CHECKED]]):
+        for warning in service.comparisons.split_warnings([*ranked_ids[:LEADERS_CHECKED]]):
             output.warn(warning.text)
 
 
@@ -117,19 +117,19 @@ def _print_ranking(experiment: ExperimentRow, ranked: list[TrialRow]) -> None:
     print()
 
 
-def _print_trial(store: Service, trial: TrialRow) -> None:
+def _print_trial(service: Service, trial: TrialRow) -> None:
     fields: dict[str, Any] = {"Trial": trial.id, "Steps": trial.steps_completed}
     metrics = trial.latest_validation or {}
     try:
-        checkpoint = store.checkpoints.get(client.get_trial(trial.id).top_checkpoint().uuid)
+        checkpoint = service.checkpoints.get(client.get_trial(trial.id).top_checkpoint().uuid)
     except NotFoundException:
         pass
     else:
         metrics = checkpoint.validation or metrics
         label = "Best checkpoint" if checkpoint.validation else "Checkpoint"
-        folder = store.files.locate(CheckpointFolder(checkpoint.uuid))
+        folder = service.files.locate(CheckpointFolder(checkpoint.uuid))
         fields[label] = f"{folder} (step {checkpoint.step})"
-    if splits := store.results.splits(trial.id):
+    if splits := service.results.splits(trial.id):
         sizes = ", ".join(f"{name} {len(split.ids):,}" for name, split in splits.items())
         fields["Splits"] = f"{sizes}: undeterred trial splits {trial.id}"
     fields["Log"] = f"undeterred trial logs {trial.id}"

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,7 +14,7 @@ from undeterred.cli.options import Csv, Json
 
 if TYPE_CHECKING:
     from undeterred.catalog.entities.users import Users
-    from undeterred.service.users import RemoteUsers
+    from undeterred.service.remote import RemoteUsers
 
 app = typer.Typer(help="Who may use the server. Short form: u.", no_args_is_help=True)
 token_app = typer.Typer(help="The tokens that users log in with.", no_args_is_help=True)
@@ -121,13 +120,10 @@ def revoke(token_id: Annotated[int, typer.Argument(metavar="ID")]) -> None:
     print(f"Revoked token {token_id}")
 
 
-@contextlib.contextmanager
-def _users() -> Iterator["Users | RemoteUsers"]:
-    from undeterred.service.access import connect
-    from undeterred.system.home import Home
+def _users() -> "contextlib.AbstractContextManager[Users | RemoteUsers]":
+    from undeterred.service import access
 
-    with connect(Home.from_environment()) as store:
-        yield store.users
+    return access.users()
 
 
 def _show_token(name: str, token: str) -> None:

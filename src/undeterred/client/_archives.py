@@ -8,7 +8,6 @@ from undeterred.archive.importing import ImportedExperiment
 from undeterred.client._arguments import as_id
 from undeterred.service.access import connect
 from undeterred.service.arguments import InvalidRequest
-from undeterred.system.home import Home
 
 
 def export_experiments(ids: int | Iterable[int], path: str | os.PathLike[str]) -> None:
@@ -17,11 +16,11 @@ def export_experiments(ids: int | Iterable[int], path: str | os.PathLike[str]) -
     chosen = sorted(set(map(as_id, listed)))
     if not chosen:
         raise InvalidRequest("There are no experiments to export.")
-    with connect(Home.from_environment()) as store:
-        store.archives.export_to(chosen, Path(path).expanduser())
+    with connect() as service:
+        service.export_archive(chosen, Path(path).expanduser())
 
 
 def import_experiments(path: str | os.PathLike[str]) -> list[ImportedExperiment]:
     """Add an archive's experiments under new ids. Those that the store has stay as they are."""
-    with connect(Home.from_environment()) as store:
-        return store.archives.import_from(Path(path).expanduser())
+    with connect() as service:
+        return service.import_archive(Path(path).expanduser())

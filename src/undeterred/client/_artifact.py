@@ -67,15 +67,15 @@ class Artifact:
         target = (
             Path("artifacts", file_name(self.name)) if path is None else Path(path).expanduser()
         )
-        with connect(self._home) as store, writing_to(target):
-            if _downloads.is_within(store.files, source, target):
+        with connect(self._home) as service, writing_to(target):
+            if _downloads.is_within(service.files, source, target):
                 raise StorageError(
                     f"{target} is where artifact {self.name!r} is stored. Choose another."
                 )
-            listed = store.files.digests(source)
+            listed = service.files.digests(source)
             _downloads.require_inside(listed)
             missing = {n: file for n, file in listed.items() if not self._holds(target, n, file)}
-            _downloads.copy_sealed(store.files, source, missing, target)
+            _downloads.copy_sealed(service.files, source, missing, target)
         if self._row.kind in (ArtifactKind.FOLDER, ArtifactKind.GLOB):
             return target
         if not listed:

@@ -45,15 +45,15 @@ class Checkpoint:
         return f"Checkpoint(uuid={row.uuid!r}, trial_id={row.trial_id}, step={row.step})"
 
     def reload(self) -> None:
-        with connect(self._home) as store:
-            self._take(store.checkpoints.get(self.uuid))
+        with connect(self._home) as service:
+            self._take(service.checkpoints.get(self.uuid))
 
     @property
     def training(self) -> CheckpointTrainingMetadata:
         row = self._row
-        with connect(self._home) as store:
-            config = masked(store.catalog.experiment(row.experiment_id).config)
-            hparams = store.catalog.trial(row.trial_id).hparams
+        with connect(self._home) as service:
+            config = masked(service.catalog.experiment(row.experiment_id).config)
+            hparams = service.catalog.trial(row.trial_id).hparams
         validation = {"avgMetrics": row.validation or {}}
         return CheckpointTrainingMetadata(
             config, row.experiment_id, row.trial_id, hparams, validation
@@ -70,13 +70,13 @@ class Checkpoint:
         if DownloadMode(mode) is (DownloadMode.DIRECT if self._home.url else DownloadMode.MASTER):
             warn_unused("files come through the server if there is one, else directly", mode=mode)
         target = Path("checkpoints", self.uuid) if path is None else Path(path).expanduser()
-        with connect(self._home) as store:
-            self._take(store.checkpoints.get(self.uuid))
+        with connect(self._home) as service:
+            self._take(service.checkpoints.get(self.uuid))
             row = self._row
             if row.state is not StoredState.DELETED:
-                listed = store.files.digests(CheckpointFolder(self.uuid))
+                listed = service.files.digests(CheckpointFolder(self.uuid))
                 row = msgspec.structs.replace(row, files=listed)
-            _download.download(store.files, row, target)
+            _download.download(service.files, row, target)
         return str(target)
 
     def add_metadata(self, metadata: Mapping[str, Any]) -> None:
@@ -92,27 +92,27 @@ class Checkpoint:
 
     def delete(self) -> None:
         """Remove its files. One that a model, a warm start or a trial still needs is refused."""
-        with connect(self._home) as store:
-            store.delete.checkpoint(self.uuid)
-            self._take(store.checkpoints.get(self.uuid))
+        with connect(self._home) as service:
+            service.delete.checkpoint(self.uuid)
+            self._take(service.checkpoints.get(self.uuid))
 
     def remove_files(self, globs: Iterable[str]) -> None:
         """Remove some of its files, on the same terms. `**` in a glob crosses folders."""
         if not (globs := names(globs)):
             raise InvalidRequest("Give at least one glob.")
-        with connect(self._home) as store:
-            store.delete.checkpoint_files(self.uuid, globs)
-            self._take(store.checkpoints.get(self.uuid))
+        with connect(self._home) as service:
+            service.delete.checkpoint_files(self.uuid, globs)
+            self._take(service.checkpoints.get(self.uuid))
 
     def get_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
         """The metrics of the trials that reported using this checkpoint."""
-        with connect(self._home) as store:
-            return _metrics.iter_reports(self._home, store.checkpoints.users(self.uuid), group)
+        with connect(self._home) as service:
+            return _metrics.iter_reports(self._home, service.checkpoints.users(self.uuid), group)
 
     def _edit_metadata(self, added: Mapping[str, Any], removed: Sequence[str]) -> None:
-        with connect(self._home) as store:
-            store.checkpoints.edit_metadata(self.uuid, added, removed)
-            self._take(store.checkpoints.get(self.uuid))
+        with connect(self._home) as service:
+            service.checkpoints.edit_metadata(self.uuid, added, removed)
+            self._take(service.checkpoints.get(self.uuid))
 
     def _take(self, row: CheckpointRow) -> None:
         self._row = row

@@ -106,12 +106,12 @@ class Determined:
         return experiment
 
     def get_experiment(self, experiment_id: int | str) -> Experiment:
-        with connect(Home.from_environment()) as store:
-            return Experiment(store.home, store.catalog.experiment(as_id(experiment_id)))
+        with connect() as service:
+            return Experiment(service.home, service.catalog.experiment(as_id(experiment_id)))
 
     def get_trial(self, trial_id: int | str) -> Trial:
-        with connect(Home.from_environment()) as store:
-            return Trial(store.home, store.catalog.trial(as_id(trial_id)))
+        with connect() as service:
+            return Trial(service.home, service.catalog.trial(as_id(trial_id)))
 
     def find_trials(
         self,
@@ -130,8 +130,8 @@ class Determined:
         return _trial_list.find(Home.from_environment(), filter, sort_by, order_by, limit, offset)
 
     def get_checkpoint(self, uuid: str) -> Checkpoint:
-        with connect(Home.from_environment()) as store:
-            return Checkpoint(store.home, store.checkpoints.get(str(uuid)))
+        with connect() as service:
+            return Checkpoint(service.home, service.checkpoints.get(str(uuid)))
 
     def import_checkpoints(self, folder: str | os.PathLike[str]) -> _import.ImportResult:
         """Copy in the Determined checkpoints that lie in or under a folder, keeping their UUIDs."""
@@ -164,37 +164,37 @@ class Determined:
                 and (name or "").casefold() in row.name.casefold()
             )
 
-        with connect(Home.from_environment()) as store:
+        with connect() as service:
             rows = _sorting.sort_experiments(
-                store,
-                [row for row in store.catalog.experiments() if passes(row)],
+                service,
+                [row for row in service.catalog.experiments() if passes(row)],
                 sort_by or ExperimentSortBy.ID,
                 order_by or OrderBy.ASC,
             )
-            return [Experiment(store.home, row) for row in rows]
+            return [Experiment(service.home, row) for row in rows]
 
     def iter_trials_metrics(self, trial_ids: Iterable[int], group: str) -> Iterator[TrialMetrics]:
         """One group's reports, trial by trial and in step order."""
-        with connect(Home.from_environment()) as store:
-            existing = [store.catalog.trial(as_id(given)).id for given in trial_ids]
-            return _metrics.iter_reports(store.home, existing, group)
+        with connect() as service:
+            existing = [service.catalog.trial(as_id(given)).id for given in trial_ids]
+            return _metrics.iter_reports(service.home, existing, group)
 
     def create_workspace(self, name: str) -> Workspace:
-        with connect(Home.from_environment()) as store:
-            return Workspace(store.home, store.workspaces.create(name))
+        with connect() as service:
+            return Workspace(service.home, service.workspaces.create(name))
 
     def get_workspace(self, name: str) -> Workspace:
-        with connect(Home.from_environment()) as store:
-            return Workspace(store.home, store.workspaces.get(name))
+        with connect() as service:
+            return Workspace(service.home, service.workspaces.get(name))
 
     def list_workspaces(self) -> list[Workspace]:
-        with connect(Home.from_environment()) as store:
-            return [Workspace(store.home, row) for row in store.workspaces.all()]
+        with connect() as service:
+            return [Workspace(service.home, row) for row in service.workspaces.all()]
 
     def delete_workspace(self, name: str) -> None:
         """Its projects go too. It must hold no experiments and no models."""
-        with connect(Home.from_environment()) as store:
-            store.workspaces.delete(name)
+        with connect() as service:
+            service.workspaces.delete(name)
 
     def create_model(
         self,
@@ -204,16 +204,16 @@ class Determined:
         workspace_name: str | None = None,
     ) -> Model:
         values = plain(dict(metadata or {}))
-        with connect(Home.from_environment()) as store:
-            row = store.registry.create(name, description or "", values, workspace_name)
-            return Model(store.home, row)
+        with connect() as service:
+            row = service.registry.create(name, description or "", values, workspace_name)
+            return Model(service.home, row)
 
     def get_model(self, identifier: str | int) -> Model:
         """By its name, or by its id."""
         is_name = isinstance(identifier, str) and not identifier.isdecimal()
-        with connect(Home.from_environment()) as store:
-            row = store.registry.get(identifier if is_name else as_id(identifier))
-            return Model(store.home, row)
+        with connect() as service:
+            row = service.registry.get(identifier if is_name else as_id(identifier))
+            return Model(service.home, row)
 
     def list_models(
         self,
@@ -236,9 +236,9 @@ class Determined:
                 and (not workspace_ids or row.workspace_id in map(as_id, workspace_ids))
             )
 
-        with connect(Home.from_environment()) as store:
-            rows = [row for row in store.registry.all() if passes(row)]
-        return [Model(store.home, row) for row in _sorting.sort_models(rows, sort_by, order_by)]
+        with connect() as service:
+            rows = [row for row in service.registry.all() if passes(row)]
+        return [Model(service.home, row) for row in _sorting.sort_models(rows, sort_by, order_by)]
 
     def get_model_labels(self) -> list[str]:
         """The labels that models have, the most used first."""

@@ -3,15 +3,16 @@
 import json
 from pathlib import Path
 
-from undeterred.catalog.results.folders import CheckpointFolder, Files
+from undeterred.catalog.results.folders import CheckpointFolder
 from undeterred.catalog.rows import CheckpointRow, CheckpointState
 from undeterred.client import _downloads
 from undeterred.errors import CheckpointNotFound, StorageError
+from undeterred.service.operations import FileOperations
 from undeterred.storage import files
 from undeterred.system.disk import writing_to
 
 
-def download(stored: Files, row: CheckpointRow, target: Path) -> None:
+def download(stored: FileOperations, row: CheckpointRow, target: Path) -> None:
     if row.state is CheckpointState.DELETED:
         raise CheckpointNotFound(f"Checkpoint {row.uuid} has been deleted.")
     _downloads.require_inside(row.files)

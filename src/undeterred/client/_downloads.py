@@ -6,14 +6,15 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from undeterred.catalog.results.folders import Files, Folder
+from undeterred.catalog.results.folders import Folder
 from undeterred.errors import StorageError
 from undeterred.journal.records import FileDigest
+from undeterred.service.operations import FileOperations
 from undeterred.storage import files
 from undeterred.system.disk import writing_to
 
 
-def is_within(stored: Files, folder: Folder, target: Path) -> bool:
+def is_within(stored: FileOperations, folder: Folder, target: Path) -> bool:
     return target.resolve().is_relative_to(stored.locate(folder))
 
 
@@ -25,7 +26,7 @@ def require_inside(names: Iterable[str]) -> None:
 
 
 def copy_sealed(
-    stored: Files, folder: Folder, digests: Mapping[str, FileDigest], target: Path
+    stored: FileOperations, folder: Folder, digests: Mapping[str, FileDigest], target: Path
 ) -> None:
     """Check each file against its hash. None is put in place until all have passed."""
     facts = stored.describe(folder, list(digests))
@@ -45,7 +46,7 @@ def copy_sealed(
                 (target / name).mkdir(exist_ok=True)
 
 
-def copy_loose(stored: Files, folder: Folder, names: list[str], target: Path) -> None:
+def copy_loose(stored: FileOperations, folder: Folder, names: list[str], target: Path) -> None:
     """For files that a trial may still change, and which therefore have no recorded hashes."""
     require_inside(names)
     facts = stored.describe(folder, names)

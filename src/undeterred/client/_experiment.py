@@ -19,7 +19,7 @@ from undeterred.errors import NotFoundException
 from undeterred.service import states
 from undeterred.service.access import connect
 from undeterred.service.arguments import InvalidRequest, require_counts, warn_unused
-from undeterred.service.control import Control
+from undeterred.service.operations import ControlOperations
 from undeterred.system.home import Home
 
 
@@ -37,8 +37,8 @@ class Experiment(CheckpointOwner):
         return f"Experiment(id={self.id}, name={self.name!r}, state={self.state.name})"
 
     def reload(self) -> None:
-        with connect(self._home) as store:
-            self._take(store.catalog.experiment(self.id))
+        with connect(self._home) as service:
+            self._take(service.catalog.experiment(self.id))
 
     def activate(self) -> None:
         """Run a paused experiment in the background."""
@@ -65,8 +65,8 @@ class Experiment(CheckpointOwner):
         """
         changes = names(overrides)
         draft = None if config_file is None else Draft.read(Path(config_file).expanduser(), changes)
-        with connect(self._home) as store:
-            store.control.reopen(self.id, changes, draft)
+        with connect(self._home) as service:
+            service.control.reopen(self.id, changes, draft)
         self.unarchive()
         self.activate()
 
@@ -88,8 +88,8 @@ class Experiment(CheckpointOwner):
     def list_trials(
         self, sort_by: TrialSortBy = TrialSortBy.ID, order_by: OrderBy = OrderBy.ASC
     ) -> TrialList:
-        with connect(self._home) as store:
-            rows = _sorting.sort_trials(store, self._row, sort_by, order_by)
+        with connect(self._home) as service:
+            rows = _sorting.sort_trials(service, self._row, sort_by, order_by)
         return TrialList(Trial(self._home, row) for row in rows)
 
     def iter_trials(
@@ -113,8 +113,8 @@ class Experiment(CheckpointOwner):
     def download_code(self, output_dir: str | os.PathLike[str] | None = None) -> str:
         """Save the code snapshot as `exp-<id>_code.tar.gz`, and return the file's path."""
         target = Path(output_dir or "", f"exp-{self.id}_code.tar.gz").expanduser()
-        with connect(self._home) as store:
-            _downloads.save(store.files.read_code(self.id), target)
+        with connect(self._home) as service:
+            _downloads.save(service.files.read_code(self.id), target)
         return str(target)
 
     def set_name(self, name: str) -> None:
@@ -136,8 +136,8 @@ class Experiment(CheckpointOwner):
         self._edit(remove_labels=[label])
 
     def move_to_project(self, workspace_name: str, project_name: str) -> None:
-        with connect(self._home) as store:
-            project = store.workspaces.project_named(workspace_name, project_name)
+        with connect(self._home) as service:
+            project = service.workspaces.project_named(workspace_name, project_name)
         self._edit(project_id=project.id)
 
     def archive(self) -> None:
@@ -175,44 +175,44 @@ class Experiment(CheckpointOwner):
             "save_trial_latest": save_trial_latest,
         }
         counts = {name: count for name, count in given.items() if count is not None}
-        with connect(self._home) as store:
-            rows = store.retention.doomed(self.id, policy=counts)
+        with connect(self._home) as service:
+            rows = service.retention.doomed(self.id, policy=counts)
             if not dry_run:
                 if counts:
                     self._keep_counts(counts)
-                rows = store.retention.apply(self.id)
+                rows = service.retention.apply(self.id)
         return [Checkpoint(self._home, row) for row in rows]
 
     def delete_tensorboard_files(self) -> None:
-        with connect(self._home) as store:
-            store.delete.tensorboard_files(self.id)
+        with connect(self._home) as service:
+            service.delete.tensorboard_files(self.id)
 
     def delete(self) -> None:
         """Remove it with its results, checkpoints and files. It must not be running."""
-        with connect(self._home) as store:
-            store.delete.experiment(self.id)
+        with connect(self._home) as service:
+            service.delete.experiment(self.id)
         self.state = ExperimentState.DELETED
 
     def _keep_counts(self, counts: Mapping[str, int]) -> None:
         if self._row.managed:
             self._configure("checkpoint_storage", **counts)
         else:
-            with connect(self._home) as store:
-                store.retention.set_counts(self.id, counts)
+            with connect(self._home) as service:
+                service.retention.set_counts(self.id, counts)
             self.reload()
 
     def _configure(self, section: str, **values: float | None) -> None:
         overrides = [f"{section}.{k}={'null' if v is None else v}" for k, v in values.items()]
         self._steer(lambda control: control.configure(self.id, overrides))
 
-    def _steer(self, action: Callable[[Control], None]) -> None:
-        with connect(self._home) as store:
-            action(store.control)
+    def _steer(self, action: Callable[[ControlOperations], None]) -> None:
+        with connect(self._home) as service:
+            action(service.control)
         self.reload()
 
     def _edit(self, **changes: Any) -> None:
-        with connect(self._home) as store:
-            self._take(store.catalog.edit_experiment(self.id, ExperimentEdit(**changes)))
+        with connect(self._home) as service:
+            self._take(service.catalog.edit_experiment(self.id, ExperimentEdit(**changes)))
 
     def _let_run(self, seconds: float) -> None:
         if self.state is ExperimentState.PAUSED:
@@ -223,8 +223,8 @@ class Experiment(CheckpointOwner):
         self.reload()
 
     def _checkpoints(self) -> tuple[ExperimentRow, list[CheckpointRow]]:
-        with connect(self._home) as store:
-            return self._row, store.checkpoints.of_experiment(self.id)
+        with connect(self._home) as service:
+            return self._row, service.checkpoints.of_experiment(self.id)
 
     def _take(self, row: ExperimentRow) -> None:
         self._row = row

@@ -12,7 +12,7 @@ from undeterred.service import foreign_checkpoints
 from undeterred.service.access import connect
 from undeterred.service.arguments import logger
 from undeterred.service.foreign_checkpoints import ForeignCheckpoint
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 from undeterred.storage import files
 from undeterred.system.home import Home
 
@@ -35,18 +35,20 @@ def import_checkpoints(home: Home, folder: Path) -> ImportResult:
     if not found:
         raise CheckpointNotFound(f"Found no checkpoint to import in {folder}.")
 
-    with connect(home) as store:
+    with connect(home) as service:
         new: dict[str, ForeignCheckpoint] = {}
         present: dict[str, Checkpoint] = {}
         for one in found:
             try:
-                row = store.checkpoints.get(one.uuid)
+                row = service.checkpoints.get(one.uuid)
             except CheckpointNotFound:
                 row = None
             if row and row.state is not CheckpointState.DELETED:
                 present[one.uuid] = Checkpoint(home, row)
             elif (
-                obstacle := "it was deleted from this store" if row else _obstacle(store, one, new)
+                obstacle := "it was deleted from this store"
+                if row
+                else _obstacle(service, one, new)
             ):
                 skipped[one.folder] = obstacle
                 _warn_skipped(one.folder, obstacle)
@@ -58,8 +60,8 @@ def import_checkpoints(home: Home, folder: Path) -> ImportResult:
             trials[one.identity].append(one)
         for checkpoints in trials.values():
             described = [dataclasses.replace(one, rewritten={}) for one in checkpoints]
-            store.imports.add_checkpoints(described, _content(checkpoints))
-        rows = [store.checkpoints.get(one.uuid) for own in trials.values() for one in own]
+            service.imports.add_checkpoints(described, _content(checkpoints))
+        rows = [service.checkpoints.get(one.uuid) for own in trials.values() for one in own]
     return ImportResult([Checkpoint(home, row) for row in rows], [*present.values()], skipped)
 
 
@@ -68,11 +70,11 @@ def _warn_skipped(folder: Path, reason: str) -> None:
 
 
 def _obstacle(
-    store: Service, one: ForeignCheckpoint, new: dict[str, ForeignCheckpoint]
+    service: Service, one: ForeignCheckpoint, new: dict[str, ForeignCheckpoint]
 ) -> str | None:
     if one.uuid in new:
         return f"it has the same UUID as {new[one.uuid].folder}"
-    if place := store.imports.in_the_way(one.uuid):
+    if place := service.imports.in_the_way(one.uuid):
         return f"{place} is where its copy belongs, so move that out of the store"
     return None
 

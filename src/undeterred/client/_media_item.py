@@ -46,5 +46,5 @@ class MediaItem:
         return file
 
     def _data(self) -> bytes:
-        with connect(self._home) as store:
-            return store.media.data(self.id)
+        with connect(self._home) as service:
+            return service.media.data(self.id)

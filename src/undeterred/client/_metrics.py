@@ -10,7 +10,7 @@ from typing import Any
 from undeterred.catalog.rows import SeriesRow
 from undeterred.journal.records import SYSTEM, TRAINING, VALIDATION
 from undeterred.service.access import connect
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 from undeterred.system.home import Home
 
 _SUMMARY_KEYS = {TRAINING: "avg_metrics", VALIDATION: "validation_metrics"}
@@ -48,30 +48,30 @@ def utc(seconds: float) -> datetime.datetime:
 def iter_reports(home: Home, trial_ids: Iterable[int], group: str | None) -> Iterator[TrialMetrics]:
     """Trial by trial, group by group, in step order. No `group` means all of them."""
     for trial_id in trial_ids:
-        with connect(home) as store:
-            groups = store.results.report_groups(trial_id) if group is None else [group]
-            rows = [r for g in groups for r in store.results.reports_with_batches(trial_id, g)]
+        with connect(home) as service:
+            groups = service.results.report_groups(trial_id) if group is None else [group]
+            rows = [r for g in groups for r in service.results.reports_with_batches(trial_id, g)]
         for r in rows:
             yield TrialMetrics(
                 trial_id, r.attempt, r.step, utc(r.time), r.metrics, r.group, r.batch_metrics
             )
 
 
-def summarize(store: Service, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
+def summarize(service: Service, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
     """Covers reported metrics, and the series that were only ever logged."""
     values: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
-    for report in store.results.reports(trial_id):
+    for report in service.results.reports(trial_id):
         for name, value in report.metrics.items():
             values[report.group, name].append(value)
     found = {key: _summary(history) for key, history in values.items()}
     logged = [
         row
-        for row in store.results.series_summaries(trial_id)
+        for row in service.results.series_summaries(trial_id)
         if row.group != SYSTEM and (row.group, row.name) not in found
     ]
     # Stored summaries leave out NaN and the infinities, so series with those are read in full.
     odd = [row.id for row in logged if row.finite_points < row.points or row.sum is None]
-    read = store.results.series_by_id(odd)
+    read = service.results.series_by_id(odd)
     for row in logged:
         summary = _summary(read[row.id].value.tolist()) if row.id in read else _finite_summary(row)
         found[row.group, row.name] = summary

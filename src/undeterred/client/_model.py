@@ -11,7 +11,7 @@ from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import OrderBy
 from undeterred.client._metrics import TrialMetrics
 from undeterred.service.access import connect
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 from undeterred.system.home import Home
 from undeterred.tracking.values import plain
 
@@ -19,16 +19,16 @@ from undeterred.tracking.values import plain
 class ModelVersion:
     """A checkpoint under a model's name. Nothing can delete the checkpoint while this exists."""
 
-    def __init__(self, store: Service, row: ModelVersionRow) -> None:
-        self._home = store.home
-        self._take(store, row)
+    def __init__(self, service: Service, row: ModelVersionRow) -> None:
+        self._home = service.home
+        self._take(service, row)
 
     def __repr__(self) -> str:
         return f"ModelVersion(model_name={self.model_name!r}, model_version={self.model_version})"
 
     def reload(self) -> None:
-        with connect(self._home) as store:
-            self._take(store, store.registry.version(self.model_id, self.model_version))
+        with connect(self._home) as service:
+            self._take(service, service.registry.version(self.model_id, self.model_version))
 
     def set_name(self, name: str) -> None:
         self._edit(name=name)
@@ -38,8 +38,8 @@ class ModelVersion:
 
     def delete(self) -> None:
         """The checkpoint stays, and the version's number is never used again."""
-        with connect(self._home) as store:
-            store.registry.delete_version(self.model_id, self.model_version)
+        with connect(self._home) as service:
+            service.registry.delete_version(self.model_id, self.model_version)
 
     def iter_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
         """The metrics of the trials that reported using this version, or its checkpoint."""
@@ -48,13 +48,13 @@ class ModelVersion:
     get_metrics = iter_metrics  # Determined's older name.
 
     def _edit(self, **changes: str) -> None:
-        with connect(self._home) as store:
-            row = store.registry.edit_version(
+        with connect(self._home) as service:
+            row = service.registry.edit_version(
                 self.model_id, self.model_version, VersionEdit(**changes)
             )
-            self._take(store, row)
+            self._take(service, row)
 
-    def _take(self, store: Service, row: ModelVersionRow) -> None:
+    def _take(self, service: Service, row: ModelVersionRow) -> None:
         self._row = row
         self.model_id = row.model_id
         self.model_name = row.model_name
@@ -62,7 +62,7 @@ class ModelVersion:
         self.name = row.name
         self.comment = row.comment
         self.notes = row.notes
-        self.checkpoint = Checkpoint(store.home, store.checkpoints.get(row.checkpoint_uuid))
+        self.checkpoint = Checkpoint(service.home, service.checkpoints.get(row.checkpoint_uuid))
         self.metadata = self.checkpoint.metadata
 
 
@@ -77,25 +77,25 @@ class Model:
         return f"Model(model_id={self.model_id}, name={self.name!r})"
 
     def reload(self) -> None:
-        with connect(self._home) as store:
-            self._take(store.registry.get(self.model_id))
+        with connect(self._home) as service:
+            self._take(service.registry.get(self.model_id))
 
     def register_version(self, checkpoint_uuid: str, *, comment: str = "") -> ModelVersion:
-        with connect(self._home) as store:
-            row = store.registry.register(self.model_id, str(checkpoint_uuid), comment)
-            return ModelVersion(store, row)
+        with connect(self._home) as service:
+            row = service.registry.register(self.model_id, str(checkpoint_uuid), comment)
+            return ModelVersion(service, row)
 
     def get_version(self, version: int = -1) -> ModelVersion | None:
         """By default the latest, which is None for a model that has no versions."""
-        with connect(self._home) as store:
+        with connect(self._home) as service:
             if version != -1:
-                return ModelVersion(store, store.registry.version(self.model_id, version))
-            rows = store.registry.versions(self.model_id)
-            return ModelVersion(store, rows[-1]) if rows else None
+                return ModelVersion(service, service.registry.version(self.model_id, version))
+            rows = service.registry.versions(self.model_id)
+            return ModelVersion(service, rows[-1]) if rows else None
 
     def list_versions(self, order_by: OrderBy = OrderBy.DESC) -> list[ModelVersion]:
-        with connect(self._home) as store:
-            found = [ModelVersion(store, row) for row in store.registry.versions(self.model_id)]
+        with connect(self._home) as service:
+            found = [ModelVersion(service, row) for row in service.registry.versions(self.model_id)]
         return found[::-1] if OrderBy(order_by) is OrderBy.DESC else found
 
     get_versions = list_versions  # Determined's older name.
@@ -114,8 +114,8 @@ class Model:
         self._edit(description=description)
 
     def move_to_workspace(self, workspace_name: str) -> None:
-        with connect(self._home) as store:
-            workspace = store.workspaces.get(workspace_name)
+        with connect(self._home) as service:
+            workspace = service.workspaces.get(workspace_name)
         self._edit(workspace_id=workspace.id)
 
     def archive(self) -> None:
@@ -127,12 +127,12 @@ class Model:
 
     def delete(self) -> None:
         """Its versions go too. Their checkpoints stay."""
-        with connect(self._home) as store:
-            store.registry.delete(self.model_id)
+        with connect(self._home) as service:
+            service.registry.delete(self.model_id)
 
     def _edit(self, **changes: Any) -> None:
-        with connect(self._home) as store:
-            self._take(store.registry.edit(self.model_id, ModelEdit(**changes)))
+        with connect(self._home) as service:
+            self._take(service.registry.edit(self.model_id, ModelEdit(**changes)))
 
     def _take(self, row: ModelRow) -> None:
         self._row = row

@@ -23,12 +23,12 @@ class OutputOwner:
     _home: Home
 
     def list_artifacts(self) -> list[Artifact]:
-        with connect(self._home) as store:
-            return [Artifact(self._home, row) for row in store.artifacts.of_trial(self.id)]
+        with connect(self._home) as service:
+            return [Artifact(self._home, row) for row in service.artifacts.of_trial(self.id)]
 
     def artifact(self, name: str) -> Artifact:
-        with connect(self._home) as store:
-            row = store.artifacts.find(self.id, name) if is_utf8(name) else None
+        with connect(self._home) as service:
+            row = service.artifacts.find(self.id, name) if is_utf8(name) else None
         if row is None:
             hint = suggestion(name, [artifact.name for artifact in self.list_artifacts()])
             raise NotFoundException(f"Trial {self.id} has no artifact {name!r}. {hint}")
@@ -38,8 +38,8 @@ class OutputOwner:
         self, title: str | None = None, series: str | None = None, step: int | None = None
     ) -> list[MediaItem]:
         """In the order of title, series and step. An argument that matches nothing is an error."""
-        with connect(self._home) as store:
-            rows = store.media.of_trial(self.id)
+        with connect(self._home) as service:
+            rows = service.media.of_trial(self.id)
         chosen = self._narrowed(rows, "media", title, series, step)
         return [MediaItem(self._home, row) for row in chosen]
 
@@ -66,10 +66,10 @@ class OutputOwner:
     def _load(self, kinds: list[MediaKind], title: str, series: str, step: int | None) -> Any:
         title, series = plain(str(title)), plain(str(series))
         step = None if step is None else checked_step(step)
-        with connect(self._home) as store:
-            row = store.media.latest(self.id, kinds, title, series, step)
+        with connect(self._home) as service:
+            row = service.media.latest(self.id, kinds, title, series, step)
             if row is None:
-                rows = [row for row in store.media.of_trial(self.id) if row.kind in kinds]
+                rows = [row for row in service.media.of_trial(self.id) if row.kind in kinds]
                 what = kinds[0].value.replace("_", " ")
                 row = self._narrowed(rows, what, title, series, step)[-1]  # Says what is missing.
         return MediaItem(self._home, row).load()

@@ -8,35 +8,35 @@ import numpy as np
 from undeterred.catalog.series import Series, join, make_series
 from undeterred.errors import NotFoundException, suggestion
 from undeterred.service.arguments import InvalidRequest
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 from undeterred.system.tables import Table
 
 
-def one(store: Service, trial_id: int, name: str, group: str | None, superseded: bool) -> Series:
-    groups = store.results.series_groups(trial_id, name, superseded)
+def one(service: Service, trial_id: int, name: str, group: str | None, superseded: bool) -> Series:
+    groups = service.results.series_groups(trial_id, name, superseded)
     if group is None and len(groups) > 1:
         raise InvalidRequest(
             f"Trial {trial_id} has {len(groups)} series named {name!r}. "
             f"Say which group: {_either(groups)}."
         )
     if not groups or group not in (None, *groups):
-        _refuse(store, trial_id, name, group)
-    return store.results.series(trial_id, group or groups[0], name, superseded)
+        _refuse(service, trial_id, name, group)
+    return service.results.series(trial_id, group or groups[0], name, superseded)
 
 
-def table(store: Service, trial_id: int, names: Sequence[str] | None, group: str | None) -> Table:
+def table(service: Service, trial_id: int, names: Sequence[str] | None, group: str | None) -> Table:
     """A row for each point. Lining series up by step would lose those whose steps repeat."""
-    everything = store.results.series_summaries(trial_id)
+    everything = service.results.series_summaries(trial_id)
     rows = [row for row in everything if group in (None, row.group)]
     if names is not None:
         places = {name: place for place, name in enumerate(names)}
         rows = sorted((row for row in rows if row.name in places), key=lambda row: places[row.name])
         if missing := places.keys() - {row.name for row in rows}:
-            _refuse(store, trial_id, min(missing), group)
+            _refuse(service, trial_id, min(missing), group)
     elif group is not None and not rows:
         hint = suggestion(group, {row.group for row in everything})
         raise NotFoundException(f"Trial {trial_id} has no series in group {group!r}. {hint}")
-    read = store.results.series_by_id([row.id for row in rows])
+    read = service.results.series_by_id([row.id for row in rows])
     rows = [row for row in rows if row.id in read]  # A restart may have just hidden one.
     sizes = [len(read[row.id]) for row in rows]
     points = join([make_series([], [], []), *(read[row.id] for row in rows)])
@@ -45,12 +45,12 @@ def table(store: Service, trial_id: int, names: Sequence[str] | None, group: str
     return Table({"group": groups, "name": labels, **points._columns()})
 
 
-def _refuse(store: Service, trial_id: int, name: str, group: str | None) -> NoReturn:
-    if groups := store.results.series_groups(trial_id, name):
+def _refuse(service: Service, trial_id: int, name: str, group: str | None) -> NoReturn:
+    if groups := service.results.series_groups(trial_id, name):
         raise NotFoundException(
             f"Trial {trial_id} has no series {name!r} in group {group!r}. Try {_either(groups)}."
         )
-    hint = suggestion(name, {known for _, known in store.results.series_names(trial_id)})
+    hint = suggestion(name, {known for _, known in service.results.series_names(trial_id)})
     raise NotFoundException(f"Trial {trial_id} has no series {name!r}. {hint}")
 
 

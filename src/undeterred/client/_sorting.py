@@ -16,7 +16,7 @@ from undeterred.client._enums import (
 )
 from undeterred.errors import NotFoundException, suggestion
 from undeterred.service.arguments import InvalidRequest, logger
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 
 _Row = TypeVar("_Row")
 _Key = Callable[[_Row], Any]
@@ -24,9 +24,9 @@ _field = operator.attrgetter
 
 
 def sort_experiments(
-    store: Service, rows: Sequence[ExperimentRow], sort_by: ExperimentSortBy, order_by: OrderBy
+    service: Service, rows: Sequence[ExperimentRow], sort_by: ExperimentSortBy, order_by: OrderBy
 ) -> list[ExperimentRow]:
-    checkpoints = store.checkpoints.of_experiment
+    checkpoints = service.checkpoints.of_experiment
     keys: dict[ExperimentSortBy, _Key[ExperimentRow]] = {
         ExperimentSortBy.ID: _field("id"),
         ExperimentSortBy.NAME: _field("name"),
@@ -46,7 +46,7 @@ def sort_experiments(
 
 
 def sort_trials(
-    store: Service, experiment: ExperimentRow, sort_by: TrialSortBy, order_by: OrderBy
+    service: Service, experiment: ExperimentRow, sort_by: TrialSortBy, order_by: OrderBy
 ) -> list[TrialRow]:
     def score(value: Any) -> float | None:
         """Ascending means best first, whichever way the search metric points."""
@@ -65,9 +65,9 @@ def sort_trials(
         TrialSortBy.BATCHES_PROCESSED: _field("steps_completed"),
         TrialSortBy.DURATION: lambda row: (row.ended or now) - row.created,
         TrialSortBy.RESTARTS: _field("restarts"),
-        TrialSortBy.CHECKPOINT_SIZE: lambda row: _size(store.checkpoints.of_trial(row.id)),
+        TrialSortBy.CHECKPOINT_SIZE: lambda row: _size(service.checkpoints.of_trial(row.id)),
     }
-    return _sorted(store.catalog.trials(experiment.id), _chosen(keys, sort_by), order_by)
+    return _sorted(service.catalog.trials(experiment.id), _chosen(keys, sort_by), order_by)
 
 
 def sort_models(

@@ -15,7 +15,7 @@ from undeterred.service import event_files, event_runs
 from undeterred.service.access import connect
 from undeterred.service.arguments import logger
 from undeterred.service.event_runs import HPARAMS_TAG, EventFile
-from undeterred.service.imports import Event, LogFolder, bytes_read, imported_runs
+from undeterred.service.imports import Event, LogFolder, bytes_read
 from undeterred.system.home import Home
 from undeterred.tracking.summaries import records_of
 from undeterred.tracking.values import plain
@@ -52,13 +52,13 @@ def import_tensorboard(
     # A server is sent folders from many machines, where the same path holds different runs.
     identity = f"{socket.gethostname()}:{folder}" if home.url else str(folder)
     described, counts = LogFolder(identity, name, project, workspace), {}
-    with connect(home) as store:
-        earlier = imported_runs(store.catalog, identity)
+    with connect(home) as service:
+        earlier = service.imports.runs(identity)
         read = {run: bytes_read(trial) for run, trial in earlier.items()}
         for run, files in event_runs.find_runs(folder, read).items():
             events = _unread(folder / run, files, read.get(run, {}))
-            counts[run] = store.imports.add_events(described, run, events)
-        trials = imported_runs(store.catalog, identity)
+            counts[run] = service.imports.add_events(described, run, events)
+        trials = service.imports.runs(identity)
     if not (found := [run for run in counts if run in trials]):
         raise NotFoundException(f"Found no TensorBoard events to import in {folder}.")
     return [ImportedRun(trials[r].experiment_id, trials[r].id, r, counts[r]) for r in found]

@@ -22,7 +22,7 @@ from undeterred.service import logs as _logs
 from undeterred.service import states
 from undeterred.service.access import connect
 from undeterred.service.arguments import InvalidRequest, warn_unused
-from undeterred.service.store import Service
+from undeterred.service.operations import Service
 from undeterred.system.home import Home
 from undeterred.system.tables import Table
 
@@ -48,15 +48,15 @@ class Trial(CheckpointOwner, OutputOwner):
         return f"Trial(id={self.id}, experiment_id={self.experiment_id}, state={self.state.name})"
 
     def reload(self) -> None:
-        with connect(self._home) as store:
-            self._take(store.catalog.trial(self.id))
+        with connect(self._home) as service:
+            self._take(service.catalog.trial(self.id))
         for cached in ("attempts", "error", "packages", "provenance", "resumes", "summary_metrics"):
             vars(self).pop(cached, None)
 
     def kill(self) -> None:
         """End it at once, without a checkpoint. The rest of its search goes on."""
-        with connect(self._home) as store:
-            store.control.kill_trial(self.id)
+        with connect(self._home) as service:
+            service.control.kill_trial(self.id)
         self.reload()
 
     def diff(self, other: "Trial | int") -> "TrialComparison":
@@ -64,22 +64,22 @@ class Trial(CheckpointOwner, OutputOwner):
         other_id = other.id if isinstance(other, Trial) else operator.index(other)
         if other_id == self.id:
             raise InvalidRequest(f"Trial {self.id} cannot be compared with itself.")
-        with connect(self._home) as store:
-            return store.comparisons.trials(self.id, other_id)
+        with connect(self._home) as service:
+            return service.comparisons.trials(self.id, other_id)
 
     def reproduce(self) -> "ReproductionResult":
         """Run it again as a new experiment, wait for that, and say whether it `matched`."""
         from undeterred.client._experiment import Experiment
 
-        with connect(self._home) as store:
-            row = store.catalog.experiment(store.control.reproduce(self.id))
+        with connect(self._home) as service:
+            row = service.catalog.experiment(service.control.reproduce(self.id))
         experiment = Experiment(self._home, row)
         while True:
             experiment.activate()
             experiment.wait(_POLL_SECONDS)
-            with connect(self._home) as store:
-                if not store.control.advance_reproduction(experiment.id):
-                    return store.comparisons.verdict(experiment.id)
+            with connect(self._home) as service:
+                if not service.control.advance_reproduction(experiment.id):
+                    return service.comparisons.verdict(experiment.id)
 
     def fork(
         self, step: int | None = None, overrides: Iterable[str] = (), *, activate: bool = True
@@ -91,17 +91,17 @@ class Trial(CheckpointOwner, OutputOwner):
         if step is not None and type(step) is not int:
             raise TypeError(f"step must be a whole number or None, not {step!r}.")
         changes = _arguments.names(overrides)
-        with connect(self._home) as store:
-            row = store.catalog.trial(store.control.fork(self.id, step, changes))
+        with connect(self._home) as service:
+            row = service.catalog.trial(service.control.fork(self.id, step, changes))
             if activate:
-                store.control.activate(row.experiment_id)
-            return Trial(self._home, store.catalog.trial(row.id))
+                service.control.activate(row.experiment_id)
+            return Trial(self._home, service.catalog.trial(row.id))
 
     def get_experiment(self) -> "Experiment":
         from undeterred.client._experiment import Experiment
 
-        with connect(self._home) as store:
-            return Experiment(self._home, store.catalog.experiment(self.experiment_id))
+        with connect(self._home) as service:
+            return Experiment(self._home, service.catalog.experiment(self.experiment_id))
 
     @functools.cached_property
     def error(self) -> str | None:
@@ -109,47 +109,47 @@ class Trial(CheckpointOwner, OutputOwner):
 
         A later script's failure is not a completed trial's. It is in `attempts`.
         """
-        with connect(self._home) as store:
-            return environments.error_of(*self._history(store))
+        with connect(self._home) as service:
+            return environments.error_of(*self._history(service))
 
     @functools.cached_property
     def summary_metrics(self) -> dict[str, dict[str, dict[str, Any]]]:
-        with connect(self._home) as store:
-            return _metrics.summarize(store, self.id)
+        with connect(self._home) as service:
+            return _metrics.summarize(service, self.id)
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:
         """The version of each distribution that its first attempt had. See also `attempts`."""
-        with connect(self._home) as store:
-            experiment = store.catalog.experiment(self.experiment_id)
-            return environments.packages_of(experiment, store.attempts.of_trial(self.id)) or {}
+        with connect(self._home) as service:
+            experiment = service.catalog.experiment(self.experiment_id)
+            return environments.packages_of(experiment, service.attempts.of_trial(self.id)) or {}
 
     @functools.cached_property
     def provenance(self) -> dict[str, Any]:
         """How it was first started: git commit and diff, command line, arguments and machine."""
-        with connect(self._home) as store:
-            experiment = store.catalog.experiment(self.experiment_id)
-            return environments.provenance_of(experiment, store.attempts.of_trial(self.id))
+        with connect(self._home) as service:
+            experiment = service.catalog.experiment(self.experiment_id)
+            return environments.provenance_of(experiment, service.attempts.of_trial(self.id))
 
     @functools.cached_property
     def attempts(self) -> list[Attempt]:
         """Each start of its processes, with that one's command, machine, packages and outcome."""
-        with connect(self._home) as store:
-            return environments.describe_attempts(*self._history(store))
+        with connect(self._home) as service:
+            return environments.describe_attempts(*self._history(service))
 
     @functools.cached_property
     def resumes(self) -> list[Resume]:
         """A record for each resume: its `step`, its `verdict`, and what had changed."""
-        with connect(self._home) as store:
-            return store.results.resumes(self.id)
+        with connect(self._home) as service:
+            return service.results.resumes(self.id)
 
     def list_files(self, *, include_code: bool = False) -> dict[str, int]:
         """The size of each file that it wrote or changed in its working folder, by path.
 
         `include_code` adds those that are still as in the snapshot. Links are never listed.
         """
-        with connect(self._home) as store:
-            return store.files.working(self.id, bool(include_code))
+        with connect(self._home) as service:
+            return service.files.working(self.id, bool(include_code))
 
     def download_files(
         self,
@@ -161,28 +161,28 @@ class Trial(CheckpointOwner, OutputOwner):
         """Copy the listed files, or those that match a glob, to `path`. Return their sizes."""
         sizes = self.list_files(include_code=include_code)
         folder, target = WorkingFolder(self.id), Path(path).expanduser()
-        with connect(self._home) as store:
-            return _working_files.download(store.files, folder, sizes, patterns, target)
+        with connect(self._home) as service:
+            return _working_files.download(service.files, folder, sizes, patterns, target)
 
     def list_model_dir(self) -> dict[str, int]:
         """The size of each file in the folder that callbacks know as `model_dir`, by path."""
-        with connect(self._home) as store:
-            return store.files.model_dir(self.id)
+        with connect(self._home) as service:
+            return service.files.model_dir(self.id)
 
     def download_model_dir(
         self, path: str | os.PathLike[str], patterns: Iterable[str] | None = None
     ) -> dict[str, int]:
         """As `download_files`, for `model_dir`. The `latest` links to what is copied come too."""
         sizes, folder, target = self.list_model_dir(), ModelFolder(self.id), Path(path).expanduser()
-        with connect(self._home) as store:
-            copied = _working_files.download(store.files, folder, sizes, patterns, target)
-            _working_files.link_latest(store.files.latest_folders(self.id), copied, target)
+        with connect(self._home) as service:
+            copied = _working_files.download(service.files, folder, sizes, patterns, target)
+            _working_files.link_latest(service.files.latest_folders(self.id), copied, target)
         return copied
 
     def series_names(self) -> list[tuple[str, str]]:
         """The group and the name of every series."""
-        with connect(self._home) as store:
-            return store.results.series_names(self.id)
+        with connect(self._home) as service:
+            return service.results.series_names(self.id)
 
     def series(self, name: str, group: str | None = None, *, superseded: bool = False) -> Series:
         """Every point of a series. `group` is needed only if several groups have that name.
@@ -190,14 +190,14 @@ class Trial(CheckpointOwner, OutputOwner):
         `superseded` adds the points that restarts have hidden. Each attempt's then follow those of
         the attempt before, so steps repeat.
         """
-        with connect(self._home) as store:
-            return _series.one(store, self.id, name, group, bool(superseded))
+        with connect(self._home) as service:
+            return _series.one(service, self.id, name, group, bool(superseded))
 
     def series_table(self, names: Iterable[str] | None = None, group: str | None = None) -> Table:
         """A row for each point of these series, or of all: group, name, step, value and time."""
         chosen = None if names is None else _arguments.names(names)
-        with connect(self._home) as store:
-            return _series.table(store, self.id, chosen, group)
+        with connect(self._home) as service:
+            return _series.table(service, self.id, chosen, group)
 
     def splits(self) -> dict[str, list[int | str]]:
         """The ids of the samples in each part of the data, such as `train` and `validation`."""
@@ -272,21 +272,23 @@ class Trial(CheckpointOwner, OutputOwner):
     def stream_validation_metrics(self) -> Iterator[TrialMetrics]:
         return self.iter_metrics(VALIDATION)
 
-    def _history(self, store: Service) -> tuple[ExperimentRow, TrialRow, list[AttemptRow]]:
-        experiment = store.catalog.experiment(self.experiment_id)
-        return experiment, store.catalog.trial(self.id), store.attempts.of_trial(self.id)
+    def _history(self, service: Service) -> tuple[ExperimentRow, TrialRow, list[AttemptRow]]:
+        experiment = service.catalog.experiment(self.experiment_id)
+        return experiment, service.catalog.trial(self.id), service.attempts.of_trial(self.id)
 
     def _series_summaries(self) -> list[SeriesRow]:
-        with connect(self._home) as store:
-            return store.results.series_summaries(self.id)
+        with connect(self._home) as service:
+            return service.results.series_summaries(self.id)
 
     def _splits(self) -> dict[str, Split]:
-        with connect(self._home) as store:
-            return store.results.splits(self.id)
+        with connect(self._home) as service:
+            return service.results.splits(self.id)
 
     def _checkpoints(self) -> tuple[ExperimentRow, list[CheckpointRow]]:
-        with connect(self._home) as store:
-            return store.catalog.experiment(self.experiment_id), store.checkpoints.of_trial(self.id)
+        with connect(self._home) as service:
+            return service.catalog.experiment(self.experiment_id), service.checkpoints.of_trial(
+                self.id
+            )
 
     def _take(self, row: TrialRow) -> None:
         self._row = row

@@ -35,9 +35,9 @@ class TrialList(Tabular, list[Trial]):
         return table
 
     def _table(self, columns: Iterable[str] | None) -> tuple[Table, list[str]]:
-        with connect(self[0]._home if self else Home.from_environment()) as store:
+        with connect(self[0]._home if self else Home.from_environment()) as service:
             ids = [trial.id for trial in self]
-            page = store.finder.table(ids, None if columns is None else names(columns))
+            page = service.finder.table(ids, None if columns is None else names(columns))
         for name in page.cells.keys() & {"created", "ended"}:
             page.cells[name] = [None if when is None else utc(when) for when in page.cells[name]]
         return Table(page.cells), page.warnings
@@ -62,8 +62,8 @@ def find(
     keys, order = names(sort_by), None if order_by is None else _ORDERS[order_by]
     if order is OrderBy.ASC and any(key.descending for text in keys for key in parse_sort(text)):
         raise InvalidRequest("order_by is ascending, but a '-' in sort_by asks for descending.")
-    with connect(home) as store:
-        page = store.finder.page(
+    with connect(home) as service:
+        page = service.finder.page(
             "" if filter is None else filter,
             sort_by=keys,
             descending=order is OrderBy.DESC,

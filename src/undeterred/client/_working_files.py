@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pathspec
 
-from undeterred.catalog.results.folders import LATEST, MODEL_DIR, Files, ModelFolder, WorkingFolder
+from undeterred.catalog.results.folders import LATEST, MODEL_DIR, ModelFolder, WorkingFolder
 from undeterred.client import _arguments, _downloads
 from undeterred.errors import NotFoundException, StorageError
 from undeterred.service.arguments import InvalidRequest
+from undeterred.service.operations import FileOperations
 from undeterred.system.disk import writing_to
 
 
 def download(
-    stored: Files,
+    stored: FileOperations,
     folder: WorkingFolder | ModelFolder,
     sizes: Mapping[str, int],
     patterns: Iterable[str] | None,

@@ -20,12 +20,12 @@ class Project:
         return f"Project(id={self.id}, name={self.name!r})"
 
     def reload(self) -> None:
-        with connect(self._home) as store:
-            self._take(store.workspaces.project(self.id))
+        with connect(self._home) as service:
+            self._take(service.workspaces.project(self.id))
 
     def list_experiments(self) -> list[Experiment]:
-        with connect(self._home) as store:
-            rows = store.catalog.experiments()
+        with connect(self._home) as service:
+            rows = service.catalog.experiments()
         return [Experiment(self._home, row) for row in rows if row.project_id == self.id]
 
     def set_name(self, name: str) -> None:
@@ -52,8 +52,8 @@ class Project:
         self._edit(remove_notes=[name])
 
     def _edit(self, **changes: Any) -> None:
-        with connect(self._home) as store:
-            self._take(store.workspaces.edit_project(self.id, ProjectEdit(**changes)))
+        with connect(self._home) as service:
+            self._take(service.workspaces.edit_project(self.id, ProjectEdit(**changes)))
 
     def _take(self, row: ProjectRow) -> None:
         self._row = row
@@ -79,23 +79,23 @@ class Workspace:
         return f"Workspace(id={self.id}, name={self.name!r})"
 
     def reload(self) -> None:
-        with connect(self._home) as store:
-            self.id = store.workspaces.get(self.name).id
+        with connect(self._home) as service:
+            self.id = service.workspaces.get(self.name).id
 
     def create_project(self, name: str, description: str | None = None) -> Project:
-        with connect(self._home) as store:
-            row = store.workspaces.create_project(self.name, name, description or "")
+        with connect(self._home) as service:
+            row = service.workspaces.create_project(self.name, name, description or "")
         return Project(self._home, row)
 
     def get_project(self, project_name: str) -> Project:
-        with connect(self._home) as store:
-            return Project(self._home, store.workspaces.project_named(self.name, project_name))
+        with connect(self._home) as service:
+            return Project(self._home, service.workspaces.project_named(self.name, project_name))
 
     def list_projects(self) -> list[Project]:
-        with connect(self._home) as store:
-            return [Project(self._home, row) for row in store.workspaces.projects(self.name)]
+        with connect(self._home) as service:
+            return [Project(self._home, row) for row in service.workspaces.projects(self.name)]
 
     def delete_project(self, name: str) -> None:
         """It must hold no experiments."""
-        with connect(self._home) as store:
-            store.workspaces.delete_project(self.name, name)
+        with connect(self._home) as service:
+            service.workspaces.delete_project(self.name, name)

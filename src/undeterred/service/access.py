@@ -1,4 +1,4 @@
-"""Reach the store for one call at a time. Only here does it matter whether a server holds it."""
+"""Reach a store's service. Only here does it matter whether a server holds the store."""
 
 import contextlib
 import functools
@@ -6,31 +6,42 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from undeterred.catalog.entities.users import Role
+from undeterred.catalog.entities.users import Role, Users
 from undeterred.catalog.store import Store
-from undeterred.service.host import Site
-from undeterred.service.store import LocalStore, Service
+from undeterred.service.host import Host
+from undeterred.service.operations import HostOperations, LocalService, Service
 from undeterred.system.home import Home
 from undeterred.system.processes import user_name
 
 if TYPE_CHECKING:
-    from undeterred.service.remote import RemoteStore
+    from undeterred.service.remote import RemoteService, RemoteUsers
 
 
 @contextlib.contextmanager
-def connect(home: Home) -> Iterator[Service]:
-    """The store, caught up with everything that has been written to it."""
+def connect(home: Home | None = None) -> Iterator[Service]:
+    """The service of a store, by default the environment's, with all that was written to it."""
+    home = home or Home.from_environment()
     if home.url:
         yield _remote(home)
         return
     with Store.for_one_call(home) as store:
         store.refresh()
-        yield LocalStore(store)
+        yield LocalService(store)
 
 
-def site(home: Home) -> Site:
-    """Unlike opening the store, this never creates one."""
-    return _remote(home).site if home.url else Site()
+@contextlib.contextmanager
+def users() -> Iterator["Users | RemoteUsers"]:
+    """The users and tokens of the environment's store."""
+    with connect() as service:
+        if isinstance(service, LocalService):
+            yield service.store.users
+        else:
+            yield _remote(service.home).users
+
+
+def host(home: Home) -> Host | HostOperations:
+    """The machine that holds a store. Unlike `connect`, this never creates the store."""
+    return _remote(home).host if home.url else Host()
 
 
 def caller(home: Home) -> tuple[str, int, Role]:
@@ -41,13 +52,13 @@ def caller(home: Home) -> tuple[str, int, Role]:
     return token.user, token.user_id, token.role
 
 
-def _remote(home: Home) -> "RemoteStore":
-    return _connected(home, os.environ.get("UNDETERRED_TOKEN"))
+def _remote(home: Home) -> "RemoteService":
+    return _cached_remote(home, os.environ.get("UNDETERRED_TOKEN"))
 
 
 @functools.lru_cache(maxsize=16)
-def _connected(home: Home, _token: str | None) -> "RemoteStore":
+def _cached_remote(home: Home, _token: str | None) -> "RemoteService":
     """A connection keeps the token that it began with, so another token needs another."""
-    from undeterred.service.remote import RemoteStore
+    from undeterred.service.remote import RemoteService
 
-    return RemoteStore(home)
+    return RemoteService(home)

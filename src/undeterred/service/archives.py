@@ -1,4 +1,4 @@
-"""Archives, as files on the store's machine, and as streams to and from another."""
+"""Export and import archives as streams, for a client on another machine."""
 
 import contextlib
 import os
@@ -17,17 +17,11 @@ class Archives:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def export_to(self, experiment_ids: list[int], path: Path) -> None:
-        exporting.export(self._store, experiment_ids, path)
-
-    def import_from(self, path: Path) -> list[ImportedExperiment]:
-        return importing.import_archive(self._store, path)
-
     def pack(self, experiment_ids: list[int]) -> Iterator[bytes]:
         """The archive is whole before its first byte is sent, so no refusal can come later."""
         with contextlib.ExitStack() as stack:
             with self._scratch() as path:
-                self.export_to(experiment_ids, path)
+                exporting.export(self._store, experiment_ids, path)
                 file = stack.enter_context(path.open("rb"))
             yield from files.blocks_of(file)
 

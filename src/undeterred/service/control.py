@@ -6,7 +6,7 @@ from undeterred.catalog.store import Store
 from undeterred.config.loading import Draft
 from undeterred.errors import InvalidExperimentException
 from undeterred.service.arguments import logger
-from undeterred.service.host import Proposal, Site
+from undeterred.service.host import Host, Proposal
 from undeterred.storage.snapshot import Source
 
 
@@ -23,12 +23,12 @@ class Control:
         project_id: int | None = None,
         test_mode: bool = False,
     ) -> int:
-        """Add a paused experiment, whose `code` is a tar file. `site.inspect` has the warnings."""
+        """Add a paused experiment, whose `code` is a tar file. `Host.inspect` has the warnings."""
         from undeterred.orchestration import executors
         from undeterred.orchestration.submitting import submit
 
         loaded = proposal.draft.load(proposal.template)
-        if refusals := Site(served=self._served).judge(loaded, proposal, False).refusals:
+        if refusals := Host(served=self._served).judge(loaded, proposal, False).refusals:
             raise InvalidExperimentException("\n".join(refusals))
         return submit.add(
             self._store,

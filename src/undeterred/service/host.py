@@ -1,4 +1,4 @@
-"""What the site file and the machine have to say, which takes no store."""
+"""Questions about the machine that holds a store, and its site file. They need no store."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +12,10 @@ from undeterred.system.secrets import Secrets
 
 
 class Proposal(msgspec.Struct, frozen=True):
-    """`origin` is the code's folder on the user's machine, from which relative paths are read."""
+    """An experiment to inspect or submit.
+
+    `origin` is the code's folder on the user's machine, from which relative paths are read.
+    """
 
     draft: Draft
     template: str | None
@@ -22,8 +25,11 @@ class Proposal(msgspec.Struct, frozen=True):
     executor: str | None = None
 
 
-class Verdict(msgspec.Struct, frozen=True):
-    """`linked` stays out of the code's snapshot, and `secrets` out of its provenance."""
+class Inspection(msgspec.Struct, frozen=True):
+    """What a host found in a proposal.
+
+    `linked` stays out of the code's snapshot, and `secrets` out of its provenance.
+    """
 
     config: dict[str, Any]
     refusals: list[str]
@@ -32,7 +38,7 @@ class Verdict(msgspec.Struct, frozen=True):
     secrets: list[str]
 
 
-class Site:
+class Host:
     def __init__(self, *, served: bool = False) -> None:
         self._served = served
 
@@ -46,11 +52,11 @@ class Site:
         """A config with the site's defaults, and then the built-in ones."""
         return _shown(draft.load())
 
-    def inspect(self, proposal: Proposal, with_callbacks: bool = False) -> Verdict:
+    def inspect(self, proposal: Proposal, with_callbacks: bool = False) -> Inspection:
         """What stands between a config and running it. Checking callbacks may import PyTorch."""
         return self.judge(proposal.draft.load(proposal.template), proposal, with_callbacks)
 
-    def judge(self, loaded: LoadedConfig, proposal: Proposal, with_callbacks: bool) -> Verdict:
+    def judge(self, loaded: LoadedConfig, proposal: Proposal, with_callbacks: bool) -> Inspection:
         from undeterred.orchestration import executors
         from undeterred.orchestration.host.machine import Machine
         from undeterred.orchestration.host.paths import Paths
@@ -69,7 +75,7 @@ class Site:
             found.refusals += preflight.callback_mistakes(loaded, origin)
         linked = Paths.of(loaded.config, origin).link_names
         secrets = sorted(secrets_of(proposal.draft.tree.plain()))  # And none of the site's.
-        return Verdict(_shown(loaded), found.refusals, found.warnings, linked, secrets)
+        return Inspection(_shown(loaded), found.refusals, found.warnings, linked, secrets)
 
 
 def _shown(loaded: LoadedConfig) -> dict[str, Any]:

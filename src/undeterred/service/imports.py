@@ -27,7 +27,7 @@ _EVENTS_BETWEEN_MARKS = 1000
 
 
 class Event(msgspec.Struct, frozen=True):
-    """One of TensorBoard's, with the place in its file at which it ends."""
+    """A TensorBoard event as records, with the offset in its file at which it ends."""
 
     file: str
     end: int
@@ -35,7 +35,7 @@ class Event(msgspec.Struct, frozen=True):
 
 
 class LogFolder(msgspec.Struct, frozen=True):
-    """`identity` is the same whenever it is imported. The rest applies the first time."""
+    """A TensorBoard log folder. Fields other than `identity` apply only to its first import."""
 
     identity: str
     name: str
@@ -44,7 +44,7 @@ class LogFolder(msgspec.Struct, frozen=True):
 
 
 class Imports:
-    """What the store has by the time that a call gets its turn is passed over."""
+    """Imports run one at a time, and each skips what the store already has."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -55,7 +55,7 @@ class Imports:
         return str(place) if "/" not in uuid and place.exists() else None
 
     def add_checkpoints(self, ones: list[ForeignCheckpoint], content: Iterator[bytes]) -> None:
-        """They are of one trial. `content` has each of their files in turn, ended by `b""`."""
+        """Add one trial's checkpoints. `content` has their files in turn, each ended by `b""`."""
         if not ones:
             raise InvalidRequest("There are no checkpoints to import.")
         for one in ones:
@@ -85,8 +85,12 @@ class Imports:
                 scripts.finish(store, spec, outcome)
                 store.checkpoints.order_by_step(spec.trial_id)
 
+    def runs(self, identity: str) -> dict[str, TrialRow]:
+        """The trials that a log folder has become, by run."""
+        return _imported_runs(self._store.masked.catalog, identity)
+
     def add_events(self, folder: LogFolder, run: str, events: Iterator[Event]) -> int:
-        """Return how many were new."""
+        """Add events to a run's trial, and return how many were new."""
         require_name("experiment's name", folder.name)
         store = self._store
         places = {"project": folder.project, "workspace": folder.workspace}
@@ -94,7 +98,7 @@ class Imports:
         config |= {key: place for key, place in places.items() if place}
         with import_lock(store.home):
             store.refresh()
-            read = bytes_read(imported_runs(store.catalog, folder.identity).get(run))
+            read = bytes_read(_imported_runs(store.catalog, folder.identity).get(run))
             new = (event for event in events if event.end > read.get(event.file, 0))
             if (first := next(new, None)) is None:
                 return 0
@@ -148,8 +152,7 @@ class Imports:
             return False
 
 
-def imported_runs(catalog: Catalog, identity: str) -> dict[str, TrialRow]:
-    """The trials that a log folder has become, by run."""
+def _imported_runs(catalog: Catalog, identity: str) -> dict[str, TrialRow]:
     same = (one for one in catalog.experiments() if one.config.get(TENSORBOARD) == identity)
     trials = [trial for one in itertools.islice(same, 1) for trial in catalog.trials(one.id)]
     return {t.metadata[TENSORBOARD]["run"]: t for t in trials if TENSORBOARD in t.metadata}

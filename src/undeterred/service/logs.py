@@ -75,10 +75,10 @@ class _Log:
 
     def after(self, seen_id: int, follow: bool) -> Iterator[LogRow]:
         while True:
-            with connect(self.home) as store:
+            with connect(self.home) as service:
                 # Asked first: a trial that ends between the two queries may have written more.
-                state = store.catalog.trial(self.trial_id).state
-                page = store.results.logs(
+                state = service.catalog.trial(self.trial_id).state
+                page = service.results.logs(
                     self.trial_id, self.where, after_id=seen_id, limit=_PAGE_LINES
                 )
             yield from (row for row in page if level(row) in self.levels)
@@ -89,8 +89,8 @@ class _Log:
                 time.sleep(_FOLLOW_SECONDS)
 
     def last(self, count: int, follow: bool) -> Iterator[LogRow]:
-        with connect(self.home) as store:
-            newest = store.results.logs(self.trial_id, limit=1, newest_first=True)
+        with connect(self.home) as service:
+            newest = service.results.logs(self.trial_id, limit=1, newest_first=True)
         newest_id = newest[0].id if newest else 0
         yield from reversed(list(itertools.islice(self._before(newest_id + 1), count)))
         if follow:
@@ -98,8 +98,8 @@ class _Log:
 
     def _before(self, seen_id: int) -> Iterator[LogRow]:
         while True:
-            with connect(self.home) as store:
-                page = store.results.logs(
+            with connect(self.home) as service:
+                page = service.results.logs(
                     self.trial_id,
                     self.where,
                     before_id=seen_id,

@@ -28,11 +28,11 @@ def submit(
 ) -> int:
     """Add a paused experiment and return its id. Nothing is added if it could not run."""
     proposal = Proposal(draft, template, str((code or Path()).absolute()), slots, executor)
-    verdict = access.site(home).inspect(proposal)
-    Findings(verdict.refusals, verdict.warnings).enforce(logger.warning)
-    source, packed = gather(code, includes, verdict.linked, verdict.secrets, logger.warning)
-    with access.connect(home) as store:
-        return store.control.submit(proposal, source, packed, project_id, test_mode)
+    inspection = access.host(home).inspect(proposal)
+    Findings(inspection.refusals, inspection.warnings).enforce(logger.warning)
+    source, packed = gather(code, includes, inspection.linked, inspection.secrets, logger.warning)
+    with access.connect(home) as service:
+        return service.control.submit(proposal, source, packed, project_id, test_mode)
 
 
 def check(
@@ -40,6 +40,6 @@ def check(
 ) -> tuple[dict[str, Any], Findings]:
     """The resolved config, and all that submitting it would find."""
     proposal = Proposal(draft, template, str(code.absolute()), executor=executor)
-    verdict = access.site(home).inspect(proposal, with_callbacks=True)
-    found = Findings(verdict.refusals, verdict.warnings)
-    return verdict.config, preflight.with_code(found, code, verdict.linked)
+    inspection = access.host(home).inspect(proposal, with_callbacks=True)
+    found = Findings(inspection.refusals, inspection.warnings)
+    return inspection.config, preflight.with_code(found, code, inspection.linked)

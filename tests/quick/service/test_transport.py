@@ -227,7 +227,7 @@ def test_a_config_is_judged_by_the_server_and_keeps_its_lines(store, project, ca
     with pytest.raises(InvalidExperimentException, match="on the server, so it must be an abs"):
         client.create_experiment(project.config(checkpoint_storage=relative))
     elsewhere = Proposal(Draft.read(project.config(links=["data"])), None, "/on/the/laptop")
-    assert "the server has no /on/the/laptop" in store.site.inspect(elsewhere).refusals[-1]
+    assert "the server has no /on/the/laptop" in store.host.inspect(elsewhere).refusals[-1]
 
     experiment = client.create_experiment(project.config(), paused=True)
     with pytest.raises(UndeterredError, match="cannot continue"):
