@@ -48,9 +48,9 @@ test: $(READY)
 
 test-all: test test-e2e test-cluster $(SUITES:%=test-%)
 
-# Every other folder: tests/e2e, tests/docs and tests/fuzz.
+# All that neither `test` nor `test-cluster` runs: tests/e2e, tests/docs and tests/fuzz.
 test-e2e: $(READY)
-	$(BIN)/pytest $(PARALLEL) -m 'not cluster' --ignore tests/quick --ignore tests/cluster
+	$(BIN)/pytest $(PARALLEL) -m 'not cluster' --ignore tests/quick
 
 # tests/cluster, and the cases of shared contracts that need a server.
 test-cluster: $(READY) servers
