@@ -300,7 +300,7 @@ def test_a_node_notices_a_heartbeat_that_stands_still(tmp_path, monkeypatch):
     assert stopped == [False, False, False, True, False]
 
 
-def test_a_letter_that_is_seen_late_holds_back_only_its_senders_later_ones(tmp_path):
+def test_a_batch_that_is_seen_late_holds_back_only_its_senders_later_ones(tmp_path):
     box, first, second = (
         spool.SpoolReader(tmp_path),
         *(spool.SpoolWriter(tmp_path, name) for name in "01"),

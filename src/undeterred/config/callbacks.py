@@ -72,7 +72,7 @@ class _OnlyCallbacks(Section):
 
 
 def callbacks_in(config: Mapping[str, Any]) -> Iterable[CallbackEntry]:
-    """A plain script's config has never been checked, so this checks the part that it reads."""
+    """Check and return the callbacks of a plain script's config, which is otherwise unchecked."""
     try:
         return _OnlyCallbacks.model_validate({"callbacks": config["callbacks"]}).callbacks
     except ValidationError as error:

@@ -72,7 +72,7 @@ class Problem(NamedTuple):
 
 
 def as_error(problems: Iterable[Problem]) -> ValidationError:
-    """Raised in a validator, this reaches the caller with the enclosing keys before each path."""
+    """Wrap problems in an error for a validator to raise. Pydantic adds the enclosing keys."""
     details = [
         InitErrorDetails(
             type=PydanticCustomError("problem", "{text}", {"text": text}), loc=path, input=None

@@ -1,4 +1,4 @@
-"""The settings of each searcher."""
+"""The settings of each searcher, and how a validation is read under them."""
 
 import math
 import re
@@ -161,6 +161,7 @@ def read_searcher(written: Any) -> Section:
 
 
 def loss_of(settings: Searcher, metrics: Mapping[str, Any]) -> float:
+    """Return a validation's metric, signed so that smaller is better, or else `WORST`."""
     value = _finite(metrics.get(settings.metric))
     if value is None:
         return WORST
@@ -168,6 +169,7 @@ def loss_of(settings: Searcher, metrics: Mapping[str, Any]) -> float:
 
 
 def time_of(settings: Halving, step: int, metrics: Mapping[str, Any]) -> int | None:
+    """Return a validation's `time_metric`, or None. Its step can stand for `batches`."""
     time = _finite(metrics.get(settings.time_metric))
     if time is None:
         return step if settings.time_metric == "batches" else None

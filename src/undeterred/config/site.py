@@ -31,6 +31,8 @@ class _SiteFile(Section):
 
 @dataclass(frozen=True)
 class Site:
+    """The settings of the site file."""
+
     slots_per_user: int | None
     executor: str
     # Where a cluster's nodes reach the `undeterred serve` of this machine's store.

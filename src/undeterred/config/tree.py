@@ -60,7 +60,7 @@ class Node:
 
 @dataclass
 class Reading:
-    """What all parts of one config share while they are read: its mistakes and its limits."""
+    """The state of reading one config: the mistakes found, and its size so far."""
 
     subject: str = "config"
     mistakes: list[str] = field(default_factory=list)

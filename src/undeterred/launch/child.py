@@ -47,7 +47,7 @@ def _search_folder(arguments: list[str]) -> Path:
 
 
 def _needs_a_new_interpreter(arguments: list[str]) -> bool:
-    """A user's `profile.py` must win over a module of that name that the server has loaded."""
+    """Whether the script is missing, or a user's module has the name of one that is loaded."""
     if arguments[0] != "-m" and not Path(arguments[0]).is_file():
         return True  # For Python's own message.
     folder = _search_folder(arguments)
@@ -100,16 +100,16 @@ def _pin_splits(script: str) -> None:
 
 
 def _run_script(path: Path) -> None:
-    """Unlike under `runpy`, the script stays `__main__` for its threads and exit handlers."""
+    """Run a script that stays `__main__` for its threads and exit handlers, unlike in `runpy`."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(main))
 
 
 def _shut_down(code_folder: str) -> None:
-    """What of the interpreter's exit a program can notice, without the slow freeing of modules."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+    """Do what a program can notice of Python's exit, without the slow freeing of modules."""
+    threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+    atexit._run_exitfuncs()  # noqa: SLF001
     _flush_files()
     _forget_modules_in(code_folder)
     gc.collect()
@@ -121,7 +121,7 @@ def _shut_down(code_folder: str) -> None:
 
 
 def _forget_modules_in(folder: str) -> None:
-    """So that what their variables hold is finalized: a ZipFile or a shelf writes as it goes."""
+    """Drop the user's modules, so that a ZipFile or a shelf that they hold is finalized."""
     sys.last_type = sys.last_value = sys.last_traceback = None
     for name, module in list(sys.modules.items()):
         is_module = type(module) is types.ModuleType

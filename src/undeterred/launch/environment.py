@@ -43,7 +43,7 @@ def inherited() -> dict[str, str]:
 
 
 def for_own_process(home: Home) -> dict[str, str]:
-    """For a process of ours that works on this store, whichever server the user has named."""
+    """Return the variables for a process of ours that works on this store, and on no server."""
     variables = {name: value for name, value in inherited().items() if name != "UNDETERRED_URL"}
     return {**variables, "UNDETERRED_HOME": str(home.root)}
 
@@ -54,7 +54,10 @@ def for_experiment(
     layer: Layer | None = None,
     hash_seed: int | None = None,
 ) -> dict[str, str]:
-    """A configured value may use `$NAME` for an inherited variable, or one configured before it."""
+    """Return the variables that all an experiment's trials share.
+
+    A configured value may use `$NAME` for an inherited variable, or one configured before it.
+    """
     variables = {k: v for k, v in inherited().items() if k not in _OF_A_SLURM_TASK}
     variables["PYTHONUNBUFFERED"] = "1"
     if hash_seed is not None:
@@ -138,7 +141,7 @@ def free_ports(count: int) -> list[int]:
 
 
 def _gloo_interface(address: str) -> dict[str, str]:
-    """By itself Gloo goes by the host's name, which on many machines means loopback."""
+    """Name Gloo's interface. By itself it goes by the host's name, which often means loopback."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return {"GLOO_SOCKET_IFNAME": name}

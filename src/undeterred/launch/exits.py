@@ -49,12 +49,12 @@ class StderrTail:
         return "\n".join([str(failure), *self._before(failure)])
 
     def _before(self, failure: Exit) -> list[str]:
-        """SIGKILL comes from outside, so what the process last said has no bearing on it."""
+        """Return a rank's last lines, or none after SIGKILL, which comes from outside."""
         return [*self._lines.get(failure.rank, ())] if failure.status != -signal.SIGKILL else []
 
 
 def cause(exits: Sequence[Exit]) -> Exit | None:
-    """A rank that loses its peer exits with a status, so a signal is the likelier cause."""
+    """Pick the exit that ended a job. A signal comes first, as a rank that loses a peer exits."""
     failures = [exit_ for exit_ in exits if exit_.status]
     return min(failures, key=lambda failure: failure.status >= 0, default=None)
 

@@ -180,7 +180,7 @@ def main(argv: list[str]) -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     # PyTorch registers hundreds that only free memory, and each child would run them as it exits.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]  # noqa: SLF001
         finalizer.atexit = False
     # Or each child's first collection would touch, and so copy, every page.
     gc.freeze()

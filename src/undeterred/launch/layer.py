@@ -34,7 +34,7 @@ class Interpreter:
 
     @classmethod
     def find(cls, setting: str, relative_to: Path) -> "Interpreter":
-        """From an interpreter's path or its name on `PATH`, or an environment's folder."""
+        """Find an interpreter from its path, its name on `PATH`, or an environment's folder."""
         # Not resolved: a venv's interpreter is a link to one outside it.
         path = (relative_to / Path(setting).expanduser()).absolute()
         executable = shutil.which(path / "bin" / "python" if path.is_dir() else path)
@@ -79,7 +79,7 @@ class Layer:
         return installed([self._site, *self.base.site_folders])
 
     def create(self) -> None:
-        """Start afresh, since an earlier try may have stopped anywhere."""
+        """Build the layer from nothing, since an earlier try may have stopped anywhere."""
         shutil.rmtree(self.folder, ignore_errors=True)
         subprocess.run(
             [self.base.executable, "-m", "venv", "--without-pip", self.folder], check=True
@@ -118,7 +118,7 @@ class Layer:
                 partial.write_text(text)
 
     def _add_command(self, name: str, *arguments: str) -> None:
-        """The base's commands, such as torchrun, name its interpreter and would miss the layer."""
+        """Add a command that runs in the layer. The base's own, such as torchrun, would miss it."""
         path = self.python.with_name(name)
         path.write_text(f'#!/bin/sh\nexec {shlex.join([str(self.python), *arguments])} "$@"\n')
         path.chmod(0o755)

@@ -16,9 +16,9 @@ def kill_group(leader: int) -> None:
 
 
 def kill_descendants(spec_path: str) -> None:
-    """Launchers such as torchrun put their workers in sessions of their own, out of the group.
+    """Kill every process that has an attempt's variable.
 
-    They still carry their attempt's variable, which no other process has.
+    Launchers such as torchrun put their workers in sessions of their own, out of the group.
     """
     for process in marked(SPEC_VARIABLE, spec_path):
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""Run as a layer's interpreter starts, so that it sees `pip` and `python -m pip` alike."""
+"""Skip repeated pip installs. A layer's .pth file runs this, for `pip` and `python -m pip`."""
 
 import os
 import sys

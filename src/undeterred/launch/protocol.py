@@ -26,7 +26,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Start:
-    """Sent with the pipes that become the process's stdout and stderr, and then their far ends."""
+    """Start a process. It is sent with its stdout and stderr pipes, and then their far ends."""
 
     job: int
     rank: int

@@ -47,7 +47,7 @@ class Launch:
 
 @dataclass(eq=False)
 class Job:
-    """`exits` holds the processes that ended by themselves, in the order they did."""
+    """A running launch. `exits` holds the processes that ended by themselves, in order."""
 
     number: int
     launch: Launch
@@ -67,7 +67,7 @@ class Job:
 
 
 def _notes_in(scratch: Path) -> Path:
-    """Beside the job's TMPDIR, which a script may empty."""
+    """Return a job's notes folder, which is beside its TMPDIR, as a script may empty that."""
     return scratch.with_suffix(".notes")
 
 

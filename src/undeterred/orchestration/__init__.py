@@ -1,1 +1,1 @@
-"""Submit experiments, and supervise them: one process for each, which keeps nothing of its own."""
+"""Submit experiments, and supervise each from one process whose state is all in the store."""

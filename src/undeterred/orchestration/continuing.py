@@ -16,7 +16,7 @@ from undeterred.orchestration.submitting import credentials, originals, submit
 
 
 def configure(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:
-    """Change settings that a running supervisor follows: its slots, standing and retention."""
+    """Change the settings that a running supervisor follows: slots, priority and retention."""
     experiment = managed_experiment(store, experiment_id)
     loaded = load_config(experiment.written_config, overrides)
     secrets = credentials.inherited(store.home, experiment, loaded.written)
@@ -76,13 +76,13 @@ def reopen(
 
 
 def _new_hparams(loaded: LoadedConfig, config: dict[str, Any]) -> dict[str, Any]:
-    """A range that has not changed gives the value that it gave before."""
+    """Sample a single trial's hyperparameters again. An unchanged range gives the same value."""
     seed = config["reproducibility"]["experiment_seed"]
     return search.sample(loaded.config.hyperparameters, seed, 0)
 
 
 def _require_same_search(old: dict[str, Any], new: dict[str, Any]) -> None:
-    """The searcher is rebuilt from what it was told, which holds only for the search it was."""
+    """Refuse changes under which replaying the searcher's events would give another search."""
     keys = old["searcher"].keys() | new["searcher"].keys()
     fixed = [
         f"searcher.{key}"

@@ -1,4 +1,4 @@
-"""Steer an experiment from outside its supervisor."""
+"""Start, pause, cancel and kill an experiment from outside its supervisor."""
 
 import contextlib
 import logging
@@ -68,7 +68,7 @@ def supervisor_log(home: Home, experiment_id: int) -> Path:
 
 
 def wait_for_pause(store: Store, experiment_id: int) -> None:
-    """A supervisor that has been asked to pause must finish doing so before another starts."""
+    """Wait until a supervisor that was asked to pause has done so, so that another can start."""
     if (experiment := managed_experiment(store, experiment_id)).request is Request.PAUSE:
         logger.warning("Waiting for experiment %d to finish pausing.", experiment_id)
         if (supervisor := experiment.supervisor) and not supervisor.runs_here():
@@ -83,7 +83,7 @@ def pause(store: Store, experiment_id: int) -> None:
 
 
 def interrupt(store: Store, experiment_id: int, *, is_impatient: bool) -> None:
-    """What Ctrl-C does to a supervisor in the foreground: pause, or pause without checkpoints."""
+    """Pause as Ctrl-C does. With `is_impatient`, do not wait for checkpoints."""
     supervisor = _require_managed(store.catalog.experiment(experiment_id)).supervisor
     Supervision(store, experiment_id).request(Request.PAUSE)
     for _ in range(2 if is_impatient else 0):
@@ -146,6 +146,7 @@ def _wait(is_done: Callable[[], bool]) -> None:
 
 
 def managed_experiment(store: Store, experiment_id: int) -> ExperimentRow:
+    """Return an experiment's up-to-date row, or raise if a script recorded it."""
     store.refresh()
     return _require_managed(store.catalog.experiment(experiment_id))
 

@@ -24,6 +24,8 @@ _REFUNDS_PER_TRIAL = 10
 
 
 class Refunds:
+    """Replaces trials that had invalid hyperparameters, up to a limit."""
+
     def __init__(self, max_trials: int) -> None:
         self._left = _REFUNDS_PER_TRIAL * max_trials
 
@@ -34,6 +36,8 @@ class Refunds:
 
 
 class Sweep(Searcher):
+    """The searcher that runs every trial to its end: single, random or grid."""
+
     def __init__(self, context: SearchContext, plan: Plan) -> None:
         super().__init__(context)
         assert plan.trials is not None
@@ -103,6 +107,8 @@ class _TrialState:
 
 
 class Asha(Searcher):
+    """Asynchronous successive halving, in one bracket or several."""
+
     def __init__(self, context: SearchContext, settings: Halving, plan: Plan) -> None:
         super().__init__(context)
         self._settings = settings

@@ -33,6 +33,7 @@ def divisor_of(settings: Halving) -> Fraction:
 
 
 def promoted(entrants: int, divisor: Fraction) -> int:
+    """Return how many of a rung's trials go on to the next."""
     return max(entrants // divisor, 1)
 
 
@@ -51,7 +52,7 @@ def brackets_of(settings: Halving) -> list[Bracket]:
 
 
 def rung_counts(settings: Halving) -> list[int]:
-    """One for each bracket asked for, largest first."""
+    """Return the number of rungs of each bracket, largest first."""
     if isinstance(settings, AsyncHalvingSearcher):
         return [settings.num_rungs]
     if settings.bracket_rungs:

@@ -20,17 +20,27 @@ from undeterred.search._plan import (
 
 @dataclass(frozen=True)
 class Preview:
+    """What a search is expected to run.
+
+    Attributes:
+        trials: How many trials it has. None for a custom searcher.
+        rows: For ASHA, pairs of a number of trials and the time at which they end, earliest first.
+        unit: What those times count.
+        warnings: The settings that may not do what their writer meant.
+    """
+
     trials: int | None
-    """None for a custom searcher."""
     rows: list[tuple[int, int]]
-    """How many trials are expected to end at which time, earliest first. Only ASHA has rows."""
     unit: str | None
-    """What those times count."""
     warnings: list[str]
 
 
 def preview(config: ExperimentConfig) -> Preview:
-    """Raises `InvalidExperimentException` for a search that cannot be run."""
+    """Return the preview of the search in `config`.
+
+    Raises:
+        InvalidExperimentException: The search cannot be run.
+    """
     settings = config.searcher
     plan = plan_of(settings, config.hyperparameters)
     warnings: list[str] = []

@@ -29,9 +29,18 @@ if TYPE_CHECKING:
 class Search:
     """One experiment's search. To rebuild it, start a new one and tell it the same events.
 
-    `known` holds the hyperparameters already recorded for trials, by number. They are used as
-    they are, in place of sampling. With `alone`, the first trial is the only one, and nothing
-    stops it.
+    Args:
+        config: The experiment's checked config.
+        seed: The experiment's seed.
+        custom_class: The subclass of `Searcher` that a custom search uses.
+        known: Hyperparameters already recorded, by trial number, which are used and not sampled.
+        alone: Whether to run only the first trial, and never stop it.
+
+    Attributes:
+        planned_trials: How many trials it has. None for a custom searcher.
+        max_concurrent: The most trials that run at once. A custom searcher's others wait.
+        stops_trials: Whether it may stop a trial early.
+        milestones: The times of ASHA's rungs, in order.
     """
 
     def __init__(
@@ -47,7 +56,6 @@ class Search:
         plan = plan_of(settings, space)
         self.planned_trials = 1 if alone else plan.trials
         self.max_concurrent = plan.max_concurrent
-        """Built-in searchers keep within it. A custom one's further trials have to wait."""
         self.stops_trials = isinstance(settings, Halving | CustomSearcher)
         self.milestones = sorted({rung for bracket in plan.brackets for rung in bracket.rungs})
         self._space, self._seed, self._known = space, seed, known
@@ -62,16 +70,21 @@ class Search:
         self._searcher = SingleTrial(context) if alone else _searcher(context, plan, custom_class)
 
     def trial_seed(self, number: int) -> int:
+        """Return the seed of the trial with this `number`."""
         return trial_seed(self._seed, number)
 
     def start(self) -> list[Action]:
+        """Return the first actions, which create at least one trial."""
         actions = list(self._accepted(self._searcher.start()))
         if not actions:
             raise self._error("created no trial in start()")
         return actions
 
     def tell(self, event: Event) -> list[Action]:
-        """Every `Create` comes with full hyperparameters, and a trial gets one `Stop` at most."""
+        """Pass `event` to the searcher, and return its actions.
+
+        Every `Create` comes with full hyperparameters, and a trial gets one `Stop` at most.
+        """
         was_stopped = event.trial not in self._running
         if isinstance(event, Validated):
             if was_stopped:

@@ -15,6 +15,8 @@ from undeterred.config.searchers import loss_of
 
 
 class TrialExit(str, enum.Enum):
+    """How a trial ended."""
+
     COMPLETED = "COMPLETED"
     """It ran to its end, or obeyed a `Stop`."""
     FAILED = "FAILED"
@@ -25,6 +27,14 @@ class TrialExit(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Validated:
+    """The event that a trial has reported a validation.
+
+    Attributes:
+        trial: The trial's number.
+        step: The step of the validation.
+        metrics: Its metrics, by name.
+    """
+
     trial: int
     step: int
     metrics: Mapping[str, Any]
@@ -32,19 +42,38 @@ class Validated:
 
 @dataclass(frozen=True)
 class Exited:
+    """The event that a trial has ended, and will not be restarted.
+
+    Attributes:
+        trial: The trial's number.
+        how: How it ended.
+    """
+
     trial: int
     how: TrialExit
 
 
 @dataclass(frozen=True)
 class Create:
+    """The action that creates a trial.
+
+    Attributes:
+        trial: The number that `SearchContext.next_trial` gave.
+        hparams: Its hyperparameters. Whatever is left out is sampled from the search space.
+    """
+
     trial: int
     hparams: dict[str, Any] | None = None
-    """Whatever is left out is sampled from the search space."""
 
 
 @dataclass(frozen=True)
 class Stop:
+    """The action that stops a trial early.
+
+    Attributes:
+        trial: The trial's number.
+    """
+
     trial: int
 
 
@@ -53,7 +82,14 @@ Action = Create | Stop
 
 
 class SearchContext:
-    """All that a searcher may depend on, apart from the events."""
+    """All that a searcher may depend on, apart from the events.
+
+    Args:
+        settings: The config's `searcher` section.
+        space: The config's `hyperparameters`.
+        seed: The experiment's seed.
+        hparams: Each trial's full hyperparameters by number, once its `Create` is accepted.
+    """
 
     def __init__(
         self,
@@ -66,7 +102,6 @@ class SearchContext:
         self.space = space
         self.seed = seed
         self.hparams = hparams
-        """Each trial's full hyperparameters, once its `Create` has been handed over."""
         self._numbers = itertools.count()
 
     def next_trial(self) -> int:
@@ -74,15 +109,21 @@ class SearchContext:
         return next(self._numbers)
 
     def loss(self, event: Validated) -> float:
-        """The search's metric, signed so that smaller is better; `inf` if missing or not finite."""
+        """Return the metric of `event`, signed so that smaller is better.
+
+        It is `inf` if the metric is missing or not finite.
+        """
         return loss_of(self.settings, event.metrics)
 
 
 class Searcher(abc.ABC):
-    """Decides which trials run. The search is over when no trial is unfinished.
+    """The base class of searchers, which decide which trials run and which stop.
 
-    A resumed search is rebuilt by replaying its events, so the same context and events must
-    always give the same actions.
+    The search is over when every trial has ended. A resumed search is rebuilt by replaying its
+    events, so the same context and events must always give the same actions.
+
+    Args:
+        context: The search's settings, space and seed.
     """
 
     def __init__(self, context: SearchContext) -> None:
@@ -93,9 +134,9 @@ class Searcher(abc.ABC):
         """Create the first trials."""
 
     def on_validation(self, event: Validated) -> Iterable[Action]:
-        """Called once for each validation of a trial that has not been stopped."""
+        """Return the actions that follow from `event`, a validation of a trial not yet stopped."""
         return ()
 
     def on_exit(self, event: Exited) -> Iterable[Action]:
-        """Called once for each trial, stopped ones too, when it has ended for good."""
+        """Return the actions that follow from `event`, the end of a trial, stopped or not."""
         return ()

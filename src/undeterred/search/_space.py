@@ -16,7 +16,7 @@ _MOST_POINTS = 1_000_000
 
 
 def dimensions(space: SearchSpace, within: Path = ()) -> Iterator[tuple[Path, Dimension]]:
-    """Names are sorted at every level, so the order in which they were written does not matter."""
+    """Yield the path and range of each hyperparameter that varies, sorted by name."""
     for name, entry in sorted(space.items()):
         if isinstance(entry, dict):
             yield from dimensions(entry, (*within, name))
@@ -35,7 +35,7 @@ def nested(values: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
 
 
 def overlaid(drawn: dict[str, Any], chosen: dict[str, Any], space: SearchSpace) -> dict[str, Any]:
-    """Groups are merged. A mapping that is one hyperparameter's value is replaced whole."""
+    """Lay chosen values over drawn ones. Groups merge, but a mapping that is a value does not."""
     hparams = {**drawn, **chosen}
     for name, value in chosen.items():
         if isinstance(group := space.get(name), dict) and isinstance(value, dict):
@@ -44,13 +44,20 @@ def overlaid(drawn: dict[str, Any], chosen: dict[str, Any], space: SearchSpace) 
 
 
 def trial_seed(experiment_seed: int, number: int) -> int:
+    """Return the seed of the trial with this `number`, derived from `experiment_seed`."""
     return random.Random(f"{experiment_seed}/{number}").getrandbits(31)
 
 
 def sample(space: SearchSpace, experiment_seed: int, number: int) -> dict[str, Any]:
-    """Each value depends on the seed, the trial's number and its own name, and on nothing else.
+    """Draw one trial's hyperparameters.
 
-    So neither the order of the keys nor adding a hyperparameter changes the others' draws.
+    Each value depends only on the seed, the trial's number and its own name, so reordering or
+    adding hyperparameters does not change the others.
+
+    Args:
+        space: The search space.
+        experiment_seed: The experiment's seed.
+        number: The trial's number.
     """
     return _sample_group(space, f"{experiment_seed}/{number}")
 
@@ -79,6 +86,8 @@ def _draw(hyperparameter: Hyperparameter, generator: random.Random) -> Any:
 
 
 class Grid:
+    """The points of a grid search, computed one at a time."""
+
     def __init__(self, space: SearchSpace) -> None:
         self._axes = list(dimensions(space))
         self.size = 1

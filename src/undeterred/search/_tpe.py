@@ -26,7 +26,7 @@ _STUDY = "search"
 
 
 class Tpe:
-    """Suggestions depend on the trial's number and on what `observe_*` was told, and no more.
+    """A sampler whose suggestions depend only on a trial's number and on its observations.
 
     A suggestion is learnt only when it comes back through `observe_creation`, as a recorded
     trial's values do, so a search that was replayed holds the same bits as one that was not.
@@ -48,7 +48,7 @@ class Tpe:
         self._curves: dict[int, dict[int, float]] = {}
 
     def suggest(self, trial: int) -> dict[str, Any]:
-        """Empty until enough trials have ended to learn from."""
+        """Return a trial's hyperparameters, or none until enough trials have ended to learn from."""
         sampler = optuna.samplers.TPESampler(
             seed=trial_seed(self._seed, trial), n_startup_trials=STARTUP_TRIALS, constant_liar=True
         )

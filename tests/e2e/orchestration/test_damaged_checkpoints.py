@@ -48,8 +48,8 @@ def saved():
 
 def inspect(store):
     notices = Notices()
-    inspector = CheckpointVerifier(store, notices)
-    wait_until(lambda: inspector.is_verified(1))
+    verifier = CheckpointVerifier(store, notices)
+    wait_until(lambda: verifier.is_verified(1))
     return [row.step for row in store.checkpoints.of_trial(1)], "\n".join(notices)
 
 
@@ -155,8 +155,8 @@ def test_a_slow_inspection_holds_up_no_other_trial(saved, monkeypatch):
     store, _, _ = saved
     may_finish = threading.Event()
     monkeypatch.setattr(integrity, "flaw_in", lambda *_: may_finish.wait() and None)
-    inspector = CheckpointVerifier(store, Observer())
-    assert not inspector.is_verified(1)
-    assert inspector.is_verified(2)
+    verifier = CheckpointVerifier(store, Observer())
+    assert not verifier.is_verified(1)
+    assert verifier.is_verified(2)
     may_finish.set()
-    wait_until(lambda: inspector.is_verified(1))
+    wait_until(lambda: verifier.is_verified(1))

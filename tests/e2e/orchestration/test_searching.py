@@ -190,16 +190,14 @@ def test_a_validation_that_is_reported_in_two_calls_is_judged_whole(project):
     project.write(
         "halves.py",
         """
-        import time
         import determined as det
-        from undeterred.catalog.store import Store
 
         with det.core.init() as context:
             for step in range(10, 1000, 10):
                 context.train.report_validation_metrics(step, {"batches": step})
                 if step == 10:
-                    Store().refresh()
-                    time.sleep(0.5)  # For the supervisor to see this half alone.
+                    # The supervisor answers once it has seen this half alone.
+                    context.train.get_experiment_best_validation()
                 context.train.report_validation_metrics(step, {"validation_error": 1})
                 if context.preempt.should_preempt():
                     break

@@ -49,12 +49,12 @@ class Refused(Pending):
 class Frozen(Pending):
     """It is granted, and then says nothing."""
 
-    def __init__(self, on_order=lambda order: None):
+    def __init__(self, on_command=lambda command: None):
         self._unsaid = [(0, messages.encode(READY))]
-        self._on_order = on_order
+        self._on_command = on_command
 
     def send(self, node, message):
-        self._on_order(messages.decode_command(message))
+        self._on_command(messages.decode_command(message))
 
     def receive(self):
         said, self._unsaid = self._unsaid, []
@@ -154,7 +154,7 @@ def test_a_node_without_the_data_pauses_a_search_and_fails_no_trial(submit, supe
 def test_killing_ends_an_experiment_whose_node_does_not_answer(submit, supervise_on, monkeypatch):
     store = submit()
     monkeypatch.setattr(node_group, "_KILL_SECONDS", 0)
-    node = Frozen(on_order=lambda _: Supervision(store, 1).request(Request.KILL))
+    node = Frozen(on_command=lambda _: Supervision(store, 1).request(Request.KILL))
 
     assert supervise_on(lambda: node) is State.CANCELED
     assert node.is_released

@@ -249,6 +249,27 @@ def test_a_stopped_script_that_can_ask_has_the_whole_preemption_timeout(sim, has
     assert told["kill"] - told["preempt"] == 120
 
 
+def test_a_stopped_script_may_save_for_long_before_it_first_asks(sim):
+    def saves_and_asks(attempt):
+        yield from range(5)
+        yield attempt.emit(messages.Noted({notes.ASKS: b""}))
+        yield from attempt.checkpoint_when_preempted(2)
+
+    sim.submit("context.run.should_stop()", searcher=ASHA)
+    assert stopped_at_the_first_rung(sim, saves_and_asks, tick=20).keys() == {"preempt"}
+
+
+def test_a_validation_that_comes_in_two_calls_is_judged_once_it_is_whole(sim):
+    def program(attempt):
+        attempt.report(2, epochs=2)
+        yield from range(3)
+        yield attempt.report(2, loss=1)
+
+    sim.submit(searcher={**ASHA, "max_trials": 1})
+    assert sim.run(program) is State.COMPLETED
+    assert (sim.attempts[0].told, sim.trial.stop_step) == ({}, None)
+
+
 def test_a_script_at_its_full_length_may_take_any_time_to_finish(sim):
     def program(attempt):
         attempt.report(8, loss=1, epochs=8)

@@ -10,7 +10,7 @@ _CLUSTERS = {"ray": ("RayProvider", "ray"), "slurm": ("SlurmProvider", "submitit
 
 
 def chosen(asked: str | None) -> str | None:
-    """The cluster that was asked for, or else the site's. None stands for this machine."""
+    """Return the name of the cluster asked for, or else the site's, or None for this machine."""
     name = asked or load_site().executor
     if name == LOCAL:
         return None

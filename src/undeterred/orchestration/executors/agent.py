@@ -25,7 +25,10 @@ _ON_SHARED_DISK = ("undeterred.link.file_rpc", "undeterred.catalog.rows")
 
 
 class Agent:
-    """`gpus` has one for each slot, or none. `cores` is what the slots have in all."""
+    """Runs a supervisor's commands on one node, and reports the events that follow.
+
+    `gpus` has one for each slot, or none. `cores` is what the slots have in all.
+    """
 
     def __init__(self, address: str, gpus: list[str], slots: int, cores: int) -> None:
         self._resources = (address, slots, gpus, cores)
@@ -41,16 +44,16 @@ class Agent:
         self._report_ready()
 
     def take(self, message: bytes) -> None:
-        """Safe in any thread."""
+        """Queue an encoded command. Safe in any thread."""
         self._commands.append(message)
         self._wake_up()
 
     def drain(self) -> None:
-        """The machine will be taken away soon. Safe in a signal handler."""
+        """Report that the machine will be taken away soon. Safe in a signal handler."""
         self._report(messages.Draining())
 
     def step(self, timeout: float) -> list[bytes]:
-        """Do what there is to do, and return what there is to tell the supervisor."""
+        """Run the queued commands, and return the encoded events for the supervisor."""
         if self._node is None:
             select.select([self._woken], [], [], timeout)
         else:
@@ -74,7 +77,7 @@ class Agent:
                 self._end(messages.Finished(refusal=refusal))
             except UndeterredError as error:
                 self._end(messages.Finished(loss=str(error)))
-        elif self._running is not None:  # It may have ended while the order was on its way.
+        elif self._running is not None:  # It may have ended while the command was on its way.
             attempt = self._running[0]
             if isinstance(command, messages.Kill):
                 attempt.kill()

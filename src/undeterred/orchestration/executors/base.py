@@ -1,4 +1,4 @@
-"""What a supervisor needs of the place where its trials run."""
+"""The interface between a supervisor and the place where its trials run."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,29 +34,31 @@ class Reservation(Protocol):
     def kill(self) -> None: ...
 
     def release(self) -> None:
-        """Call it once the attempt has finished, or in place of starting one."""
+        """Free the slots, once the attempt has finished or in place of starting one."""
 
 
 class Executor(Protocol):
+    """Reserves slots, and runs attempts on them."""
+
     # A private folder on this machine, which goes when the executor does.
     scratch: Path
 
     @property
     def held_by(self) -> Sequence[str]:
-        """Those on this machine who hold the slots that it waits for."""
+        """The processes on this machine that hold the slots that it waits for."""
 
     @property
     def waiting_for(self) -> str | None:
         """Why a cluster has not yet granted what it was asked for."""
 
     def follow(self, config: ExperimentConfig) -> None:
-        """The user has changed the experiment's limits or standing."""
+        """Apply a change to the experiment's limits or priority."""
 
     def reserve(self, wanted: int) -> Reservation | None:
-        """`wanted` trials could start now. Ask again soon, with 0 to stop waiting."""
+        """Return slots for one of `wanted` trials, or None. Call it again soon; 0 stops waiting."""
 
     def wait(self, timeout: float, also: Sequence[int]) -> None:
         """Pass events on, until an attempt has finished, `also` is readable, or time is up."""
 
     def close(self) -> None:
-        """Kill whatever still runs, and give everything back."""
+        """Kill whatever still runs, and release all slots."""

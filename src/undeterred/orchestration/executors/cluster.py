@@ -110,7 +110,10 @@ class ClusterExecutor:
         group.allocation.release()
 
     def _count_failed_round(self, group: NodeGroup) -> None:
-        """Requests that wait side by side fail as one. Beside a running trial they do no harm."""
+        """Count allocations lost before they were granted, and raise after too many rounds.
+
+        Requests that waited side by side count as one. None counts while a trial is running.
+        """
         if group.requested < self._round_began or any(other.is_reserved for other in self._groups):
             return
         self._failed_rounds += 1
@@ -133,7 +136,10 @@ class ClusterExecutor:
 
 
 class Endpoint:
-    """The site's `server_url`, or else a server of our own that lasts as long as this process."""
+    """The server that trials report to from nodes that do not see the store's disk.
+
+    It is the site's `server_url`, or else a server of our own that lasts as long as this process.
+    """
 
     def __init__(self, home: Home, address: str) -> None:
         self._configured = load_site().server_url
@@ -151,7 +157,7 @@ class Endpoint:
 
     @functools.cached_property
     def url(self) -> str:
-        """Asked for late, so that the server starts while the nodes do."""
+        """The server's URL. It is read late, so that the server starts while the nodes do."""
         if self._process is None:
             assert self._configured is not None
             _warn_if_silent(self._configured)
@@ -172,7 +178,7 @@ class Endpoint:
 
 
 def _warn_if_silent(url: str) -> None:
-    """It is no error: the server may be restarting, or known by this name to the nodes alone."""
+    """Warn, and no more: the server may be restarting, or known by this name only to the nodes."""
     parts = urlsplit(url)
     try:
         port = parts.port or (443 if parts.scheme == "https" else 80)

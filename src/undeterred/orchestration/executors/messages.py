@@ -1,4 +1,4 @@
-"""What a supervisor tells the node that runs an attempt, and what it hears back."""
+"""The commands that a supervisor sends to a node, and the events that come back."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ class Prepared(_Message, frozen=True):
 
 
 class Printed(_Message, frozen=True):
-    """`rank` is None where one process is all that the node started."""
+    """The trial printed lines. `rank` is None if the node started only one process."""
 
     rank: int | None
     stream: str
@@ -73,7 +73,7 @@ class Printed(_Message, frozen=True):
 
 
 class Noted(_Message, frozen=True):
-    """The trial has left these notes, as `store.notes` describes them."""
+    """The trial has left these notes, as `journal.notes` describes them."""
 
     notes: dict[str, bytes]
 
@@ -87,7 +87,7 @@ class Draining(_Message, frozen=True):
 
 
 class Finished(_Message, frozen=True):
-    """Its processes have gone, and all that they recorded has reached the store."""
+    """The attempt's processes have gone, and all that they recorded has reached the store."""
 
     # Of the processes that ended by themselves, in the order they did.
     exits: list[Exit] = []

@@ -22,7 +22,7 @@ _UNMEASURED_SECONDS = 9
 
 
 class Node:
-    """For one experiment, whose trials are all forked from one server."""
+    """Runs one experiment's attempts on this machine, all forked from one server."""
 
     def __init__(self, launch_config: LaunchConfig, also_preloaded: Sequence[str] = ()) -> None:
         self._launch_config = launch_config
@@ -113,7 +113,7 @@ class NodeAttempt:
     def clean_up(self) -> None:
         if self._monitor is not None:
             self._monitor.stop()
-        self._launch_config.folders.put_away(self._spec)
+        self._launch_config.folders.clean_up(self._spec)
 
     def finish(self) -> None:
         self.clean_up()

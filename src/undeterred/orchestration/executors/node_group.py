@@ -13,7 +13,7 @@ from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.base import Listener
 from undeterred.orchestration.executors.provider import Allocation, AllocationLost
 
-# Adds to an order what its nodes need in order to reach the store.
+# Adds to a command what its nodes need in order to reach the store.
 AddCredentials = Callable[[messages.Start, AttemptRow], messages.Start]
 
 # A node may be suspended or cut off, and its scheduler in no hurry to say so.
@@ -21,6 +21,8 @@ _KILL_SECONDS = 120
 
 
 class NodeGroup:
+    """A reservation on a cluster. It sends commands to every node, and merges their events."""
+
     def __init__(self, allocation: Allocation, add_credentials: AddCredentials) -> None:
         self.allocation = allocation
         self._add_credentials = add_credentials
@@ -94,7 +96,7 @@ class NodeGroup:
         self.is_reserved = False
 
     def poll(self) -> bool:
-        """Pass on what its agents have said. Return whether the supervisor should act at once."""
+        """Pass on the agents' events. Return whether the supervisor should act at once."""
         before = (self._listener, self.is_ready, self.is_retired)
         try:
             for node, message in self.allocation.receive() if self.loss is None else ():

@@ -1,8 +1,7 @@
-"""What a cluster's scheduler has to give: machines, and a way to talk to an agent on each.
+"""The interface to a cluster's scheduler, which gives machines and a channel to each.
 
-Everything else that running a trial there takes is in `cluster.py` and `agent.py`. A provider
-starts one `agent.Agent` on each machine of an allocation, and carries bytes to and from it, in
-order and each once.
+A provider starts one `agent.Agent` on each machine of an allocation, and carries bytes to and from
+it, in order and once. Everything else that a trial needs there is in `cluster.py` and `agent.py`.
 """
 
 from dataclasses import dataclass, field
@@ -41,7 +40,7 @@ class Allocation(Protocol):
         """Why it has not been granted yet, in words that can follow "Waiting for"."""
 
     def send(self, node: int, message: bytes) -> None:
-        """For that agent's `take`. If the agent has gone, the next `receive` says so."""
+        """Send a message to a node's agent. If the agent has gone, the next `receive` raises."""
 
     def receive(self) -> list[tuple[int, bytes]]:
         """What the agents' `step` has returned since the last call, with the node of each.
@@ -51,10 +50,12 @@ class Allocation(Protocol):
         """
 
     def release(self) -> None:
-        """Give the slots back, and end whatever runs on them."""
+        """Release the slots, and end whatever runs on them."""
 
 
 class Provider(Protocol):
+    """Gets allocations from one kind of cluster."""
+
     # Whether the nodes see the store's folder. If not, trials report over HTTP.
     shares_disk: bool
     # This machine's address as the nodes know it, on which an endpoint may listen for them.
@@ -66,7 +67,7 @@ class Provider(Protocol):
         """The most allocations to hold or wait for at once. At least 1. It is asked often."""
 
     def allocate(self) -> Allocation:
-        """Raises `UndeterredError` if the request is one that can never be met."""
+        """Request an allocation. Raises `UndeterredError` if the request can never be met."""
 
     def close(self) -> None:
         """Called after every allocation has been released."""

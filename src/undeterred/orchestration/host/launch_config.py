@@ -42,7 +42,10 @@ _SETS_IMPORT_TIME_VARIABLE = re.compile(
 
 
 class LaunchConfig:
-    """`is_warm` says whether trials are forked from a server that has imported `preload`."""
+    """The command, folder and variables of one experiment's trials on this machine.
+
+    `is_warm` says whether trials are forked from a server that has imported `preload`.
+    """
 
     def __init__(
         self, home: Home, experiment: ExperimentRow, secrets: Secrets, has_gpus: bool, threads: int
@@ -105,7 +108,7 @@ class LaunchConfig:
         self._secrets = secrets
 
     def _preloaded_for_keras(self, sources: Collection[bytes]) -> tuple[str, ...]:
-        """Only on PyTorch, since a process that has imported TensorFlow is not safe to fork."""
+        """Return what to preload for Keras: never TensorFlow, which is not safe to fork."""
         if any(map(_CONFIGURES_KERAS.search, sources)):  # Keras reads its settings on import.
             return ("torch",) if any(map(_SETS_TORCH_BACKEND.search, sources)) else ()
         is_on_torch = self.environment.get("KERAS_BACKEND") == "torch"
@@ -152,11 +155,11 @@ class LaunchConfig:
         }
 
     def starts_each_rank(self, spec: AttemptSpec) -> bool:
-        """If not, one process is started, which may be a launcher."""
+        """Whether each rank gets a process. If not, one is started, which may be a launcher."""
         return self._runs_a_class and not self.layer and spec.total_slots > 1
 
     def environments(self, spec: AttemptSpec, trial_uuid: str) -> list[dict[str, str]]:
-        """One for each process to start."""
+        """Return the variables of each process to start."""
         variables = {**self.environment, **environment.for_attempt(spec, self._secrets)}
         variables["OMP_NUM_THREADS"] = str(spec.threads)
         # A trial that logs to Weights & Biases keeps one run there, through all its attempts.

@@ -14,7 +14,7 @@ from undeterred.system import gpus
 
 @dataclass(frozen=True)
 class Machine:
-    """A slot is a GPU, or a CPU core where there is none."""
+    """This machine's slots. A slot is a GPU, or a CPU core where there is none."""
 
     gpus: list[str]
     cores: int
@@ -34,7 +34,10 @@ class Machine:
         return len(self.gpus) or self.cores
 
     def terms_for(self, count: float, capacity: int | None = None) -> Terms:
-        """`capacity` is `--slots`. There are as many CPU slots as anyone asks for."""
+        """Return the terms for `count` slots a trial, within `capacity`, which is `--slots`.
+
+        There are as many CPU slots as anyone asks for.
+        """
         cores = max(self.cores, capacity or 0, int(count))
         candidates = self.gpus or [f"cpu{index}" for index in range(cores)]
         most = min(limit for limit in (len(candidates), capacity, self.slots_per_user) if limit)

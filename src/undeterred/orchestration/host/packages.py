@@ -34,7 +34,7 @@ def layer_for(
     has_hook: bool,
     originals: Mapping[str, bytes],
 ) -> Layer | None:
-    """None where trials run in Undeterred's own environment, as it is.
+    """Return an experiment's layer, or None if its trials run in Undeterred's own environment.
 
     Experiments share a layer when all that could decide its contents is the same. `originals`
     are the code's private files.

@@ -40,7 +40,7 @@ class Paths:
 
     @classmethod
     def of(cls, config: ExperimentConfig, origin: Path) -> "Paths":
-        """`origin` is the code folder, from which relative sources are read."""
+        """Read a config's links and mounts. Relative sources lie in `origin`, the code folder."""
 
         def share(key: str, source: str, target: str, read_only: bool = False) -> Share:
             path = PurePosixPath(posixpath.normpath(target))
@@ -69,7 +69,7 @@ class Paths:
         return sorted((s for s in self.shares if s.is_mount), key=lambda s: len(s.target.parts))
 
     def mistakes(self) -> Iterator[tuple[str, str]]:
-        """The key and the text of each."""
+        """Yield the config key and the text of each mistake."""
         links = [share.target for share in self.shares if share.is_link]
         for share in self.shares:
             if not share.source.exists():

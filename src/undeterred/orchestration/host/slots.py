@@ -32,7 +32,7 @@ _STALE_SECONDS = 5
 
 @dataclass(frozen=True)
 class Terms:
-    """What an experiment's trials need, and its standing among the others."""
+    """The slots that an experiment's trials need, and its priority among the others."""
 
     candidates: Sequence[str]  # The slots that it can use.
     slots_per_trial: float
@@ -43,7 +43,10 @@ class Terms:
 
 
 class Claim(msgspec.Struct):
-    """Other users' releases read this too, so a new field needs a default."""
+    """The slots that one process holds and waits for.
+
+    Other users' releases read this too, so a new field needs a default.
+    """
 
     user: str
     pid: int
@@ -78,6 +81,8 @@ class Claim(msgspec.Struct):
 
 
 class SlotQueue:
+    """One process's place in the queue."""
+
     def __init__(self, purpose: str, terms: Terms) -> None:
         self._claim = Claim(user_name(), os.getpid(), purpose, terms)
         self._name = f"{uuid.uuid4().hex}.json"
@@ -89,7 +94,7 @@ class SlotQueue:
         self._claim.terms = terms
 
     def try_to_take(self) -> list[str] | None:
-        """One trial's slots, or None. Ask again within a few seconds to keep the place."""
+        """Take one trial's slots, or return None. Ask again within seconds to keep the place."""
         claim, terms = self._claim, self._claim.terms
         if not terms.slots_per_trial:
             return []
@@ -106,7 +111,7 @@ class SlotQueue:
             arrival = max([claim.last_asked, *((c.waiting_since or 0) + 1e-6 for c in others)])
             claim.waiting_since = None if is_capped else claim.waiting_since or arrival
             outsiders = [s for s in computing if all(s not in c.held for c in (claim, *others))]
-            slots = None if is_capped else _turn_of(claim, others, outsiders)
+            slots = None if is_capped else _slots_for(claim, others, outsiders)
             if slots is None:
                 self.waiting_for = sorted(self._describe(other) for other in others if other.held)
                 self.waiting_for += [f"a process outside the queue, on {gpu}" for gpu in outsiders]
@@ -131,7 +136,7 @@ class SlotQueue:
                 self._save(folder)
 
     def keep_fresh(self) -> None:
-        """Call this now and then: /tmp is swept of files that have not changed for days."""
+        """Touch the claim. Call this now and then, as /tmp is swept of files that are days old."""
         if self._fd is not None:
             os.utime(self._fd)
 
@@ -169,7 +174,7 @@ def _folder() -> Path:
 
 @contextlib.contextmanager
 def _locked_folder() -> Iterator[Path]:
-    """The folder itself is the lock, since Linux may refuse to open another user's file in /tmp."""
+    """Lock the queue's folder itself, as Linux may refuse to open another user's file in /tmp."""
     folder = _folder()
     with writing_to(folder):
         with contextlib.suppress(FileExistsError):
@@ -197,7 +202,7 @@ def _read_claims(folder: Path, but: str | None = None) -> list[Claim]:
     return found
 
 
-def _turn_of(own: Claim, others: Sequence[Claim], unusable: Sequence[str]) -> list[str] | None:
+def _slots_for(own: Claim, others: Sequence[Claim], unusable: Sequence[str]) -> list[str] | None:
     """Serve the waiting in order. One that does not fit keeps all it could use from those behind
     it, or a stream of small trials would starve it."""
     used = Counter(dict.fromkeys(unusable, WHOLE))

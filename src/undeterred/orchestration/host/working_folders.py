@@ -12,7 +12,7 @@ from undeterred.system.secrets import Secrets
 
 
 class WorkingFolders:
-    """Each is a copy of the code, which is kept afterwards, and which a trial's attempts share.
+    """The copies of the code that trials run in. A trial's attempts share one, which is kept.
 
     A startup hook's `git clone` or `mkdir` would fail the second time. So with a hook each attempt
     has a copy of its own, and the trial's folder is a link to the latest. Nodes other than the
@@ -50,7 +50,7 @@ class WorkingFolders:
             private_files.put_back(folder, self._secrets.files)
         return folder
 
-    def put_away(self, spec: AttemptSpec) -> None:
+    def clean_up(self, spec: AttemptSpec) -> None:
         """Leave no secret, and no copy of unchanged code, in the folder of an ended attempt."""
         folder = self._of(spec)
         private_files.take_away(folder)

@@ -25,7 +25,7 @@ _RETUNED = ("torch-", "keras-")
 _OWN_STATE_FILES = frozenset({STATE_FILE, "callback_state"})
 _LIGHTNING_FILES = frozenset({"lightning.ckpt", "optimizer_settings.json"})
 # With another value, the same number of steps would be another place in the data.
-_DEALS_THE_DATA = re.compile(
+_CHANGES_DATA_ORDER = re.compile(
     r"resources\.slots_per_trial|hyperparameters\.(.*\.)?((global|per_slot|train\w*)_)?batch_size"
 )
 _FIXED = re.compile(r"reproducibility\..*|searcher\.(?!max_length).*")
@@ -55,13 +55,13 @@ def fork(
     unchanged = load_config(secrets.revealed(alone))
     before, after = _settings(unchanged, original), _settings(loaded, original)
     changed = list(_differing(before, after))
-    _require_sound(changed, trial)
+    _require_allowed(changed, trial)
     originals.inspect(loaded, original, served=served).enforce(warn)
-    for doubt in (
+    for warning in (
         *_new_names(before["hyperparameters"], after["hyperparameters"]),
-        *_doubts(loaded, changed, trial, source),
+        *_warnings(loaded, changed, trial, source),
     ):
-        warn(doubt)
+        warn(warning)
 
     columns = submit.settings(loaded, original.config, secrets)
     is_moved = any(re.match(r"checkpoint_storage\.(?!save_)", key) for key in changed)
@@ -121,7 +121,7 @@ def _config_for_itself(trial: TrialRow, experiment: ExperimentRow) -> dict[str, 
 
 
 def _validation_at_rungs(config: ExperimentConfig) -> dict[str, Any]:
-    """With no period, only its searcher made a trial class validate before the end."""
+    """Return a period that validates at the rungs, if only the searcher made the trial validate."""
     unit = getattr(config.searcher, "time_metric", None)
     runs_a_class = config.entrypoint and Entrypoint.parse(config.entrypoint).trial_class
     if not runs_a_class or unit not in COUNTS or config.min_validation_period.value:
@@ -155,9 +155,9 @@ def _differing(before: Any, after: Any, key: str = "") -> Iterator[str]:
         yield key
 
 
-def _require_sound(changed: Sequence[str], trial: TrialRow) -> None:
+def _require_allowed(changed: Sequence[str], trial: TrialRow) -> None:
     for pattern, reason in (
-        (_DEALS_THE_DATA, "it would lose its place in the data"),
+        (_CHANGES_DATA_ORDER, "it would lose its place in the data"),
         (_FIXED, "it keeps the trial's random state and its ranked results"),
     ):
         if keys := [key for key in changed if pattern.fullmatch(key)]:
@@ -168,14 +168,14 @@ def _require_sound(changed: Sequence[str], trial: TrialRow) -> None:
 
 
 def _new_names(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
-    """A misspelt name would leave the fork just like its original."""
+    """Warn of new hyperparameters: a misspelt one would leave the fork just like its original."""
     known = dict(leaves(before))
     for name, _ in leaves(after):
         if name not in known:
             yield f"The trial had no hyperparameter {name!r}. {suggestion(name, known)}"
 
 
-def _doubts(
+def _warnings(
     loaded: LoadedConfig, changed: Sequence[str], trial: TrialRow, source: CheckpointRow
 ) -> Iterator[str]:
     length = loaded.config.searcher.max_length

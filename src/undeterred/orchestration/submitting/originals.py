@@ -14,7 +14,7 @@ from undeterred.orchestration.submitting import preflight
 
 
 def present_config(original: ExperimentRow) -> dict[str, Any]:
-    """As it was written, with its seed and its present names."""
+    """Return an experiment's config as it was written, with its seed and its present names."""
     config = {"name": original.name, **original.written_config}
     for key in ("name", "description", "labels", "workspace", "project"):
         if (value := getattr(original, key)) and value != DEFAULT_NAME:
@@ -25,17 +25,17 @@ def present_config(original: ExperimentRow) -> dict[str, Any]:
 
 
 def provenance_of_code(original: ExperimentRow) -> dict[str, Any]:
-    """The part that holds for any experiment with the same snapshot."""
+    """Return the provenance that holds for any experiment with the same snapshot."""
     return {key: value for key, value in (original.provenance or {}).items() if key == "git"}
 
 
 def provenance_of_run(original: ExperimentRow) -> dict[str, Any]:
-    """The part that holds for an experiment that repeats or branches one of its trials."""
+    """Return the provenance that holds for a reproduction or a fork of one of its trials."""
     return {**provenance_of_code(original), seeds.KEY: msgspec.to_builtins(seeds.of(original))}
 
 
 def inspect(loaded: LoadedConfig, original: ExperimentRow, *, served: bool) -> preflight.Findings:
-    """What stands between a config and running it where the original ran."""
+    """Check whether a config can run where the original ran."""
     return preflight.inspect(
         loaded,
         Path(original.origin),

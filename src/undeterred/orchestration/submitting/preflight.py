@@ -1,4 +1,4 @@
-"""What stands between a valid config and running it here."""
+"""Check whether a valid config and its code can run here."""
 
 import importlib
 import re
@@ -75,9 +75,10 @@ def inspect(
     executor: str | None = None,
     served: bool = False,
 ) -> Findings:
-    """`origin` is the folder from which relative paths are read. `served` is for a remote user.
+    """Return the warnings and refusals for a config.
 
-    A mount that cannot be made is raised at once: no trial could find its data on this machine.
+    Relative paths are read from `origin`, and `served` is for a remote user. A mount that cannot
+    be made is raised at once: no trial could find its data on this machine.
     """
     findings = Findings(warnings=[*loaded.warnings])
     for key, instead in _NOT_CARRIED_OUT.items():
@@ -135,7 +136,7 @@ def some_of(names: list[str]) -> str:
 
 
 def with_code(findings: Findings, code: Path, linked: Collection[str]) -> Findings:
-    """Those about a config, followed by those about its code."""
+    """Add the findings about a config's code to those about the config."""
     try:
         listing = snapshot.list_code(code, linked=linked)
     except InvalidExperimentException as error:
@@ -182,7 +183,7 @@ def _storage(loaded: LoadedConfig) -> Iterator[_Finding]:
 
 
 def _on_a_server(loaded: LoadedConfig, origin: Path) -> Iterator[_Finding]:
-    """It has neither the user's current folder nor, unless they share a disk, the code's."""
+    """Refuse relative paths: a server has neither the user's folder nor, as a rule, the code's."""
     storage = loaded.config.resolved()["checkpoint_storage"]
     name = {"shared_fs": "host_path", "directory": "container_path"}.get(storage.get("type"))
     if name and not storage[name].startswith(("/", "~")):
@@ -277,7 +278,7 @@ def _unbuildable(place: str, entry: CallbackEntry) -> Iterator[str]:
 
 
 def callback_mistakes(loaded: LoadedConfig, code: Path) -> Iterator[str]:
-    """Those that take the code or PyTorch to find, which a run leaves to its first trial."""
+    """Yield the mistakes that take the code or PyTorch to find. A run leaves them to its trials."""
     for place, entry in _callbacks(loaded):
         module, _, name = entry.class_path.rpartition(":")
         if module:

@@ -132,7 +132,7 @@ def _columns(
 
 
 def _stages(store: Store, trial: TrialRow) -> list[_Stage]:
-    """Those of which some result still shows."""
+    """Return the stages of a trial of which some result still shows."""
     experiment = store.catalog.experiment(trial.experiment_id)
     reports = [r for r in store.results.reports(trial.id) if r.group in (TRAINING, VALIDATION)]
     stages = []

@@ -29,7 +29,7 @@ def gather(
     known_secrets: Collection[str],
     warn: Callable[[str], None],
 ) -> tuple[snapshot.Source, Iterator[bytes]]:
-    """The part that is done where the code is: checking it, describing it, and packing it."""
+    """Check, describe and pack the code. This runs on the machine that has the code."""
     origin = (code or Path()).absolute()
     listing = snapshot.list_code(code, includes, linked)
     preflight.inspect_code(listing).enforce(warn)
@@ -60,7 +60,7 @@ def add(
     original: ExperimentRow | None = None,
     inherited: Secrets | None = None,
 ) -> int:
-    """The part that is done where the store is, for a config that has passed its preflight.
+    """Add an experiment whose config has passed its preflight. This runs beside the store.
 
     `original` is the experiment that this one is a clone of, and `inherited` has its secrets.
     """
@@ -113,12 +113,12 @@ def settings(loaded: LoadedConfig, defaults: Mapping[str, Any], kept: Secrets) -
 
 
 def writable_storage(store: Store, config: Mapping[str, Any]) -> str:
-    """Try it out, so that a wrong path, bucket or key shows now and not at the first checkpoint."""
+    """Return the checkpoint location after a trial write, so that a wrong path or key shows now."""
     return locations.tried_out(store.home, config["checkpoint_storage"])
 
 
 def require_whole(store: Store, source: CheckpointRow) -> None:
-    """Of a checkpoint that trials are to start from."""
+    """Raise unless a checkpoint that trials are to start from has all its files."""
     if source.state is CheckpointState.ERROR:
         raise CheckpointNotFound(f"Checkpoint {source.uuid} is damaged.")
     if source.state is not CheckpointState.COMPLETED:
@@ -127,7 +127,7 @@ def require_whole(store: Store, source: CheckpointRow) -> None:
 
 
 def _provenance(masker: Masker, origin: Path, warn: Callable[[str], None]) -> dict[str, Any]:
-    """Only now can git be asked, as trials run in copies of the code."""
+    """Record the command and the commit now, as trials run in copies of the code without git."""
     known: dict[str, Any] = {"command": facts.command(masker)}
     known[seeds.HASH_VARIABLE] = os.environ.get(seeds.HASH_VARIABLE, "")  # For `add` to take out.
     try:

@@ -1,4 +1,4 @@
-"""One attempt, as its supervisor sees it: start it, keep its output, and judge how it ended."""
+"""One attempt, as its supervisor sees it: start it, log its output, and decide its outcome."""
 
 import itertools
 import math
@@ -34,6 +34,8 @@ class AttemptResult:
 
 
 class RunningAttempt:
+    """An attempt that has been started on a reservation. Creating one starts it."""
+
     def __init__(
         self,
         store: Store,
@@ -52,7 +54,7 @@ class RunningAttempt:
         self.is_prepared = self.has_timed_out = self.forbids_restarts = False
         # Whether one of its nodes is about to be taken away.
         self.must_move = False
-        # What its processes have left for their node, as `store.notes` describes it.
+        # What its processes have left for their node, as `journal.notes` describes it.
         self.notes: dict[str, bytes] = {}
         self._was_preempted = self._was_terminated = self._was_killed = False
         self._kill_at = math.inf
@@ -76,7 +78,7 @@ class RunningAttempt:
 
     @property
     def refusal(self) -> str | None:
-        """Why its node could not start it."""
+        """The reason why its node could not start it, if any."""
         return self._finished.refusal if self._finished else None
 
     def preempt(self, timeout: float) -> None:
@@ -85,7 +87,7 @@ class RunningAttempt:
         self._kill_at = min(self._kill_at, self._clock() + timeout)
         if not self._was_preempted:
             self._was_preempted = True
-            with writing_to(self._spec.folder):  # A verdict is read from this one, on any node.
+            with writing_to(self._spec.folder):  # The store answers every node from this one.
                 self._spec.preemption_flag.touch()
             self.reservation.preempt()
         elif is_overdue and not self._was_killed:
@@ -111,7 +113,7 @@ class RunningAttempt:
             self.reservation.kill()
 
     def result(self) -> AttemptResult:
-        """Call this once it has finished."""
+        """Decide and log the outcome of the attempt, which must have finished."""
         finished = self._finished
         assert finished is not None
         account = self._store.attempts.account(self.row)
@@ -226,7 +228,7 @@ class RunningAttempt:
 
 
 def _vacate_folder(home: Home, attempt: AttemptRow) -> None:
-    """A restored catalog may have forgotten a trial's last attempts, or all of them."""
+    """Move aside a folder left by attempts that a restored catalog has forgotten."""
     folder = home.attempt(attempt.trial_id, attempt.number)
     if folder.exists():
         vacate(folder if attempt.number > 1 else home.trial(attempt.trial_id))

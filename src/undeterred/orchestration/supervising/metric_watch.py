@@ -25,10 +25,10 @@ _MOST_SHOWN = 20
 
 
 class MetricMonitor:
-    """Collects evidence that a search is blind, until one validation shows that it is not.
+    """Counts evidence that trials never report the search's metric, until one does report it.
 
     A script may report the metric only as it ends. So running trials are left to finish, and
-    meanwhile no more are started than the question needs.
+    meanwhile no more are started than it takes to be sure.
     """
 
     def __init__(self, store: Store, experiment: ExperimentRow, settings: config.Searcher) -> None:

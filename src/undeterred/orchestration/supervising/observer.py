@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class Observer:
-    """Ignores everything. The store has all of it, so an observer can never be needed."""
+    """Receives a supervisor's progress. This base class ignores it, as the store has it all."""
 
     def notice(self, text: str) -> None:
         """Something happened that the user would want to know of at once."""

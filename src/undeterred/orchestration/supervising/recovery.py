@@ -44,7 +44,10 @@ def kill_orphans(store: Store, experiment_id: int) -> None:
 
 
 class CheckpointVerifier:
-    """It runs beside the store, so a trial is told of a sound checkpoint wherever it is placed."""
+    """Checks the checkpoint that a trial is about to resume from, without holding up others.
+
+    It runs beside the store, so a trial gets a sound checkpoint wherever it is placed.
+    """
 
     def __init__(self, store: Store, observer: Observer) -> None:
         self._store = store
@@ -52,7 +55,7 @@ class CheckpointVerifier:
         self._checks: dict[int, futures.Future[list[Damage]]] = {}
 
     def is_verified(self, trial_id: int) -> bool:
-        """Ask until it has. By then the trial's damaged checkpoints are no longer listed."""
+        """Start or poll a trial's check. Once this is true, its damaged checkpoints are marked."""
         if trial_id not in self._checks:
             if sum(not check.done() for check in self._checks.values()) >= _MOST_AT_ONCE:
                 return False

@@ -30,13 +30,14 @@ _EXITS = {
 
 
 class SearcherFailed(Exception):
-    """Its message is the searcher's error, as the user needs to see it."""
+    """The searcher raised an error. The message is that error, as the user needs to see it."""
 
 
 class SearchDriver:
-    """The searcher's state is its events, which commit together with the actions they led to.
+    """Feeds the catalog's validations to a searcher, and records the actions that it returns.
 
-    So after a crash, telling a new searcher the same events puts it exactly where the old one was.
+    Events commit together with the actions they led to. After a crash, replaying them puts a new
+    searcher exactly where the old one was.
     """
 
     def __init__(
@@ -154,11 +155,11 @@ class SearchDriver:
     def _settled(
         self, events: Sequence[SearchEvent], waiting: Sequence[TrialRow]
     ) -> Iterator[SearchEvent]:
-        """A script may report one step in several calls. So a validation that lacks something is
-        held back until it is whole, or its trial moves on, exits or waits to be judged.
+        """Yield the events that the searcher can be told now.
 
-        Its step can stand for `batches`, so that is not awaited for long: a script that never asks
-        for a verdict would train on until its next validation.
+        A script may report one step in several calls, so an incomplete validation is held back
+        until it is whole, or its trial moves on, exits or asks whether to stop. Its step can stand
+        for `batches`, so that is not awaited for long: a script that never asks would train on.
         """
         for event in events:
             held = self._held.pop(event.trial_number, None)
@@ -194,7 +195,7 @@ class SearchDriver:
         self.monitor.observe(event)
 
     def _admit(self, event: SearchEvent) -> bool:
-        """A searcher hears of each (trial, step) once, and of nothing after a trial's exit."""
+        """Return whether an event is new: each step counts once, and nothing follows an exit."""
         number = event.trial_number
         if number in self._exited or event.step in self._told.get(number, ()):
             return False
@@ -231,7 +232,7 @@ def _custom_class(
     secrets: Secrets,
     stack: contextlib.ExitStack,
 ) -> type | None:
-    """Imported from the snapshot, which stays on the path for as long as the stack is open."""
+    """Import a custom searcher from the snapshot, which is on the path until `stack` closes."""
     if not isinstance(config.searcher, CustomSearcher) or experiment.snapshot is None:
         return None
     code = store.home.experiment(experiment.id) / "code"

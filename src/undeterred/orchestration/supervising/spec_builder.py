@@ -1,4 +1,4 @@
-"""What each of an experiment's attempts is told, wherever it runs."""
+"""Build the command that starts an attempt, wherever it runs."""
 
 import time
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from undeterred.system.secrets import Secrets
 
 
 class SpecBuilder:
+    """Builds the spec of each of one experiment's attempts."""
+
     def __init__(
         self,
         home: Home,

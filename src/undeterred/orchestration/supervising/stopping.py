@@ -58,7 +58,7 @@ class Stopper:
         self._has_run_to_its_end = True
 
     def stop(self, attempt: RunningAttempt, timeout: float, has_new_results: bool) -> None:
-        """Call it at every tick, from when the searcher stops the trial until it has gone."""
+        """Move a stopped trial towards its end. Call this at every tick until it has gone."""
         trial = attempt.trial
         if self._trials_ask:
             attempt.preempt(timeout)

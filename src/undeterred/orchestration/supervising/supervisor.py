@@ -104,7 +104,7 @@ def _run_through_outages(
     observer: Observer,
     interrupts: list[int],
 ) -> State:
-    """Nobody knows whether a transaction that was cut has committed, so it all starts afresh."""
+    """Start afresh after each outage, as a transaction that was cut may have committed."""
     store.database.retries_outages = True
     store.database.keep_waiting = lambda: not interrupts
     while True:
@@ -119,6 +119,8 @@ def _run_through_outages(
 
 
 class _Supervisor:
+    """The loop of one experiment, and its policies for restarts, moves and pauses."""
+
     def __init__(
         self,
         store: Store,
@@ -283,7 +285,7 @@ class _Supervisor:
         return (saved[-1].step if saved else 0) >= trial.stop_step
 
     def _has_more_to_do(self, trial: TrialRow) -> bool:
-        """A script of full length may save and test yet, and only its exit says that it has."""
+        """Whether a script at full length may yet save and test, which only its exit rules out."""
         return not self._spec_builder.runs_a_class and self._driver.is_at_full_length(trial)
 
     def _end_unstarted(self, trial: TrialRow, state: State) -> None:
@@ -330,7 +332,7 @@ class _Supervisor:
         self._webhooks.send(trial.id, event, result.error, attempt.notes)
 
     def _event_after(self, result: AttemptResult, state: State) -> str | None:
-        """What becomes of a trial, in a webhook's words. None if it only moves to another node."""
+        """Return the webhook event for an attempt's end, or None if the trial only changes node."""
         if state.is_final:
             return _FINAL_EVENTS[state]
         has_failed = result.outcome is Outcome.FAILED
@@ -341,7 +343,7 @@ class _Supervisor:
         return webhooks.PAUSED if self._request else None
 
     def _count_move(self, attempt: RunningAttempt, cause: str) -> None:
-        """Moves are no restarts. But a trial that takes its node down must not do so for ever."""
+        """Count a change of node. It costs no restart, but too many in a row pause the search."""
         trial_id, start = attempt.trial.id, attempt.row.resumed_step
         self._moves[trial_id, start] += 1
         if self._moves[trial_id, start] > _MAX_MOVES_WITHOUT_PROGRESS:
@@ -414,7 +416,7 @@ def _counting_interrupts() -> Iterator[list[int]]:
     interrupts: list[int] = []
 
     def note(number: int, _: object) -> None:
-        # A closing terminal sends more than one signal, and that is no sign of impatience.
+        # A closing terminal sends more than one signal, which must not count as a second Ctrl-C.
         if number == signal.SIGINT or not interrupts:
             interrupts.append(number)
 
@@ -430,7 +432,7 @@ def _counting_interrupts() -> Iterator[list[int]]:
 
 
 class WaitingStatus:
-    """The status that the trial had before comes back afterwards."""
+    """Shows why a cluster keeps the next trial waiting as its status, then restores the old one."""
 
     def __init__(self, store: Store, log: Supervision) -> None:
         self._catalog = store.catalog
@@ -439,13 +441,13 @@ class WaitingStatus:
         self._reason: str | None = None
 
     def clear_leftovers(self, trials: Iterable[TrialRow]) -> None:
-        """Those of a supervisor that was killed, or cut off from its catalog."""
+        """Clear the statuses left by a supervisor that was killed, or cut off from its catalog."""
         for trial in trials:
             if trial.status and trial.status.startswith(WAITING_FOR):
                 self._log.set_status(trial.id, None)
 
     def show(self, trial_id: int, reason: str) -> bool:
-        """Return whether that is news."""
+        """Show a reason, and return whether it is new."""
         if self._covered is None or self._covered.id != trial_id:
             self.clear()
             self._covered = self._catalog.trial(trial_id)

@@ -47,7 +47,7 @@ def main(descriptor: str) -> None:
 
 
 def _listen(connection: Connection, commands: "queue.SimpleQueue[Command | None]") -> None:
-    """In a thread, so that the supervisor can always send, and its end is seen while Ray blocks."""
+    """Receive commands in a thread, so that the supervisor's exit is seen while Ray blocks."""
     with contextlib.suppress(EOFError, OSError):
         while True:
             commands.put(connection.recv())
@@ -58,7 +58,7 @@ def _listen(connection: Connection, commands: "queue.SimpleQueue[Command | None]
 
 @contextlib.contextmanager
 def joined(cluster: str | LocalRay) -> Iterator[dict[str, str | None]]:
-    """Gives the earlier values of the variables that a local Ray has, and trials should not."""
+    """Join or start a cluster. Yield the earlier values of the variables set for a local Ray."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if isinstance(cluster, str):
         advice = "Run this on a machine where `ray start` has made it a node of that cluster"

@@ -41,7 +41,7 @@ def serve(
     next_command: Callable[[], Command | None],
     emit: Emit,
 ) -> None:
-    """Carry out orders until there are no more. Agents start with the `variables`."""
+    """Run commands until there are no more. Agents start with the `variables`."""
     # An autoscaler's GPU nodes may all be stopped just now.
     resources = [ray.cluster_resources(), global_state.get_max_resources_from_cluster_config()]
     has_gpus = any(amounts.get("GPU") for amounts in resources if amounts)
@@ -148,7 +148,7 @@ class _Group:
             self._begin(self._receive_from(index, actor))
 
     def _start_agent(self, node: NodeBundles) -> Any:
-        """It runs in the first of the node's bundles, and uses them all."""
+        """Start a node's agent, which runs in the first of its bundles and uses them all."""
         where = PlacementGroupSchedulingStrategy(self._group, node.bundles[0])
         # `step`, `take` and one of the others may all be under way.
         actor = _ACTOR.options(scheduling_strategy=where, max_concurrency=3).remote()
@@ -168,7 +168,7 @@ class _Group:
 
 
 def _explained(error: BaseException) -> Exception:
-    """As one of our own types, since the supervisor cannot unpickle Ray's."""
+    """Convert an error to one of our own types, since the supervisor cannot unpickle Ray's."""
     lines = str(error).strip().splitlines() or [repr(error)]
     if isinstance(error, RayTaskError):
         return UndeterredError(f"The agent on a Ray node failed: {error.cause!r}")

@@ -52,7 +52,7 @@ class Granted:
 
 @dataclass(frozen=True)
 class AgentMessage:
-    """To an agent, or from one."""
+    """A message to an agent, or from one."""
 
     allocation: int
     node: int

@@ -205,7 +205,7 @@ def _named_cluster() -> str | None:
 
 
 def _local_cluster(request: ResourceRequest) -> LocalRay:
-    """As without Ray, there are as many CPU slots as anyone asks for."""
+    """Size a local Ray. As without Ray, there are as many CPU slots as anyone asks for."""
     machine = Machine.detect()
     asked = max(request.experiment.slots or 0, int(request.config.resources.slots_per_trial))
     return LocalRay(cpus=max(machine.cores, asked), gpus=len(machine.gpus))

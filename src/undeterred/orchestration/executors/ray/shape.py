@@ -17,7 +17,7 @@ class Shape:
 
     @property
     def share(self) -> float:
-        """Of one GPU or CPU, for each bundle. It is rounded down, so that three thirds fit."""
+        """The part of a GPU or CPU in each bundle, rounded down so that three thirds fit."""
         return max(int(min(self.slots, 1) * _PARTS + 1e-6), 1) / _PARTS
 
     @property
@@ -31,12 +31,12 @@ class Shape:
         return "STRICT_PACK" if self.is_single_node else "PACK"
 
     def cores(self, bundles: int, node: Mapping[str, float]) -> int:
-        """Bundles that have a part of a node's GPUs get that part of its CPUs."""
+        """Return the cores for bundles on a node: the same part of its CPUs as of its GPUs."""
         fraction = bundles * min(self.slots, 1) / node[self.resource] if self.slots else 0
         return max(round(node.get("CPU", 0) * fraction), 1)
 
     def capacity_of(self, on_nodes: Sequence[float]) -> Capacity:
-        """Takes how much of the resource each node has."""
+        """Return the capacity of a cluster, given how much of the resource each node has."""
         total = sum(on_nodes)
         if not self.slots:
             return Capacity(int(total), "Ray to choose a node")

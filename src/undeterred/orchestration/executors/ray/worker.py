@@ -61,7 +61,7 @@ class AgentActor:
 
 
 def _unblock_signals() -> None:
-    """Ray's processes block SIGINT, and a trial would inherit that."""
+    """Unblock SIGINT, which Ray's processes block and a trial would inherit blocked."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
@@ -77,6 +77,7 @@ class NodeBundles:
 
 
 async def locate_bundles(group: PlacementGroup) -> list[NodeBundles]:
+    """Find each bundle's node and GPU, which only a task that runs in the bundle can learn."""
     probes = (
         _PROBE.options(
             num_gpus=bundle.get("GPU", 0),

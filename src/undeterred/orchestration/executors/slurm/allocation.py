@@ -31,7 +31,7 @@ _LAST_LINES = 10
 
 @dataclass(frozen=True)
 class Size:
-    """What one node has."""
+    """The cores and GPUs of one node."""
 
     cores: int
     gpus: int
@@ -39,13 +39,15 @@ class Size:
 
 @dataclass(frozen=True)
 class Shape:
+    """A trial's slots, spread evenly over nodes."""
+
     nodes: int
     slots_per_node: int
     on_gpus: bool
 
     @classmethod
     def of(cls, config: ExperimentConfig, sizes: list[Size]) -> "Shape":
-        """On as few nodes of these sizes as it can, unless the config says how many."""
+        """Spread the slots over as few nodes of these sizes as possible, or as the config says."""
         slurm, asked = config.slurm, config.resources.slots_per_trial
         if not asked:
             return cls(1, 0, on_gpus=False)
@@ -78,7 +80,10 @@ class Shape:
 
 
 def sizes_in_partition(config: ExperimentConfig) -> list[Size]:
-    """Those of all the nodes where it is not listed, as a site may route jobs by itself."""
+    """Return the sizes of the partition's nodes, or of all nodes if it is not listed.
+
+    A site may route jobs by itself.
+    """
     listing = commands.output_of("sinfo", "--all", "--exact", "--noheader", "--format=%P|%c|%G")
     rows = [line.split("|") for line in listing.splitlines() if line.count("|") == 2]
     named = config.resources.resource_pool or os.environ.get("SBATCH_PARTITION")
@@ -99,13 +104,13 @@ def _count_gpus(resources: str, wanted: str | None) -> int:
 
 @dataclass(frozen=True)
 class SlurmContext:
-    """What all of one supervisor's allocations use."""
+    """The config, folders and threads that all of one supervisor's allocations share."""
 
     config: ExperimentConfig
     job_name: str
     # For scripts and logs, which are kept.
     log_folder: Path
-    # For mail, which is not.
+    # For messages, which is not.
     spool_root: Path
     # Slurm's commands can take seconds, and the supervisor must not wait for them.
     pool: Executor
@@ -154,7 +159,7 @@ class SlurmAllocation(abc.ABC):
             return []
         if self._failure:
             raise UndeterredError(f"Trials cannot run on a Slurm node. {self._failure}")
-        error = self._exit_error()  # Asked first, since last words may come in between.
+        error = self._exit_error()  # Asked first, since last messages may come in between.
         if (received := self._collect()) or self._failure or error is None:
             return received
         raise error
@@ -168,7 +173,7 @@ class SlurmAllocation(abc.ABC):
 
     @abc.abstractmethod
     def _exit_error(self) -> Exception | None:
-        """What to raise, if Slurm no longer runs it."""
+        """Return the error to raise, if Slurm no longer runs the allocation."""
 
     @abc.abstractmethod
     def _has_exited(self) -> bool: ...

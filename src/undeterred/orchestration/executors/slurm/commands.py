@@ -83,7 +83,10 @@ def setting_up(lines: Sequence[str]) -> str:
 
 
 def sbatch_options(written: Sequence[str]) -> list[str]:
-    """Each item is one option. Its value reaches sbatch as it is, with no shell in between."""
+    """Check `slurm.sbatch_args`, and refuse the options that the executor sets for itself.
+
+    Each item is one option. Its value reaches sbatch as it is, with no shell in between.
+    """
     arguments = []
     for item in written:
         if "\0" in item or not (match := _OPTION.fullmatch(item.strip())):

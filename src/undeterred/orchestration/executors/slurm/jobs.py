@@ -42,6 +42,8 @@ FORGOTTEN = Status("UNKNOWN")
 
 
 class JobMonitor:
+    """Follows all an experiment's jobs with one call of `squeue`, made as seldom as will do."""
+
     def __init__(self, job_name: str, pool: Executor) -> None:
         self._job_name = job_name
         self._pool = pool
@@ -50,11 +52,11 @@ class JobMonitor:
         self._latest: tuple[float, dict[str, Status]] = (-math.inf, {})
 
     def hurry(self) -> None:
-        """Something is about to change. The gaps double from now on."""
+        """Poll often again, as a change is expected. The gaps double from now on."""
         self._hurried = time.monotonic()
 
     def status(self, job_id: str, submitted: float) -> Status | None:
-        """The latest that is known. It never waits for Slurm."""
+        """Return a job's latest known status, without waiting for Slurm."""
         gap = min(max(self._asked - self._hurried, _SHORTEST_GAP), _LONGEST_GAP)
         if not self._is_asking and time.monotonic() > self._asked + gap:
             self._is_asking, self._asked = True, time.monotonic()
@@ -119,7 +121,7 @@ class Jobs:
 
 
 class _Sbatch(submitit.SlurmExecutor):
-    """On the command line, unlike in a script, options are not parsed again or overruled."""
+    """Passes options on the command line, where they are not parsed again or overruled."""
 
     def __init__(self, folder: Path, options: list[str]) -> None:
         super().__init__(folder)
@@ -151,7 +153,7 @@ class _Job(SlurmAllocation):
         return f"Slurm job {self._id} to start"
 
     def _submit(self, options: list[str]) -> float:
-        """Return when Slurm answered."""
+        """Submit the job, and return the time at which Slurm answered."""
         context = self._context
         exit_marker = spool.batch_path(spool.reports_folder(self._folder), spool.SCRIPT, 0)
         on_exit = f"trap {shlex.quote(f'touch {shlex.quote(str(exit_marker))}')} EXIT"

@@ -44,7 +44,7 @@ class SlurmProvider:
         self._source = Steps(context, held) if held else Jobs(context)
         with contextlib.ExitStack() as stack:
             with writing_to(log_folder):
-                spool_root.mkdir(mode=0o700, parents=True)  # An order is a command to run.
+                spool_root.mkdir(mode=0o700, parents=True)  # Whoever writes here can run code.
                 context.setup_file.write_text(commands.setting_up(request.config.slurm.setup))
             stack.callback(shutil.rmtree, spool_root, ignore_errors=True)
             stack.callback(HeartbeatWriter(context.heartbeat, cancel_all).close)

@@ -17,7 +17,7 @@ from undeterred.orchestration.executors.slurm import commands
 from undeterred.system import heartbeat
 from undeterred.system.disk import writing_to
 
-# The sender of one empty letter, which a job's script leaves as it exits.
+# The sender of one empty batch, which a job's script leaves as it exits.
 SCRIPT = "script"
 # Long enough to sit out the failover of a file server.
 TIMEOUT_SECONDS = 300
@@ -59,7 +59,7 @@ class SpoolReader(Watch):
         self._taken: collections.Counter[str] = collections.Counter()
 
     def collect(self) -> list[tuple[str, MessageBatch]]:
-        """With the sender of each. A listing may miss a letter, and then the later ones wait."""
+        """Return new batches with their senders. If a listing misses one, the later ones wait."""
         names, batches = set(self.look()), []
         for sender in sorted({name.partition(".")[0] for name in names}):
             while (path := batch_path(self._folder, sender, self._taken[sender])).name in names:
@@ -76,9 +76,9 @@ class SpoolReader(Watch):
 
 
 class HeartbeatWriter:
-    """If only the supervisor dies, a watchdog removes its heartbeat and runs `last_command`.
+    """Writes the supervisor's heartbeat, which stops if its machine dies.
 
-    If its whole machine does, the heartbeat stands still.
+    If only the supervisor dies, a watchdog removes the heartbeat and runs `last_command`.
     """
 
     def __init__(self, path: Path, last_command: Sequence[str]) -> None:
@@ -104,7 +104,7 @@ class HeartbeatWriter:
 
 
 class HeartbeatMonitor:
-    """A node's end of the lifeline. It looks only for change, so the clocks need not agree."""
+    """Watches the heartbeat from a node. It looks only for change, so clocks need not agree."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -112,7 +112,7 @@ class HeartbeatMonitor:
         self._checked = self._changed = time.monotonic()
 
     def has_stopped(self) -> bool:
-        """Raises `FileNotFoundError` once the watchdog has acted."""
+        """Whether the heartbeat has timed out. Raises `FileNotFoundError` once it is removed."""
         if time.monotonic() - self._checked > CHECK_SECONDS:
             self._checked = time.monotonic()
             if (beat := self._path.read_bytes()) != self._beat:

@@ -29,7 +29,7 @@ _Place = dict[str, tuple[int, int]]
 
 
 class Steps:
-    """The supervisor's own step may hold the whole job, so ours overlap it and share it out."""
+    """Shares out a job in overlapping steps, since the supervisor's own step may hold it all."""
 
     def __init__(self, context: SlurmContext, job_id: str) -> None:
         self._context = context
@@ -119,7 +119,7 @@ class _Step(SlurmAllocation):
 
 
 def _places(slots: dict[str, int], shape: Shape) -> list[_Place]:
-    """As many as fit. Each is on the nodes that have the most left."""
+    """Place as many trials as fit, each on the nodes that have the most slots left."""
     each, left = max(shape.slots_per_node, 1), collections.Counter(slots)
     places: list[_Place] = []
     while True:

@@ -1,4 +1,4 @@
-"""The one task that Slurm starts on each node. It carries the mail of that node's agent."""
+"""The one task that Slurm starts on each node. It relays messages to and from that node's agent."""
 
 import contextlib
 import errno
@@ -79,7 +79,7 @@ class _Relay:
                 )
 
     def _collect(self, monitor: HeartbeatMonitor) -> list[tuple[str, spool.MessageBatch]] | None:
-        """None once the allocation has been released, or its supervisor has gone."""
+        """Return new commands, or None once the allocation is released or its supervisor gone."""
         try:
             return None if monitor.has_stopped() else self._commands.collect()
         except OSError as error:
@@ -88,20 +88,20 @@ class _Relay:
             return None
 
     def _work(self) -> Iterator[bytes]:
-        """Until the next look at the mail, so that a talkative trial makes few files."""
+        """Run the agent until the next poll, so that a trial that prints much makes few files."""
         yield from self._agent.step(self._commands.pause)
         while pause := self._commands.pause:
             yield from self._agent.step(pause)
 
     def _note_termination(self, *_: object) -> None:
-        """A job that is preempted or cancelled may still have time for a checkpoint."""
+        """Drain the node: a preempted or cancelled job may still have time for a checkpoint."""
         self._is_terminated = True
         self._agent.drain()
 
     def _qualified(self, message: bytes) -> bytes:
-        """The trial may have had SIGTERM too, and then its exit says nothing, even if it is 0.
+        """Turn an exit after SIGTERM into a loss, as its status says nothing, even if it is 0.
 
-        Only the chief's node says so: a loss elsewhere would kill the chief in mid-checkpoint.
+        Only the chief's node does so: a loss elsewhere would kill the chief in mid-checkpoint.
         """
         is_doubtful = self._is_terminated and self._node == 0
         if is_doubtful and isinstance(messages.decode_report(message), messages.Finished):
@@ -124,7 +124,7 @@ def _agent_for(assignment: Assignment) -> Agent:
 
 
 def _address() -> str:
-    """Where a host takes its own name for loopback, only its peers can resolve that name."""
+    """Return this node's address, or its name if that resolves to loopback only here."""
     name = socket.gethostname()
     address = socket.gethostbyname(name)
     return name if ipaddress.ip_address(address).is_loopback else address
