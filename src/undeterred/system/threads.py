@@ -12,7 +12,7 @@ class Background:
         thread = threading.Thread(target=work, name=f"undeterred-{job}", daemon=True)
         self.start, self.join, self.is_alive = thread.start, thread.join, thread.is_alive
         # A patch that comes while it runs gives it another id, which it fails to find as it ends.
-        delete = thread._delete  # type: ignore[attr-defined]
+        delete = thread._delete  # type: ignore[attr-defined]  # noqa: SLF001
 
         def delete_if_found() -> None:
             vars(thread).pop("_delete")  # Which leaves no cycle.
