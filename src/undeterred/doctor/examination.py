@@ -6,7 +6,7 @@ from undeterred.catalog import checks
 from undeterred.catalog.database.pairing import Pairing, WrongCatalog
 from undeterred.catalog.database.sqlite import SqliteDatabase
 from undeterred.catalog.store import Store
-from undeterred.doctor import catalog, dead, environment, journals, orphans, snapshots
+from undeterred.doctor import catalog, environment, journals, orphans, snapshots
 from undeterred.doctor.findings import Finding, Progress
 from undeterred.doctor.sealed import Inspection
 from undeterred.errors import CatalogUnreachable, StorageError, UndeterredError
@@ -56,7 +56,7 @@ def _examine_contents(store: Store, progress: Progress, quick: bool) -> Iterator
         yield from gaps
     else:
         store.ingester.ingest()  # As any reader would.
-        yield from dead.abandoned(store)
+        yield from catalog.abandoned(store)
     yield from journals.damaged(store)
     if not quick:
         yield from catalog.damaged_series(store.database, progress)

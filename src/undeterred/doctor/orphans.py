@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from undeterred.catalog import checks
 from undeterred.catalog.store import Store
-from undeterred.doctor import dead
+from undeterred.doctor import catalog
 from undeterred.doctor.findings import Finding, set_aside
 from undeterred.journal.files import JournalFile
 from undeterred.storage import files, locations, snapshot
@@ -83,7 +83,7 @@ class _Claims:
 
         writing = {file.attempt for file in JournalFile.all_in(home.journals)}
         unsettled = checks.trials_that_may_deliver(connection, writing)
-        self._in_use = {str(i) for i in (*dead.live_trials(connection), *unsettled)}
+        self._in_use = {str(i) for i in (*catalog.live_trials(connection), *unsettled)}
 
     def is_orphan(self, path: Path) -> bool:
         try:

@@ -16,13 +16,23 @@ from undeterred.catalog import schema as t
 from undeterred.catalog.database.base import Database
 from undeterred.catalog.entities import experiments as catalog
 from undeterred.catalog.entities import ranking
-from undeterred.catalog.queries import default_columns, filters
-from undeterred.catalog.queries.filters import Attribute, Comparison, Field, Filter, SortKey
+from undeterred.catalog.queries import filters
+from undeterred.catalog.queries.filters import (
+    Attribute,
+    Comparison,
+    Field,
+    Filter,
+    Hparam,
+    Metric,
+    SortKey,
+)
 from undeterred.catalog.queries.finding import cells_of, warnings_about
 from undeterred.catalog.queries.matching import Matcher, rows_in_order, with_places
+from undeterred.catalog.results.results import SERIES_SHOWS
 from undeterred.catalog.rows import ExperimentRow, State, TrialRow
 from undeterred.catalog.sql import batches, has_id
 from undeterred.errors import UndeterredError
+from undeterred.journal.records import SYSTEM, VALIDATION
 
 _Row = TypeVar("_Row", ExperimentRow, TrialRow)
 _Condition = sa.ColumnElement[bool]
@@ -30,6 +40,9 @@ _Condition = sa.ColumnElement[bool]
 _MAX_COLUMNS = 100
 # Default columns suit this many of the newest, so that sorting and paging never change them.
 _SAMPLE = 50
+_DEFAULT_HPARAMS, _DEFAULT_SERIES = 4, 3
+# A trial class reports these beside its metrics, for its searcher.
+_COUNTERS = ("batches", "epochs", "records")
 
 
 @dataclass(frozen=True)
@@ -158,7 +171,7 @@ class _Query:
 
     def _chosen_columns(self) -> list[Field]:
         if (text := self._selection.columns) is None:
-            return default_columns.choose(self._connection, self._newest_trials())
+            return _default_columns(self._connection, self._newest_trials())
         columns = [*dict.fromkeys(filters.parse_columns(text))] if text.strip() else []
         if len(columns) > _MAX_COLUMNS:
             raise UndeterredError(f"A list can have at most {_MAX_COLUMNS} columns.")
@@ -210,3 +223,31 @@ _OWN_COLUMNS = {
     t.trials.c.experiment_id: t.experiments.c.id,
     **{t.trials.c[name]: t.experiments.c[name] for name in ("id", "state", "created", "ended")},
 }
+
+
+def _default_columns(connection: sa.Connection, trial_ids: Sequence[int]) -> list[Field]:
+    """Choose the few hyperparameters and series that best tell some trials apart."""
+    return [*_default_series(connection, trial_ids), *_default_hparams(connection, trial_ids)]
+
+
+def _default_series(connection: sa.Connection, trial_ids: Sequence[int]) -> list[Metric]:
+    """What was searched for, then what most have, then validation, then what was logged first."""
+    c = t.series.c
+    is_validation = sa.case((c.group == VALIDATION, 1), else_=0)
+    is_sought = sa.func.max(sa.case((c.name == t.experiments.c.metric, is_validation), else_=0))
+    query = sa.select(c.group, c.name).select_from(t.series.join(t.trials).join(t.experiments))
+    query = query.where(c.trial_id.in_(trial_ids), c.group != SYSTEM, SERIES_SHOWS)
+    query = query.where(c.name.not_in(_COUNTERS))
+    order = (is_sought.desc(), sa.func.count().desc(), is_validation.desc(), sa.func.min(c.id))
+    query = query.group_by(c.group, c.name).order_by(*order).limit(_DEFAULT_SERIES)
+    return [Metric(group, name) for group, name in connection.execute(query)]
+
+
+def _default_hparams(connection: sa.Connection, trial_ids: Sequence[int]) -> list[Hparam]:
+    """Those that vary, unless there is only one trial, and first those that most have."""
+    c = t.hparams.c
+    variety = sa.func.count(c.number.distinct()) + sa.func.count(c.text.distinct())
+    query = sa.select(c.name).where(c.trial_id.in_(trial_ids)).group_by(c.name)
+    query = query.having(variety >= min(len(trial_ids), 2))
+    query = query.order_by(sa.func.count().desc(), variety.desc(), c.name).limit(_DEFAULT_HPARAMS)
+    return [Hparam(name) for name in sorted(connection.scalars(query))]
