@@ -48,7 +48,7 @@ class Tpe:
         self._curves: dict[int, dict[int, float]] = {}
 
     def suggest(self, trial: int) -> dict[str, Any]:
-        """Return a trial's hyperparameters, or none until enough trials have ended to learn from."""
+        """Return a trial's hyperparameters, or none until enough trials have ended."""
         sampler = optuna.samplers.TPESampler(
             seed=trial_seed(self._seed, trial), n_startup_trials=STARTUP_TRIALS, constant_liar=True
         )
