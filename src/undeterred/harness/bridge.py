@@ -97,7 +97,7 @@ class Bridge:
             )
 
     def should_stop(self) -> bool:
-        """After a validation this waits for the searcher's verdict on it."""
+        """Return whether to stop. After a validation, this waits for the searcher's decision."""
         self.require_searched_metrics()
         self.is_preempted = self.is_preempted or self.preempt.should_preempt()
         return self.is_preempted

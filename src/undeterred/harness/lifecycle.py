@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from undeterred import core
+from undeterred.harness import unpickling
 from undeterred.harness.controller import CallbackTrialController
 from undeterred.harness.overrides import AROUND_BATCHES, INSIDE_STEPS
 from undeterred.harness.position import Position
@@ -54,7 +55,8 @@ class Lifecycle:
         if isinstance(trainer.controller, CallbackTrialController):
             trainer.controller.load(load_path)
         if (load_path / _CALLBACKS_FILE).exists():
-            state = pickle.loads((load_path / _CALLBACKS_FILE).read_bytes())
+            with (load_path / _CALLBACKS_FILE).open("rb") as file:
+                state = unpickling.load(file)
             trainer.hooks.fire("preprocess_checkpoint", state)
             trainer.hooks.load_from(state)
 

@@ -92,7 +92,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         with python_inputs() as self._validation_inputs:
             self.val_dataloader = trial.build_validation_data_loader()
         check_splits(self._trainer, self.train_dataloader, self.val_dataloader)
-        self._callbacks = KerasCallbackRunner(trial.keras_callbacks())
+        self._runner = KerasCallbackRunner(trial.keras_callbacks())
         self._source = source_of(self.train_dataloader, self.context, is_training=True)
         self._val_source = source_of(self.val_dataloader, self.context, is_training=False)
         self.epoch_length = self._source.measure()
@@ -102,7 +102,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         self._feed = TrainingFeed(self._source, fit_options(self.context).class_weight)
         self._handover = Handover(self._source.signature)
         self._step = TracedStep(self.model, "train")
-        self._validator = Validator(self.model, self._val_source, self._trainer, self._callbacks)
+        self._validator = Validator(self.model, self._val_source, self._trainer, self._runner)
         self._epoch = _Epoch()
         self._saved: dict[str, Any] = {}
         self._found: dict[str, Any] = {}
@@ -163,16 +163,16 @@ class TFKerasTrialController(TrialController, Lifecycle):
         if self._has_begun:
             return
         self._has_begun = True
-        for listener in self._callbacks.listeners:
+        for listener in self._runner.listeners:
             if isinstance(listener, callbacks.TensorBoard):
                 listener.log_dir = str(
                     state_of(self.context).core_context.train.get_tensorboard_path()
                 )
         steps = self.epoch_length
         epochs = -((self.epoch_offset - self._trainer.loop.max_steps) // steps) if steps else 1
-        self._callbacks.tell("set_model", self.model)
-        self._callbacks.tell("set_params", {"verbose": 0, "epochs": epochs, "steps": steps})
-        self._callbacks.tell("on_train_begin", {})
+        self._runner.tell("set_model", self.model)
+        self._runner.tell("set_params", {"verbose": 0, "epochs": epochs, "steps": steps})
+        self._runner.tell("on_train_begin", {})
 
     def _serve_until_training(self) -> None:
         for order, args, respond in self.workloads:
@@ -184,9 +184,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
                 case _Kind.RUN_STEP:
                     step = self._trainer.global_step
                     self._training = _Training(step + order.num_batches, respond)
-                    self._callbacks.tell_ours(
-                        "on_train_workload_begin", step, order.num_batches, {}
-                    )
+                    self._runner.tell_ours("on_train_workload_begin", step, order.num_batches, {})
                     _rng.restore(self.model, self._rng)
                     if keras.backend.backend() == "torch":
                         self.model.train()  # `evaluate` leaves its modules in their other mode.
@@ -196,15 +194,15 @@ class TFKerasTrialController(TrialController, Lifecycle):
                 case _Kind.CHECKPOINT_MODEL:
                     respond(self._save(args[0]))
                 case _Kind.TERMINATE:
-                    self._callbacks.end_training()
+                    self._runner.end_training()
                     respond(workload.Skipped())
                     raise WorkerFinishedGracefully
 
     def _begin_batch(self) -> None:
-        self._callbacks.end_epoch()
+        self._runner.end_epoch()
         if not self._epoch.batches_done:
             self._begin_epoch()
-        self._callbacks.tell("on_train_batch_begin", self._epoch.batches_done, {})
+        self._runner.tell("on_train_batch_begin", self._epoch.batches_done, {})
         self._batch = batch = self._feed.take()
         self._fire("on_train_batch_start", self.model, batch, self._index_in_segment())
         self._fire("on_train_step_start", self.model, batch)
@@ -214,7 +212,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
 
     def _begin_epoch(self) -> None:
         epoch, before = self._epoch, _optimizers.rate_of(self.model.optimizer)
-        self._callbacks.begin_epoch(epoch.index)
+        self._runner.begin_epoch(epoch.index)
         epoch.rates = before, _optimizers.rate_of(self.model.optimizer)
         self._fire("on_train_epoch_start", self.model, epoch.index)
         self._step.refresh()
@@ -234,7 +232,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         trainer.global_step += 1
         training.metrics.append(dict(logs))
         training.times.append(time.time())
-        self._callbacks.end_batch(index, logs, samples_in(self._batch), ends_epoch)
+        self._runner.end_batch(index, logs, samples_in(self._batch), ends_epoch)
         self._fire("on_train_step_end", self.model, logs, self._batch)
         self._fire("on_train_batch_end", self.model, logs, self._batch, in_segment)
         self._feed.end_batch()
@@ -242,7 +240,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
             self._fire("on_train_epoch_end", self.model, epoch.index)
         may_validate = training.is_cut_short or in_segment + 1 == trainer.loop.train_steps
         if self.model.stop_training or self.context.get_stop_requested() or not may_validate:
-            self._callbacks.end_epoch()
+            self._runner.end_epoch()
         self._heed_stop_training()
 
     def _end_training_workload(self) -> None:
@@ -250,7 +248,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         self._rng = _rng.capture(self.model)
         metrics = util.make_metrics(None, training.metrics)
         self._say("Training", metrics["avg_metrics"])
-        self._callbacks.tell_ours(
+        self._runner.tell_ours(
             "on_train_workload_end", self._trainer.global_step, metrics["avg_metrics"]
         )
         answer = self._answer({**metrics, "batch_times": training.times})
@@ -277,7 +275,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
             "compiled_rate": self._compiled_rate,
             "hparams": _state.digest_of(self.env.hparams),
             "rate": _optimizers.rate_of(self.model.optimizer),
-            **self._callbacks.state(),
+            **self._runner.state(),
         }
         (path / _state.STATE_FILE).write_bytes(pickle.dumps(state))
         latest = self._finder.capture(copy=False)
@@ -291,9 +289,9 @@ class TFKerasTrialController(TrialController, Lifecycle):
             trial_type="TFKerasTrial",
             build_config=keras.saving.serialize_keras_object(self.model.get_build_config()),
         )
-        if any(isinstance(one, callbacks.Callback) for one in self._callbacks.listeners):
+        if any(isinstance(one, callbacks.Callback) for one in self._runner.listeners):
             code_copies.unshare(path / code_copies.CODE_FOLDER)
-        self._callbacks.tell_ours("on_checkpoint_end", str(path))
+        self._runner.tell_ours("on_checkpoint_end", str(path))
         return {"framework": f"keras-{keras.__version__}", "format": "saved_weights"}
 
     def restore(self, trainer: Trainer, load_path: Path) -> None:
@@ -357,11 +355,11 @@ class TFKerasTrialController(TrialController, Lifecycle):
         if "next_epoch" not in saved:
             self._epoch = _Epoch(*counted, self.epoch_length)
         restore()
-        self._callbacks.load_state(saved)
-        if self._callbacks.is_in_epoch:
+        self._runner.load_state(saved)
+        if self._runner.is_in_epoch:
             self._announce_epoch_again(saved)
             restore()
-            self._callbacks.load_state(saved)
+            self._runner.load_state(saved)
         steps = (self._step, self._validator.step)
         for step, state in zip(steps, saved.get("steps", ()), strict=False):
             step.load_state(state)
@@ -370,12 +368,12 @@ class TFKerasTrialController(TrialController, Lifecycle):
         """The first batch raised a flag, which may stand for set-up that this process needs too."""
         logger.info("The first batch runs once more, to redo its set-up, and is then undone.")
         batch, handover = packed(self._source.example()), Handover(self._source.signature)
-        self._callbacks.tell("on_epoch_begin", 0, {})
+        self._runner.tell("on_epoch_begin", 0, {})
         self._fire("on_train_epoch_start", self.model, 0)
-        self._callbacks.tell("on_train_batch_begin", 0, {})
+        self._runner.tell("on_train_batch_begin", 0, {})
         self._fire("on_train_batch_start", self.model, batch, 0)
         handover.put(batch)
-        tell = functools.partial(self._callbacks.tell, "on_train_batch_end")
+        tell = functools.partial(self._runner.tell, "on_train_batch_end")
         hooks = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: tell(n, logs))
         options = {"steps_per_epoch": 1, "shuffle": False, "verbose": 0}
         handover.run(functools.partial(self.model.fit, callbacks=[hooks], **options))
@@ -391,7 +389,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         )
         if may_differ:
             self.model.optimizer.learning_rate = before * loaded / saved["rate"]
-        self._callbacks.announce_epoch()
+        self._runner.announce_epoch()
         scheduled = _optimizers.rate_of(self.model.optimizer)
         self._load_model(self._resume_kind)
         if may_differ and scheduled and before != after:
@@ -415,7 +413,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
             "validation data": self.val_dataloader,
             "validation pipeline": self._validation_inputs,
             "trial": self.trial,
-            **named(self._callbacks.listeners),
+            **named(self._runner.listeners),
             **hooks,
         }
         data = {"training data": self.train_dataloader, "training pipeline": self._training_inputs}

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import json
 import logging
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import keras
 import numpy as np
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
+from undeterred.harness import unpickling
 from undeterred.keras import _optimizers
 from undeterred.tracking.values import plain
 
@@ -241,7 +241,10 @@ def require_weights(path: Path) -> None:
 
 def read_pickle(path: Path) -> dict[str, Any]:
     """Empty if the checkpoint has no such file."""
-    return dict(pickle.loads(path.read_bytes())) if path.exists() else {}
+    if not path.exists():
+        return {}
+    with path.open("rb") as file:
+        return dict(unpickling.load(file))
 
 
 def read_weights(model: keras.Model, path: Path) -> None:

@@ -21,30 +21,30 @@ class Validator:
     """Runs a trial's validations. `count` is the number that it has made."""
 
     def __init__(
-        self, model: keras.Model, source: Source, trainer: Trainer, audience: KerasCallbackRunner
+        self, model: keras.Model, source: Source, trainer: Trainer, runner: KerasCallbackRunner
     ) -> None:
         self.count = 0
         self.step = TracedStep(model, "test")
         self._model = model
         self._source = source
         self._trainer = trainer
-        self._audience = audience
+        self._runner = runner
         self._has_loaded = False
 
     def validate(self, limit: int | None) -> dict[str, Any]:
         """Return the metrics under the names that they are reported by."""
         model, hooks = self._model, self._trainer.hooks
         hooks.fire("on_validate_epoch_start", model)
-        self._audience.tell("on_test_begin", {})
+        self._runner.tell("on_test_begin", {})
         self.step.refresh()
         with contextlib.closing(self._read(limit)) as batches:
-            relay = _Relay(batches, self._trainer, self._audience)
+            relay = _Relay(batches, self._trainer, self._runner)
             data = relay.for_keras(self._source.signature)
             logs = model.evaluate(data, callbacks=[relay], verbose=0, return_dict=True)
         self.count += 1
         hooks.fire("on_validate_epoch_end", model, relay.outputs)
         reported = {f"val_{name}": value for name, value in logs.items()}
-        self._audience.end_validation(logs, reported)
+        self._runner.end_validation(logs, reported)
         return reported
 
     def resume(self, count: int) -> None:
@@ -72,7 +72,7 @@ class _Relay(keras.callbacks.Callback):  # type: ignore[misc]
     """Shares the batches between Keras and our hooks. Whichever is ahead loads the next one."""
 
     def __init__(
-        self, batches: Iterator[Any], trainer: Trainer, audience: KerasCallbackRunner
+        self, batches: Iterator[Any], trainer: Trainer, runner: KerasCallbackRunner
     ) -> None:
         super().__init__()
         self.outputs: list[Any] = []
@@ -80,7 +80,7 @@ class _Relay(keras.callbacks.Callback):  # type: ignore[misc]
         self._for_keras: collections.deque[Any] = collections.deque()
         self._for_hooks: collections.deque[Any] = collections.deque()
         self._fire = trainer.hooks.fire
-        self._audience = audience
+        self._runner = runner
 
     def for_keras(self, known: Any) -> Any:
         """As in Keras, a dimension may vary if it differs between the first two batches."""
@@ -99,11 +99,11 @@ class _Relay(keras.callbacks.Callback):  # type: ignore[misc]
             self._batch = self._for_hooks.popleft()
             self._fire("on_validate_batch_start", self.model, self._batch, index)
             self._fire("on_validate_step_start", self.model, self._batch)
-            self._audience.tell("on_test_batch_begin", index, logs)
+            self._runner.tell("on_test_batch_begin", index, logs)
 
     def on_test_batch_end(self, index: int, logs: Any = None) -> None:
         self.outputs.append(logs)
-        self._audience.tell("on_test_batch_end", index, logs)
+        self._runner.tell("on_test_batch_end", index, logs)
         self._fire("on_validate_step_end", self.model, logs, self._batch)
         self._fire("on_validate_batch_end", self.model, logs, self._batch, index)
 

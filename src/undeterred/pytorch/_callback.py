@@ -60,7 +60,7 @@ class PyTorchCallback:
         """Called before the reduced `metrics` are reported, with the chief's changes to them."""
 
     def on_validation_step_end(self, metrics: dict[str, Any]) -> None:
-        """The older name of `on_validation_end`."""
+        """The older name of `on_validation_end`, with the same `metrics`."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what to keep in a checkpoint. Chief only."""
@@ -70,7 +70,7 @@ class PyTorchCallback:
         """Called before a `checkpoint` is saved, with any changes made to it. Chief only."""
 
     def on_checkpoint_end(self, checkpoint_dir: str) -> None:
-        """The older name of `on_checkpoint_write_end`."""
+        """The older name of `on_checkpoint_write_end`, with the same `checkpoint_dir`."""
 
     def on_checkpoint_write_end(self, checkpoint_dir: str) -> None:
         """Called once `checkpoint_dir` is written. Files added now are stored. Chief only."""

@@ -123,7 +123,9 @@ class PyTorchTrialContext(TrialContext):
         if aggregation_frequency:
             self._phase.aggregation_frequency = aggregation_frequency
         if self.distributed.size > 1:
-            self._updates.strays = StrayGradients(self.models, self.optimizers, self._phase)
+            self._updates.stray_gradients = StrayGradients(
+                self.models, self.optimizers, self._phase
+            )
         apex_level = settings.get("mixed_precision", "O0")
         precision = settings.get("precision", "fp32") if apex_level == "O0" else "fp16"
         if precision != "fp32":

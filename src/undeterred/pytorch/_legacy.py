@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from undeterred.errors import CheckpointNotFound, InvalidExperimentException
+from undeterred.harness import unpickling
 from undeterred.harness.load_data import LOAD_DATA_FILE
 from undeterred.harness.position import Position
 from undeterred.pytorch._callback import PyTorchCallback
@@ -35,6 +36,8 @@ def read_state(folder: Path, **options: Any) -> dict[str, Any]:
     for name in _STATE_FILES:
         if (folder / name).exists():
             settings = {"map_location": "cpu", "weights_only": False, **options}
+            if settings["weights_only"] is False:
+                settings.setdefault("pickle_module", unpickling)
             return dict(torch.load(folder / name, **settings))
     raise CheckpointNotFound(f"{folder} is no PyTorch trial's checkpoint: it has no {STATE_FILE}.")
 

@@ -43,6 +43,7 @@ class ParallelModel(DistributedDataParallel):
         # the sums then depends on where the attempt began, and from 4 ranks on so do the weights.
         super().__init__(module, find_unused_parameters=True)
         self._phase = phase
+        # Private, as a public name would hide the inner model's attribute of that name.
         self._averaged = [parameter for parameter in module.parameters() if parameter.requires_grad]
         _use_up_the_flags_warning(next(module.parameters()).device)
 

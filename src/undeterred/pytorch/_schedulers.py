@@ -1,7 +1,5 @@
 """Learning-rate schedulers, and when the loop steps them."""
 
-# Checkpoints pickle an `LRScheduler` by its attributes, so those keep their private names.
-
 import enum
 from typing import Any
 
@@ -45,6 +43,9 @@ class LRScheduler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a `state_dict` into the scheduler."""
         self._scheduler.load_state_dict(state_dict)
+
+
+# These two are functions, so that the class that users hold has no method meant for the loop.
 
 
 def scheduler_in(wrapped: LRScheduler) -> Any:

@@ -27,7 +27,7 @@ class Updates:
         self.scaler: Any = None
         self.scales_automatically = False
         # Set on several ranks.
-        self.strays: StrayGradients | None = None
+        self.stray_gradients: StrayGradients | None = None
         # Fires a hook with the model as its first argument. None while no callback listens.
         self.fire: Callable[..., None] | None = None
 
@@ -42,16 +42,16 @@ class Updates:
             self.fire("on_before_backward", {"loss": loss})
         scaled = self.scaler.scale(loss) if self.scales_automatically else loss
         scaled.backward(gradient, retain_graph or create_graph, create_graph)
-        if self.strays and not self._phase.is_accumulating:
-            self.strays.average()
+        if self.stray_gradients and not self._phase.is_accumulating:
+            self.stray_gradients.average()
         if self.fire:
             self.fire("on_after_backward", {"loss": loss})
 
     def step(
         self, optimizer: Any, clip_grads: Callable[..., Any] | None, zero_grads: bool, scaler: Any
     ) -> None:
-        if self.strays and not self._phase.is_accumulating:
-            self.strays.before_step()
+        if self.stray_gradients and not self._phase.is_accumulating:
+            self.stray_gradients.before_step()
         if self._phase.aggregation_frequency > 1 and not self._finish_window(optimizer, zero_grads):
             return
         fire = self.fire
@@ -83,7 +83,7 @@ class Updates:
         epoch_length: int,
         epoch_offset: int,
     ) -> None:
-        if self.strays:
+        if self.stray_gradients:
             self._phase.called.clear()
         if self._scaler_was_used:
             self._scaler_was_used = False
