@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import sqlalchemy
@@ -22,6 +23,12 @@ def test_the_migrations_build_the_same_catalog_as_a_new_store_gets(store):
             assert context.get_current_revision() == schema.REVISION
             assert compare_metadata(context, schema.tables) == []
         assert new.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+
+
+def test_no_migration_imports_code_that_may_change():
+    migrations = list(Path(schema.__file__).parent.glob("migrations/versions/*.py"))
+    assert len(migrations) == int(schema.REVISION)
+    assert [path.name for path in migrations if "undeterred" in path.read_text()] == []
 
 
 def test_several_processes_can_create_a_store_at_once(request, kept_in):
