@@ -36,6 +36,7 @@ plugins:
             docstring_section_style: list
             docstring_style: google
             filters: ["!^_", "!^logger$"]
+            group_by_category: false
             inherited_members: true
             members_order: source
             merge_init_into_class: true
@@ -114,5 +115,6 @@ nav:
   - Internals:
       - internals/README.md
       - internals/architecture.md
+      - internals/design.md
       - internals/reliability.md
       - internals/performance.md

@@ -10,7 +10,8 @@ from docs.pages import PAGES, ROOT, Page
 
 from undeterred.system.secrets import Secrets
 
-SOURCE = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+PACKAGE = ROOT / "src/undeterred"
+SOURCE = "".join(path.read_text("utf-8") for path in PACKAGE.rglob("*.py"))
 REFERENCE = (ROOT / "docs/reference/command-options.md").read_text("utf-8")
 
 
@@ -59,6 +60,28 @@ def test_pages_that_the_source_cites_exist():
     cited = set(re.findall(r"docs/[\w/-]+\.md", SOURCE))
     assert cited
     assert [name for name in cited if not (ROOT / name).exists()] == []
+
+
+def missing_paths(page):
+    """The modules and folders that a page names, by their paths in the package, that are gone."""
+    paths = [span for span in page.code_spans() if re.fullmatch(r"[\w/]+(\.py|/)", span)]
+    return [path for path in paths if not (PACKAGE / path).exists()]
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "design.md"])
+def test_source_paths_that_the_internals_name_exist(name):
+    assert missing_paths(Page(ROOT / "docs/internals" / name)) == []
+
+
+def test_a_missing_source_path_is_caught(written):
+    page = written("`errors.py`, `catalog/`, `catalog/gone.py`, `gone/` and `Link`")
+    assert missing_paths(page) == ["catalog/gone.py", "gone/"]
+
+
+def test_the_architecture_names_every_package():
+    named = Page(ROOT / "docs/internals/architecture.md").code_spans()
+    packages = [path.parent.name for path in PACKAGE.glob("*/__init__.py")]
+    assert [name for name in packages if name not in named] == []
 
 
 def test_the_variables_that_pages_name_are_ones_that_the_source_reads():
