@@ -25,7 +25,7 @@ class AttemptToken(msgspec.Struct, frozen=True):
 
 
 def issue(store: Store, attempt: AttemptRow) -> str:
-    """It takes the place of any earlier one of that attempt."""
+    """Make a token for an attempt, which replaces any earlier one, and return its secret."""
     secret = PREFIX + secrets.token_hex(32)
     with store.database.writing() as connection:
         connection.execute(t.attempt_tokens.delete().filter_by(attempt_id=attempt.id))

@@ -1,1 +1,1 @@
-"""A store that a server holds, reached over HTTP."""
+"""The link to a store that a server holds: a spool on this host, delivered over HTTP."""
