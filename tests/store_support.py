@@ -7,8 +7,11 @@ from store_contract import LOCAL
 
 from undeterred.catalog.store import Store
 from undeterred.journal import records
+from undeterred.journal.files import Journal
 from undeterred.journal.spec import AttemptSpec
 from undeterred.link.base import Link
+from undeterred.link.direct import DirectTransport
+from undeterred.link.file_area import FileArea
 from undeterred.system.processes import Process
 
 
@@ -51,6 +54,11 @@ class Trial:
 
 
 class Writer(Link):
+    def __init__(self, spec):
+        files = FileArea(spec)
+        journal = Journal(files.home.journals, spec.uuid)
+        super().__init__(spec, journal, files, DirectTransport(spec))
+
     def report(self, step, value, group="training"):
         self.append(records.Report(group, step, time.time(), {"m": value}))
 
