@@ -1,4 +1,7 @@
-"""`determined.ExperimentConfig`, which projects wrap around a config that they hold as a dict."""
+"""`determined.ExperimentConfig`, which projects wrap around a config that they hold as a dict.
+
+Users pickle it into checkpoints, which name this module, so the module cannot be renamed.
+"""
 
 import functools
 from typing import Any
