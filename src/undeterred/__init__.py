@@ -17,7 +17,7 @@ LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 
 if TYPE_CHECKING:
     from undeterred.clearml import Task as Task
-    from undeterred.config.accessors import ExperimentConfig as ExperimentConfig
+    from undeterred.config._accessors import ExperimentConfig as ExperimentConfig
     from undeterred.core import ClusterInfo as ClusterInfo
     from undeterred.core import TrialInfo as TrialInfo
     from undeterred.core import get_cluster_info as get_cluster_info
@@ -47,7 +47,7 @@ else:
         **dict.fromkeys(("ClusterInfo", "TrialInfo", "get_cluster_info"), "undeterred.core:"),
         **dict.fromkeys(("Run", "init"), "undeterred.tracking:"),
         "Task": "undeterred.clearml:",
-        "ExperimentConfig": "undeterred.config.accessors:",
+        "ExperimentConfig": "undeterred.config._accessors:",
         "InvalidHP": "undeterred.errors:",
         "import_from_path": "undeterred.system.importing:",
     }
