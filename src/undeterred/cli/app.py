@@ -16,7 +16,6 @@ from undeterred.cli import (
     doctor,
     experiments,
     finding,
-    forking,
     garbage,
     importing,
     models,
@@ -51,7 +50,7 @@ app.command("exec", context_settings=slots.PASS_THROUGH)(slots.execute)
 app.add_typer(slots.command_app, name="cmd")
 app.add_typer(slots.command_app, name="command", hidden=True)
 app.add_typer(users.token_app, name="token")
-for _more in (comparing, finding, forking, artifacts, provenance):
+for _more in (comparing, finding, artifacts, provenance):
     trials.app.add_typer(_more.app)
 for _noun, _verbs in (
     ("experiment", experiments),
@@ -87,8 +86,12 @@ def _before_any_command(
             "--version", "-v", callback=_show_version, is_eager=True, help="Show the version."
         ),
     ] = False,
-    master: Annotated[str | None, typer.Option("--master", "-m", hidden=True)] = None,
-    user: Annotated[str | None, typer.Option("--user", "-u", hidden=True)] = None,
+    master: Annotated[
+        str | None, typer.Option("--master", "-m", hidden=True, help="Has no effect.")
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option("--user", "-u", hidden=True, help="Has no effect.")
+    ] = None,
 ) -> None:
     settings = {"--master": master, "--user": user}
     # Under its own name the command has no business with a variable that is set for `det`.

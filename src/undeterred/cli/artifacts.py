@@ -27,7 +27,7 @@ def artifacts(trial_id: TrialId, as_json: Json = False, as_csv: Csv = False) -> 
 @app.command()
 def download_artifact(
     trial_id: TrialId,
-    name: Annotated[str, typer.Argument(metavar="NAME")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The artifact's name.")],
     output_dir: OutputDir = None,
     quiet: Quiet = False,
 ) -> None:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from undeterred.cli import listings, output
-from undeterred.cli.confirm import Yes, confirm
-from undeterred.cli.options import Json, OutputDir, Quiet, Uuid
+from undeterred.cli.options import Json, OutputDir, Quiet, Uuid, Yes, confirm, connect
 
 if TYPE_CHECKING:
     from undeterred.client import Checkpoint
@@ -28,9 +27,8 @@ class Mode(str, enum.Enum):
 @app.command()
 def describe(uuid: Uuid, as_json: Json = False) -> None:
     """Show a checkpoint's origin, validation, metadata and files."""
-    from undeterred import client
-
-    (record,) = listings.checkpoints([client.get_checkpoint(uuid)]).records
+    with connect() as service:
+        (record,) = listings.checkpoints([service.checkpoints.get(uuid)]).records
     if as_json:
         output.print_json(record)
         return
@@ -91,6 +89,7 @@ def _named(found: list["Checkpoint"]) -> str:
 
 
 def report_download(checkpoint: "Checkpoint", folder: str, quiet: bool) -> None:
-    row = checkpoint._row
+    with connect() as service:
+        row = service.checkpoints.get(checkpoint.uuid)
     origin = f"Checkpoint {row.uuid} (trial {row.trial_id}, step {row.step}) is in "
     print(output.printable(folder if quiet else origin + folder))

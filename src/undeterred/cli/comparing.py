@@ -1,4 +1,4 @@
-"""The `trial diff` and `trial reproduce` commands."""
+"""The `trial diff`, `trial reproduce` and `trial fork` commands."""
 
 import contextlib
 import sys
@@ -197,3 +197,25 @@ def _print_left_out(comparison: "TrialComparison") -> None:
         output.say(f"Left out, as timings: {', '.join(timings)}.")
     if comparison.weights and (files := comparison.weights.left_out):
         output.say(f"Left out, as not weights: {', '.join(files)}.")
+
+
+@app.command()
+def fork(
+    trial_id: TrialId,
+    step: Annotated[
+        int | None, typer.Option(metavar="N", help="The checkpoint's step. Default: the latest.")
+    ] = None,
+    overrides: running.Overrides = None,
+    detach: running.Detach = False,
+) -> None:
+    """Branch from a checkpoint with changed settings, keeping the curve up to there."""
+    from undeterred import client
+    from undeterred.system.home import Home
+
+    forked = client.get_trial(trial_id).fork(step, overrides or (), activate=False)
+    print(
+        f"Created experiment {forked.experiment_id}, whose trial {forked.id} goes on from "
+        f"step {forked.provenance['fork']['step']} of trial {trial_id}",
+        flush=True,
+    )
+    running.go_on(Home.from_environment(), forked.experiment_id, detach)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from undeterred.cli import forking, housekeeping, lifecycle, listings, logs, output
+from undeterred.cli import housekeeping, lifecycle, listings, logs, output, provenance
 from undeterred.cli.checkpoints import report_download
 from undeterred.cli.listings import Format
 from undeterred.cli.options import (
@@ -19,13 +19,14 @@ from undeterred.cli.options import (
     Quiet,
     SmallerIsBetter,
     SortBy,
+    connect,
     get_experiment,
     to_bool,
 )
 from undeterred.errors import CheckpointNotFound, UndeterredError
 
 if TYPE_CHECKING:
-    from undeterred.client import Experiment
+    from undeterred.catalog.rows import ExperimentRow, TrialRow
 
 app = typer.Typer(help="Start, manage and read experiments. Short form: e.", no_args_is_help=True)
 app.add_typer(lifecycle.app)
@@ -45,10 +46,9 @@ def list_experiments(
     as_csv: Csv = False,
 ) -> None:
     """List experiments, oldest first. Short form: ls."""
-    from undeterred import client
-
     form = Format.chosen(as_json, as_csv)
-    found = [one for one in client.list_experiments() if archived or not one.archived]
+    with connect() as service:
+        found = [one for one in service.catalog.experiments() if archived or not one.archived]
     page = found[offset:][:limit]
     listings.experiments(page, with_project=show_project, with_archived=archived).show(form)
 
@@ -62,19 +62,22 @@ def describe(
     as_csv: Csv = False,
 ) -> None:
     """Show experiments and their trials."""
-    from undeterred import client
+    from undeterred.service.arguments import as_id
 
     form = Format.chosen(as_json, as_csv)
     if outdir and as_json:
         raise UndeterredError("--outdir saves CSV, so it cannot go with --json.")
-    experiments = [client.get_experiment(given) for given in ",".join(ids).split(",")]
+    with connect() as service:
+        experiments = [service.catalog.experiment(as_id(one)) for one in ",".join(ids).split(",")]
+        trials = [service.catalog.trials(experiment.id) for experiment in experiments]
     if form is Format.JSON:
-        output.print_json([_with_trials(experiment, metrics) for experiment in experiments])
+        pairs = zip(experiments, trials, strict=True)
+        output.print_json([_with_trials(experiment, own, metrics) for experiment, own in pairs])
         return
-    trials = [trial for experiment in experiments for trial in experiment.list_trials()]
-    tables = {"experiments": listings.experiments(experiments), "trials": listings.trials(trials)}
+    every = [trial for own in trials for trial in own]
+    tables = {"experiments": listings.experiments(experiments), "trials": listings.trials(every)}
     if metrics:
-        tables["workloads"] = listings.reports(r for t in trials for r in t.iter_metrics())
+        tables["workloads"] = _reports(every)
     if outdir is None:
         listings.show_all(tables.values(), form)
         if form is Format.TABLE:
@@ -86,12 +89,12 @@ def describe(
         print(output.printable(str(outdir / f"{name}.csv")))
 
 
-def _show_texts(experiment: "Experiment") -> None:
+def _show_texts(experiment: "ExperimentRow") -> None:
     """What is too long for a table."""
     texts = {
         "Description": experiment.description,
-        "Labels": ", ".join(sorted(experiment.labels)),
-        "Origin": forking.lineage((experiment._row.provenance or {}).get("fork")),
+        "Labels": ", ".join(sorted(set(experiment.labels))),
+        "Origin": provenance.lineage((experiment.provenance or {}).get("fork")),
         "Notes": experiment.notes,
         "Error": experiment.error,
     }
@@ -100,23 +103,32 @@ def _show_texts(experiment: "Experiment") -> None:
             output.say(f"\n{title} of experiment {experiment.id}: {text}")
 
 
-def _with_trials(experiment: "Experiment", metrics: bool) -> listings.Record:
-    trials = experiment.list_trials()
+def _with_trials(
+    experiment: "ExperimentRow", trials: list["TrialRow"], metrics: bool
+) -> listings.Record:
+    from undeterred.config import masked
+
     records = listings.trials(trials).records
     if metrics:
         for trial, record in zip(trials, records, strict=True):
-            record["metrics"] = listings.reports(trial.iter_metrics()).records
+            record["metrics"] = _reports([trial]).records
     (own,) = listings.experiments([experiment]).records
-    return {**own, "config": experiment.config, "trials": records}
+    return {**own, "config": masked(experiment.config), "trials": records}
+
+
+def _reports(trials: list["TrialRow"]) -> listings.Listing:
+    from undeterred import client
+
+    return listings.reports(r for t in trials for r in client.get_trial(t.id).iter_metrics())
 
 
 @app.command("lt", hidden=True)
 @app.command()
 def list_trials(experiment_id: ExperimentId, as_json: Json = False, as_csv: Csv = False) -> None:
     """List an experiment's trials. Short form: lt."""
-    listings.trials(get_experiment(experiment_id).list_trials()).show(
-        Format.chosen(as_json, as_csv)
-    )
+    with connect() as service:
+        found = service.catalog.trials(service.catalog.experiment(experiment_id).id)
+    listings.trials(found).show(Format.chosen(as_json, as_csv))
 
 
 @app.command("lc", hidden=True)
@@ -128,8 +140,10 @@ def list_checkpoints(
     as_csv: Csv = False,
 ) -> None:
     """List an experiment's checkpoints, best first. Short form: lc."""
-    found = get_experiment(experiment_id).list_checkpoints(max_results=best)
-    listings.checkpoints(found).show(Format.chosen(as_json, as_csv))
+    with connect() as service:
+        experiment = service.catalog.experiment(experiment_id)
+        found = listings.best_first(experiment, service.checkpoints.of_experiment(experiment_id))
+    listings.checkpoints(found[:best]).show(Format.chosen(as_json, as_csv))
 
 
 @app.command()

@@ -6,7 +6,7 @@ import typer
 
 from undeterred.cli import listings
 from undeterred.cli.listings import Format, Listing
-from undeterred.cli.options import Csv, Json, TrialId
+from undeterred.cli.options import Csv, Json, TrialId, connect
 
 app = typer.Typer()
 
@@ -35,33 +35,37 @@ def find(
     from undeterred import client
     from undeterred.catalog.queries import filters
     from undeterred.journal.records import VALIDATION
+    from undeterred.service.arguments import logger
 
     form = Format.chosen(as_json, as_csv)
     found = client.find_trials(filter, sort_by=sort_by, limit=limit, offset=offset)
     sorted_by = [key.field for text in sort_by or () for key in filters.parse_sort(text)]
-    if columns or form is not Format.TABLE:
-        table = found.table(columns or None)
-    else:
+    chosen, is_brief = columns or None, form is Format.TABLE and not columns
+    if is_brief:
         named = [*filters.fields_in(filters.parse_filter(filter)), *sorted_by]
-        # Finding the trials has already warned about these.
-        table, _ = found._table([*_BRIEF_COLUMNS, *map(str, named)])
-    Listing(table.columns, table._records(), titled=False).show(form)
-    if any(isinstance(f, filters.Metric) and f.group == VALIDATION for f in sorted_by):
-        _warn_of_splits([trial.id for trial in found])
-
-
-def _warn_of_splits(ranked_ids: list[int]) -> None:
-    from undeterred.cli import summary
-    from undeterred.service.access import connect
-
+        chosen = [*_BRIEF_COLUMNS, *map(str, named)]
+    ids = [trial.id for trial in found]
     with connect() as service:
-        summary.warn_of_splits(service, ranked_ids)
+        page = service.finder.table(ids, chosen and [*dict.fromkeys(chosen)])
+    if not is_brief:  # Finding the trials has already warned about a brief table's fields.
+        for warning in page.warnings:
+            logger.warning("%s", warning)
+    for name in page.cells.keys() & {"created", "ended"}:
+        page.cells[name] = [*map(listings.time, page.cells[name])]
+    Listing([*page.cells], listings.records_of(page.cells), titled=False).show(form)
+    if any(isinstance(f, filters.Metric) and f.group == VALIDATION for f in sorted_by):
+        from undeterred.cli import summary
+
+        with connect() as service:
+            summary.warn_of_splits(service, ids)
 
 
 @app.command()
 def series(
     trial_id: TrialId,
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="The series to print.")
+    ] = None,
     group: Annotated[str | None, typer.Option(help="Such as training or validation.")] = None,
     as_json: Json = False,
     as_csv: Csv = False,
@@ -75,6 +79,11 @@ def series(
         known = [{"group": g, "name": n} for g, n in trial.series_names() if group in (None, g)]
         Listing(["group", "name"], known).show(form)
         return
-    table = trial.series(names[0], group) if len(names) == 1 else trial.series_table(names, group)
-    points = [{**point, "time": listings.time(point["time"])} for point in table._records()]
+    if len(names) == 1:
+        one = trial.series(names[0], group)
+        cells = {"step": one.step, "value": one.value, "time": one.time}
+    else:
+        table = trial.series_table(names, group)
+        cells = {name: table[name] for name in table}
+    points = [{**p, "time": listings.time(p["time"])} for p in listings.records_of(cells)]
     Listing(list(points[0]), points).show(form)

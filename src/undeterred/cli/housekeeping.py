@@ -1,18 +1,23 @@
 """The `experiment` commands that edit, file away and delete one."""
 
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from undeterred.cli import listings, output
-from undeterred.cli.confirm import Yes, confirm
 from undeterred.cli.listings import Format
-from undeterred.cli.options import ExperimentId, ProjectName, WorkspaceName, get_experiment
+from undeterred.cli.options import (
+    ExperimentId,
+    ProjectName,
+    WorkspaceName,
+    Yes,
+    confirm,
+    get_experiment,
+)
 
 if TYPE_CHECKING:
-    from undeterred.client import Checkpoint
+    from undeterred.catalog.rows import CheckpointRow
 
 app = typer.Typer()
 labels = typer.Typer(help="Add or remove a label.", no_args_is_help=True)
@@ -20,8 +25,8 @@ settings = typer.Typer(help="Change one of an experiment's settings.", no_args_i
 app.add_typer(labels, name="label")
 app.add_typer(settings, name="set")
 
-Text = Annotated[str, typer.Argument(metavar="TEXT")]
-Label = Annotated[str, typer.Argument(metavar="LABEL")]
+Text = Annotated[str, typer.Argument(metavar="TEXT", help="The new text.")]
+Label = Annotated[str, typer.Argument(metavar="LABEL", help="The label.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")]
 
 
@@ -65,7 +70,9 @@ def delete_tb_files(experiment_id: ExperimentId) -> None:
 @app.command()
 def gc(experiment_id: ExperimentId, dry_run: DryRun = False) -> None:
     """Delete the checkpoints that an experiment's policy does not keep."""
-    found = get_experiment(experiment_id).apply_retention(dry_run=dry_run)
+    from undeterred.service.retention import apply_retention
+
+    found = apply_retention(None, experiment_id, {}, dry_run=dry_run)
     _show_checkpoints(found)
     print("Would delete" if dry_run else "Deleted", _amount(found))
 
@@ -119,7 +126,8 @@ def max_slots(
 
 @settings.command()
 def weight(
-    experiment_id: ExperimentId, value: Annotated[float, typer.Argument(metavar="WEIGHT")]
+    experiment_id: ExperimentId,
+    value: Annotated[float, typer.Argument(metavar="WEIGHT", help="The new weight.")],
 ) -> None:
     """Change resources.weight."""
     get_experiment(experiment_id).set_weight(value)
@@ -128,7 +136,8 @@ def weight(
 
 @settings.command()
 def priority(
-    experiment_id: ExperimentId, value: Annotated[int, typer.Argument(metavar="PRIORITY")]
+    experiment_id: ExperimentId,
+    value: Annotated[int, typer.Argument(metavar="PRIORITY", help="The new priority.")],
 ) -> None:
     """Change its place in the queue for slots, from 1 (first) to 99."""
     get_experiment(experiment_id).set_priority(value)
@@ -151,24 +160,25 @@ def gc_policy(
     dry_run: DryRun = False,
 ) -> None:
     """Change how many checkpoints are kept, and delete the rest."""
+    from undeterred.service.retention import apply_retention
+
     if (save_experiment_best, save_trial_best, save_trial_latest) == (None, None, None):
         raise typer.BadParameter(
             "Give --save-experiment-best, --save-trial-best or --save-trial-latest."
         )
-    apply = functools.partial(
-        get_experiment(experiment_id).apply_retention,
-        save_experiment_best=save_experiment_best,
-        save_trial_best=save_trial_best,
-        save_trial_latest=save_trial_latest,
-    )
-    doomed = apply(dry_run=True)
+    counts = {
+        "save_experiment_best": save_experiment_best,
+        "save_trial_best": save_trial_best,
+        "save_trial_latest": save_trial_latest,
+    }
+    doomed = apply_retention(None, experiment_id, counts, dry_run=True)
     _show_checkpoints(doomed)
     if dry_run:
         print("Would delete", _amount(doomed))
         return
     if doomed:
         confirm(f"Delete {_amount(doomed)}?", yes)
-    deleted = apply()
+    deleted = apply_retention(None, experiment_id, counts, dry_run=False)
     _show_set("checkpoint policy", experiment_id)
     print("Deleted", _amount(deleted))
 
@@ -177,13 +187,13 @@ def _show_set(setting: str, experiment_id: int) -> None:
     print(f"Set the {setting} of experiment {experiment_id}")
 
 
-def _show_checkpoints(checkpoints: Sequence["Checkpoint"]) -> None:
+def _show_checkpoints(checkpoints: Sequence["CheckpointRow"]) -> None:
     if checkpoints:
         records = listings.checkpoints(checkpoints).records
         columns = ["uuid", "trial_id", "steps_completed", "size", "validation"]
         listings.Listing(columns, records).show(Format.TABLE)
 
 
-def _amount(checkpoints: Sequence["Checkpoint"]) -> str:
-    size = sum(size for checkpoint in checkpoints for size in checkpoint.resources.values())
+def _amount(checkpoints: Sequence["CheckpointRow"]) -> str:
+    size = sum(file.size for checkpoint in checkpoints for file in checkpoint.files.values())
     return f"{output.counted(len(checkpoints), 'checkpoint')} ({size / 2**20:,.1f} MiB)"

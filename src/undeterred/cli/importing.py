@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from undeterred.cli import listings
-from undeterred.cli import output as _output
 from undeterred.cli.listings import Format, Listing
-from undeterred.cli.options import Json
+from undeterred.cli.options import Json, connect
+from undeterred.cli.output import print_json, print_table, say, warn
 from undeterred.errors import UndeterredError
 
 
@@ -17,18 +17,20 @@ def export_experiments(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The archive to create.")
     ],
-    ids: Annotated[list[int] | None, typer.Argument(metavar="EXPERIMENT_ID...")] = None,
+    ids: Annotated[
+        list[int] | None,
+        typer.Argument(metavar="EXPERIMENT_ID...", help="The experiments to export."),
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Export every experiment.")] = False,
 ) -> None:
     """Write experiments, with all their results and files, to an archive for `import`."""
     from undeterred import client
-    from undeterred.client import _archives
 
     if bool(ids) == everything:
         raise UndeterredError("Give either experiment ids or --all.")
     chosen = set(ids or (experiment.id for experiment in client.list_experiments()))
-    _archives.export_experiments(chosen, output)
-    _output.say(f"Experiments: {len(chosen)} exported to {output}.")
+    client.export_experiments(chosen, output)
+    say(f"Experiments: {len(chosen)} exported to {output}.")
 
 
 def import_results(
@@ -64,18 +66,18 @@ def _holds_only_events(folder: Path) -> bool:
         return False
     checkpoints, _ = foreign_checkpoints.find(folder.resolve())
     if checkpoints:
-        _output.warn(f"{folder} also holds TensorBoard events, which --tensorboard imports.")
+        warn(f"{folder} also holds TensorBoard events, which --tensorboard imports.")
     return not checkpoints
 
 
 def _import_archive(path: Path, as_json: bool) -> None:
-    from undeterred.client import _archives
+    from undeterred import client
 
-    imported = _archives.import_experiments(path)
+    imported = client.import_experiments(path)
     if as_json:
-        _output.print_json([*map(dataclasses.asdict, imported)])
+        print_json([*map(dataclasses.asdict, imported)])
         return
-    _output.print_table(
+    print_table(
         ["Experiment", "Name", "Trials"],
         ([f"{one.source_id} -> {one.id}", one.name, _ranges(one.trial_ids)] for one in imported),
     )
@@ -97,9 +99,9 @@ def _ranges(ids: dict[int, int]) -> str:
 
 
 def _import_events(folder: Path, as_json: bool) -> None:
-    from undeterred.client import _tensorboard
+    from undeterred import client
 
-    runs = _tensorboard.import_tensorboard(folder)
+    runs = client.import_tensorboard(folder)
     listing = Listing(
         ["experiment_id", "trial_id", "name", "new_events"], [*map(dataclasses.asdict, runs)]
     )
@@ -113,7 +115,8 @@ def _import_checkpoints(folder: Path, as_json: bool) -> None:
     from undeterred import client
 
     result = client.import_checkpoints(folder)
-    added = listings.checkpoints(result.added)
+    with connect() as service:
+        added = listings.checkpoints(service.checkpoints.get(one.uuid) for one in result.added)
     if as_json:
         added.show(Format.JSON)
         return

@@ -13,16 +13,16 @@ from undeterred.cli import output
 from undeterred.errors import UndeterredError
 
 if TYPE_CHECKING:
-    from undeterred.client import (
-        Checkpoint,
-        Experiment,
-        Model,
-        ModelVersion,
-        Project,
-        Trial,
-        TrialMetrics,
-        Workspace,
+    from undeterred.catalog.rows import (
+        CheckpointRow,
+        ExperimentRow,
+        ModelRow,
+        ModelVersionRow,
+        ProjectRow,
+        TrialRow,
     )
+    from undeterred.client import TrialMetrics, Workspace
+    from undeterred.service.operations import Service
 
 Record = dict[str, Any]
 
@@ -87,7 +87,7 @@ def show_fields(record: Record, leaving_out: Sequence[str] = ()) -> None:
 
 
 def experiments(
-    found: Iterable["Experiment"], *, with_project: bool = False, with_archived: bool = False
+    found: Iterable["ExperimentRow"], *, with_project: bool = False, with_archived: bool = False
 ) -> Listing:
     columns = "id name state progress trial_count metric best_validation start_time end_time"
     project = ["workspace", "project"] if with_project else []
@@ -96,14 +96,28 @@ def experiments(
     return Listing(shown, [_experiment(one) for one in found])
 
 
-def trials(found: Iterable["Trial"]) -> Listing:
+def trials(found: Iterable["TrialRow"]) -> Listing:
     columns = "id experiment_id state steps_completed best_validation restarts start_time hparams"
     return Listing(columns.split(), [_trial(one) for one in found])
 
 
-def checkpoints(found: Iterable["Checkpoint"]) -> Listing:
+def checkpoints(found: Iterable["CheckpointRow"]) -> Listing:
     columns = "uuid trial_id steps_completed state report_time size validation"
     return Listing(columns.split(), [_checkpoint(one) for one in found])
+
+
+def best_first(
+    experiment: "ExperimentRow", rows: Sequence["CheckpointRow"]
+) -> list["CheckpointRow"]:
+    from undeterred.catalog.entities.ranking import rank_checkpoints
+
+    return rank_checkpoints(rows, experiment.metric, smaller_is_better=experiment.smaller_is_better)
+
+
+def records_of(columns: Mapping[str, Any]) -> list[Record]:
+    """Turn columns, which are lists or NumPy arrays, into a record for each row."""
+    plain = (cells if isinstance(cells, list) else cells.tolist() for cells in columns.values())
+    return [dict(zip(columns, row, strict=True)) for row in zip(*plain, strict=True)]
 
 
 def workspaces(found: Iterable["Workspace"]) -> Listing:
@@ -114,19 +128,22 @@ def workspaces(found: Iterable["Workspace"]) -> Listing:
     return Listing(["id", "name", "projects"], records)
 
 
-def projects(found: Iterable["Project"]) -> Listing:
+def projects(found: Iterable["ProjectRow"]) -> Listing:
     columns = "id name experiment_count active_count archived description"
     return Listing(columns.split(), [_project(one) for one in found])
 
 
-def models(found: Iterable["Model"]) -> Listing:
+def models(found: Iterable["ModelRow"]) -> Listing:
     columns = "id name workspace version_count archived last_updated_time description"
     return Listing(columns.split(), [_model(one) for one in found])
 
 
-def versions(found: Iterable["ModelVersion"]) -> Listing:
+def versions(service: "Service", found: Iterable["ModelVersionRow"]) -> Listing:
     columns = "version name checkpoint_uuid trial_id steps_completed validation comment"
-    return Listing(columns.split(), [_version(one) for one in found])
+    return Listing(
+        columns.split(),
+        [_version(one, service.checkpoints.get(one.checkpoint_uuid)) for one in found],
+    )
 
 
 def reports(found: Iterable["TrialMetrics"]) -> Listing:
@@ -143,7 +160,7 @@ def summaries(by_group: Mapping[str, Mapping[str, Record]]) -> Listing:
     return Listing(["group", "metric", "count", "min", "max", "mean", "last"], records)
 
 
-def latest_values(trial: "Trial") -> Listing:
+def latest_values(service: "Service", trial_id: int) -> Listing:
     """Each series of results, as against measurements of the machine."""
     from undeterred.journal.records import SYSTEM
 
@@ -155,20 +172,21 @@ def latest_values(trial: "Trial") -> Listing:
             "max_step": row.max_step,
             "last": math.nan if row.last is None else row.last,
         }
-        for row in trial._series_summaries()
+        for row in service.results.series_summaries(trial_id)
         if row.group != SYSTEM
     ]
     return Listing(["group", "name", "points", "max_step", "last"], records)
 
 
 def time(seconds: float | None) -> datetime.datetime | None:
-    from undeterred.client._metrics import utc
+    return (
+        None if seconds is None else datetime.datetime.fromtimestamp(seconds, datetime.timezone.utc)
+    )
 
-    return None if seconds is None else utc(seconds)
 
+def _experiment(row: "ExperimentRow") -> Record:
+    from undeterred.service.states import experiment_state
 
-def _experiment(experiment: "Experiment") -> Record:
-    row = experiment._row
     return {
         "id": row.id,
         "name": row.name,
@@ -180,7 +198,7 @@ def _experiment(experiment: "Experiment") -> Record:
         "project": row.project,
         "project_id": row.project_id,
         "archived": row.archived,
-        "state": experiment.state.name,
+        "state": experiment_state(row),
         "error": row.error,
         "progress": row.progress,
         "trial_count": row.trial_count,
@@ -193,8 +211,9 @@ def _experiment(experiment: "Experiment") -> Record:
     }
 
 
-def _trial(trial: "Trial") -> Record:
-    row = trial._row
+def _trial(row: "TrialRow") -> Record:
+    from undeterred.service.states import trial_state
+
     return {
         "id": row.id,
         "experiment_id": row.experiment_id,
@@ -202,7 +221,7 @@ def _trial(trial: "Trial") -> Record:
         "project": row.project,
         "labels": row.labels,
         "task_type": row.task_type,
-        "state": trial.state.name,
+        "state": trial_state(row),
         "status": row.status,
         "progress": row.progress,
         "steps_completed": row.steps_completed,
@@ -217,8 +236,8 @@ def _trial(trial: "Trial") -> Record:
     }
 
 
-def _checkpoint(checkpoint: "Checkpoint") -> Record:
-    row = checkpoint._row
+def _checkpoint(row: "CheckpointRow") -> Record:
+    sizes = {name: file.size for name, file in row.files.items()}
     return {
         "uuid": row.uuid,
         "experiment_id": row.experiment_id,
@@ -226,15 +245,14 @@ def _checkpoint(checkpoint: "Checkpoint") -> Record:
         "steps_completed": row.step,
         "state": row.state.value,
         "report_time": time(row.time),
-        "size": sum(checkpoint.resources.values()),
+        "size": sum(sizes.values()),
         "validation": row.validation,
         "metadata": row.metadata,
-        "resources": checkpoint.resources,
+        "resources": sizes,
     }
 
 
-def _project(project: "Project") -> Record:
-    row = project._row
+def _project(row: "ProjectRow") -> Record:
     return {
         "id": row.id,
         "name": row.name,
@@ -249,8 +267,7 @@ def _project(project: "Project") -> Record:
     }
 
 
-def _model(model: "Model") -> Record:
-    row = model._row
+def _model(row: "ModelRow") -> Record:
     return {
         "id": row.id,
         "name": row.name,
@@ -266,8 +283,7 @@ def _model(model: "Model") -> Record:
     }
 
 
-def _version(version: "ModelVersion") -> Record:
-    row, checkpoint = version._row, version.checkpoint._row
+def _version(row: "ModelVersionRow", checkpoint: "CheckpointRow") -> Record:
     return {
         "model_name": row.model_name,
         "version": row.number,

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -17,14 +18,15 @@ from rich.text import Text
 
 from undeterred.catalog.rows import ExperimentRow, State, TrialRow
 from undeterred.catalog.runs.reproductions import reproduction_in
-from undeterred.cli import output as _output
 from undeterred.cli import summary
-from undeterred.errors import StorageError
+from undeterred.cli.output import cell, printable
+from undeterred.errors import ServerUnreachable, StorageError
 from undeterred.harness.plan import COUNTS
 from undeterred.orchestration.supervising.observer import Observer
 from undeterred.service.operations import Service
 
 _PRINT_SECONDS = 0.2
+_POLL_SECONDS = 0.3
 _QUIET_SECONDS = 15
 _WAITING_LINES = 10_000
 _RUNNING_SHOWN = 16
@@ -80,7 +82,7 @@ class _Display(Observer):
 
     def refresh(self, waiting_for: Sequence[str]) -> None:
         if waiting_for and not self._was_waiting:
-            self._lines.append(f"Waiting for slots held by {_output.cell(waiting_for)}.")
+            self._lines.append(f"Waiting for slots held by {cell(waiting_for)}.")
         self._was_waiting = bool(waiting_for)
         running = self._service.catalog.trials(self._experiment.id, [State.RUNNING])
         self._note_validations()
@@ -111,7 +113,7 @@ class _Display(Observer):
         # Colours in a trial's output are read as such; nothing else in it is obeyed.
         text = Text.from_ansi("\n".join(lines))
         if self._live is None:
-            print(_output.printable(text.plain), flush=True)
+            print(printable(text.plain), flush=True)
         else:
             self._live.console.print(text, soft_wrap=True)
 
@@ -131,7 +133,7 @@ class _Display(Observer):
                 self._lines.append(f"Validated at step {event.step}: {shown}")
 
     def _table(self, trials: Sequence[TrialRow]) -> RenderableType:
-        metric = _output.cell(self._experiment.metric)
+        metric = cell(self._experiment.metric)
         table = Table(box=None, pad_edge=False)
         for header in ("Trial", "State", "Progress", "", "Step", f"Best {metric}", "Training"):
             table.add_column(Text(header), no_wrap=True)
@@ -146,7 +148,7 @@ class _Display(Observer):
                 ProgressBar(total=1, completed=trial.progress, width=16),
                 f"{trial.progress:.0%}",
                 str(trial.steps_completed),
-                _output.cell(trial.best_validation),
+                cell(trial.best_validation),
                 Text(_brief(trial.latest_training, most=2)),
             )
         return Group(table, Text(self._tally())) if self._is_search else table
@@ -161,7 +163,7 @@ class _Display(Observer):
 def _brief(metrics: Mapping[str, Any] | None, first: str | None = None, most: int = 3) -> str:
     numbers = {k: v for k, v in (metrics or {}).items() if isinstance(v, float | int)}
     names = sorted((name for name in numbers if name not in COUNTS), key=lambda n: n != first)
-    return _output.cell({name: numbers[name] for name in names[:most]})
+    return cell({name: numbers[name] for name in names[:most]})
 
 
 @contextlib.contextmanager
@@ -171,3 +173,49 @@ def _surviving_a_closed_terminal() -> Iterator[None]:
         yield
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def follow(service: Service, experiment_id: int, observer: Observer) -> None:
+    """Have a server run an experiment, and show it until it has ended or paused."""
+    cursor = service.progress.cursor(experiment_id)
+    passed_on, was_reachable = 0, True
+    with _counting_interrupts() as interrupts:
+        service.control.activate(experiment_id)
+        while True:
+            try:
+                if (count := len(interrupts)) > passed_on:
+                    service.control.interrupt(experiment_id, count > 1)
+                    if count == 1:
+                        observer.notice(
+                            "Pausing at the next checkpoint. Press Ctrl-C again not to wait."
+                        )
+                    passed_on = count
+                news = service.progress.news(experiment_id, cursor)
+                cursor, was_reachable = news.cursor, True
+                for line in news.lines:
+                    observer.output(line.trial_id, line.rank, [line.text])
+                for notice in news.notices:
+                    observer.notice(notice)
+                if news.is_last:
+                    return
+                observer.refresh(news.waiting_for)
+            except ServerUnreachable as error:
+                if interrupts:
+                    raise ServerUnreachable(
+                        f"{error} Experiment {experiment_id} may still be running."
+                    ) from None
+                if was_reachable:
+                    observer.notice(f"{error} The experiment goes on without it. Trying again.")
+                was_reachable = False
+            time.sleep(_POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def _counting_interrupts() -> Iterator[list[int]]:
+    """Only Ctrl-C: the server's experiment should outlive a terminal that closes."""
+    interrupts: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, before)

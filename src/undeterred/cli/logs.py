@@ -16,7 +16,9 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 def command(find_trial: Callable[[int], "Trial"]) -> Callable[..., None]:
     def logs(
-        owner_id: Annotated[int, typer.Argument(metavar="ID")],
+        owner_id: Annotated[
+            int, typer.Argument(metavar="ID", help="The id of the trial or the experiment.")
+        ],
         follow: Annotated[
             bool, typer.Option("--follow", "-f", help="Go on while the trial runs.")
         ] = False,
@@ -29,16 +31,21 @@ def command(find_trial: Callable[[int], "Trial"]) -> Callable[..., None]:
             str | None, typer.Option(help="Only this level, such as WARNING, and above.")
         ] = None,
         stdtype: Annotated[list[str] | None, typer.Option(help="Only stdout or stderr.")] = None,
-        timestamp_before: Annotated[str | None, typer.Option(help="An RFC 3339 time.")] = None,
-        timestamp_after: Annotated[str | None, typer.Option(help="An RFC 3339 time.")] = None,
+        timestamp_before: Annotated[
+            str | None, typer.Option(help="Only lines before this RFC 3339 time.")
+        ] = None,
+        timestamp_after: Annotated[
+            str | None, typer.Option(help="Only lines after this RFC 3339 time.")
+        ] = None,
         search: Annotated[str | None, typer.Option(help="Only lines with this text.")] = None,
         as_json: Annotated[bool, typer.Option("--json", help="Print an object a line.")] = False,
     ) -> None:
-        from undeterred.service import logs as _logs
+        from undeterred.service.logs import format_line, level_of, read_log
+        from undeterred.system.home import Home
 
         trial = find_trial(owner_id)
-        for row in _logs.read(
-            trial._home,
+        for row in read_log(
+            Home.from_environment(),
             trial.id,
             follow=follow,
             head=head,
@@ -57,12 +64,12 @@ def command(find_trial: Callable[[int], "Trial"]) -> Callable[..., None]:
                     "timestamp": listings.time(row.time),
                     "rank_id": row.rank,
                     "stdtype": row.stream,
-                    "level": _logs.level(row),
+                    "level": level_of(row),
                     "log": row.text,
                 }
                 print(output.to_json(record), flush=follow)
             else:
-                _print_line(_logs.formatted(row), flush=follow)
+                _print_line(format_line(row), flush=follow)
 
     return logs
 

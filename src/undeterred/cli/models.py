@@ -5,9 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from undeterred.cli import listings, output
-from undeterred.cli.confirm import Yes, confirm
 from undeterred.cli.listings import Format
-from undeterred.cli.options import Csv, Description, Json, Uuid, WorkspaceName
+from undeterred.cli.options import (
+    Csv,
+    Description,
+    Json,
+    Uuid,
+    WorkspaceName,
+    Yes,
+    confirm,
+    connect,
+)
 
 if TYPE_CHECKING:
     from undeterred.client import Model
@@ -16,7 +24,7 @@ app = typer.Typer(
     help="Keep checkpoints as versions of a model. Short form: m.", no_args_is_help=True
 )
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A model's name.")]
 
 
 def _get(name: str) -> "Model":
@@ -38,16 +46,17 @@ def create(
     from undeterred import client
 
     model = client.create_model(name, description, workspace_name=workspace_name)
-    listings.models([model]).show_one(as_json)
+    with connect() as service:
+        listings.models([service.registry.get(model.model_id)]).show_one(as_json)
 
 
 @app.command("ls", hidden=True)
 @app.command("list")
 def list_models(as_json: Json = False, as_csv: Csv = False) -> None:
     """List models by name. Short form: ls."""
-    from undeterred import client
-
-    listings.models(client.list_models()).show(Format.chosen(as_json, as_csv))
+    with connect() as service:
+        found = sorted(service.registry.all(), key=lambda row: row.name)
+    listings.models(found).show(Format.chosen(as_json, as_csv))
 
 
 @app.command()
@@ -59,7 +68,10 @@ def describe(
     """Show a model and one of its versions."""
     model = _get(name)
     found = model.get_version(version)
-    own, versions = listings.models([model]), listings.versions([found] if found else [])
+    with connect() as service:
+        own = listings.models([service.registry.get(model.model_id)])
+        rows = [service.registry.version(model.model_id, found.model_version)] if found else []
+        versions = listings.versions(service, rows)
     if as_json:
         output.print_json({**own.records[0], "version": versions.records[0] if found else None})
         return
@@ -72,7 +84,10 @@ def describe(
 @app.command()
 def list_versions(name: Name, as_json: Json = False, as_csv: Csv = False) -> None:
     """List a model's versions, newest first."""
-    listings.versions(_get(name).list_versions()).show(Format.chosen(as_json, as_csv))
+    model = _get(name)
+    with connect() as service:
+        found = service.registry.versions(model.model_id)[::-1]
+        listings.versions(service, found).show(Format.chosen(as_json, as_csv))
 
 
 @app.command()
@@ -83,7 +98,10 @@ def register_version(
     as_json: Json = False,
 ) -> None:
     """Make a checkpoint a model's next version, which keeps it from being deleted."""
-    listings.versions([_get(name).register_version(uuid, comment=comment)]).show_one(as_json)
+    model = _get(name)
+    with connect() as service:
+        version = service.registry.register(model.model_id, uuid, comment)
+        listings.versions(service, [version]).show_one(as_json)
 
 
 @app.command()

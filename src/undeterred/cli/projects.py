@@ -1,11 +1,10 @@
 """The `project` commands."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from undeterred.cli import listings, output
-from undeterred.cli.confirm import Yes, confirm
 from undeterred.cli.listings import Format
 from undeterred.cli.options import (
     Archived,
@@ -14,6 +13,9 @@ from undeterred.cli.options import (
     Json,
     ProjectName,
     WorkspaceName,
+    Yes,
+    confirm,
+    connect,
     get_workspace,
 )
 
@@ -28,7 +30,8 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Add a project to a workspace."""
-    project = get_workspace(workspace).create_project(name, description)
+    with connect() as service:
+        project = service.workspaces.create_project(workspace, name, description or "")
     listings.projects([project]).show_one(as_json)
 
 
@@ -36,14 +39,16 @@ def create(
 @app.command("list")
 def list_projects(workspace: WorkspaceName, as_json: Json = False, as_csv: Csv = False) -> None:
     """List a workspace's projects. Short form: ls."""
-    found = get_workspace(workspace).list_projects()
+    with connect() as service:
+        found = service.workspaces.projects(workspace)
     listings.projects(found).show(Format.chosen(as_json, as_csv))
 
 
 @app.command()
 def describe(workspace: WorkspaceName, name: ProjectName, as_json: Json = False) -> None:
     """Show a project."""
-    listings.projects([get_workspace(workspace).get_project(name)]).show_one(as_json)
+    with connect() as service:
+        listings.projects([service.workspaces.project_named(workspace, name)]).show_one(as_json)
 
 
 @app.command()
@@ -55,7 +60,9 @@ def list_experiments(
     as_csv: Csv = False,
 ) -> None:
     """List a project's experiments, oldest first."""
-    found = get_workspace(workspace).get_project(name).list_experiments()
+    with connect() as service:
+        project = service.workspaces.project_named(workspace, name)
+        found = [row for row in service.catalog.experiments() if row.project_id == project.id]
     shown = [experiment for experiment in found if archived or not experiment.archived]
     listings.experiments(shown, with_archived=archived).show(Format.chosen(as_json, as_csv))
 
@@ -70,12 +77,15 @@ def edit(
     as_json: Json = False,
 ) -> None:
     """Change a project's name, description or key."""
+    from undeterred.catalog.entities.edits import ProjectEdit
+
     project = get_workspace(workspace).get_project(name)
-    given = {"name": new_name, "description": description, "key": key}
+    given: dict[str, Any] = {"name": new_name, "description": description, "key": key}
     if not (changes := {column: text for column, text in given.items() if text is not None}):
         raise typer.BadParameter("Give --new_name, --description or --key.")
-    project._edit(**changes)
-    listings.projects([project]).show_one(as_json)
+    with connect() as service:
+        edited = service.workspaces.edit_project(project.id, ProjectEdit(**changes))
+    listings.projects([edited]).show_one(as_json)
 
 
 @app.command()

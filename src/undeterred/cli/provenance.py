@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from undeterred.cli import output, resumes
-from undeterred.cli.options import Json, TrialId
-from undeterred.errors import UndeterredError
+from undeterred.cli.options import Json, TrialId, connect
+from undeterred.errors import NotFoundException, UndeterredError
 from undeterred.system.masking import MASK
 
 if TYPE_CHECKING:
@@ -111,3 +111,21 @@ def _print_diff(diff: bytes, git: dict[str, Any]) -> None:
         sys.stdout.write(output.printable(diff.decode()))
     else:
         sys.stdout.buffer.write(diff)
+
+
+def lineage(fork: dict[str, Any] | None) -> str | None:
+    """What `describe` says of the "fork" in a provenance."""
+    if fork is None:
+        return None
+    away = "" if _is_here(fork) else " (since deleted, or another store's)"
+    changes = f"a new {', '.join(fork['changed'])}" if fork["changed"] else "no change"
+    return f"trial {fork['trial']}{away} at step {fork['step']}, with {changes}"
+
+
+def _is_here(fork: dict[str, Any]) -> bool:
+    """After an import, its original's id may well be another trial's."""
+    try:
+        with connect() as service:
+            return bool(service.catalog.trial(fork["trial"]).uuid == fork["trial_uuid"])
+    except NotFoundException:
+        return False

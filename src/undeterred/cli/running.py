@@ -58,7 +58,10 @@ def run(
 
 
 def resume(
-    experiment_id: Annotated[int, typer.Argument(metavar="EXPERIMENT_ID")], detach: Detach = False
+    experiment_id: Annotated[
+        int, typer.Argument(metavar="EXPERIMENT_ID", help="An experiment's id.")
+    ],
+    detach: Detach = False,
 ) -> None:
     """Carry on after a pause, a crash or a reboot."""
     from undeterred.catalog.rows import State
@@ -143,13 +146,13 @@ def run_in_foreground(home: "Home", experiment_id: int) -> None:
 
 def watch(home: "Home", service: "Service", experiment_id: int) -> None:
     """Supervise it in this process or, where a server does that, follow it."""
-    from undeterred.cli import following, live
+    from undeterred.cli import live
 
     garbage.collect_as_usual()
     try:
         with live.display(service, experiment_id) as observer:
             if home.url:
-                following.follow(service, experiment_id, observer)
+                live.follow(service, experiment_id, observer)
             else:
                 _supervise(home, experiment_id, observer)
     except StorageError as error:

@@ -16,7 +16,9 @@ command_app = typer.Typer(help="Determined's name for `exec`.", no_args_is_help=
 PASS_THROUGH = {"allow_interspersed_args": False}
 _SLOTS_SETTING = "resources.slots="
 
-Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
+Command = Annotated[
+    list[str], typer.Argument(metavar="-- COMMAND...", help="The command and its arguments.")
+]
 
 
 def execute(
@@ -35,9 +37,10 @@ def execute(
 def run_command(
     command: Command,
     settings: Annotated[
-        list[str] | None, typer.Option("--config", metavar="resources.slots=N")
+        list[str] | None,
+        typer.Option("--config", metavar="resources.slots=N", help="The same as --slots."),
     ] = None,
-    slots: Annotated[int, typer.Option(min=0)] = 1,
+    slots: Annotated[int, typer.Option(min=0, help="How many GPUs, or CPU cores, to hold.")] = 1,
 ) -> None:
     """Run a command on held slots. A command of one word is read by the shell."""
     for setting in settings or ():

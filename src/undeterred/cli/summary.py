@@ -11,7 +11,7 @@ from undeterred.catalog.results.folders import CheckpointFolder
 from undeterred.catalog.rows import ExperimentRow, State, TrialRow
 from undeterred.catalog.runs.reproductions import reproduction_in
 from undeterred.cli import output
-from undeterred.cli import resumes as _resumes
+from undeterred.cli.resumes import print_resumes
 from undeterred.compare.splits import LEADERS_CHECKED
 from undeterred.config import ExperimentConfig
 from undeterred.errors import InvalidExperimentException, NotFoundException
@@ -60,7 +60,7 @@ def print_results(service: Service, experiment_id: int) -> None:
     print_errors(service, experiment_id)
     print()
     if resumes := service.results.resumes_in(experiment_id):
-        _resumes.print_resumes(resumes)
+        print_resumes(resumes)
         print()
     if experiment.state is State.PAUSED:
         print(

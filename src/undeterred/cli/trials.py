@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from undeterred.cli import forking, listings, logs, output, resumes
+from undeterred.cli import listings, logs, output, provenance, resumes
 from undeterred.cli.checkpoints import report_download
 from undeterred.cli.listings import Format, Listing
 from undeterred.cli.options import (
@@ -19,6 +19,7 @@ from undeterred.cli.options import (
     SmallerIsBetter,
     SortBy,
     TrialId,
+    connect,
     to_bool,
 )
 from undeterred.errors import UndeterredError
@@ -56,8 +57,13 @@ def describe(
     """Show a trial's state, hyperparameters, latest results, checkpoints and resumes."""
     form = Format.chosen(as_json, as_csv)
     trial = _get(trial_id)
-    own, fork = listings.trials([trial]), trial.provenance.get("fork")
-    parts = {"checkpoints": listings.checkpoints(trial.list_checkpoints())}
+    fork = trial.provenance.get("fork")
+    with connect() as service:
+        own = listings.trials([service.catalog.trial(trial_id)])
+        latest = listings.latest_values(service, trial_id)
+        experiment = service.catalog.experiment(trial.experiment_id)
+        ranked = listings.best_first(experiment, service.checkpoints.of_trial(trial_id))
+    parts = {"checkpoints": listings.checkpoints(ranked)}
     if metrics:
         parts["metrics"] = listings.reports(trial.iter_metrics())
     if metrics_summary:
@@ -65,15 +71,15 @@ def describe(
 
     if form is Format.JSON:
         nested = {name: part.records for name, part in parts.items()}
-        nested["series"] = listings.latest_values(trial).records
+        nested["series"] = latest.records
         nested["attempts"] = resumes.attempts(trial, form).records
         nested["resumes"] = msgspec.to_builtins(trial.resumes)
         output.print_json({**own.records[0], "error": trial.error, "fork": fork, **nested})
     elif form is Format.CSV:
         listings.show_all([own, *parts.values()], form)
     else:
-        listings.show_fields({**own.records[0], "forked_from": forking.lineage(fork)})
-        _show_latest(trial)
+        listings.show_fields({**own.records[0], "forked_from": provenance.lineage(fork)})
+        _show_latest(latest)
         for part in (part for part in parts.values() if part.records):
             print()
             part.show(form)
@@ -86,8 +92,7 @@ def describe(
             print(f"\n{output.printable(trial.error)}")
 
 
-def _show_latest(trial: "Trial") -> None:
-    latest = listings.latest_values(trial)
+def _show_latest(latest: Listing) -> None:
     if latest.records:
         print()
         Listing(latest.columns, latest.records[:_SERIES_SHOWN]).show(Format.TABLE)
@@ -110,14 +115,15 @@ app.command(help="Print a trial's log.")(logs.command(_get))
 def splits(trial_id: TrialId, as_json: Json = False, as_csv: Csv = False) -> None:
     """Show how a trial's data was split. JSON and CSV give the samples' ids."""
     form = Format.chosen(as_json, as_csv)
-    trial = _get(trial_id)
+    with connect() as service:
+        recorded = service.results.splits(service.catalog.trial(trial_id).id)
     if form is Format.JSON:
-        print(output.to_json(trial.splits()))
+        print(output.to_json({name: split.ids for name, split in recorded.items()}))
     elif form is Format.CSV:
-        samples = [{"split": name, "id": i} for name, ids in trial.splits().items() for i in ids]
+        samples = [{"split": name, "id": i} for name, split in recorded.items() for i in split.ids]
         Listing(["split", "id"], samples).show(form)
-    elif not (recorded := trial._splits()):
-        print(f"Trial {trial.id} has no recorded splits.")
+    elif not recorded:
+        print(f"Trial {trial_id} has no recorded splits.")
     else:
         sizes = [(name, len(s.ids), s.dataset, s.dataset_length) for name, s in recorded.items()]
         output.print_table(["Split", "Samples", "Dataset", "Dataset Length"], sizes)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from undeterred.cli import listings, output
-from undeterred.cli.confirm import Yes, confirm
 from undeterred.cli.listings import Format, Listing
-from undeterred.cli.options import Csv, Json
+from undeterred.cli.options import Csv, Json, Yes, confirm
 
 if TYPE_CHECKING:
     from undeterred.catalog.entities.users import Users
@@ -56,7 +55,9 @@ def list_users(as_json: Json = False, as_csv: Csv = False) -> None:
 
 
 @app.command()
-def set_role(name: Name, role: Annotated[RoleName, typer.Argument(metavar="ROLE")]) -> None:
+def set_role(
+    name: Name, role: Annotated[RoleName, typer.Argument(metavar="ROLE", help="The new role.")]
+) -> None:
     """Make a user a viewer, a member or an admin."""
     from undeterred.catalog.entities.users import Role
 
@@ -113,7 +114,7 @@ def list_tokens(as_json: Json = False, as_csv: Csv = False) -> None:
 
 
 @token_app.command()
-def revoke(token_id: Annotated[int, typer.Argument(metavar="ID")]) -> None:
+def revoke(token_id: Annotated[int, typer.Argument(metavar="ID", help="A token's id.")]) -> None:
     """End a token, and log out the browsers that used it."""
     with _users() as users:
         users.revoke_token(token_id)

@@ -3,9 +3,8 @@
 import typer
 
 from undeterred.cli import listings, output, projects
-from undeterred.cli.confirm import Yes, confirm
 from undeterred.cli.listings import Format
-from undeterred.cli.options import Csv, Json, WorkspaceName, get_workspace
+from undeterred.cli.options import Csv, Json, WorkspaceName, Yes, confirm, get_workspace
 
 app = typer.Typer(help="Group projects and models. Short form: w.", no_args_is_help=True)
 

@@ -4,7 +4,6 @@ from undeterred.archive.importing import ImportedExperiment
 from undeterred.catalog.results.environments import Attempt
 from undeterred.catalog.results.resumes import Resume
 from undeterred.catalog.series import Series
-from undeterred.client._archives import export_experiments, import_experiments
 from undeterred.client._artifact import Artifact
 from undeterred.client._checkpoint import Checkpoint, CheckpointTrainingMetadata
 from undeterred.client._determined import Determined, User, login
@@ -19,14 +18,12 @@ from undeterred.client._enums import (
     TrialSortBy,
     TrialState,
 )
-from undeterred.client._experiment import Experiment
-from undeterred.client._import import ImportResult
-from undeterred.client._media_item import MediaItem
+from undeterred.client._experiment import Experiment, Trial, TrialList
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model, ModelVersion
+from undeterred.client._outputs import MediaItem
 from undeterred.client._tensorboard import ImportedRun, import_tensorboard
-from undeterred.client._trial import Trial
-from undeterred.client._trial_list import TrialList
+from undeterred.client._transfer import ImportResult, export_experiments, import_experiments
 from undeterred.client._workspace import Project, Workspace
 from undeterred.system.tables import Table
 

@@ -8,7 +8,7 @@ from typing import Any
 from undeterred.catalog.results.attachments import ArtifactRow
 from undeterred.catalog.results.folders import ArtifactFolder
 from undeterred.client import _downloads
-from undeterred.client._file_names import file_name
+from undeterred.client._downloads import file_name
 from undeterred.client._metrics import utc
 from undeterred.errors import StorageError
 from undeterred.journal.records import ArtifactKind, FileDigest
@@ -43,7 +43,7 @@ class Artifact:
         return f"Artifact(name={self.name!r}, kind={self.kind!r}, trial_id={self.trial_id})"
 
     def load(self) -> Any:
-        """The value, as the type that went in.
+        """Return the value, as the type that went in.
 
         A file, folder or glob gives the path of a private copy, which lasts until this process
         ends. A reference gives its path, or its URL as a string.

@@ -9,13 +9,12 @@ import msgspec
 from undeterred.catalog.results.folders import CheckpointFolder
 from undeterred.catalog.rows import CheckpointRow
 from undeterred.catalog.rows import CheckpointState as StoredState
-from undeterred.client import _download, _metrics
-from undeterred.client._arguments import names
+from undeterred.client import _downloads, _metrics
 from undeterred.client._enums import CheckpointState, DownloadMode
 from undeterred.client._metrics import TrialMetrics
 from undeterred.config import masked
 from undeterred.service.access import connect
-from undeterred.service.arguments import InvalidRequest, warn_unused
+from undeterred.service.arguments import InvalidRequest, names, warn_unused
 from undeterred.storage import files
 from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
@@ -34,7 +33,11 @@ class CheckpointTrainingMetadata:
 
 
 class Checkpoint:
-    """A saved checkpoint. Its attributes are as of when it was fetched, or last reloaded."""
+    """A saved checkpoint. Its attributes keep their values until `reload` or an edit.
+
+    They are `uuid`, `state`, `report_time`, `metadata`, `resources` (each file's size in bytes, by
+    path), `task_id` and `allocation_id`.
+    """
 
     def __init__(self, home: Home, row: CheckpointRow) -> None:
         self._home = home
@@ -45,11 +48,13 @@ class Checkpoint:
         return f"Checkpoint(uuid={row.uuid!r}, trial_id={row.trial_id}, step={row.step})"
 
     def reload(self) -> None:
+        """Read the attributes again."""
         with connect(self._home) as service:
             self._take(service.checkpoints.get(self.uuid))
 
     @property
     def training(self) -> CheckpointTrainingMetadata:
+        """The experiment, trial and validation that the checkpoint came from."""
         row = self._row
         with connect(self._home) as service:
             config = masked(service.catalog.experiment(row.experiment_id).config)
@@ -62,10 +67,14 @@ class Checkpoint:
     def download(
         self, path: str | os.PathLike[str] | None = None, mode: DownloadMode = DownloadMode.AUTO
     ) -> str:
-        """Copy the files to `path`, by default `checkpoints/<uuid>`, and return that folder.
+        """Copy the files out, check each against its SHA-256, and return the folder.
 
-        Each file is checked against its recorded hash. A folder that holds a different
-        checkpoint is refused, and left as it was.
+        A folder that holds the same checkpoint is completed. One that holds another, or a changed
+        copy, raises `StorageError` and is left alone.
+
+        Args:
+            path: The folder, by default `checkpoints/<uuid>`.
+            mode: Has no effect. Files come through the server if there is one.
         """
         if DownloadMode(mode) is (DownloadMode.DIRECT if self._home.url else DownloadMode.MASTER):
             warn_unused("files come through the server if there is one, else directly", mode=mode)
@@ -76,28 +85,39 @@ class Checkpoint:
             if row.state is not StoredState.DELETED:
                 listed = service.files.digests(CheckpointFolder(self.uuid))
                 row = msgspec.structs.replace(row, files=listed)
-            _download.download(service.files, row, target)
+            _downloads.download_checkpoint(service.files, row, target)
         return str(target)
 
     def add_metadata(self, metadata: Mapping[str, Any]) -> None:
-        """Set these keys and keep the others. Later downloads carry them."""
+        """Set the top-level keys in `metadata`, and keep the others. Later downloads carry them."""
         self._edit_metadata(plain(dict(metadata)), ())
 
     def remove_metadata(self, keys: Iterable[str]) -> None:
+        """Remove top-level `keys` from the metadata."""
         self._edit_metadata({}, names(keys))
 
     def write_metadata_file(self, path: str | os.PathLike[str]) -> None:
+        """Write the metadata to `path`, as JSON."""
         with writing_to(Path(path)):
             files.write_metadata(Path(path), self.metadata)
 
     def delete(self) -> None:
-        """Remove its files. One that a model, a warm start or a trial still needs is refused."""
+        """Remove the checkpoint's files, and leave it as `DELETED`.
+
+        This is refused for a checkpoint that is registered, that an unfinished experiment
+        warm-starts from, or that an unfinished trial would resume from.
+        """
         with connect(self._home) as service:
             service.delete.checkpoint(self.uuid)
             self._take(service.checkpoints.get(self.uuid))
 
     def remove_files(self, globs: Iterable[str]) -> None:
-        """Remove some of its files, on the same terms. `**` in a glob crosses folders."""
+        """Remove some files, on the terms of `delete`, and leave it as `PARTIALLY_DELETED`.
+
+        Args:
+            globs: Patterns that start at the checkpoint's folder. `**` crosses folders, and each
+                must match something. `metadata.json` goes only with the last other file.
+        """
         if not (globs := names(globs)):
             raise InvalidRequest("Give at least one glob.")
         with connect(self._home) as service:
@@ -105,7 +125,7 @@ class Checkpoint:
             self._take(service.checkpoints.get(self.uuid))
 
     def get_metrics(self, group: str | None = None) -> Iterator[TrialMetrics]:
-        """The metrics of the trials that reported using this checkpoint."""
+        """Yield the reports of the trials that used this checkpoint, in one `group` or all."""
         with connect(self._home) as service:
             return _metrics.iter_reports(self._home, service.checkpoints.users(self.uuid), group)
 

@@ -8,20 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from undeterred.catalog.rows import ExperimentRow, ModelRow, State
-from undeterred.client import _import, _metrics, _sorting, _trial_list
-from undeterred.client._arguments import as_id, names
+from undeterred.client import _metrics, _sorting, _transfer
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.client._enums import ExperimentSortBy, ExperimentState, ModelSortBy, OrderBy
-from undeterred.client._experiment import Experiment
+from undeterred.client._experiment import Experiment, Trial, TrialList, find_trials
 from undeterred.client._metrics import TrialMetrics
 from undeterred.client._model import Model
-from undeterred.client._trial import Trial
 from undeterred.client._workspace import Workspace
 from undeterred.config.loading import Draft
 from undeterred.journal.records import TRAINING, VALIDATION
-from undeterred.service import states as _states
 from undeterred.service.access import caller, connect
-from undeterred.service.arguments import warn_unused
+from undeterred.service.arguments import as_id, names, warn_unused
+from undeterred.service.states import experiment_state
 from undeterred.system.home import Home
 from undeterred.tracking.values import plain
 
@@ -42,7 +40,11 @@ def login(
     cert_name: str | None = None,
     noverify: bool = False,
 ) -> None:
-    """Only warns about its arguments, which are those of a Determined master and not ours."""
+    """Accept Determined's login, which has no effect here.
+
+    Giving `master`, `user`, `password`, `cert_path`, `cert_name` or `noverify` logs a warning.
+    `UNDETERRED_URL` and `UNDETERRED_TOKEN` name a server.
+    """
     warn_unused(
         "the store is local, unless UNDETERRED_URL and UNDETERRED_TOKEN name a server",
         master=master,
@@ -55,7 +57,11 @@ def login(
 
 
 class Determined:
-    """Works on the store that `UNDETERRED_URL` or `UNDETERRED_HOME` names at each call."""
+    """The client, whose methods are also functions of `undeterred.client`.
+
+    Each call works on the store that `UNDETERRED_URL` or `UNDETERRED_HOME` names at the time. As in
+    `login`, `master`, `user`, `password`, `cert_path`, `cert_name` and `noverify` have no effect.
+    """
 
     def __init__(
         self,
@@ -69,11 +75,12 @@ class Determined:
         login(master, user, password, cert_path, cert_name, noverify)
 
     def whoami(self) -> User:
+        """Return the token's user or, with no server, the operating system's."""
         name, user_id, _ = caller(Home.from_environment())
         return User(name, user_id)
 
     def logout(self) -> None:
-        """The client has no session to end: a token is sent with each request."""
+        """Do nothing: a token is sent with each request, so there is no session to end."""
 
     def create_experiment(
         self,
@@ -85,9 +92,15 @@ class Determined:
         *,
         paused: bool = False,
     ) -> Experiment:
-        """Start an experiment in the background, from a config or the path of one.
+        """Start an experiment in the background, where it outlives this process.
 
-        Its code is the contents of `model_dir`, and each of `includes` under its own name.
+        Args:
+            config: A config, or the path of one.
+            model_dir: The folder whose contents are its code.
+            includes: Files and folders to add to the code, each under its own name.
+            project_id: Overrides the config's `workspace` and `project`.
+            template: The name of a site's template, which fills in settings.
+            paused: Create it without starting it.
         """
         from undeterred.service.submitting import submit
 
@@ -106,10 +119,12 @@ class Determined:
         return experiment
 
     def get_experiment(self, experiment_id: int | str) -> Experiment:
+        """Return the experiment with the id `experiment_id`."""
         with connect() as service:
             return Experiment(service.home, service.catalog.experiment(as_id(experiment_id)))
 
     def get_trial(self, trial_id: int | str) -> Trial:
+        """Return the trial with the id `trial_id`."""
         with connect() as service:
             return Trial(service.home, service.catalog.trial(as_id(trial_id)))
 
@@ -121,21 +136,27 @@ class Determined:
         order_by: OrderBy | str | None = None,
         limit: int | None = None,
         offset: int = 0,
-    ) -> _trial_list.TrialList:
-        """The trials that match a filter, such as `hparams.lr < 0.01 and validation.loss < 0.3`.
+    ) -> TrialList:
+        """Return the trials, of any experiment, that match a filter.
 
-        `sort_by` names fields as a filter does, and a leading `-` reverses one. Trials that lack
-        the field come last, and ties go by id.
+        Args:
+            filter: Such as `hparams.lr < 0.01 and validation.loss < 0.3`.
+            sort_by: Fields, named as in a filter. A leading `-` reverses one. Trials that lack the
+                field come last, and ties go by id.
+            order_by: `"asc"`, `"desc"` or an `OrderBy`.
+            limit: The most to return.
+            offset: How many to skip first.
         """
-        return _trial_list.find(Home.from_environment(), filter, sort_by, order_by, limit, offset)
+        return find_trials(Home.from_environment(), filter, sort_by, order_by, limit, offset)
 
     def get_checkpoint(self, uuid: str) -> Checkpoint:
+        """Return the checkpoint with this `uuid`."""
         with connect() as service:
             return Checkpoint(service.home, service.checkpoints.get(str(uuid)))
 
-    def import_checkpoints(self, folder: str | os.PathLike[str]) -> _import.ImportResult:
-        """Copy in the Determined checkpoints that lie in or under a folder, keeping their UUIDs."""
-        return _import.import_checkpoints(Home.from_environment(), Path(folder).expanduser())
+    def import_checkpoints(self, folder: str | os.PathLike[str]) -> _transfer.ImportResult:
+        """Copy in the Determined checkpoints in or under `folder`, keeping their UUIDs."""
+        return _transfer.import_checkpoints(Home.from_environment(), Path(folder).expanduser())
 
     def list_experiments(
         self,
@@ -148,7 +169,18 @@ class Determined:
         name: str | None = None,
         project_id: int | None = None,
     ) -> list[Experiment]:
-        """Those that pass every filter: all of `labels`, and `name` as any part of their own."""
+        """Return the experiments that pass every filter, archived ones included.
+
+        Args:
+            sort_by: The order, by default by id.
+            order_by: The direction, by default ascending.
+            experiment_ids: Any of these ids.
+            labels: All of these labels.
+            users: Any of these users' names.
+            states: Any of these states. `ACTIVE` means queued or running.
+            name: Any part of the name, in any case.
+            project_id: Their project.
+        """
         ids = {as_id(given) for given in experiment_ids or ()}
         wanted_states = {ExperimentState(state).name for state in states or ()}
         if ExperimentState.ACTIVE.name in wanted_states:
@@ -159,7 +191,7 @@ class Determined:
                 (not ids or row.id in ids)
                 and set(names(labels)) <= set(row.labels)
                 and (not users or row.username in names(users))
-                and (not wanted_states or _states.of_experiment(row).name in wanted_states)
+                and (not wanted_states or experiment_state(row) in wanted_states)
                 and (project_id is None or row.project_id == as_id(project_id))
                 and (name or "").casefold() in row.name.casefold()
             )
@@ -174,25 +206,28 @@ class Determined:
             return [Experiment(service.home, row) for row in rows]
 
     def iter_trials_metrics(self, trial_ids: Iterable[int], group: str) -> Iterator[TrialMetrics]:
-        """One group's reports, trial by trial and in step order."""
+        """Yield the reports in one `group` of each of `trial_ids` in turn, in step order."""
         with connect() as service:
             existing = [service.catalog.trial(as_id(given)).id for given in trial_ids]
             return _metrics.iter_reports(service.home, existing, group)
 
     def create_workspace(self, name: str) -> Workspace:
+        """Add a workspace called `name`."""
         with connect() as service:
             return Workspace(service.home, service.workspaces.create(name))
 
     def get_workspace(self, name: str) -> Workspace:
+        """Return the workspace called `name`."""
         with connect() as service:
             return Workspace(service.home, service.workspaces.get(name))
 
     def list_workspaces(self) -> list[Workspace]:
+        """Return every workspace, by id."""
         with connect() as service:
             return [Workspace(service.home, row) for row in service.workspaces.all()]
 
     def delete_workspace(self, name: str) -> None:
-        """Its projects go too. It must hold no experiments and no models."""
+        """Delete the workspace `name` and its projects. It must hold no experiments or models."""
         with connect() as service:
             service.workspaces.delete(name)
 
@@ -203,13 +238,21 @@ class Determined:
         metadata: Mapping[str, Any] | None = None,
         workspace_name: str | None = None,
     ) -> Model:
+        """Add a model, with no versions yet.
+
+        Args:
+            name: A name that is new, and not a number.
+            description: What it is for.
+            metadata: Any values that JSON can hold.
+            workspace_name: Its workspace, by default `Uncategorized`.
+        """
         values = plain(dict(metadata or {}))
         with connect() as service:
             row = service.registry.create(name, description or "", values, workspace_name)
             return Model(service.home, row)
 
     def get_model(self, identifier: str | int) -> Model:
-        """By its name, or by its id."""
+        """Return the model whose name or id is `identifier`."""
         is_name = isinstance(identifier, str) and not identifier.isdecimal()
         with connect() as service:
             row = service.registry.get(identifier if is_name else as_id(identifier))
@@ -225,7 +268,17 @@ class Determined:
         workspace_names: Collection[str] | None = None,
         workspace_ids: Collection[int] | None = None,
     ) -> list[Model]:
-        """Those that pass every filter. `name` and `description` match any part of their own."""
+        """Return the models that pass every filter.
+
+        Args:
+            sort_by: The order.
+            order_by: The direction.
+            name: Any part of the name, in any case.
+            description: Any part of the description, in any case.
+            model_id: The model's id.
+            workspace_names: Any of these workspaces, by name.
+            workspace_ids: Any of these workspaces, by id.
+        """
 
         def passes(row: ModelRow) -> bool:
             return (
@@ -241,7 +294,7 @@ class Determined:
         return [Model(service.home, row) for row in _sorting.sort_models(rows, sort_by, order_by)]
 
     def get_model_labels(self) -> list[str]:
-        """The labels that models have, the most used first."""
+        """Return the labels that models have, the most used first."""
         used = Counter(label for model in self.list_models() for label in model.labels)
         return [label for label, _ in used.most_common()]
 
@@ -250,10 +303,13 @@ class Determined:
     stream_trials_metrics = iter_trials_metrics
 
     def get_model_by_id(self, model_id: int) -> Model:
+        """Return the model with the id `model_id`."""
         return self.get_model(as_id(model_id))
 
     def stream_trials_training_metrics(self, trial_ids: Iterable[int]) -> Iterator[TrialMetrics]:
+        """Yield the training reports of each of `trial_ids` in turn."""
         return self.iter_trials_metrics(trial_ids, TRAINING)
 
     def stream_trials_validation_metrics(self, trial_ids: Iterable[int]) -> Iterator[TrialMetrics]:
+        """Yield the validation reports of each of `trial_ids` in turn."""
         return self.iter_trials_metrics(trial_ids, VALIDATION)

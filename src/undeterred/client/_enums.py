@@ -17,6 +17,8 @@ class _SortBy(enum.Enum):
 
 
 class OrderBy(enum.Enum):
+    """The direction of a listing."""
+
     ASCENDING = "ORDER_BY_ASC"
     ASC = ASCENDING
     DESCENDING = "ORDER_BY_DESC"
@@ -24,12 +26,16 @@ class OrderBy(enum.Enum):
 
 
 class DownloadMode(enum.Enum):
+    """Determined's ways to fetch a checkpoint, which all do the same here."""
+
     DIRECT = "direct"
     MASTER = "master"
     AUTO = "auto"
 
 
 class ExperimentState(_State):
+    """The state of an experiment."""
+
     ACTIVE = enum.auto()
     QUEUED = enum.auto()
     PULLING = enum.auto()
@@ -49,6 +55,8 @@ class ExperimentState(_State):
 
 
 class TrialState(_State):
+    """The state of a trial."""
+
     ACTIVE = enum.auto()
     QUEUED = enum.auto()
     PULLING = enum.auto()
@@ -65,6 +73,8 @@ class TrialState(_State):
 
 
 class CheckpointState(_State):
+    """The state of a checkpoint."""
+
     ACTIVE = enum.auto()
     COMPLETED = enum.auto()
     ERROR = enum.auto()
@@ -73,6 +83,8 @@ class CheckpointState(_State):
 
 
 class ExperimentSortBy(_SortBy):
+    """What `list_experiments` sorts by."""
+
     ID = enum.auto()
     NAME = enum.auto()
     DESCRIPTION = enum.auto()
@@ -91,6 +103,8 @@ class ExperimentSortBy(_SortBy):
 
 
 class TrialSortBy(_SortBy):
+    """What `list_trials` sorts by."""
+
     ID = enum.auto()
     START_TIME = enum.auto()
     END_TIME = enum.auto()
@@ -105,6 +119,8 @@ class TrialSortBy(_SortBy):
 
 
 class ModelSortBy(_SortBy):
+    """What `list_models` sorts by."""
+
     NAME = enum.auto()
     DESCRIPTION = enum.auto()
     CREATION_TIME = enum.auto()
@@ -114,6 +130,8 @@ class ModelSortBy(_SortBy):
 
 
 class CheckpointSortBy(_SortBy):
+    """What `list_checkpoints` sorts by, other than a metric's name."""
+
     UUID = enum.auto()
     TRIAL_ID = enum.auto()
     BATCH_NUMBER = enum.auto()

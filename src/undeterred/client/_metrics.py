@@ -38,6 +38,7 @@ class TrialMetrics:
 
     @property
     def total_batches(self) -> int:
+        """Determined's other name for `steps_completed`."""
         return self.steps_completed
 
 

@@ -1,32 +1,77 @@
 """A trial's media and artifacts."""
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from undeterred.catalog.results.attachments import MediaRow
 from undeterred.client._artifact import Artifact
-from undeterred.client._media_item import MediaItem
+from undeterred.client._downloads import file_name
+from undeterred.client._metrics import utc
 from undeterred.errors import NotFoundException, suggestion
 from undeterred.journal.records import MediaKind
 from undeterred.service.access import connect
 from undeterred.storage.files import is_utf8
+from undeterred.system.disk import writing_to
 from undeterred.system.home import Home
+from undeterred.tracking import media
 from undeterred.tracking.values import checked_step, plain
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 
+class MediaItem:
+    """One image, histogram, table, confusion matrix or figure. Its contents are read on demand."""
+
+    def __init__(self, home: Home, row: MediaRow) -> None:
+        self._home = home
+        self._row = row
+        self.id = row.id
+        self.kind: str = row.kind.value
+        self.title = row.title
+        self.series = row.series
+        self.step = row.step
+        self.time = utc(row.time)
+        self.size = row.size
+
+    def __repr__(self) -> str:
+        place = f"title={self.title!r}, series={self.series!r}, step={self.step}"
+        return f"MediaItem(kind={self.kind!r}, {place})"
+
+    def load(self) -> Any:
+        """Return a PIL image or, for the other kinds, a dict."""
+        return media.load(self._row.kind, self._data())
+
+    def download(self, path: str | os.PathLike[str] = "media") -> Path:
+        """Write it in the folder `path` as `<title>/<series>/step<step>-<id>.png` or `.json`."""
+        folder = Path(path).expanduser() / file_name(self.title) / file_name(self.series)
+        suffix = "png" if self._row.kind is MediaKind.IMAGE else "json"
+        file = folder / f"step{self.step}-{self.id}.{suffix}"
+        data = self._data()
+        with writing_to(file):
+            folder.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+        return file
+
+    def _data(self) -> bytes:
+        with connect(self._home) as service:
+            return service.media.data(self.id)
+
+
 class OutputOwner:
-    """Without a `step`, each of the methods that read media gives the last one logged."""
+    """The methods of a trial that read its media and artifacts."""
 
     id: int
     _home: Home
 
     def list_artifacts(self) -> list[Artifact]:
+        """Return the trial's artifacts."""
         with connect(self._home) as service:
             return [Artifact(self._home, row) for row in service.artifacts.of_trial(self.id)]
 
     def artifact(self, name: str) -> Artifact:
+        """Return the artifact called `name`."""
         with connect(self._home) as service:
             row = service.artifacts.find(self.id, name) if is_utf8(name) else None
         if row is None:
@@ -37,29 +82,39 @@ class OutputOwner:
     def list_media(
         self, title: str | None = None, series: str | None = None, step: int | None = None
     ) -> list[MediaItem]:
-        """In the order of title, series and step. An argument that matches nothing is an error."""
+        """Return the trial's media, in the order of title, series and step.
+
+        `title`, `series` and `step` narrow them, and one that matches nothing is an error.
+        """
         with connect(self._home) as service:
             rows = service.media.of_trial(self.id)
         chosen = self._narrowed(rows, "media", title, series, step)
         return [MediaItem(self._home, row) for row in chosen]
 
     def image(self, title: str, series: str, step: int | None = None) -> "Image":
+        """Return the image of a `title` and `series` at `step`, by default the last logged."""
         return cast("Image", self._load([MediaKind.IMAGE], title, series, step))
 
     def histogram(self, title: str, series: str, step: int | None = None) -> dict[str, Any]:
-        """`counts`, `edges` and `labels`, and how many values were not finite."""
+        """Return the histogram of a `title` and `series` at `step`, by default the last logged.
+
+        It has `counts`, `edges` and `labels`, and says how many values were not finite.
+        """
         return dict(self._load([MediaKind.HISTOGRAM], title, series, step))
 
     def table(self, title: str, series: str, step: int | None = None) -> dict[str, Any]:
-        """`columns` and `rows`."""
+        """Return the `columns` and `rows` of a `title` and `series` at `step`, or the last."""
         return dict(self._load([MediaKind.TABLE], title, series, step))
 
     def confusion_matrix(self, title: str, series: str, step: int | None = None) -> dict[str, Any]:
-        """`matrix` and `labels`."""
+        """Return the `matrix` and `labels` of a `title` and `series` at `step`, or the last."""
         return dict(self._load([MediaKind.CONFUSION_MATRIX], title, series, step))
 
     def figure(self, title: str, series: str, step: int | None = None) -> "dict[str, Any] | Image":
-        """A dict that plotly's `Figure` takes, or the image that a matplotlib figure became."""
+        """Return the figure of a `title` and `series` at `step`, by default the last logged.
+
+        It is a dict that plotly's `Figure` takes, or the image that a matplotlib figure became.
+        """
         kinds = [MediaKind.FIGURE, MediaKind.IMAGE]
         return cast("dict[str, Any] | Image", self._load(kinds, title, series, step))
 

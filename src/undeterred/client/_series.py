@@ -42,7 +42,15 @@ def table(service: Service, trial_id: int, names: Sequence[str] | None, group: s
     points = join([make_series([], [], []), *(read[row.id] for row in rows)])
     groups = np.array([row.group for row in rows], object).repeat(sizes)
     labels = np.array([row.name for row in rows], object).repeat(sizes)
-    return Table({"group": groups, "name": labels, **points._columns()})
+    return Table(
+        {
+            "group": groups,
+            "name": labels,
+            "step": points.step,
+            "value": points.value,
+            "time": points.time,
+        }
+    )
 
 
 def _refuse(service: Service, trial_id: int, name: str, group: str | None) -> NoReturn:

@@ -25,7 +25,7 @@ _HPARAMS_FILE = "hparams.yaml"
 
 @dataclasses.dataclass(frozen=True)
 class ImportedRun:
-    """`name` is the path of its folder, from the one that was imported, and perhaps a number."""
+    """A TensorBoard run that became a trial. `name` is its folder's path within the import."""
 
     experiment_id: int
     trial_id: int
@@ -40,10 +40,15 @@ def import_tensorboard(
     project: str | None = None,
     workspace: str | None = None,
 ) -> list[ImportedRun]:
-    """Make a log folder an experiment, with a trial for each of its runs.
+    """Make a TensorBoard log folder an experiment, with a trial for each of its runs.
 
-    Importing the same folder again adds only what has been written since. `name`, which defaults
-    to the folder's, `project` and `workspace` apply when the experiment is created.
+    Importing the same folder again adds only what has been written since.
+
+    Args:
+        path: The log folder.
+        name: The experiment's name when it is created, by default the folder's.
+        project: Its project when it is created.
+        workspace: Its workspace when it is created.
     """
     folder = Path(path).expanduser().resolve()
     name = folder.name if name is None else name

@@ -1,6 +1,8 @@
-"""How the client refuses a request, or says that part of one has no effect."""
+"""Read and check a caller's arguments, and warn of those that have no effect."""
 
 import logging
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 from undeterred.errors import UndeterredError
@@ -23,3 +25,20 @@ def require_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and count < 0:
             raise InvalidRequest(f"{name} cannot be negative, but is {count}.")
+
+
+def as_id(given: int | str) -> int:
+    """Read an id, which scripts often pass straight from `sys.argv`."""
+    try:
+        return int(given) if isinstance(given, str) else operator.index(given)
+    except (TypeError, ValueError):
+        raise InvalidRequest(f"An id is a whole number, not {given!r}.") from None
+
+
+def names(given: Iterable[str] | None) -> list[str]:
+    """List each name once. A lone string is one name, and not its letters."""
+    listed = [given] if isinstance(given, str) else list(given or ())
+    for name in listed:
+        if not isinstance(name, str):
+            raise InvalidRequest(f"Expected text, not {name!r}.")
+    return list(dict.fromkeys(listed))

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from undeterred.catalog.results.results import LogFilter
 from undeterred.catalog.rows import LogRow, State
-from undeterred.client._metrics import utc
 from undeterred.service.access import connect
 from undeterred.service.arguments import InvalidRequest, require_counts
 from undeterred.system.home import Home
@@ -22,7 +21,7 @@ _LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _LEVEL_PREFIX = re.compile(f"({'|'.join(_LEVELS)}):")
 
 
-def read(
+def read_log(
     home: Home,
     trial_id: int,
     *,
@@ -36,7 +35,7 @@ def read(
     timestamp_after: Moment | None = None,
     search_text: str | None = None,
 ) -> Iterator[LogRow]:
-    """Not a generator, so that a bad argument is refused at the call."""
+    """Iterate over a trial's lines. A bad argument is refused at the call, not at the first."""
     require_counts(head=head, tail=tail)
     if head is not None and tail is not None:
         raise InvalidRequest("Give head or tail, not both.")
@@ -55,15 +54,16 @@ def read(
     return itertools.islice(log.after(0, follow), head) if tail is None else log.last(tail, follow)
 
 
-def level(row: LogRow) -> str:
+def level_of(row: LogRow) -> str:
     """A line's level is the one that it begins with, as in `LOG_FORMAT`."""
     found = _LEVEL_PREFIX.match(row.text)
     return found[1] if found else "INFO"
 
 
-def formatted(row: LogRow) -> str:
+def format_line(row: LogRow) -> str:
     rank = "" if row.rank is None else f" [rank={row.rank}]"
-    return f"[{utc(row.time):%Y-%m-%dT%H:%M:%S.%fZ}]{rank} || {row.text}"
+    moment = datetime.datetime.fromtimestamp(row.time, datetime.timezone.utc)
+    return f"[{moment:%Y-%m-%dT%H:%M:%S.%fZ}]{rank} || {row.text}"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class _Log:
                 page = service.results.logs(
                     self.trial_id, self.where, after_id=seen_id, limit=_PAGE_LINES
                 )
-            yield from (row for row in page if level(row) in self.levels)
+            yield from (row for row in page if level_of(row) in self.levels)
             seen_id = page[-1].id if page else seen_id
             if len(page) < _PAGE_LINES:
                 if not follow or state not in (State.QUEUED, State.RUNNING):
@@ -106,7 +106,7 @@ class _Log:
                     limit=_PAGE_LINES,
                     newest_first=True,
                 )
-            yield from (row for row in page if level(row) in self.levels)
+            yield from (row for row in page if level_of(row) in self.levels)
             if len(page) < _PAGE_LINES:
                 return
             seen_id = page[-1].id

@@ -1,7 +1,6 @@
-"""Determined's states, which also say what a running experiment or trial has been asked to do."""
+"""The states that users see, which also say what a running experiment or trial was asked to do."""
 
 from undeterred.catalog.rows import ExperimentRow, Request, State, TrialRow
-from undeterred.client._enums import ExperimentState, TrialState
 
 _STOPPING: dict[Request | None, str] = {
     Request.CANCEL: "STOPPING_CANCELED",
@@ -9,14 +8,14 @@ _STOPPING: dict[Request | None, str] = {
 }
 
 
-def of_experiment(row: ExperimentRow) -> ExperimentState:
+def experiment_state(row: ExperimentRow) -> str:
     stopping = _STOPPING.get(row.request) if row.state is State.RUNNING else None
-    return ExperimentState[stopping or row.state.name]
+    return stopping or row.state.name
 
 
-def of_trial(row: TrialRow) -> TrialState:
+def trial_state(row: TrialRow) -> str:
     if row.state not in (State.QUEUED, State.RUNNING):
-        return TrialState[row.state.name]
+        return row.state.name
     if stopping := _STOPPING.get(Request.KILL if row.kill_requested else row.experiment_request):
-        return TrialState[stopping]
-    return TrialState[row.state.name] if row.stop_step is None else TrialState.STOPPING_COMPLETED
+        return stopping
+    return row.state.name if row.stop_step is None else "STOPPING_COMPLETED"

@@ -1,25 +1,54 @@
-"""Copy Determined's checkpoints into the store, as a script would have recorded them."""
+"""Move experiments between stores as archives, and import Determined's checkpoints."""
 
 import dataclasses
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from undeterred.archive.importing import ImportedExperiment
 from undeterred.catalog.rows import CheckpointState
 from undeterred.client._checkpoint import Checkpoint
 from undeterred.errors import CheckpointNotFound
 from undeterred.service import foreign_checkpoints
 from undeterred.service.access import connect
-from undeterred.service.arguments import logger
+from undeterred.service.arguments import InvalidRequest, as_id, logger
 from undeterred.service.foreign_checkpoints import ForeignCheckpoint
 from undeterred.service.operations import Service
 from undeterred.storage import files
 from undeterred.system.home import Home
 
 
+def export_experiments(ids: int | Iterable[int], path: str | os.PathLike[str]) -> None:
+    """Write experiments that are not running, with all their results and files, to an archive.
+
+    Args:
+        ids: An experiment's id, or several.
+        path: The file to create.
+    """
+    listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+    chosen = sorted(set(map(as_id, listed)))
+    if not chosen:
+        raise InvalidRequest("There are no experiments to export.")
+    with connect() as service:
+        service.export_archive(chosen, Path(path).expanduser())
+
+
+def import_experiments(path: str | os.PathLike[str]) -> list[ImportedExperiment]:
+    """Add the experiments in the archive at `path`, under new ids.
+
+    Those that the store already has stay as they are.
+    """
+    with connect() as service:
+        return service.import_archive(Path(path).expanduser())
+
+
 @dataclasses.dataclass(frozen=True)
 class ImportResult:
-    """`present` were in the store already. `skipped` gives the reason for each folder."""
+    """The checkpoints that an import `added`, and those that were `present` already.
+
+    `skipped` gives the reason for each folder that was passed over.
+    """
 
     added: list[Checkpoint]
     present: list[Checkpoint]
