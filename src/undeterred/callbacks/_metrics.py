@@ -10,7 +10,7 @@ from undeterred.tracking.values import one_number
 
 
 def watched(callback: object, name: str, metrics: Mapping[str, Any]) -> float | None:
-    """None stands for a batch or a validation that had no value to give."""
+    """Return a metric as a number, or None if the batch or validation had no value to give."""
     subject = f"{type(callback).__name__} watches the metric {name!r}"
     if name not in metrics:
         hint = suggestion(name, list(map(str, metrics)))

@@ -36,13 +36,13 @@ class NonFiniteGuard(Callback):
                 raise self._ending(f"Training diverged: {self._metric} is {value} at step {step}.")
 
     def on_train_exception(self, trainer: Trainer, exception: BaseException) -> None:
-        """An Estimator raises at a NaN before any report, and would be restarted."""
+        """End the trial at an Estimator's NaN error, which would otherwise restart it."""
         if type(exception).__name__ == "NanLossDuringTrainingError":
             message = f"Training diverged: loss is nan after step {trainer.global_step}."
             raise self._ending(message) from None
 
     def on_save_checkpoint(self, trainer: Trainer, state_dict: dict[str, Any]) -> None:
-        """No loss has yet been computed from the last update's weights."""
+        """Check the weights, since no loss has yet been computed from the last update's."""
         for name, weight in _trained_weights(trainer):
             if not weight.isfinite().all():
                 raise self._ending(

@@ -109,7 +109,7 @@ class Webhook(Callback):
 
 
 def _hand_over(subscription: Subscription) -> None:
-    """A later fit's note for the same URL and events replaces an earlier one's."""
+    """Leave a note for the supervisor. It replaces an earlier fit's for this URL and events."""
     key = hashlib.sha256(repr((subscription.url, subscription.events)).encode()).hexdigest()
     notes.leave(notes.WEBHOOK + key, msgspec.msgpack.encode(subscription))
 

@@ -238,7 +238,7 @@ class EstimatorTrialController(TrialController, Lifecycle):
         _checkpoints.point_at(self._model_dir, self._hook.save(self._scratch))
 
     def _take_over(self) -> None:
-        """In place, because hooks such as `stop_if_no_decrease_hook` hold the user's object."""
+        """Configure the user's Estimator in place: hooks such as early stopping hold it."""
         built, threads = self._as_built, self._context_state.attempt.spec.threads
         config = _settings.managed_config(
             built.config, self._model_dir, self.env.trial_seed, threads

@@ -78,6 +78,6 @@ def _idle_fields(settings: Any) -> Iterator[tuple[str, str]]:
 
 
 def _is_made_up(folder: Path) -> bool:
-    """An Estimator that is given no `model_dir` asks `tempfile` for one."""
+    """Return whether this is the temporary folder of an Estimator that was given no `model_dir`."""
     is_temporary = folder.parent == Path(tempfile.gettempdir())
     return is_temporary and folder.name.startswith(tempfile.gettempprefix())

@@ -50,7 +50,7 @@ class Bridge:
             )
 
     def require_length(self, lengths: Mapping[str, float], arguments: str) -> None:
-        """`lengths` are the trainer's limits by unit, and `arguments` says how to set them."""
+        """Raise unless the trainer's `lengths`, set by `arguments`, match the config's."""
         length: Any
         if self._searcher.get("time_metric") in _COUNTS:
             key, length = "max_time", {self._searcher["time_metric"]: self._searcher["max_time"]}
@@ -67,7 +67,7 @@ class Bridge:
             )
 
     def report(self, group: str, step: int, epochs: float, metrics: Mapping[str, Any]) -> None:
-        """Of several values for one name and step, the first stands."""
+        """Report metrics. Of several values for one name and step, the first stands."""
         latest_step, seen = self._latest.get(group, (step, set()))
         seen = seen if step == latest_step else set()
         timed = {"batches": step, "epochs": epochs, **metrics}

@@ -195,7 +195,10 @@ def _has_subset_attributes(dataset: Any) -> bool:
 
 
 def _follows_hashes(words: list[str]) -> bool:
-    """A set lists its members by the low bits of their hashes, but for those that collide."""
+    """Return whether words are in the order that a set would give them.
+
+    A set lists its members by the low bits of their hashes, but for those that collide.
+    """
     hashes = np.array([hash(word) for word in words])
     smallest = len(words).bit_length()
     descents = (np.sum(np.diff(hashes % 2**bits) < 0) for bits in range(smallest, smallest + 4))
@@ -331,7 +334,7 @@ def data_digest(*holders: Any) -> str:
 
 
 def _samples(value: Any, depth: int, *, is_data: bool) -> Iterator[Any]:
-    """`is_data` says that `value` is a row or part of one, and not a setting or a counter."""
+    """Yield a few of an object's values. `is_data` marks a row or part of one, not a setting."""
     torch = sys.modules["torch"]
     if depth < 0:
         return

@@ -150,7 +150,7 @@ class FitBridge(Bridge):
         return self._last_step if self._history.fits else step
 
     def report(self, group: str, step: int, epochs: float, metrics: Mapping[str, Any]) -> None:
-        """`batches` and `epochs` stay the trainer's own, as the searcher's length is."""
+        """Report at the trial's step. `batches` and `epochs` stay the trainer's own."""
         if self.is_catching_up:
             return
         timed = {"batches": step, "epochs": epochs, **metrics}
@@ -248,7 +248,7 @@ class FitBridge(Bridge):
             self._ahead[-1].checkpoint = uuid
 
     def _place_of(self, identity: str) -> int | None:
-        """A script may itself pass over fits that it knows to be done."""
+        """Find a fit among those ahead. A script may pass over fits that it knows to be done."""
         places = (i for i, fit in enumerate(self._ahead) if fit.identity in (None, identity))
         # Other data may be what the user continued the trial for.
         return next(places, 0 if self._ahead and self.spec.is_continued else None)

@@ -89,7 +89,7 @@ def _metadata(loop: TrainingLoop | ValidationLoop) -> dict[str, Any]:
 
 
 def _new_folder(parent: Path, first_number: int) -> Path:
-    """`mkdir` succeeds for only one of the processes that want a name, so none has to wait."""
+    """Make the next numbered folder. `mkdir` succeeds for one process, so none needs a lock."""
     moment, number = time.strftime("%Y%m%d_%H%M%S", time.gmtime()), first_number
     with writing_to(_made(parent)):
         while True:
@@ -110,7 +110,7 @@ def _made(folder: Path) -> Path:
 
 
 def _mark_as_latest(folder: Path) -> None:
-    """By renaming, so that a reader always finds a link."""
+    """Point `latest` at a folder, by renaming, so that a reader always finds a link."""
     link = folder.with_name(f".{LATEST}-{uuid.uuid4().hex}")
     link.symlink_to(folder.name)
     link.replace(folder.with_name(LATEST))

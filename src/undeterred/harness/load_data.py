@@ -121,5 +121,5 @@ def _warn_of_other_statistics(trial: Any, then: Mapping[str, str]) -> None:
 
 
 def uuid_of(folder: Path) -> str:
-    """A checkpoint may have been downloaded into a folder of any name."""
+    """Return a checkpoint's UUID. It may have been downloaded into a folder of any name."""
     return str((read(folder) or {}).get("checkpoint_uuid", folder.name))

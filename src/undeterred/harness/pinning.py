@@ -315,7 +315,7 @@ class _Pinning:
         return self._own[key]
 
     def _watch_torch(self, torch: Any) -> list[Patch]:
-        """A function mode leaves PyTorch's functions in place, as its compilers require."""
+        """Watch PyTorch by a function mode, as its compilers need its functions left in place."""
         if self._torch_seed is not None:
             torch.default_generator.manual_seed(self._torch_seed)
         measures = {getattr(torch, name): measure for name, measure in _TORCH.items()}

@@ -111,7 +111,7 @@ class Pins:
             self._small.append((int(number), offset))
 
     def note_given(self, seed: int) -> int:
-        """A seed that we give a generator is arbitrary, whatever its size."""
+        """Note a seed that we give a generator. It is arbitrary, whatever its size."""
         self._offsets[seed] = 0
         return seed
 

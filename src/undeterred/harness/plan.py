@@ -1,4 +1,4 @@
-"""How long to train, and at which steps to report, validate and checkpoint."""
+"""How long to train, when to report, validate and checkpoint, and the loops that result."""
 
 import bisect
 import sys

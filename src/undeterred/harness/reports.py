@@ -80,7 +80,7 @@ class SearchMetric:
         return None
 
     def beats_best(self, value: float | None) -> bool:
-        """A tie with another trial counts, as this one may have the lower id and so be the best."""
+        """Return whether a value is the best. A tie counts, as this trial may have the lower id."""
         if value is None:
             return False
         best, score = self._train.get_experiment_best_validation(), self._sign * value

@@ -40,7 +40,7 @@ def write(folder: Path, rank: int, state: Mapping[str, Any]) -> None:
 
 
 def read(folder: Path, rank: int) -> dict[str, Any] | None:
-    """None for a checkpoint that has only what its trainer wrote."""
+    """Read a rank's state. Return None if the checkpoint has only what its trainer wrote."""
     if not (ranks := len(list(folder.glob("fit_state-*.pkl")))):
         return None
     with (folder / f"fit_state-{rank % ranks}.pkl").open("rb") as file:
@@ -62,7 +62,7 @@ def capture(finder: StateFinder) -> Snapshot:
 
 
 def pickled(value: Any) -> bytes | None:
-    """None for a value that cannot be pickled."""
+    """Pickle a value, or return None if it cannot be."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:  # Pickling runs the objects' own code, which may raise anything.

@@ -214,7 +214,7 @@ class Sequencer:
         self._agree_on_stopping(response)
 
     def _store(self, folder: Path, response: Response) -> bool:
-        """An answer's `write`, if it has one, finishes the files and may run beside training."""
+        """Finish a checkpoint. An answer's `write` completes its files, perhaps beside training."""
         if isinstance(response, Skipped):
             self._saver.abandon(folder)
             return False

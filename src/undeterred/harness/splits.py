@@ -168,7 +168,7 @@ class SplitCheck:
         return bool(chooses_data or names_a_fold or is_reseeded or (self.changed and is_resized))
 
     def warn_of_search(self, *, is_resized: bool, folds: int) -> None:
-        """For a split that is kept, though it is not the search's, unless it plainly should be."""
+        """Warn that a split is not the search's, unless a hyperparameter plainly chose it."""
         if self._is_unpinned or not self._is_chosen(is_resized=is_resized, folds=folds):
             logger.warning(
                 "This trial holds out other samples than the search's first trial, so their "
@@ -271,7 +271,7 @@ class SplitCheck:
 
 
 def check_splits(trainer: Trainer, training: Any, validation: Any) -> None:
-    """For a controller that puts no split back: call this once its loader builders return."""
+    """Verify a trial's splits once its loaders are built, for a controller that restores none."""
     SplitCheck(trainer).verify(*(Data(_dataset_of(data)) for data in (training, validation)))
 
 

@@ -29,7 +29,7 @@ _STRIDE = 256
 
 
 def require_gpu() -> None:
-    """For a trial that holds a GPU. TensorFlow would quietly train on the CPU."""
+    """Raise unless TensorFlow can use a GPU. It would quietly train on the CPU."""
     tf = sys.modules["tensorflow"]
     if not tf.config.list_physical_devices("GPU"):
         has_cuda = tf.test.is_built_with_cuda()

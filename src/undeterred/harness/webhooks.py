@@ -83,7 +83,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def _without_url(failure: Exception) -> str:
-    """An exception's own text may quote the URL."""
+    """Describe a failure without the exception's own text, which may quote the URL."""
     if isinstance(failure, urllib.error.HTTPError):
         failure.close()
         return f"HTTP status {failure.code}"

@@ -28,7 +28,7 @@ def require_keras() -> None:
 
 
 def require_gpu() -> None:
-    """For a trial that holds a GPU. Keras would quietly train on the CPU."""
+    """Raise unless Keras can use a GPU. It would quietly train on the CPU."""
     if sys.modules["keras"].backend.backend() == "tensorflow":
         tensorflow.require_gpu()
     elif not (torch := sys.modules["torch"]).cuda.is_available():

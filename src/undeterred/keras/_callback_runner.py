@@ -60,11 +60,11 @@ class KerasCallbackRunner:
         self._epoch: _Epoch | None = None
         self._last_logs: dict[str, Any] = {}
 
-    def tell(self, hook: str, *args: Any) -> None:
+    def call(self, hook: str, *args: Any) -> None:
         for listener in self.listeners:
             getattr(listener, hook)(*args)
 
-    def tell_ours(self, hook: str, *args: Any) -> None:
+    def call_ours(self, hook: str, *args: Any) -> None:
         for listener in self.listeners:
             if isinstance(listener, callbacks.Callback):
                 getattr(listener, hook)(*args)
@@ -75,7 +75,7 @@ class KerasCallbackRunner:
 
     def announce_epoch(self) -> None:
         assert self._epoch is not None
-        self.tell("on_epoch_begin", self._epoch.index, {})
+        self.call("on_epoch_begin", self._epoch.index, {})
 
     @property
     def is_in_epoch(self) -> bool:
@@ -86,7 +86,7 @@ class KerasCallbackRunner:
         assert self._epoch is not None
         self._epoch.add(logs, samples)
         self._epoch.is_trained = is_last
-        self.tell("on_train_batch_end", index, self._epoch.means())
+        self.call("on_train_batch_end", index, self._epoch.means())
 
     def end_validation(self, logs: Mapping[str, Any], reported: Mapping[str, Any]) -> None:
         for listener in self.listeners:
@@ -99,10 +99,10 @@ class KerasCallbackRunner:
         if self._epoch is not None and self._epoch.is_trained:
             epoch, self._epoch = self._epoch, None
             self._last_logs = {**epoch.means(), **(validation or {})}
-            self.tell("on_epoch_end", epoch.index, self._last_logs)
+            self.call("on_epoch_end", epoch.index, self._last_logs)
 
     def end_training(self) -> None:
-        self.tell("on_train_end", self._last_logs)
+        self.call("on_train_end", self._last_logs)
 
     def state(self) -> dict[str, Any]:
         epoch = self._epoch and dataclasses.asdict(self._epoch)

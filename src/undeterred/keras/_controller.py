@@ -170,9 +170,9 @@ class TFKerasTrialController(TrialController, Lifecycle):
                 )
         steps = self.epoch_length
         epochs = -((self.epoch_offset - self._trainer.loop.max_steps) // steps) if steps else 1
-        self._runner.tell("set_model", self.model)
-        self._runner.tell("set_params", {"verbose": 0, "epochs": epochs, "steps": steps})
-        self._runner.tell("on_train_begin", {})
+        self._runner.call("set_model", self.model)
+        self._runner.call("set_params", {"verbose": 0, "epochs": epochs, "steps": steps})
+        self._runner.call("on_train_begin", {})
 
     def _serve_until_training(self) -> None:
         for order, args, respond in self.workloads:
@@ -184,7 +184,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
                 case _Kind.RUN_STEP:
                     step = self._trainer.global_step
                     self._training = _Training(step + order.num_batches, respond)
-                    self._runner.tell_ours("on_train_workload_begin", step, order.num_batches, {})
+                    self._runner.call_ours("on_train_workload_begin", step, order.num_batches, {})
                     _rng.restore(self.model, self._rng)
                     if keras.backend.backend() == "torch":
                         self.model.train()  # `evaluate` leaves its modules in their other mode.
@@ -202,7 +202,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         self._runner.end_epoch()
         if not self._epoch.batches_done:
             self._begin_epoch()
-        self._runner.tell("on_train_batch_begin", self._epoch.batches_done, {})
+        self._runner.call("on_train_batch_begin", self._epoch.batches_done, {})
         self._batch = batch = self._feed.take()
         self._fire("on_train_batch_start", self.model, batch, self._index_in_segment())
         self._fire("on_train_step_start", self.model, batch)
@@ -248,7 +248,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         self._rng = _rng.capture(self.model)
         metrics = util.make_metrics(None, training.metrics)
         self._say("Training", metrics["avg_metrics"])
-        self._runner.tell_ours(
+        self._runner.call_ours(
             "on_train_workload_end", self._trainer.global_step, metrics["avg_metrics"]
         )
         answer = self._answer({**metrics, "batch_times": training.times})
@@ -291,7 +291,7 @@ class TFKerasTrialController(TrialController, Lifecycle):
         )
         if any(isinstance(one, callbacks.Callback) for one in self._runner.listeners):
             code_copies.unshare(path / code_copies.CODE_FOLDER)
-        self._runner.tell_ours("on_checkpoint_end", str(path))
+        self._runner.call_ours("on_checkpoint_end", str(path))
         return {"framework": f"keras-{keras.__version__}", "format": "saved_weights"}
 
     def restore(self, trainer: Trainer, load_path: Path) -> None:
@@ -368,13 +368,13 @@ class TFKerasTrialController(TrialController, Lifecycle):
         """The first batch raised a flag, which may stand for set-up that this process needs too."""
         logger.info("The first batch runs once more, to redo its set-up, and is then undone.")
         batch, handover = packed(self._source.example()), Handover(self._source.signature)
-        self._runner.tell("on_epoch_begin", 0, {})
+        self._runner.call("on_epoch_begin", 0, {})
         self._fire("on_train_epoch_start", self.model, 0)
-        self._runner.tell("on_train_batch_begin", 0, {})
+        self._runner.call("on_train_batch_begin", 0, {})
         self._fire("on_train_batch_start", self.model, batch, 0)
         handover.put(batch)
-        tell = functools.partial(self._runner.tell, "on_train_batch_end")
-        hooks = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: tell(n, logs))
+        call = functools.partial(self._runner.call, "on_train_batch_end")
+        hooks = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: call(n, logs))
         options = {"steps_per_epoch": 1, "shuffle": False, "verbose": 0}
         handover.run(functools.partial(self.model.fit, callbacks=[hooks], **options))
         self.model.stop_training = False

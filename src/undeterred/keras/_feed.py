@@ -107,7 +107,7 @@ def samples_in(batch: Any) -> int:
 
 
 def packed(batch: Any) -> Any:
-    """`(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
+    """Return a batch as `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
     parts = list(batch) if isinstance(batch, tuple | list) else [batch]
     while parts[-1] is None:
         parts.pop()

@@ -48,7 +48,7 @@ def items_of(value: Any) -> Sequence[Any]:
 
 
 def rate_of(optimizer: Any) -> float | None:
-    """None under a schedule."""
+    """Return an optimizer's learning rate, or None under a schedule."""
     rate = getattr(optimizer, "learning_rate", None)
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
 
@@ -109,7 +109,7 @@ def load(
 
 
 def retune(optimizer: Any, then: Mapping[_Key, float], now: Mapping[_Key, float]) -> None:
-    """For a fork or a continued trial. A rate that callbacks have changed keeps its share."""
+    """Apply a fork's changed settings. A rate that callbacks have changed keeps its share."""
     for key, variable in _keyed(optimizer):
         if key and key in then and key in now and then[key] != now[key]:
             share = float(variable.numpy()) / then[key] if key == _RATE and then[key] else 1
@@ -159,7 +159,7 @@ def _is_setting(key: _Key, variable: Any) -> bool:
 
 
 def _attributes(holder: Any) -> list[tuple[str, Any]]:
-    """Without TensorFlow's own record of them."""
+    """List an object's attributes, without TensorFlow's own record of them."""
     return [(name, value) for name, value in vars(holder).items() if not name.startswith("_self_")]
 
 

@@ -227,7 +227,7 @@ class _KerasBridge(FitBridge):
         return bool(self._history.fits) and not self.is_catching_up
 
     def start_from(self, uuid: str, *, goes_on: bool) -> None:
-        """A trial that has a checkpoint of its own goes on from that, whatever is named."""
+        """Start from a checkpoint, unless the trial has one of its own to go on from."""
         if goes_on and not (self.spec.managed and self.own_checkpoint):
             changes = {"latest_checkpoint": uuid, "is_warm_start": False, "is_continued": True}
             self.spec = msgspec.structs.replace(self.spec, **changes)

@@ -205,7 +205,7 @@ def check_fork(saved: Mapping[str, Any], hparams: Mapping[str, Any]) -> None:
 
 
 def digest_of(hparams: Mapping[str, Any]) -> str:
-    """A checkpoint needs only to recognise them, and one may be a credential."""
+    """Digest hyperparameters: a checkpoint need only recognise them, and one may be a secret."""
     return hashlib.sha256(
         json.dumps(plain(hparams, fallback=repr), sort_keys=True).encode()
     ).hexdigest()

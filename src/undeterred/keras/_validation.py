@@ -35,7 +35,7 @@ class Validator:
         """Return the metrics under the names that they are reported by."""
         model, hooks = self._model, self._trainer.hooks
         hooks.fire("on_validate_epoch_start", model)
-        self._runner.tell("on_test_begin", {})
+        self._runner.call("on_test_begin", {})
         self.step.refresh()
         with contextlib.closing(self._read(limit)) as batches:
             relay = _Relay(batches, self._trainer, self._runner)
@@ -99,11 +99,11 @@ class _Relay(keras.callbacks.Callback):  # type: ignore[misc]
             self._batch = self._for_hooks.popleft()
             self._fire("on_validate_batch_start", self.model, self._batch, index)
             self._fire("on_validate_step_start", self.model, self._batch)
-            self._runner.tell("on_test_batch_begin", index, logs)
+            self._runner.call("on_test_batch_begin", index, logs)
 
     def on_test_batch_end(self, index: int, logs: Any = None) -> None:
         self.outputs.append(logs)
-        self._runner.tell("on_test_batch_end", index, logs)
+        self._runner.call("on_test_batch_end", index, logs)
         self._fire("on_validate_step_end", self.model, logs, self._batch)
         self._fire("on_validate_batch_end", self.model, logs, self._batch, index)
 

@@ -36,7 +36,7 @@ def register(run: Run, trainer: "Trainer", callback: "ModelCheckpoint", *, copy:
 
 
 def _copied(run: Run, name: str, path: str, metadata: Mapping[str, Any]) -> bool:
-    """A plug-in may write the file elsewhere, or later, which must not stop training."""
+    """Store a checkpoint as an artifact, unless a plug-in writes it elsewhere, or later."""
     if artifacts.is_url(path) or not Path(path).exists():
         warn_once("Checkpoints that are not local files once saved are referred to, not copied.")
         return False

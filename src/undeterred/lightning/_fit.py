@@ -379,5 +379,5 @@ def _read(resume: Resume, rank: int) -> dict[str, Any]:
 
 
 def _is_a(callback: Any, names: frozenset[str]) -> bool:
-    """By name, as Lightning is published twice over with separate classes."""
+    """Check a callback's class by name, as Lightning is published twice with separate classes."""
     return any(base.__name__ in names for base in type(callback).__mro__)

@@ -53,7 +53,7 @@ class TrainingLoaders:
             yield
 
     def capture(self) -> dict[str, Any] | None:
-        """None if a restart could not put the loaders back."""
+        """Return the loaders' state, or None if a restart could not put them back."""
         is_between = _loop.is_between_epochs(self._trainer)
         if self._is_reloaded():
             now = self._trainer.fit_loop._combined_loader.flattened  # type: ignore[union-attr]
@@ -178,7 +178,7 @@ class ValidationLoaders:
             yield
 
     def capture(self) -> dict[str, Any] | None:
-        """None if the next validation would use a reloaded loader, which a restart lacks."""
+        """Return the loaders' state, or None if the next validation would use a reloaded one."""
         if self._builds <= 1:
             return {
                 "at_build": self._at_build,

@@ -58,7 +58,7 @@ def change_settings(trainer: "Trainer", changes: Mapping[tuple[str, str], Any]) 
 
 
 def forget_restart(trainer: "Trainer") -> None:
-    """No step is half done, so Lightning must make none of its amends for a restart."""
+    """Keep Lightning from making its amends for a restart, since no step is half done."""
     for name, part in _parts(trainer).items():
         if name != "trainer":
             part.on_iteration_done()

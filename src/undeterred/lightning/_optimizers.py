@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from undeterred.harness.fits import Resume
 from undeterred.harness.torch.optimizers import (
     GroupNames,
-    Tuning,
+    OptimizerSettings,
     regroup,
     retuned_states,
     take_moments,
@@ -26,11 +26,15 @@ class Optimizers:
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        self._tuning = Tuning(trainer.optimizers, schedulers, [s.state_dict() for s in schedulers])
+        self._optimizer_settings = OptimizerSettings(
+            trainer.optimizers, schedulers, [s.state_dict() for s in schedulers]
+        )
 
     def write_settings(self, folder: Path) -> None:
         trainer = self._trainer
-        write_settings(folder, self._tuning, trainer.lightning_module, trainer.optimizers)
+        write_settings(
+            folder, self._optimizer_settings, trainer.lightning_module, trainer.optimizers
+        )
 
     def take_moments(self, folder: Path, states: list[dict[str, Any]]) -> None:
         trainer = self._trainer
@@ -60,7 +64,7 @@ class Optimizers:
     def _retune(self, folder: Path, is_chief: bool) -> None:
         state = self._trainer._checkpoint_connector._loaded_checkpoint
         state["optimizer_states"], state["lr_schedulers"] = retuned_states(
-            self._tuning,
+            self._optimizer_settings,
             state.get("optimizer_states", []),
             state["lr_schedulers"],
             folder,

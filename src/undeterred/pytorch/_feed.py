@@ -68,7 +68,7 @@ class Feed:
         self.epoch_length = self._epoch_length(ranks.allgather(length_of(training)))
 
     def require_validation_batches(self) -> None:
-        """So that the mistake shows before the training and not after it."""
+        """Raise if there is nothing to validate on, before the training and not after it."""
         if all(length == 0 for length in self._ranks.allgather(length_of(self._validation))):
             raise no_validation_batches()
 

@@ -88,7 +88,7 @@ class FoundState:
         self.first_validation_call = functools.partial(self.finder.first_call, kind=VALIDATION)
 
     def capture(self, replayed: tuple[str, ...]) -> Snapshot:
-        """Every rank calls this. Its arrays are the live ones, less those that the chief has."""
+        """Take a snapshot, on every rank. Its arrays are the live ones, less the chief's."""
         for name, now in self._wrapped_now().items():
             getattr(self._wrapped, name)[:] = now
         if _ids(groups := self._groups_now()) != _ids(self._wrapped.groups):
@@ -147,7 +147,7 @@ def read(folder: Path, rank: int) -> dict[str, Any] | None:
 
 
 def _without_the_chiefs(snapshot: Snapshot, ranks: core.DistributedContext) -> Snapshot:
-    """An averaged copy of the model is the same on every rank, and is sent and stored once."""
+    """Drop the arrays that the chief has too, such as an averaged model, to store them once."""
     if ranks.size == 1:
         return snapshot
     held = snapshot["arrays"]

@@ -90,8 +90,11 @@ class HostBuffers:
 
 
 def _copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """One core cannot fill the memory's bandwidth, and a trial often has one thread. So a second
-    takes half of the host's tensors, as plain bytes."""
+    """Copy tensors into their buffers.
+
+    One core cannot fill the memory's bandwidth, and a trial often has one thread. So a second takes
+    half of the host's tensors, as plain bytes.
+    """
     alike = sorted((pair for pair in pairs if _has_same_bytes(*pair)), key=lambda p: p[0].nbytes)
     moves = {id(to): (to.data_ptr(), source.data_ptr(), to.nbytes) for to, source in alike[::2]}
     with ThreadPoolExecutor(1) as helper, torch.no_grad():

@@ -32,7 +32,7 @@ _DDP_PREFIX = "module."
 
 
 def read_state(folder: Path, **options: Any) -> dict[str, Any]:
-    """A checkpoint is trusted: callbacks' state, and Determined's RNG state, are any pickle."""
+    """Unpickle a checkpoint's state, which is trusted: callbacks may have saved any object."""
     for name in _STATE_FILES:
         if (folder / name).exists():
             settings = {"map_location": "cpu", "weights_only": False, **options}

@@ -64,7 +64,7 @@ class ParallelModel(DistributedDataParallel):
             return getattr(self.module, name)
 
     def adopt_chiefs_buffers(self) -> None:
-        """So that every rank validates the model that the checkpoint will hold."""
+        """Copy the chief's buffers, so that every rank validates the model that is saved."""
         for buffer in self.module.buffers():
             shared = buffer.contiguous()
             dist.broadcast(shared, src=0)
@@ -90,7 +90,7 @@ class StrayGradients:
         self._are_averaged = False
 
     def before_step(self) -> None:
-        """For a trial that calls `loss.backward()` itself."""
+        """Average now if that is still due, as when a trial calls `loss.backward()` itself."""
         if not self._are_averaged:
             self.average()
         self._are_averaged = False
@@ -131,7 +131,7 @@ def is_sharded(tensors: Iterable[Any]) -> bool:
 
 
 def refuse_sharded(models: Iterable[torch.nn.Module]) -> None:
-    """A checkpoint would hold only the chief's part of such a model."""
+    """Raise for a sharded model, of which a checkpoint would hold only the chief's part."""
     for model in models:
         kinds = {type(part).__name__ for part in (*model.parameters(), *model.modules())}
         if sharded := kinds & _SHARDED:
@@ -161,7 +161,7 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def device_of(ranks: core.DistributedContext) -> torch.device:
-    """A managed trial uses the GPUs that it holds, and no others. A script takes what it finds."""
+    """Choose this rank's device. A managed trial uses only the GPUs that it holds."""
     spec = managed_spec()
     usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if spec is not None and spec.gpu_uuids and usable <= ranks.local_rank:

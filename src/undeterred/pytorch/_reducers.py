@@ -120,7 +120,7 @@ class WrappedReducers:
             wrapped.reducer.reset()
 
     def reduce(self, for_training: bool, had_batches: bool = True) -> dict[str, Any]:
-        """Every rank calls this, and every rank gets the results."""
+        """Return the reducers' results. Every rank calls this, and gets them."""
         chosen = [
             w for w in self._wrapped if (w.for_training if for_training else w.for_validation)
         ]

@@ -32,7 +32,7 @@ class Selection:
         return not len(value) or hasattr(value[0], "__index__")
 
     def overwrite(self, indices: list[int]) -> None:
-        """In place where possible, so that the user's own reference to the list follows."""
+        """Set the indices, in place where possible, so that the user's own reference follows."""
         held = getattr(self.holder, self.attribute)
         if isinstance(held, list):
             held[:] = indices
@@ -76,7 +76,7 @@ class LoaderView:
         return dataset, self._sampled.read() if self._sampled else None
 
     def remeasure(self) -> None:
-        """After selections have changed in length: PyTorch measures these things only once."""
+        """Update the lengths that PyTorch measures only once, after selections have changed."""
         _remeasure(self._dataset, set())
         for s in sampler_chain(self._loader):
             if type(s) is torch_data.DistributedSampler:
@@ -120,7 +120,7 @@ def _sampler_candidates(loader: Any) -> Iterator[Selection]:
 
 
 def _is_subset(dataset: Any) -> bool:
-    """A `Subset`, or a class of the user's own with the same two attributes."""
+    """Recognise a `Subset`, or a user's class with the same two attributes or properties."""
     return (
         isinstance(getattr(dataset, "dataset", None), Sized)
         and Selection(dataset, "indices").holds_indices()

@@ -14,7 +14,7 @@ import torch
 
 from undeterred.harness.arrays import checksum
 from undeterred.harness.context import state_of
-from undeterred.harness.torch.optimizers import Tuning, with_own_settings
+from undeterred.harness.torch.optimizers import OptimizerSettings, with_own_settings
 from undeterred.pytorch import _state
 from undeterred.pytorch._context import PyTorchTrialContext
 from undeterred.pytorch._parallel import unwrapped
@@ -32,14 +32,14 @@ class Settings:
     def __init__(self, context: PyTorchTrialContext) -> None:
         self._context = context
         self._is_chief = context.distributed.rank == 0
-        self._tuning = Tuning(
+        self._optimizer_settings = OptimizerSettings(
             context.optimizers,
             list(map(scheduler_in, context.lr_schedulers)),
             [wrapped.state_dict() for wrapped in context.lr_schedulers],
         )
         self._built = {f"{place}.{name}": checksum(b).hex() for place, name, b in self._buffers()}
         self.described = {
-            "built_with": self._tuning.settings,
+            "built_with": self._optimizer_settings.settings,
             "built_buffers": self._built,
             "hparams": hashlib.sha256(repr(state_of(context).hparams).encode()).hexdigest(),
         }
@@ -64,11 +64,11 @@ class Settings:
         state = self._with_own_constants(state)
         then = state.get(_state.EXACT_KEY, {}).get("built_with")
         optimizers = state.get("optimizers_state_dict") or []
-        if not (changed := ", ".join(self._tuning.changes(optimizers, then))):
+        if not (changed := ", ".join(self._optimizer_settings.changes(optimizers, then))):
             return state
         if then is not None:
             keys = ("optimizers_state_dict", "lr_schedulers_state_dict")
-            retuned = self._tuning.retuned(optimizers, state[keys[1]], then)
+            retuned = self._optimizer_settings.retuned(optimizers, state[keys[1]], then)
             state = {**state, **dict(zip(keys, retuned, strict=True))}
             if self._is_chief:
                 logger.info("The trial's new %s replaces the checkpoint's.", changed)
@@ -77,10 +77,12 @@ class Settings:
         return state
 
     def _with_own_constants(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A buffer that training never changed, such as a temperature, may be a setting too.
+        """Return the state, with the trial's own values for buffers that are settings.
 
-        Or the weights depend on it, as on a random projection or pretrained statistics. It is
-        taken for a setting if it is one real number, and the hyperparameters have changed.
+        A buffer that training never changed, such as a temperature, may be a setting too.
+
+        Or the weights depend on it, as on a random projection or pretrained statistics. It is taken
+        for a setting if it is one real number, and the hyperparameters have changed.
         """
         then: Mapping[str, Any] = state.get(_state.EXACT_KEY, {})
         has_others = then.get("hparams") not in (None, self.described["hparams"])

@@ -52,7 +52,7 @@ def load_shared_state(context: PyTorchTrialContext, state: Mapping[str, Any]) ->
 
 
 def load_in_place(holder: Any, saved: Any) -> None:
-    """An optimizer would replace its groups, to which a trial may refer, as to set a rate."""
+    """Load state, but keep an optimizer's group dicts, to which a trial may refer."""
     groups = getattr(holder, "param_groups", None)
     holder.load_state_dict(saved)
     if type(groups) is list and vars(holder).get("param_groups", groups) is not groups:

@@ -58,7 +58,7 @@ class TrainingStream(Protocol):
 
 
 def data_seed(loader: Any, trial_seed: int) -> int:
-    """A generator that the user gave the loader or its sampler decides the order."""
+    """Return the seed of the data's order. A generator of the loader or its sampler decides it."""
     for holder in (loader, *sampler_chain(loader)):
         if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
             return int(generator.initial_seed())

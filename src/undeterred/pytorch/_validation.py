@@ -80,7 +80,7 @@ class Validation:
             self._state.phase.is_validating = False
 
     def run(self, batches: _Batches, first_call: _FirstCall) -> dict[str, Any]:
-        """Every rank calls this. The chief's result is the one that counts.
+        """Validate, on every rank. The chief's result is the one that counts.
 
         `first_call` is held around the loading and the evaluation of the very first batch.
         """

@@ -140,7 +140,7 @@ _own_train = Trainer.train
 def _train(
     self: Trainer, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """A callback hears of neither its trainer nor what `train` was told to resume."""
+    """Replace `Trainer.train`, as a callback hears of neither its trainer nor what to resume."""
     for callback in self.callback_handler.callbacks:
         if isinstance(callback, DetCallback):
             return callback._train(self, resume_from_checkpoint, trial, *args, **kwargs)  # noqa: SLF001

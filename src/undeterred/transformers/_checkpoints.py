@@ -29,7 +29,7 @@ class Fetched(str):
 
 
 def keep_trials_apart(bridge: Bridge, args: TrainingArguments) -> None:
-    """With no containers, trials that share a folder would store each other's checkpoints."""
+    """Keep trials from sharing an output folder, and so storing each other's checkpoints."""
     is_search = bridge.spec.managed and bridge.spec.config["searcher"]["name"] != "single"
     folder, own = Path(str(args.output_dir)), f"trial-{bridge.spec.trial_id}"
     if is_search and folder.name != own and not folder.resolve().is_relative_to(Path.cwd()):

@@ -54,7 +54,7 @@ class Loaders:
         self.batches = self._skipped = skipped
 
     def capture(self, *, is_between_epochs: bool) -> dict[str, Any] | None:
-        """None if a restart could not put the loaders back."""
+        """Return the loaders' state, or None if a restart could not put them back."""
         evaluations = {name: each.capture() for name, each in self._evaluations.items()}
         saved: dict[str, Any] = {"evaluations": evaluations, "batches": self.batches}
         if self._skipped or (is_between_epochs and not self._passes.persist):

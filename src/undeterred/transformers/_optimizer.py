@@ -10,7 +10,7 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from undeterred.harness.torch.optimizers import (
-    Tuning,
+    OptimizerSettings,
     read_settings,
     retuned_states,
     take_moments,
@@ -38,10 +38,14 @@ class Optimizer:
         self._optimizer, self._scheduler = trainer.optimizer, trainer.lr_scheduler
         # Accelerate has wrapped an optimizer that the script made with its scheduler.
         own = getattr(self._scheduler, "optimizer", self._optimizer)
-        self._tuning = Tuning([own], [self._scheduler], [self._scheduler.state_dict()])
+        self._optimizer_settings = OptimizerSettings(
+            [own], [self._scheduler], [self._scheduler.state_dict()]
+        )
 
     def write_settings(self, folder: Path) -> None:
-        write_settings(folder, self._tuning, self._trainer.model, [self._trainer.optimizer])
+        write_settings(
+            folder, self._optimizer_settings, self._trainer.model, [self._trainer.optimizer]
+        )
 
     def take_moments(self, folder: Path) -> None:
         """Warm-start the optimizer, if it is of the same kind as the source's."""
@@ -57,13 +61,15 @@ class Optimizer:
         if is_sharded(self._trainer) or not has_settings:
             load()
             if has_settings:
-                retuned_states(self._tuning, [], [], folder, can_apply=False, is_chief=is_chief)
+                retuned_states(
+                    self._optimizer_settings, [], [], folder, can_apply=False, is_chief=is_chief
+                )
             else:
                 self._change_rate(rate)
             return
         states = [_load(folder / OPTIMIZER_NAME)], [_load(folder / SCHEDULER_NAME)]
         (optimizer,), (scheduler,) = retuned_states(
-            self._tuning, *states, folder, can_apply=True, is_chief=is_chief
+            self._optimizer_settings, *states, folder, can_apply=True, is_chief=is_chief
         )
         self._optimizer.load_state_dict(optimizer)
         self._scheduler.load_state_dict(scheduler)

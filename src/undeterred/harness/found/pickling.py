@@ -35,7 +35,7 @@ def dumps(
 def loads(
     data: bytes, held: Sequence[Any], objects: Mapping[str, Any], *, as_a_test: bool = False
 ) -> Any:
-    """A test copies no array, and what it returns must be dropped."""
+    """Undo `dumps`. A test copies no array, and what it returns must be dropped."""
     return _Loader(data, held, objects, as_a_test).load()
 
 
@@ -131,7 +131,7 @@ class _Saver(_Pickler):
         return self._whole("bulk", thing) if _is_bulk(thing) else None
 
     def _whole(self, kind: str, items: Any) -> tuple[str, bytes] | None:
-        """None if they hold a secret, which is found only when they are pickled one by one."""
+        """Pickle items in one piece, or return None if they hold a secret, which must be masked."""
         data = pickle.dumps(items)
         has_secret = self._hide and self._hide(text := data.decode(errors="replace")) != text
         return None if has_secret else (kind, data)

@@ -159,7 +159,7 @@ class LazySetup:
         return redone
 
     def _digest(self, value: Any) -> bytes | None:
-        """None for what is too large to save or cannot be pickled."""
+        """Digest a value, or return None if it is too large to save or cannot be pickled."""
         return None if _size_of(value) > CACHE_BYTES else fingerprint(value, self._paths)
 
     def _stands(self, binding: _Binding) -> bool:

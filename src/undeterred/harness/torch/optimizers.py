@@ -34,7 +34,7 @@ GroupNames = list[list[list[str | None]]]
 _States = list[dict[str, Any]]
 
 
-class Tuning:
+class OptimizerSettings:
     """PyTorch optimizers and schedulers as they were built, before any is loaded or stepped."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Tuning:
         return sorted({name for kind in kinds for name in _differing(then[kind], now[kind], kind)})
 
     def has_same_groups(self, optimizers: _States, then: Mapping[str, Any]) -> bool:
-        """A group that was added during training has no settings to be compared with."""
+        """Return false if training added a group, which has no settings to be compared with."""
         saved = [optimizer["param_groups"] for optimizer in optimizers]
         versions = zip(saved, then["optimizers"], self.settings["optimizers"], strict=False)
         return all(len(set(map(len, groups))) == 1 for groups in versions)
@@ -121,8 +121,10 @@ def with_own_settings(optimizer: Any, saved: Mapping[str, Any]) -> dict[str, Any
     return {**saved, "param_groups": groups}
 
 
-def write_settings(folder: Path, tuning: Tuning, model: Any, optimizers: Sequence[Any]) -> None:
-    settings = {**tuning.settings, "parameters": group_names(model, optimizers)}
+def write_settings(
+    folder: Path, as_built: OptimizerSettings, model: Any, optimizers: Sequence[Any]
+) -> None:
+    settings = {**as_built.settings, "parameters": group_names(model, optimizers)}
     (folder / SETTINGS_FILE).write_text(json.dumps(settings))
 
 
@@ -141,7 +143,7 @@ def take_moments(folder: Path, states: _States, model: Any, optimizers: Sequence
 
 
 def retuned_states(
-    tuning: Tuning,
+    as_built: OptimizerSettings,
     optimizers: _States,
     schedulers: _States,
     folder: Path,
@@ -154,18 +156,18 @@ def retuned_states(
     `can_apply` is false where DeepSpeed or FSDP loads the optimizers.
     """
     then = read_settings(folder)
-    if not (changed := ", ".join(tuning.changes(optimizers, then))):
+    if not (changed := ", ".join(as_built.changes(optimizers, then))):
         return optimizers, schedulers
     counts = [len(groups) for groups in then["optimizers"]] if then else []
     built = [
         {**saved, "param_groups": saved["param_groups"][:count]}
         for saved, count in zip(optimizers, counts, strict=False)
     ]
-    if not (then and can_apply and tuning.has_same_groups(built, then)):
+    if not (then and can_apply and as_built.has_same_groups(built, then)):
         if is_chief:
             logger.warning("The checkpoint's %s replaces what the trial was built with.", changed)
         return optimizers, schedulers
-    built, schedulers = tuning.retuned(built, schedulers, then)
+    built, schedulers = as_built.retuned(built, schedulers, then)
     added = [saved["param_groups"][count:] for saved, count in zip(optimizers, counts, strict=True)]
     if is_chief:
         logger.info("The trial's new %s replaces the checkpoint's.", changed)
@@ -276,7 +278,7 @@ def _of_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
-    """None for what cannot be compared."""
+    """Return a setting as plain values, or None if it cannot be compared."""
     if isinstance(value, collections.Counter):  # A scheduler's milestones are one setting.
         return repr(sorted(value.elements()))
     if isinstance(value, Mapping):

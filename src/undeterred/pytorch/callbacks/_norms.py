@@ -54,7 +54,7 @@ class Norms(TorchCallback):
         self._of_gradients |= norms
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        """By now every optimizer has had its turn."""
+        """Log the norms, now that every optimizer has stepped."""
         if self._of_parameters:
             values = self._series("gradient_norm", self._of_gradients)
             trainer.run.log(values | self._series("parameter_norm", self._of_parameters))
@@ -70,7 +70,7 @@ class Norms(TorchCallback):
         return step // self._every > self._logged_step // self._every
 
     def _scale_still_in(self, optimizer: Any) -> torch.Tensor | None:
-        """A trial with a scaler of its own may leave unscaling to the step."""
+        """Return the loss scale, if a trial with its own scaler has left unscaling to the step."""
         scaler = torch_state_of(self._context).updates.scaler
         if scaler is None or not scaler.is_enabled():
             return None
