@@ -99,7 +99,7 @@ def _print_verdict(verdict: "ReproductionResult") -> None:
 
 
 def _print_causes(comparison: "TrialComparison", first_line: str | None = None) -> bool:
-    """Return whether there were any."""
+    """Print what differs between the trials' set-ups, and return whether anything does."""
     ids, code = comparison.trial_ids, comparison.code
     rows = [
         [prefix + difference.name, *(_shown(difference, trial_id) for trial_id in ids)]
@@ -218,4 +218,4 @@ def fork(
         f"step {forked.provenance['fork']['step']} of trial {trial_id}",
         flush=True,
     )
-    running.go_on(Home.from_environment(), forked.experiment_id, detach)
+    running.start(Home.from_environment(), forked.experiment_id, detach)

@@ -54,7 +54,7 @@ def run(
         home, draft, code or config.parent, template=template, slots=slots, executor=executor
     )
     print(f"Created experiment {experiment_id}", flush=True)
-    go_on(home, experiment_id, detach)
+    start(home, experiment_id, detach)
 
 
 def resume(
@@ -75,7 +75,7 @@ def resume(
         if service.catalog.experiment(experiment_id).state is State.COMPLETED:
             summary.print_results(service, experiment_id)
             return
-    go_on(home, experiment_id, detach)
+    start(home, experiment_id, detach)
 
 
 def check(
@@ -120,7 +120,7 @@ def preview_search(config: ConfigFile) -> None:
     summary.print_plan(ExperimentConfig.model_validate(resolved))
 
 
-def go_on(home: "Home", experiment_id: int, detach: bool) -> None:
+def start(home: "Home", experiment_id: int, detach: bool) -> None:
     from undeterred.service.access import connect
 
     with connect(home) as service:

@@ -83,7 +83,7 @@ def print_results(service: Service, experiment_id: int) -> None:
 
 
 def warn_of_splits(service: Service, ranked_ids: Sequence[int]) -> None:
-    """If the leaders of a ranking were not all scored on the same unseen samples."""
+    """Warn if the leaders of a ranking were not all scored on the same unseen samples."""
     if len(ranked_ids) > 1:
         sys.stdout.flush()
         for warning in service.comparisons.split_warnings([*ranked_ids[:LEADERS_CHECKED]]):

@@ -37,7 +37,7 @@ def is_within(stored: FileOperations, folder: Folder, target: Path) -> bool:
 
 
 def require_inside(names: Iterable[str]) -> None:
-    """Names may come from a server, which gets no say in where this machine's files go."""
+    """Refuse names that lead out of their folder, since they may come from a server."""
     for name in names:
         if not files.is_inside(name):
             raise StorageError(f"The store lists a file {name!r}, which leads out of its folder.")
@@ -46,7 +46,7 @@ def require_inside(names: Iterable[str]) -> None:
 def copy_sealed(
     stored: FileOperations, folder: Folder, digests: Mapping[str, FileDigest], target: Path
 ) -> None:
-    """Check each file against its hash. None is put in place until all have passed."""
+    """Copy files that have recorded hashes. None is put in place until all have matched."""
     facts = stored.describe(folder, list(digests))
     with _staging(target) as staging:
         staged = {}
@@ -65,7 +65,7 @@ def copy_sealed(
 
 
 def copy_loose(stored: FileOperations, folder: Folder, names: list[str], target: Path) -> None:
-    """For files that a trial may still change, and which therefore have no recorded hashes."""
+    """Copy files that a trial may still change, and which therefore have no recorded hashes."""
     require_inside(names)
     facts = stored.describe(folder, names)
     for name in names:

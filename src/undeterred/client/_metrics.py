@@ -47,7 +47,7 @@ def utc(seconds: float) -> datetime.datetime:
 
 
 def iter_reports(home: Home, trial_ids: Iterable[int], group: str | None) -> Iterator[TrialMetrics]:
-    """Trial by trial, group by group, in step order. No `group` means all of them."""
+    """Yield reports trial by trial and group by group, in step order. No `group` means all."""
     for trial_id in trial_ids:
         with connect(home) as service:
             groups = service.results.report_groups(trial_id) if group is None else [group]
@@ -59,7 +59,7 @@ def iter_reports(home: Home, trial_ids: Iterable[int], group: str | None) -> Ite
 
 
 def summarize(service: Service, trial_id: int) -> dict[str, dict[str, dict[str, Any]]]:
-    """Covers reported metrics, and the series that were only ever logged."""
+    """Summarize a trial's reported metrics, and the series that were only ever logged."""
     values: defaultdict[tuple[str, str], list[Any]] = defaultdict(list)
     for report in service.results.reports(trial_id):
         for name, value in report.metrics.items():

@@ -12,7 +12,7 @@ _EVERY_INTERFACE = ("0.0.0.0", "::", "")
 
 
 class Address:
-    """`public_url` is where a reverse proxy shows the server, path prefix included."""
+    """A server's names. `public_url` is where a reverse proxy shows it, with any path prefix."""
 
     def __init__(
         self, host: str = "127.0.0.1", public_url: str | None = None, also: Sequence[str] = ()

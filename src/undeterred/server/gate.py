@@ -1,12 +1,16 @@
-"""What every request passes before any route sees it, so that no route can forget it."""
+"""The checks that every request passes before a route sees it, and how errors become refusals."""
 
 import contextlib
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import anyio.to_thread
+import fastapi
+from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import MutableHeaders
-from starlette.requests import HTTPConnection, Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,6 +20,7 @@ from undeterred.catalog.runs.tokens import AttemptToken
 from undeterred.catalog.store import Store
 from undeterred.errors import (
     ForbiddenException,
+    NotFoundException,
     StorageError,
     UnauthenticatedException,
     UndeterredError,
@@ -41,9 +46,16 @@ _HEADERS = {
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
+_REFUSED = (
+    *(UndeterredError, RequestValidationError, UnicodeEncodeError),
+    *(HTTPException, ClientDisconnect),
+)
 
 
 class Gate:
+    """Middleware that checks a request's host, origin, size and token."""
+
     def __init__(
         self,
         app: ASGIApp,
@@ -160,3 +172,39 @@ def _with_headers(send: Send) -> Send:
         await send(message)
 
     return adding
+
+
+def guarded_app(
+    store: Store, address: Address, all_routes: Sequence[Routes], *, for_people: bool
+) -> fastapi.FastAPI:
+    """Put routes behind the gate. Without `for_people`, only attempts' tokens are taken."""
+    # FastAPI's own pages for the document would load their scripts from a CDN, and its
+    # redirects would not know of a proxy's prefix.
+    app = fastapi.FastAPI(openapi_url=None, redirect_slashes=False, telemetry=_NO_TELEMETRY)
+    app.state.store, app.state.address, app.state.is_for_people = store, address, for_people
+    for routes in all_routes:
+        app.include_router(routes.router)
+    for kind in _REFUSED:
+        app.add_exception_handler(kind, _refuse)
+    app.add_middleware(Gate, store=store, address=address, all_routes=all_routes)
+    return app
+
+
+def _refuse(request: fastapi.Request, error: Exception) -> Response:
+    status = None
+    if isinstance(error.__cause__, responses.TooLarge):  # FastAPI wraps what reading a body raises.
+        error = error.__cause__
+    elif isinstance(error, RequestValidationError):
+        problems = (f"{'.'.join(map(str, p['loc']))}: {p['msg']}." for p in error.errors())
+        error = UndeterredError(" ".join(problems))
+    elif isinstance(error, ClientDisconnect):
+        error = UndeterredError("The request was cut short.")
+    elif isinstance(error, UnicodeEncodeError):  # JSON can spell half a character.
+        error = UndeterredError("The request holds text that is not valid Unicode.")
+    elif isinstance(error, HTTPException):
+        status = error.status_code
+        missing = NotFoundException(f"There is nothing at {request.scope['path']}.")
+        error = missing if status == 404 else UndeterredError(f"{error.detail}.")
+    if pages.wants_a_page(request):
+        return pages.error_page(request, status or responses.status_of(error), str(error))
+    return responses.as_error(error, status)

@@ -58,7 +58,7 @@ AnyCaller = Annotated[TokenRow | AttemptToken, fastapi.Depends(_caller)]
 
 
 class Routes:
-    """An endpoint returns a `Response`, nothing, or a value of a type that msgspec knows."""
+    """A group of routes. Each returns a `Response`, nothing, or a value that msgspec can encode."""
 
     def __init__(self, tag: str, *, open_to_attempts: bool = False) -> None:
         self.open_to_attempts = open_to_attempts

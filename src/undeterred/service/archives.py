@@ -18,7 +18,7 @@ class Archives:
         self._store = store
 
     def pack(self, experiment_ids: list[int]) -> Iterator[bytes]:
-        """The archive is whole before its first byte is sent, so no refusal can come later."""
+        """Stream an archive. It is written whole first, so no refusal can come part-way."""
         with contextlib.ExitStack() as stack:
             with self._scratch() as path:
                 exporting.export(self._store, experiment_ids, path)
@@ -26,14 +26,14 @@ class Archives:
             yield from files.blocks_of(file)
 
     def unpack(self, name: str, content: Iterator[bytes]) -> list[ImportedExperiment]:
-        """`name` is what messages call the archive."""
+        """Import a streamed archive, which messages call `name`."""
         with self._scratch() as path:
             files.write(path, content)
             return importing.import_archive(self._store, path, name)
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
-        """Beside the catalog, since the system's temporary folder may be small, or be memory."""
+        """A path beside the catalog, since the temporary folder may be small, or in memory."""
         home = self._store.home
         prefix = f"{home.catalog.name}.transfer-"
         parent = home.root if os.access(home.root, os.W_OK) else Path(tempfile.gettempdir())

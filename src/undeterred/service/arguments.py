@@ -15,7 +15,7 @@ class InvalidRequest(UndeterredError, ValueError):
 
 
 def warn_unused(reason: str, **arguments: Any) -> None:
-    """Name the arguments that were given, but never their values: one may be a password."""
+    """Warn of the given arguments by name, and never by value: one may be a password."""
     if given := [name for name, value in arguments.items() if value]:
         verb = "has" if len(given) == 1 else "have"
         logger.warning("%s %s no effect: %s.", ", ".join(given), verb, reason)

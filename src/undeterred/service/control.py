@@ -48,7 +48,7 @@ class Control:
         return reproducing.begin(self._store, trial_id, served=self._served, warn=logger.warning)
 
     def advance_reproduction(self, experiment_id: int) -> bool:
-        """Return whether it has more to run, as the original was continued."""
+        """Apply the original's next continuation, and return whether there was one."""
         from undeterred.orchestration.submitting import reproducing
 
         return reproducing.advance(self._store, experiment_id)
@@ -68,10 +68,10 @@ class Control:
 
         control.pause(self._store, experiment_id)
 
-    def interrupt(self, experiment_id: int, is_impatient: bool) -> None:
+    def interrupt(self, experiment_id: int, force: bool) -> None:
         from undeterred.orchestration import control
 
-        control.interrupt(self._store, experiment_id, is_impatient=is_impatient)
+        control.interrupt(self._store, experiment_id, is_impatient=force)
 
     def cancel(self, experiment_id: int) -> None:
         from undeterred.orchestration import control

@@ -41,7 +41,10 @@ _VALIDATION_KEYS = (
 
 @dataclasses.dataclass(frozen=True)
 class ForeignCheckpoint:
-    """Credentials are masked throughout. `rewritten` holds the files that had any, without them."""
+    """A checkpoint that Determined wrote, with credentials masked throughout.
+
+    `rewritten` has the masked contents of the files that held any.
+    """
 
     folder: Path
     names: list[str]
@@ -61,12 +64,12 @@ class ForeignCheckpoint:
 
     @property
     def identity(self) -> tuple[str, str]:
-        """Of its experiment and its trial. Ids alone would mix up those of different clusters."""
+        """Its experiment's and trial's external ids. Plain ids would clash between clusters."""
         trial = [self.trial_id, self.hparams] if self.trial_id or self.config else self.uuid
         return _external_id([self.experiment_id, self.config]), _external_id(trial)
 
     def require_sound(self) -> None:
-        """For one that was read on another machine."""
+        """Validate a checkpoint that was read on another machine."""
         msgspec.convert(self.config, ListedKeys)
         checked_step(self.step)
         if not (_is_uuid(self.uuid) and all(map(is_inside, self.names)) and 0 <= self.time < 2**37):

@@ -20,7 +20,7 @@ class Cursor(msgspec.Struct, frozen=True):
 
 
 class News(msgspec.Struct, frozen=True):
-    """What a supervisor would have told its observer. `is_last` once it has gone and said all."""
+    """An experiment's new log lines and notices. `is_last` once its supervisor has exited."""
 
     cursor: Cursor
     lines: list[LogRow]

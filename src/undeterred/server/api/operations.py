@@ -122,7 +122,7 @@ def _without_secrets(result: Any) -> Any:
 
 
 def _until_broken(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """The client notices that the stream lacks its last frame."""
+    """End a stream early on an error. The client notices that the last frame is missing."""
     try:
         yield from chunks
     except UndeterredError as error:
@@ -155,7 +155,7 @@ def _add(operation: AnyOperation) -> None:
 
 
 def _arriving(request: Request) -> Iterator[bytes]:
-    """For a worker thread, which takes the body at the pace at which it can store it."""
+    """Stream the body to a worker thread, at the pace at which that can store it."""
     chunks = request.stream()
 
     async def receive() -> bytes:
@@ -173,5 +173,5 @@ for _operation in OPERATIONS:
 
 @routes.post("/store/{name}", Role.VIEWER)
 def unknown_operation(request: Request, name: str) -> Response:
-    """Tells a client of another version why it is refused."""
+    """Tell a client of another version why it is refused."""
     raise _mismatch(f"There is no operation {name}.", request.headers.get(wire.VERSION_HEADER))
