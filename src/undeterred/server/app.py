@@ -24,7 +24,7 @@ from undeterred.server.api import (
     trials,
     users,
 )
-from undeterred.server.guarding import guarded_app
+from undeterred.server.gate import guarded_app
 from undeterred.server.routing import PREFIX
 
 _API = [

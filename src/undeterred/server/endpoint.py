@@ -13,7 +13,7 @@ from undeterred.errors import UndeterredError
 from undeterred.server import listening
 from undeterred.server.address import Address
 from undeterred.server.api import delivery
-from undeterred.server.guarding import guarded_app
+from undeterred.server.gate import guarded_app
 
 
 def main(host: str) -> None:

@@ -22,23 +22,23 @@ PREFIX = "/api/v1"
 _Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
 
 
-async def _true_store(request: fastapi.Request) -> Store:
+async def _unmasked_store(request: fastapi.Request) -> Store:
     store: Store = request.app.state.store
     return store
 
 
-def _refreshed_true_store(request: fastapi.Request) -> Store:
+def _refreshed_unmasked_store(request: fastapi.Request) -> Store:
     store: Store = request.app.state.store
     store.refresh()
     return store
 
 
 async def _store(request: fastapi.Request) -> Store:
-    return (await _true_store(request)).masked
+    return (await _unmasked_store(request)).masked
 
 
 def _refreshed_store(request: fastapi.Request) -> Store:
-    return _refreshed_true_store(request).masked
+    return _refreshed_unmasked_store(request).masked
 
 
 async def _caller(request: fastapi.Request) -> TokenRow | AttemptToken:
@@ -48,10 +48,10 @@ async def _caller(request: fastapi.Request) -> TokenRow | AttemptToken:
 
 # What an endpoint's parameters can ask for.
 CurrentStore = Annotated[Store, fastapi.Depends(_refreshed_store)]
-StoreAsItIs = Annotated[Store, fastapi.Depends(_store)]
+UnrefreshedStore = Annotated[Store, fastapi.Depends(_store)]
 # With secrets, for routes that run trials or serve them. These must show none to a person.
-TrueStore = Annotated[Store, fastapi.Depends(_true_store)]
-CurrentTrueStore = Annotated[Store, fastapi.Depends(_refreshed_true_store)]
+UnmaskedStore = Annotated[Store, fastapi.Depends(_unmasked_store)]
+CurrentUnmaskedStore = Annotated[Store, fastapi.Depends(_refreshed_unmasked_store)]
 Caller = Annotated[TokenRow, fastapi.Depends(_caller)]
 # Of routes that are open to attempts. The gate lets an attempt's token reach no others.
 AnyCaller = Annotated[TokenRow | AttemptToken, fastapi.Depends(_caller)]

@@ -22,7 +22,7 @@ from undeterred.link.http import messages
 from undeterred.link.http.messages import decoded
 from undeterred.server import downloads, responses
 from undeterred.server.receiving import Receiver
-from undeterred.server.routing import AnyCaller, Routes, TrueStore
+from undeterred.server.routing import AnyCaller, Routes, UnmaskedStore
 from undeterred.system import packing
 
 routes = Routes("delivery", open_to_attempts=True)
@@ -48,7 +48,7 @@ async def _listening(app: fastapi.FastAPI) -> AsyncIterator[None]:
 routes.router.lifespan_context = _listening
 
 
-def _attempt(store: TrueStore, token: AnyCaller, attempt: str) -> handler.Caller:
+def _attempt(store: UnmaskedStore, token: AnyCaller, attempt: str) -> handler.Caller:
     return handler.authorize(store, attempt, token)
 
 

@@ -13,7 +13,7 @@ from undeterred.catalog.queries.listings import Entry, Listings, Selection
 from undeterred.catalog.rows import State
 from undeterred.orchestration.host.machine import Machine
 from undeterred.server.responses import as_download
-from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
+from undeterred.server.routing import CurrentStore, Routes, UnrefreshedStore
 from undeterred.system.tables import write_csv
 
 routes = Routes("listings")
@@ -190,7 +190,7 @@ def list_columns(
 
 
 @routes.get("/projects")
-def list_projects(store: StoreAsItIs) -> list[Project]:
+def list_projects(store: UnrefreshedStore) -> list[Project]:
     """Those of every workspace."""
     rows = [row for w in store.workspaces.all() for row in store.workspaces.projects(w.name)]
     return msgspec.convert(rows, list[Project], from_attributes=True)

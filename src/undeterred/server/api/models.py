@@ -7,7 +7,7 @@ from fastapi import Body
 
 from undeterred.catalog.rows import ModelRow, ModelVersionRow
 from undeterred.catalog.store import Store
-from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
+from undeterred.server.routing import CurrentStore, Routes, UnrefreshedStore
 
 routes = Routes("models")
 
@@ -49,13 +49,13 @@ class ModelVersion(msgspec.Struct):
 
 
 @routes.get("/models")
-def list_models(store: StoreAsItIs) -> list[Model]:
+def list_models(store: UnrefreshedStore) -> list[Model]:
     return [_model(row) for row in store.registry.all()]
 
 
 @routes.post("/models")
 def create_model(
-    store: StoreAsItIs,
+    store: UnrefreshedStore,
     name: Annotated[str, _Name],
     description: Annotated[str, _Text] = "",
     workspace: Annotated[str | None, _Name] = None,
@@ -64,7 +64,7 @@ def create_model(
 
 
 @routes.get("/models/{model_id}")
-def get_model(store: StoreAsItIs, model_id: int) -> Model:
+def get_model(store: UnrefreshedStore, model_id: int) -> Model:
     return _model(store.registry.get(model_id))
 
 

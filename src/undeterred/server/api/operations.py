@@ -23,7 +23,7 @@ from undeterred.config import masked
 from undeterred.errors import UndeterredError
 from undeterred.link.http import wire
 from undeterred.server import responses
-from undeterred.server.routing import Routes, TrueStore
+from undeterred.server.routing import Routes, UnmaskedStore
 from undeterred.service.operations import OPERATIONS, AnyOperation, LocalService
 
 logger = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ def _refusal(error: UndeterredError, warnings: list[str]) -> Response:
 
 
 def _add(operation: AnyOperation) -> None:
-    async def endpoint(request: Request, store: TrueStore) -> Response:
+    async def endpoint(request: Request, store: UnmaskedStore) -> Response:
         version = request.headers.get(wire.VERSION_HEADER)
         # A body that is no stream is read first, so that a slow sender holds no thread.
         body = _arriving(request) if operation.upload else iter([await request.body()])

@@ -11,7 +11,7 @@ from undeterred.link.http import messages
 from undeterred.link.http.messages import decoded
 from undeterred.server import receiving
 from undeterred.server.api.delivery import ATTEMPT, MAX_MESSAGE_BYTES, Body, Own, packed
-from undeterred.server.routing import Caller, Routes, TrueStore
+from undeterred.server.routing import Caller, Routes, UnmaskedStore
 
 routes = Routes("delivery")
 
@@ -26,7 +26,7 @@ routes.router.lifespan_context = _listening
 
 
 @routes.add("PUT", ATTEMPT, max_bytes=MAX_MESSAGE_BYTES)
-def begin_attempt(store: TrueStore, caller: Caller, attempt: str, body: Body) -> Response:
+def begin_attempt(store: UnmaskedStore, caller: Caller, attempt: str, body: Body) -> Response:
     """Begin a script's attempt under a UUID of its choosing. Asking again changes nothing."""
     return packed(receiving.begin(store, attempt, caller, decoded(body, messages.StartRequest)))
 

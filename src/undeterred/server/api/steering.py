@@ -10,7 +10,7 @@ from undeterred.catalog.rows import State
 from undeterred.catalog.store import Store
 from undeterred.orchestration import control
 from undeterred.orchestration.submitting import cloning
-from undeterred.server.routing import CurrentTrueStore, Routes
+from undeterred.server.routing import CurrentUnmaskedStore, Routes
 
 routes = Routes("steering")
 
@@ -35,49 +35,49 @@ class Clone(msgspec.Struct):
 
 
 @routes.post("/experiments/{experiment_id}/pause")
-def pause_experiment(store: CurrentTrueStore, experiment_id: int) -> Steered:
+def pause_experiment(store: CurrentUnmaskedStore, experiment_id: int) -> Steered:
     """Its trials save a checkpoint, and give up their slots."""
     control.pause(store, experiment_id)
     return _steered(store, experiment_id)
 
 
 @routes.post("/experiments/{experiment_id}/resume")
-def resume_experiment(store: CurrentTrueStore, experiment_id: int) -> Steered:
+def resume_experiment(store: CurrentUnmaskedStore, experiment_id: int) -> Steered:
     """Run it on the server's machine. A server that restarts carries on with it."""
     control.activate(store, experiment_id, served=True)
     return _steered(store, experiment_id)
 
 
 @routes.post("/experiments/{experiment_id}/cancel")
-def cancel_experiment(store: CurrentTrueStore, experiment_id: int) -> Steered:
+def cancel_experiment(store: CurrentUnmaskedStore, experiment_id: int) -> Steered:
     """End it once its trials have saved a checkpoint."""
     control.cancel(store, experiment_id)
     return _steered(store, experiment_id)
 
 
 @routes.post("/experiments/{experiment_id}/kill")
-def kill_experiment(store: CurrentTrueStore, experiment_id: int) -> Steered:
+def kill_experiment(store: CurrentUnmaskedStore, experiment_id: int) -> Steered:
     """End it at once, with no last checkpoint."""
     control.kill(store, experiment_id)
     return _steered(store, experiment_id)
 
 
 @routes.post("/trials/{trial_id}/kill")
-def kill_trial(store: CurrentTrueStore, trial_id: int) -> Steered:
+def kill_trial(store: CurrentUnmaskedStore, trial_id: int) -> Steered:
     """End one trial at once. Its search goes on."""
     control.kill_trial(store, trial_id)
     return Steered(store.catalog.trial(trial_id).state)
 
 
 @routes.get("/experiments/{experiment_id}/clone", Role.MEMBER)
-def draft_clone(store: CurrentTrueStore, experiment_id: int) -> CloneDraft:
+def draft_clone(store: CurrentUnmaskedStore, experiment_id: int) -> CloneDraft:
     """The config to edit and post back."""
     return CloneDraft(cloning.draft(store, experiment_id))
 
 
 @routes.post("/experiments/{experiment_id}/clone")
 def clone_experiment(
-    store: CurrentTrueStore,
+    store: CurrentUnmaskedStore,
     experiment_id: int,
     config: Annotated[str | None, Body(embed=True, min_length=1)] = None,
 ) -> Clone:

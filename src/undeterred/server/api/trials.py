@@ -16,7 +16,7 @@ from undeterred.catalog.rows import State
 from undeterred.errors import NotFoundException
 from undeterred.journal.records import MediaKind
 from undeterred.server.responses import as_download
-from undeterred.server.routing import CurrentStore, Routes, StoreAsItIs
+from undeterred.server.routing import CurrentStore, Routes, UnrefreshedStore
 from undeterred.system import tables
 
 routes = Routes("trials")
@@ -168,7 +168,7 @@ def list_media(store: CurrentStore, trial_id: int) -> list[MediaSeries]:
 
 
 @routes.get("/media/{media_id}")
-def get_media(store: StoreAsItIs, media_id: int) -> Response:
+def get_media(store: UnrefreshedStore, media_id: int) -> Response:
     """An image as PNG, and any other kind as the JSON that it is stored as."""
     if abs(media_id) >= 2**63:
         raise NotFoundException(f"There is no media item {media_id}.")
