@@ -175,6 +175,26 @@ def test_forked_loader_workers_may_log_and_never_end_the_run():
     assert sorted(trial.series("loaded").value) == sorted([*range(64)] * 2)
 
 
+def test_a_child_that_is_forked_while_git_is_captured_can_use_temporary_files():
+    succeed("""
+        import tempfile, threading, time, warnings
+        warnings.simplefilter("ignore")  # Of forking beside threads.
+        find, is_looking = tempfile._get_default_tempdir, threading.Event()
+        def slowly():
+            is_looking.set()
+            time.sleep(0.5)
+            return find()
+        tempfile._get_default_tempdir = slowly
+        run = undeterred.init()
+        assert is_looking.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            tempfile.gettempdir()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 def test_tracking_needs_no_framework():
     succeed("""
         with undeterred.init() as run:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,6 +87,9 @@ def _record_checkout(
     with forks.held_off:
         from undeterred.tracking.capture import git
 
+        # `tempfile` sets itself up under a lock, which a child forked meanwhile would never get.
+        with contextlib.suppress(OSError):
+            tempfile.TemporaryDirectory().cleanup()
     main = script if script and _is_users(str(script)) else None
     if (checkout := git.read(folder, main, _imported_files())) is None:
         return None
