@@ -31,9 +31,12 @@ def trial(monkeypatch):
     """Make this process a managed trial with some hyperparameters, and return its values."""
     made, runs = [], []
     opened = starting._Session.open
-    monkeypatch.setattr(
-        starting._Session, "open", lambda self, spec: (runs.append(self._run), opened(self, spec))
-    )
+
+    def open_and_keep(session, spec):
+        runs.append(session._recorder)
+        opened(session, spec)
+
+    monkeypatch.setattr(starting._Session, "open", open_and_keep)
 
     def enter(hparams, **config):
         config = {"hyperparameters": dict.fromkeys(hparams, VARIED), **config}
