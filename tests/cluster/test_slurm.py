@@ -19,8 +19,9 @@ pytest.importorskip("submitit")
 
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.provider import AllocationLost, ResourceRequest
-from undeterred.orchestration.executors.slurm import SlurmProvider, commands, spool
+from undeterred.orchestration.executors.slurm import commands, spool
 from undeterred.orchestration.executors.slurm.allocation import Shape, Size
+from undeterred.orchestration.executors.slurm.provider import SlurmProvider
 
 pytestmark = pytest.mark.cluster
 

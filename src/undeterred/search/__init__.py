@@ -1,6 +1,6 @@
 """Choose which trials run and which stop: events in, actions out, with no I/O and no clock."""
 
-from undeterred.search._preview import Preview, preview
+from undeterred.search._plan import Preview, preview
 from undeterred.search._search import Search
 from undeterred.search._searcher import (
     Action,

@@ -22,7 +22,7 @@ from undeterred.journal.records import Outcome
 from undeterred.launch import orphans
 from undeterred.orchestration.executors import messages
 from undeterred.orchestration.executors.provider import AllocationLost, ResourceRequest
-from undeterred.orchestration.executors.ray import RayProvider
+from undeterred.orchestration.executors.ray.provider import RayProvider
 from undeterred.orchestration.executors.ray.shape import Shape
 
 ON_RAY = ("--executor", "ray")

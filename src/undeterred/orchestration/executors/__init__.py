@@ -22,4 +22,4 @@ def chosen(asked: str | None) -> str | None:
 
 
 def provider_path(name: str) -> str:
-    return f"{__name__}.{chosen(name)}:{_CLUSTERS[name][0]}"
+    return f"{__name__}.{chosen(name)}.provider:{_CLUSTERS[name][0]}"

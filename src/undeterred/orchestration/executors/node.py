@@ -24,16 +24,16 @@ _UNMEASURED_SECONDS = 9
 class Node:
     """Runs one experiment's attempts on this machine, all forked from one server."""
 
-    def __init__(self, launch_config: LaunchConfig, also_preloaded: Sequence[str] = ()) -> None:
-        self._launch_config = launch_config
-        preload = (*launch_config.preload, *also_preloaded) if launch_config.is_warm else ()
-        self._spawner = Spawner(launch_config.environment, preload)
+    def __init__(self, config: LaunchConfig, also_preloaded: Sequence[str] = ()) -> None:
+        self._config = config
+        preload = (*config.preload, *also_preloaded) if config.is_warm else ()
+        self._spawner = Spawner(config.environment, preload)
         self.scratch = self._spawner.scratch
         self._attempts: dict[Job, NodeAttempt] = {}
 
     def start(self, command: messages.Start, listener: Listener) -> "NodeAttempt":
-        self._launch_config.use(command.secrets)
-        attempt = NodeAttempt(self._spawner, self._launch_config, command, listener)
+        self._config.use(command.secrets)
+        attempt = NodeAttempt(self._spawner, self._config, command, listener)
         self._attempts[attempt.job] = attempt
         return attempt
 
@@ -57,12 +57,12 @@ class NodeAttempt:
     def __init__(
         self,
         spawner: Spawner,
-        launch_config: LaunchConfig,
+        config: LaunchConfig,
         command: messages.Start,
         listener: Listener,
     ) -> None:
         self._spawner = spawner
-        self._launch_config = launch_config
+        self._config = config
         self._order = command
         self._spec = spec = command.spec
         self._emit = listener
@@ -70,17 +70,17 @@ class NodeAttempt:
         self._emitted_notes: set[str] = set()
         self._monitor: resources.Monitor | None = None
         launch = Launch(
-            argv=launch_config.argv(spec),
-            cwd=launch_config.folders.prepare(spec),
-            environments=launch_config.environments(spec, command.trial_uuid),
-            first_rank=spec.first_rank if launch_config.starts_each_rank(spec) else None,
-            warm=launch_config.is_warm,
+            argv=config.argv(spec),
+            cwd=config.folders.prepare(spec),
+            environments=config.environments(spec, command.trial_uuid),
+            first_rank=spec.first_rank if config.starts_each_rank(spec) else None,
+            warm=config.is_warm,
             attempt=Attempt(
                 spec.uuid,
                 node=spec.placement.node if spec.placement else 0,
                 nodes=len(spec.placement.addresses) if spec.placement else 1,
                 journals=None if spec.server else Home(Path(spec.home)).journals,
-                prepared_flag=spec.prepared_flag if launch_config.layer else None,
+                prepared_flag=spec.prepared_flag if config.layer else None,
             ),
             on_output=self._on_output,
             on_started=self._on_started,
@@ -99,11 +99,9 @@ class NodeAttempt:
         self._spawner.kill(self.job)
 
     def emit_if_prepared(self) -> None:
-        if not self._is_prepared and (
-            not self._launch_config.layer or self._spec.prepared_flag.exists()
-        ):
+        if not self._is_prepared and (not self._config.layer or self._spec.prepared_flag.exists()):
             self._is_prepared = True
-            self._emit(messages.Prepared(self._launch_config.packages))
+            self._emit(messages.Prepared(self._config.packages))
 
     def emit_new_notes(self) -> None:
         if new := notes.read(self.job.notes_folder, known=self._emitted_notes):
@@ -113,7 +111,7 @@ class NodeAttempt:
     def clean_up(self) -> None:
         if self._monitor is not None:
             self._monitor.stop()
-        self._launch_config.folders.clean_up(self._spec)
+        self._config.folders.clean_up(self._spec)
 
     def finish(self) -> None:
         self.clean_up()
@@ -124,7 +122,7 @@ class NodeAttempt:
 
     def _on_started(self, processes: list[Process]) -> None:
         spec = self._spec
-        self._emit(messages.Started(processes, self._launch_config.machine_facts(spec)))
+        self._emit(messages.Started(processes, self._config.machine_facts(spec)))
         if spec.first_rank == 0:
             pids = [process.pid for process in processes]
             self._monitor = resources.Monitor(
@@ -141,7 +139,7 @@ class NodeAttempt:
             self._emit(messages.Measured(use))
 
     def _on_output(self, source: tuple[int | None, str], lines: list[str]) -> None:
-        masker, placement = self._launch_config.masker, self._spec.placement
+        masker, placement = self._config.masker, self._spec.placement
         masker.add(notes.secrets(self.job.notes_folder))
         masker.add([placement.secret] if placement else [])
         self._emit(messages.Printed(*source, masker.lines(lines)))

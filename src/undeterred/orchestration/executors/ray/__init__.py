@@ -4,7 +4,3 @@ The supervisor never imports Ray. A driver takes over signals, writes to the ter
 the head is away and then ends its whole process. So it has a process of its own, `driver`, which
 holds a placement group for each allocation, with a `worker.AgentActor` on each of its nodes.
 """
-
-from undeterred.orchestration.executors.ray.provider import RayProvider
-
-__all__ = ["RayProvider"]

@@ -1,5 +1,1 @@
 """Run trials in Slurm's jobs. Their nodes need the store's folder, and no way back by network."""
-
-from undeterred.orchestration.executors.slurm.provider import SlurmProvider
-
-__all__ = ["SlurmProvider"]

@@ -137,11 +137,9 @@ class SlurmAllocation(abc.ABC):
         self._folder = folder = context.spool_root / uuid.uuid4().hex
         self._command_folders = [spool.commands_folder(folder, node) for node in range(shape.nodes)]
         with writing_to(folder):
-            for spool_folder in (spool.reports_folder(folder), *self._command_folders):
-                spool_folder.mkdir(parents=True)
-        self._commands = [
-            spool.SpoolWriter(spool_folder, "supervisor") for spool_folder in self._command_folders
-        ]
+            for path in (spool.reports_folder(folder), *self._command_folders):
+                path.mkdir(parents=True)
+        self._commands = [spool.SpoolWriter(path, "supervisor") for path in self._command_folders]
         self._reports = spool.SpoolReader(spool.reports_folder(folder))
         self._heard: set[str] = set()
         self._failure: str | None = None
@@ -197,8 +195,8 @@ class SlurmAllocation(abc.ABC):
         return received
 
     def _shut_down(self) -> None:
-        for spool_folder in self._command_folders:  # That is an agent's sign to go.
-            shutil.rmtree(spool_folder, ignore_errors=True)
+        for path in self._command_folders:  # That is an agent's sign to go.
+            shutil.rmtree(path, ignore_errors=True)
         deadline = time.monotonic() + _CLEANUP_SECONDS * self._has_started
         self._reports.hurry()
         while not self._has_exited() and time.monotonic() < deadline:

@@ -30,6 +30,9 @@ class MessageBatch(msgspec.Struct, frozen=True):
     failure: str | None = None
 
 
+_decode = msgspec.msgpack.Decoder(MessageBatch).decode
+
+
 def commands_folder(allocation: Path, node: int) -> Path:
     return allocation / f"orders-{node}"
 
@@ -64,12 +67,7 @@ class SpoolReader(Watch):
         for sender in sorted({name.partition(".")[0] for name in names}):
             while (path := batch_path(self._folder, sender, self._taken[sender])).name in names:
                 content = path.read_bytes()
-                batch = (
-                    msgspec.msgpack.decode(content, type=MessageBatch)
-                    if content
-                    else MessageBatch()
-                )
-                batches.append((sender, batch))
+                batches.append((sender, _decode(content) if content else MessageBatch()))
                 path.unlink()
                 self._taken[sender] += 1
         return batches
