@@ -21,7 +21,7 @@ from undeterred.catalog.store import Store
 from undeterred.errors import UndeterredError
 from undeterred.journal import records
 from undeterred.journal.backlog import Slice
-from undeterred.journal.files import RecordBatch, in_order
+from undeterred.journal.files import ROTATE_BYTES, RecordBatch, in_order
 from undeterred.journal.records import FileDigest
 from undeterred.journal.spec import AttemptSpec
 from undeterred.link import handler, requests
@@ -177,11 +177,20 @@ class Receiver:
         return Ack(ends, stored=[*map(messages.folder_name, kept)], warnings=warnings)
 
     def _set_aside(self, part: Slice, end: int, reason: str) -> str:
-        """Keep the bytes around a malformed record as a damaged journal, and return a warning."""
+        """Keep the bytes around a malformed record as a damaged journal, and return a warning.
+
+        Deliveries share a sparse file, or a run could leave one more, and be warned, every second.
+        """
         folder = self._store.home.journals
-        path = folder / f"{self._caller.uuid}.{part.writer}.{part.start:016d}.damaged"
+        first = max(part.file_start, part.start - part.start % ROTATE_BYTES)
+        path = folder / f"{self._caller.uuid}.{part.writer}.{first:016d}.damaged"
         with writing_to(folder):
-            path.write_bytes(part.data[: end - part.start])
+            path.touch()
+            with path.open("r+b") as file:
+                file.seek(part.start - first)
+                file.write(part.data[: end - part.start])
+            sync_path(path)  # The sender deletes its own copy once it has the reply.
+            sync_path(folder)
         return f"A malformed record was left out ({reason}). The server keeps it in {path.name}."
 
     def _delete_unwanted(self, batch: Sequence[records.Record]) -> list[str]:

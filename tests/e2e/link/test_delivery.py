@@ -418,6 +418,17 @@ def test_a_record_that_is_unknown_or_cannot_be_applied_is_set_aside(
     assert msgspec.msgpack.encode(bad) in kept.read_bytes()
 
 
+def test_records_set_aside_in_several_deliveries_share_a_file_and_a_warning(store, caplog):
+    with begin() as run:
+        link = run._recorder.link
+        for news in ("first news", "second news"):
+            link.append(FromTheFuture(news))
+            link.last_steps()  # It waits for a delivery.
+    assert caplog.text.count("malformed record was left out") == 1
+    (kept,) = store.home.journals.glob(f"{link.spec.uuid}.*.damaged")
+    assert all(news in kept.read_bytes() for news in (b"first news", b"second news"))
+
+
 def test_no_location_name_or_record_is_trusted(server, store, tmp_path):
     precious = tmp_path / str(uuid.uuid4())
     precious.mkdir()
