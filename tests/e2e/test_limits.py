@@ -155,7 +155,7 @@ ATTEMPTS = {
 ATTEMPT = f"/api/v1/attempts/{uuid.UUID(int=1)}"
 BODIES = {
     "Body of a request": "/api/v1/users",
-    "Body that carries a config": "/api/v1/store/site.inspect",
+    "Body that carries a config": "/api/v1/store/host.inspect",
     "Body that begins or ends a remote run": f"{ATTEMPT}/ending",
     "Body that carries a journal": f"{ATTEMPT}/journals",
 }
