@@ -55,9 +55,8 @@ class EarlyStopping(Callback):
         if self._smaller_is_better is None:
             is_searchers = self._metric == searcher.get("metric")
             self._smaller_is_better = searcher.get("smaller_is_better", True) or not is_searchers
-        if not state_of(
-            trainer.context
-        ).is_resuming:  # A warm start has loaded another trial's record.
+        # A warm start has loaded another trial's record.
+        if not state_of(trainer.context).is_resuming:
             self._best, self._misses = None, 0
 
     def on_validate_metrics(self, trainer: Trainer, metrics: dict[str, Any]) -> None:

@@ -35,6 +35,10 @@ class Logger:
     def __init__(self, task: TaskState) -> None:
         self._task = task
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        # Checkpoints exist whose loggers hold a `Task`, and not its state.
+        self._task = getattr(saved["_task"], "_state", saved["_task"])
+
     @classmethod
     def current_logger(cls) -> "Logger | None":
         """The logger of the task that is open in this process, if there is one."""

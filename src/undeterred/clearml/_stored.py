@@ -10,7 +10,6 @@ import numpy as np
 from undeterred.clearml._logger import SUMMARY
 from undeterred.errors import UndeterredError
 from undeterred.journal.records import SYSTEM, TRAINING, overlaid
-from undeterred.system.home import Home
 from undeterred.tracking.artifacts import is_url
 from undeterred.tracking.tasks import parameters
 from undeterred.tracking.tasks.messages import warn_unused
@@ -173,5 +172,5 @@ def project_of(experiment: "client.Experiment") -> str | None:
     """The name of an experiment's project, of which the client gives only the id."""
     from undeterred.service.access import connect
 
-    with connect(Home.from_environment()) as service:
+    with connect() as service:
         return service.catalog.experiment(experiment.id).project

@@ -33,6 +33,11 @@ class Task(_stored.StoredTask):
         super().__init__(state.project, state.name)
         self._state = state
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved)
+        if "_state" not in saved:  # Checkpoints exist whose tasks hold their runs themselves.
+            self._state = TaskState(saved["_trial_id"], self._project, self.name, saved["_run"])
+
     @property
     def id(self) -> str:
         """The trial's id, as a string."""

@@ -1,4 +1,4 @@
-"""Unpickle a callback's state, which may hold a `Schedule`, a length or a loop.
+"""Unpickle a checkpoint's state, in which a user may keep a `Schedule`, a `Run` or a `Task`.
 
 A pickle names each class's module, and checkpoints exist that name the modules below. This module
 is also what `torch.load` takes as its `pickle_module`.
@@ -8,9 +8,14 @@ import pickle
 from typing import IO, Any
 
 _MOVED = {
+    "undeterred.clearml._options": "undeterred.tracking.tasks.options",
+    "undeterred.core._tensorboard": "undeterred.runtime.tensorboard",
+    "undeterred.harness._folders": "undeterred.harness.folders",
     "undeterred.harness._loops": "undeterred.harness.plan",
     "undeterred.harness._plan": "undeterred.harness.plan",
     "undeterred.harness._schedule": "undeterred.harness.schedule",
+    "undeterred.store.spec": "undeterred.journal.spec",
+    "undeterred.tracking._run": "undeterred.tracking.run",
 }
 
 

@@ -13,12 +13,13 @@ Only then is the checkpoint put into them, where no hook can undo it.
 import contextlib
 import functools
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from undeterred.errors import CheckpointNotFound
-from undeterred.harness import script_state, state_secrets
+from undeterred.harness import script_state, state_secrets, unpickling
 from undeterred.harness.bridge import wrapped
 from undeterred.harness.fingerprint import data_digest
 from undeterred.harness.fits import FitBridge, Resume
@@ -83,6 +84,7 @@ class Fit:
             )
             self._wrap(self._trainer, "_run_stage", self._run)
             self._wrap(self._trainer.strategy, "process_dataloader", self._follow_workers)
+            self._wrap(self._trainer.strategy, "load_checkpoint", _load_with_moved_classes)
             try:
                 yield
             finally:
@@ -376,6 +378,18 @@ def _read(resume: Resume, rank: int) -> dict[str, Any]:
         return saved
     by_rank = pickle.loads((resume.folder / _DRAWS_FILE).read_bytes())
     return dict(by_rank[rank % len(by_rank)])
+
+
+def _load_with_moved_classes(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Have Lightning's `torch.load` use our unpickler, as hyperparameters may hold a `Task`."""
+
+    def torch_load(own: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        if options.get("weights_only") is False:
+            options.setdefault("pickle_module", unpickling)
+        return own(*given, **options)
+
+    with wrapped(sys.modules["torch"], "load", torch_load):
+        return load(*args, **kwargs)
 
 
 def _is_a(callback: Any, names: frozenset[str]) -> bool:

@@ -45,10 +45,8 @@ logger = logging.getLogger("undeterred")
 _READY_TO_PACK = frozenset((float, int, bool))
 _MOST_COPIED_RUNS = 128
 _copies_links: dict[tuple[str | None, ...], Link] = {}
-_COPIED = ("name", "project", "latest_step", "_media_steps", "outlives_failures", "given")
+_COPIED = ("name", "project", "latest_step", "media_steps", "outlives_failures", "given")
 _Encoded = tuple[records.MediaKind, bytes]
-# The trial's id, the attempt's spec, each group's next step, and the attributes in `_COPIED`.
-CopyState = tuple[int, AttemptSpec | None, dict[str, int], dict[str, Any]]
 
 
 class Recorder:
@@ -67,7 +65,7 @@ class Recorder:
         self._steps: dict[str, Iterator[int]] = {}
         self.masker = Masker()
         self.latest_step = 0
-        self._media_steps: dict[tuple[str, str], int] = {}
+        self.media_steps: dict[tuple[str, str], int] = {}
         # Where an earlier attempt's default steps stood. It is asked when one is first needed.
         self.earlier_steps: Callable[[], StepCounts] | None = None
         # Set where a training loop knows the current step.
@@ -225,24 +223,21 @@ class Recorder:
         self.is_in_a_block = True
         self._reopen_if_replaced()
 
-    def copy_state(self) -> CopyState:
-        """What a copy of the run needs to go on from here."""
+    def copy_state(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What a copy of the run needs: its trial, spec and next steps, and its attributes."""
         self.reach(Stage.USES_TRIAL)
         self._count_on()
         spec = self.own_link.spec if self.own_link else None
         next_steps = {group: self._peek(group) for group in list(self._steps)}
-        return self.id, spec, next_steps, {name: getattr(self, name) for name in _COPIED}
+        return (self.id, spec, next_steps), {name: getattr(self, name) for name in _COPIED}
 
-    def become_copy(self, state: CopyState) -> None:
-        """Write to the trial of the run that `state` came from, and never end it."""
-        self.known_id, spec, next_steps, attributes = state
+    def become_copy(self, spec: AttemptSpec | None, next_steps: Mapping[str, int]) -> None:
+        """Write to another run's attempt, from each group's next step on, and never end it."""
         around = None if spec else managed_spec()
         own = around if around and around.trial_id == self.known_id else None
         self.attach(_link_for_copies(spec) if spec else None, own)
         self._home_pid = None
         self._steps = {group: itertools.count(step) for group, step in next_steps.items()}
-        for name, value in attributes.items():
-            setattr(self, name, value)
 
     def attach(self, link: Link | None, spec: AttemptSpec | None = None) -> None:
         """Write to this attempt from now on. `spec` is for a rank that has no link."""
@@ -339,12 +334,12 @@ class Recorder:
             step = self.clock()
         elif step is None:
             self._count_on()
-            step = max(self.latest_step, self._media_steps.get(key, -1) + 1)
+            step = max(self.latest_step, self.media_steps.get(key, -1) + 1)
         step = checked_step(step)
         if self.link:
             kind, data = encode()
             self.append(records.Media(kind, *key, step, time.time(), data))
-        self._media_steps[key] = step
+        self.media_steps[key] = step
 
     def append(self, record: records.Record) -> None:
         """Write a record to the attempt, unless this is a rank that does not write."""
@@ -403,7 +398,7 @@ class Recorder:
             for group in counts.groups.keys() - moved_on:
                 self._steps[group] = itertools.count(counts.groups[group])
             media = {(title, series): step for title, series, step in counts.media}
-            self._media_steps = media | self._media_steps
+            self.media_steps = media | self.media_steps
 
     def _reopen_if_replaced(self) -> None:
         if self.reopen:

@@ -9,7 +9,7 @@ from undeterred.journal import records
 from undeterred.journal.spec import AttemptSpec
 from undeterred.link.base import Link
 from undeterred.system.packing import is_long
-from undeterred.tracking.recorder import CopyState, Recorder
+from undeterred.tracking.recorder import Recorder
 from undeterred.tracking.values import plain
 
 
@@ -243,7 +243,12 @@ class Run:
         return f"Run(id={self.id}, name={self.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _copy, (self._recorder.copy_state(),)
+        return _copy, *self._recorder.copy_state()
+
+    def __setstate__(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            # Checkpoints exist whose runs have these names with an underscore.
+            setattr(self._recorder, name.removeprefix("_"), value)
 
     def __recorder__(self) -> Recorder:
         return self._recorder
@@ -260,7 +265,8 @@ def _media() -> Any:
     return media
 
 
-def _copy(state: CopyState) -> Run:
-    run = Run(0, None)
-    recorder_of(run).become_copy(state)
+def _copy(trial_id: int, spec: AttemptSpec | None, next_steps: Mapping[str, int]) -> Run:
+    """Unpickle a run. A checkpoint may hold one, so this name and signature are stored."""
+    run = Run(trial_id, None)
+    recorder_of(run).become_copy(spec, next_steps)
     return run

@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import shutil
+import sys
 
 import lightning
 import pytest
@@ -17,6 +18,7 @@ from lightning_trial_support import QUIET, Noisy
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, random_split
 
+from undeterred.clearml import TaskTypes
 from undeterred.errors import InvalidExperimentException
 from undeterred.lightning import DetCallback
 
@@ -106,6 +108,29 @@ def test_fine_tuning_and_an_accumulation_schedule():
         return fitted(trainer(*others, enable_progress_bar=True))
 
     check(script, -2, -4, 4, -1, repeats=2)
+
+
+def test_a_checkpoint_that_names_a_moved_class_is_resumed():
+    class Typed(Net):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["kind"] = TaskTypes.testing
+
+        def on_load_checkpoint(self, checkpoint):
+            loaded.append(checkpoint["kind"])
+
+    def script(trainer):
+        trainer(max_epochs=2).fit(Typed())
+
+    loaded, old = [], "undeterred.clearml._options"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, old, sys.modules[TaskTypes.__module__])
+        patch.setattr(TaskTypes, "__module__", old)
+        with pytest.raises(SystemExit), attempt("moved") as context:
+            ACTIONS[2] = functools.partial(pause, context)
+            run(script, context)
+    with attempt("moved") as context:
+        run(script, context)
+    assert loaded == [TaskTypes.testing]
 
 
 def test_state_that_is_declared_nowhere():
