@@ -27,7 +27,7 @@ PUBLIC = """
 # Their public side is what `undeterred` exports, the commands, routes and shims below, or nothing.
 INTERNAL = {
     *("archive", "catalog", "cli", "compare", "compat", "config", "doctor", "journal", "launch"),
-    *("link", "orchestration", "server", "service", "storage", "system", "tracking"),
+    *("link", "orchestration", "runtime", "server", "service", "storage", "system", "tracking"),
 }
 _MODULES = [*(f"undeterred.{name}" for name in PUBLIC), "undeterred"]
 # Only our own client and trials call these.
