@@ -213,7 +213,9 @@ def _members(module, node):
 def _is_public(member):
     is_special = member.startswith("__") and member.endswith("__")
     is_plumbing = member in ("__post_init__", "__slots__", "__repr__", "model_config")
-    return (is_special or not member.startswith("_")) and not is_plumbing
+    # Through these, our own code gets from a user's handle to the state behind it.
+    is_ours = member in ("__attempt__", "__recorder__", "__state__", "__subscription__")
+    return (is_special or not member.startswith("_")) and not (is_plumbing or is_ours)
 
 
 def _described(name, node):
