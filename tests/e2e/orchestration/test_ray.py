@@ -269,7 +269,7 @@ def test_a_killed_actor_loses_its_allocation(ray_cluster):
         assert first_words(allocation).slots == 1
         for node in ray_cluster.nodes:
             for process in node.processes():
-                if "".join(process.cmdline()).startswith("ray::Host"):
+                if "".join(process.cmdline()).startswith("ray::AgentActor"):
                     process.kill()
         with pytest.raises(AllocationLost, match="Ray lost a worker"):
             wait_until(allocation.receive)
