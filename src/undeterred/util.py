@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from undeterred import check, workload
-from undeterred.system.missing import is_missing
+from undeterred.system.missing import is_masked_array, is_missing
 
 
 def make_metrics(num_inputs: int | None, batch_metrics: list[dict[str, Any]]) -> workload.Metrics:
@@ -38,7 +38,7 @@ def average(values: Sequence[Any]) -> Any:
     Arrays of one shape are averaged element by element, and others over all their elements.
     """
     present = [value for value in values if type(value) is float or not is_missing(value)]
-    xp: Any = np.ma if any(map(np.ma.isMaskedArray, present)) else np  # Which leaves those out.
+    xp: Any = np.ma if any(map(is_masked_array, present)) else np  # Which leaves those out.
     try:
         array = xp.asarray(present)
     except ValueError:

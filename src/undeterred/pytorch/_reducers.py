@@ -14,6 +14,7 @@ import torch
 
 from undeterred import core
 from undeterred.pytorch._batches import map_leaves
+from undeterred.system.missing import is_masked_array
 
 
 class Reducer(enum.Enum):
@@ -31,7 +32,8 @@ def reduce_batches(reducer: Reducer, values: Sequence[Any], lengths: Sequence[in
     Others are taken to hold a value for each sample, and are reduced over all their elements.
     """
     arrays = [np.asanyarray(value) for value in values]
-    xp: Any = np.ma if any(map(np.ma.is_masked, arrays)) else np  # Which leaves those out.
+    has_gaps = any(is_masked_array(array) and np.ma.is_masked(array) for array in arrays)
+    xp: Any = np.ma if has_gaps else np  # Which leaves those out.
     if any(array.dtype.kind not in "biuf" for array in arrays):
         raise TypeError("its values are not numbers")
     weights = None

@@ -12,3 +12,8 @@ def is_missing(value: Any) -> bool:
     if library == "numpy":  # Masked, or NaT.
         return getattr(value, "size", 0) == 1 and value.ravel().tolist() == [None]
     return value is None or (library == "pyarrow" and not getattr(value, "is_valid", True))
+
+
+def is_masked_array(value: Any) -> bool:
+    """Whether a value is NumPy's masked array. Importing `numpy.ma` would cost a trial 15 ms."""
+    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from undeterred.system.missing import is_masked_array
 from undeterred.tracking.values import is_a, plain
 
 
@@ -55,7 +56,9 @@ def numbers(value: Any, what: str) -> NDArray[Any]:
         array = np.asanyarray(value)
     except ValueError:
         raise ValueError(f"The rows of {what} must all have one length.") from None
-    if array.ndim and (array.dtype.hasobject or np.ma.is_masked(array)):
+    if array.ndim and (
+        array.dtype.hasobject or (is_masked_array(array) and np.ma.is_masked(array))
+    ):
         items = plain(array.ravel(), lambda other: other)
         array = np.array([np.nan if item is None else item for item in items]).reshape(array.shape)
     if array.dtype.kind not in "biuf":
