@@ -179,6 +179,21 @@ def test_a_fork_of_an_older_trial_is_masked_too(older, tmp_path):
     assert not planted((tmp_path / "archive").read_bytes())
 
 
+def test_retention_returns_an_older_trials_checkpoints_masked(older):
+    store = local_store()
+    store.refresh()
+    config = store.catalog.experiment(1).config
+    config["checkpoint_storage"] |= {"save_trial_best": 0, "save_trial_latest": 0}
+    with store.database.writing() as connection:
+        connection.execute(schema.experiments.update().filter_by(id=1).values(config=config))
+        connection.execute(schema.trials.update().filter_by(id=1).values(state="COMPLETED"))
+
+    (deleted,) = store.masked.retention.apply(1, has_ended=True)
+
+    assert deleted.validation["by"] == MASK
+    assert "weights.bin" in deleted.files
+
+
 def test_an_older_log_can_be_read_without_its_code(older):
     local_store().refresh()
     for path in (older / "snapshots").glob("*.gz"):

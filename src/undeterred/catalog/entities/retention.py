@@ -86,7 +86,14 @@ class Retention:
                 line = {"trial_id": row.trial_id, "attempt": row.attempt, "stream": "stderr"}
                 text = _CROWDED_OUT.format(uuid=row.uuid, step=row.step)
                 connection.execute(t.logs.insert(), {**line, "time": time.time(), "text": text})
-        return doomed
+        if not doomed:
+            return []
+        with self._database.reading() as connection:  # Only a reader's rows are masked.
+            shown = [checkpoints.find(connection, row.uuid) for row in doomed]
+        return [
+            msgspec.structs.replace(row, metadata=read.metadata, validation=read.validation)
+            for row, read in zip(doomed, shown, strict=True)
+        ]
 
 
 _IS_PINNED = sa.or_(
