@@ -7,6 +7,7 @@ import typer
 
 from undeterred.cli import output
 from undeterred.cli.options import Json
+from undeterred.system import permissions
 from undeterred.system.home import Home
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def sync(
     from undeterred.link.http import syncing
 
     spool = Home.from_environment()
+    permissions.refuse_if_closed(spool.root)
     if spool.url is None:
         if discard_deleted:
             output.fail("--discard-deleted needs UNDETERRED_URL.")

@@ -250,3 +250,13 @@ def test_anothers_private_store_is_refused_and_stops_no_script(public, python_of
             print(error)
     """
     assert python_of(EVE, code).startswith("You have no permission to open the store")
+    code = """
+        import sys
+        from undeterred.cli import main
+        sys.argv[1:], sys.stderr = ["sync"], sys.stdout
+        try:
+            main()
+        except SystemExit as exit:
+            assert exit.code == 1
+    """
+    assert "You have no permission to open the store" in python_of(EVE, code)
