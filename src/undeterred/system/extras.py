@@ -1,6 +1,7 @@
-"""Say how to install an optional dependency, when it is first needed."""
+"""Optional dependencies: say how to install one, and recognize its classes."""
 
 import importlib.util
+import sys
 
 from undeterred.errors import InvalidExperimentException
 
@@ -17,3 +18,9 @@ def require(module: str, purpose: str, extra: str | None = None) -> None:
 
 def advice(extra: str) -> str:
     return f'In your clone of Undeterred, run: pip install ".[{extra}]"'
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """Whether a value is of another library's class. That library is never imported for it."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)

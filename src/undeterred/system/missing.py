@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from undeterred.system.extras import is_a
+
 
 def is_missing(value: Any) -> bool:
     """Whether a value is None, or what pandas, NumPy or Arrow has in its place. NaN is a number."""
@@ -16,4 +18,4 @@ def is_missing(value: Any) -> bool:
 
 def is_masked_array(value: Any) -> bool:
     """Whether a value is NumPy's masked array. Importing `numpy.ma` would cost a trial 15 ms."""
-    return isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
+    return is_a(value, "numpy.ma", "MaskedArray")

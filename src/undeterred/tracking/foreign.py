@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from undeterred.system.extras import is_a
 from undeterred.system.missing import is_masked_array
-from undeterred.tracking.values import is_a, plain
+from undeterred.tracking.values import plain
 
 
 def is_tensor(value: object) -> bool:

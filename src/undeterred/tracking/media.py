@@ -21,8 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from undeterred.journal.records import MediaKind
+from undeterred.system.extras import is_a
 from undeterred.tracking import foreign, tables, tagged
-from undeterred.tracking.values import is_a
 
 MAX_BYTES = 64 * 2**20
 

@@ -11,6 +11,7 @@ import numpy as np
 from undeterred.journal.records import ArtifactKind
 from undeterred.system.extras import require
 from undeterred.system.masking import Masker
+from undeterred.system.missing import is_masked_array
 from undeterred.tracking import foreign, tagged
 
 
@@ -30,7 +31,7 @@ def _write_array(array: Any, folder: Path) -> None:
     is_numpys_own = array.dtype.isbuiltin != 2
     if array.dtype.hasobject or not is_numpys_own:
         raise TypeError(f"its dtype is {array.dtype}")
-    if np.ma.isMaskedArray(array):
+    if is_masked_array(array):
         raise TypeError("it is masked")
     np.save(folder / "array.npy", array, allow_pickle=False)
 

@@ -15,9 +15,10 @@ import msgspec
 
 from undeterred.journal import jobs
 from undeterred.system import packing
+from undeterred.system.extras import is_a
 from undeterred.system.masking import Masker
 from undeterred.tracking import callers, settings
-from undeterred.tracking.values import is_a, plain
+from undeterred.tracking.values import plain
 
 _MOST_VALUES = 10**6
 

@@ -20,9 +20,10 @@ import zlib
 from collections.abc import Iterator, Mapping, MutableSequence, Sequence, Set, Sized
 from typing import Any
 
+from undeterred.system.extras import is_a
 from undeterred.system.missing import is_missing
 from undeterred.tracking import omegaconf
-from undeterred.tracking.values import by_name, is_a, plain
+from undeterred.tracking.values import by_name, plain
 
 logger = logging.getLogger("undeterred")
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from undeterred.system.extras import is_a
 from undeterred.tracking import foreign, settings
-from undeterred.tracking.values import is_a, plain
+from undeterred.tracking.values import plain
 
 _Table = tuple[list[Any], list[Any]]
 

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from undeterred.tracking.values import is_a, plain
+from undeterred.system.extras import is_a
+from undeterred.system.missing import is_masked_array
+from undeterred.tracking.values import plain
 
 
 class Tag(NamedTuple):
@@ -27,7 +29,7 @@ class Tag(NamedTuple):
 
 
 def _split_array(array: "np.ndarray[Any, Any]") -> list[Any]:
-    if array.dtype.kind not in "biufU" or np.ma.isMaskedArray(array):
+    if array.dtype.kind not in "biufU" or is_masked_array(array):
         raise TypeError(f"it holds a {type(array).__name__} of dtype {array.dtype}")
     return [array.dtype.str, list(array.shape), array.ravel().tolist()]
 

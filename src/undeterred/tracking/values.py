@@ -4,23 +4,17 @@ import datetime
 import enum
 import operator
 import os
-import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from undeterred.journal.records import LONGEST_NAME_BYTES
+from undeterred.system.extras import is_a
 from undeterred.system.missing import is_missing
 from undeterred.system.packing import LONGEST_INTEGER_BITS
 from undeterred.tracking import omegaconf
 
 _TEXT = (str, bytes)
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """Whether a value is of another library's class. That library is never imported for it."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
 
 
 def plain(value: Any, fallback: Callable[[Any], Any] | None = None) -> Any:
